@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+export DAGSTER_DISABLE_TELEMETRY := 1
+export DBT_SEND_ANONYMOUS_USAGE_STATS := false
+export DO_NOT_TRACK := 1
+export MELTANO_SEND_ANONYMOUS_USAGE_STATS := false
+
+.PHONY: install peers test quick lint format constraints
+
+install: .venv/installed  ## Create the development environment.
+
+peers: .peers/meltano/installed  ## Install Meltano, which tests and benchmarks compare us with.
+
+test: install peers  ## Run every test.
+	$(PYTEST)
+
+quick: install  ## Run the tests that start no server, installer, dbt or Dagster process.
+	$(PYTEST) -m "not slow"
+
+lint: install  ## Check style, types and layers.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install  ## Fix what ruff can fix.
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+constraints: $(BIN)/uv  ## Pin the development environment again.
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
+		--all-extras --group dev pyproject.toml --output-file constraints.txt
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--constraint constraints.txt --group dev --editable ".[postgres,s3,celery]"
+	touch $@
+
+.peers/meltano/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode "meltano[psycopg2,s3]==4.4.1"
+	touch $@

@@ -1,0 +1,1 @@
+"""Run a Meltano project as Dagster assets, with no Meltano installed."""

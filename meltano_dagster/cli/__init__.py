@@ -1,0 +1,1 @@
+"""The `meltano-dagster` command. It parses and prints, and decides nothing."""

@@ -1,0 +1,1 @@
+"""What a dbt project's files and logs say. Nothing here starts dbt."""

@@ -1,0 +1,79 @@
+"""Errors that say where, what happened and what to do. Their types follow what a caller can do."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Location:
+    """A place in one of the user's files. Lines count from 1."""
+
+    path: Path
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}" if self.line else str(self.path)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that is wrong, as a value: the text of a warning or of an error."""
+
+    message: str
+    hint: str | None = None
+    location: Location | None = None
+
+    def __str__(self) -> str:
+        where = f"{self.location}: " if self.location else ""
+        advice = f"\n{self.hint}" if self.hint else ""
+        return f"{where}{self.message}{advice}"
+
+
+class MeltanoDagsterError(Exception):
+    """The base of every error that is meant for a user, and so is shown without a traceback."""
+
+    def __init__(
+        self, message: str, hint: str | None = None, location: Location | None = None
+    ) -> None:
+        self.problem = Problem(message, hint, location)
+        super().__init__(str(self.problem))
+
+
+class ConfigurationError(MeltanoDagsterError):
+    """The project or the request is wrong, so trying again cannot help."""
+
+
+class PluginFailedError(MeltanoDagsterError):
+    """A plugin's process failed. Another try may succeed."""
+
+    def __init__(self, message: str, hint: str | None = None, *, exit_code: int = 1) -> None:
+        super().__init__(message, hint)
+        self.exit_code = exit_code
+
+
+class InstallError(MeltanoDagsterError):
+    """A plugin's definition or package could not be fetched or installed."""
+
+
+class StorageError(MeltanoDagsterError):
+    """The system database or the state backend could not be read or written."""
+
+
+class StateLockedError(MeltanoDagsterError):
+    """Another run holds the state ID."""
+
+
+class RunCancelledError(MeltanoDagsterError):
+    """The run was stopped by a signal, a timeout or Dagster."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str | None:
+    """Return a hint that names the nearest of `known`, or all of them if none is near."""
+    choices = sorted(set(known))
+    if nearest := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if 0 < len(choices) <= 20 else None

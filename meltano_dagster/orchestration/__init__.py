@@ -1,0 +1,1 @@
+"""The project as Dagster definitions. No other package imports Dagster."""

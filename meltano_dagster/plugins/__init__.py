@@ -1,0 +1,1 @@
+"""Getting plugins: definitions from the Hub, and a virtual environment for each."""

@@ -1,0 +1,1 @@
+"""meltano.yml, its includes and its lock files: a frozen model, and edits that keep comments."""

@@ -1,0 +1,1 @@
+"""Running plugins, and reporting what happens as typed events."""

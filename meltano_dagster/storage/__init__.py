@@ -1,0 +1,1 @@
+"""Meltano's system database, its state backends, and the locks that guard them."""

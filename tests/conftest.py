@@ -1,0 +1,30 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.environment import NO_TELEMETRY
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+# The developer's own Meltano or Dagster variables would change what the tests see.
+for name in [name for name in os.environ if name.startswith(("MELTANO_", "DAGSTER_", "DBT_"))]:
+    del os.environ[name]
+os.environ.update(NO_TELEMETRY)
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    from tests.support.postgres import PostgresServer
+
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """A new, empty database."""
+    return postgres_server.create_database()

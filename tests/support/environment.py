@@ -1,0 +1,53 @@
+"""What the tests need from the machine, and what they do when it is missing."""
+
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+CLI = str(Path(sys.executable).with_name("meltano-dagster"))
+
+NO_TELEMETRY = {
+    "MELTANO_SEND_ANONYMOUS_USAGE_STATS": "false",
+    "MELTANO_DISABLE_TRACKING": "true",
+    "MELTANO_CLI_DISABLE_VERSION_CHECK": "true",
+    "MELTANO_HUB_URL": "http://127.0.0.1:9",
+    "MELTANO_SNOWPLOW_COLLECTOR_ENDPOINTS": "[]",
+    "DAGSTER_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "DBT_SEND_ANONYMOUS_USAGE_STATS": "false",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def missing(reason):
+    """Skip the test, except in CI, where everything is installed and a skip would hide a gap."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def program(name):
+    return shutil.which(name) or missing(f"{name} is not installed")
+
+
+def shared(name):
+    """A folder of the public test data that lies beside the checkout."""
+    path = REPOSITORY.parent / "shared" / name
+    return path if path.exists() else missing(f"../shared/{name} is absent")
+
+
+def meltano():
+    """The real Meltano, which has an environment of its own so that ours never holds it."""
+    path = REPOSITORY / ".peers/meltano/bin/meltano"
+    return str(path) if path.exists() else missing("Meltano is absent: run `make peers`")
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
