@@ -1,0 +1,174 @@
+"""A plugin's virtual environment, in the place and form in which Meltano keeps it.
+
+An environment is built beside its final place and renamed into it once it is whole, so an install
+that fails or is killed leaves the previous one as it was.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from meltano_dagster.errors import InstallError, Location
+from meltano_dagster.files import read_text
+from meltano_dagster.plugins.installer import create_command, install_commands
+
+FINGERPRINT_FILE = ".meltano_plugin_fingerprint"
+_ASIDE_PREFIX = ".venv-"
+_ACTIVATED_PATH = re.compile(r"^\s*(?:export )?VIRTUAL_ENV=(['\"]?/.*)$", re.MULTILINE)
+
+Run = Callable[[Sequence[str]], None]
+
+
+@dataclass(frozen=True, repr=False)  # A repr would show the credentials in `pip_args`.
+class PluginEnvironment:
+    """The environment in `directory`, which is `.meltano/<type>/<name>`.
+
+    `pip_args` is the expanded and split `pip_url`. Without `python`, the project's
+    `.python-version` chooses the interpreter, and without that the running one is used.
+    """
+
+    directory: Path
+    pip_args: tuple[str, ...]
+    python: str | None
+    project_root: Path
+
+    @property
+    def venv(self) -> Path:
+        return self.directory / "venv"
+
+    @property
+    def bin(self) -> Path:
+        return self.venv / "bin"
+
+    def is_current(self) -> bool:
+        """Whether it was installed whole, in this place, from the same `pip_url` and Python."""
+        try:
+            return (
+                (self.venv / FINGERPRINT_FILE).read_bytes() == self._fingerprint()
+                and (self.bin / "python").exists()
+                and not self._was_moved()
+            )
+        except (OSError, ValueError):
+            return False
+
+    def install(
+        self, run: Run, *, upgrade: bool = False, clean: bool = False, wait: Callable[[], None]
+    ) -> None:
+        """Make the environment current. `upgrade` and `clean` install even if it is.
+
+        `run` runs a command in the project's root and raises if it fails. `wait` is called between
+        tries while another process installs the same plugin, and may raise to give up.
+        """
+        if not self.pip_args:
+            raise InstallError(
+                f"The pip_url of '{self.directory.name}' is empty.",
+                "Name a package in it, and check that the variables that it uses are set.",
+            )
+        with self._locked(wait):
+            reusable = not clean and self.is_current()
+            if reusable and not upgrade:
+                return
+            self._remove_leftovers()
+            staging = self._new_aside()
+            try:
+                if reusable:
+                    shutil.copytree(self.venv, staging, symlinks=True)
+                else:
+                    run(create_command(staging, self._chosen_python() or sys.executable))
+                for command in install_commands(staging, self.pip_args, upgrade=upgrade or clean):
+                    run(command)
+                self._put_in_place(staging)
+            finally:
+                self._remove_leftovers()
+
+    def remove(self) -> None:
+        """Delete the plugin's directory, once any install of it has ended."""
+        if not self.directory.exists():
+            return
+        with self._locked(lambda: time.sleep(0.05)):
+            # First, so that what an interruption leaves is not taken for an environment.
+            (self.venv / FINGERPRINT_FILE).unlink(missing_ok=True)
+            if self.directory.exists():
+                shutil.rmtree(self.directory)
+
+    def _chosen_python(self) -> str | None:
+        pin = self.project_root / ".python-version"
+        if self.python or not pin.is_file():
+            return self.python
+        return read_text(pin).partition("\n")[0].strip() or None
+
+    def _fingerprint(self) -> bytes:
+        """The digest by which Meltano also decides whether to reuse an environment."""
+        words = sorted(set(self.pip_args))
+        if python := self._chosen_python():
+            words.append(f"python:{python}")
+        return hashlib.sha256(os.fsencode(" ".join(words))).hexdigest().encode()
+
+    def _was_moved(self) -> bool:
+        """Scripts hold the path at which they were installed, and `activate` says which it was."""
+        activate = self.bin / "activate"
+        if not activate.exists():
+            return False
+        recorded = _ACTIVATED_PATH.search(os.fsdecode(activate.read_bytes()))
+        if recorded is None:  # A relocatable environment names no path.
+            return False
+        return Path(shlex.split(recorded[1])[0]).resolve() != self.venv.resolve()
+
+    def _put_in_place(self, staging: Path) -> None:
+        name = staging.name.encode()
+        for script in (staging / "bin").iterdir():
+            if _may_hold_its_path(script) and name in (content := script.read_bytes()):
+                script.write_bytes(content.replace(name, self.venv.name.encode()))
+        (staging / FINGERPRINT_FILE).write_bytes(self._fingerprint())
+        if os.path.lexists(self.venv):
+            self.venv.rename(self._new_aside())
+        staging.rename(self.venv)
+
+    def _new_aside(self) -> Path:
+        # Unique, because the installer of a killed process may still be writing to its own.
+        return self.directory.resolve() / f"{_ASIDE_PREFIX}{uuid.uuid4().hex[:12]}"
+
+    def _remove_leftovers(self) -> None:
+        for leftover in self.directory.glob(f"{_ASIDE_PREFIX}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    @contextmanager
+    def _locked(self, wait: Callable[[], None]) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        # Beside the directory, so that it outlives `remove`.
+        lock = FileLock(self.directory.with_name(f".{self.directory.name}.lock"))
+        try:
+            self.directory.parent.mkdir(parents=True, exist_ok=True)
+            while not lock.is_locked:
+                try:
+                    lock.acquire(blocking=False)
+                except Timeout:
+                    wait()
+            yield
+        except OSError as error:
+            raise InstallError(
+                f"The plugin's environment cannot be written: {error.strerror or error}.",
+                "Check the folder's permissions and the free space on its disk.",
+                Location(self.directory),
+            ) from None
+        finally:
+            lock.release()
+
+
+def _may_hold_its_path(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.name.startswith("activate") or file.read(2) == b"#!"
