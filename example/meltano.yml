@@ -1,5 +1,6 @@
 # A small shop: three CSV files go into DuckDB with their emails hashed, then dbt builds on them.
 # Every plugin is defined here in full, so the project needs neither the Hub nor lock files.
+project_id: d16594a7-ffa7-4924-9676-a273c8d0e946
 send_anonymous_usage_stats: false
 default_environment: dev
 
