@@ -52,7 +52,7 @@ def without_credentials(url: str) -> str:
 def download(
     url: str, *, timeout: float, home: str | None = None, authorization: str | None = None
 ) -> Reply:
-    """GET `url`. Credentials, from `authorization` or in `home`, go only to the origin of `home`."""
+    """GET `url`. Credentials, in `authorization` or `home`, go only to the origin of `home`."""
     import httpx
 
     shown = without_credentials(url)

@@ -36,7 +36,7 @@ class HubEntry:
 
 
 class Hub:
-    """`url`, `auth` and `api_root` are the settings `hub_url`, `hub_url_auth` and `hub_api_root`."""
+    """A client, made from the settings `hub_url`, `hub_url_auth` and `hub_api_root`."""
 
     def __init__(
         self,

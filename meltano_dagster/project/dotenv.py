@@ -1,4 +1,4 @@
-"""Reading and editing a `.env` file, in the syntax of python-dotenv, which Meltano reads it with."""
+"""Reading and editing a `.env` file, in the syntax that Meltano takes from python-dotenv."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def write_variables(path: Path, values: Mapping[str, str]) -> None:
         bindings = [binding for binding, _ in _bindings(draft.text, path)]
         text = "".join(
             _with_value(binding, values[binding.key])
-            if binding.key in values
+            if binding.key and binding.key in values
             else binding.original.string
             for binding in bindings
         )
