@@ -1,0 +1,62 @@
+"""From Meltano's `state_backend.*` settings to a state store."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.storage.buckets import SCHEMES, BucketFiles
+from meltano_dagster.storage.connection import Connection
+from meltano_dagster.storage.database import SystemDatabase
+from meltano_dagster.storage.file_store import Files, FileStore, LocalFiles
+from meltano_dagster.storage.stores import DatabaseStore, StateStore
+
+_SYSTEM_DATABASE = "systemdb"
+
+
+class StateBackend:
+    def __init__(self, settings: Mapping[str, Any], database: SystemDatabase) -> None:
+        self._settings = settings
+        self._database = database
+        self._uri = str(settings.get("uri") or _SYSTEM_DATABASE).strip()
+        match = re.match(r"(\w+)://", self._uri)
+        self._scheme = match[1].lower() if match else None
+        self._files: Files | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether hosts that reach the same system database also reach the same state."""
+        return self._uri == _SYSTEM_DATABASE or self._scheme in SCHEMES
+
+    def store(self, connection: Connection | None = None) -> StateStore:
+        """To write, give the connection whose transactions the store should be part of."""
+        if self._uri == _SYSTEM_DATABASE:
+            return DatabaseStore(self._database, connection)
+        self._files = self._files or self._open_files()
+        return FileStore(
+            self._files,
+            lock_timeout=float(self._settings.get("lock_timeout_seconds", 10)),
+            lock_retry=max(float(self._settings.get("lock_retry_seconds", 1)), 0.01),
+        )
+
+    def close(self) -> None:
+        self._files = None  # fsspec closes a file system's connections when it is released.
+
+    def _open_files(self) -> Files:
+        if self._scheme in SCHEMES:
+            return BucketFiles(self._uri, self._settings)
+        if match := re.fullmatch(r"(?i:file):(?://(?:localhost)?)?/+(.*)", self._uri):
+            if not re.match(r"(?i)file://(?!localhost/)[^/]", self._uri):
+                return LocalFiles(Path("/", match[1]))
+            raise ConfigurationError(
+                "`state_backend.uri` is a file URI without an absolute path.",
+                "Write it as file:///path, or as file://${MELTANO_PROJECT_ROOT}/path.",
+            )
+        found = f"has the unknown scheme '{self._scheme}'" if self._scheme else "is not a URI"
+        raise ConfigurationError(
+            f"`state_backend.uri` {found}.",
+            f"Use {_SYSTEM_DATABASE}, or a file://, s3://, gs:// or azure:// URI.",
+        )

@@ -1,0 +1,92 @@
+"""What we need of a database: a few plain statements, and two kinds of lock.
+
+The drivers are used directly, because importing SQLAlchemy would take longer than all the
+rest of an empty run's storage work.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import datetime, timezone
+from typing import Any, ClassVar
+
+from meltano_dagster.errors import StorageError
+
+Row = tuple[Any, ...]
+
+BUSY_SECONDS = 60
+
+
+class Connection(ABC):
+    """One connection, for one thread at a time. Outside `transaction` each statement commits."""
+
+    BEGIN: ClassVar[str]
+    LIST_TABLES: ClassVar[str]
+    COLUMN_TYPES: ClassVar[Mapping[str, str]]
+
+    label: str
+    _in_transaction = False
+
+    @abstractmethod
+    def execute(self, statement: str, *parameters: object) -> list[Row]:
+        """Run a statement that has `?` for each parameter, and return its rows."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def prepare_new_database(self) -> None: ...
+
+    @abstractmethod
+    def reconnect_if_broken(self) -> None: ...
+
+    @abstractmethod
+    def mutex(self, name: str) -> AbstractContextManager[None]:
+        """Keep out everyone else who asks for `name`, briefly. Take it before a transaction."""
+
+    @abstractmethod
+    def show_alive(self, token: str) -> None:
+        """Take a lock that lasts until this connection closes or its process dies."""
+
+    @abstractmethod
+    def is_alive(self, token: str) -> bool | None:
+        """Whether whoever called `show_alive` still holds that lock; None if we cannot tell."""
+
+    @abstractmethod
+    def forget(self, token: str) -> None:
+        """Remove what is left of a `show_alive` lock that nobody will ask about again."""
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commit all or nothing. Inside another transaction, be part of that one."""
+        if self._in_transaction:
+            yield
+            return
+        try:
+            self._in_transaction = True
+            self.execute(self.BEGIN)
+            yield
+            self.execute("COMMIT")
+        except BaseException:
+            with suppress(StorageError):  # The database may have rolled back already.
+                self.execute("ROLLBACK")
+            raise
+        finally:
+            self._in_transaction = False
+
+
+def now() -> datetime:
+    return datetime.now(timezone.utc)
+
+
+def to_column(moment: datetime) -> str:
+    """Meltano's columns hold UTC with no zone; SQLite compares them as this text."""
+    return moment.strftime("%Y-%m-%d %H:%M:%S.%f")
+
+
+def from_column(value: str | datetime | None) -> datetime | None:
+    if isinstance(value, str):
+        value = datetime.fromisoformat(value)
+    return value and value.replace(tzinfo=timezone.utc)

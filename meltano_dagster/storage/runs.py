@@ -1,0 +1,147 @@
+"""Meltano's `runs` table, read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+from meltano_dagster.singer.state import Shard, State, load_state
+from meltano_dagster.storage.connection import Row, from_column
+from meltano_dagster.storage.database import SystemDatabase
+from meltano_dagster.storage.run_cursor import RunCursor
+
+# Our part of a row's payload lies under this key, beside Meltano's `singer_state`.
+NOTES_KEY = "meltano_dagster"
+NOTES_FORMAT = 1
+
+# The values of `payload_flags` for a whole state, and for one to merge into the one before.
+WHOLE_STATE = 1
+PARTIAL_STATE = 2
+
+SELECT_RUNS = (
+    'SELECT id, run_id, job_name, state, started_at, ended_at, last_heartbeat_at, "trigger", '
+    "payload, payload_flags FROM runs"
+)
+
+
+class RunState(str, Enum):
+    IDLE = "IDLE"
+    RUNNING = "RUNNING"
+    SUCCESS = "SUCCESS"
+    FAIL = "FAIL"
+    DEAD = "DEAD"
+    STATE_EDIT = "STATE_EDIT"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run of one state ID, by Meltano or by us. Each shard has its own. Times are in UTC."""
+
+    id: int
+    run_id: UUID
+    state_id: str
+    state: RunState
+    started_at: datetime
+    ended_at: datetime | None
+    last_heartbeat_at: datetime | None
+    trigger: str | None
+    singer_state: State | None
+    """The state that it ended on, or None if its row has none."""
+    is_partial: bool
+    """Whether `singer_state` is only the part that Meltano merged into the stored state."""
+    notes: Mapping[str, Any] = field(repr=False)
+    """What we keep in the row for ourselves; empty for Meltano's runs."""
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        """What was given to `StateSession.commit`; empty for other runs."""
+        return self.notes.get("details") or {}
+
+    @property
+    def shard(self) -> Shard | None:
+        if shard := self.notes.get("shard"):
+            return Shard(shard["group"], shard["index"], frozenset(shard["streams"]))
+        return None
+
+    @classmethod
+    def from_row(cls, row: Row) -> Run:
+        number, run_id, state_id, state, started, ended, heartbeat, trigger, text, flags = row
+        payload = read_payload(text)
+        singer_state = payload.get("singer_state")
+        return cls(
+            id=number,
+            # Rows from before Meltano had run IDs may lack one.
+            run_id=UUID(str(run_id)) if run_id else UUID(int=number),
+            state_id=state_id,
+            state=RunState.__members__.get(state, RunState.DEAD),
+            started_at=from_column(started or ended) or datetime.fromisoformat(_EPOCH),
+            ended_at=from_column(ended),
+            last_heartbeat_at=from_column(heartbeat),
+            trigger=trigger,
+            singer_state=singer_state if isinstance(singer_state, dict) else None,
+            is_partial=flags == PARTIAL_STATE,
+            notes=payload.get(NOTES_KEY) or {},
+        )
+
+
+_EPOCH = "1970-01-01T00:00+00:00"
+
+
+def read_payload(text: str | None) -> dict[str, Any]:
+    """A damaged payload counts as empty: no run starts from one, and it must not hide the rest."""
+    try:
+        payload = load_state(text or "{}")
+    except ValueError:
+        return {}
+    return payload if isinstance(payload, dict) else {}
+
+
+class Runs:
+    """Queries that leave out manual edits of state, and create no database."""
+
+    def __init__(self, database: SystemDatabase) -> None:
+        self._database = database
+
+    def latest(self, state_id: str | None = None, *, limit: int = 10) -> list[Run]:
+        """The runs that started last, newest first."""
+        return self._select(
+            "job_name = COALESCE(?, job_name) ORDER BY id DESC LIMIT ?", state_id, limit
+        )
+
+    def with_run_id(self, run_id: UUID) -> list[Run]:
+        return self._select("run_id = ? ORDER BY id", run_id.hex)
+
+    def last_success(self, state_id: str) -> Run | None:
+        found = self._select(
+            "job_name = ? AND state = 'SUCCESS' AND ended_at IS NOT NULL "
+            "ORDER BY ended_at DESC LIMIT 1",
+            state_id,
+        )
+        return found[0] if found else None
+
+    def cursor_at_end(self) -> str:
+        """A cursor for `successes_since` that passes over the runs that have already ended."""
+        return RunCursor.at_end(self._database).dump()
+
+    def successes_since(self, cursor: str | None, *, limit: int = 500) -> tuple[list[Run], str]:
+        """Return the runs that succeeded since `cursor`, by end time, and the next cursor.
+
+        Each is returned once, in whatever order runs end. None starts at the first run ever.
+        A call looks at up to `limit` new rows, and leaves the rest to the next.
+        """
+        position = RunCursor.load(cursor)
+        numbers = position.advance(self._database, limit)
+        marks = ", ".join("?" * len(numbers))
+        runs = self._select(f"id IN ({marks}) ORDER BY ended_at, id", *numbers) if numbers else []
+        return runs, position.dump()
+
+    def _select(self, condition: str, *parameters: object) -> list[Run]:
+        statement = f"{SELECT_RUNS} WHERE state <> 'STATE_EDIT' AND {condition}"
+        return [Run.from_row(row) for row in self._database.query(statement, *parameters)]

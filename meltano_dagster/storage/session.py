@@ -1,0 +1,226 @@
+"""One run's hold on a state ID, from reading its state to writing it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import TracebackType
+from typing import Any
+from uuid import UUID
+
+from meltano_dagster.errors import MeltanoDagsterError, StateLockedError, StorageError
+from meltano_dagster.singer.state import (
+    Shard,
+    State,
+    StateStrategy,
+    merge_bookmarks,
+    merge_shard,
+    require_own_bookmarks,
+    state_for_shards,
+)
+from meltano_dagster.storage import claims
+from meltano_dagster.storage.backends import StateBackend
+from meltano_dagster.storage.database import SystemDatabase
+from meltano_dagster.storage.runs import Run, RunState
+
+_HEARTBEAT_SECONDS = 1.0
+# A loader that confirms without pause must not keep the database locked, or the relay waiting.
+_SECONDS_BETWEEN_SAVES = 0.1
+
+
+class StateSession:
+    """Made by `Storage.session`, which describes the arguments. Use it once, in `with`."""
+
+    def __init__(
+        self,
+        database: SystemDatabase,
+        backend: StateBackend,
+        state_id: str,
+        *,
+        run_id: UUID,
+        trigger: str,
+        force: bool,
+        wait: Callable[[], None] | None,
+        save: bool,
+        strategy: StateStrategy,
+        shard: Shard | None,
+        streams: Collection[str],
+    ) -> None:
+        self.state_id = state_id
+        self.state: State = {}
+        """The Singer state read under the lock; after `commit`, what is now stored."""
+        self.blocked_by: str | None = None
+        """While `wait` is being called, a sentence that names the holder."""
+
+        self._database = database
+        self._backend = backend
+        self._run_id = run_id
+        self._trigger = trigger
+        self._force = force
+        self._wait = wait
+        self._save = save
+        self._strategy = strategy
+        self._shard = shard
+        self._streams = frozenset(streams)
+
+        # Each checkpoint binds these to new objects, so the saver reads them without a lock.
+        self._newest: State = {}
+        self._confirmed: State = {}  # Every checkpoint, merged: taps may not repeat a bookmark.
+        self._saved = self._confirmed
+
+        self._wake = threading.Event()
+        self._stopping = threading.Event()
+        self._saver = threading.Thread(target=self._keep_saving, name="state", daemon=True)
+        self._failure: MeltanoDagsterError | None = None
+        self._committed = False
+
+    def __enter__(self) -> StateSession:
+        self._backend.store().check_id(self.state_id)
+        with ExitStack() as stack:
+            self._connection = stack.enter_context(self._database.connect())
+            self._store = self._backend.store(self._connection)
+            while (holder := self._try_to_claim()) is not None:
+                if self._wait is None:
+                    raise StateLockedError(holder, "Wait for it to end, or run with --force.")
+                self.blocked_by = holder
+                self._wait()
+            self.blocked_by = None
+            self._saver.start()
+            self._resources = stack.pop_all()
+        return self
+
+    def checkpoint(self, singer_state: State) -> None:
+        """Hand over a state that the loader confirmed, from one thread. Do not change it after."""
+        if singer_state and self._save:
+            self._confirmed = merge_bookmarks(self._confirmed, singer_state, self._streams)
+            self._newest = singer_state
+            self._wake.set()
+
+    def raise_if_failed(self) -> None:
+        """Raise if a save failed, the lock was lost, or a shard's state is not per stream."""
+        if self._failure is not None:
+            raise self._failure
+
+    def commit(self, details: Mapping[str, Any] | None = None) -> None:
+        """End a successful run. With no checkpoint, the stored state stays as it is."""
+        self._stop_saver()
+        self.raise_if_failed()
+        if self._shard:
+            require_own_bookmarks(self.state, self._confirmed, self._shard, self._streams)
+        with self._writing():
+            state = self._write(self._strategy)
+            self._claim.finish(RunState.SUCCESS, details)
+        self._committed = True
+        self._claim.forget()
+        self.state = state
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with self._resources:
+            self._stop_saver()
+            try:
+                if not self._committed:
+                    self._end_as_failed()
+            except MeltanoDagsterError as failure:
+                if error is None:
+                    raise
+                if str(failure) != str(error):
+                    raise StorageError(
+                        f"{str(error) or type(error).__name__}\n"
+                        f"The last state of '{self.state_id}' was not saved either. {failure}"
+                    ) from error
+
+    def _try_to_claim(self) -> str | None:
+        """Take the state ID and read its state, or say who holds it."""
+        connection, store, state_id = self._connection, self._store, self.state_id
+        with claims.guard(connection, state_id):
+            # Outside the transaction below, so that the dead stay marked if reading fails.
+            holders = claims.live_holders(connection, store, state_id)
+            if blocker := self._blocker(holders):
+                return blocker
+            # Taking the backend's lock shows that it can be written, before any row moves.
+            with store.writing(state_id) if self._save else nullcontext():
+                stored = store.read_singer_state(state_id)
+            self.state = state_for_shards(stored) if self._shard else stored
+            with connection.transaction():
+                # Meltano does not know our mutex, and may have started during that read.
+                if blocker := self._blocker(claims.live_holders(connection, store, state_id)):
+                    return blocker
+                if not holders:
+                    claims.record_if_unknown(connection, state_id, stored)
+                self._claim = claims.Claim(
+                    connection,
+                    state_id,
+                    stored,
+                    run_id=self._run_id,
+                    trigger=self._trigger,
+                    shard=self._shard,
+                )
+        return None
+
+    def _blocker(self, holders: list[Run]) -> str | None:
+        others = [holder for holder in holders if not claims.can_share(holder, self._shard)]
+        return claims.describe(others[0]) if others and not self._force else None
+
+    def _keep_saving(self) -> None:
+        try:
+            while not self._stopping.is_set():
+                self._wake.clear()
+                if self._confirmed is self._saved:
+                    self._claim.renew()
+                else:
+                    with self._writing():
+                        self._write(StateStrategy.MERGE)
+                    self._stopping.wait(_SECONDS_BETWEEN_SAVES)
+                if not self._stopping.is_set():
+                    self._wake.wait(_HEARTBEAT_SECONDS)
+        except MeltanoDagsterError as error:
+            self._failure = error
+        except Exception as error:  # noqa: BLE001 - a saver that died unseen would lose state
+            self._failure = StorageError(f"The state of '{self.state_id}' was not saved: {error!r}")
+
+    def _stop_saver(self) -> None:
+        self._stopping.set()
+        self._wake.set()
+        self._saver.join()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with (
+            claims.guard(self._connection, self.state_id),
+            self._store.writing(self.state_id) if self._save else nullcontext(),
+        ):
+            self._claim.renew()
+            yield
+
+    def _write(self, strategy: StateStrategy) -> State:
+        """Combine our checkpoints with what is stored now, which other shards may have changed."""
+        confirmed = self._confirmed
+        update = self._newest if strategy is StateStrategy.REPLACE else confirmed
+        state = self._store.read_singer_state(self.state_id)
+        if update:
+            if self._shard:
+                state = merge_shard(state, update, self._shard, strategy)
+            elif strategy is StateStrategy.MERGE:
+                state = merge_bookmarks(state, update, self._streams)
+            else:
+                state = update
+            self._store.write(self.state_id, {"singer_state": state})
+        self._claim.record(state)
+        self._saved = confirmed
+        return state
+
+    def _end_as_failed(self) -> None:
+        self._connection.reconnect_if_broken()
+        try:
+            if self._confirmed:
+                with self._writing():
+                    self._write(StateStrategy.MERGE)
+        finally:
+            self._claim.finish(RunState.FAIL)
+            self._claim.forget()

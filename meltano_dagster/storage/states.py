@@ -1,0 +1,163 @@
+"""Reading and editing stored state by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+from uuid import UUID
+
+from meltano_dagster.errors import ConfigurationError, StateLockedError, suggest
+from meltano_dagster.singer.state import State, merge_deeply
+from meltano_dagster.storage import claims
+from meltano_dagster.storage.backends import StateBackend
+from meltano_dagster.storage.connection import Connection
+from meltano_dagster.storage.database import SystemDatabase
+from meltano_dagster.storage.history import StateVersion, version_before, versions
+from meltano_dagster.storage.runs import SELECT_RUNS
+from meltano_dagster.storage.stores import DamagedStateError, Payload, StateStore, check_payload
+
+_SELECT_HISTORY = f"{SELECT_RUNS} WHERE job_name = ?"
+
+
+@dataclass(frozen=True)
+class _Editor:
+    """Changes state IDs that nobody holds, and records each change in their history."""
+
+    connection: Connection
+    store: StateStore
+
+    def current(self, state_id: str) -> State | None:
+        """The stored Singer state, or None if it is damaged."""
+        with suppress(DamagedStateError):
+            return self.store.read_singer_state(state_id)
+        return None
+
+    def put(self, state_id: str, payload: Payload, action: str, **notes: object) -> None:
+        if payload:
+            self.store.write(state_id, payload)
+        else:
+            self.store.delete(state_id)
+        state = payload.get("singer_state", {})
+        claims.record_edit(self.connection, state_id, action, state, **notes)
+
+
+class States:
+    """Payloads are Meltano's, `{"singer_state": ...}`. Edits raise StateLockedError in a run."""
+
+    def __init__(self, database: SystemDatabase, backend: StateBackend) -> None:
+        self._database = database
+        self._backend = backend
+
+    def ids(self, pattern: str | None = None) -> list[str]:
+        """The IDs that have state and match the glob, sorted."""
+        known = self._backend.store().ids()
+        return sorted(state_id for state_id in known if fnmatchcase(state_id, pattern or "*"))
+
+    def get(self, state_id: str) -> Payload:
+        return self._store_for(state_id).read(state_id)
+
+    def set(self, state_id: str, payload: Any) -> None:
+        payload = _valid(payload)
+        with self._editing(state_id) as editor:
+            editor.put(state_id, payload, "set")
+
+    def merge(self, state_id: str, payload: Any) -> None:
+        """Combine objects at every depth; lists and other values are replaced."""
+        payload = _valid(payload)
+        with self._editing(state_id) as editor:
+            editor.put(state_id, merge_deeply(editor.store.read(state_id), payload), "merge")
+
+    def copy(self, src: str, dst: str) -> None:
+        _require_different(src, dst)
+        self._store_for(src)
+        with self._editing(dst) as editor:
+            editor.put(dst, _existing(editor.store, src), "copy")
+
+    def move(self, src: str, dst: str) -> None:
+        _require_different(src, dst)
+        with self._editing(src, dst) as editor:
+            editor.put(dst, _existing(editor.store, src), "move")
+            editor.put(src, {}, "move")
+
+    def clear(self, state_id: str) -> None:
+        with self._editing(state_id) as editor:
+            editor.put(state_id, {}, "clear")
+
+    def history(self, state_id: str) -> list[StateVersion]:
+        """The state after each run and edit, newest first."""
+        self._store_for(state_id)
+        return versions(self._database.query(_SELECT_HISTORY, state_id))
+
+    def rollback(self, state_id: str, run_id: str | None = None) -> StateVersion:
+        """Restore the state after `run_id`, or else the one before the current, and return it."""
+        with self._editing(state_id) as editor:
+            history = versions(editor.connection.execute(_SELECT_HISTORY, state_id))
+            if run_id is None:
+                version = version_before(history, editor.current(state_id))
+            else:
+                version = _version_of_run(history, run_id)
+            if version is None:
+                wanted = "earlier state" if run_id is None else f"run '{run_id}'"
+                raise ConfigurationError(
+                    f"The history of '{state_id}' has no {wanted}.",
+                    "`state history` lists what can be restored; `state clear` starts again.",
+                )
+            payload = {"singer_state": version.state} if version.state else {}
+            editor.put(state_id, payload, "rollback", restored=version.run_id.hex)
+            return version
+
+    def _store_for(self, state_id: str) -> StateStore:
+        store = self._backend.store()
+        store.check_id(state_id)
+        return store
+
+    @contextmanager
+    def _editing(self, *state_ids: str) -> Iterator[_Editor]:
+        ordered = sorted(state_ids)  # The same order in every process, so none can deadlock.
+        for state_id in ordered:
+            self._store_for(state_id)
+        with self._database.connect() as connection, ExitStack() as locks:
+            editor = _Editor(connection, self._backend.store(connection))
+            for state_id in ordered:
+                locks.enter_context(claims.guard(connection, state_id))
+                if holders := claims.live_holders(connection, editor.store, state_id):
+                    raise StateLockedError(claims.describe(holders[0]), "Wait for it to end.")
+            for state_id in ordered:
+                locks.enter_context(editor.store.writing(state_id))
+                if (state := editor.current(state_id)) is not None:
+                    claims.record_if_unknown(connection, state_id, state)
+            yield editor
+
+
+def _valid(payload: object) -> Payload:
+    try:
+        return check_payload(payload)
+    except ValueError as error:
+        raise ConfigurationError(
+            f"The given state is not valid: {error}.",
+            'Write it as {"singer_state": {"bookmarks": {...}}}.',
+        ) from None
+
+
+def _require_different(src: str, dst: str) -> None:
+    if src == dst:
+        raise ConfigurationError(f"The source and the destination are both '{src}'.")
+
+
+def _existing(store: StateStore, state_id: str) -> Payload:
+    if payload := store.read(state_id):
+        return payload
+    raise ConfigurationError(
+        f"No state is stored for '{state_id}'.", suggest(state_id, store.ids())
+    )
+
+
+def _version_of_run(history: list[StateVersion], run_id: str) -> StateVersion | None:
+    try:
+        wanted = UUID(run_id.strip())
+    except ValueError:
+        return None
+    return next((version for version in history if version.run_id == wanted), None)

@@ -1,0 +1,85 @@
+"""The way in to everything that a project stores between runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from meltano_dagster.singer.state import Shard, StateStrategy
+from meltano_dagster.storage.backends import StateBackend
+from meltano_dagster.storage.database import SystemDatabase
+from meltano_dagster.storage.plugin_settings import PluginSettings
+from meltano_dagster.storage.runs import Runs
+from meltano_dagster.storage.session import StateSession
+from meltano_dagster.storage.states import States
+
+
+class Storage:
+    """A project's system database and state backend. Threads may share one.
+
+    `state_backend` holds Meltano's `state_backend.*` settings, nested. Nothing is opened or
+    created until it is needed.
+    """
+
+    def __init__(
+        self, database_uri: str, *, state_backend: Mapping[str, Any], lock_directory: Path
+    ) -> None:
+        self._database = SystemDatabase(database_uri, lock_directory)
+        self._backend = StateBackend(state_backend, self._database)
+        self.plugin_settings = PluginSettings(self._database)
+        self.states = States(self._database, self._backend)
+        self.runs = Runs(self._database)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether runs on different hosts share both state and locks."""
+        return self._database.is_postgres and self._backend.is_shared
+
+    def session(
+        self,
+        state_id: str,
+        *,
+        run_id: UUID,
+        trigger: str = "cli",
+        force: bool = False,
+        wait: Callable[[], None] | None = None,
+        save: bool = True,
+        strategy: StateStrategy,
+        shard: Shard | None = None,
+        streams: Collection[str] = (),
+    ) -> StateSession:
+        """Return a context manager that holds `state_id` for one run.
+
+        Args:
+            force: Start even if another run holds the ID.
+            wait: Called between tries while the ID is held. Without it, StateLockedError.
+            save: False reads state and records the run, but never writes state.
+            strategy: How `commit` combines the run's last state with the stored one.
+            shard: Share the ID with the other shards of the same group.
+            streams: All of the tap's stream names, if known. They tell a bookmark from a group
+                of bookmarks in a state that is not laid out as `bookmarks.<stream>`.
+        """
+        return StateSession(
+            self._database,
+            self._backend,
+            state_id,
+            run_id=run_id,
+            trigger=trigger,
+            force=force,
+            wait=wait,
+            save=save,
+            strategy=strategy,
+            shard=shard,
+            streams=streams,
+        )
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def __enter__(self) -> Storage:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
