@@ -16,9 +16,10 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.project.yaml_lock import Draft, edit_text
+from meltano_dagster.project.yaml_read import MAX_DEPTH, parse_yaml
 from meltano_dagster.project.yaml_render import Verbatim, inline
 from meltano_dagster.project.yaml_splice import Source
-from meltano_dagster.project.yaml_tree import MAX_DEPTH, MERGE_KEY, Entry, Node, parse_tree
+from meltano_dagster.project.yaml_tree import MERGE_KEY, Entry, Node
 
 KeyPath = Sequence[str | int]
 _ABSENT: Any = object()
@@ -38,15 +39,17 @@ def edit_yaml(path: Path) -> Iterator[YamlDocument]:
 class YamlDocument:
     """The document of `edit_yaml`. An edit that raises has changed nothing."""
 
+    _source: Source
+
     def __init__(self, path: Path, draft: Draft) -> None:
         self._path = path
         self._draft = draft
         self._load(draft.text)
 
     @property
-    def data(self) -> dict[Any, Any]:
-        """A copy of the content, with aliases and merge keys resolved. Dates are text."""
-        return dict(_plain(self._source.root.data))
+    def data(self) -> dict[str, Any]:
+        """A copy of the content, with aliases and merge keys resolved. Keys and dates are text."""
+        return dict(_plain(self._source.data))
 
     def set(self, path: KeyPath, value: Any) -> None:
         """Set the value at `path`, creating the mappings above it that are missing or null."""
@@ -72,14 +75,14 @@ class YamlDocument:
     def _edit(self, path: KeyPath, value: Any, change: Callable[[], None]) -> None:
         before = self._source
         try:
-            intended = _with(before.root.data, path, value if value is _ABSENT else _plain(value))
+            intended = _with(before.data, path, value if value is _ABSENT else _plain(value))
         except ValueError as error:
             raise self._refusal(path, str(error)) from None
-        if _same(intended, before.root.data):
+        if _same(intended, before.data):
             return
         try:
             change()
-            succeeded = _same(intended, self._source.root.data)
+            succeeded = _same(intended, self._source.data)
         except ConfigurationError:
             succeeded = False
         if not succeeded:
@@ -150,7 +153,7 @@ class YamlDocument:
         self._rewrite(self._source.drop_anchor(list(self._source.root.walk())[index]))
 
     def _write_out(self, alias: Node, target: Node) -> None:
-        if isinstance(target.data, dict):
+        if target.kind == "mapping":
             value = {Verbatim("<<"): Verbatim(f"*{target.anchor}")}
         else:
             value = self._copy(target)
@@ -161,16 +164,18 @@ class YamlDocument:
         if node.target:
             is_unique = self._source.anchor_counts[node.target.anchor] == 1
             return Verbatim(f"*{node.target.anchor}") if is_unique else self._copy(node.target)
-        if isinstance(node.data, dict):
+        if node.kind == "mapping":
             return self._copy_pairs(node.entries)
-        if isinstance(node.data, list):
+        if node.kind == "sequence":
             return [self._copy(entry.value) for entry in node.entries]
-        # One word keeps its spelling: to YAML 1.1, `yes` and `010` are not what they are to 1.2.
-        words = self._source.text[node.start : node.end].split()[1 if node.anchor else 0 :]
-        if len(words) != 1 or node.style in ("|", ">"):
-            return node.data
-        fits_flow = node.style or not any(mark in words[0] for mark in ",[]{}?")
-        return Verbatim(words[0], None if fits_flow else inline(node.data, in_flow=True))
+        # It keeps its spelling: to YAML 1.1, `yes` and `010` are not what they are to 1.2.
+        written = self._source.text[node.start : node.end]
+        if node.anchor:
+            written = written.replace(f"&{node.anchor}", "", 1).strip()
+        if node.style in ("|", ">") or "\n" in written:
+            return node.text
+        fits_flow = node.style or not any(mark in written for mark in ",[]{}?")
+        return Verbatim(written or "null", None if fits_flow else inline(node.text, in_flow=True))
 
     def _copy_pairs(self, entries: list[Entry]) -> dict[Any, Any]:
         return {
@@ -181,16 +186,21 @@ class YamlDocument:
 
     def _rewrite(self, text: str) -> None:
         """Take a step that must leave the data as it is."""
-        data = self._source.root.data
+        data = self._source.data
         self._load(text)
-        if not _same(data, self._source.root.data):
+        if not _same(data, self._source.data):
             raise ConfigurationError("A step of the edit changed the data.")
 
     def _load(self, text: str) -> None:
-        self._source = Source(text, parse_tree(text, self._path), self._draft.newline)
+        data = parse_yaml(text, self._path)
+        if not isinstance(data, dict | None):
+            raise ConfigurationError(
+                "The file does not hold a mapping of keys to values.", location=Location(self._path)
+            )
+        self._source = Source(text, data or {}, self._draft.newline)
 
     def _get(self, path: KeyPath) -> Any:
-        value = self._source.root.data
+        value: Any = self._source.data
         for key in path:
             if not _has(value, key):
                 return _ABSENT
@@ -199,8 +209,8 @@ class YamlDocument:
 
     def _refusal(self, path: KeyPath, cause: str) -> ConfigurationError:
         node, position = self._source.root, 0
-        for key in path:
-            if node.target or not _has(node.data, key) or not (entry := node.entry(key)):
+        for depth, key in enumerate(path, start=1):
+            if self._get(path[:depth]) is _ABSENT or not (entry := node.entry(key)):
                 break
             node, position = entry.value, entry.start
         return ConfigurationError(
@@ -221,7 +231,7 @@ def _with(data: Any, path: KeyPath, value: Any) -> Any:
     key, *below = path
     if data is None and isinstance(key, str):
         data = {}
-    if not (isinstance(data, dict) or _has(data, key)):
+    if not ((isinstance(data, dict) and isinstance(key, str)) or _has(data, key)):
         kind = f"a list with an item {key}" if isinstance(key, int) else "a mapping"
         raise ValueError(f"what should hold '{key}' is not {kind}")
     result = data.copy()
@@ -240,7 +250,7 @@ def _plain(value: Any, *, keep_spelling: bool = False, depth: int = 0) -> Any:
         raise ValueError(f"the value is nested more than {MAX_DEPTH} levels deep")
     if isinstance(value, (Mapping, list, tuple)):
         pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
-        copy = {k: _plain(v, keep_spelling=keep_spelling, depth=depth + 1) for k, v in pairs}
+        copy = {str(k): _plain(v, keep_spelling=keep_spelling, depth=depth + 1) for k, v in pairs}
         return copy if isinstance(value, Mapping) else list(copy.values())
     if isinstance(value, date):
         return Verbatim(value.isoformat()) if keep_spelling else value.isoformat()

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from meltano_dagster.project import yaml_render as render
-from meltano_dagster.project.yaml_tree import GAP, Entry, Node, after_properties, skip
+from meltano_dagster.project.yaml_tree import GAP, Entry, Node, after_properties, parse_tree, skip
 
 _REST_OF_LINE = re.compile(r"[^\r\n]*")
 _LINE_BREAK = re.compile(r"\r\n?|\n")
@@ -19,12 +19,16 @@ Splice = tuple[int, int, str]
 
 
 class Source:
-    """A text and its tree. Each method returns a new text, and takes no heed of aliases."""
+    """A text with its data. Each method returns a new text, and takes no heed of aliases."""
 
-    def __init__(self, text: str, root: Node, newline: str) -> None:
+    def __init__(self, text: str, data: dict[str, Any], newline: str) -> None:
         self.text = text
-        self.root = root
+        self.data = data
         self._newline = newline
+
+    @cached_property
+    def root(self) -> Node:
+        return parse_tree(self.text)
 
     @cached_property
     def anchor_counts(self) -> Counter[str | None]:
@@ -73,8 +77,10 @@ class Source:
         if parent.flow:
             return self._delete_from_flow(entry)
         end = self._line_end(entry.value.end)
+        if self._follows_block_scalar(entry):  # Which would take its comments in as text.
+            end = self._end_with_comments(entry)
         is_only = len(parent.entries) == 1
-        empty = "[]" if isinstance(parent.data, list) else "{}"
+        empty = "[]" if parent.kind == "sequence" else "{}"
         if self._starts_line(entry.start):
             lines = self._whole_lines(entry.start, end)
             if not (is_only and parent.place and parent.place.lead):
@@ -105,13 +111,11 @@ class Source:
 
     def _extend_block(self, collection: Node, more: Any) -> str:
         column = self._column(collection.entries[0].start)
-        # Comments that are indented further belong to the last entry.
-        deeper = re.compile(rf"(?:[\r\n]+ {{{column + 1},}}#[^\r\n]*)*")
-        end = skip(deeper, self.text, self._line_end(collection.end))
+        end = self._end_with_comments(collection.entries[-1])
         lines = render.block(more, column, self._indentation)
         addition = (end, end, "".join(self._newline + line for line in lines))
         *_, last = collection.walk()
-        if last.style in ("|", ">") and end == len(self.text) and not last.data.endswith("\n"):
+        if last.style in ("|", ">") and end == len(self.text) and not last.text.endswith("\n"):
             # The text ends with the file, and must not gain the line break that now follows it.
             header = re.compile(r"([|>]\d?)[-+]?").search(self.text, last.start)
             assert header is not None
@@ -152,10 +156,20 @@ class Source:
                 return self._apply((previous, previous + 1, ""), lines)
             return self._apply(lines)
         if is_last and index and "#" not in self.text[previous:start]:
-            return self._apply((previous, end, ""))
+            space = " " if previous == entries[index - 1].lead else ""  # `a:}` would be a key.
+            return self._apply((previous, end, space))
         if rest.startswith("#"):
             return self._apply((start, after_comma, ""))
         return self._apply((start, skip(re.compile(" *"), self.text, after_comma), ""))
+
+    def _end_with_comments(self, entry: Entry) -> int:
+        """Comments that follow an entry belong to it if they are indented further."""
+        deeper = re.compile(rf"(?:[\r\n]+ {{{self._column(entry.start) + 1},}}#[^\r\n]*)*")
+        return skip(deeper, self.text, self._line_end(entry.value.end))
+
+    def _follows_block_scalar(self, entry: Entry) -> bool:
+        before = [n for n in self.root.walk() if not n.entries and n.end <= entry.start]
+        return bool(before) and before[-1].style in ("|", ">")
 
     def _comment_of(self, entry: Entry, lead: int) -> str:
         """The comment that ends the entry's first line, unless it is about a part of the value."""
@@ -175,9 +189,8 @@ class Source:
         }
         for node in self.root.walk():
             if node.is_block and node.place:
-                below_key = "sequence" if isinstance(node.data, list) else "mapping"
                 width = self._column(node.entries[0].start) - self._column(node.place.start)
-                seen[below_key if node.place.key else "item"][width] += 1
+                seen[str(node.kind) if node.place.key else "item"][width] += 1
         found = {kind: widths.most_common(1)[0][0] for kind, widths in seen.items() if widths}
         return render.Indentation(**found | {"item": max(found.get("item", 2), 2)})
 
