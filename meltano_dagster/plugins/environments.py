@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -25,7 +24,9 @@ from meltano_dagster.plugins.installer import create_command, install_commands
 
 FINGERPRINT_FILE = ".meltano_plugin_fingerprint"
 _ASIDE_PREFIX = ".venv-"
-_ACTIVATED_PATH = re.compile(r"^\s*(?:export )?VIRTUAL_ENV=(['\"]?/.*)$", re.MULTILINE)
+_HEAD_BYTES = 8192
+# Where a path is too long for `#!` or has spaces, pip and uv start Python from the second line.
+_SHELL_LAUNCHER = "'''exec' "
 
 Run = Callable[[Sequence[str]], None]
 
@@ -88,6 +89,7 @@ class PluginEnvironment:
                     run(create_command(staging, self._chosen_python() or sys.executable))
                 for command in install_commands(staging, self.pip_args, upgrade=upgrade or clean):
                     run(command)
+                _remove_stale_bytecode(staging)
                 self._put_in_place(staging)
             finally:
                 self._remove_leftovers()
@@ -116,19 +118,18 @@ class PluginEnvironment:
         return hashlib.sha256(os.fsencode(" ".join(words))).hexdigest().encode()
 
     def _was_moved(self) -> bool:
-        """Scripts hold the path at which they were installed, and `activate` says which it was."""
-        activate = self.bin / "activate"
-        if not activate.exists():
-            return False
-        recorded = _ACTIVATED_PATH.search(os.fsdecode(activate.read_bytes()))
-        if recorded is None:  # A relocatable environment names no path.
-            return False
-        return Path(shlex.split(recorded[1])[0]).resolve() != self.venv.resolve()
+        """Scripts name their interpreter by the path at which they were installed."""
+        for script in self.bin.iterdir():
+            folder = _interpreter(script).parent
+            if folder.is_absolute() and folder.parts[-2:] == self.bin.parts[-2:]:
+                return folder.resolve() != self.bin.resolve()
+        return False
 
     def _put_in_place(self, staging: Path) -> None:
         name = staging.name.encode()
         for script in (staging / "bin").iterdir():
-            if _may_hold_its_path(script) and name in (content := script.read_bytes()):
+            is_text = script.name.startswith("activate") or _head(script)
+            if is_text and name in (content := script.read_bytes()):
                 script.write_bytes(content.replace(name, self.venv.name.encode()))
         (staging / FINGERPRINT_FILE).write_bytes(self._fingerprint())
         if os.path.lexists(self.venv):
@@ -167,8 +168,24 @@ class PluginEnvironment:
             lock.release()
 
 
-def _may_hold_its_path(path: Path) -> bool:
+def _remove_stale_bytecode(venv: Path) -> None:
+    """uv leaves that of a top-level module, which passes for a new one of its size and second."""
+    for cached in venv.glob("lib/*/site-packages/__pycache__/*.pyc"):
+        source = cached.parent.with_name(f"{cached.name.partition('.')[0]}.py")
+        if source.exists() and source.stat().st_mtime_ns > cached.stat().st_mtime_ns:
+            cached.unlink()
+
+
+def _head(path: Path) -> str:
+    """The start of a script, or nothing if the file is not one."""
     if path.is_symlink() or not path.is_file():
-        return False
+        return ""
     with path.open("rb") as file:
-        return path.name.startswith("activate") or file.read(2) == b"#!"
+        return os.fsdecode(file.read(_HEAD_BYTES)) if file.read(2) == b"#!" else ""
+
+
+def _interpreter(script: Path) -> Path:
+    first, _, rest = _head(script).partition("\n")
+    if rest.startswith(_SHELL_LAUNCHER):
+        return Path(shlex.split(rest.partition("\n")[0].removeprefix(_SHELL_LAUNCHER))[0])
+    return Path(first)
