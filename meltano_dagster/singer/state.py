@@ -55,15 +55,15 @@ def _read_float(text: str) -> float:
 _DECODER = json.JSONDecoder(parse_float=_read_float)
 
 
-def load_state(text: str | bytes) -> Any:
-    """Parse JSON so that `dump_state` gives every number back as written. Raises ValueError."""
+def parse_json(text: str | bytes) -> Any:
+    """Parse JSON so that `dump_json` gives every number back as written. Raises ValueError."""
     try:
         return _DECODER.decode(text if isinstance(text, str) else text.decode("utf-8-sig"))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
-def dump_state(value: Any, *, indent: int | None = None) -> str:
+def dump_json(value: Any, *, indent: int | None = None) -> str:
     """Return JSON text that keeps every digit. Raises ValueError past `MAX_DEPTH` levels."""
     return _dump(value, indent, 0)
 

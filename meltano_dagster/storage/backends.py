@@ -48,9 +48,10 @@ class StateBackend:
     def _open_files(self) -> Files:
         if self._scheme in SCHEMES:
             return BucketFiles(self._uri, self._settings)
-        if match := re.fullmatch(r"(?i:file):(?://(?:localhost)?)?/+(.*)", self._uri):
-            if not re.match(r"(?i)file://(?!localhost/)[^/]", self._uri):
-                return LocalFiles(Path("/", match[1]))
+        if self._scheme == "file":
+            path = self._uri.partition("://")[2].removeprefix("localhost")
+            if path.startswith("/"):
+                return LocalFiles(Path("/", path.lstrip("/")))
             raise ConfigurationError(
                 "`state_backend.uri` is a file URI without an absolute path.",
                 "Write it as file:///path, or as file://${MELTANO_PROJECT_ROOT}/path.",

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -34,6 +35,8 @@ def _gcs_options(settings: Mapping[str, Any]) -> Options:
             "`application_credentials_json` are set.",
             "Keep one of them.",
         )
+    if path and not Path(path).is_file():  # gcsfs would send the path to Google as a token.
+        raise ConfigurationError("`state_backend.gcs.application_credentials_path` is not a file.")
     try:
         account = json.loads(account) if account and isinstance(account, str) else account
     except ValueError:
@@ -61,12 +64,13 @@ class _Service(NamedTuple):
     module: str
     file_system: str
     options: Callable[[Mapping[str, Any]], Options]
+    reserved: tuple[str, ...] = ()
 
 
 SCHEMES = {
-    "s3": _Service("s3", "s3fs", "S3FileSystem", _s3_options),
+    "s3": _Service("s3", "s3fs", "S3FileSystem", _s3_options, ("?versionId=",)),
     "gs": _Service("gcs", "gcsfs", "GCSFileSystem", _gcs_options),
-    "azure": _Service("azure", "adlfs", "AzureBlobFileSystem", _azure_options),
+    "azure": _Service("azure", "adlfs", "AzureBlobFileSystem", _azure_options, ("?", "#")),
 }
 
 # An AWS secret may have a "/", at which a URL parser would end the host.
@@ -92,6 +96,7 @@ class BucketFiles:
         }
         self._root = match["root"].rstrip("/")
         self.label = f"{scheme}://{self._root}"
+        self.reserved = service.reserved
         self._secrets = [str(settings[name]) for name in _SECRET_SETTINGS if settings.get(name)]
         options = service.options(settings)
         module = import_extra(
@@ -115,18 +120,11 @@ class BucketFiles:
         with self._explaining():
             try:
                 self._fs.pipe_file(f"{self._root}/{name}", content, mode="create")
-            except Exception:
-                # Each library has errors of its own for a file that exists or is being created.
-                if self.read(name) is not None:
+            except OSError as error:
+                # For services that only resemble S3, s3fs reports the clash as a plain OSError.
+                if isinstance(error, FileExistsError) or self._fs.exists(f"{self._root}/{name}"):
                     return False
-                return self._create_now_that_it_is_gone(name, content)
-        return True
-
-    def _create_now_that_it_is_gone(self, name: str, content: bytes) -> bool:
-        try:
-            self._fs.pipe_file(f"{self._root}/{name}", content, mode="create")
-        except FileExistsError:
-            return False
+                raise
         return True
 
     def remove(self, name: str) -> None:
@@ -142,8 +140,6 @@ class BucketFiles:
     def _explaining(self, *, absent_is_fine: bool = False) -> Iterator[None]:
         try:
             yield
-        except StorageError:
-            raise
         except Exception as error:  # noqa: BLE001 - the three libraries share no base class
             reason = str(error) or type(error).__name__
             no_bucket = re.search(r"(bucket|container) does not exist", reason)

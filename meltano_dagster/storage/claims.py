@@ -15,7 +15,7 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from meltano_dagster.errors import StorageError
-from meltano_dagster.singer.state import Shard, State, dump_state
+from meltano_dagster.singer.state import Shard, State, dump_json
 from meltano_dagster.storage.connection import Connection, now, to_column
 from meltano_dagster.storage.runs import (
     NOTES_FORMAT,
@@ -193,4 +193,4 @@ def _insert(
 
 def _payload(state: State, notes: Mapping[str, object]) -> str:
     ours = {"format": NOTES_FORMAT, "written_at": to_column(now()), **notes}
-    return dump_state({"singer_state": state, NOTES_KEY: ours})
+    return dump_json({"singer_state": state, NOTES_KEY: ours})

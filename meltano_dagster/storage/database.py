@@ -35,7 +35,7 @@ class SystemDatabase:
             yield connection
 
     def query(self, statement: str, *parameters: object) -> list[Row]:
-        """Read without creating anything: a database that is not there yet has no rows."""
+        """Run a statement without creating anything: a database not yet made has no rows."""
         if self._dialect == "sqlite" and _is_absent(sqlite_path(self._uri)):
             return []
         with closing(self._open()) as connection:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, StorageError
 from meltano_dagster.files import write_atomically
-from meltano_dagster.singer.state import load_state
+from meltano_dagster.singer.state import parse_json
 from meltano_dagster.storage.stores import StateStore
 
 _STATE = "state.json"
@@ -22,6 +22,8 @@ class Files(Protocol):
     """Small files under one root, by relative names. Every fault is a StorageError."""
 
     label: str
+    reserved: tuple[str, ...]
+    """Text at which the library would cut a name short."""
 
     def read(self, name: str) -> bytes | None: ...
 
@@ -46,11 +48,12 @@ class FileStore(StateStore):
     def check_id(self, state_id: str) -> None:
         super().check_id(state_id)
         parts = state_id.split("/")
-        if (
-            any(part in ("", ".", "..") or len(part.encode()) > _MAX_NAME_BYTES for part in parts)
-            or not {_STATE, _LOCK}.isdisjoint(parts[1:])
-            or "?versionId=" in state_id  # s3fs would cut the key there.
-        ):
+        if reserved := [text for text in self._files.reserved if text in state_id]:
+            raise ConfigurationError(
+                f"The state ID '{state_id}' has '{reserved[0]}', which {self.label} cannot take."
+            )
+        too_long = any(len(part.encode()) > _MAX_NAME_BYTES for part in parts)
+        if too_long or {"", ".", ".."} & set(parts) or {_STATE, _LOCK} & set(parts[1:]):
             raise ConfigurationError(
                 f"The state ID '{state_id}' cannot name a folder in {self.label}.",
                 f"Between slashes, use names of 1 to {_MAX_NAME_BYTES} bytes other than "
@@ -92,7 +95,7 @@ class FileStore(StateStore):
         content = self._files.read(f"{state_id}/{_STATE}")
         if content is None:
             return None, None
-        document = load_state(content)
+        document = parse_json(content)
         if not isinstance(document, dict) or not document.keys() & {"completed", "partial"}:
             raise ValueError(f"{_STATE} has neither 'completed' nor 'partial'")
         return document.get("completed"), document.get("partial")
@@ -103,6 +106,8 @@ class FileStore(StateStore):
 
 
 class LocalFiles:
+    reserved: tuple[str, ...] = ()
+
     def __init__(self, root: Path) -> None:
         self.label = str(root)
         self._root = root

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
@@ -31,21 +31,24 @@ def versions(rows: Iterable[Row]) -> list[StateVersion]:
     """Replay one state ID's rows, and return its versions, newest first."""
     history: list[StateVersion] = []
     state: State = {}
+    shard_outcomes: dict[UUID, dict[int, RunState]] = {}
     for run in sorted(map(Run.from_row, rows), key=lambda run: (_written_at(run), run.id)):
         action, restored = run.notes.get("action"), run.notes.get("restored")
         if action == FOUND and run.singer_state == state:
             continue
         if run.singer_state is not None:
             state = merge_deeply(state, run.singer_state) if run.is_partial else run.singer_state
+        outcome = run.state
+        if shard := run.shard:
+            # The shards of a run make one version, which succeeded if each one's last try did.
+            outcomes = shard_outcomes.setdefault(run.run_id, {})
+            outcomes[shard.index] = run.state
+            outcome = next((o for o in outcomes.values() if o is not RunState.SUCCESS), outcome)
+            if history and history[-1].run_id == run.run_id:
+                history.pop()
         time = run.ended_at or _written_at(run)
-        version = StateVersion(
-            run.run_id, time, run.state, state, action, UUID(restored) if restored else None
-        )
-        if run.shard and history and history[-1].run_id == run.run_id:
-            sibling = history.pop()  # The shards of a run are one version, failed if any failed.
-            if sibling.outcome is not RunState.SUCCESS:
-                version = replace(version, outcome=sibling.outcome)
-        history.append(version)
+        target = UUID(restored) if restored else None
+        history.append(StateVersion(run.run_id, time, outcome, state, action, target))
     return history[::-1]
 
 

@@ -16,7 +16,7 @@ from meltano_dagster.storage.database import SystemDatabase
 
 _FORMAT = 1
 _UNFINISHED = ("IDLE", "RUNNING")
-_MAX_GAP = 100
+_MAX_GAP = 500  # How far behind the newest row an insert may still be uncommitted.
 _GAP_CLOSES_WITHIN = timedelta(minutes=10)
 _ABANDONED_AFTER = timedelta(days=7)
 
@@ -29,7 +29,7 @@ class RunCursor:
     last_started: str | None = None
     """When row `last_id` started, by which we know that the id still means that row."""
     pending: dict[int, int] = field(default_factory=dict)
-    """Lower ids that are unfinished or not visible yet, each with the time we first saw that."""
+    """Lower ids that are unfinished or not visible yet, each with the time we saw that."""
 
     @classmethod
     def load(cls, text: str | None) -> RunCursor:
@@ -67,13 +67,13 @@ class RunCursor:
         )
         moment = now()
         expired = (moment - _GAP_CLOSES_WITHIN).timestamp()
+        gaps = {number: seen for number, seen in self.pending.items() if seen > expired}
+        newest = rows[-1][0] if rows else 0
+        for number in range(max(self.last_id + 1, newest - _MAX_GAP), newest):
+            gaps[number] = int(moment.timestamp())
         visible = {row[0] for row in rows}
-        self.pending = {
-            n: at for n, at in self.pending.items() if n not in visible and at > expired
-        }
+        self.pending = {number: seen for number, seen in gaps.items() if number not in visible}
         for row in rows:
-            for missing in range(max(self.last_id + 1, row[0] - _MAX_GAP), row[0]):
-                self.pending[missing] = int(moment.timestamp())
             self._pass(row)
         return [number for number, state, *_ in rows if state == "SUCCESS"]
 
@@ -84,7 +84,8 @@ class RunCursor:
             self.pending[number] = int(now().timestamp())
         if number > self.last_id:
             started_at = from_column(started)
-            self.last_id, self.last_started = number, started_at and to_column(started_at)
+            self.last_id = number
+            self.last_started = to_column(started_at) if started_at else None
 
     def _find_place(self, database: SystemDatabase) -> None:
         """Go by time if our row is gone: SQLite then uses its id again, as a new database does."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timezone
 from enum import Enum
 from typing import Any
 from uuid import UUID
 
-from meltano_dagster.singer.state import Shard, State, load_state
+from meltano_dagster.singer.state import Shard, State, parse_json
 from meltano_dagster.storage.connection import Row, from_column
 from meltano_dagster.storage.database import SystemDatabase
 from meltano_dagster.storage.run_cursor import RunCursor
@@ -81,7 +81,7 @@ class Run:
             run_id=UUID(str(run_id)) if run_id else UUID(int=number),
             state_id=state_id,
             state=RunState.__members__.get(state, RunState.DEAD),
-            started_at=from_column(started or ended) or datetime.fromisoformat(_EPOCH),
+            started_at=from_column(started or ended) or datetime.fromtimestamp(0, timezone.utc),
             ended_at=from_column(ended),
             last_heartbeat_at=from_column(heartbeat),
             trigger=trigger,
@@ -91,13 +91,10 @@ class Run:
         )
 
 
-_EPOCH = "1970-01-01T00:00+00:00"
-
-
 def read_payload(text: str | None) -> dict[str, Any]:
     """A damaged payload counts as empty: no run starts from one, and it must not hide the rest."""
     try:
-        payload = load_state(text or "{}")
+        payload = parse_json(text or "{}")
     except ValueError:
         return {}
     return payload if isinstance(payload, dict) else {}
@@ -134,7 +131,7 @@ class Runs:
         """Return the runs that succeeded since `cursor`, by end time, and the next cursor.
 
         Each is returned once, in whatever order runs end. None starts at the first run ever.
-        A call looks at up to `limit` new rows, and leaves the rest to the next.
+        A call looks at about `limit` new rows, and leaves the rest to the next.
         """
         position = RunCursor.load(cursor)
         numbers = position.advance(self._database, limit)

@@ -24,6 +24,8 @@ from meltano_dagster.storage.backends import StateBackend
 from meltano_dagster.storage.database import SystemDatabase
 from meltano_dagster.storage.runs import Run, RunState
 
+__all__ = ["Shard", "StateSession"]
+
 _HEARTBEAT_SECONDS = 1.0
 # A loader that confirms without pause must not keep the database locked, or the relay waiting.
 _SECONDS_BETWEEN_SAVES = 0.1

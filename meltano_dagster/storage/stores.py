@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, StorageError
-from meltano_dagster.singer.state import State, dump_state, load_state, merge_deeply
+from meltano_dagster.singer.state import State, dump_json, merge_deeply, parse_json
 from meltano_dagster.storage.connection import Connection, now, to_column
 from meltano_dagster.storage.database import SystemDatabase
 
@@ -71,7 +71,7 @@ class StateStore(ABC):
 
     def write(self, state_id: str, payload: Payload) -> None:
         try:
-            text = dump_state(payload)
+            text = dump_json(payload)
         except ValueError as error:
             raise StorageError(f"The state of '{state_id}' cannot be saved: {error}.") from None
         self._write_completed(state_id, text)
@@ -83,7 +83,7 @@ def check_payload(payload: object) -> Payload:
         raise ValueError("it is not an object with the key 'singer_state'")
     if not isinstance(payload["singer_state"], dict):
         raise ValueError("its 'singer_state' is not an object")
-    dump_state(payload)
+    dump_json(payload)
     return payload
 
 
@@ -118,7 +118,7 @@ class DatabaseStore(StateStore):
             "SELECT completed_state, partial_state FROM state WHERE state_id = ?", state_id
         )
         texts = rows[0] if rows else (None, None)
-        completed, partial = (None if text is None else load_state(text) for text in texts)
+        completed, partial = (None if text is None else parse_json(text) for text in texts)
         return completed, partial
 
     def _write_completed(self, state_id: str, text: str) -> None:
