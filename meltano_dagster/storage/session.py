@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import TracebackType
@@ -27,8 +28,11 @@ from meltano_dagster.storage.runs import Run, RunState
 __all__ = ["Shard", "StateSession"]
 
 _HEARTBEAT_SECONDS = 1.0
-# A loader that confirms without pause must not keep the database locked, or the relay waiting.
-_SECONDS_BETWEEN_SAVES = 0.1
+
+
+def _pause_after_save(seconds: float) -> float:
+    """A loader that confirms nonstop must not keep the database locked, or the relay waiting."""
+    return min(max(0.1, 4 * seconds), _HEARTBEAT_SECONDS)
 
 
 class StateSession:
@@ -176,9 +180,10 @@ class StateSession:
                 if self._confirmed is self._saved:
                     self._claim.renew()
                 else:
+                    started = time.monotonic()
                     with self._writing():
                         self._write(StateStrategy.MERGE)
-                    self._stopping.wait(_SECONDS_BETWEEN_SAVES)
+                    self._stopping.wait(_pause_after_save(time.monotonic() - started))
                 if not self._stopping.is_set():
                     self._wake.wait(_HEARTBEAT_SECONDS)
         except MeltanoDagsterError as error:

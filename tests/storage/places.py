@@ -1,0 +1,100 @@
+"""Where a test keeps its state, and ways to use it from this process and from others."""
+
+import json
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from uuid import uuid4
+
+from meltano_dagster.singer.state import StateStrategy
+from meltano_dagster.storage.storage import Storage
+from tests.support.environment import REPOSITORY
+
+ID = "dev:tap-a-to-target-a"
+
+_PRELUDE = """
+import json, sys, time
+from pathlib import Path
+from uuid import uuid4
+from meltano_dagster.singer.state import Shard, StateStrategy
+from meltano_dagster.storage.storage import Storage
+uri, backend, locks, ID, *arguments = json.loads(sys.argv[1])
+storage = Storage(uri, state_backend=backend, lock_directory=Path(locks))
+def session(**options):
+    return storage.session(ID, run_id=uuid4(), strategy=StateStrategy.REPLACE, **options)
+"""
+
+
+@dataclass
+class Place:
+    root: Path
+    postgres: object = None
+    backend: dict = field(default_factory=dict)
+
+    @property
+    def uri(self):
+        return self.postgres.uri if self.postgres else f"sqlite:///{self.root}/meltano.db"
+
+    @property
+    def storage(self):
+        return Storage(self.uri, state_backend=self.backend, lock_directory=self.root / "locks")
+
+    @property
+    def states(self):
+        return self.storage.states
+
+    def session(self, state_id=ID, **options):
+        defaults = {"run_id": uuid4(), "strategy": StateStrategy.REPLACE}
+        return self.storage.session(state_id, **{**defaults, **options})
+
+    def run(self, state, state_id=ID, **options):
+        with self.session(state_id, **options) as session:
+            session.checkpoint(state)
+            session.commit()
+
+    def seed(self, **bookmarks):
+        self.states.set(ID, {"singer_state": marks(**bookmarks)})
+
+    def stored(self, state_id=ID):
+        return self.states.get(state_id).get("singer_state")
+
+    def sql(self, statement):
+        if self.postgres:
+            return self.postgres.query(statement)
+        with closing(sqlite3.connect(self.root / "meltano.db")) as connection, connection:
+            return connection.execute(statement).fetchall()
+
+    @contextmanager
+    def process(self, script, *arguments):
+        """Run `script` in another process, where `storage` and `session()` are defined."""
+        given = json.dumps([self.uri, self.backend, str(self.root / "locks"), ID, *arguments])
+        with subprocess.Popen(
+            [sys.executable, "-u", "-c", _PRELUDE + script, given],
+            cwd=REPOSITORY,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+
+def marks(**bookmarks):
+    return {"bookmarks": bookmarks}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def until_it_raises(session):
+    eventually(session.raise_if_failed)
