@@ -1,0 +1,138 @@
+"""The options under `annotations: {dagster: ...}`, which Meltano ignores."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.project.fields import Fields
+from meltano_dagster.project.intervals import is_cron
+
+CADENCES = ("hourly", "daily", "weekly", "monthly")
+AUTOMATIONS = ("eager", "on_missing")
+
+
+@dataclass(frozen=True)
+class Backfill:
+    """Windows of time, and the two settings through which an extractor is given one."""
+
+    cadence: str
+    start: dt.datetime
+    start_setting: str
+    end_setting: str
+
+
+@dataclass(frozen=True)
+class Annotations:
+    group: str | None = None
+    owners: tuple[str, ...] = ()
+    tags: Mapping[str, str] = field(default_factory=dict)
+    automation: str | None = None
+    retries: int = 0
+    retry_seconds: int = 0
+    timezone: str | None = None
+    loaders: tuple[str, ...] = ()
+    mappings: tuple[str, ...] | None = None
+    shards: int = 1
+    backfill: Backfill | None = None
+    flush_seconds: int = 20
+    after: tuple[str, ...] = ()
+    on_files: tuple[str, ...] = ()
+
+
+_RETRY_KEYS = ("retries", "retry_seconds")
+_ASSET_KEYS = ("group", "owners", "tags", "automation", *_RETRY_KEYS)
+KEYS_BY_PLACE = {
+    "project": ("owners", "tags", "timezone", *_RETRY_KEYS),
+    "extractors": (*_ASSET_KEYS, "loaders", "mappings", "shards", "backfill"),
+    "loaders": ("flush_seconds",),
+    "transformers": _ASSET_KEYS,
+    "utilities": _ASSET_KEYS,
+    "job": ("owners", "tags", "after", "on_files", *_RETRY_KEYS),
+    "schedule": ("tags", "timezone"),
+}
+
+
+def read_annotations(
+    entry: Fields, place: str, inherited: Annotations, warn: Callable[[Problem], None]
+) -> Annotations:
+    """Lay an entry's options over the inherited ones. A faulty one is reported and left out."""
+    try:
+        outer = entry.section("annotations")
+        fields = Fields(
+            outer.data.get("dagster"),
+            f"the Dagster annotations of {entry.what}",
+            outer.where("dagster"),
+        )
+    except ConfigurationError as error:
+        warn(error.problem)
+        return inherited
+    for problem in outer.unknown_keys(["dagster"]):
+        if problem.hint:  # Other tools have keys here too, so only a near miss is a slip.
+            warn(problem)
+    known = KEYS_BY_PLACE.get(place, ())
+    for problem in fields.unknown_keys(known):
+        warn(problem)
+    values: dict[str, Any] = {}
+    for key in filter(fields.__contains__, known):
+        try:
+            values[key] = _READERS[key](fields, key)
+        except ConfigurationError as error:
+            warn(error.problem)
+    values["tags"] = {**inherited.tags, **values.get("tags", {})}
+    return replace(inherited, **values)
+
+
+def _automation(fields: Fields, key: str) -> str:
+    value = fields.required_text(key)
+    if value not in AUTOMATIONS and not is_cron(value):
+        raise fields.error(key, f"{', '.join(AUTOMATIONS)} or a cron expression")
+    return value
+
+
+def _timezone(fields: Fields, key: str) -> str:
+    try:
+        return ZoneInfo(fields.required_text(key)).key
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise fields.error(key, "a time zone, such as Europe/Paris") from None
+
+
+def _backfill(outer: Fields, key: str) -> Backfill:
+    fields = outer.section(key)
+    for problem in fields.unknown_keys(["cadence", "start", "start_setting", "end_setting"]):
+        raise ConfigurationError(problem.message, problem.hint, problem.location)
+    if (cadence := fields.required_text("cadence")) not in CADENCES:
+        raise fields.error("cadence", f"one of {', '.join(CADENCES)}")
+    try:
+        start = dt.datetime.fromisoformat(fields.required_text("start").replace("Z", "+00:00"))
+    except ValueError:
+        raise fields.error("start", "a date, such as 2024-01-31") from None
+    return Backfill(
+        cadence, start, fields.required_text("start_setting"), fields.required_text("end_setting")
+    )
+
+
+def _number(least: int, most: int) -> Callable[[Fields, str], int | None]:
+    return lambda fields, key: fields.whole_number(key, least=least, most=most)
+
+
+_READERS: Mapping[str, Callable[[Fields, str], Any]] = {
+    "group": Fields.text,
+    "owners": Fields.texts,
+    "tags": Fields.variables,
+    "automation": _automation,
+    "retries": _number(0, 100),
+    "retry_seconds": _number(0, 86_400),
+    "timezone": _timezone,
+    "loaders": Fields.texts,
+    "mappings": Fields.texts,
+    "shards": _number(1, 64),
+    "backfill": _backfill,
+    "flush_seconds": _number(0, 86_400),
+    "after": Fields.texts,
+    "on_files": Fields.texts,
+}

@@ -1,0 +1,143 @@
+"""Environments, jobs and schedules, and how each is read from its entry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.project.annotations import Annotations, read_annotations
+from meltano_dagster.project.extras import extra_keys
+from meltano_dagster.project.fields import Fields
+from meltano_dagster.project.intervals import cron_of
+from meltano_dagster.project.plugin import Configuration, Plugin, PluginType
+from meltano_dagster.project.plugin_reader import PLUGIN_KEYS, read_configuration
+from meltano_dagster.project.yaml_read import YamlMap
+
+Warn = Callable[[Problem], None]
+TRANSFORM_MODES = ("skip", "only", "run")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Environment:
+    name: str
+    env: YamlMap
+    plugins: Mapping[tuple[PluginType, str], Configuration]
+    state_id_suffix: str | None
+    location: Location | None
+
+    def configuration(self, plugin: Plugin) -> Configuration:
+        return self.plugins.get((plugin.type, plugin.name), Configuration())
+
+
+@dataclass(frozen=True)
+class Job:
+    """`tasks` are as written, and `words` are the same as they would follow `run`."""
+
+    name: str
+    tasks: list[Any]
+    words: tuple[str, ...]
+    annotations: Annotations
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Either a job, or an extractor and a loader, at an interval."""
+
+    name: str
+    interval: str | None
+    job: str | None
+    extractor: str | None
+    loader: str | None
+    transform: str
+    env: YamlMap
+    annotations: Annotations
+    location: Location | None
+
+    @property
+    def cron(self) -> str | None:
+        return cron_of(self.interval)
+
+
+def task_words(tasks: Any, location: Location | None = None) -> Iterator[str]:
+    if isinstance(tasks, str):
+        yield from tasks.split()
+    elif isinstance(tasks, list):
+        for task in tasks:
+            yield from task_words(task, location)
+    else:
+        raise ConfigurationError(
+            "A job's tasks must be text, or lists of text.",
+            "Write a command as plugin:command, with no space after the colon.",
+            location,
+        )
+
+
+def read_environment(entry: Fields, warn: Warn) -> Environment:
+    name = entry.required_text("name")
+    if ":" in name:
+        raise entry.error("name", "free of colons, which separate the parts of a state ID")
+    config = entry.section("config")
+    by_type = config.section("plugins")
+    problems = [
+        *entry.unknown_keys(["name", "config", "env", "state_id_suffix", "annotations"]),
+        *config.unknown_keys(["plugins"]),
+        *by_type.unknown_keys([plugin_type.value for plugin_type in PluginType]),
+    ]
+    plugins: dict[tuple[PluginType, str], Configuration] = {}
+    for plugin_type in PluginType:
+        for plugin in by_type.entries(plugin_type.value, plugin_type.singular):
+            problems += plugin.unknown_keys([*PLUGIN_KEYS, *extra_keys(plugin_type)])
+            key = (plugin_type, plugin.required_text("name"))
+            if key in plugins:
+                problems.append(repeated(plugin, plugins[key].location))
+            plugins.setdefault(key, read_configuration(plugin))
+    for problem in problems:
+        warn(problem)
+    return Environment(
+        name, entry.variables(), plugins, entry.text("state_id_suffix"), entry.location
+    )
+
+
+def read_job(entry: Fields, inherited: Annotations, warn: Warn) -> Job:
+    for problem in entry.unknown_keys(["name", "tasks", "annotations"]):
+        warn(problem)
+    tasks = entry.data.get("tasks") or []
+    return Job(
+        name=entry.required_text("name"),
+        tasks=tasks if isinstance(tasks, list) else [tasks],
+        words=tuple(task_words(tasks, entry.where("tasks"))),
+        annotations=read_annotations(entry, "job", inherited, warn),
+        location=entry.location,
+    )
+
+
+def read_schedule(entry: Fields, inherited: Annotations, warn: Warn) -> Schedule:
+    known = ["name", "interval", "job", "extractor", "loader", "transform", "start_date", "env"]
+    for problem in entry.unknown_keys([*known, "annotations"]):
+        warn(problem)
+    job = entry.text("job")
+    transform = entry.text("transform") or "skip"
+    if transform not in TRANSFORM_MODES:
+        raise entry.error("transform", f"one of {', '.join(TRANSFORM_MODES)}")
+    return Schedule(
+        name=entry.required_text("name"),
+        interval=entry.text("interval"),
+        job=job,
+        extractor=None if job else entry.required_text("extractor"),
+        loader=None if job else entry.required_text("loader"),
+        transform=transform,
+        env=entry.variables(),
+        annotations=read_annotations(entry, "schedule", inherited, warn),
+        location=entry.location,
+    )
+
+
+def repeated(entry: Fields, first: Location | None) -> Problem:
+    return Problem(
+        f"The {entry.what} is defined twice; the first is at {first}.",
+        "Remove or rename one of them.",
+        entry.location,
+    )

@@ -1,0 +1,98 @@
+"""Typed access to a mapping from one of the project's files, with errors that give the line."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.project.yaml_read import YamlMap
+
+
+class Fields:
+    """One mapping of meltano.yml or of a lock file. A null value counts as an absent key."""
+
+    def __init__(self, data: Any, what: str, location: Location | None) -> None:
+        if not isinstance(data, Mapping | None):
+            raise ConfigurationError(
+                f"{what[0].upper()}{what[1:]} must be a mapping of keys to values.",
+                location=location,
+            )
+        self.data: Mapping[str, Any] = {} if data is None else data
+        self.what = what
+        self.location = getattr(data, "location", None) or location
+
+    def __contains__(self, key: str) -> bool:
+        return self.data.get(key) is not None
+
+    def where(self, key: str) -> Location | None:
+        return self.data.where(key) if isinstance(self.data, YamlMap) else self.location
+
+    def error(self, key: str, expected: str) -> ConfigurationError:
+        return ConfigurationError(
+            f"'{key}' of {self.what} must be {expected}.", location=self.where(key)
+        )
+
+    def text(self, key: str) -> str | None:
+        value = self.data.get(key)
+        if isinstance(value, Mapping | list):
+            raise self.error(key, "text")
+        return None if value is None else str(value)
+
+    def required_text(self, key: str) -> str:
+        if value := self.text(key):
+            return value
+        raise ConfigurationError(f"'{key}' is missing from {self.what}.", location=self.location)
+
+    def flag(self, key: str) -> bool:
+        value = self.data.get(key)
+        if not isinstance(value, bool | None):
+            raise self.error(key, "true or false")
+        return bool(value)
+
+    def whole_number(self, key: str, *, least: int, most: int) -> int | None:
+        value = self.data.get(key)
+        if value is not None and (type(value) is not int or not least <= value <= most):
+            raise self.error(key, f"a whole number from {least} to {most}")
+        return value
+
+    def items(self, key: str) -> list[Any]:
+        value = self.data.get(key)
+        if not isinstance(value, list | None):
+            raise self.error(key, "a list")
+        return value or []
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        """A list of text, for which one text alone may stand."""
+        value = self.data.get(key)
+        values = [value] if isinstance(value, str) else self.items(key)
+        if any(isinstance(item, Mapping | list | None) for item in values):
+            raise self.error(key, "a list of text")
+        return tuple(str(item) for item in values)
+
+    def section(self, key: str) -> Fields:
+        return Fields(self.data.get(key), f"'{key}' of {self.what}", self.where(key))
+
+    def entries(self, key: str, what: str) -> Iterator[Fields]:
+        """The mappings of a list, each called by its name where it has one."""
+        for item in self.items(key):
+            name = item.get("name") if isinstance(item, Mapping) else None
+            yield Fields(item, f"{what} '{name}'" if name else f"each {what}", self.where(key))
+
+    def variables(self, key: str = "env") -> YamlMap:
+        section = self.section(key)
+        variables = YamlMap(section.location)
+        for name in section.data:
+            if (value := section.text(name)) is not None:
+                variables.put(name, value, section.where(name))
+        return variables
+
+    def unknown_keys(self, known: Collection[str]) -> Iterator[Problem]:
+        for key in self.data:
+            if key not in known:
+                nearest = get_close_matches(key, known, n=1)
+                hint = f"Did you mean '{nearest[0]}'?" if nearest else None
+                yield Problem(
+                    f"The key '{key}' of {self.what} is not known.", hint, self.where(key)
+                )

@@ -1,0 +1,66 @@
+"""Dotted setting names, and the nested mappings that they stand for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from meltano_dagster.errors import Location
+from meltano_dagster.project.yaml_read import YamlMap
+
+_UNESCAPED_DOT = re.compile(r"(?<!\\)\.")
+
+
+@dataclass(frozen=True)
+class Written:
+    """A value as it stands in a file."""
+
+    value: Any
+    location: Location | None
+
+
+def split_name(name: str, maxsplit: int = 0) -> list[str]:
+    """Split at dots. An escaped one (`\\.`) stays in its part, still escaped."""
+    return _UNESCAPED_DOT.split(name, maxsplit=maxsplit)
+
+
+def unescape(part: str) -> str:
+    return part.replace("\\.", ".")
+
+
+def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Written]]:
+    """Yield each leaf under its dotted name. Lists and empty mappings are leaves."""
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            location = mapping.where(key) if isinstance(mapping, YamlMap) else None
+            yield f"{prefix}{key}", Written(value, location)
+
+
+def fill(tree: dict[str, Any], path: Sequence[str], value: Any) -> None:
+    """Add a copy of the value to the tree, key by key, wherever the tree has nothing yet."""
+    key, *rest = path
+    if not rest and not isinstance(value, Mapping):
+        tree.setdefault(key, value)
+    elif isinstance(branch := tree.setdefault(key, {}), dict):
+        if rest:
+            fill(branch, rest, value)
+        else:
+            for child, item in value.items():
+                fill(branch, [unescape(str(child))], item)
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn dotted names into nested mappings. A whole object beats the names inside it."""
+    tree: dict[str, Any] = {}
+    paths = {name: [unescape(part) for part in split_name(name)] for name in flat}
+    for name in sorted(flat, key=lambda name: len(paths[name])):
+        fill(tree, paths[name], flat[name])
+    return tree
+
+
+def variable_name(*parts: str) -> str:
+    return "_".join(re.sub("[^A-Za-z0-9]", "_", part).upper() for part in parts if part)

@@ -1,0 +1,180 @@
+"""A Meltano project, as its files describe it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Final, TypeVar
+
+from meltano_dagster.errors import ConfigurationError, Location, Problem, suggest
+from meltano_dagster.project import entries
+from meltano_dagster.project.annotations import Annotations, read_annotations
+from meltano_dagster.project.entries import Environment, Job, Schedule
+from meltano_dagster.project.fields import Fields
+from meltano_dagster.project.includes import PROJECT_FILE, read_project_files
+from meltano_dagster.project.keys import flatten
+from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
+from meltano_dagster.project.plugin_reader import PluginReader
+from meltano_dagster.project.project_settings import PROJECT_SETTINGS
+
+T = TypeVar("T")
+
+_STRUCTURE_KEYS = ("plugins", "environments", "jobs", "schedules", "env", "annotations")
+_OTHER_KEYS = ("include_paths", "version", "requires_meltano")
+
+
+class MeltanoProject:
+    """What meltano.yml, the files that it includes and the lock files say. It never changes.
+
+    Reading one starts no process, uses no network and writes nothing.
+
+    Example:
+        >>> project = MeltanoProject("example")
+        >>> [plugin.name for plugin in project.plugins_of("loaders")]
+        ['target-duckdb']
+    """
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        path = Path(root).expanduser().resolve()
+        self.root: Final = path.parent if path.name == PROJECT_FILE else path
+        if not (self.root / PROJECT_FILE).is_file():
+            raise ConfigurationError(
+                f"There is no {PROJECT_FILE} in {self.root}.",
+                "Give the folder of a Meltano project, or make one with `meltano-dagster init`.",
+            )
+        document, files = read_project_files(self.root)
+        self._warnings: list[Problem] = []
+        warn = self._warnings.append
+
+        self.files: Final = files
+        self.env: Final = document.variables()
+        self.settings: Final = {
+            name: written
+            for name, written in flatten(document.data)
+            if name.partition(".")[0] not in _STRUCTURE_KEYS
+        }
+        self.annotations: Final = read_annotations(document, "project", Annotations(), warn)
+        self.plugins: Final = tuple(self._read_plugins(document.section("plugins")))
+        self.environments: Final[Mapping[str, Environment]] = {
+            name: entries.read_environment(entry, warn)
+            for name, entry in self._by_name(document, "environments", "environment").items()
+        }
+        self.jobs: Final[Mapping[str, Job]] = {
+            name: entries.read_job(entry, self.annotations, warn)
+            for name, entry in self._by_name(document, "jobs", "job").items()
+        }
+        self.schedules: Final[Mapping[str, Schedule]] = {
+            name: entries.read_schedule(entry, self.annotations, warn)
+            for name, entry in self._by_name(document, "schedules", "schedule").items()
+        }
+        self.mappings: Final = tuple(
+            PluginMapping(name, plugin) for plugin in self.plugins for name in plugin.mappings
+        )
+        self._plugins_by_name: dict[str, list[Plugin]] = {}
+        for plugin in self.plugins:
+            self._plugins_by_name.setdefault(plugin.name, []).append(plugin)
+        self._warnings += self._unknown_keys(document)
+        self._warnings += self._configured_but_undeclared()
+        self.warnings: Final = tuple(self._warnings)
+
+    def __repr__(self) -> str:
+        return f"MeltanoProject({str(self.root)!r})"
+
+    def plugins_of(self, plugin_type: PluginType | str) -> list[Plugin]:
+        return [plugin for plugin in self.plugins if plugin.type == plugin_type]
+
+    def find_plugin(self, name: str, plugin_type: PluginType | None = None) -> Plugin | None:
+        """Of plugins that share a name, one that can be run comes first."""
+        matches = [
+            plugin
+            for plugin in self._plugins_by_name.get(name, [])
+            if plugin_type in (None, plugin.type)
+        ]
+        inert = (PluginType.FILES, PluginType.TRANSFORMS)
+        return min(matches, key=lambda plugin: plugin.type in inert, default=None)
+
+    def plugin(
+        self, name: str, plugin_type: PluginType | None = None, location: Location | None = None
+    ) -> Plugin:
+        """Find a plugin, or raise an error at `location`, which is where it was named."""
+        if plugin := self.find_plugin(name, plugin_type):
+            return plugin
+        known = [plugin.name for plugin in self.plugins if plugin_type in (None, plugin.type)]
+        raise ConfigurationError(
+            f"The project has no {plugin_type.singular if plugin_type else 'plugin'} '{name}'.",
+            suggest(name, known) or "Add it with `meltano-dagster add`.",
+            location,
+        )
+
+    def environment(self, name: str) -> Environment:
+        return _named(self.environments, "environment", name)
+
+    def job(self, name: str, location: Location | None = None) -> Job:
+        return _named(self.jobs, "job", name, location)
+
+    def schedule(self, name: str) -> Schedule:
+        return _named(self.schedules, "schedule", name)
+
+    def _read_plugins(self, section: Fields) -> Iterator[Plugin]:
+        self._warnings += section.unknown_keys([plugin_type.value for plugin_type in PluginType])
+        for plugin_type in PluginType:
+            by_name = self._by_name(section, plugin_type.value, plugin_type.singular)
+            for name, entry in by_name.items():
+                # The name becomes a folder under .meltano, which `remove` deletes.
+                if "/" in name or name in (".", ".."):
+                    raise entry.error("name", "a name rather than a path")
+            yield from PluginReader(
+                self.root, plugin_type, by_name, self.annotations, self._warnings.append
+            ).plugins()
+
+    def _by_name(self, section: Fields, key: str, what: str) -> dict[str, Fields]:
+        """As in Meltano, the first of two entries wins, unless both are in included files."""
+        by_name: dict[str, Fields] = {}
+        for entry in section.entries(key, what):
+            first = by_name.setdefault(entry.required_text("name"), entry)
+            if first is not entry:
+                problem = entries.repeated(entry, first.location)
+                if first.location and first.location.path != self.root / PROJECT_FILE:
+                    raise ConfigurationError(problem.message, problem.hint, problem.location)
+                self._warnings.append(problem)
+        return by_name
+
+    def _unknown_keys(self, document: Fields) -> Iterator[Problem]:
+        names = [setting.name for setting in PROJECT_SETTINGS]
+        roots = [name.partition(".")[0] for name in names]
+        return document.unknown_keys({*_STRUCTURE_KEYS, *_OTHER_KEYS, *names, *roots})
+
+    def _configured_but_undeclared(self) -> Iterator[Problem]:
+        for environment in self.environments.values():
+            for (plugin_type, name), configuration in environment.plugins.items():
+                if not self.find_plugin(name, plugin_type):
+                    yield Problem(
+                        f"The environment '{environment.name}' configures the "
+                        f"{plugin_type.singular} '{name}', which the project does not have.",
+                        suggest(name, [plugin.name for plugin in self.plugins_of(plugin_type)]),
+                        configuration.location,
+                    )
+
+
+def find_root(start: Path, variables: Mapping[str, str]) -> Path:
+    """The project that MELTANO_PROJECT_ROOT names, or else the one that `start` lies in."""
+    if named := variables.get("MELTANO_PROJECT_ROOT"):
+        return start / named
+    for directory in (start, *start.parents):
+        if (directory / PROJECT_FILE).is_file():
+            return directory
+    raise ConfigurationError(
+        f"There is no {PROJECT_FILE} in {start} or a folder above it.",
+        "Change to a Meltano project, or make one with `meltano-dagster init`.",
+    )
+
+
+def _named(known: Mapping[str, T], what: str, name: str, location: Location | None = None) -> T:
+    if name not in known:
+        raise ConfigurationError(
+            f"The project has no {what} '{name}'.",
+            suggest(name, known) or f"Add it with `meltano-dagster {what} add`.",
+            location,
+        )
+    return known[name]
