@@ -1,0 +1,197 @@
+"""The settings of one plugin, or of the project, resolved as they are asked for."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError, Location
+from meltano_dagster.project.keys import nest, split_name
+from meltano_dagster.project.setting import Kind, Setting
+from meltano_dagster.settings.casting import as_text, cast, post_process
+from meltano_dagster.settings.expansion import expand
+from meltano_dagster.settings.secrets import redact
+from meltano_dagster.settings.sources import (
+    Found,
+    Layer,
+    Store,
+    is_stream_map_entry,
+    variables_written,
+)
+
+OnUnset = Callable[[str, str, Found], None]
+
+
+@dataclass(frozen=True)
+class Value:
+    """A setting's value and its source. An object that is written key by key has `parts`."""
+
+    setting: Setting
+    value: Any = field(repr=False)
+    source: Found | None
+    parts: Mapping[str, Value] = field(default_factory=dict)
+
+    @property
+    def is_set(self) -> bool:
+        dropped = self.source is not None and self.source.value is None
+        return self.value is not None or (dropped and is_stream_map_entry(self.setting.name))
+
+    @property
+    def is_default(self) -> bool:
+        return self.source is None or self.source.store is Store.DEFAULT
+
+    def redacted(self) -> Value:
+        parts = {key: part.redacted() for key, part in self.parts.items()}
+        value = {key: part.value for key, part in parts.items()} if parts else self.value
+        if parts and self.setting.processor:
+            value = cast(self.setting, value)
+        hidden = redact(value, whole=self.setting.sensitive)
+        return replace(self, value=hidden, parts={} if self.setting.sensitive else parts)
+
+
+class Settings:
+    """A value is resolved when first asked for, so one that is wrong keeps no other from use."""
+
+    def __init__(
+        self,
+        *,
+        owner: str,
+        definitions: Sequence[Setting],
+        layers: Sequence[Layer],
+        variables: Mapping[str, str],
+        read_names: Callable[[Setting], Sequence[str]],
+        write_prefixes: Sequence[str],
+        on_unset: OnUnset,
+        location: Location | None = None,
+    ) -> None:
+        self.owner = owner
+        self.definitions = {setting.name: setting for setting in definitions}
+        self.read_names = read_names
+        self._layers = layers
+        self._variables = variables
+        self._write_prefixes = write_prefixes
+        self._on_unset = on_unset
+        self._location = location
+        self._values: dict[str, Value] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.resolve(self.definitions[name]).value
+
+    def get(self, name: str) -> Any:
+        return self[name] if name in self.definitions else None
+
+    def definition(self, name: str) -> Setting | None:
+        """Find a setting by its name or by an alias."""
+        return next((s for s in self.definitions.values() if name in s.names), None)
+
+    def resolve(self, setting: Setting) -> Value:
+        if setting.name not in self._values:
+            self._values[setting.name] = self._resolve(setting)
+        return self._values[setting.name]
+
+    def candidates(self, setting: Setting) -> Iterator[Found]:
+        """What each store holds for a setting, highest first. The first shadows the rest."""
+        return filter(None, (layer(setting) for layer in self._layers))
+
+    def values(self, *, extras: bool | None = False, safe: bool = False) -> list[Value]:
+        """The settings, the extras, or with None both. With `safe`, secrets are hidden."""
+        values = [
+            self.resolve(setting)
+            for setting in self.definitions.values()
+            if extras in (None, setting.is_extra)
+        ]
+        return [value.redacted() for value in values] if safe else values
+
+    def flat(self, *, safe: bool = False) -> dict[str, Any]:
+        """Each setting by its dotted name, with null for one that is unset."""
+        return {value.setting.name: self._delivered(value) for value in self.values(safe=safe)}
+
+    def config(self, *, safe: bool = False) -> dict[str, Any]:
+        """The nested settings, as a Singer plugin reads them."""
+        values = self.values(safe=safe)
+        return nest({v.setting.name: self._delivered(v) for v in values if v.is_set})
+
+    def as_variables(self, *, extras: bool | None = None, safe: bool = False) -> dict[str, str]:
+        return {
+            name: as_text(value.setting, value.value)
+            for value in self.values(extras=extras, safe=safe)
+            if value.value is not None
+            for name in variables_written(value.setting, self._write_prefixes)
+        }
+
+    def _resolve(self, setting: Setting) -> Value:
+        found = next(self.candidates(setting), None)
+        if parts := self._parts(setting, found):
+            sources = [part.source for part in parts.values() if part.source]
+            stores = list(Store)
+            source = min(sources, key=lambda each: stores.index(each.store), default=None)
+            whole = {key: part.value for key, part in parts.items()}
+            return Value(setting, cast(setting, whole), source, parts)
+        if found is None:
+            return Value(setting, None, None)
+        value = self._expanded(setting, found)
+        try:
+            return Value(setting, cast(setting, value), found)
+        except ValueError as error:
+            if found.store is Store.DEFAULT:  # Some on the Hub are wrong, and the plugin copes.
+                return Value(setting, value, found)
+            raise self._misfit(setting, found, error) from None
+
+    def _parts(self, setting: Setting, whole: Found | None) -> dict[str, Value]:
+        """The settings inside an object, unless the object is given whole by a nearer source."""
+        is_default = whole is None or whole.store is Store.DEFAULT
+        if setting.kind is not Kind.OBJECT or not (is_default or (whole and whole.parent)):
+            return {}
+        parts: dict[str, Value] = {}
+        for name in setting.names:
+            for inner in self._inside.get(name, ()):
+                parts.setdefault(inner.name[len(name) + 1 :], self.resolve(inner))
+        has_own = any(not p.is_default and p.source and not p.source.parent for p in parts.values())
+        return parts if is_default or has_own else {}
+
+    @cached_property
+    def _inside(self) -> Mapping[str, list[Setting]]:
+        inside: dict[str, list[Setting]] = {}
+        for setting in self.definitions.values():
+            path = split_name(setting.name)
+            for end in range(1, len(path)):
+                inside.setdefault(".".join(path[:end]), []).append(setting)
+        return inside
+
+    def _expanded(self, setting: Setting, found: Found) -> Any:
+        if not found.store.is_expanded:
+            return found.value
+        variables = self._variables_for_extras if setting.is_extra else self._variables
+        subject = f"setting '{setting.name}' of {self.owner}"
+        value = expand(found.value, variables, lambda name: self._on_unset(name, subject, found))
+        return None if found.value and not value else value
+
+    @cached_property
+    def _variables_for_extras(self) -> Mapping[str, str]:
+        return ChainMap(self.as_variables(extras=False), dict(self._variables))
+
+    def _delivered(self, value: Value) -> Any:
+        plain = value.value
+        if value.parts:
+            # Meltano keeps the unset keys at an object's first level, as nulls.
+            plain = nest(
+                {
+                    key: self._delivered(part)
+                    for key, part in value.parts.items()
+                    if part.is_set or len(split_name(key)) == 1
+                }
+            )
+        try:
+            return post_process(value.setting, plain)
+        except ValueError as error:
+            raise self._misfit(value.setting, value.source, error) from None
+
+    def _misfit(self, setting: Setting, found: Found | None, error: ValueError) -> Exception:
+        return ConfigurationError(
+            f"The setting '{setting.name}' of {self.owner} must be {error}.",
+            f"Its value comes from {found}.",
+            (found and found.location) or self._location,
+        )
