@@ -1,0 +1,149 @@
+"""What a Singer catalog says about its streams."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Catalog = dict[str, Any]
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: str
+    description: str | None = None
+
+
+@dataclass(frozen=True)
+class Stream:
+    """`id` is the name that selection and bookmarks use; messages may carry `name` instead."""
+
+    id: str
+    name: str
+    selected: bool = True
+    columns: tuple[Column, ...] = ()
+    key_properties: tuple[str, ...] = ()
+    replication_method: str | None = None
+    replication_key: str | None = None
+
+    @property
+    def is_log_based(self) -> bool:
+        return self.replication_method == "LOG_BASED"
+
+
+def validated(catalog: Any) -> Catalog:
+    """Check the shape that the rest of this package relies on. The ValueError names the fault."""
+    if not isinstance(catalog, dict) or not isinstance(catalog.get("streams"), list):
+        raise ValueError("it has no list of `streams`")
+    for number, stream in enumerate(catalog["streams"], 1):
+        if not isinstance(stream, dict) or not isinstance(_id(stream), str):
+            raise ValueError(f"stream {number} has no `tap_stream_id`")
+        stream.setdefault("tap_stream_id", _id(stream))
+        if not isinstance(stream.get("schema", {}), dict):
+            raise ValueError(f"the schema of '{_id(stream)}' is not an object")
+        entries = stream.get("metadata") or []
+        if not isinstance(entries, list) or not all(map(_is_metadata_entry, entries)):
+            raise ValueError(f"the metadata of '{_id(stream)}' is not a list of breadcrumbs")
+    return catalog
+
+
+def streams_of(catalog: Catalog, default_method: str | None = None) -> list[Stream]:
+    """`default_method` is for taps that take the replication method from a setting."""
+    return [_stream(entry, default_method) for entry in catalog["streams"]]
+
+
+def columns_of(schema: Any) -> tuple[Column, ...]:
+    return tuple(
+        Column(name, _type_name(child), _text(child.get("description")))
+        for name, child in properties_of(schema)
+    )
+
+
+def properties_of(schema: Any) -> Iterator[tuple[str, Json]]:
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    if isinstance(properties, dict):
+        for name, child in properties.items():
+            yield name, child if isinstance(child, dict) else {}
+
+
+def selection_of(metadata: Mapping[str, Any]) -> str:
+    """One of `automatic`, `unsupported`, `selected` and `excluded`."""
+    if metadata.get("inclusion") in ("automatic", "unsupported"):
+        return str(metadata["inclusion"])
+    selected = metadata.get("selected")
+    chosen = metadata.get("selected-by-default") if selected is None else selected
+    return "selected" if chosen else "excluded"
+
+
+def metadata_by_path(stream: Json) -> dict[tuple[str, ...], Json]:
+    """A stream's metadata by property path. The stream's own is under the empty path."""
+    return {
+        tuple(entry["breadcrumb"][1::2]): entry["metadata"]
+        for entry in stream.get("metadata") or []
+    }
+
+
+def _stream(entry: Json, default_method: str | None) -> Stream:
+    metadata = metadata_by_path(entry)
+    own = metadata.get((), {})
+    schema = entry.get("schema", {})
+    # Older taps read `selected` from the stream or from its schema.
+    marks = (own.get("selected"), entry.get("selected"), schema.get("selected"))
+    selected = next((mark for mark in marks if mark is not None), own.get("selected-by-default"))
+    method = (
+        own.get("replication-method")
+        or entry.get("replication_method")
+        or own.get("forced-replication-method")
+        or default_method
+    )
+    keys = own.get("table-key-properties") or entry.get("key_properties") or ()
+    return Stream(
+        id=entry["tap_stream_id"],
+        name=_text(entry.get("stream")) or entry["tap_stream_id"],
+        selected=bool(selected) and own.get("inclusion") != "unsupported",
+        columns=columns_of(
+            {"properties": {n: c for n, c in properties_of(schema) if _is_sent(metadata.get((n,)))}}
+            if selected
+            else schema
+        ),
+        key_properties=tuple(map(str, keys)) if isinstance(keys, list | tuple) else (str(keys),),
+        replication_method=method.upper() if isinstance(method, str) else None,
+        replication_key=_text(own.get("replication-key") or entry.get("replication_key")),
+    )
+
+
+def _is_sent(metadata: Json | None) -> bool:
+    if metadata is None or not metadata.keys() & {"selected", "selected-by-default", "inclusion"}:
+        return True
+    return selection_of(metadata) in ("automatic", "selected")
+
+
+def _type_name(schema: Json) -> str:
+    """A column's JSON types and format. Whether it may be null is no part of its type."""
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        names = [_type_name(option) for option in options if isinstance(option, dict)]
+    else:
+        declared = schema.get("type") or []
+        names = [str(name) for name in declared] if isinstance(declared, list) else [str(declared)]
+        if text_format := schema.get("format"):
+            names = [str(text_format) if name == "string" else name for name in names]
+    return " | ".join(sorted(set(names) - {"null", "any"})) or "any"
+
+
+def _id(stream: Json) -> Any:
+    return stream.get("tap_stream_id", stream.get("stream"))
+
+
+def _is_metadata_entry(entry: Any) -> bool:
+    return (
+        isinstance(entry, dict)
+        and isinstance(entry.get("breadcrumb"), list)
+        and isinstance(entry.get("metadata"), dict)
+    )
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None

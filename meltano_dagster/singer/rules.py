@@ -1,0 +1,208 @@
+"""Applying the `select`, `select_filter`, `metadata` and `schema` extras to a catalog."""
+
+from __future__ import annotations
+
+import copy
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.project.keys import split_name, unescape
+from meltano_dagster.singer.catalog import Catalog, Json, properties_of
+
+_GLOB_CHARACTERS = re.compile(r"[*?\[]")
+
+
+class Pattern(NamedTuple):
+    """One entry of `select`: `[!]stream[.property[.nested]]`, where each part is a glob."""
+
+    stream: str
+    path: tuple[str, ...]
+    excludes: bool
+
+    @classmethod
+    def parse(cls, text: Any) -> Pattern:
+        if not isinstance(text, str):
+            raise ConfigurationError(
+                f"{text!r} is not a selection pattern.", "Write each as text: stream.property."
+            )
+        stream, *path = map(unescape, split_name(text.removeprefix("!")))
+        return cls(stream, tuple(path) if any(path) else ("*",), text.startswith("!"))
+
+
+class Rule(NamedTuple):
+    """Set `key` on the properties at `path`, or with no path on the stream itself."""
+
+    stream: str
+    path: tuple[str, ...]
+    key: str
+    value: Any
+
+
+def select_rules(patterns: Iterable[Any]) -> list[Rule]:
+    """Nothing is selected unless a pattern says so, and an exclusion wins wherever it stands."""
+    rules = []
+    parsed = sorted(map(Pattern.parse, patterns), key=lambda pattern: pattern.excludes)
+    for stream, path, excludes in [Pattern("*", ("*",), True), *parsed]:
+        if excludes:
+            paths = [(), path] if path == ("*",) else [path]
+        else:
+            paths = [path[:end] for end in range(len(path) + 1)]
+        rules += [Rule(stream, each, "selected", not excludes) for each in paths]
+    return rules
+
+
+def metadata_rules(metadata: Mapping[str, Any]) -> list[Rule]:
+    def leaves(node: Mapping[str, Any], path: tuple[str, ...]) -> Iterator[tuple[Any, ...]]:
+        for key, value in node.items():
+            if isinstance(value, Mapping) and value:
+                yield from leaves(value, (*path, key))
+            else:
+                yield path, key, value
+
+    return [
+        Rule(stream, *leaf)
+        for stream, node in _by_stream(metadata, "metadata").items()
+        for leaf in leaves(node, ())
+    ]
+
+
+def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> None:
+    """Later rules win. Streams that match the same rules share the work for a property name."""
+    stream_tests = [(number, _glob(rule.stream)) for number, rule in enumerate(rules)]
+    path_tests = [_glob(_joined(rule.path)) for rule in rules]
+
+    @cache
+    def rules_by_breadcrumb(numbers: tuple[int, ...]) -> Callable[[str], list[Rule]]:
+        return cache(lambda crumbs: [rules[n] for n in numbers if path_tests[n](crumbs)])
+
+    for stream in catalog["streams"]:
+        name = stream["tap_stream_id"]
+        matching = rules_by_breadcrumb(tuple(n for n, matches in stream_tests if matches(name)))
+        for rule in matching(""):  # Older taps read these from the stream, not from its metadata.
+            stream[rule.key.replace("-", "_")] = rule.value
+        for entry in _complete_metadata(stream):
+            metadata = entry["metadata"]
+            for _, _, key, value in matching(".".join(map(str, entry["breadcrumb"]))):
+                if (key, value, metadata.get("inclusion")) != ("selected", True, "unsupported"):
+                    metadata[key] = value
+
+
+def apply_schema(catalog: Catalog, schemas: Mapping[str, Any]) -> None:
+    """Replace the schema of each property that is named, adding one that was not discovered."""
+    for pattern, properties in _by_stream(schemas, "schema").items():
+        matches = _glob(pattern)
+        for stream in catalog["streams"]:
+            if matches(stream["tap_stream_id"]):
+                schema = stream.setdefault("schema", {"type": "object"})
+                for name, replacement in properties.items():
+                    if not _GLOB_CHARACTERS.search(name):
+                        schema.setdefault("properties", {}).setdefault(name, {})
+                    _replace_schemas(schema, (), _glob(_joined((name,))), replacement)
+
+
+def filtered(names: Iterable[str], select_filter: Iterable[Any]) -> set[str]:
+    """The streams that a `select_filter` lets through."""
+    patterns = [Pattern.parse(text) for text in select_filter]
+    wanted = [_glob(pattern.stream) for pattern in patterns if not pattern.excludes]
+    unwanted = [_glob(pattern.stream) for pattern in patterns if pattern.excludes]
+    return {
+        name
+        for name in names
+        if (not wanted or any(matches(name) for matches in wanted))
+        and not any(matches(name) for matches in unwanted)
+    }
+
+
+def narrowed(catalog: Catalog, keep: Collection[str]) -> Catalog:
+    """A catalog in which no stream but these is selected. The one given stays as it was."""
+    streams = [
+        stream if stream["tap_stream_id"] in keep else _deselected(stream)
+        for stream in catalog["streams"]
+    ]
+    return {**catalog, "streams": streams}
+
+
+def unmatched_patterns(catalog: Catalog, patterns: Iterable[Any]) -> list[str]:
+    """The `select` patterns that name no stream, or no property of the streams that they name."""
+
+    def matches_something(pattern: Pattern) -> bool:
+        is_stream, is_path = _glob(pattern.stream), _glob(_joined(pattern.path))
+        return any(
+            pattern.path == ("*",)
+            or any(is_path(_joined(path)) for path in _paths(stream.get("schema")))
+            for stream in catalog["streams"]
+            if is_stream(stream["tap_stream_id"])
+        )
+
+    return [
+        text for text in patterns if text != "*.*" and not matches_something(Pattern.parse(text))
+    ]
+
+
+def _deselected(stream: Json) -> Json:
+    entries = stream.get("metadata") or []
+    own: Json = next((entry["metadata"] for entry in entries if not entry["breadcrumb"]), {})
+    metadata = [
+        {"breadcrumb": [], "metadata": {**own, "selected": False}},
+        *(entry for entry in entries if entry["breadcrumb"]),
+    ]
+    changed = {**stream, "selected": False, "metadata": metadata}
+    if "selected" in stream.get("schema", {}):
+        changed["schema"] = {**stream["schema"], "selected": False}
+    return changed
+
+
+def _complete_metadata(stream: Json) -> list[Json]:
+    """Give every property an entry. One that the tap did not describe is always sent."""
+    entries: list[Json] = stream.get("metadata") or []
+    stream["metadata"] = entries
+    described = {tuple(entry["breadcrumb"][1::2]) for entry in entries}
+    for path in [(), *_paths(stream.get("schema"))]:
+        if path not in described:
+            inclusion = "automatic" if len(path) <= 1 else "available"
+            breadcrumb = [word for name in path for word in ("properties", name)]
+            entries.append({"breadcrumb": breadcrumb, "metadata": {"inclusion": inclusion}})
+    return entries
+
+
+def _paths(schema: Any, parent: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    for name, child in properties_of(schema):
+        yield (*parent, name)
+        if "properties" in child:
+            yield from _paths(child, (*parent, name))
+
+
+def _replace_schemas(
+    schema: Json, parent: tuple[str, ...], matches: Callable[[str], Any], replacement: Any
+) -> None:
+    for name, child in list(properties_of(schema)):
+        if matches(_joined((*parent, name))):
+            schema["properties"][name] = copy.deepcopy(replacement)
+        else:
+            _replace_schemas(child, (*parent, name), matches, replacement)
+
+
+def _by_stream(extra: Any, name: str) -> Mapping[str, Mapping[str, Any]]:
+    if not isinstance(extra, Mapping) or not all(
+        isinstance(node, Mapping | None) for node in extra.values()
+    ):
+        raise ConfigurationError(
+            f"An extractor's `{name}` must hold a mapping for each stream.",
+            f"Write it as {name}: {{STREAM: {{KEY: VALUE}}}}, with '*' for every stream.",
+        )
+    return {stream: node for stream, node in extra.items() if node}
+
+
+def _joined(path: Sequence[str]) -> str:
+    """Globs match the joined breadcrumb, so that `*` takes in nested properties too."""
+    return ".".join(f"properties.{name}" for name in path)
+
+
+def _glob(pattern: str) -> Callable[[str], Any]:
+    if _GLOB_CHARACTERS.search(pattern):
+        return re.compile(fnmatch.translate(pattern)).match
+    return pattern.__eq__

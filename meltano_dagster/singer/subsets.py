@@ -1,0 +1,35 @@
+"""Running some of a pair's streams without the others."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Iterable, Sequence
+
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.singer.catalog import Stream
+
+
+def log_based_left_out(streams: Sequence[Stream], chosen: Collection[str]) -> list[str]:
+    """The log-based streams that a subset lacks, if it holds any other log-based one.
+
+    They share one position in the source's log, so running some skips the others' changes.
+    """
+    log_based = [stream.id for stream in streams if stream.selected and stream.is_log_based]
+    left_out = [name for name in log_based if name not in chosen]
+    return left_out if len(left_out) < len(log_based) else []
+
+
+def shard_of(stream: str, known: Sequence[str], shards: int) -> int:
+    """Deal the sorted, known streams round-robin; a new one goes where its name says."""
+    if stream in known:
+        return known.index(stream) % shards
+    return zlib.crc32(stream.encode()) % shards
+
+
+def refuse_log_based_shards(streams: Iterable[Stream], extractor: str) -> None:
+    if names := [stream.id for stream in streams if stream.selected and stream.is_log_based]:
+        raise ConfigurationError(
+            f"The extractor '{extractor}' cannot run in shards: its log-based streams "
+            f"({', '.join(names)}) share one position in the source's log.",
+            "Remove `shards`, or move those streams to an extractor that inherits from this one.",
+        )
