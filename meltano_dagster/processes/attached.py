@@ -1,0 +1,48 @@
+"""Running one process on the user's own standard input and output."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
+from meltano_dagster.processes.guard import Command, Guard
+from meltano_dagster.processes.masking import Masker
+from meltano_dagster.processes.pipes import TextOutlet, transfer
+
+_KILL_AFTER_SECONDS = 20.0
+
+
+def run_attached(
+    command: Command,
+    guard: Guard,
+    masker: Masker,
+    cancellation: Cancellation,
+    write_stderr: Callable[[str], None],
+) -> int:
+    """Return its exit code as a shell would. Its stdout is data and stays as it is."""
+    stderr = TextOutlet(masker, write_stderr)
+    try:
+        process = guard.start(
+            command, stdin=None, stdout=None, stderr=stderr.writer, own_group=False
+        )
+        stderr.close_writer()
+        kill_at = math.inf
+        while process.poll() is None:
+            transfer(
+                [stderr] if stderr.is_open else [], [], POLL_SECONDS / (1 if stderr.is_open else 25)
+            )
+            if time.monotonic() - stderr.last_read > POLL_SECONDS:
+                stderr.flush()
+            if cancellation.reason and kill_at == math.inf:
+                process.terminate()
+                kill_at = time.monotonic() + _KILL_AFTER_SECONDS
+            elif time.monotonic() > kill_at:
+                process.kill()
+        if stderr.is_open and stderr.unread_bytes():
+            stderr.read()
+        stderr.finish()
+    finally:
+        stderr.close()
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode

@@ -1,0 +1,144 @@
+"""Running processes with each one's output piped into the next, and stopping them in order.
+
+Every byte passes through here. That is how records are counted, why half a line never reaches a
+loader, and why no process dies of a broken pipe and is blamed for another's failure.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
+from meltano_dagster.processes.guard import Command, Guard
+from meltano_dagster.processes.masking import Masker
+from meltano_dagster.processes.pipes import DataOutlet, Inlet, Outlet, transfer
+from meltano_dagster.processes.stage import Stage
+
+_EXIT_POLL_SECONDS = 0.002
+OnBlock = Callable[[bytes], None]
+
+
+@dataclass
+class Chain:
+    """Callbacks run in the caller's thread. If one raises, the chain stops and raises that."""
+
+    commands: Sequence[Command]
+    guard: Guard
+    masker: Masker
+    cancellation: Cancellation
+    log: Callable[[str, str], None]
+    """Gets a command's name and masked text that it printed."""
+    output: OnBlock | None = None
+    """Gets the last command's standard output, in whole lines. Without it, that is logged."""
+    observers: Mapping[int, OnBlock] = field(default_factory=dict)
+    """By a command's index: sees its standard output before the next command does."""
+    tick: Callable[[], None] = lambda: None
+    flush_seconds: float = 0.0
+    """How long the commands after one that stopped have to finish what they were sent."""
+    keep_descendants: bool = False
+    """Leave what a successful command started, such as a tunnel, until the guard ends it."""
+
+    def run(self) -> None:
+        self.cancellation.raise_if_requested()
+        self._error: Exception | None = None
+        self._failed: Stage | None = None
+        self._refused: int | None = None
+        self.stages: list[Stage] = []
+        try:
+            self._start()
+            while not self._step():
+                pass
+        finally:
+            for stage in self.stages:
+                stage.close(keep_descendants=self.keep_descendants)
+        if self._failed:
+            raise self._failed.failure()
+        if self._error:
+            raise self._error
+
+    def _start(self) -> None:
+        last = len(self.commands) - 1
+        for index, command in enumerate(self.commands):
+            deliver = partial(self._relay, index) if index < last else self.output
+            inlet = Inlet() if index else None
+            self.stages.append(Stage(command, self.masker, self.log, deliver, inlet))
+        # The tap goes last, so that it reads nothing from its source if another cannot start.
+        for stage in reversed(self.stages):
+            stage.start(self.guard)
+
+    def _step(self) -> bool:
+        """Move data, notice what has ended, and tell whether all has."""
+        outlets: list[Outlet] = []
+        for index, stage in enumerate(self.stages):
+            outlets += [stage.stderr] if self._is_held_back(index) else [stage.stdout, stage.stderr]
+        inlets = [stage.inlet for stage in self.stages if stage.inlet and stage.inlet.pending]
+        about_to_end = any(s.exit_code is None and not s.stderr.is_open for s in self.stages)
+        timeout = _EXIT_POLL_SECONDS if about_to_end else POLL_SECONDS
+        self._guarded(transfer, [outlet for outlet in outlets if outlet.is_open], inlets, timeout)
+        # Before exits are looked at: a signal to a whole container reaches plugins and us alike.
+        self._guarded(self.cancellation.raise_if_requested)
+        self._guarded(self.tick)
+        for index, stage in enumerate(self.stages):
+            if stage.has_just_ended():
+                self._ended(index)
+            self._guarded(self._pass_on_the_end, index)
+        return all(stage.is_drained for stage in self.stages)
+
+    def _relay(self, index: int, block: bytes) -> None:
+        inlet = self._inlet_after(index)
+        if inlet is None or inlet.abandoned or self._refused == index:
+            return
+        try:
+            if observer := self.observers.get(index):
+                observer(block)
+        except Exception:
+            self._refused = index  # Nothing after a block that was refused may pass either.
+            raise
+        inlet.offer(block)
+
+    def _ended(self, index: int) -> None:
+        stage = self.stages[index]
+        inlet = stage.inlet
+        left_input = inlet is not None and (inlet.writer >= 0 or inlet.unread_bytes() > 0)
+        if inlet:
+            inlet.abandon()
+        if stage.exit_code != 0 or left_input:
+            if not (self._error or self._failed):
+                self._failed = stage
+            self._stop(through=index)
+
+    def _pass_on_the_end(self, index: int) -> None:
+        """Once a process has ended and its output has gone on, close the next one's input."""
+        stage, inlet = self.stages[index], self._inlet_after(index)
+        if stage.exit_code is None:
+            return
+        stage.give_up_on_descendants(is_held_back=self._is_held_back(index))
+        if stage.stdout.is_open:
+            return
+        # A last line with no newline is whole only if its writer ended well.
+        if isinstance(stage.stdout, DataOutlet) and stage.exit_code == 0:
+            stage.stdout.deliver_rest()
+        if inlet and not inlet.pending:
+            inlet.close_writer()
+
+    def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
+        try:
+            action(*arguments)
+        except Exception as error:  # noqa: BLE001  (Raised again once the processes have ended.)
+            if not (self._error or self._failed):
+                self._error = error
+            self._stop(through=0)
+
+    def _stop(self, through: int) -> None:
+        for index, stage in enumerate(self.stages):
+            stage.stop_within(0 if index <= through else self.flush_seconds)
+
+    def _is_held_back(self, index: int) -> bool:
+        """Reading no further while the next process is behind is what keeps memory flat."""
+        inlet = self._inlet_after(index)
+        return inlet is not None and bool(inlet.pending)
+
+    def _inlet_after(self, index: int) -> Inlet | None:
+        return self.stages[index + 1].inlet if index + 1 < len(self.stages) else None

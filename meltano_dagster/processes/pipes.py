@@ -1,0 +1,172 @@
+"""The pipes of child processes, read and written without ever blocking."""
+
+from __future__ import annotations
+
+import array
+import codecs
+import fcntl
+import os
+import select
+import termios
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from meltano_dagster.errors import PluginFailedError
+from meltano_dagster.processes.masking import Masker
+
+BLOCK_BYTES = 2**20
+MAX_LINE_BYTES = 2**30
+
+
+class Pipe:
+    """A pipe, either end of which can be closed more than once."""
+
+    def __init__(self, *, large: bool = False) -> None:
+        self.reader, self.writer = os.pipe()
+        if large and hasattr(fcntl, "F_SETPIPE_SZ"):
+            with suppress(OSError):  # The system may allow less.
+                fcntl.fcntl(self.writer, fcntl.F_SETPIPE_SZ, BLOCK_BYTES)
+
+    def unread_bytes(self) -> int:
+        count = array.array("i", [0])
+        fcntl.ioctl(self.reader, termios.FIONREAD, count)
+        return count[0]
+
+    def close_reader(self) -> None:
+        if self.reader >= 0:
+            os.close(self.reader)
+            self.reader = -1
+
+    def close_writer(self) -> None:
+        if self.writer >= 0:
+            os.close(self.writer)
+            self.writer = -1
+
+    def close(self) -> None:
+        self.close_reader()
+        self.close_writer()
+
+
+class Outlet(Pipe):
+    """What a child writes to. Call `read` only when the pipe is ready."""
+
+    def __init__(self, *, large: bool = False) -> None:
+        super().__init__(large=large)
+        self.last_read = time.monotonic()
+
+    @property
+    def is_open(self) -> bool:
+        return self.reader >= 0
+
+    def read(self) -> None:
+        self.last_read = time.monotonic()
+        if data := os.read(self.reader, BLOCK_BYTES):
+            self._take(data)
+        else:
+            self.finish()
+
+    def finish(self) -> None:
+        self.close_reader()
+
+    def _take(self, data: bytes) -> None:
+        raise NotImplementedError
+
+
+class DataOutlet(Outlet):
+    """Hands on blocks of whole lines, as bytes. An unfinished last line waits in `rest`."""
+
+    def __init__(self, name: str, deliver: Callable[[bytes], None]) -> None:
+        super().__init__(large=True)
+        self.rest = bytearray()
+        self._name = name
+        self._deliver = deliver
+
+    def deliver_rest(self) -> None:
+        if self.rest:
+            self._take(b"\n")
+
+    def _take(self, data: bytes) -> None:
+        end = data.rfind(b"\n") + 1
+        if end:
+            block = b"".join([self.rest, memoryview(data)[:end]]) if self.rest else data[:end]
+            self.rest = bytearray(data[end:])
+            self._deliver(block)
+        elif len(self.rest) < MAX_LINE_BYTES:
+            self.rest += data
+        else:
+            self.finish()
+            self.rest.clear()
+            raise PluginFailedError(
+                f"'{self._name}' wrote a line longer than the limit of {MAX_LINE_BYTES:,} bytes."
+            )
+
+
+class TextOutlet(Outlet):
+    """Hands on masked text, in whole lines unless one is endless or `flush` is called."""
+
+    def __init__(self, masker: Masker, deliver: Callable[[str], None]) -> None:
+        super().__init__()
+        self._masker = masker
+        self._deliver = deliver
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._rest = ""
+
+    def flush(self) -> None:
+        """Hand on an unfinished line, such as a prompt, short of what may begin a secret."""
+        self._rest = self._masker.mask(self._rest)
+        self._hand_on(self._masker.safe_length(self._rest))
+
+    def finish(self) -> None:
+        super().finish()
+        self._rest += self._decoder.decode(b"", final=True)
+        self._hand_on(len(self._rest))
+
+    def _take(self, data: bytes) -> None:
+        self._rest += self._decoder.decode(data)
+        self._hand_on(self._rest.rfind("\n") + 1)
+        if len(self._rest) > BLOCK_BYTES:
+            self.flush()
+
+    def _hand_on(self, end: int) -> None:
+        text, self._rest = self._rest[:end], self._rest[end:]
+        if text:
+            self._deliver(self._masker.mask(text))
+
+
+class Inlet(Pipe):
+    """What a child reads from. We keep its reading end too, so no write ever breaks."""
+
+    def __init__(self) -> None:
+        super().__init__(large=True)
+        os.set_blocking(self.writer, False)
+        self.pending = memoryview(b"")
+        self.abandoned = False
+
+    def offer(self, block: bytes) -> None:
+        if not self.abandoned:
+            self.pending = memoryview(b"".join([self.pending, block]) if self.pending else block)
+            self.write()
+
+    def write(self) -> None:
+        with suppress(BlockingIOError):
+            self.pending = self.pending[os.write(self.writer, self.pending) :]
+
+    def abandon(self) -> None:
+        """The child has gone: drop what is still to come."""
+        self.abandoned = True
+        self.pending = memoryview(b"")
+
+
+def transfer(outlets: list[Outlet], inlets: list[Inlet], timeout: float) -> None:
+    """Wait until any of the pipes is ready, then move what can be moved."""
+    actions: dict[int, Callable[[], None]] = {}
+    poll = select.poll()
+    for outlet in outlets:
+        poll.register(outlet.reader, select.POLLIN)
+        actions[outlet.reader] = outlet.read
+    for inlet in inlets:
+        poll.register(inlet.writer, select.POLLOUT)
+        actions[inlet.writer] = inlet.write
+    for descriptor, _ in poll.poll(timeout * 1000):
+        actions[descriptor]()
