@@ -1,0 +1,69 @@
+"""Which plugins are dbt, and what a dbt command line does."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from meltano_dagster.project.plugin import Plugin, PluginType
+
+INVOKER = "dbt_invoker"
+
+_BUILDS = frozenset({"build", "run", "seed", "snapshot", "test", "clone"})
+_NEEDS_NO_PACKAGES = frozenset({"clean", "debug", "deps", "init"})
+_OTHERS = frozenset(
+    {"compile", "docs", "list", "ls", "parse", "retry", "run-operation", "show", "source"}
+)
+_HUB_UTILITIES = re.compile(
+    r"dbt(-(athena|bigquery|clickhouse|databricks|duckdb|postgres|redshift|snowflake|trino))?"
+)
+
+
+def is_dbt(plugin: Plugin) -> bool:
+    if plugin.type is not PluginType.UTILITIES:
+        return plugin.type is PluginType.TRANSFORMERS
+    if plugin.problem:  # Its executable is not known.
+        return _HUB_UTILITIES.fullmatch(plugin.definition.name) is not None
+    return _is_dbt_program(plugin.executable)
+
+
+def uses_invoker(plugin: Plugin, command: str | None) -> bool:
+    return _executable(plugin, command).rpartition("/")[2] == INVOKER
+
+
+def runs_dbt(plugin: Plugin, command: str | None) -> bool:
+    """False for a command with a program of its own, such as `dbt_extension describe`."""
+    executable = _executable(plugin, command)
+    return is_dbt(plugin) and (executable == plugin.executable or _is_dbt_program(executable))
+
+
+def builds(arguments: Sequence[str]) -> bool:
+    """Whether it builds or tests nodes."""
+    return _subcommand(arguments) in _BUILDS
+
+
+def needs_packages(arguments: Sequence[str]) -> bool:
+    return _subcommand(arguments) not in (None, *_NEEDS_NO_PACKAGES)
+
+
+def ends_by_itself(plugin: Plugin, command: str) -> bool:
+    try:
+        words = shlex.split(plugin.commands[command].args)
+    except ValueError:
+        return True  # At once, with an error.
+    return _subcommand(words) != "init" and "serve" not in words[:2]
+
+
+def _subcommand(arguments: Sequence[str]) -> str | None:
+    known = _BUILDS | _NEEDS_NO_PACKAGES | _OTHERS
+    return next((word for word in arguments if word in known), None)
+
+
+def _executable(plugin: Plugin, command: str | None) -> str:
+    own = plugin.commands[command].executable if command in plugin.commands and command else None
+    return own or plugin.executable
+
+
+def _is_dbt_program(executable: str) -> bool:
+    return executable.rpartition("/")[2] in ("dbt", INVOKER)

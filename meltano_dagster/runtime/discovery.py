@@ -1,0 +1,145 @@
+"""The catalog that an extractor is given: discovered or read, and then shaped by its extras."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from meltano_dagster.errors import (
+    ConfigurationError,
+    Location,
+    MeltanoDagsterError,
+    PluginFailedError,
+    Problem,
+)
+from meltano_dagster.files import read_json, write_atomically
+from meltano_dagster.runtime.launching import launch_command, private_json
+from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.singer import rules
+from meltano_dagster.singer.catalog import Catalog, Stream, streams_of, validated
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An extractor's catalog, with `select` applied, and the streams that a run of it sends."""
+
+    catalog: Catalog
+    flag: str | None
+    """How the extractor takes a catalog. With none, it sends all that it has."""
+    streams: list[Stream]
+    """Every stream, with `selected` as it stands before `select_filter`."""
+    chosen: list[Stream]
+    unmatched_patterns: list[str]
+
+    def narrowed(self, names: Collection[str]) -> Catalog:
+        left_out = {stream.id for stream in self.streams if stream.selected} - set(names)
+        return rules.narrowed(self.catalog, {s.id for s in self.streams} - left_out)
+
+    def as_sent(self) -> Catalog:
+        return self.narrowed({stream.id for stream in self.chosen})
+
+    def arguments(self, runner: Runner, names: Collection[str]) -> list[str]:
+        if self.flag is None:
+            return []
+        return [self.flag, private_json(runner, "catalog", json.dumps(self.narrowed(names)))]
+
+
+def select_streams(
+    runner: Runner, extractor: ResolvedPlugin, *, refresh: bool = False
+) -> Selection | None:
+    """None for an extractor that has no catalog."""
+    plugin, settings = extractor.plugin, extractor.settings
+    flag = next((f"--{c}" for c in ("catalog", "properties") if c in plugin.capabilities), None)
+    unmatched: list[str] = []
+    if settings["_catalog"]:
+        catalog = _from_file(runner.workspace.project.root / str(settings["_catalog"]))
+    elif "discover" in plugin.capabilities:
+        catalog = _discovered(runner, extractor, refresh=refresh)
+        rules.apply_schema(catalog, settings["_schema"] or {})
+        select = _patterns(extractor, "select") if flag else ["*.*"]
+        metadata = rules.metadata_rules(settings["_metadata"] or {})
+        unmatched = rules.unmatched_patterns(catalog, select)
+        rules.apply_rules(catalog, [*rules.select_rules(select), *metadata])
+    elif flag:
+        raise ConfigurationError(
+            f"The {plugin} takes a catalog, but cannot discover one.",
+            "Add `discover` to its capabilities, or name a file in its `catalog` extra.",
+            plugin.location,
+        )
+    else:
+        return None
+    for pattern in unmatched:
+        message = f"The select pattern '{pattern}' of {plugin} matches nothing."
+        runner.warn(Problem(message, location=plugin.location))
+    streams = streams_of(catalog, settings.get("default_replication_method"))
+    select_filter = _patterns(extractor, "select_filter") if flag else []
+    passing = rules.filtered((stream.id for stream in streams), select_filter)
+    chosen = [stream for stream in streams if stream.selected and stream.id in passing]
+    return Selection(catalog, flag, streams, chosen, unmatched)
+
+
+def require_selection(runner: Runner, extractor: ResolvedPlugin, *, refresh: bool) -> Selection:
+    if selection := select_streams(runner, extractor, refresh=refresh):
+        return selection
+    raise ConfigurationError(
+        f"The {extractor.plugin} has no catalog.",
+        "If it can discover its streams, add `discover` and `catalog` to its capabilities.",
+        extractor.plugin.location,
+    )
+
+
+def _patterns(extractor: ResolvedPlugin, extra: str) -> list[str]:
+    patterns = extractor.settings[f"_{extra}"] or []
+    if not isinstance(patterns, list):
+        raise ConfigurationError(
+            f"`{extra}` of {extractor.plugin} must be a list.", location=extractor.plugin.location
+        )
+    return patterns
+
+
+def _from_file(path: Path) -> Catalog:
+    try:
+        return validated(read_json(path))
+    except ValueError as error:
+        raise ConfigurationError(
+            f"The file is not a Singer catalog: {error}.", location=Location(path)
+        ) from None
+
+
+def _discovered(runner: Runner, extractor: ResolvedPlugin, *, refresh: bool) -> Catalog:
+    cache = _cache_path(runner, extractor)
+    if cache and not refresh:
+        with suppress(OSError, ValueError):  # A missing or damaged copy is discovered again.
+            return validated(json.loads(cache.read_bytes()))
+    blocks: list[bytes] = []
+    runner.chain([launch_command(runner, extractor, ["--discover"])], output=blocks.append).run()
+    output = b"".join(blocks)
+    try:
+        catalog = validated(json.loads(output))
+    except (ValueError, RecursionError) as error:
+        start = runner.masker.mask(output[:100_000].decode(errors="replace")).strip()[:200]
+        raise PluginFailedError(
+            f"Discovery by '{extractor.plugin.name}' did not give a catalog: {error}. "
+            f"Its output starts: {start!r}"
+        ) from None
+    if cache:
+        with suppress(MeltanoDagsterError):
+            for outdated in cache.parent.glob("*.json"):
+                outdated.unlink(missing_ok=True)
+            write_atomically(cache, output, mode=0o600)
+    return catalog
+
+
+def _cache_path(runner: Runner, extractor: ResolvedPlugin) -> Path | None:
+    plugin, workspace = extractor.plugin, runner.workspace
+    # An editable install changes without its pip_url changing.
+    if not extractor.settings["_use_cached_catalog"] or "-e" in (plugin.pip_url or "").split():
+        return None
+    inputs = [plugin.pip_url, plugin.executable, [v.value for v in extractor.settings.values()]]
+    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+    return workspace.directory / "dagster" / "catalogs" / plugin.name / f"{key}.json"

@@ -1,0 +1,83 @@
+"""Taking turns at a DuckDB or SQLite file, which has room for one writer."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
+from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.settings.resolver import ResolvedPlugin
+
+_SINGLE_FILE_ENGINE = re.compile("duckdb|sqlite")
+_PATH_SETTINGS = ("filepath", "path", "database_path", "db_path", "sqlalchemy_url", "database")
+_URL_SCHEME = re.compile(r"^(?:duckdb|sqlite)[\w+]*:///")
+_SUFFIXES = (".db", ".duckdb", ".sqlite", ".sqlite3")
+
+
+def files_written(workspace: Workspace, resolved: ResolvedPlugin, cwd: Path) -> list[Path]:
+    """The database files that a loader or dbt writes, as far as its settings tell."""
+    if not _uses_one_file(resolved.plugin):
+        return []
+    values = (resolved.settings.get(name) for name in _PATH_SETTINGS)
+    named = next((value for value in values if value and isinstance(value, str)), None)
+    if named:
+        is_remote = named.startswith(("md:", "motherduck:", ":memory:"))
+        return [] if is_remote else [(cwd / _URL_SCHEME.sub("", named)).resolve()]
+    if resolved.plugin.type is PluginType.LOADERS:
+        return [workspace.directory / resolved.plugin.name]  # Its default file, wherever that is.
+    # dbt's profile names the file, and it is bound to be one that the project loads.
+    files = []
+    for loader in workspace.project.plugins_of(PluginType.LOADERS):
+        with suppress(ConfigurationError):
+            files += files_written(workspace, workspace.resolver.plugin(loader), workspace.cwd)
+    return files
+
+
+@contextmanager
+def holding(runner: Runner, paths: Iterable[Path]) -> Iterator[None]:
+    """Wait for each path's lock. The fixed order keeps two runs from waiting for each other."""
+    # Some loaders add the suffix themselves.
+    names = {path.with_suffix("") if path.suffix in _SUFFIXES else path: path for path in paths}
+    with ExitStack() as stack:
+        for name in sorted(names):
+            stack.enter_context(_lock(runner, name, f"another run to finish with {names[name]}"))
+        yield
+
+
+@contextmanager
+def _lock(runner: Runner, name: Path, waiting_for: str) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    directory = runner.workspace.lock_directory
+    lock = FileLock(directory / f"file-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.lock")
+    wait = runner.waiter(waiting_for)
+    while not lock.is_locked:
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            wait()
+        except OSError as error:
+            raise MeltanoDagsterError(
+                f"A lock cannot be taken in {directory}: {error.strerror}.",
+                "Name a folder that can be written in MELTANO_SYS_DIR_ROOT.",
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _uses_one_file(plugin: Plugin) -> bool:
+    first_package = (plugin.pip_url or "").split()[:1]
+    packages = re.findall(r"dbt-\w+", plugin.pip_url or "") + first_package
+    program = plugin.executable.rpartition("/")[2]
+    words = [plugin.name, plugin.definition.name, plugin.namespace, program, *packages]
+    return any(_SINGLE_FILE_ENGINE.search(word.rpartition("/")[2].lower()) for word in words)

@@ -1,0 +1,161 @@
+"""One pass of records from an extractor to a loader, and the account of it."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from meltano_dagster.errors import Problem
+from meltano_dagster.runtime.events import LoadEnded, Progress, StreamResult
+from meltano_dagster.runtime.launching import launch_command
+from meltano_dagster.runtime.pipeline import Pipeline
+from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.singer.catalog import Stream, columns_of
+from meltano_dagster.singer.messages import Tally
+from meltano_dagster.singer.state import parse_json
+from meltano_dagster.storage.session import StateSession
+
+_PROGRESS_SECONDS = 0.2
+
+
+class Transfer:
+    """`streams` are those that the extractor is asked for, or None if it has no catalog."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        pipeline: Pipeline,
+        streams: Sequence[Stream] | None,
+        session: StateSession | None,
+        label: str,
+    ) -> None:
+        self._runner = runner
+        self._pipeline = pipeline
+        self._streams = streams
+        self._session = session
+        self._label = label
+        self._sent = Tally()
+        self._extracted = Tally() if pipeline.mappers else self._sent
+        self._judged: set[str] = set()
+        self._confirmed: dict[str, Any] | None = None
+        self._started = self._reported = time.monotonic()
+
+    def run(self, extractor_arguments: Sequence[str]) -> None:
+        runner, pipeline = self._runner, self._pipeline
+        commands = [
+            launch_command(runner, pipeline.extractor, extractor_arguments),
+            *(launch_command(runner, member) for member in pipeline.members[1:]),
+        ]
+        observers: dict[int, Callable[[bytes], None]] = {0: self._observe_extractor}
+        observers[len(pipeline.mappers)] = self._sent.observe
+        self._chain = runner.chain(
+            commands,
+            output=self._read_loader,
+            observers=observers,
+            tick=self._tick,
+            flush_seconds=pipeline.pair.loader.annotations.flush_seconds,
+        )
+        self._chain.run()
+        self._warn_of_what_was_missed()
+
+    def ended(self, *, succeeded: bool) -> LoadEnded:
+        pair = self._pipeline.pair
+        return LoadEnded(
+            label=self._label,
+            extractor=pair.extractor.name,
+            loader=pair.loader.name,
+            state_id=self._session.state_id if self._session else None,
+            succeeded=succeeded,
+            seconds=time.monotonic() - self._started,
+            streams=self.results(),
+        )
+
+    def results(self) -> dict[str, StreamResult]:
+        """By the extractor's name for each stream, whatever a mapping calls it."""
+        streams = list(self._streams or ())
+        known = {name for stream in streams for name in (stream.id, stream.name)}
+        streams += [
+            Stream(name, name, columns=columns_of(self._extracted.schemas.get(name)))
+            for name in self._extracted.streams
+            if name not in known
+        ]
+        ids = {stream.id for stream in streams}
+        # Messages carry a stream's ID or, with older taps, its name.
+        spoken = {
+            s.id: s.id if s.id in self._extracted.streams or s.name in ids else s.name
+            for s in streams
+        }
+        loaded = {s.id: self._pipeline.loaded_as(spoken[s.id]) for s in streams}
+        claims = Counter(name for names in loaded.values() for name in names)
+        results = {}
+        for stream in streams:
+            if names := loaded[stream.id]:
+                # Streams that a mapping joins can be told apart only before it.
+                tally, name = (
+                    (self._sent, names[0])
+                    if claims[names[0]] == 1
+                    else (self._extracted, spoken[stream.id])
+                )
+                rows = None if name in tally.batched else tally.rows[name]
+                results[stream.id] = self._result(stream, rows)
+        for name in self._sent.streams:  # A mapper may make streams in ways that we cannot read.
+            if name not in claims:
+                stream = Stream(name, name, columns=columns_of(self._sent.schemas.get(name)))
+                results.setdefault(name, self._result(stream, self._sent.rows[name]))
+        return results
+
+    def _result(self, stream: Stream, rows: int | None) -> StreamResult:
+        state = self._session.state if self._session else self._confirmed
+        bookmarks = (state or {}).get("bookmarks")
+        if not isinstance(bookmarks, dict):
+            bookmarks = state or {}
+        table = next(iter(self._pipeline.tables(stream.id)), None)
+        return StreamResult(
+            name=stream.id,
+            rows=rows,
+            bookmark=bookmarks.get(stream.id, bookmarks.get(stream.name)),
+            columns=self._pipeline.loaded_columns(stream),
+            table=".".join(filter(None, [table.schema, table.name])) if table else None,
+        )
+
+    def _observe_extractor(self, block: bytes) -> None:
+        self._extracted.observe(block)
+        if self._streams is None and (new := set(self._extracted.streams) - self._judged):
+            self._judged |= new
+            self._pipeline.refuse_near_misses(self._judged, new)
+
+    def _read_loader(self, block: bytes) -> None:
+        other = []
+        for line in block.splitlines():
+            if state := self._sent.confirmed_state(line):
+                self._confirmed = state
+                if self._session:
+                    self._session.checkpoint(state)
+            elif line.strip():
+                other.append(line)
+        if other:
+            text = b"\n".join([*other, b""]).decode(errors="replace")
+            self._chain.stages[-1].log(self._runner.masker.mask(text))
+
+    def _tick(self) -> None:
+        if self._session:
+            self._session.raise_if_failed()
+        if time.monotonic() - self._reported >= _PROGRESS_SECONDS:
+            self._reported = time.monotonic()
+            self._runner.emit(Progress(self._label, dict(self._sent.rows)))
+
+    def _warn_of_what_was_missed(self) -> None:
+        pair, last = self._pipeline.pair, self._sent.last_state
+        if self._session and last and parse_json(last)["value"] not in ({}, self._confirmed):
+            self._runner.warn(
+                Problem(
+                    f"The {pair.loader} never confirmed the last state of the {pair.extractor}.",
+                    "The next run starts from the last one that it did confirm.",
+                )
+            )
+        if self._streams is None and self._pipeline.mappers:
+            streams = [Stream(name, name) for name in self._extracted.streams]
+            for problem, _ in self._pipeline.mapping_problems(streams):
+                self._runner.warn(problem)

@@ -1,0 +1,135 @@
+"""A project in use: one environment, one set of variables, and its storage."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.project.dotenv import read_dotenv
+from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.keys import Written
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.settings.resolver import Inputs, Resolver
+from meltano_dagster.storage.storage import Storage
+
+NO_ENVIRONMENT = "null"
+
+
+@dataclass(frozen=True, repr=False)
+class Workspace:
+    """Making one reads nothing; each part is read when first used. Close it to free the database.
+
+    Without `environment`, MELTANO_ENVIRONMENT chooses, and then the project's default.
+    """
+
+    project: MeltanoProject
+    environment: str | None = None
+    use_default_environment: bool = True
+    inputs: Inputs = field(default_factory=lambda: Inputs(shell=dict(os.environ)))
+    env_file: Path | None = None
+    working_directory: Path | None = None
+
+    def __enter__(self) -> Workspace:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if "storage" in self.__dict__:
+            self.storage.close()
+
+    @property
+    def cwd(self) -> Path:
+        """Where plugins run."""
+        return self.working_directory or self.project.root
+
+    @property
+    def dotenv_path(self) -> Path:
+        return self.env_file or self.project.root / ".env"
+
+    @property
+    def directory(self) -> Path:
+        """`.meltano`, unless MELTANO_SYS_DIR_ROOT names another."""
+        return self.resolver.system_directory
+
+    @property
+    def lock_directory(self) -> Path:
+        return self.directory / "run" / "locks"
+
+    @property
+    def environment_name(self) -> str | None:
+        return self.resolver.environment.name if self.resolver.environment else None
+
+    @cached_property
+    def resolver(self) -> Resolver:
+        dotenv = read_dotenv(self.dotenv_path, self.inputs.shell)
+        inputs = replace(
+            self.inputs, dotenv={k: Written(v.value, v.location) for k, v in dotenv.items()}
+        )
+        name = self._chosen_environment(inputs)
+        environment = self.project.environment(name) if name else None
+        return Resolver(self.project, environment, inputs, cache(self._stored_settings))
+
+    @cached_property
+    def storage(self) -> Storage:
+        uri = self.resolver.settings["database_uri"]
+        if not uri:
+            raise ConfigurationError(
+                "The project's database_uri is empty.",
+                "Set the variables that it refers to, or remove it.",
+            )
+        return Storage(
+            # Meltano takes a relative file from where it is run, which is where plugins run.
+            re.sub(r"^sqlite:///(?![/:])", lambda match: f"{match[0]}{self.cwd}/", str(uri)),
+            state_backend=self.resolver.state_backend(),
+            lock_directory=self.lock_directory,
+        )
+
+    def reloaded(self) -> Workspace:
+        """The same, once the project's files have been edited."""
+        return replace(self, project=MeltanoProject(self.project.root))
+
+    def for_schedule(self, schedule: Schedule | None) -> Workspace:
+        """A schedule's `env` stands in for the shell, as when Meltano runs it."""
+        if schedule is None:
+            return self
+        return replace(
+            self,
+            environment=schedule.env.get("MELTANO_ENVIRONMENT") or self.environment,
+            inputs=replace(self.inputs, shell={**self.inputs.shell, **schedule.env}),
+        )
+
+    def with_settings(self, plugin: str, values: Mapping[str, Any]) -> Workspace:
+        """The same, with these settings or extras of a plugin put above every store."""
+        forced = self.inputs.forced_settings
+        merged = {**forced, plugin: {**forced.get(plugin, {}), **values}}
+        return replace(self, inputs=replace(self.inputs, forced_settings=merged))
+
+    def raise_if_readonly(self) -> None:
+        if self.resolver.settings["project_readonly"]:
+            raise ConfigurationError(
+                "The project is read-only, so its files cannot be changed.",
+                "Unset project_readonly, or MELTANO_PROJECT_READONLY, to edit it.",
+            )
+
+    def _chosen_environment(self, inputs: Inputs) -> str | None:
+        filed = inputs.dotenv.get("MELTANO_ENVIRONMENT")
+        name = self.environment or inputs.shell.get(
+            "MELTANO_ENVIRONMENT", filed.value if filed else ""
+        )
+        if not name and self.use_default_environment:
+            name = Resolver(self.project, None, inputs).settings["default_environment"]
+        return None if not name or str(name).lower() == NO_ENVIRONMENT else str(name)
+
+    def _stored_settings(self, plugin: Plugin) -> Mapping[str, Any]:
+        return self.storage.plugin_settings.read(settings_namespace(plugin))
+
+
+def settings_namespace(plugin: Plugin) -> str:
+    """What the system database keeps a plugin's settings under."""
+    return f"{plugin.type.value}.{plugin.name}.default"
