@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.environment import NO_TELEMETRY
+from tests.support.project import Project
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -14,6 +15,11 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(("MELTANO_", "DAGSTER_", "DBT_"))]:
     del os.environ[name]
 os.environ.update(NO_TELEMETRY)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "project")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,147 @@
+"""What the commands share: the project that they act on, and how a run is shown and stopped."""
+
+from __future__ import annotations
+
+import os
+import signal
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import click
+
+from meltano_dagster.cli.reporter import Reporter
+from meltano_dagster.errors import (
+    ConfigurationError,
+    Location,
+    MeltanoDagsterError,
+    RunCancelledError,
+)
+from meltano_dagster.processes.cancellation import Cancellation
+from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.project import MeltanoProject, find_root
+from meltano_dagster.runtime.events import Notice
+from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
+from meltano_dagster.settings.resolver import Inputs
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@dataclass
+class App:
+    cwd: Path = field(default_factory=Path.cwd)
+    environment: str | None = None
+    env_file: Path | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The project's own settings, as options give them."""
+    schedule: Schedule | None = None
+    reporter: Reporter = field(default_factory=Reporter)
+    _signal: int | None = None
+    _exits: ExitStack = field(default_factory=ExitStack)
+    _shown: set[str] = field(default_factory=set)
+
+    @classmethod
+    def from_options(
+        cls,
+        *,
+        environment: str | None,
+        no_environment: bool,
+        cwd: Path | None,
+        env_file: Path | None,
+        log_level: str | None,
+        log_format: str | None,
+    ) -> App:
+        cwd = cwd or Path.cwd()
+        app = cls(
+            cwd,
+            NO_ENVIRONMENT if no_environment else environment,
+            env_file and cwd / env_file,
+            {"cli.log_level": log_level, "cli.log_format": log_format},
+        )
+        app.reporter.configure(log_level, log_format)
+        return app
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def workspace(self, *, use_default_environment: bool = True, warn: bool = True) -> Workspace:
+        """Commands that edit the project pass over its default environment, as Meltano's do."""
+        if self.env_file and not self.env_file.exists():
+            raise ConfigurationError("The file does not exist.", location=Location(self.env_file))
+        shell = dict(os.environ)
+        workspace = Workspace(
+            MeltanoProject(find_root(self.cwd, shell)),
+            self.environment,
+            use_default_environment,
+            Inputs(shell=shell, options=dict(self.settings)),
+            self.env_file,
+            self.cwd,
+        ).for_schedule(self.schedule)
+        self._exits.enter_context(workspace)
+        settings = workspace.resolver.settings
+        self.reporter.configure(settings["cli.log_level"], settings["cli.log_format"])
+        for problem in workspace.project.warnings if warn else ():
+            self.warn(str(problem))
+        return workspace
+
+    @contextmanager
+    def runner(
+        self,
+        workspace: Workspace,
+        *,
+        timeout: float | None = None,
+        run_id: uuid.UUID | None = None,
+        installs: bool | None = None,
+    ) -> Iterator[Runner]:
+        cancellation = Cancellation(timeout)
+        trigger = workspace.inputs.shell.get("MELTANO_JOB_TRIGGER") or "cli"
+        runner = Runner(
+            workspace, self.reporter.show, cancellation, run_id or uuid.uuid4(), trigger, installs
+        )
+        with self._stopping(cancellation), runner:
+            try:
+                yield runner
+            finally:
+                self.reporter.summarize(runner.masker)
+
+    def inform(self, text: str) -> None:
+        self.reporter.show(Notice("info", text))
+
+    def warn(self, text: str) -> None:
+        if text not in self._shown:
+            self._shown.add(text)
+            self.reporter.show(Notice("warning", text))
+
+    def fail(self, error: MeltanoDagsterError) -> int:
+        """Show the error, and return the exit code for it."""
+        self.reporter.fail(str(error))
+        return 128 + self._signal if self._signal and isinstance(error, RunCancelledError) else 1
+
+    @contextmanager
+    def _stopping(self, cancellation: Cancellation) -> Iterator[None]:
+        def stop(number: int, _: FrameType | None) -> None:
+            self._signal = self._signal or number
+            cancellation.request(
+                "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+            )
+            if number == signal.SIGINT:  # A second one kills us, and then the guard ends the rest.
+                signal.signal(number, signal.SIG_DFL)
+
+        # Under nohup, SIGHUP is ignored, and must stay so.
+        numbers = [
+            n for n in _STOP_SIGNALS if (n, signal.getsignal(n)) != (signal.SIGHUP, signal.SIG_IGN)
+        ]
+        before = {number: signal.signal(number, stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+pass_app = click.make_pass_decorator(App)

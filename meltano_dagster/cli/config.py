@@ -1,0 +1,229 @@
+"""`config`."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import IO, Any
+
+import click
+
+from meltano_dagster.cli import options
+from meltano_dagster.cli.app import App, pass_app
+from meltano_dagster.cli.config_listing import describe
+from meltano_dagster.cli.tables import print_json
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.operations.configure import Configurator
+from meltano_dagster.operations.invoke import locked_plugin, try_extractor
+from meltano_dagster.project.keys import nest
+from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.settings.sources import Store
+
+_STORES = {"auto": None, "meltano_yml": Store.FILE, "dotenv": Store.DOTENV, "db": Store.DATABASE}
+_OPTIONS_WITH_VALUES = ("--plugin-type", "--format", "--database-uri")
+
+
+class _EitherOrder(click.Group):
+    """Takes `config PLUGIN set ...`, as Meltano 2 and 3 do, as well as `config set PLUGIN ...`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words, flags, rest = list[str](), list[str](), list(args)
+        while rest and len(words) < 2 and not (words and words[0] in self.commands):
+            word = rest.pop(0)
+            if not word.startswith("-"):
+                words.append(word)
+            else:
+                flags += [word, *([rest.pop(0)] if word in _OPTIONS_WITH_VALUES and rest else [])]
+        if words and words[0] not in self.commands:
+            words = [words[1] if len(words) == 2 else "print", words[0]]
+        return super().parse_args(ctx, [*words, *flags, *rest])
+
+
+@click.group(cls=_EitherOrder)
+def config() -> None:
+    """Show and change the settings of a plugin, or of the project itself as `meltano`.
+
+    The default environment is passed over: name one with --environment to act on it.
+    """
+
+
+_subject = options.stacked(
+    click.argument("name", metavar="PLUGIN"),
+    click.option("--safe/--unsafe", default=True, help="Whether to hide secrets."),
+    options.plugin_type,
+    options.database_uri,
+    pass_app,
+)
+_extras = click.option("--extras", is_flag=True, help="Act on the extras instead of the settings.")
+_store = click.option(
+    "--store",
+    type=click.Choice(list(_STORES)),
+    default="auto",
+    callback=lambda _ctx, _param, value: _STORES[value],
+    help="Where the value is kept. With auto, secrets go to .env and the rest to meltano.yml.",
+)
+
+
+@config.command("print")
+@click.option("--format", "output_format", type=click.Choice(["json", "env"]), default="json")
+@_extras
+@_subject
+def print_(app: App, /, output_format: str, extras: bool, safe: bool, **subject: Any) -> None:
+    """Print the settings as the plugin gets them."""
+    configurator = _configurator(app, **subject)
+    settings, plugin = configurator.settings, configurator.plugin
+    if output_format == "env":
+        for name, value in settings.as_variables(extras=extras, safe=safe).items():
+            click.echo(f"{name}={_quoted(value)}")
+    elif extras:
+        print_json({v.setting.name: v.value for v in settings.values(extras=True, safe=safe)})
+    elif plugin is None:
+        print_json(nest(settings.flat(safe=safe)))
+    else:
+        print_json(
+            settings.config(safe=safe) if plugin.type.is_singer else settings.flat(safe=safe)
+        )
+    _show_warnings(app, configurator)
+
+
+@config.command("list")
+@click.option("--filter", "text", default="", help="Only settings whose names hold this text.")
+@click.option("--all", is_flag=True, hidden=True, expose_value=False)  # All are always listed.
+@_extras
+@_subject
+def list_(app: App, /, text: str, extras: bool, safe: bool, **subject: Any) -> None:
+    """List each setting with its variables, its value, its source and what that shadows."""
+    configurator = _configurator(app, **subject)
+    for setting in configurator.settings.definitions.values():
+        if setting.is_extra == extras and text.lower() in setting.name.lower():
+            click.echo(describe(configurator.settings, setting, safe=safe))
+    _show_warnings(app, configurator)
+
+
+@config.command("set", context_settings={"ignore_unknown_options": True})
+@_subject
+@click.argument("words", nargs=-1, metavar="SETTING... VALUE")
+@click.option("--interactive", is_flag=True, help="Ask for the value of each setting.")
+@click.option(
+    "--from-file", type=click.File(encoding="utf-8-sig"), help="Read the value; - is stdin."
+)
+@_extras
+@_store
+def set_(
+    app: App,
+    /,
+    words: tuple[str, ...],
+    interactive: bool,
+    from_file: IO[str] | None,
+    extras: bool,
+    store: Store | None,
+    safe: bool,
+    **subject: Any,
+) -> None:
+    """Set a value. Several names before it make a nested key."""
+    if flag := next((word for word in words[:-1] if word.startswith("--")), None):
+        raise click.NoSuchOption(flag.partition("=")[0])
+    if interactive or not words:
+        _ask(app, subject, store, only=".".join(words), extras=extras, safe=safe)
+    elif from_file:
+        _set(app, _configurator(app, **subject), ".".join(words), from_file.read().strip(), store)
+    elif len(words) == 1:
+        raise click.UsageError("Give the setting's name and then its value, or use --interactive.")
+    else:
+        _set(app, _configurator(app, **subject), ".".join(words[:-1]), words[-1], store)
+
+
+@config.command()
+@_subject
+@click.argument("words", nargs=-1, required=True, metavar="SETTING...")
+@_store
+def unset(
+    app: App, /, words: tuple[str, ...], store: Store | None, safe: bool, **subject: Any
+) -> None:
+    """Remove a value from every store, or from one."""
+    configurator = _configurator(app, **subject)
+    configurator.unset(".".join(words), store)
+    click.echo(f"The setting '{'.'.join(words)}' of {configurator.settings.owner} was unset.")
+
+
+@config.command()
+@click.confirmation_option(prompt="Remove all of its values?")
+@_store
+@_subject
+def reset(app: App, /, store: Store | None, safe: bool, **subject: Any) -> None:
+    """Remove all of a plugin's values from every store, or from one."""
+    configurator = _configurator(app, **subject)
+    configurator.reset(store)
+    click.echo(f"The settings of {configurator.settings.owner} were reset.")
+
+
+@config.command()
+@options.installs
+@_subject
+def test(
+    app: App, name: str, plugin_type: PluginType | None, installs: bool | None, safe: bool
+) -> None:
+    """Run an extractor until its first record."""
+    with app.runner(app.workspace(use_default_environment=False), installs=installs) as runner:
+        try_extractor(runner, locked_plugin(runner, name, plugin_type))
+    click.echo(f"The settings of '{name}' work: it sent a record.")
+
+
+def _configurator(app: App, name: str, plugin_type: PluginType | None) -> Configurator:
+    workspace = app.workspace(use_default_environment=False)
+    if name == "meltano" and not workspace.project.find_plugin(name):
+        return Configurator(workspace, None)
+    if workspace.project.plugin(name, plugin_type).lacks_lock:
+        with app.runner(workspace) as runner:
+            locked_plugin(runner, name, plugin_type)
+        workspace = app.workspace(use_default_environment=False)
+    return Configurator(workspace, workspace.project.plugin(name, plugin_type))
+
+
+def _set(app: App, configurator: Configurator, name: str, text: str, store: Store | None) -> None:
+    store = configurator.set(name, text, store)
+    click.echo(f"The setting '{name}' of {configurator.settings.owner} was set in {store.value}.")
+    with configurator.workspace.reloaded() as workspace:
+        plugin = configurator.plugin
+        after = Configurator(
+            workspace, plugin and workspace.project.plugin(plugin.name, plugin.type)
+        )
+        try:
+            if shadow := after.shadow_of(name, store):
+                app.warn(f"That value is not used, since {shadow} comes before it.")
+        except ConfigurationError as error:
+            app.warn(str(error))
+
+
+def _ask(
+    app: App, subject: dict[str, Any], store: Store | None, *, only: str, extras: bool, safe: bool
+) -> None:
+    definitions = _configurator(app, **subject).settings.definitions.values()
+    asked = [
+        s
+        for s in definitions
+        if (only in s.names if only else s.is_extra == extras and not s.hidden)
+    ]
+    click.echo("Press Enter to keep a value as it is, or Ctrl-C to stop.")
+    for setting in asked:
+        configurator = _configurator(app, **subject)
+        click.echo(f"\n{describe(configurator.settings, setting, safe=safe)}")
+        hidden = setting.sensitive and sys.stdin.isatty()
+        while text := click.prompt("New value", "", show_default=False, hide_input=hidden):
+            try:
+                _set(app, configurator, setting.name, text, store)
+                break
+            except ConfigurationError as error:
+                click.echo(str(error), err=True)
+
+
+def _quoted(value: str) -> str:
+    """As Meltano quotes it, or with an apostrophe so that a shell and .env read it alike."""
+    if "'" not in value:
+        return f"'{value}'"
+    return '"' + re.sub(r'["\\$`]', r"\\\g<0>", value) + '"'
+
+
+def _show_warnings(app: App, configurator: Configurator) -> None:
+    for problem in configurator.workspace.resolver.warnings:
+        app.warn(str(problem))

@@ -1,0 +1,35 @@
+"""One setting, as `config list` shows it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from itertools import islice
+
+import click
+
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.project.setting import Setting
+from meltano_dagster.settings.secrets import looks_secret, redact
+from meltano_dagster.settings.values import Settings
+
+
+def describe(settings: Settings, setting: Setting, *, safe: bool) -> str:
+    def shown(value: object) -> str:
+        hides = setting.sensitive or (isinstance(value, str) and looks_secret(setting.name))
+        return repr(redact(value, whole=hides) if safe else value)
+
+    head = (
+        f"{click.style(setting.name, bold=True)} [env: {', '.join(settings.read_names(setting))}]"
+    )
+    try:
+        value = settings.resolve(setting)
+    except ConfigurationError as error:
+        return f"{head} {click.style('has no usable value', fg='red')}\n    {error}"
+    source = f" (from {value.source})" if value.source else ""
+    lines = [f"{head} current value: {shown((value.redacted() if safe else value).value)}{source}"]
+    with suppress(ConfigurationError):  # A conflict in a store that is never reached is harmless.
+        for found in islice(settings.candidates(setting), 1, None):
+            lines.append(f"    shadows {shown(found.value)} (from {found})")
+    if setting.description:
+        lines.append(click.style(f"    {setting.description.strip()}", dim=True))
+    return "\n".join(lines)

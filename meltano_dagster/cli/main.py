@@ -1,0 +1,71 @@
+"""The command's entry point and its global options."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import click
+
+from meltano_dagster.cli.app import App
+from meltano_dagster.errors import MeltanoDagsterError, suggest
+from meltano_dagster.project.project_settings import LOG_FORMATS, LOG_LEVELS
+
+# A command's module is imported only when it is used, which keeps every start quick.
+_MODULES = {
+    "config": "config",
+    "dev": "prepare",
+    "el": "run",
+    "elt": "run",
+    "environment": "environments",
+    "invoke": "invoke",
+    "job": "jobs",
+    "logs": "logs",
+    "prepare": "prepare",
+    "run": "run",
+    "schedule": "schedules",
+    "select": "select",
+    "state": "state",
+    "test": "invoke",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command '{cmd_name}'. {suggest(cmd_name, _MODULES) or ''}")
+        module = importlib.import_module(f"meltano_dagster.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MeltanoDagsterError as error:
+            ctx.exit(ctx.ensure_object(App).fail(error))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--environment", metavar="NAME", help="The Meltano environment to use.")
+@click.option("--no-environment", is_flag=True, help="Use no environment, not even the default.")
+@click.option(
+    "--cwd",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Act as if started in this folder.",
+)
+@click.option("--env-file", type=click.Path(path_type=Path), help="Read this in place of .env.")
+@click.option("--log-level", type=click.Choice(LOG_LEVELS, case_sensitive=False))
+@click.option("--log-format", type=click.Choice(LOG_FORMATS, case_sensitive=False))
+@click.option("--log-config", hidden=True, expose_value=False)  # Meltano's own loggers.
+@click.version_option(package_name="meltano-dagster", prog_name="meltano-dagster")
+@click.pass_context
+def main(ctx: click.Context, /, **options: Any) -> None:
+    """Run a Meltano project, on Dagster or from the command line, with no Meltano installed."""
+    ctx.obj = App.from_options(**options)
+    ctx.call_on_close(ctx.obj.close)

@@ -1,0 +1,59 @@
+"""Options that several commands have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from meltano_dagster.cli.app import App
+from meltano_dagster.project.plugin import PluginType
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _keep_database_uri(ctx: click.Context, _: click.Parameter, value: str | None) -> None:
+    if value:
+        ctx.ensure_object(App).settings["database_uri"] = value
+
+
+def stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+database_uri = click.option(
+    "--database-uri",
+    metavar="URI",
+    expose_value=False,
+    callback=_keep_database_uri,
+    help="The system database to use.",
+)
+plugin_type = click.option(
+    "--plugin-type",
+    type=click.Choice([word for each in PluginType for word in (each.singular, each.value)]),
+    metavar="TYPE",
+    callback=lambda _ctx, _param, value: value and PluginType.named(value),
+    help="Choose between plugins that share a name: extractor, loader, utility and so on.",
+)
+installs = click.option(
+    "--install/--no-install",
+    "installs",
+    default=None,
+    help="Whether to install plugins that are missing or outdated. By default, auto_install says.",
+)
+only_install = click.option("--only-install", is_flag=True, help="Install, and run nothing.")
+refresh_catalog = click.option(
+    "--refresh-catalog",
+    is_flag=True,
+    envvar="MELTANO_RUN_REFRESH_CATALOG",
+    help="Discover even if the extractor has use_cached_catalog.",
+)
+text_or_json = click.option(
+    "--format", "output_format", type=click.Choice(["text", "json"]), default="text"
+)

@@ -1,0 +1,153 @@
+"""Showing a run on standard error: live on a terminal, in plain lines or JSON otherwise."""
+
+from __future__ import annotations
+
+import datetime as dt
+import json
+import re
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meltano_dagster.cli.tables import print_table
+from meltano_dagster.processes.masking import Masker
+from meltano_dagster.project.project_settings import LOG_LEVELS
+from meltano_dagster.runtime.events import Event, LoadEnded, Notice, Output, Progress
+from meltano_dagster.runtime.logs import prefixed
+from meltano_dagster.singer.state import dump_json
+
+if TYPE_CHECKING:
+    from rich.live import Live
+
+_COLOURS = {"debug": "blue", "info": "green", "warning": "yellow", "error": "red"}
+_LONGEST_BOOKMARK = 100
+_MOST_LIVE_STREAMS = 12
+# A plugin's output must not move the cursor or retitle the window. Colours are harmless.
+_CONTROLS = re.compile(r"\x1b(?!\[[\d;]*m)|[\x00-\x08\x0b-\x1a\x1c-\x1f\x7f]")
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._level, self._format = "info", "colored"
+        self._loads: list[LoadEnded] = []
+        self._running: dict[str, Mapping[str, int]] = {}
+        self._live: Live | None = None
+
+    def configure(self, level: str | None, log_format: str | None) -> None:
+        self._level, self._format = level or self._level, log_format or self._format
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Output(plugin, text):
+                self._log("info", text, plugin)
+            case Notice(level, text):
+                self._log(level, text)
+            case Progress(label, rows):
+                self._running[label] = rows
+                self._draw()
+            case LoadEnded():
+                self._loads.append(event)
+                self._running.pop(event.label, None)
+                self._draw()
+
+    def fail(self, text: str) -> None:
+        if self._format in ("json", "key_value"):
+            self._write_records("error", [{"event": text}])
+        else:
+            click.echo(f"{click.style('Error:', fg='red', bold=True)} {text}", err=True)
+
+    def summarize(self, masker: Masker) -> None:
+        """End with each stream's rows and bookmark."""
+        loads, self._loads = self._loads, []
+        self._running.clear()
+        self._draw()
+        for load in loads if self._shows("info") else ():
+            outcome = "Loaded" if load.succeeded else "Did not finish"
+            title = f"{outcome} {load.label} in {load.seconds:.1f} s"
+            streams = [
+                {"stream": s.name, "rows": s.rows, "bookmark": masker.mask_values(s.bookmark)}
+                for s in load.streams.values()
+            ]
+            if self._format in ("json", "key_value"):
+                record = {"event": title, "state_id": load.state_id, "streams": streams}
+                self._write_records("info", [record])
+            else:
+                rows = [[s["stream"], _count(s["rows"]), _brief(s["bookmark"])] for s in streams]
+                print_table(["Stream", "Rows", "Bookmark"], rows, title=title, stderr=True)
+
+    @property
+    def _is_fancy(self) -> bool:
+        return self._format == "colored" and sys.stderr.isatty()
+
+    def _shows(self, level: str) -> bool:
+        return LOG_LEVELS.index(level) >= LOG_LEVELS.index(self._level)
+
+    def _log(self, level: str, text: str, plugin: str | None = None) -> None:
+        if not self._shows(level):
+            return
+        if self._format in ("json", "key_value"):
+            lines = text.removesuffix("\n").split("\n") if plugin else [text]
+            source = {"name": plugin} if plugin else {}
+            self._write_records(level, [{"event": line, **source} for line in lines])
+            return
+        label = plugin or level
+        if self._is_fancy:
+            label = click.style(label, fg="cyan" if plugin else _COLOURS[level])
+            text = _CONTROLS.sub("", text)
+        now = dt.datetime.now(dt.timezone.utc).astimezone().strftime("%H:%M:%S")
+        self._write(prefixed("" if self._format == "plain" else f"{now} {label} | ", text))
+
+    def _write_records(self, level: str, records: list[dict[str, Any]]) -> None:
+        common = {"timestamp": dt.datetime.now(dt.timezone.utc).isoformat(), "level": level}
+        render = json.dumps if self._format == "json" else _key_values
+        self._write("".join(f"{render({**common, **record})}\n" for record in records))
+
+    def _write(self, text: str) -> None:
+        if self._live:
+            from rich.text import Text
+
+            self._live.console.print(Text.from_ansi(text.removesuffix("\n")), soft_wrap=True)
+        else:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+    def _draw(self) -> None:
+        if not self._running and self._live:
+            self._live.stop()
+            self._live = None
+        if self._running and self._is_fancy and self._shows("info"):
+            from rich.console import Console
+            from rich.live import Live
+            from rich.spinner import Spinner
+            from rich.text import Text
+
+            lines = []
+            for label, rows in self._running.items():
+                lines.append(f"{label}: {sum(rows.values()):,} rows")
+                newest = list(rows.items())[-_MOST_LIVE_STREAMS:]
+                lines += [f"    {stream}  {count:,}" for stream, count in newest]
+            if self._live is None:
+                self._spinner = Spinner("dots")
+                self._live = Live(
+                    self._spinner,
+                    console=Console(stderr=True),
+                    transient=True,
+                    redirect_stderr=False,
+                )
+                self._live.start()
+            self._spinner.update(text=Text("\n".join(lines)))
+
+
+def _key_values(record: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value!r}" for key, value in record.items())
+
+
+def _count(rows: int | None) -> str:
+    return "in batches" if rows is None else f"{rows:,}"
+
+
+def _brief(bookmark: Any) -> str:
+    text = "" if bookmark in (None, {}) else dump_json(bookmark)
+    return text if len(text) <= _LONGEST_BOOKMARK else f"{text[: _LONGEST_BOOKMARK - 3]}..."

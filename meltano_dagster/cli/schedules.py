@@ -1,0 +1,131 @@
+"""`schedule`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from meltano_dagster.cli import options
+from meltano_dagster.cli import run as run_commands
+from meltano_dagster.cli.app import App, pass_app
+from meltano_dagster.cli.tables import print_json, print_table
+from meltano_dagster.operations import entries
+from meltano_dagster.processes.masking import Masker
+from meltano_dagster.project.entries import TRANSFORM_MODES, Schedule
+from meltano_dagster.runtime.workspace import Workspace
+
+_KEYS = ("interval", "job", "extractor", "loader", "transform")
+_what_it_runs = options.stacked(
+    click.option("--job", help="The job to run."),
+    click.option("--extractor", help="In place of a job: the extractor to run."),
+    click.option("--loader", help="In place of a job: the loader to run."),
+    click.option("--transform", type=click.Choice(TRANSFORM_MODES)),
+    pass_app,
+)
+
+
+@click.group()
+@options.database_uri
+def schedule() -> None:
+    """Run jobs and pairs at intervals. Dagster keeps the time."""
+
+
+@schedule.command()
+@click.argument("name")
+@click.option("--interval", required=True, help="A cron expression, or a preset such as @daily.")
+@_what_it_runs
+def add(app: App, /, name: str, **fields: str | None) -> None:
+    """Add a schedule."""
+    entries.add_schedule(app.workspace(use_default_environment=False), name, _given(fields))
+    click.echo(f"Added the schedule '{name}'.")
+
+
+@schedule.command("set")
+@click.argument("name")
+@click.option("--interval", help="A cron expression, or a preset such as @daily.")
+@_what_it_runs
+def set_(app: App, /, name: str, **fields: str | None) -> None:
+    """Change a schedule."""
+    entries.set_schedule(app.workspace(use_default_environment=False), name, _given(fields))
+    click.echo(f"Updated the schedule '{name}'.")
+
+
+@schedule.command()
+@click.argument("name")
+@pass_app
+def remove(app: App, name: str) -> None:
+    """Remove a schedule."""
+    entries.remove_schedule(app.workspace(use_default_environment=False), name)
+    click.echo(f"Removed the schedule '{name}'.")
+
+
+@schedule.command("list")
+@options.text_or_json
+@pass_app
+def list_(app: App, output_format: str) -> None:
+    """List the schedules."""
+    workspace = app.workspace(use_default_environment=False)
+    schedules = list(workspace.project.schedules.values())
+    if output_format == "json":
+        by_kind = {
+            "job": [_as_json(workspace, each) for each in schedules if each.job],
+            "elt": [_as_json(workspace, each) for each in schedules if not each.job],
+        }
+        print_json({"schedules": by_kind})
+    else:
+        rows = [[each.name, each.interval or "", " ".join(_words(each))] for each in schedules]
+        print_table(["Schedule", "Interval", "Runs"], rows)
+
+
+@schedule.command(
+    context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
+)
+@click.argument("name")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@pass_app
+def run(app: App, name: str, arguments: tuple[str, ...]) -> None:
+    """Run a schedule now, with its `env`. Further options go to `run` or `elt`."""
+    project = app.workspace(use_default_environment=False).project
+    app.schedule = project.schedule(name)
+    if app.schedule.job:
+        project.job(app.schedule.job, app.schedule.location)
+    command_name, *words = _words(app.schedule)
+    command: click.Command = getattr(run_commands, command_name)
+    parent = click.get_current_context().find_root()
+    with command.make_context(command_name, [*words, *arguments], parent) as context:
+        command.invoke(context)
+
+
+def _words(schedule: Schedule) -> list[str]:
+    if schedule.job:
+        return ["run", schedule.job]
+    pair = [str(schedule.extractor), str(schedule.loader)]
+    return ["elt", *pair, f"--transform={schedule.transform}", f"--state-id={schedule.name}"]
+
+
+def _as_json(workspace: Workspace, schedule: Schedule) -> dict[str, Any]:
+    with workspace.for_schedule(schedule) as scheduled:
+        env = Masker(scheduled.resolver.secrets()).mask_values(schedule.env) if schedule.env else {}
+    common = {
+        "name": schedule.name,
+        "interval": schedule.interval,
+        "cron_interval": schedule.cron,
+        "env": env,
+    }
+    if schedule.job:
+        job = workspace.project.jobs.get(schedule.job)
+        return {**common, "job": {"name": schedule.job, "tasks": job.tasks if job else None}}
+    last = workspace.storage.runs.last_success(schedule.name)
+    return {
+        **common,
+        "extractor": schedule.extractor,
+        "loader": schedule.loader,
+        "transform": schedule.transform,
+        "last_successful_run_ended_at": last and last.ended_at and last.ended_at.isoformat(),
+        "elt_args": _words(schedule)[1:],
+    }
+
+
+def _given(fields: dict[str, str | None]) -> dict[str, str]:
+    return {key: value for key in _KEYS if (value := fields[key]) is not None}

@@ -1,0 +1,213 @@
+"""`state`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from meltano_dagster.cli import options
+from meltano_dagster.cli.app import App, pass_app
+from meltano_dagster.cli.tables import print_json, print_table
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.files import read_text
+from meltano_dagster.processes.masking import Masker
+from meltano_dagster.singer.state import dump_json, merge_deeply, parse_json
+from meltano_dagster.storage.states import States
+
+
+def _confirmed(prompt: str) -> Callable[[Any], Any]:
+    def confirm(_: click.Context, __: click.Parameter, force: bool) -> None:
+        if not force:
+            click.confirm(prompt, abort=True, err=True)
+
+    return click.option(
+        "--force", is_flag=True, expose_value=False, callback=confirm, help="Do not ask first."
+    )
+
+
+_overwrites = _confirmed("This replaces the stored state. Continue?")
+_payload = options.stacked(
+    click.argument("state_id"),
+    click.argument("text", required=False, metavar="[STATE]"),
+    click.option("--input-file", type=click.Path(path_type=Path), help="Read the state from here."),
+)
+_command = options.stacked(options.database_uri, pass_app)
+
+
+@click.group()
+@options.database_uri
+def state() -> None:
+    """Show and edit the state that pipelines resume from."""
+
+
+@state.command("list")
+@click.option("--pattern", help="Only the IDs that match this glob.")
+@_command
+def list_(app: App, pattern: str | None) -> None:
+    """List the state IDs."""
+    for state_id in _states(app).ids(pattern):
+        click.echo(state_id)
+
+
+@state.command()
+@click.argument("state_id")
+@click.option("--format", "layout", type=click.Choice(["json", "pretty"]), default="json")
+@_command
+def get(app: App, state_id: str, layout: str) -> None:
+    """Print a state."""
+    click.echo(dump_json(_states(app).get(state_id), indent=2 if layout == "pretty" else None))
+
+
+@state.command("set")
+@_payload
+@_overwrites
+@_command
+def set_(app: App, state_id: str, text: str | None, input_file: Path | None) -> None:
+    """Replace a state with {"singer_state": ...}."""
+    _states(app).set(state_id, _given(app, text, input_file))
+    app.inform(f"The state of '{state_id}' was set.")
+
+
+@state.command()
+@_payload
+@click.option("--from-state-id", metavar="ID", help="Merge in the state that is stored under this.")
+@_command
+def merge(
+    app: App, state_id: str, text: str | None, input_file: Path | None, from_state_id: str | None
+) -> None:
+    """Merge into a state, at every depth."""
+    states = _states(app)
+    if from_state_id and (text or input_file):
+        raise click.UsageError("Give the state, --input-file or --from-state-id: one of them.")
+    states.merge(
+        state_id, states.get(from_state_id) if from_state_id else _given(app, text, input_file)
+    )
+    app.inform(f"The state of '{state_id}' was merged.")
+
+
+@state.command()
+@click.argument("source")
+@click.argument("destination")
+@_overwrites
+@_command
+def copy(app: App, source: str, destination: str) -> None:
+    """Copy a state to another ID."""
+    _states(app).copy(source, destination)
+    app.inform(f"The state of '{source}' was copied to '{destination}'.")
+
+
+@state.command()
+@click.argument("source")
+@click.argument("destination")
+@_overwrites
+@_command
+def move(app: App, source: str, destination: str) -> None:
+    """Move a state to another ID."""
+    _states(app).move(source, destination)
+    app.inform(f"The state of '{source}' was moved to '{destination}'.")
+
+
+@state.command()
+@click.argument("state_id", required=False)
+@click.option("--all", "everything", is_flag=True, help="Clear every state.")
+@_confirmed("The next run will start from scratch. Continue?")
+@_command
+def clear(app: App, state_id: str | None, everything: bool) -> None:
+    """Remove a state. `rollback` can bring it back."""
+    if bool(state_id) == everything:
+        raise click.UsageError("Give a state ID or --all: one of them.")
+    states = _states(app)
+    for each in [state_id] if state_id else states.ids():
+        states.clear(each)
+        app.inform(f"The state of '{each}' was cleared.")
+
+
+@state.command()
+@click.argument("state_id")
+@_overwrites
+@_command
+def edit(app: App, state_id: str) -> None:
+    """Edit a state in $EDITOR."""
+    states = _states(app)
+    before = states.get(state_id)
+    if text := click.edit(dump_json(before or {"singer_state": {}}, indent=2), extension=".json"):
+        if states.get(state_id) != before:
+            raise ConfigurationError(f"A run changed the state of '{state_id}' meanwhile.")
+        states.set(state_id, _given(app, text, None))
+
+
+@state.command()
+@_command
+def export(app: App) -> None:
+    """Print every state, in the form that `import` reads."""
+    states = _states(app)
+    click.echo(dump_json({i: {"completed": states.get(i), "partial": {}} for i in states.ids()}))
+
+
+@state.command("import")
+@click.argument("file", type=click.File(encoding="utf-8-sig"), default="-")
+@_command
+def import_(app: App, file: Any) -> None:
+    """Store each state of an export."""
+    exported = _given(app, file.read(), None)
+    if not isinstance(exported, dict) or not all(isinstance(v, dict) for v in exported.values()):
+        raise ConfigurationError("The file is not what `state export` prints.")
+    states = _states(app)
+    for state_id, parts in exported.items():
+        if payload := merge_deeply(parts.get("completed") or {}, parts.get("partial") or {}):
+            states.set(state_id, payload)
+
+
+@state.command()
+@click.argument("state_id")
+@click.option("--limit", type=click.IntRange(min=1), default=20, show_default=True)
+@options.text_or_json
+@_command
+def history(app: App, state_id: str, limit: int, output_format: str) -> None:
+    """Show the state after each run and edit, newest first."""
+    workspace = app.workspace(use_default_environment=False)
+    versions = [
+        {
+            "run_id": str(v.run_id),
+            "time": v.time.isoformat(),
+            "outcome": str(v.outcome),
+            "state": v.state,
+        }
+        for v in workspace.storage.states.history(state_id)[:limit]
+    ]
+    if output_format == "json":
+        print_json(versions)
+        return
+    masker = Masker(workspace.resolver.secrets())
+    rows = [
+        [v["run_id"], str(v["time"])[:19], v["outcome"], masker.mask(dump_json(v["state"]))]
+        for v in versions
+    ]
+    print_table(["Run", "Time (UTC)", "Outcome", "State after it"], rows)
+
+
+@state.command()
+@click.argument("state_id")
+@click.argument("run_id", required=False)
+@_overwrites
+@_command
+def rollback(app: App, state_id: str, run_id: str | None) -> None:
+    """Restore the state after an earlier run: by default, the one before the current state."""
+    version = _states(app).rollback(state_id, run_id)
+    app.inform(f"The state of '{state_id}' is again as it was after the run {version.run_id}.")
+
+
+def _states(app: App) -> States:
+    return app.workspace(use_default_environment=False).storage.states
+
+
+def _given(app: App, text: str | None, file: Path | None) -> Any:
+    if (text is None) == (file is None):
+        raise click.UsageError("Give the state or --input-file: one of them.")
+    try:
+        return parse_json(read_text(app.cwd / file) if file else text or "")
+    except ValueError as error:
+        raise ConfigurationError(f"The given state is not valid JSON: {error}.") from None

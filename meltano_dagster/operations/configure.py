@@ -1,0 +1,204 @@
+"""`config set`, `unset` and `reset`: each value goes to the store in which it belongs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError, suggest
+from meltano_dagster.operations.editing import Entry, edit_file, edit_plugin
+from meltano_dagster.project.dotenv import remove_variables, write_variables
+from meltano_dagster.project.keys import fill, split_name
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.project.plugin_reader import PLUGIN_KEYS
+from meltano_dagster.project.setting import Kind, Setting
+from meltano_dagster.runtime.workspace import Workspace, settings_namespace
+from meltano_dagster.settings.casting import as_text, cast, post_process
+from meltano_dagster.settings.expansion import without_references
+from meltano_dagster.settings.sources import Found, Store
+from meltano_dagster.settings.values import Settings
+
+_WRITABLE = (Store.DOTENV, Store.ENVIRONMENT, Store.FILE, Store.DATABASE)
+
+
+@dataclass(frozen=True)
+class Configurator:
+    """The settings of a plugin or, with none, of the project. A `store` of None means "fitting"."""
+
+    workspace: Workspace
+    plugin: Plugin | None
+
+    @cached_property
+    def settings(self) -> Settings:
+        resolver = self.workspace.resolver
+        return resolver.plugin(self.plugin).settings if self.plugin else resolver.settings
+
+    def set(self, name: str, text: str, store: Store | None = None) -> Store:
+        """Return the store that the value went to."""
+        setting = self.settings.definition(name)
+        if setting is None and (secret := self._secret_object_around(name)):
+            return self._set_inside(secret, name, text, store)
+        if setting is None and self.plugin is None:
+            raise ConfigurationError(
+                f"The project has no setting '{name}'.", suggest(name, self.settings.definitions)
+            )
+        store = self._own(store) or self._fitting_store(setting)
+        value = self._cast(setting, text, store) if setting else text
+        self._write(store, setting, name, value)
+        return store
+
+    def unset(self, name: str, store: Store | None = None) -> None:
+        setting = self.settings.definition(name) or Setting(name)
+        inside = [s for s in self.settings.definitions.values() if s.name.startswith(f"{name}.")]
+        self._remove([setting, *inside], store)
+
+    def reset(self, store: Store | None = None) -> None:
+        self._remove(list(self.settings.definitions.values()), store)
+
+    def shadow_of(self, name: str, store: Store) -> Found | None:
+        """What still comes before `store` for a setting, and so hides the value there."""
+        setting = self.settings.definition(name)
+        found = next(self.settings.candidates(setting), None) if setting else None
+        order = list(Store)
+        is_above = found and not found.parent and order.index(found.store) < order.index(store)
+        return found if is_above else None
+
+    def _own(self, store: Store | None) -> Store | None:
+        """A plugin's place in meltano.yml is in the environment, when one is active."""
+        if store is Store.DATABASE and self.plugin is None:
+            raise ConfigurationError(
+                "The project's own settings cannot be kept in the system database.",
+                "Use --store=meltano_yml or --store=dotenv.",
+            )
+        in_environment = self.plugin and self.workspace.environment_name
+        return Store.ENVIRONMENT if store is Store.FILE and in_environment else store
+
+    def _fitting_store(self, setting: Setting | None) -> Store:
+        if self.plugin and self.workspace.resolver.settings["project_readonly"]:
+            return Store.DATABASE
+        if setting and (setting.sensitive or setting.env_specific):
+            return Store.DOTENV
+        return self._own(Store.FILE) or Store.FILE
+
+    def _cast(self, setting: Setting, text: str, store: Store) -> Any:
+        try:
+            value = cast(setting, text)
+            post_process(setting, value)
+        except ValueError as error:
+            if store.is_expanded and without_references(text) != text:
+                return text  # It is cast when it is read, once its variables are known.
+            raise ConfigurationError(
+                f"The setting '{setting.name}' of {self.settings.owner} must be {error}."
+            ) from None
+        return value
+
+    def _write(self, store: Store, setting: Setting | None, name: str, value: Any) -> None:
+        if store in (Store.ENVIRONMENT, Store.FILE):
+            with self._entry(store) as entry:
+                written = self._paths(entry, setting.names if setting else [name])
+                same = next((p for p, key in written if key == name), self._new_path(name))
+                entry.set(same, value)
+                for path, _ in written:
+                    if path[: len(same)] != same:
+                        entry.remove(path)
+        elif setting is None:
+            raise ConfigurationError(
+                f"{self.settings.owner.capitalize()} declares no setting '{name}', so a value in "
+                f"{store.value} would never be read.",
+                "Declare it under the plugin's `settings`, or keep it in meltano.yml.",
+            )
+        elif store is Store.DOTENV:
+            self.workspace.raise_if_readonly()
+            first, *others = self._variables(setting)
+            write_variables(self.workspace.dotenv_path, {first: as_text(setting, value)})
+            remove_variables(self.workspace.dotenv_path, others)
+        elif self.plugin:
+            self.workspace.storage.plugin_settings.write(
+                settings_namespace(self.plugin), setting.name, value
+            )
+
+    def _remove(self, settings: Sequence[Setting], only: Store | None) -> None:
+        stores = [self._own(only)] if only else _WRITABLE
+        variables = [name for setting in settings for name in self._variables(setting)]
+        names = [name for setting in settings for name in setting.names]
+        if Store.DOTENV in stores and self.workspace.resolver.inputs.dotenv.keys() & variables:
+            self.workspace.raise_if_readonly()
+            remove_variables(self.workspace.dotenv_path, variables)
+        for store in (Store.ENVIRONMENT, Store.FILE):
+            if store in stores and self._holds_any(store, names):
+                with self._entry(store) as entry:
+                    for path, _ in self._paths(entry, names):
+                        entry.remove(path)
+        if Store.DATABASE in stores and self.plugin:
+            stored, namespace = (
+                self.workspace.storage.plugin_settings,
+                settings_namespace(self.plugin),
+            )
+            for name in stored.read(namespace).keys() & names:
+                stored.remove(namespace, name)
+
+    def _holds_any(self, store: Store, names: Sequence[str]) -> bool:
+        environment = self.workspace.resolver.environment
+        if self.plugin is None:
+            written = self.workspace.project.settings if store is Store.FILE else {}
+        elif store is Store.FILE:
+            written = dict(self.plugin.configuration.values)
+        else:
+            written = dict(environment.configuration(self.plugin).values) if environment else {}
+        return not written.keys().isdisjoint(names)
+
+    def _entry(self, store: Store) -> AbstractContextManager[Entry]:
+        if self.plugin is None:
+            return edit_file(self.workspace)
+        return edit_plugin(self.workspace, self.plugin, in_environment=store is Store.ENVIRONMENT)
+
+    def _new_path(self, name: str) -> tuple[str, ...]:
+        path = tuple(split_name(name))
+        if self.plugin is None:
+            return path
+        if name.startswith("_") and path[0][1:] not in PLUGIN_KEYS:
+            return (path[0][1:], *path[1:])
+        return ("config", *path)
+
+    def _paths(self, entry: Entry, names: Sequence[str]) -> list[tuple[tuple[str, ...], str]]:
+        """Where these settings, or keys inside them, are written: nested, dotted or a mix."""
+
+        def walk(
+            node: Any, path: tuple[str, ...], name: str
+        ) -> Iterator[tuple[tuple[str, ...], str]]:
+            if any(f"{name}.".startswith(f"{wanted}.") for wanted in names):
+                yield path, name
+            elif isinstance(node, Mapping):
+                for key, child in node.items():
+                    yield from walk(child, (*path, key), f"{name}.{key}")
+
+        data = entry.get()
+        roots: list[tuple[tuple[str, ...], str]] = [((key,), key) for key in data]
+        if self.plugin:
+            roots = [((key,), f"_{key}") for key in data if key not in PLUGIN_KEYS]
+            roots += [(("config", key), key) for key in data.get("config") or {}]
+        return [found for path, name in roots for found in walk(entry.get(*path), path, name)]
+
+    def _variables(self, setting: Setting) -> list[str]:
+        return [name.removeprefix("!") for name in self.settings.read_names(setting)]
+
+    def _secret_object_around(self, name: str) -> Setting | None:
+        objects = [s for s in self.settings.definitions.values() if s.kind is Kind.OBJECT]
+        return next((s for s in objects if s.sensitive and name.startswith(f"{s.name}.")), None)
+
+    def _set_inside(self, secret: Setting, name: str, text: str, store: Store | None) -> Store:
+        """A new key of a secret object joins the object, so that it stays out of meltano.yml."""
+        store = self._own(store) or self._fitting_store(secret)
+        if store.is_expanded:
+            self._write(store, None, name, text)
+            return store
+        held = next((c for c in self.settings.candidates(secret) if c.store is store), None)
+        whole: dict[str, Any] = {}
+        fill(whole, split_name(name[len(secret.name) + 1 :]), text)
+        for key, value in (cast(secret, held.value) if held else {}).items():
+            fill(whole, [key], value)
+        self._write(store, secret, secret.name, whole)
+        return store

@@ -1,0 +1,160 @@
+"""`prepare`: the slow work that loading the definitions must not do."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.linking import Table, link_sources, sources_of
+from meltano_dagster.errors import MeltanoDagsterError, Problem, RunCancelledError
+from meltano_dagster.files import read_json, write_atomically
+from meltano_dagster.operations.install import install_plugins
+from meltano_dagster.operations.prepared import (
+    Prepared,
+    PreparedDbt,
+    PreparedPair,
+    dbt_directory,
+    prepared_directory,
+    read_prepared,
+    write_prepared,
+)
+from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.runtime.commands import ready_dbt
+from meltano_dagster.runtime.dbt import PARSE_CACHE
+from meltano_dagster.runtime.discovery import Selection, select_streams
+from meltano_dagster.runtime.events import Notice
+from meltano_dagster.runtime.file_locks import holding
+from meltano_dagster.runtime.installing import lock_missing
+from meltano_dagster.runtime.load import resolve_pipeline
+from meltano_dagster.runtime.pairs import PlannedPair, plan_pairs
+from meltano_dagster.runtime.pipeline import Pipeline
+from meltano_dagster.runtime.runner import Runner
+
+StreamKey = tuple[str, str, str]
+
+# Airflow is left alone, and `add` has already copied a file bundle's files.
+_NEVER_RUN = (PluginType.ORCHESTRATORS, PluginType.FILES)
+
+
+def prepare(runner: Runner) -> list[str]:
+    """Lock, install, discover and parse. Return the names of what failed; the rest is saved."""
+    with holding(runner, [prepared_directory(runner.workspace)]):
+        return _Preparation(runner).run()
+
+
+def is_needed(plugin: Plugin) -> bool:
+    return plugin.type not in _NEVER_RUN and plugin.definition.name != "airflow"
+
+
+class _Preparation:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._before = read_prepared(runner.workspace)
+        self._errors: dict[str, str] = {}
+        self._selections: dict[tuple[str, str | None], Selection | None] = {}
+        self._tables: dict[StreamKey, Sequence[Table]] = {}
+
+    def run(self) -> list[str]:
+        runner = self._runner
+        for name, plugin_type in [(p.name, p.type) for p in self._plugins()]:
+            with self._trying(name):
+                lock_missing(runner, [runner.workspace.project.plugin(name, plugin_type)])
+                runner.workspace.project.plugin(name, plugin_type).raise_if_broken()
+        usable = [plugin for plugin in self._plugins() if not plugin.problem]
+        if runner.installs is not False:
+            failures = install_plugins(runner, usable)
+            self._errors |= {plugin.name: str(error) for plugin, error in failures.items()}
+
+        pairs: dict[str, PreparedPair] = {}
+        for planned in plan_pairs(runner.workspace.project):
+            # A source that is down today must not take its assets away.
+            pair = self._before.pairs.get(planned.key)
+            scheduled = runner.workspace.for_schedule(planned.schedule)
+            with self._trying(planned.key, planned.extractor), runner.using(scheduled):
+                chosen = planned.pair(runner.workspace.project, planned.mappings or ())
+                pipeline = resolve_pipeline(runner, chosen)
+                with self._trying(planned.key, planned.extractor):
+                    pair = self._pair(planned, pipeline)
+                for stream in pair.streams if pair else ():
+                    key = (planned.loader.name, planned.extractor.name, stream.id)
+                    self._tables[key] = pipeline.tables(stream.id)
+            if pair:
+                pairs[planned.key] = pair
+        projects = {}
+        for plugin in filter(is_dbt, usable):
+            with self._trying(plugin.name, plugin):
+                projects[plugin.name] = self._dbt(plugin)
+        write_prepared(runner.workspace, Prepared(pairs, projects, self._errors))
+        return list(self._errors)
+
+    def _plugins(self) -> list[Plugin]:
+        return list(filter(is_needed, self._runner.workspace.project.plugins))
+
+    @contextmanager
+    def _trying(self, key: str, needs: Plugin | None = None) -> Iterator[None]:
+        try:
+            yield
+        except RunCancelledError:
+            raise
+        except MeltanoDagsterError as error:
+            if needs and needs.name in self._errors:  # The cause has been reported.
+                self._errors[key] = self._errors[needs.name]
+            else:
+                if str(error) not in self._errors.values():
+                    self._runner.emit(Notice("error", str(error)))
+                self._errors[key] = str(error)
+
+    def _pair(self, planned: PlannedPair, pipeline: Pipeline) -> PreparedPair | None:
+        runner, name = self._runner, planned.extractor.name
+        key = (name, planned.schedule.name if planned.schedule else None)
+        if key not in self._selections:
+            runner.inform(f"Discovering the streams of '{name}'.")
+            with runner.quietly():
+                self._selections[key] = select_streams(runner, pipeline.extractor, refresh=True)
+        if (selection := self._selections[key]) is None:
+            return None
+        for problem, _ in pipeline.mapping_problems(selection.streams):
+            runner.warn(problem)
+        streams = tuple(
+            replace(stream, columns=pipeline.loaded_columns(stream))
+            for stream in selection.chosen
+            if pipeline.loaded_as(stream.id)
+        )
+        selected = tuple(stream.id for stream in selection.chosen)
+        return PreparedPair(streams, selected, can_subset=selection.flag is not None)
+
+    def _dbt(self, plugin: Plugin) -> PreparedDbt:
+        runner = self._runner
+        dbt, directory = ready_dbt(runner, plugin), dbt_directory(runner.workspace, plugin.name)
+        with runner.quietly():
+            dbt.install_packages()
+        fingerprint = dbt.fingerprint()
+        before = self._before.dbt.get(plugin.name)
+        if not (
+            before and before.fingerprint == fingerprint and (directory / "manifest.json").exists()
+        ):
+            runner.inform(f"Parsing the dbt project of '{plugin.name}'.")
+            with runner.quietly():
+                parsed = dbt.parse(directory / PARSE_CACHE)
+            if (parsed / PARSE_CACHE).exists():  # It holds the values of variables.
+                write_atomically(
+                    directory / PARSE_CACHE, (parsed / PARSE_CACHE).read_bytes(), mode=0o600
+                )
+            write_atomically(directory / "manifest.json", (parsed / "manifest.json").read_bytes())
+
+        links = link_sources(sources_of(read_json(directory / "manifest.json")), self._tables)
+        notes = dict.fromkeys(links.unlinked, "No pair of the Meltano project loads this table.")
+        for source, keys in links.ambiguous.items():
+            streams = " and ".join("/".join(key) for key in keys)
+            notes[source] = f"It could be loaded by {streams}, so it is linked to neither."
+            hint = "Choose one with `meta: {dagster: {asset_key: [...]}}` on the source's table."
+            runner.warn(Problem(f"{source}: {notes[source]}", hint))
+        return PreparedDbt(
+            fingerprint,
+            os.path.relpath(dbt.project_directory, runner.workspace.project.root),
+            {source: list(key) for source, key in links.linked.items()},
+            notes,
+        )

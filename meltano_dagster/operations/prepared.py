@@ -1,0 +1,88 @@
+"""What `prepare` found out, kept under `.meltano` for the definitions to be built from."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from meltano_dagster.files import write_atomically
+from meltano_dagster.runtime.logs import folder_name
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.singer.catalog import Column, Stream
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class PreparedPair:
+    streams: tuple[Stream, ...]
+    """Those that reach the loader, with the columns that they have there."""
+    selected: tuple[str, ...]
+    """Those that the extractor sends, which a mapping may drop; shards are dealt from these."""
+    can_subset: bool
+
+
+@dataclass(frozen=True)
+class PreparedDbt:
+    fingerprint: str
+    project_directory: str
+    """Relative to the Meltano project, so that a copy of that elsewhere is prepared too."""
+    links: Mapping[str, list[str]] = field(default_factory=dict)
+    """By a source's unique ID: the loader, extractor and stream that load it."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """By a source's unique ID: why it is linked to no stream."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    pairs: Mapping[str, PreparedPair] = field(default_factory=dict)
+    dbt: Mapping[str, PreparedDbt] = field(default_factory=dict)
+    errors: Mapping[str, str] = field(default_factory=dict)
+    """By a pair's key or a dbt plugin's name: why it could not be prepared."""
+
+
+def prepared_directory(workspace: Workspace) -> Path:
+    environment = folder_name(f"prepared-{workspace.environment_name or ''}".rstrip("-"))
+    return workspace.directory / "dagster" / environment
+
+
+def dbt_directory(workspace: Workspace, plugin_name: str) -> Path:
+    """Holds a dbt plugin's manifest, and dbt's cache for the next parse."""
+    return prepared_directory(workspace) / "dbt" / plugin_name
+
+
+def read_prepared(workspace: Workspace) -> Prepared:
+    """It is a cache: one that is missing, damaged or of another format counts as empty."""
+    try:
+        data = json.loads((prepared_directory(workspace) / "prepared.json").read_bytes())
+        if data["format"] != FORMAT:
+            return Prepared()
+        return Prepared(
+            {key: _pair(pair) for key, pair in data["pairs"].items()},
+            {name: PreparedDbt(**dbt) for name, dbt in data["dbt"].items()},
+            data["errors"],
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return Prepared()
+
+
+def write_prepared(workspace: Workspace, prepared: Prepared) -> None:
+    text = json.dumps({"format": FORMAT, **asdict(prepared)})
+    write_atomically(prepared_directory(workspace) / "prepared.json", text)
+
+
+def _pair(data: Mapping[str, Any]) -> PreparedPair:
+    streams = tuple(
+        Stream(
+            **{
+                **stream,
+                "columns": tuple(Column(**column) for column in stream["columns"]),
+                "key_properties": tuple(stream["key_properties"]),
+            }
+        )
+        for stream in data["streams"]
+    )
+    return PreparedPair(streams, tuple(data["selected"]), data["can_subset"])
