@@ -19,6 +19,7 @@ def install_plugins(
     *,
     upgrade: bool = False,
     clean: bool = False,
+    force: bool = False,
     parallelism: int | None = None,
 ) -> dict[Plugin, MeltanoDagsterError]:
     """Report each failure as it happens, and return them all."""
@@ -29,7 +30,7 @@ def install_plugins(
 
     def install_shared(group: list[Plugin]) -> None:
         try:
-            if install(runner, group[0], upgrade=upgrade, clean=clean):
+            if install(runner, group[0], upgrade=upgrade, clean=clean, force=force):
                 runner.inform(f"Installed the {group[0]}.")
         except MeltanoDagsterError as error:
             failures.update(dict.fromkeys(group, error))

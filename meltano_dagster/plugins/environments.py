@@ -64,12 +64,19 @@ class PluginEnvironment:
             return False
 
     def install(
-        self, run: Run, *, upgrade: bool = False, clean: bool = False, wait: Callable[[], None]
+        self,
+        run: Run,
+        *,
+        upgrade: bool = False,
+        clean: bool = False,
+        force: bool = False,
+        wait: Callable[[], None],
     ) -> None:
         """Make the environment current. `upgrade` and `clean` install even if it is.
 
         `run` runs a command in the project's root and raises if it fails. `wait` is called between
-        tries while another process installs the same plugin, and may raise to give up.
+        tries while another process installs the same plugin, and may raise to give up. `force`
+        ignores the versions of Python that the packages ask for.
         """
         if not self.pip_args:
             raise InstallError(
@@ -87,7 +94,8 @@ class PluginEnvironment:
                     shutil.copytree(self.venv, staging, symlinks=True)
                 else:
                     run(create_command(staging, self._chosen_python() or sys.executable))
-                for command in install_commands(staging, self.pip_args, upgrade=upgrade or clean):
+                arguments = [*self.pip_args, *(["--ignore-requires-python"] if force else [])]
+                for command in install_commands(staging, arguments, upgrade=upgrade or clean):
                     run(command)
                 _remove_stale_bytecode(staging)
                 self._put_in_place(staging)

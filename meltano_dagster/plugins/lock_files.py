@@ -11,7 +11,7 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError
 
 # Meltano writes these keys first and in this order, and leaves out the ones that are empty.
-_PLUGIN_KEYS = (
+DEFINITION_KEYS = (
     *("plugin_type", "name", "namespace", "variant", "label", "docs", "repo", "pip_url"),
     *("python", "executable", "description", "logo_url", "capabilities"),
     *("settings_group_validation", "settings", "commands", "requires", "requires_meltano"),
@@ -73,8 +73,8 @@ def lock_content(plugin_type: str, definition: Mapping[str, Any]) -> dict[str, A
             for kind, entries in _mapping(fields.get("requires"), "requires").items()
         },
     }
-    extras = {key: value for key, value in fields.items() if key not in _PLUGIN_KEYS}
-    return _filled(fields, _PLUGIN_KEYS) | extras
+    extras = {key: value for key, value in fields.items() if key not in DEFINITION_KEYS}
+    return _filled(fields, DEFINITION_KEYS) | extras
 
 
 def _setting(setting: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from meltano_dagster.errors import ConfigurationError, InstallError, PluginFailedError
-from meltano_dagster.files import write_atomically
+from meltano_dagster.plugins.declared import save_lock
 from meltano_dagster.plugins.environments import PluginEnvironment
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.project.locks import find_lock
@@ -45,7 +45,14 @@ def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | 
     return PluginEnvironment(directory, pip_args, python and str(python), workspace.project.root)
 
 
-def install(runner: Runner, plugin: Plugin, *, upgrade: bool = False, clean: bool = False) -> bool:
+def install(
+    runner: Runner,
+    plugin: Plugin,
+    *,
+    upgrade: bool = False,
+    clean: bool = False,
+    force: bool = False,
+) -> bool:
     """Make a plugin's environment current, and tell whether that took any work."""
     workspace = runner.workspace
     environment = environment_of(workspace, plugin)
@@ -68,7 +75,7 @@ def install(runner: Runner, plugin: Plugin, *, upgrade: bool = False, clean: boo
 
     runner.inform(f"Installing the {plugin}.")
     wait = runner.waiter(f"another install of the {plugin}")
-    environment.install(run, upgrade=upgrade, clean=clean, wait=wait)
+    environment.install(run, upgrade=upgrade, clean=clean, force=force, wait=wait)
     return True
 
 
@@ -108,21 +115,20 @@ def lock_missing(runner: Runner, plugins: Iterable[Plugin]) -> bool:
 
 
 def fetch_lock(runner: Runner, hub: Hub, definition: DefinitionName) -> None:
-    from meltano_dagster.plugins.lock_files import lock_path, lock_text
+    content = hub.definition(definition.type.value, definition.name, definition.variant)
+    write_lock(runner, definition, content)
 
-    root, plugin_type = runner.workspace.project.root, definition.type.value
-    content = hub.definition(plugin_type, definition.name, definition.variant)
-    path = lock_path(root, plugin_type, definition.name, content.get("variant"))
-    if definition.variant == content.get("variant") or not path.exists():
-        write_atomically(path, lock_text(content))
-    if not find_lock(root, definition):
-        # Among several variants' locks, one that names none records which the Hub prefers.
-        unnamed = lock_path(root, plugin_type, definition.name, None)
-        write_atomically(unnamed, path.read_bytes())
-    default = "" if definition.variant == content.get("variant") else ", the Hub's default,"
+
+def write_lock(runner: Runner, definition: DefinitionName, content: Mapping[str, Any]) -> None:
+    project = runner.workspace.project
+    is_default = definition.variant != content["variant"] and not find_lock(
+        project.root, definition
+    )
+    path = save_lock(project, definition, content)
+    default = ", the Hub's default," if is_default else ""
     runner.inform(
-        f"Locked the variant '{content.get('variant')}'{default} of '{definition.name}' "
-        f"in {path.relative_to(root)}."
+        f"Locked the variant '{content['variant']}'{default} of '{definition.name}' "
+        f"in {path.relative_to(project.root)}."
     )
 
 

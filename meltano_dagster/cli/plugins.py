@@ -1,0 +1,207 @@
+"""`add`, `remove`, `lock`, `install` and `plugin list`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import click
+
+from meltano_dagster.cli import options
+from meltano_dagster.cli.app import App, pass_app
+from meltano_dagster.cli.custom_plugin import ask_for_definition
+from meltano_dagster.cli.tables import print_json, print_table
+from meltano_dagster.errors import InstallError
+from meltano_dagster.operations.manage import add as adding
+from meltano_dagster.operations.manage import lock as locking
+from meltano_dagster.operations.manage import remove as removing
+from meltano_dagster.operations.manage.additions import Request, read_reference, type_by_prefix
+from meltano_dagster.operations.manage.choosing import chosen_plugins, scheduled_plugins
+from meltano_dagster.operations.manage.reinstall import install_or_upgrade
+from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.settings.secrets import hide_url_secrets
+
+_FORCE_HELP = "Ignore the versions of Python that the packages ask for."
+_names = options.stacked(
+    click.argument("words", nargs=-1, metavar="[TYPE] [NAME]..."),
+    options.plugin_type,
+    options.database_uri,
+)
+_include_related = click.option(
+    "--include-related", is_flag=True, help="Also the transform that goes with each extractor."
+)
+
+
+def _split(
+    words: Sequence[str], plugin_type: PluginType | None
+) -> tuple[PluginType | None, Sequence[str]]:
+    """The type may come first, as before Meltano 4, where `-` stood for any."""
+    named = PluginType.named(words[0]) if words and not plugin_type else None
+    if named or words[:1] == ("-",):
+        return named or plugin_type, words[1:]
+    if len(words) > 1 and (repeated := PluginType.named(words[0])):
+        if repeated is not plugin_type:
+            raise click.UsageError(f"'{words[0]}' and --plugin-type name different types.")
+        return plugin_type, words[1:]
+    return plugin_type, words
+
+
+@click.command()
+@_names
+@click.option("--variant", help="Take this variant rather than the Hub's default.")
+@click.option("--inherit-from", metavar="NAME", help="A plugin of the project, or of the Hub.")
+@click.option("--as", "as_name", metavar="NAME", help="Add the plugin under this name.")
+@click.option("--custom", is_flag=True, help="Describe a plugin that is not on the Hub.")
+@click.option("--from-ref", "reference", metavar="PATH|URL", help="Read the definition there.")
+@click.option("--python", help="The Python to install it with, such as python3.11.")
+@click.option("--install/--no-install", "installs", default=True, help="Whether to install it.")
+@click.option("--update/--no-update", default=True, help="Whether to update one that is there.")
+@click.option("--force-install", "force", is_flag=True, help=_FORCE_HELP)
+@_include_related
+@pass_app
+def add(
+    app: App,
+    /,
+    words: tuple[str, ...],
+    plugin_type: PluginType | None,
+    variant: str | None,
+    inherit_from: str | None,
+    as_name: str | None,
+    custom: bool,
+    reference: str | None,
+    python: str | None,
+    **flags: bool,
+) -> None:
+    """Add plugins to the project, lock their definitions and install them."""
+    plugin_type, names = _split(words, plugin_type)
+    if not (names or reference):
+        raise click.UsageError("Name the plugin to add. `discover` lists those on the Hub.")
+    if len(names) > 1 and (as_name or reference):
+        raise click.UsageError("--as and --from-ref take one plugin at a time.")
+    sources = [custom, reference, inherit_from or (as_name and not reference)]
+    if sum(map(bool, sources)) > 1 or (inherit_from and as_name):
+        raise click.UsageError("Give only one of --custom, --from-ref, --inherit-from and --as.")
+    workspace = app.workspace()
+    workspace.raise_if_readonly()
+    requests = [Request(name, plugin_type, variant, inherit_from, python) for name in names]
+    if reference:
+        definition = read_reference(reference, app.cwd)
+        requests = [
+            Request(as_name or definition["name"], plugin_type, variant, None, python, definition)
+        ]
+    elif as_name:
+        requests = [replace(requests[0], name=as_name, inherit_from=names[0])]
+    elif custom:
+        for index, request in enumerate(requests):
+            kind = plugin_type or type_by_prefix(request.name) or PluginType.UTILITIES
+            definition = ask_for_definition(kind, request.name)
+            requests[index] = replace(request, type=kind, definition=definition)
+    with app.runner(workspace) as runner:
+        adding.add(runner, requests, **flags)
+
+
+@click.command()
+@_names
+@pass_app
+def remove(app: App, words: tuple[str, ...], plugin_type: PluginType | None) -> None:
+    """Remove plugins, with their lock files and their installations. State is kept."""
+    plugin_type, names = _split(words, plugin_type)
+    if not names:
+        raise click.UsageError("Name the plugin to remove.")
+    workspace = app.workspace(use_default_environment=False)
+    plugins = list(dict.fromkeys(workspace.project.plugin(name, plugin_type) for name in names))
+    mentions = removing.remove(workspace, plugins)
+    for each in plugins:
+        click.echo(f"Removed the {each}.")
+    for problem in mentions:
+        app.warn(str(problem))
+
+
+@click.command()
+@_names
+@click.option("--update", "-u", is_flag=True, help="Fetch the lock files that are there, too.")
+@click.option("--all", is_flag=True, hidden=True, expose_value=False)  # Meltano 3 requires it.
+@pass_app
+def lock(app: App, words: tuple[str, ...], plugin_type: PluginType | None, update: bool) -> None:
+    """Save the Hub's definitions of the project's plugins under plugins/."""
+    workspace = app.workspace(use_default_environment=False)
+    plugins = chosen_plugins(workspace.project, *_split(words, plugin_type))
+    with app.runner(workspace) as runner:
+        if unknown := locking.lock(runner, plugins, update=update):
+            raise InstallError(f"These could not be locked: {', '.join(unknown)}.")
+        if runner.workspace is workspace:
+            app.inform("There is nothing to lock." + " --update fetches them anew." * (not update))
+
+
+@click.command()
+@_names
+@click.option("--clean", is_flag=True, help="Install afresh rather than upgrade.")
+@click.option(
+    "--parallelism",
+    "-p",
+    type=int,
+    help="How many to install at once: by default one for each core, and below 1 all.",
+)
+@click.option("--force", "-f", is_flag=True, help=_FORCE_HELP)
+@click.option("--schedule", "-s", metavar="NAME", help="Only those that this schedule runs.")
+@_include_related
+@pass_app
+def install(
+    app: App,
+    /,
+    words: tuple[str, ...],
+    plugin_type: PluginType | None,
+    schedule: str | None,
+    parallelism: int | None,
+    **flags: bool,
+) -> None:
+    """Install the project's plugins, and upgrade those that are installed."""
+    workspace = app.workspace()
+    project = workspace.project
+    plugins = chosen_plugins(project, *_split(words, plugin_type))
+    if schedule:
+        scheduled = scheduled_plugins(project, project.schedule(schedule))
+        plugins = [each for each in plugins if each in scheduled]
+    if parallelism is not None and parallelism < 1:
+        parallelism = len(plugins)
+    with app.runner(workspace) as runner:
+        if failed := install_or_upgrade(runner, plugins, parallelism=parallelism, **flags):
+            raise InstallError(f"These could not be installed: {', '.join(failed)}.")
+    if not any(each.pip_url or each.lacks_lock for each in plugins):
+        app.inform("There is nothing to install.")
+
+
+@click.group()
+def plugin() -> None:
+    """Show the project's plugins."""
+
+
+@plugin.command("list")
+@options.text_or_json
+@pass_app
+def list_(app: App, output_format: str) -> None:
+    """List the project's plugins."""
+    listed = [
+        {
+            "type": each.type.singular,
+            "name": each.name,
+            "variant": each.definition.variant,
+            "inherit_from": (each.parent or each.definition).name if each.inherits else None,
+            "custom": each.is_custom and not each.inherits,
+            "pip_url": each.pip_url and hide_url_secrets(each.pip_url),
+        }
+        for each in app.workspace(use_default_environment=False).project.plugins
+    ]
+    if output_format == "json":
+        print_json(listed)
+        return
+    rows = [
+        [
+            p["type"],
+            p["name"],
+            "(custom)" if p["custom"] else p["variant"] or "",
+            p["inherit_from"] or "",
+        ]
+        for p in listed
+    ]
+    print_table(["Type", "Name", "Variant", "Inherits from"], rows)

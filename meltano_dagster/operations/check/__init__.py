@@ -1,0 +1,1 @@
+"""`check`: all that is wrong with a project, found without moving data."""

@@ -1,0 +1,102 @@
+"""`select` patterns and mappings that match nothing in an extractor's catalog."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
+from meltano_dagster.operations.check.findings import Finding
+from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.blocks import Pair, scan_blocks
+from meltano_dagster.runtime.discovery import select_streams
+from meltano_dagster.runtime.pairs import plan_pairs
+from meltano_dagster.runtime.pipeline import Pipeline
+from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.singer.rules import Pattern
+
+
+def check_catalogs(
+    runner: Runner, obstacles: Mapping[Plugin, str], *, discover: bool
+) -> Iterator[Finding]:
+    """An extractor is started only if it has patterns or mappings to check."""
+    workspace = runner.workspace
+    mapped = _mapped_pairs(workspace.project)
+    schedules: dict[Plugin, Schedule | None] = {
+        pair.extractor: pair.schedule for pair in plan_pairs(workspace.project)
+    }
+    unchecked: dict[str, list[str]] = defaultdict(list)
+    for extractor in workspace.project.plugins_of(PluginType.EXTRACTORS):
+        if not (mapped[extractor] or _has_patterns(runner, extractor)):
+            continue
+        if reason := obstacles.get(extractor) or (None if discover else "discovery is off"):
+            unchecked[reason].append(extractor.name)
+            continue
+        try:
+            with runner.using(workspace.for_schedule(schedules.get(extractor))):
+                findings = list(_check_extractor(runner, extractor, mapped[extractor]))
+        except PluginFailedError as error:
+            message = f"The catalog of the {extractor} was not checked. {error.problem.message}"
+            findings = [Finding("warning", "discovery", Problem(message, None, extractor.location))]
+        except ConfigurationError as error:
+            problem = error.problem
+            located = Problem(problem.message, problem.hint, problem.location or extractor.location)
+            findings = [Finding("error", "catalog", located)]
+        yield from findings
+    for reason, names in unchecked.items():
+        message = f"Patterns and mappings were not checked for {', '.join(names)}: {reason}."
+        yield Finding("note", "not-checked", Problem(message))
+
+
+def _has_patterns(runner: Runner, extractor: Plugin) -> bool:
+    environment = runner.workspace.resolver.environment
+    for member in extractor.lineage():
+        in_environment = environment.configuration(member).values if environment else {}
+        if written := in_environment.get("_select") or member.configuration.values.get("_select"):
+            return bool(written.value != ["*.*"])
+    return False
+
+
+def _mapped_pairs(project: MeltanoProject) -> dict[Plugin, list[Pair]]:
+    blocks: list[object] = [
+        block for name in project.jobs for block in scan_blocks(project, [name])
+    ]
+    for planned in plan_pairs(project):
+        with suppress(ConfigurationError):  # That is a finding of its own.
+            blocks.append(planned.pair(project))
+    mapped: dict[Plugin, list[Pair]] = defaultdict(list)
+    for block in dict.fromkeys(blocks):
+        if isinstance(block, Pair) and block.mappings:
+            mapped[block.extractor].append(block)
+    return mapped
+
+
+def _check_extractor(runner: Runner, extractor: Plugin, pairs: Sequence[Pair]) -> Iterator[Finding]:
+    resolver = runner.workspace.resolver
+    resolved = runner.admit(resolver.plugin(extractor))
+    with runner.quietly():
+        selection = select_streams(runner, resolved, refresh=True)
+    if selection is None:
+        message = f"The {extractor} has no catalog to check its patterns and mappings against."
+        yield Finding("note", "not-checked", Problem(message, None, extractor.location))
+        return
+    source = resolved.settings.resolve(resolved.settings.definitions["_select"]).source
+    streams = [stream.id for stream in selection.streams]
+    for pattern in selection.unmatched_patterns:
+        parsed = Pattern.parse(pattern)
+        problem = Problem(
+            f"The select pattern '{pattern}' of the {extractor} matches nothing.",
+            (None if parsed.stream in streams else suggest(parsed.stream, streams))
+            or f"`meltano-dagster select {extractor.name} --list --all` shows what there is.",
+            (source and source.location) or extractor.location,
+        )
+        # An exclusion may be there as a precaution.
+        yield Finding("warning" if parsed.excludes else "error", "select", problem)
+    for pair in pairs:
+        if not any(plugin.problem for plugin in pair.plugins):
+            pipeline = Pipeline.resolve(resolver, pair)
+            for problem, is_fatal in pipeline.mapping_problems(selection.streams):
+                yield Finding("error" if is_fatal else "warning", "mapping", problem)

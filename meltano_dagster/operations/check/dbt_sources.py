@@ -1,0 +1,73 @@
+"""dbt sources that no stream loads, as `prepare` last found them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.files import read_json, read_text
+from meltano_dagster.operations.check.findings import Finding
+from meltano_dagster.operations.prepared import PreparedDbt, dbt_directory, read_prepared
+from meltano_dagster.runtime.dbt import Dbt
+from meltano_dagster.runtime.runner import Runner
+
+_HINT = (
+    "Check its schema and name against the loader's, or name its asset with "
+    "`meta: {dagster: {asset_key: [...]}}`."
+)
+
+
+def check_dbt_sources(runner: Runner) -> Iterator[Finding]:
+    workspace = runner.workspace
+    prepared = read_prepared(workspace)
+    for plugin in filter(is_dbt, workspace.project.plugins):
+        try:
+            dbt = Dbt(runner, workspace.resolver.plugin(plugin))
+            has_project = (dbt.project_directory / "dbt_project.yml").exists()
+            known = prepared.dbt.get(plugin.name)
+            is_current = has_project and known and known.fingerprint == dbt.fingerprint()
+            manifest = dbt_directory(workspace, plugin.name) / "manifest.json"
+            sources = read_json(manifest)["sources"] if is_current and manifest.exists() else None
+        except ConfigurationError:  # That is a finding about the plugin.
+            has_project, known, sources = True, None, None
+        if not has_project:
+            folder = os.path.relpath(dbt.project_directory, workspace.project.root)
+            message = f"The {plugin} has no dbt project: {folder}/dbt_project.yml is missing."
+            hint = (
+                f"Check its `project_dir`, or start one with `meltano-dagster add {plugin.name}`."
+            )
+            yield Finding("warning", "dbt-project", Problem(message, hint, plugin.location))
+        elif known and sources is not None:
+            yield from _unlinked(known, sources, dbt.project_directory)
+        else:
+            cause = "has changed since it was prepared" if known else "has not been prepared"
+            message = f"The sources of the {plugin} were not checked: it {cause}."
+            problem = Problem(message, "Run `meltano-dagster prepare` first.", plugin.location)
+            yield Finding("note", "not-checked", problem)
+
+
+def _unlinked(known: PreparedDbt, sources: Mapping[str, Any], folder: Path) -> Iterator[Finding]:
+    lines_of = cache(lambda path: read_text(path).splitlines())
+    for unique_id, note in known.notes.items():
+        if source := sources.get(unique_id):
+            path = folder / source["original_file_path"]
+            location = Location(path, _line(lines_of(path), source)) if path.is_file() else None
+            message = f"The dbt source {source['source_name']}.{source['name']} is unlinked. {note}"
+            yield Finding("warning", "unlinked-source", Problem(message, _HINT, location))
+
+
+def _line(lines: list[str], source: Mapping[str, Any]) -> int | None:
+    """The manifest has no lines, so take where the table is first named after its source."""
+    names = [source["source_name"], source["name"]]
+    for number, line in enumerate(lines, 1):
+        while match := re.search(rf"""\bname:\s*["']?{re.escape(names[0])}(?![\w-])""", line):
+            if not (names := names[1:]):
+                return number
+            line = line[match.end() :]
+    return None

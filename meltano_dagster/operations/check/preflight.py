@@ -1,0 +1,39 @@
+"""Running every check."""
+
+from __future__ import annotations
+
+from meltano_dagster.operations.check.catalogs import check_catalogs
+from meltano_dagster.operations.check.dbt_sources import check_dbt_sources
+from meltano_dagster.operations.check.findings import LEVELS, Finding
+from meltano_dagster.operations.check.plugins import PluginCheck
+from meltano_dagster.operations.check.references import check_references
+from meltano_dagster.operations.check.written_secrets import check_written_secrets
+from meltano_dagster.runtime.runner import Runner
+
+
+def check_project(runner: Runner, *, discover: bool = True) -> list[Finding]:
+    """Check the project in the active environment. Errors come first, in the order of the files."""
+    project = runner.workspace.project
+    plugins = PluginCheck(runner.workspace)
+    findings = [
+        *(Finding("warning", "project", problem) for problem in project.warnings),
+        *check_references(project),
+        *check_written_secrets(project),
+        *plugins.findings(),
+    ]
+    findings += check_catalogs(runner, plugins.obstacles, discover=discover)
+    findings += check_dbt_sources(runner)
+    # A dollar sign in a password reads as a variable, whose name is then part of the password.
+    in_secrets = {f.problem.location for f in findings if f.code == "dollar-in-secret"}
+    kept = {
+        finding.problem: finding
+        for finding in sorted(findings, key=lambda each: LEVELS.index(each.level), reverse=True)
+        if finding.problem.location not in in_secrets or "refers to $" not in str(finding.problem)
+    }
+    return sorted(kept.values(), key=_place)
+
+
+def _place(finding: Finding) -> tuple[int, bool, str, int]:
+    location = finding.problem.location
+    path, line = (str(location.path), location.line or 0) if location else ("", 0)
+    return LEVELS.index(finding.level), location is None, path, line

@@ -1,0 +1,1 @@
+"""Making a project, and adding, locking, installing and removing its plugins."""

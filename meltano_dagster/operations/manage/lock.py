@@ -1,0 +1,47 @@
+"""`lock`: saving the Hub's definitions in the project."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.plugins.declared import declared_definitions
+from meltano_dagster.project.locks import find_lock
+from meltano_dagster.project.plugin import DefinitionName, Plugin
+from meltano_dagster.runtime.events import Notice
+from meltano_dagster.runtime.installing import hub_of, write_lock
+from meltano_dagster.runtime.runner import Runner
+
+
+def lock(runner: Runner, plugins: Sequence[Plugin], *, update: bool = False) -> list[str]:
+    """Return the names that the Hub does not know. If a request fails, no file is changed."""
+    workspace = runner.workspace
+    project, hub = workspace.project, hub_of(workspace)
+    declared = declared_definitions(project)
+    contents: dict[DefinitionName, dict[str, Any]] = {}
+    unknown = []
+    for plugin in dict.fromkeys(list(each.lineage())[-1] for each in plugins):
+        definition = declared.get(plugin)
+        if not definition or definition in contents:
+            continue
+        path = find_lock(project.root, definition)
+        if path and not update:
+            continue
+        workspace.raise_if_readonly()
+        runner.cancellation.raise_if_requested()
+        # An update keeps to the variant in use, whatever the Hub's default has become.
+        in_name = path.stem.removeprefix(definition.name)[2:] if path else None
+        variant = plugin.definition.variant or in_name or definition.variant
+        try:
+            contents[definition] = hub.definition(definition.type.value, definition.name, variant)
+        except ConfigurationError as error:
+            unknown.append(plugin.name)
+            runner.emit(Notice("error", str(replace(error.problem, location=plugin.location))))
+    # Those without a variant first: they would take another variant's new lock for theirs.
+    for definition in sorted(contents, key=lambda each: each.variant == contents[each]["variant"]):
+        write_lock(runner, definition, contents[definition])
+    if contents:
+        runner.switch_to(workspace.reloaded())
+    return unknown
