@@ -21,6 +21,7 @@ from meltano_dagster.operations.prepared import (
     read_prepared,
     write_prepared,
 )
+from meltano_dagster.plugins.declared import implied_variants
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.commands import ready_dbt
 from meltano_dagster.runtime.dbt import PARSE_CACHE
@@ -63,6 +64,8 @@ class _Preparation:
             with self._trying(name):
                 lock_missing(runner, [runner.workspace.project.plugin(name, plugin_type)])
                 runner.workspace.project.plugin(name, plugin_type).raise_if_broken()
+        for text in implied_variants(runner.workspace.project).values():
+            runner.inform(text)
         usable = [plugin for plugin in self._plugins() if not plugin.problem]
         if runner.installs is not False:
             failures = install_plugins(runner, usable)
