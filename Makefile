@@ -7,11 +7,15 @@ export DBT_SEND_ANONYMOUS_USAGE_STATS := false
 export DO_NOT_TRACK := 1
 export MELTANO_SEND_ANONYMOUS_USAGE_STATS := false
 
-.PHONY: install peers test quick lint format constraints
+.PHONY: install peers demo test quick lint format constraints
 
 install: .venv/installed  ## Create the development environment.
 
 peers: .peers/meltano/installed  ## Install Meltano, which tests and benchmarks compare us with.
+
+demo: install  ## Run the example through Dagster.
+	$(BIN)/meltano-dagster --cwd example prepare
+	$(BIN)/python example/demo.py
 
 test: install peers  ## Run every test.
 	$(PYTEST)

@@ -1,1 +1,55 @@
-"""Run a Meltano project as Dagster assets, with no Meltano installed."""
+"""Run a Meltano project as Dagster assets, with no Meltano installed.
+
+Example:
+    >>> from meltano_dagster import build_meltano_definitions
+    >>> defs = build_meltano_definitions("example")
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from meltano_dagster.orchestration.assets import meltano_assets
+    from meltano_dagster.orchestration.component import MeltanoProjectComponent
+    from meltano_dagster.orchestration.definitions import build_meltano_definitions
+    from meltano_dagster.orchestration.io_manager import MeltanoStateIOManager, StreamReference
+    from meltano_dagster.orchestration.resource import MeltanoResource
+    from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, MeltanoStreamData
+    from meltano_dagster.project.project import MeltanoProject
+
+__all__ = [
+    "DagsterMeltanoTranslator",
+    "MeltanoProject",
+    "MeltanoProjectComponent",
+    "MeltanoResource",
+    "MeltanoStateIOManager",
+    "MeltanoStreamData",
+    "StreamReference",
+    "build_meltano_definitions",
+    "meltano_assets",
+]
+
+# Imported when first used, so that the command line never waits for Dagster to load.
+_MODULES = {
+    "DagsterMeltanoTranslator": "orchestration.translator",
+    "MeltanoProject": "project.project",
+    "MeltanoProjectComponent": "orchestration.component",
+    "MeltanoResource": "orchestration.resource",
+    "MeltanoStateIOManager": "orchestration.io_manager",
+    "MeltanoStreamData": "orchestration.translator",
+    "StreamReference": "orchestration.io_manager",
+    "build_meltano_definitions": "orchestration.definitions",
+    "meltano_assets": "orchestration.assets",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.environment import NO_TELEMETRY
+from tests.support.examples import Example
 from tests.support.project import Project
 
 settings.register_profile(
@@ -20,6 +21,11 @@ os.environ.update(NO_TELEMETRY)
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "project")
+
+
+@pytest.fixture
+def example(tmp_path, tmp_path_factory):
+    return Example(tmp_path / "example", tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,9 @@ from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_table
 from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.operations import prepare as operations
-from meltano_dagster.operations.prepared import read_prepared
+from meltano_dagster.operations.dev import DevServer
+from meltano_dagster.operations.prepared import Prepared
+from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.pairs import plan_pairs
 
 
@@ -19,29 +21,39 @@ from meltano_dagster.runtime.pairs import plan_pairs
 @pass_app
 def prepare(app: App, installs: bool | None) -> None:
     """Lock and install plugins, discover streams and parse dbt, for Dagster to load."""
-    if failed := _prepare(app, installs):
+    with app.runner(app.workspace(), installs=installs) as runner:
+        prepared = operations.prepare(runner).prepared
+        _summarize(runner.workspace.project, prepared)
+    if prepared.errors:
         raise MeltanoDagsterError(
-            f"These could not be prepared: {', '.join(failed)}.", "All the rest is ready."
+            f"These could not be prepared: {', '.join(prepared.errors)}.", "All the rest is ready."
         )
 
 
-def _prepare(app: App, installs: bool | None) -> list[str]:
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", "-p", type=click.IntRange(1, 65535), default=3000, show_default=True)
+@options.installs
+@options.database_uri
+@pass_app
+def dev(app: App, host: str, port: int, installs: bool | None) -> None:
+    """Prepare the project and open it in Dagster, which then follows each edit."""
     with app.runner(app.workspace(), installs=installs) as runner:
-        failed = operations.prepare(runner)
-        prepared, pairs = read_prepared(runner.workspace), plan_pairs(runner.workspace.project)
-    rows = [
-        [
-            f"{pair.extractor.name} to {pair.loader.name}",
-            f"{len(known.streams)} streams"
-            if (known := prepared.pairs.get(pair.key))
-            else "one asset",
-        ]
-        for pair in pairs
-    ]
-    rows += [
-        [name, f"{len(dbt.links)} of {len(dbt.links) + len(dbt.notes)} sources linked to streams"]
-        for name, dbt in prepared.dbt.items()
-    ]
+        server = DevServer(runner, host, port)
+        server.raise_if_port_is_taken()
+        outcome = operations.prepare(runner)
+        _summarize(runner.workspace.project, outcome.prepared)
+        server.serve(outcome.dbt_directories)
+
+
+def _summarize(project: MeltanoProject, prepared: Prepared) -> None:
+    rows = []
+    for pair in plan_pairs(project):
+        count = len(known.streams) if (known := prepared.pairs.get(pair.key)) else 0
+        assets = f"{count} stream{'' if count == 1 else 's'}" if count else "one asset"
+        rows.append([f"{pair.extractor.name} to {pair.loader.name}", assets])
+    for name, dbt in prepared.dbt.items():
+        sources = len(dbt.links) + len(dbt.notes)
+        rows.append([name, f"models, with {len(dbt.links)} of {sources} sources linked to streams"])
     if rows:
-        print_table(["Prepared", "As"], rows)
-    return failed
+        print_table(["Part", "In Dagster"], rows)

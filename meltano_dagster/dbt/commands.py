@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Sequence
+from itertools import pairwise
 
 from meltano_dagster.project.plugin import Plugin, PluginType
 
@@ -15,6 +16,7 @@ _NEEDS_NO_PACKAGES = frozenset({"clean", "debug", "deps", "init"})
 _OTHERS = frozenset(
     {"compile", "docs", "list", "ls", "parse", "retry", "run-operation", "show", "source"}
 )
+_PROJECT_OPTIONS = ("--project-dir", "--profiles-dir", "--profile", "--target", "-t", "--vars")
 _HUB_UTILITIES = re.compile(
     r"dbt(-(athena|bigquery|clickhouse|databricks|duckdb|postgres|redshift|snowflake|trino))?"
 )
@@ -53,6 +55,17 @@ def ends_by_itself(plugin: Plugin, command: str) -> bool:
     except ValueError:
         return True  # At once, with an error.
     return _subcommand(words) != "init" and "serve" not in words[:2]
+
+
+def project_options(plugin: Plugin) -> dict[str, str]:
+    """The options by which the plugin's own `build` or `run` says which project it means."""
+    command = plugin.commands.get("build") or plugin.commands.get("run")
+    try:
+        words = shlex.split(command.args) if command else []
+    except ValueError:
+        return {}
+    pairs = [word.split("=", 1) for word in words if "=" in word] + list(map(list, pairwise(words)))
+    return {flag: value for flag, value in pairs if flag in _PROJECT_OPTIONS}
 
 
 def _subcommand(arguments: Sequence[str]) -> str | None:

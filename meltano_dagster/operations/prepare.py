@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from meltano_dagster.dbt.commands import is_dbt
 from meltano_dagster.dbt.linking import Table, link_sources, sources_of
@@ -23,7 +24,6 @@ from meltano_dagster.operations.prepared import (
 )
 from meltano_dagster.plugins.declared import implied_variants
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.runtime.commands import ready_dbt
 from meltano_dagster.runtime.dbt import PARSE_CACHE
 from meltano_dagster.runtime.discovery import Selection, select_streams
 from meltano_dagster.runtime.events import Notice
@@ -33,6 +33,7 @@ from meltano_dagster.runtime.load import resolve_pipeline
 from meltano_dagster.runtime.pairs import PlannedPair, plan_pairs
 from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.transforms import dbt_for_assets
 
 StreamKey = tuple[str, str, str]
 
@@ -40,10 +41,17 @@ StreamKey = tuple[str, str, str]
 _NEVER_RUN = (PluginType.ORCHESTRATORS, PluginType.FILES)
 
 
-def prepare(runner: Runner) -> list[str]:
-    """Lock, install, discover and parse. Return the names of what failed; the rest is saved."""
+@dataclass(frozen=True)
+class Outcome:
+    prepared: Prepared
+    dbt_directories: Sequence[Path]
+    """Also those of dbt projects that do not parse."""
+
+
+def prepare(runner: Runner, *, discover: bool = True) -> Outcome:
+    """Lock, install, discover and parse. What fails is noted in `errors`, and stops no more."""
     with holding(runner, [prepared_directory(runner.workspace)]):
-        return _Preparation(runner).run()
+        return _Preparation(runner, discover).run()
 
 
 def is_needed(plugin: Plugin) -> bool:
@@ -51,14 +59,16 @@ def is_needed(plugin: Plugin) -> bool:
 
 
 class _Preparation:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, discover: bool) -> None:
+        self._discover = discover
+        self._dbt_directories: list[Path] = []
         self._runner = runner
         self._before = read_prepared(runner.workspace)
         self._errors: dict[str, str] = {}
         self._selections: dict[tuple[str, str | None], Selection | None] = {}
         self._tables: dict[StreamKey, Sequence[Table]] = {}
 
-    def run(self) -> list[str]:
+    def run(self) -> Outcome:
         runner = self._runner
         for name, plugin_type in [(p.name, p.type) for p in self._plugins()]:
             with self._trying(name):
@@ -79,8 +89,9 @@ class _Preparation:
             with self._trying(planned.key, planned.extractor), runner.using(scheduled):
                 chosen = planned.pair(runner.workspace.project, planned.mappings or ())
                 pipeline = resolve_pipeline(runner, chosen)
-                with self._trying(planned.key, planned.extractor):
-                    pair = self._pair(planned, pipeline)
+                if self._discover or pair is None:
+                    with self._trying(planned.key, planned.extractor):
+                        pair = self._pair(planned, pipeline)
                 for stream in pair.streams if pair else ():
                     key = (planned.loader.name, planned.extractor.name, stream.id)
                     self._tables[key] = pipeline.tables(stream.id)
@@ -90,8 +101,9 @@ class _Preparation:
         for plugin in filter(is_dbt, usable):
             with self._trying(plugin.name, plugin):
                 projects[plugin.name] = self._dbt(plugin)
-        write_prepared(runner.workspace, Prepared(pairs, projects, self._errors))
-        return list(self._errors)
+        prepared = Prepared(pairs, projects, self._errors)
+        write_prepared(runner.workspace, prepared)
+        return Outcome(prepared, self._dbt_directories)
 
     def _plugins(self) -> list[Plugin]:
         return list(filter(is_needed, self._runner.workspace.project.plugins))
@@ -119,7 +131,7 @@ class _Preparation:
                 self._selections[key] = select_streams(runner, pipeline.extractor, refresh=True)
         if (selection := self._selections[key]) is None:
             return None
-        for problem, _ in pipeline.mapping_problems(selection.streams):
+        for problem, _ in pipeline.catalog_problems(selection.catalog):
             runner.warn(problem)
         streams = tuple(
             replace(stream, columns=pipeline.loaded_columns(stream))
@@ -131,7 +143,11 @@ class _Preparation:
 
     def _dbt(self, plugin: Plugin) -> PreparedDbt:
         runner = self._runner
-        dbt, directory = ready_dbt(runner, plugin), dbt_directory(runner.workspace, plugin.name)
+        dbt, directory = (
+            dbt_for_assets(runner, plugin),
+            dbt_directory(runner.workspace, plugin.name),
+        )
+        self._dbt_directories.append(dbt.project_directory)
         with runner.quietly():
             dbt.install_packages()
         fingerprint = dbt.fingerprint()

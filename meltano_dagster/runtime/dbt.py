@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +21,7 @@ from meltano_dagster.runtime.file_locks import files_written, holding
 from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.launching import launch_command, process_variables
 from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.settings.expansion import expand
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
 PARSE_CACHE = "partial_parse.msgpack"
@@ -36,16 +39,29 @@ class Dbt:
         return process_variables(self.runner.workspace, self.resolved)
 
     @cached_property
+    def project_arguments(self) -> list[str]:
+        """What our own calls of dbt need, to mean the same project as the plugin's commands."""
+        return [word for option in self._options.items() for word in option]
+
+    @cached_property
     def project_directory(self) -> Path:
+        return (self._start_directory / self._options.get("--project-dir", "")).resolve()
+
+    @cached_property
+    def _options(self) -> dict[str, str]:
+        options = commands.project_options(self.resolved.plugin)
+        return dict(expand(options, self.variables, lambda _: None))
+
+    @cached_property
+    def _start_directory(self) -> Path:
         named = self.variables.get("DBT_PROJECT_DIR") or self.resolved.settings.get("project_dir")
         default = "transform" if commands.uses_invoker(self.resolved.plugin, None) else ""
         return (self.runner.workspace.cwd / (named or default)).resolve()
 
     def fingerprint(self) -> str:
-        named = self.variables.get("DBT_PROFILES_DIR")
-        beside = self.project_directory
-        profiles = beside / named if named else beside
-        if not named and not (beside / "profiles.yml").exists():
+        named = self._options.get("--profiles-dir") or self.variables.get("DBT_PROFILES_DIR")
+        profiles = self._start_directory / named if named else self.project_directory
+        if not named and not (profiles / "profiles.yml").exists():
             profiles = Path(self.variables.get("HOME", "")) / ".dbt"
         files = inputs.manifest_fingerprint(self.project_directory, profiles, self.variables)
         # Another version of dbt writes another manifest.
@@ -53,7 +69,8 @@ class Dbt:
         packages = (
             environment.venv.glob("lib/*/site-packages/dbt*.dist-info") if environment else ()
         )
-        return " ".join([files, *sorted(path.stem for path in packages)])
+        words = [files, *self.project_arguments, *sorted(path.stem for path in packages)]
+        return hashlib.sha256(os.fsencode(" ".join(words))).hexdigest()
 
     def preamble(self) -> list[str]:
         """The commands that `elt` runs before `run`, of those that the plugin has."""
@@ -104,7 +121,7 @@ class Dbt:
             shutil.copyfile(parse_cache, target / PARSE_CACHE)
         # Before 1.5, `dbt parse` writes no manifest, and `dbt ls` does.
         for arguments in (["parse"], ["--quiet", "ls"]):
-            command = self._direct(arguments, None)
+            command = self._direct([*arguments, *self.project_arguments], None)
             variables = {**command.env, "DBT_TARGET_PATH": str(target), "DBT_USE_COLORS": "false"}
             self.runner.chain([replace(command, env=variables)]).run()
             if (target / "manifest.json").exists():
@@ -121,7 +138,7 @@ class Dbt:
             return
         with holding(self.runner, [directory]):
             if not self._has_packages(directory):
-                self.runner.chain([self._direct(["deps"], None)]).run()
+                self.runner.chain([self._direct(["deps", *self.project_arguments], None)]).run()
                 with suppress(MeltanoDagsterError):
                     write_atomically(directory / _PACKAGES_MARKER, self._packages() or "")
 
@@ -163,9 +180,9 @@ class Dbt:
         command = launch_command(self.runner, self.resolved, arguments, command=name)
         if not commands.uses_invoker(plugin, name):
             return command
-        variables = {**command.env, "DBT_PROJECT_DIR": str(self.project_directory)}
+        variables = {**command.env, "DBT_PROJECT_DIR": str(self._start_directory)}
         # The invoker, too, takes dbt from PATH and runs it in the project's folder.
-        return Command(plugin.name, ["dbt", *command.argv[1:]], variables, self.project_directory)
+        return Command(plugin.name, ["dbt", *command.argv[1:]], variables, self._start_directory)
 
     def files(self) -> list[Path]:
         return files_written(self.runner.workspace, self.resolved, self.project_directory)

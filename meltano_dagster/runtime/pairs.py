@@ -40,11 +40,7 @@ class PlannedPair:
                 self.extractor.location,
             )
         mappings = tuple(find_mapping(project, name, self.extractor.location) for name in names)
-        return Pair(
-            project.plugin(self.extractor.name, PluginType.EXTRACTORS),
-            project.plugin(self.loader.name, PluginType.LOADERS),
-            mappings,
-        )
+        return Pair(self.extractor, self.loader, mappings)
 
 
 def pair_key(extractor: str, loader: str) -> str:
@@ -84,6 +80,11 @@ def plan_pairs(project: MeltanoProject) -> list[PlannedPair]:
         )
         for plugins, used in uses.items()
     ]
+
+
+def plan_pair(project: MeltanoProject, extractor: Plugin, loader: Plugin) -> PlannedPair:
+    """A pair that the project itself does not make."""
+    return PlannedPair(extractor, loader, _mappings(project, extractor, []))
 
 
 def _mappings(

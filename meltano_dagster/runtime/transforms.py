@@ -17,6 +17,7 @@ from meltano_dagster.runtime.blocks import Pair
 from meltano_dagster.runtime.dbt import Dbt
 from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.load import resolve_pipeline
+from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
@@ -46,10 +47,31 @@ def dbt_after(runner: Runner, pair: Pair) -> Dbt:
         if plugin.namespace == pair.extractor.namespace:
             variables |= runner.admit(resolver.plugin(plugin, variables)).pipeline_variables()
             break
-    transformer = transformer_of(project)
-    install_missing(runner, [transformer])
-    dbt = Dbt(runner, runner.admit(resolver.plugin(transformer, variables)))
-    write_transforms(dbt, variables)
+    return ready_dbt(runner, transformer_of(project), variables)
+
+
+def dbt_for_assets(runner: Runner, plugin: Plugin) -> Dbt:
+    """The classic `dbt` takes its target from a loader, so it is told of the pair it follows."""
+    project = runner.workspace.project
+    values = [s.default for s in plugin.settings] + [
+        w.value for w in plugin.configuration.values.values()
+    ]
+    if "MELTANO_LOAD" in str(values) and plugin is transformer_of(project):
+        pairs = plan_pairs(project)
+        followed = {
+            (s.extractor, s.loader) for s in project.schedules.values() if s.transform != "skip"
+        }
+        candidates = [p for p in pairs if (p.extractor.name, p.loader.name) in followed] or pairs
+        if len(candidates) == 1:
+            return dbt_after(runner, Pair(candidates[0].extractor, candidates[0].loader))
+    return ready_dbt(runner, plugin)
+
+
+def ready_dbt(runner: Runner, plugin: Plugin, pipeline: Mapping[str, str] | None = None) -> Dbt:
+    """Resolve dbt, install it if need be, and bring its project up to date with the transforms."""
+    dbt = Dbt(runner, runner.admit(runner.workspace.resolver.plugin(plugin, pipeline)))
+    install_missing(runner, [plugin])
+    write_transforms(dbt, pipeline)
     return dbt
 
 

@@ -1,0 +1,65 @@
+"""Annotations, as the attributes of Dagster's definitions."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import dagster as dg
+
+from meltano_dagster.errors import Location, Problem
+from meltano_dagster.project.annotations import Annotations
+
+
+class MeltanoProjectWarning(UserWarning):
+    """A fault in the project, in spite of which its definitions load."""
+
+
+def report(problem: Problem) -> None:
+    warnings.warn(str(problem), MeltanoProjectWarning, stacklevel=1)
+
+
+def owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
+    """What Dagster would refuse is reported and left out, so that it hides nothing else."""
+
+    def is_accepted(**attribute: Any) -> bool:
+        try:
+            dg.AssetSpec("annotated", **attribute)
+        except dg.DagsterInvalidDefinitionError as error:
+            report(Problem(f"Dagster refuses an annotation: {error}", location=location))
+            return False
+        return True
+
+    return {
+        "owners": [owner for owner in annotations.owners if is_accepted(owners=[owner])],
+        "tags": {k: v for k, v in annotations.tags.items() if is_accepted(tags={k: v})},
+    }
+
+
+def automation_condition(annotations: Annotations) -> dg.AutomationCondition[Any] | None:
+    match annotations.automation:
+        case None:
+            return None
+        case "eager":
+            return dg.AutomationCondition.eager()
+        case "on_missing":
+            return dg.AutomationCondition.on_missing()
+        case cron:
+            return dg.AutomationCondition.on_cron(dagster_cron(cron), annotations.timezone or "UTC")
+
+
+def retry_policy(annotations: Annotations) -> dg.RetryPolicy | None:
+    if not annotations.retries:
+        return None
+    return dg.RetryPolicy(max_retries=annotations.retries, delay=annotations.retry_seconds or None)
+
+
+def dagster_cron(cron: str) -> str:
+    return cron.lower().replace("?", "*")
+
+
+def code_reference(location: Location | None) -> dict[str, Any]:
+    if location is None:
+        return {}
+    reference = dg.LocalFileCodeReference(file_path=str(location.path), line_number=location.line)
+    return {"dagster/code_references": dg.CodeReferencesMetadataValue(code_references=[reference])}

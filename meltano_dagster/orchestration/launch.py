@@ -1,0 +1,180 @@
+"""One step's work on a project: a load or a command, reported to the assets that it touches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import dagster as dg
+
+from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.operations.run import state_id_of
+from meltano_dagster.orchestration.io_manager import STATE_KEY, StreamReference
+from meltano_dagster.orchestration.load_events import BOOKMARK, AssetEvent, PairEvents
+from meltano_dagster.orchestration.pair_asset import PairAsset
+from meltano_dagster.orchestration.scope import Scope
+from meltano_dagster.orchestration.step import Context, Step, op_context
+from meltano_dagster.runtime.blocks import Pair
+from meltano_dagster.runtime.discovery import require_selection
+from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded
+from meltano_dagster.runtime.installing import install_missing, lock_missing
+from meltano_dagster.runtime.load import LoadOptions, load, resolve_pipeline
+from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.singer.catalog import Column
+
+_DISTRIBUTED_EXECUTORS = ("celery", "k8s", "docker", "dask", "ecs")
+_REMOTE_LAUNCHERS = ("K8s", "Docker", "Ecs")
+
+
+@dataclass(frozen=True)
+class Launch:
+    context: Context
+    scope: Scope
+    workspace: Workspace
+    options: LoadOptions
+    state_id_suffix: str | None
+    mappings: Mapping[str, Sequence[str]]
+
+    def run(self, work: Callable[[Runner], None]) -> Iterator[DbtNodeEnded]:
+        """Do some work that loads nothing, and yield the dbt nodes that end."""
+        events = Step(self.context, self.workspace).run(work)
+        return (event for event in events if isinstance(event, DbtNodeEnded))
+
+    def load(self, pair: Pair, state_id: str | None, **options: Any) -> Iterator[AssetEvent]:
+        """Run a pair, and yield an event for each stream and each of their checks."""
+        return (event for event, _ in self._load(pair, state_id, options))
+
+    def state_id(self, pair: Pair, schedule_name: str | None = None) -> str:
+        if schedule_name is None:
+            return state_id_of(self.workspace, pair, self.state_id_suffix)
+        return ":".join(filter(None, [schedule_name, self.state_id_suffix]))
+
+    def materialize(self, asset: PairAsset) -> Iterator[Any]:
+        """Run the selected streams of an asset, as the results that its step must yield."""
+        context, planned = op_context(self.context), asset.planned
+        pair = planned.pair(self.scope.project, self.mappings.get(planned.extractor.name))
+        events = PairEvents(self.scope, pair.extractor, pair.loader)
+        names = {events.key(stream.id): stream.id for stream in asset.streams}
+        selected = {names[key] for key in context.selected_asset_keys if key in names}
+        unchecked = set(context.selected_asset_check_keys)
+        if context.selected_asset_keys:
+            only = frozenset(selected) if len(selected) < len(names) else None
+            state_id = self.state_id(pair, planned.schedule.name if planned.schedule else None)
+            for event, reference in self._load(
+                pair, state_id, {"only": only, "shard": asset.shard}
+            ):
+                yield as_result(context, event, reference)
+                if isinstance(event, dg.AssetCheckEvaluation):
+                    unchecked.discard(event.asset_check_key)
+        if unchecked:
+            found = self._discover_columns(pair)
+            now = {names[key.asset_key]: found.get(names[key.asset_key]) for key in unchecked}
+            for check in events.column_checks(context.instance, now):
+                yield as_result(context, check)
+
+    def _load(
+        self, pair: Pair, state_id: str | None, options: dict[str, Any]
+    ) -> Iterator[tuple[AssetEvent, StreamReference | None]]:
+        context = op_context(self.context)
+        manager = getattr(context.resources, STATE_KEY)
+
+        def work(runner: Runner) -> None:
+            locked = _locked(runner, pair)
+            if state_id:
+                self._check_that_state_is_shared(runner)
+            open_session = partial(manager.session, runner.workspace)
+            load(
+                runner,
+                locked,
+                replace(self.options, state_id=state_id, open_session=open_session, **options),
+            )
+
+        step, events = (
+            Step(self.context, self.workspace),
+            PairEvents(self.scope, pair.extractor, pair.loader),
+        )
+        for ended in step.run(work):
+            if not isinstance(ended, LoadEnded):
+                continue
+            now = {name: result.columns for name, result in ended.streams.items()}
+            # Before this load's own materializations become the latest.
+            checks = list(events.column_checks(context.instance, now)) if ended.succeeded else []
+            mask = step.runner.masker.mask_values
+            references = {
+                events.key(name): StreamReference(
+                    name, result.table, mask(result.bookmark), state_id or ""
+                )
+                for name, result in ended.streams.items()
+            }
+            for event in events.of_load(ended, self.workspace.environment_name, mask):
+                yield event, references.get(event.asset_key)
+            yield from ((check, None) for check in checks)
+
+    def _discover_columns(self, pair: Pair) -> dict[str, Sequence[Column]]:
+        columns: dict[str, Sequence[Column]] = {}
+
+        def work(runner: Runner) -> None:
+            pipeline = resolve_pipeline(runner, _locked(runner, pair))
+            install_missing(runner, [pipeline.pair.extractor])
+            for stream in require_selection(runner, pipeline.extractor, refresh=True).chosen:
+                columns[stream.id] = pipeline.loaded_columns(stream)
+
+        list(self.run(work))
+        return columns
+
+    def _check_that_state_is_shared(self, runner: Runner) -> None:
+        if runner.workspace.storage.is_shared:
+            return
+        context = op_context(self.context)
+        hint = (
+            "Set database_uri to a PostgreSQL database, and keep state there or in an object store."
+        )
+        executor = context.job_def.executor_def.name
+        if any(word in executor for word in _DISTRIBUTED_EXECUTORS):
+            raise ConfigurationError(
+                f"The {executor} executor runs steps on several machines, which cannot share "
+                "this project's state and locks.",
+                hint,
+            )
+        launcher = (
+            context.instance.get_ref().run_launcher_data if context.instance.is_persistent else None
+        )
+        if launcher and any(word in launcher.class_name for word in _REMOTE_LAUNCHERS):
+            message = "Each run has its own container, so it may not see another's state or locks."
+            runner.warn(Problem(message, hint))
+
+
+def as_result(
+    context: dg.OpExecutionContext, event: AssetEvent, reference: StreamReference | None = None
+) -> Any:
+    """What the step was selected to give is a result; anything else that it touched is an event."""
+    if (
+        isinstance(event, dg.AssetMaterialization)
+        and event.asset_key in context.selected_asset_keys
+    ):
+        if reference is None:
+            return dg.MaterializeResult(asset_key=event.asset_key, metadata=event.metadata)
+        # The IO manager, which is called only for a result with a value, adds the bookmark.
+        metadata = {key: value for key, value in event.metadata.items() if key != BOOKMARK}
+        return dg.MaterializeResult(asset_key=event.asset_key, metadata=metadata, value=reference)
+    if (
+        isinstance(event, dg.AssetCheckEvaluation)
+        and event.asset_check_key in context.selected_asset_check_keys
+    ):
+        return dg.AssetCheckResult(
+            asset_key=event.asset_key,
+            check_name=event.check_name,
+            passed=event.passed,
+            severity=event.severity,
+            description=event.description,
+            metadata=event.metadata,
+        )
+    return event
+
+
+def _locked(runner: Runner, pair: Pair) -> Pair:
+    """The same pair, once the lock files that it lacked have been fetched."""
+    return pair.within(runner.workspace.project) if lock_missing(runner, pair.plugins) else pair

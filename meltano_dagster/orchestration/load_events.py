@@ -1,0 +1,123 @@
+"""What a load did to each stream, as Dagster's events."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import dagster as dg
+
+from meltano_dagster.orchestration.scope import Scope
+from meltano_dagster.orchestration.translator import column_schema
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.runtime.events import LoadEnded, StreamResult
+from meltano_dagster.singer.catalog import Column, Stream
+from meltano_dagster.singer.state import dump_json
+
+COLUMNS_CHECK = "columns_unchanged"
+COLUMN_SCHEMA = "dagster/column_schema"
+BOOKMARK = "meltano/bookmark"
+STATE_ID = "meltano/state_id"
+ENVIRONMENT = "meltano/environment"
+
+AssetEvent = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
+Mask = Callable[[Any], Any]
+
+
+def materialization(
+    key: dg.AssetKey, metadata: Mapping[str, Any], description: str | None = None
+) -> dg.AssetMaterialization:
+    """Without a data version, nothing downstream would count as out of date."""
+    tags = {"dagster/data_version": uuid.uuid4().hex}
+    return dg.AssetMaterialization(key, description, metadata, tags=tags)
+
+
+@dataclass(frozen=True)
+class PairEvents:
+    scope: Scope
+    extractor: Plugin
+    loader: Plugin
+
+    @cached_property
+    def known(self) -> Mapping[str, Stream]:
+        """The streams that are assets."""
+        prepared = self.scope.prepared_pair(self.extractor, self.loader)
+        return {stream.id: stream for stream in prepared.streams} if prepared else {}
+
+    def key(self, name: str | None) -> dg.AssetKey:
+        stream = None if name is None else self.known.get(name, Stream(name, name))
+        return self.scope.spec(self.extractor, self.loader, stream).key
+
+    def of_load(
+        self, load: LoadEnded, environment: str | None, mask: Mask, description: str | None = None
+    ) -> Iterator[dg.AssetMaterialization | dg.AssetObservation]:
+        """Rows that a loader was sent have arrived only if it succeeded."""
+        shared = {
+            STATE_ID: load.state_id,
+            ENVIRONMENT: environment,
+            "meltano/duration_seconds": round(load.seconds, 3),
+        }
+        facts: dict[str | None, dict[str, Any]] = {
+            name: {**_stream_facts(result, mask), **shared} for name, result in load.streams.items()
+        }
+        if not self.known:
+            rows = [result.rows for result in load.streams.values()]
+            total = None if None in rows else sum(filter(None, rows))
+            facts[None] = {"meltano/rows_sent": total, **shared}
+        for name, values in facts.items():
+            metadata = {key: value for key, value in values.items() if value is not None}
+            if load.succeeded:
+                yield materialization(self.key(name), metadata, description)
+            else:
+                metadata.pop(COLUMN_SCHEMA, None)
+                yield dg.AssetObservation(self.key(name), "The load failed.", metadata)
+
+    def column_checks(
+        self, instance: dg.DagsterInstance, now: Mapping[str, Sequence[Column] | None]
+    ) -> Iterator[dg.AssetCheckEvaluation]:
+        """Compare with the last load, or else with `prepare`. None is a stream that is gone."""
+        keys = {name: self.key(name) for name in now if name in self.known}
+        latest = instance.get_latest_materialization_events(keys.values())
+        for name, key in keys.items():
+            event = latest.get(key)
+            recorded = event.asset_materialization if event else None
+            schema = recorded.metadata.get(COLUMN_SCHEMA) if recorded else None
+            before = (
+                {column.name: column.type for column in schema.schema.columns}
+                if isinstance(schema, dg.TableSchemaMetadataValue)
+                else {column.name: column.type for column in self.known[name].columns}
+            )
+            changes = _changes(before, now[name])
+            yield dg.AssetCheckEvaluation(
+                asset_key=key,
+                check_name=COLUMNS_CHECK,
+                passed=not changes,
+                severity=dg.AssetCheckSeverity.WARN,
+                description=" ".join(changes) or "No column has vanished or changed its type.",
+            )
+
+
+def _stream_facts(result: StreamResult, mask: Mask) -> dict[str, Any]:
+    return {
+        "meltano/rows_sent": result.rows,
+        # As text, since Dagster would round a long number.
+        BOOKMARK: None if result.bookmark is None else dump_json(mask(result.bookmark)),
+        "dagster/table_name": result.table,
+        COLUMN_SCHEMA: column_schema(result.columns) if result.columns else None,
+    }
+
+
+def _changes(before: Mapping[str, str], now: Sequence[Column] | None) -> list[str]:
+    if now is None:
+        return ["The extractor no longer has this stream."]
+    types = {column.name: column.type for column in now}
+    return [
+        f"`{name}` has changed from {old} to {types[name]}."
+        if name in types
+        else f"`{name}` has vanished."
+        for name, old in before.items()
+        if types.get(name) != old
+    ]

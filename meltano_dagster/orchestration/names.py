@@ -1,0 +1,54 @@
+"""Names that Dagster accepts, for things that Meltano lets users call anything."""
+
+from __future__ import annotations
+
+import hashlib
+import keyword
+import re
+import unicodedata
+
+import dagster as dg
+
+_RESERVED = frozenset(
+    {
+        *("context", "conf", "config", "meta", "arg_dict", "input_arg_dict", "output_arg_dict"),
+        *("dict", "int", "str", "float", "bool", "input", "output", "type", *keyword.kwlist),
+    }
+)
+
+
+def sanitized(text: str) -> str:
+    unaccented = "".join(
+        char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char)
+    )
+    name = re.sub(r"\W", "_", unaccented, flags=re.ASCII)
+    # Dagster keeps names that start with two underscores for its own jobs.
+    return f"meltano_{name}" if name in _RESERVED or name.startswith("__") or not name else name
+
+
+def unique(*parts: str) -> str:
+    """A name that depends on these parts alone, and that no other parts give."""
+    digest = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:8]
+    return f"{sanitized('_'.join(parts))}_{digest}"
+
+
+class Names:
+    """Jobs, ops, schedules and sensors share a namespace. The first to ask has the plain name."""
+
+    def __init__(self, prefix: str | None) -> None:
+        self._prefix = f"{prefix}_" if prefix else ""
+        self._taken: set[str] = set()
+
+    def claim(self, kind: str, original: str) -> str:
+        name = sanitized(self._prefix + original)
+        if name in self._taken:
+            name = unique(self._prefix + original, kind)
+        self._taken.add(name)
+        return name
+
+
+class CheckSpec(dg.AssetCheckSpec):
+    """A check on an asset whose key may hold any character."""
+
+    def get_python_identifier(self) -> str:
+        return unique(*self.asset_key.path, self.name)

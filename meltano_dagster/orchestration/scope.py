@@ -1,0 +1,75 @@
+"""What one project's definitions are built from, and the asset that each of its streams is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import dagster as dg
+
+from meltano_dagster.operations.prepared import Prepared, PreparedPair, read_prepared
+from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, MeltanoStreamData
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.pairs import PlannedPair, pair_key, plan_pairs
+from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
+from meltano_dagster.singer.catalog import Stream
+
+ProjectLike = MeltanoProject | str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scope:
+    """It reads files only. Settings are resolved by each run, with that run's variables."""
+
+    project: MeltanoProject
+    environment: str | None = None
+    translator: DagsterMeltanoTranslator = field(default_factory=DagsterMeltanoTranslator)
+    prefix: str | None = None
+    env_file: Path | None = None
+
+    @classmethod
+    def of(
+        cls,
+        project: ProjectLike,
+        environment: str | None = None,
+        translator: DagsterMeltanoTranslator | None = None,
+        prefix: str | None = None,
+    ) -> Scope:
+        loaded = project if isinstance(project, MeltanoProject) else MeltanoProject(project)
+        return cls(loaded, environment, translator or DagsterMeltanoTranslator(), prefix)
+
+    def workspace(self, environment: str | None = None) -> Workspace:
+        return Workspace(self.project, environment or self.environment, env_file=self.env_file)
+
+    @cached_property
+    def environment_name(self) -> str:
+        return self.workspace().environment_name or NO_ENVIRONMENT
+
+    @cached_property
+    def prepared(self) -> Prepared:
+        return read_prepared(self.workspace())
+
+    @cached_property
+    def pairs(self) -> Mapping[str, PlannedPair]:
+        return {planned.key: planned for planned in plan_pairs(self.project)}
+
+    def prepared_pair(self, extractor: Plugin, loader: Plugin) -> PreparedPair | None:
+        """None while the pair is one asset, for want of known streams."""
+        known = self.prepared.pairs.get(pair_key(extractor.name, loader.name))
+        return known if known and known.streams else None
+
+    def spec(self, extractor: Plugin, loader: Plugin, stream: Stream | None) -> dg.AssetSpec:
+        spec = self.translator.get_asset_spec(MeltanoStreamData(extractor, loader, stream))
+        return spec.replace_attributes(key=self.prefixed(spec.key)) if self.prefix else spec
+
+    def keys(self, extractor: Plugin, loader: Plugin) -> list[dg.AssetKey]:
+        known = self.prepared_pair(extractor, loader)
+        streams = known.streams if known else [None]
+        return [self.spec(extractor, loader, stream).key for stream in streams]
+
+    def prefixed(self, key: dg.AssetKey) -> dg.AssetKey:
+        return key.with_prefix(self.prefix) if self.prefix else key
