@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import datetime as dt
 import json
-import re
+import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from meltano_dagster.cli.tables import print_table
+from meltano_dagster.cli.tables import table
+from meltano_dagster.processes.escapes import colours_only, plain
 from meltano_dagster.processes.masking import Masker
 from meltano_dagster.project.project_settings import LOG_LEVELS
 from meltano_dagster.runtime.events import Event, LoadEnded, Notice, Output, Progress
@@ -24,8 +26,6 @@ if TYPE_CHECKING:
 _COLOURS = {"debug": "blue", "info": "green", "warning": "yellow", "error": "red"}
 _LONGEST_BOOKMARK = 100
 _MOST_LIVE_STREAMS = 12
-# A plugin's output must not move the cursor or retitle the window. Colours are harmless.
-_CONTROLS = re.compile(r"\x1b(?!\[[\d;]*m)|[\x00-\x08\x0b-\x1a\x1c-\x1f\x7f]")
 
 
 class Reporter:
@@ -54,9 +54,9 @@ class Reporter:
 
     def fail(self, text: str) -> None:
         if self._format in ("json", "key_value"):
-            self._write_records("error", [{"event": text}])
+            self._write_records("error", [{"event": plain(text)}])
         else:
-            click.echo(f"{click.style('Error:', fg='red', bold=True)} {text}", err=True)
+            self._write(f"{click.style('Error:', fg='red', bold=True)} {text}\n")
 
     def summarize(self, masker: Masker) -> None:
         """End with each stream's rows and bookmark."""
@@ -75,11 +75,12 @@ class Reporter:
                 self._write_records("info", [record])
             else:
                 rows = [[s["stream"], _count(s["rows"]), _brief(s["bookmark"])] for s in streams]
-                print_table(["Stream", "Rows", "Bookmark"], rows, title=title, stderr=True)
+                self._write(table(["Stream", "Rows", "Bookmark"], rows, title=title) + "\n")
 
     @property
     def _is_fancy(self) -> bool:
-        return self._format == "colored" and sys.stderr.isatty()
+        wants_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        return self._format == "colored" and not wants_plain and sys.stderr.isatty()
 
     def _shows(self, level: str) -> bool:
         return LOG_LEVELS.index(level) >= LOG_LEVELS.index(self._level)
@@ -88,14 +89,13 @@ class Reporter:
         if not self._shows(level):
             return
         if self._format in ("json", "key_value"):
-            lines = text.removesuffix("\n").split("\n") if plugin else [text]
+            lines = plain(text).removesuffix("\n").split("\n") if plugin else [plain(text)]
             source = {"name": plugin} if plugin else {}
             self._write_records(level, [{"event": line, **source} for line in lines])
             return
         label = plugin or level
         if self._is_fancy:
             label = click.style(label, fg="cyan" if plugin else _COLOURS[level])
-            text = _CONTROLS.sub("", text)
         now = dt.datetime.now(dt.timezone.utc).astimezone().strftime("%H:%M:%S")
         self._write(prefixed("" if self._format == "plain" else f"{now} {label} | ", text))
 
@@ -105,17 +105,26 @@ class Reporter:
         self._write("".join(f"{render({**common, **record})}\n" for record in records))
 
     def _write(self, text: str) -> None:
-        if self._live:
-            from rich.text import Text
+        """A display that has gone, such as a closed pipe or terminal, does not stop a load."""
+        # The reset ends any colour that a plugin left on.
+        text = f"{colours_only(text)}\x1b[0m" if self._is_fancy else plain(text)
+        try:
+            if self._live:
+                from rich.segment import Segment, Segments
 
-            self._live.console.print(Text.from_ansi(text.removesuffix("\n")), soft_wrap=True)
-        else:
-            sys.stderr.write(text)
-            sys.stderr.flush()
+                # As it is: having rich lay out a flood of lines would hold up the records.
+                self._live.console.print(Segments([Segment(text)]), crop=False)
+            else:
+                sys.stderr.write(text)
+                sys.stderr.flush()
+        except OSError:
+            # What is still buffered would fail again, and change the exit code, when Python ends.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
     def _draw(self) -> None:
         if not self._running and self._live:
-            self._live.stop()
+            with suppress(OSError):
+                self._live.stop()
             self._live = None
         if self._running and self._is_fancy and self._shows("info"):
             from rich.console import Console
@@ -137,7 +146,8 @@ class Reporter:
                     redirect_stderr=False,
                 )
                 self._live.start()
-            self._spinner.update(text=Text("\n".join(lines)))
+                self._live.console.show_cursor()  # If we are killed, nobody would restore it.
+            self._spinner.update(text=Text(plain("\n".join(lines))))
 
 
 def _key_values(record: Mapping[str, Any]) -> str:

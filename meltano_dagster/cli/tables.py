@@ -7,24 +7,25 @@ from typing import Any
 
 import click
 
+from meltano_dagster.processes.escapes import plain
 from meltano_dagster.singer.state import dump_json
 
 
 def print_table(
-    headers: Sequence[str],
-    rows: Iterable[Sequence[Any]],
-    *,
-    title: str | None = None,
-    stderr: bool = False,
+    headers: Sequence[str], rows: Iterable[Sequence[Any]], *, title: str | None = None
 ) -> None:
+    click.echo(table(headers, rows, title=title))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], *, title: str | None) -> str:
     """Plain columns: nothing is wrapped or cut, so that a line can be searched for or copied."""
-    cells = [list(headers), *([str(cell) for cell in row] for row in rows)]
+    cells = [list(headers), *([plain(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     lines[0] = click.style(lines[0], bold=True)
     if title:
         lines = [f"\n{title}", *(f"  {line}" for line in lines if len(cells) > 1)]
-    click.echo("\n".join(lines), err=stderr)
+    return "\n".join(lines)
 
 
 def print_json(value: Any) -> None:

@@ -6,6 +6,7 @@ loader, and why no process dies of a broken pipe and is blamed for another's fai
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,6 +36,7 @@ class Chain:
     observers: Mapping[int, OnBlock] = field(default_factory=dict)
     """By a command's index: sees its standard output before the next command does."""
     tick: Callable[[], None] = lambda: None
+    warn: Callable[[str], None] = lambda _: None
     flush_seconds: float = 0.0
     """How long the commands after one that stopped have to finish what they were sent."""
     keep_descendants: bool = False
@@ -45,6 +47,7 @@ class Chain:
         self._error: Exception | None = None
         self._failed: Stage | None = None
         self._refused: int | None = None
+        self._stopped_through = 0
         self.stages: list[Stage] = []
         try:
             self._start()
@@ -52,7 +55,8 @@ class Chain:
                 pass
         finally:
             for stage in self.stages:
-                stage.close(keep_descendants=self.keep_descendants)
+                stage.close()
+        self._warn_of_loose_ends()
         if self._failed:
             raise self._failed.failure()
         if self._error:
@@ -74,8 +78,7 @@ class Chain:
         for index, stage in enumerate(self.stages):
             outlets += [stage.stderr] if self._is_held_back(index) else [stage.stdout, stage.stderr]
         inlets = [stage.inlet for stage in self.stages if stage.inlet and stage.inlet.pending]
-        about_to_end = any(s.exit_code is None and not s.stderr.is_open for s in self.stages)
-        timeout = _EXIT_POLL_SECONDS if about_to_end else POLL_SECONDS
+        timeout = _EXIT_POLL_SECONDS if any(map(_is_about_to_end, self.stages)) else POLL_SECONDS
         self._guarded(transfer, [outlet for outlet in outlets if outlet.is_open], inlets, timeout)
         # Before exits are looked at: a signal to a whole container reaches plugins and us alike.
         self._guarded(self.cancellation.raise_if_requested)
@@ -83,7 +86,10 @@ class Chain:
         for index, stage in enumerate(self.stages):
             if stage.has_just_ended():
                 self._ended(index)
+            stage.signal_if_due()
             self._guarded(self._pass_on_the_end, index)
+            if stage.is_drained:
+                stage.release(keep_descendants=self.keep_descendants)
         return all(stage.is_drained for stage in self.stages)
 
     def _relay(self, index: int, block: bytes) -> None:
@@ -104,7 +110,7 @@ class Chain:
         left_input = inlet is not None and (inlet.writer >= 0 or inlet.unread_bytes() > 0)
         if inlet:
             inlet.abandon()
-        if stage.exit_code != 0 or left_input:
+        if (stage.exit_code != 0 or left_input) and not stage.was_signalled:
             if not (self._error or self._failed):
                 self._failed = stage
             self._stop(through=index)
@@ -117,11 +123,25 @@ class Chain:
         stage.give_up_on_descendants(is_held_back=self._is_held_back(index))
         if stage.stdout.is_open:
             return
-        # A last line with no newline is whole only if its writer ended well.
-        if isinstance(stage.stdout, DataOutlet) and stage.exit_code == 0:
+        # A last line with no newline goes to a process only if its writer ended well, and unasked.
+        is_whole = not (stage.exit_code or stage.was_signalled)
+        if isinstance(stage.stdout, DataOutlet) and (is_whole or inlet is None):
             stage.stdout.deliver_rest()
         if inlet and not inlet.pending:
             inlet.close_writer()
+
+    def _warn_of_loose_ends(self) -> None:
+        for index, stage in enumerate(self.stages):
+            if stage.was_cut_off and not (self._error or self._failed):
+                self.warn(
+                    f"'{stage.name}' ended, but left a process that held its output open and "
+                    "sent nothing more, so the run went on without it."
+                )
+            elif stage.was_signalled and index > self._stopped_through:
+                self.warn(
+                    f"'{stage.name}' did not finish within `flush_seconds` "
+                    f"({self.flush_seconds:g}), so it was stopped."
+                )
 
     def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
         try:
@@ -132,6 +152,7 @@ class Chain:
             self._stop(through=0)
 
     def _stop(self, through: int) -> None:
+        self._stopped_through = max(self._stopped_through, through)
         for index, stage in enumerate(self.stages):
             stage.stop_within(0 if index <= through else self.flush_seconds)
 
@@ -142,3 +163,9 @@ class Chain:
 
     def _inlet_after(self, index: int) -> Inlet | None:
         return self.stages[index + 1].inlet if index + 1 < len(self.stages) else None
+
+
+def _is_about_to_end(stage: Stage) -> bool:
+    """Its pipes close a moment before it can be waited for, unless it closed them itself."""
+    has_just_closed = not stage.stderr.is_open and time.monotonic() - stage.stderr.last_read < 1
+    return stage.exit_code is None and has_just_closed

@@ -114,7 +114,6 @@ class TextOutlet(Outlet):
 
     def flush(self) -> None:
         """Hand on an unfinished line, such as a prompt, short of what may begin a secret."""
-        self._rest = self._masker.mask(self._rest)
         self._hand_on(self._masker.safe_length(self._rest))
 
     def finish(self) -> None:

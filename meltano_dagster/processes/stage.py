@@ -9,9 +9,9 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 from meltano_dagster.errors import PluginFailedError
+from meltano_dagster.processes.escapes import plain
 from meltano_dagster.processes.guard import Command, Guard
 from meltano_dagster.processes.masking import Masker
 from meltano_dagster.processes.pipes import DataOutlet, Inlet, Outlet, TextOutlet
@@ -41,6 +41,8 @@ class Stage:
         )
         self.exit_code: int | None = None
         self.was_signalled = False
+        self.was_cut_off = False
+        """Whether we stopped waiting for a descendant that could still have sent data."""
         self._command = command
         self._log = log
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
@@ -63,9 +65,8 @@ class Stage:
         self.stderr.close_writer()
 
     def log(self, text: str) -> None:
-        self._tail.extend(text.rsplit("\n", _TAIL_LINES + 1)[-_TAIL_LINES - 1 :])
-        if not self._tail[-1]:
-            self._tail.pop()
+        lines = text.rstrip().rsplit("\n", _TAIL_LINES)[-_TAIL_LINES:]
+        self._tail.extend(plain(line)[:_TAIL_LINE_LENGTH] for line in lines if line)
         self._log(self.name, text)
 
     def stop_within(self, seconds: float) -> None:
@@ -74,19 +75,20 @@ class Stage:
         self._kill_at = min(self._kill_at, self._terminate_at + KILL_AFTER_SECONDS)
 
     def has_just_ended(self) -> bool:
-        """Poll the process, and send it any signal that is due."""
         if self._process is None or self.exit_code is not None:
             return False
         self.exit_code = self._process.poll()
-        now = time.monotonic()
         if self.exit_code is not None:
-            self._ended_at = now
-            return True
+            self._ended_at = time.monotonic()
+        return self.exit_code is not None
+
+    def signal_if_due(self) -> None:
+        """Its group outlives it if it was only a wrapper, so this goes on after it has ended."""
+        now = time.monotonic()
         if now >= self._kill_at:
             self._signal(signal.SIGKILL)
         elif now >= self._terminate_at and not self.was_signalled:
             self._signal(signal.SIGTERM)
-        return False
 
     def give_up_on_descendants(self, *, is_held_back: bool) -> None:
         """A process may leave a child that keeps its pipes open, and so never closes them."""
@@ -100,17 +102,23 @@ class Stage:
             is_data = isinstance(self.stdout, DataOutlet)
             quiet_since = max(self._ended_at, self.stdout.last_read if is_data else 0.0)
         if self.exit_code is not None and now > quiet_since + _LINGER_SECONDS:
+            self.was_cut_off |= self.stdout.is_open and isinstance(self.stdout, DataOutlet)
             for outlet in (self.stdout, self.stderr):
                 if outlet.is_open and outlet.unread_bytes():
                     outlet.read()
                 outlet.finish()
 
-    def close(self, *, keep_descendants: bool) -> None:
-        if self._process:
-            if self.exit_code != 0 or not keep_descendants:
-                self._signal(signal.SIGKILL)
-            self._process.wait()
-            self._guard.forget(self._process)
+    def release(self, *, keep_descendants: bool) -> None:
+        """End its group, and signal it no more: the system may give the number to a stranger."""
+        process, self._process = self._process, None
+        if process is None or (keep_descendants and self.exit_code == 0 and _kill(process, 0)):
+            return
+        _kill(process, signal.SIGKILL)
+        process.wait()
+        self._guard.forget(process)
+
+    def close(self) -> None:
+        self.release(keep_descendants=False)
         for pipe in filter(None, [self.inlet, self.stdout, self.stderr]):
             pipe.close()
 
@@ -122,17 +130,25 @@ class Stage:
             how = f"failed with exit code {code}"
         else:
             how = f"was killed by {_signal_name(-code)}"
-        lines = "".join(f"\n    {line.rstrip()[:_TAIL_LINE_LENGTH]}" for line in self._tail)
+        lines = "".join(f"\n    {line.rstrip()}" for line in self._tail)
         return PluginFailedError(
             f"'{self.name}' {how}.{' Its last lines:' if lines else ''}{lines}",
             exit_code=128 - code if code < 0 else code or 1,
         )
 
     def _signal(self, number: int) -> None:
-        self.was_signalled = True
         if self._process:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, number)
+            self.was_signalled = True
+            _kill(self._process, number)
+
+
+def _kill(leader: subprocess.Popen[bytes], number: int) -> bool:
+    """Signal a process group, and tell whether it has any member."""
+    try:
+        os.killpg(leader.pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def _signal_name(number: int) -> str:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
+from meltano_dagster.processes.escapes import plain
 from meltano_dagster.runtime.events import Event, Notice, Output
 
 _LONGEST_NAME_BYTES = 200
@@ -51,7 +52,7 @@ class RunLog:
         now = dt.datetime.now(dt.timezone.utc).isoformat(timespec="milliseconds")
         try:
             file = self._file = self._file or self._open()
-            file.write(prefixed(f"{now} {source} | ", event.text))
+            file.write(prefixed(f"{now} {source} | ", plain(event.text)))
             file.flush()
         except OSError as error:
             self._has_failed = True

@@ -101,6 +101,7 @@ class Runner:
 
     def chain(self, commands: Sequence[Command], **options: Any) -> Chain:
         options.setdefault("log", lambda name, text: self.emit(Output(name, text)))
+        options.setdefault("warn", lambda text: self.warn(Problem(text)))
         return Chain(commands, self.guard, self.masker, self.cancellation, **options)
 
     def waiter(self, what: str) -> Callable[[], None]:
