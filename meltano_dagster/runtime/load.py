@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.errors import ConfigurationError, Location, MeltanoDagsterError, Problem
 from meltano_dagster.files import read_json, read_text
 from meltano_dagster.runtime.blocks import Pair
 from meltano_dagster.runtime.discovery import Selection, select_streams
+from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.file_locks import files_written, holding
 from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.launching import private_json
@@ -19,7 +20,12 @@ from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.transfer import Transfer
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.state import Shard, StateStrategy, dump_json, parse_json
-from meltano_dagster.singer.subsets import log_based_left_out, refuse_log_based_shards, shard_of
+from meltano_dagster.singer.subsets import (
+    log_based_left_out,
+    own_names,
+    refuse_log_based_shards,
+    shard_of,
+)
 from meltano_dagster.storage.session import StateSession
 
 
@@ -63,11 +69,10 @@ def load(runner: Runner, pair: Pair, options: LoadOptions) -> None:
         pipeline = resolve_pipeline(runner, pair)
         install_missing(runner, pair.plugins)
         selection = select_streams(runner, pipeline.extractor, refresh=options.refresh_catalog)
-        if selection:
-            for problem, is_fatal in pipeline.mapping_problems(selection.streams):
-                if is_fatal:
-                    raise ConfigurationError(problem.message, problem.hint, problem.location)
-                runner.warn(problem)
+        for problem, is_fatal in pipeline.catalog_problems(selection.catalog) if selection else ():
+            if is_fatal:
+                raise ConfigurationError(problem.message, problem.hint, problem.location)
+            runner.warn(problem)
         _Load(runner, pipeline, selection, options).run()
 
 
@@ -98,9 +103,24 @@ class _Load:
 
         # One that fails leaves the others to finish and to save their work.
         with ThreadPoolExecutor(max(len(parts), 1)) as pool:
-            outcomes = [pool.submit(self._run_part, part, index) for index, part in parts.items()]
-        for outcome in outcomes:
-            outcome.result()
+            outcomes = {i: pool.submit(self._run_part, part, i) for i, part in parts.items()}
+        errors = {i: error for i, outcome in outcomes.items() if (error := outcome.exception())}
+        if errors:
+            first = errors[min(errors)]
+            self._report_besides(first, errors)
+            raise first
+
+    def _report_besides(self, first: BaseException, errors: dict[int, BaseException]) -> None:
+        for shard, error in errors.items():
+            if not isinstance(error, MeltanoDagsterError):
+                raise error
+            if str(error) != str(first):
+                self.runner.emit(Notice("error", f"{self._label(shard)}: {error}"))
+
+    def _label(self, shard: int | None) -> str:
+        pair = self.pipeline.pair
+        count = pair.extractor.annotations.shards
+        return str(pair) if shard is None else f"{pair} (shard {shard + 1} of {count})"
 
     def _streams(self) -> list[Stream] | None:
         only, extractor = self.options.only, self.pipeline.pair.extractor
@@ -138,11 +158,7 @@ class _Load:
         return parts
 
     def _run_part(self, streams: list[Stream] | None, shard: int | None) -> None:
-        runner, pipeline = self.runner, self.pipeline
-        pair = pipeline.pair
-        label = str(pair)
-        if shard is not None:
-            label += f" (shard {shard + 1} of {pair.extractor.annotations.shards})"
+        runner, pipeline, label = self.runner, self.pipeline, self._label(shard)
         transfer, succeeded = None, False
         try:
             with ExitStack() as held:
@@ -167,7 +183,8 @@ class _Load:
         options, runner = self.options, self.runner
         if options.state_id is None:
             return None
-        everything = sum(s.selected for s in self.selection.streams) if self.selection else 0
+        catalog = self.selection.streams if self.selection else []
+        everything = sum(stream.selected for stream in catalog)
         is_whole = len(streams or ()) == everything and shard is None and not options.full_refresh
         session = (options.open_session or runner.workspace.storage.session)(
             options.state_id,
@@ -180,8 +197,10 @@ class _Load:
             save=options.save_state,
             strategy=options.strategy
             or (StateStrategy.REPLACE if is_whole else StateStrategy.MERGE),
-            shard=None if shard is None else Shard(str(runner.run_id), shard, _names(streams)),
-            streams=_names(self.selection.streams if self.selection else None),
+            shard=None
+            if shard is None
+            else Shard(str(runner.run_id), shard, own_names(streams or (), catalog)),
+            streams={name for stream in catalog for name in (stream.id, stream.name)},
         )
         return held.enter_context(session)
 
@@ -223,10 +242,6 @@ class _Load:
             "environment": self.runner.workspace.environment_name,
             "rows": {name: result.rows for name, result in transfer.results().items()},
         }
-
-
-def _names(streams: Sequence[Stream] | None) -> frozenset[str]:
-    return frozenset(name for stream in streams or () for name in (stream.id, stream.name))
 
 
 def _splits_the_log(left_out: Sequence[str]) -> ConfigurationError:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from meltano_dagster.dbt.linking import Destination, Table, tables_for
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.runtime.blocks import Pair
 from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
-from meltano_dagster.singer.catalog import Column, Stream
-from meltano_dagster.singer.stream_maps import StreamMaps, near_miss
-
-_UNMASKED = "As it stands, the data that it should change would be loaded unchanged."
+from meltano_dagster.singer.catalog import Catalog, Column, Stream, columns_of, streams_of
+from meltano_dagster.singer.mapping_check import Fault, faults, misnamed
+from meltano_dagster.singer.stream_maps import StreamMaps
 
 
 @dataclass(frozen=True)
@@ -65,53 +64,44 @@ class Pipeline:
             for table in tables_for(name, self._destination)
         ]
 
-    def mapping_problems(self, streams: Sequence[Stream]) -> list[tuple[Problem, bool]]:
-        """Keys of `stream_maps` that match nothing in the catalog, and whether each is fatal."""
-        problems: list[tuple[Problem, bool]] = []
-        columns = {name: s.columns for s in streams for name in (s.id, s.name)}
-        twins = {s.id: s.name for s in streams} | {s.name: s.id for s in streams}
-        for mapping, maps in zip(self.pair.mappings, self.stream_maps, strict=True):
-            of = f"of the mapping '{mapping.name}'"
-            location = getattr(mapping.config.get("stream_maps"), "location", None)
-            # A stream goes by two names, and is mapped if either is.
-            names = [n for n in columns if maps.maps(n) or not maps.maps(twins.get(n, n))]
-            mismatches = maps.mismatches(names)
-            matches_nothing = len(mismatches) == len(maps.sources)
-            for mismatch in mismatches:
-                fatal = matches_nothing or mismatch.meant is not None
-                guess = f"Did you mean '{mismatch.meant}'? " if mismatch.meant else ""
-                message = (
-                    f"The key '{mismatch.key}' {of} matches no stream of {self.pair.extractor}."
-                )
-                problems.append(
-                    (Problem(message, guess + _UNMASKED if fatal else None, location), fatal)
-                )
-            for name, known in columns.items():
-                for mismatch in maps.misspelt_columns(name, [column.name for column in known]):
-                    message = f"The key '{mismatch.key}' {of} matches no column of '{name}'."
-                    hint = f"Did you mean '{mismatch.meant}'? {_UNMASKED}"
-                    problems.append((Problem(message, hint, location), True))
-            columns = {
-                output: maps.columns(name, known)
-                for name, known in columns.items()
-                for output in maps.outputs(name)
-            }
-        return problems
+    def catalog_problems(self, catalog: Catalog) -> list[tuple[Problem, bool]]:
+        """Against all of a catalog: a key for a stream or column that is left out is no slip."""
+        if not self.mappers:
+            return []
+        pairs = zip(streams_of(catalog), catalog["streams"], strict=True)
+        whole = [replace(s, columns=columns_of(entry.get("schema"))) for s, entry in pairs]
+        return self.mapping_problems(whole)
 
-    def refuse_near_misses(self, seen: Collection[str], new: Iterable[str]) -> None:
-        """For an extractor with no catalog: judge each stream as it first appears."""
-        for mapping, maps in zip(self.pair.mappings, self.stream_maps, strict=True):
-            unmapped = [name for name in new if not maps.maps(name)]
-            for mismatch in maps.mismatches(seen):
-                if meant := near_miss(mismatch.key, unmapped):
-                    raise ConfigurationError(
-                        f"The key '{mismatch.key}' of the mapping '{mapping.name}' does not match "
-                        f"the stream '{meant}'.",
-                        f"Did you mean '{meant}'? {_UNMASKED}",
-                        mapping.mapper.location,
-                    )
-            seen = [output for name in seen for output in maps.outputs(name)]
-            new = [output for name in new for output in maps.outputs(name)]
+    def table_name(self, stream: str) -> str | None:
+        table = next(iter(self.tables(stream)), None)
+        return ".".join(filter(None, [table.schema, table.name])) if table else None
+
+    def mapping_problems(self, streams: Sequence[Stream]) -> list[tuple[Problem, bool]]:
+        """Keys of `stream_maps` that do nothing to these streams, and whether each is fatal."""
+        found = faults(self.stream_maps, streams)
+        return [(self._problem(fault), fault.advice is not None) for fault in found]
+
+    def refuse_faults_so_far(self, streams: Sequence[Stream]) -> None:
+        """For an extractor with no catalog, whose streams are known only as they appear."""
+        self._refuse(faults(self.stream_maps, streams, is_complete=False))
+
+    def refuse_other_name(self, stream: Stream, sent_as: str) -> None:
+        """For a stream that has two names in the catalog, once the extractor has used one."""
+        for other in {stream.id, stream.name} - {sent_as}:
+            self._refuse(misnamed(self.stream_maps, sent_as, other))
+
+    def _refuse(self, found: Iterable[Fault]) -> None:
+        for problem in map(self._problem, found):
+            raise ConfigurationError(problem.message, problem.hint, problem.location)
+
+    def _problem(self, fault: Fault) -> Problem:
+        mapping = self.pair.mappings[fault.mapping]
+        return Problem(
+            f"For the {self.pair.extractor}, the key '{fault.key}' of the mapping "
+            f"'{mapping.name}' {fault.what}.",
+            fault.advice,
+            getattr(mapping.config.get("stream_maps"), "location", mapping.mapper.location),
+        )
 
     @cached_property
     def _destination(self) -> Destination:

@@ -14,7 +14,7 @@ from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.singer.catalog import Stream, columns_of
 from meltano_dagster.singer.messages import Tally
-from meltano_dagster.singer.state import parse_json
+from meltano_dagster.singer.state import bookmark_of
 from meltano_dagster.storage.session import StateSession
 
 _PROGRESS_SECONDS = 0.2
@@ -76,17 +76,10 @@ class Transfer:
         """By the extractor's name for each stream, whatever a mapping calls it."""
         streams = list(self._streams or ())
         known = {name for stream in streams for name in (stream.id, stream.name)}
-        streams += [
-            Stream(name, name, columns=columns_of(self._extracted.schemas.get(name)))
-            for name in self._extracted.streams
-            if name not in known
-        ]
-        ids = {stream.id for stream in streams}
+        streams += [stream for stream in self._streams_seen() if stream.id not in known]
+        ids, seen = {stream.id for stream in streams}, self._extracted.streams
         # Messages carry a stream's ID or, with older taps, its name.
-        spoken = {
-            s.id: s.id if s.id in self._extracted.streams or s.name in ids else s.name
-            for s in streams
-        }
+        spoken = {s.id: s.id if s.id in seen or s.name in ids else s.name for s in streams}
         loaded = {s.id: self._pipeline.loaded_as(spoken[s.id]) for s in streams}
         claims = Counter(name for names in loaded.values() for name in names)
         results = {}
@@ -108,23 +101,30 @@ class Transfer:
 
     def _result(self, stream: Stream, rows: int | None) -> StreamResult:
         state = self._session.state if self._session else self._confirmed
-        bookmarks = (state or {}).get("bookmarks")
-        if not isinstance(bookmarks, dict):
-            bookmarks = state or {}
         table = next(iter(self._pipeline.tables(stream.id)), None)
         return StreamResult(
             name=stream.id,
             rows=rows,
-            bookmark=bookmarks.get(stream.id, bookmarks.get(stream.name)),
+            bookmark=bookmark_of(state or {}, stream.id, stream.name),
             columns=self._pipeline.loaded_columns(stream),
-            table=".".join(filter(None, [table.schema, table.name])) if table else None,
+            table=self._pipeline.table_name(stream.id),
         )
 
     def _observe_extractor(self, block: bytes) -> None:
         self._extracted.observe(block)
-        if self._streams is None and (new := set(self._extracted.streams) - self._judged):
-            self._judged |= new
-            self._pipeline.refuse_near_misses(self._judged, new)
+        if not (new := self._extracted.streams.keys() - self._judged):
+            return
+        self._judged |= new
+        if self._streams is None:
+            self._pipeline.refuse_faults_so_far(self._streams_seen())
+        ids = {stream.id for stream in self._streams or ()}
+        for stream in self._streams or ():
+            for name in new & {stream.id, stream.id if stream.name in ids else stream.name}:
+                self._pipeline.refuse_other_name(stream, name)
+
+    def _streams_seen(self) -> list[Stream]:
+        schemas = self._extracted.schemas
+        return [Stream(n, n, columns=columns_of(schemas.get(n))) for n in self._extracted.streams]
 
     def _read_loader(self, block: bytes) -> None:
         other = []
@@ -147,8 +147,12 @@ class Transfer:
             self._runner.emit(Progress(self._label, dict(self._sent.rows)))
 
     def _warn_of_what_was_missed(self) -> None:
-        pair, last = self._pipeline.pair, self._sent.last_state
-        if self._session and last and parse_json(last)["value"] not in ({}, self._confirmed):
+        pair = self._pipeline.pair
+        # A mapper may lose states too, or rework them.
+        is_confirmed = self._extracted.ends_with(self._confirmed) or (
+            self._confirmed is not None and self._sent.ends_with(self._confirmed)
+        )
+        if self._session and not is_confirmed:
             self._runner.warn(
                 Problem(
                     f"The {pair.loader} never confirmed the last state of the {pair.extractor}.",
@@ -156,6 +160,5 @@ class Transfer:
                 )
             )
         if self._streams is None and self._pipeline.mappers:
-            streams = [Stream(name, name) for name in self._extracted.streams]
-            for problem, _ in self._pipeline.mapping_problems(streams):
+            for problem, _ in self._pipeline.mapping_problems(self._streams_seen()):
                 self._runner.warn(problem)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
+from operator import itemgetter
 from typing import Any
 
 from meltano_dagster.singer.state import parse_json
@@ -14,6 +15,9 @@ from meltano_dagster.singer.state import parse_json
 _RECORD_HEAD = rb'\{ ?"type": ?"RECORD", ?"stream": ?("[^"\\\n]*"),'
 _LINES = re.compile(rb"(?:" + _RECORD_HEAD + rb".*|(.*))\n")
 _FIRST_HEAD = re.compile(_RECORD_HEAD)
+# `int` refuses thousands of digits, and no number matters here.
+_LENIENT = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
+_LOG_KEYS = frozenset({"event", "level", "levelname", "message", "msg", "severity"})
 
 
 class Tally:
@@ -24,8 +28,8 @@ class Tally:
         self.schemas: dict[str, Any] = {}
         self.batched: set[str] = set()
         """Streams that were sent as files, whose rows cannot be counted here."""
-        self.last_state: bytes | None = None
-        self.state_keys: set[str] = set()
+        self._last_state: bytes | None = None
+        self._state_keys: set[str] = set()
 
     @property
     def streams(self) -> dict[str, None]:
@@ -40,36 +44,45 @@ class Tally:
                 self.rows[_name(head[1])] += records
                 return
         lines = _LINES.findall(block)
-        for (stream, _), records in Counter(line for line in lines if line[0]).items():
-            self.rows[_name(stream)] += records
-        for _, other in lines:
-            if other:
-                self._parse(other)
+        for stream, records in Counter(map(itemgetter(0), lines)).items():
+            if stream:
+                self.rows[_name(stream)] += records
+        for other in filter(None, map(itemgetter(1), lines)):
+            self._parse(other)
+
+    def ends_with(self, state: dict[str, Any] | None) -> bool:
+        """Whether no state was seen, or this is the last one."""
+        try:
+            return not self._last_state or parse_json(self._last_state)["value"] in ({}, state)
+        except ValueError:
+            return False
 
     def confirmed_state(self, line: bytes) -> dict[str, Any] | None:
         """The state that a line of the loader's output confirms, or None for a log line."""
         try:
             value = parse_json(line)
-        except (ValueError, RecursionError):
+        except ValueError:
             return None
         if isinstance(value, dict) and value.get("type") == "STATE":
             value = value.get("value")
-        # A loader may rework the tap's state, but a line of its JSON log shares no key with one.
-        if isinstance(value, dict) and ("bookmarks" in value or self.state_keys & value.keys()):
-            return value
-        return None
+        if not (value and isinstance(value, dict)):
+            return None
+        # A line of a JSON log may share a key, such as `timestamp`, with the tap's state.
+        foreign = value.keys() - self._state_keys
+        is_reworked = isinstance(value.get("bookmarks"), dict) and not foreign & _LOG_KEYS
+        return value if is_reworked or not foreign else None
 
     def _parse(self, line: bytes) -> None:
         try:
-            message = json.loads(line.decode(errors="replace"), strict=False)
+            message = _LENIENT.decode(line.decode(errors="replace"))
         except (ValueError, RecursionError):
             return  # The loader decides what to make of it.
         if not isinstance(message, dict):
             return
         kind, stream = message.get("type"), message.get("stream")
         if kind == "STATE" and isinstance(message.get("value"), dict):
-            self.last_state = line
-            self.state_keys.update(message["value"])
+            self._last_state = line
+            self._state_keys.update(message["value"])
         elif not isinstance(stream, str):
             return
         elif kind == "RECORD":

@@ -90,6 +90,13 @@ def _dump(value: Any, indent: int | None, depth: int) -> str:
     return opening + inner + f",{inner}".join(items) + outer + closing
 
 
+def bookmark_of(state: Mapping[str, Any], *names: str) -> Any:
+    """A stream's part of a state, by any of its names. Some taps have no `bookmarks` above it."""
+    bookmarks = state.get(_BOOKMARKS)
+    entries = bookmarks if isinstance(bookmarks, dict) else state
+    return next((entries[name] for name in names if name in entries), None)
+
+
 def merge_deeply(stored: Mapping[str, Any], update: Mapping[str, Any]) -> State:
     """Meltano's merge: objects combine at every depth, and anything else is replaced."""
     merged = dict(stored)

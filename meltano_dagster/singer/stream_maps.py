@@ -1,32 +1,66 @@
-"""What a mapping's `stream_maps` does to the names of streams, and the typos that defeat it.
-
-A mapper passes on untouched whatever no key matches, so a typo loads personal data unmasked.
-"""
+"""What a mapping's `stream_maps` does to the names and columns of streams."""
 
 from __future__ import annotations
 
 import ast
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from typing import Any
 
 from meltano_dagster.singer.catalog import Column
 
-_DROP = (None, "__NULL__")
+DROP = (None, "__NULL__")
 _TEXT_METHODS = frozenset(
-    {"lower", "upper", "title", "strip", "replace", "removeprefix", "removesuffix", "split"}
+    {"lower", "upper", "title", "capitalize", "strip", "lstrip", "rstrip", "replace"}
+    | {"removeprefix", "removesuffix", "split", "rsplit", "partition", "rpartition"}
 )
 
 
 @dataclass(frozen=True)
-class Mismatch:
-    """A key that matches nothing, and the unmapped name that it was probably meant to be."""
+class Entry:
+    """One key of `stream_maps`. With `__source__` it adds a copy, and leaves the original be."""
 
     key: str
-    meant: str | None
+    source: str
+    is_copy: bool = False
+    drops_stream: bool = False
+    drops_other_columns: bool = False
+    alias: Any = None
+    expressions: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def read(cls, key: str, definition: Any) -> Entry:
+        if not isinstance(definition, Mapping):
+            return cls(key, key, drops_stream=definition in DROP)
+        return cls(
+            key,
+            str(definition.get("__source__", key)),
+            is_copy="__source__" in definition,
+            drops_other_columns=definition.get("__else__", "keep") in DROP,
+            alias=definition.get("__alias__"),
+            expressions=tuple((str(k), v) for k, v in definition.items() if not _is_option(k)),
+        )
+
+    def matches(self, stream: str) -> bool:
+        return stream == self.source or fnmatchcase(stream, self.source)
+
+    def name_for(self, stream: str) -> str | None:
+        """None for an alias that only the mapper can work out."""
+        name = self.key if self.is_copy or self.alias is None else _alias(self.alias, stream)
+        return stream if name == self.source else name
+
+    def columns(self, columns: Iterable[Column]) -> tuple[Column, ...]:
+        """Only a run can tell the type of an expression."""
+        given = {column.name: column for column in columns}
+        kept = {} if self.drops_other_columns else dict(given)
+        for name, expression in self.expressions:
+            if expression in DROP:
+                kept.pop(name, None)
+            else:
+                source = given.get(str(expression))
+                kept[name] = Column(name, source.type if source else "computed")
+        return tuple(kept.values())
 
 
 class StreamMaps:
@@ -35,123 +69,59 @@ class StreamMaps:
     def __init__(self, config: Mapping[str, Any]) -> None:
         setting = config.get("stream_maps")
         maps = dict(setting) if isinstance(setting, Mapping) else {}
-        self._drops_the_rest = maps.pop("__else__", "keep") in _DROP
-        self._maps = maps
-        self.sources = [self._source(key) for key in maps]
-
-    def outputs(self, stream: str) -> list[str]:
-        """The names under which a stream leaves the mapper: its own first, then its copies."""
-        own = [] if self._drops_the_rest else [stream]
-        copies = []
-        for key, definition in self._matching(stream):
-            if definition in _DROP:
-                own = []
-            elif isinstance(definition, Mapping) and "__source__" in definition:
-                copies.append(stream if key == definition["__source__"] else key)
-            elif isinstance(definition, Mapping):
-                own = [_alias(definition.get("__alias__"), stream)]
-        return own + copies
-
-    def columns(self, stream: str, columns: Iterable[Column]) -> tuple[Column, ...]:
-        """A stream's columns after the mapper. Only a run can tell the type of an expression."""
-        result = {column.name: column for column in columns}
-        for _, definition in self._matching(stream):
-            if isinstance(definition, Mapping) and "__source__" not in definition:
-                kept = {} if definition.get("__else__", "keep") in _DROP else dict(result)
-                for name, expression in definition.items():
-                    if expression in _DROP:
-                        kept.pop(name, None)
-                    elif not name.startswith("__"):
-                        source = result.get(str(expression))
-                        kept[name] = Column(name, source.type if source else "computed")
-                result = kept
-        return tuple(result.values())
-
-    def mismatches(self, streams: Collection[str]) -> list[Mismatch]:
-        unmapped = [name for name in streams if not self.maps(name)]
-        return [
-            Mismatch(source, near_miss(source, unmapped))
-            for source in self.sources
-            if not any(_matches(name, source) for name in streams)
-        ]
+        self.is_given = bool(maps)
+        self._default = Entry("*", "*", drops_stream=maps.pop("__else__", "keep") in DROP)
+        self.entries = [Entry.read(str(key), definition) for key, definition in maps.items()]
 
     def maps(self, stream: str) -> bool:
-        return any(_matches(stream, source) for source in self.sources)
+        return any(entry.matches(stream) for entry in self.entries)
 
-    def misspelt_columns(self, stream: str, columns: Collection[str]) -> Iterator[Mismatch]:
-        """Keys that would drop or overwrite a column, were they spelt like it."""
-        for key, definition in self._matching(stream):
-            if key != stream or not isinstance(definition, Mapping) or "__else__" in definition:
-                continue
-            untouched = [name for name in columns if name not in definition]
-            for name, expression in definition.items():
-                if name.startswith("__") or name in columns:
-                    continue
-                # An expression may well make a new column, such as `email2`, from an old one.
-                drops = expression in _DROP
-                meant = near_miss(name, [c for c in untouched if drops or _is_scramble(name, c)])
-                if meant:
-                    yield Mismatch(name, meant)
+    def primary(self, stream: str) -> Entry:
+        """Keys do not add up: the last one that matches a stream is the only one that counts."""
+        matching = (e for e in reversed(self.entries) if not e.is_copy and e.matches(stream))
+        return next(matching, self._default)
 
-    def _matching(self, stream: str) -> Iterator[tuple[str, Any]]:
-        for source, (key, definition) in zip(self.sources, self._maps.items(), strict=True):
-            if _matches(stream, source):
-                yield key, definition
+    def applied(self, stream: str) -> list[Entry]:
+        """An entry for each form in which a stream leaves the mapper: its own, then its copies."""
+        copies = [entry for entry in self.entries if entry.is_copy and entry.matches(stream)]
+        return [entry for entry in (self.primary(stream), *copies) if not entry.drops_stream]
 
-    def _source(self, key: str) -> str:
-        definition = self._maps[key]
-        return str(definition.get("__source__", key)) if isinstance(definition, Mapping) else key
+    def outputs(self, stream: str) -> list[str]:
+        return [entry.name_for(stream) or stream for entry in self.applied(stream)]
+
+    def columns(self, stream: str, columns: Iterable[Column]) -> tuple[Column, ...]:
+        """The columns of the first of its outputs."""
+        return next((entry.columns(columns) for entry in self.applied(stream)), ())
 
 
-def near_miss(key: str, names: Iterable[str]) -> str | None:
-    """The name that differs from the key only by a slip, by case, or by a `schema-` before it."""
-    wanted = _plain(key)
-
-    def likeness(name: str) -> float:
-        if fnmatchcase(name.lower(), key.lower()):
-            return 1.0
-        forms = {_plain(name), _plain(re.split("[-.]", name)[-1])}
-        return max(
-            1.0 if sorted(form) == sorted(wanted) else SequenceMatcher(None, wanted, form).ratio()
-            for form in forms
-        )
-
-    score, best = max(((likeness(name), name) for name in names), default=(0.0, None))
-    return best if score >= 0.8 else None
+def _is_option(key: Any) -> bool:
+    return key in ("__alias__", "__else__", "__filter__", "__key_properties__", "__source__")
 
 
-def _is_scramble(key: str, name: str) -> bool:
-    return key.lower() != name.lower() and sorted(key.lower()) == sorted(name.lower())
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
-def _matches(stream: str, source: str) -> bool:
-    return stream == source or fnmatchcase(stream, source)
-
-
-def _alias(alias: Any, stream: str) -> str:
-    """An alias is a name, or an expression in `__stream_name__`. Only simple ones are followed."""
-    if not isinstance(alias, str):
-        return stream
-    if "__stream_name__" not in alias:
-        return alias
+def _alias(alias: Any, stream: str) -> str | None:
+    """An alias is an expression in `__stream_name__`, or else a name."""
     try:
-        return str(_evaluate(ast.parse(alias.strip(), mode="eval").body, stream))
+        return str(_evaluate(ast.parse(str(alias).strip(), mode="eval").body, stream))
     except (SyntaxError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        return stream
+        return None if "__stream_name__" in str(alias) else str(alias)
 
 
-def _evaluate(node: ast.expr, stream: str) -> Any:
+def _evaluate(node: ast.expr | None, stream: str) -> Any:
     match node:
+        case None:
+            return None
         case ast.Name("__stream_name__"):
             return stream
         case ast.BinOp(left, ast.Add(), right):
             return _evaluate(left, stream) + _evaluate(right, stream)
         case ast.Subscript(value, index):
-            return _evaluate(value, stream)[ast.literal_eval(index)]
-        case ast.Call(ast.Attribute(value, method), arguments) if method in _TEXT_METHODS:
+            return _evaluate(value, stream)[_evaluate(index, stream)]
+        case ast.Slice(lower, upper, step):
+            return slice(*(_evaluate(bound, stream) for bound in (lower, upper, step)))
+        case ast.JoinedStr(parts):
+            return "".join(str(_evaluate(part, stream)) for part in parts)
+        case ast.FormattedValue(value, -1, None):
+            return _evaluate(value, stream)
+        case ast.Call(ast.Attribute(value, method), arguments, []) if method in _TEXT_METHODS:
             return getattr(_evaluate(value, stream), method)(*map(ast.literal_eval, arguments))
     return ast.literal_eval(node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from meltano_dagster.errors import ConfigurationError
@@ -24,6 +25,12 @@ def shard_of(stream: str, known: Sequence[str], shards: int) -> int:
     if stream in known:
         return known.index(stream) % shards
     return zlib.crc32(stream.encode()) % shards
+
+
+def own_names(streams: Iterable[Stream], catalog: Iterable[Stream]) -> frozenset[str]:
+    """What a shard's bookmarks may be called. Tables in two schemas share a name, not an ID."""
+    uses = Counter(name for stream in catalog for name in {stream.id, stream.name})
+    return frozenset(n for s in streams for n in (s.id, s.name) if n == s.id or uses[n] == 1)
 
 
 def refuse_log_based_shards(streams: Iterable[Stream], extractor: str) -> None:

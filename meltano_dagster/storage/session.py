@@ -55,7 +55,7 @@ class StateSession:
     ) -> None:
         self.state_id = state_id
         self.state: State = {}
-        """The Singer state read under the lock; after `commit`, what is now stored."""
+        """The Singer state read under the lock; once the run has ended, what is now stored."""
         self.blocked_by: str | None = None
         """While `wait` is being called, a sentence that names the holder."""
 
@@ -227,7 +227,7 @@ class StateSession:
         try:
             if self._confirmed:
                 with self._writing():
-                    self._write(StateStrategy.MERGE)
+                    self.state = self._write(StateStrategy.MERGE)
         finally:
             self._claim.finish(RunState.FAIL)
             self._claim.forget()

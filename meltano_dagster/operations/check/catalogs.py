@@ -98,5 +98,5 @@ def _check_extractor(runner: Runner, extractor: Plugin, pairs: Sequence[Pair]) -
     for pair in pairs:
         if not any(plugin.problem for plugin in pair.plugins):
             pipeline = Pipeline.resolve(resolver, pair)
-            for problem, is_fatal in pipeline.mapping_problems(selection.streams):
+            for problem, is_fatal in pipeline.catalog_problems(selection.catalog):
                 yield Finding("error" if is_fatal else "warning", "mapping", problem)
