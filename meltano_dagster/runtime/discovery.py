@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,13 +56,17 @@ def select_streams(
     plugin, settings = extractor.plugin, extractor.settings
     flag = next((f"--{c}" for c in ("catalog", "properties") if c in plugin.capabilities), None)
     unmatched: list[str] = []
+    if flag is None:
+        _warn_of_unused_rules(runner, extractor)
     if settings["_catalog"]:
         catalog = _from_file(runner.workspace.project.root / str(settings["_catalog"]))
     elif "discover" in plugin.capabilities:
         catalog = _discovered(runner, extractor, refresh=refresh)
-        rules.apply_schema(catalog, settings["_schema"] or {})
+        with _located(extractor, "schema"):
+            rules.apply_schema(catalog, settings["_schema"] or {})
+        with _located(extractor, "metadata"):
+            metadata = rules.metadata_rules(settings["_metadata"] or {})
         select = _patterns(extractor, "select") if flag else ["*.*"]
-        metadata = rules.metadata_rules(settings["_metadata"] or {})
         unmatched = rules.unmatched_patterns(catalog, select)
         rules.apply_rules(catalog, [*rules.select_rules(select), *metadata])
     elif flag:
@@ -78,6 +82,9 @@ def select_streams(
         runner.warn(Problem(message, location=plugin.location))
     streams = streams_of(catalog, settings.get("default_replication_method"))
     select_filter = _patterns(extractor, "select_filter") if flag else []
+    for pattern in select_filter:
+        if not rules.filtered((stream.id for stream in streams), [pattern.removeprefix("!")]):
+            runner.warn(Problem(f"The filter '{pattern}' matches no stream of {plugin}."))
     passing = rules.filtered((stream.id for stream in streams), select_filter)
     chosen = [stream for stream in streams if stream.selected and stream.id in passing]
     return Selection(catalog, flag, streams, chosen, unmatched)
@@ -95,11 +102,45 @@ def require_selection(runner: Runner, extractor: ResolvedPlugin, *, refresh: boo
 
 def _patterns(extractor: ResolvedPlugin, extra: str) -> list[str]:
     patterns = extractor.settings[f"_{extra}"] or []
-    if not isinstance(patterns, list):
+    # Written as a mapping, it would be taken for other extras, and all would be selected.
+    is_mapping = any(name.startswith(f"_{extra}.") for name in extractor.settings.definitions)
+    if is_mapping or not isinstance(patterns, list) or any(type(p) is not str for p in patterns):
         raise ConfigurationError(
-            f"`{extra}` of {extractor.plugin} must be a list.", location=extractor.plugin.location
+            f"`{extra}` of {extractor.plugin} must be a list of text.",
+            "Write each pattern as an item: - 'stream.property'.",
+            _where(extractor, extra),
         )
     return patterns
+
+
+def _where(extractor: ResolvedPlugin, extra: str) -> Location | None:
+    settings = extractor.settings
+    source = settings.resolve(settings.definitions[f"_{extra}"]).source
+    return (source and source.location) or extractor.plugin.location
+
+
+@contextmanager
+def _located(extractor: ResolvedPlugin, extra: str) -> Iterator[None]:
+    """The rules know no files, so their errors are given a place here."""
+    try:
+        yield
+    except ConfigurationError as error:
+        problem = error.problem
+        location = problem.location or _where(extractor, extra)
+        raise ConfigurationError(problem.message, problem.hint, location) from None
+
+
+def _warn_of_unused_rules(runner: Runner, extractor: ResolvedPlugin) -> None:
+    settings = extractor.settings
+    for extra in ("select", "select_filter", "metadata", "schema"):
+        if not settings.resolve(settings.definitions[f"_{extra}"]).is_default:
+            runner.warn(
+                Problem(
+                    f"The {extractor.plugin} takes no catalog, so its `{extra}` does nothing.",
+                    "If it can take one, add `discover` and `catalog` to its capabilities.",
+                    _where(extractor, extra),
+                )
+            )
 
 
 def _from_file(path: Path) -> Catalog:
@@ -124,8 +165,8 @@ def _discovered(runner: Runner, extractor: ResolvedPlugin, *, refresh: bool) -> 
     except (ValueError, RecursionError) as error:
         start = runner.masker.mask(output[:100_000].decode(errors="replace")).strip()[:200]
         raise PluginFailedError(
-            f"Discovery by '{extractor.plugin.name}' did not give a catalog: {error}. "
-            f"Its output starts: {start!r}"
+            f"Discovery by '{extractor.plugin.name}' did not give a catalog: "
+            f"{runner.masker.mask(str(error))}. Its output starts: {start!r}"
         ) from None
     if cache:
         with suppress(MeltanoDagsterError):
