@@ -7,7 +7,7 @@ export DBT_SEND_ANONYMOUS_USAGE_STATS := false
 export DO_NOT_TRACK := 1
 export MELTANO_SEND_ANONYMOUS_USAGE_STATS := false
 
-.PHONY: install peers demo test quick lint format constraints
+.PHONY: install peers demo test quick chaos bench lint format constraints
 
 install: .venv/installed  ## Create the development environment.
 
@@ -22,6 +22,12 @@ test: install peers  ## Run every test.
 
 quick: install  ## Run the tests that start no server, installer, dbt or Dagster process.
 	$(PYTEST) -m "not slow"
+
+chaos: install  ## Kill a process of a run at a random moment, 500 times, and resume.
+	CHAOS_ROUNDS=500 $(BIN)/pytest --numprocesses 2 tests/reliability/test_chaos.py
+
+bench: install peers  ## Time us beside Meltano. Options: make bench ARGS=--help
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install  ## Check style, types and layers.
 	$(BIN)/ruff check .
