@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
+import signal
 import time
 from collections.abc import Callable
+from subprocess import Popen
 
 from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
-from meltano_dagster.processes.guard import Command, Guard
+from meltano_dagster.processes.guard import Command, Guard, signal_group
 from meltano_dagster.processes.masking import Masker
 from meltano_dagster.processes.pipes import TextOutlet, transfer
 
@@ -23,9 +26,11 @@ def run_attached(
 ) -> int:
     """Return its exit code as a shell would. Its stdout is data and stays as it is."""
     stderr = TextOutlet(masker, write_stderr)
+    own_group = not _has_terminal()
+    send = signal_group if own_group else Popen.send_signal
     try:
         process = guard.start(
-            command, stdin=None, stdout=None, stderr=stderr.writer, own_group=False
+            command, stdin=None, stdout=None, stderr=stderr.writer, own_group=own_group
         )
         stderr.close_writer()
         kill_at = math.inf
@@ -36,13 +41,23 @@ def run_attached(
             if time.monotonic() - stderr.last_read > POLL_SECONDS:
                 stderr.flush()
             if cancellation.reason and kill_at == math.inf:
-                process.terminate()
+                send(process, signal.SIGTERM)
                 kill_at = time.monotonic() + _KILL_AFTER_SECONDS
             elif time.monotonic() > kill_at:
-                process.kill()
+                send(process, signal.SIGKILL)
         if stderr.is_open and stderr.unread_bytes():
             stderr.read()
         stderr.finish()
+        if own_group:
+            guard.release(process, keep_descendants=process.returncode == 0)
     finally:
         stderr.close()
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -84,9 +85,12 @@ class Guard:
             self._tell(f"+{process.pid}")
         return process
 
-    def forget(self, process: subprocess.Popen[bytes]) -> None:
-        """Call once it has ended, since the system may give its number to a stranger."""
-        self._tell(f"-{process.pid}")
+    def release(self, leader: subprocess.Popen[bytes], *, keep_descendants: bool) -> None:
+        """End a group, and signal it no more: the system may give its number to a stranger."""
+        if not (keep_descendants and signal_group(leader, 0)):
+            signal_group(leader, signal.SIGKILL)
+            leader.wait()
+            self._tell(f"-{leader.pid}")
 
     def private_directory(self) -> Path:
         try:
@@ -98,6 +102,15 @@ class Guard:
         if self._process.stdin:
             with suppress(BrokenPipeError):
                 self._process.stdin.write(f"{line}\n".encode())
+
+
+def signal_group(leader: subprocess.Popen[bytes], number: int) -> bool:
+    """Tell whether the group had any member."""
+    try:
+        os.killpg(leader.pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def write_private(path: Path, text: str) -> str:

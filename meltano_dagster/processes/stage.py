@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import signal
 import subprocess
 import time
@@ -12,7 +11,7 @@ from collections.abc import Callable
 
 from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.processes.escapes import plain
-from meltano_dagster.processes.guard import Command, Guard
+from meltano_dagster.processes.guard import Command, Guard, signal_group
 from meltano_dagster.processes.masking import Masker
 from meltano_dagster.processes.pipes import DataOutlet, Inlet, Outlet, TextOutlet
 
@@ -109,13 +108,9 @@ class Stage:
                 outlet.finish()
 
     def release(self, *, keep_descendants: bool) -> None:
-        """End its group, and signal it no more: the system may give the number to a stranger."""
         process, self._process = self._process, None
-        if process is None or (keep_descendants and self.exit_code == 0 and _kill(process, 0)):
-            return
-        _kill(process, signal.SIGKILL)
-        process.wait()
-        self._guard.forget(process)
+        if process:
+            self._guard.release(process, keep_descendants=keep_descendants and self.exit_code == 0)
 
     def close(self) -> None:
         self.release(keep_descendants=False)
@@ -139,16 +134,7 @@ class Stage:
     def _signal(self, number: int) -> None:
         if self._process:
             self.was_signalled = True
-            _kill(self._process, number)
-
-
-def _kill(leader: subprocess.Popen[bytes], number: int) -> bool:
-    """Signal a process group, and tell whether it has any member."""
-    try:
-        os.killpg(leader.pid, number)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
+            signal_group(self._process, number)
 
 
 def _signal_name(number: int) -> str:

@@ -163,7 +163,8 @@ def _word_likeness(ones: list[str], others: list[str]) -> float:
     one, other = "".join(ones), "".join(others)
     if one == other or sorted(ones) == sorted(others):
         return 2.0
-    if max(len(one), len(other)) >= _SHORTEST_WITH_A_SLIP and _is_one_slip(one, other):
+    is_slip = _is_one_slip(one, other) or sorted(one) == sorted(other)
+    if is_slip and max(len(one), len(other)) >= _SHORTEST_WITH_A_SLIP:
         return 1.0
     # A long word that many names share, such as their schema, does not make two of them alike.
     own = "".join(word for word in ones if word not in others)

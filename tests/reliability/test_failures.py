@@ -1,0 +1,107 @@
+"""Whichever process dies first, and however, the run ends and blames that one."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.unruly import (
+    MAPPED,
+    PAIR,
+    assert_nothing_survives,
+    flush_within,
+    rewrite,
+)
+
+NAMES = {"tap": "tap-shop", "mapper": "mapper", "target": "target-files"}
+FLOOD = "while True: record(1, filler='x' * 10_000)"
+DEATHS = {
+    "os._exit(3)": "failed with exit code 3",
+    "os.kill(os.getpid(), signal.SIGKILL)": "was killed by SIGKILL",
+    "os.kill(os.getpid(), signal.SIGTERM)": "was killed by SIGTERM",
+    "os._exit(0)": "exited before it had read all of its input",
+}
+
+
+@pytest.mark.parametrize(
+    ("role", "death", "others"),
+    [
+        (role, death, others)
+        for role in NAMES
+        for death in DEATHS
+        for others in ("busy", "idle")
+        if (role, death) != ("tap", "os._exit(0)") and (role, others) != ("tap", "idle")
+    ],
+)
+def test_the_error_names_the_first_to_die(project, role, death, others):
+    project.add_mappings(mask={"users": {}})
+    rewrite(project, "tap", FLOOD if others == "busy" else "record(1); forever()")
+    work = "record(1)" if role == "tap" else "input()"
+    half_line = """os.write(1, b'{"type": "REC')""" if role != "target" else ""
+    if death == "os._exit(0)":
+        half_line = ""
+    rewrite(project, role, f"{work}\n{half_line}\nsay('first\\nlast words')\n{death}")
+
+    stderr = project.cli(*MAPPED, ok=False, timeout=30).stderr
+    error = stderr[stderr.index("Error: ") :]
+    assert error.startswith(f"Error: '{NAMES[role]}' {DEATHS[death]}")
+    assert "\n    first\n    last words\n" in error
+    assert "last words" in Path(re.search(r"is in (.*elt\.log)", error)[1]).read_text()
+    assert "pipe" not in error.partition("Its whole output")[0].lower()
+    assert_nothing_survives(project)
+
+
+def test_what_was_sent_before_a_tap_failed_is_loaded_and_saved(project):
+    project.tap["config"]["fail_in"] = "orders"
+    assert "the source broke in orders" in project.save().cli(*PAIR, ok=False).stderr
+    assert project.bookmarks() == {"users": 3, "orders": 1}
+
+
+def test_a_loader_that_fails_after_its_input_ended_fails_the_run(project):
+    rewrite(project, "target", "target(config); os.write(1, b'disk full'); os._exit(2)")
+    assert "last lines:\n    disk full" in project.cli(*PAIR, ok=False).stderr
+
+
+def test_a_loader_that_hangs_after_the_tap_died_is_stopped(project):
+    rewrite(project, "tap", "sys.exit(3)")
+    rewrite(project, "target", "forever()")
+    flush_within(project, 1)
+    assert "Error: 'tap-shop' failed" in project.cli(*PAIR, ok=False, timeout=30).stderr
+
+
+def test_the_tap_is_not_started_if_the_loader_cannot_be(project):
+    (project.root / "bin/target").unlink()
+    assert "'target-files' cannot be started" in project.cli(*PAIR, ok=False).stderr
+    assert not project.tap_calls()
+
+
+@pytest.mark.parametrize("role", ["tap", "target"])
+def test_a_descendant_that_keeps_the_pipes_open_does_not_hold_up_the_run(project, role):
+    chatter = "while echo tick >&2; do sleep 0.1; done"
+    body = f"subprocess.Popen(['sh', '-c', {chatter!r}], start_new_session=True); {role}(config)"
+    rewrite(project, role, body)
+    assert "held its output open" in project.cli(*PAIR, timeout=30).stderr
+    assert project.bookmarks() == {"users": 3, "orders": 5}
+    assert_nothing_survives(project)
+
+
+def test_records_that_come_through_a_descendant_after_the_tap_ended_arrive(project):
+    rewrite(project, "tap", "if not os.fork():\n for n in range(6): time.sleep(0.5); record(n)")
+    project.cli(*PAIR)
+    assert len(project.rows("users")) == 6
+
+
+def test_a_dead_wrappers_child_is_asked_to_stop(project):
+    body = """
+    def leave(*_):
+        state(users=9)
+        os._exit(0)
+    signal.signal(signal.SIGTERM, leave)
+    if os.fork():
+        time.sleep(0.2)
+        os._exit(3)
+    forever()
+    """
+    rewrite(project, "tap", body)
+    assert "exit code 3" in project.cli(*PAIR, ok=False, timeout=30).stderr
+    assert project.bookmarks() == {"users": 9}

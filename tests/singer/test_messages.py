@@ -1,0 +1,81 @@
+import json
+import random
+from collections import Counter
+
+import pytest
+
+from meltano_dagster.processes.pipes import DataOutlet
+from meltano_dagster.singer.messages import Tally
+
+STREAMS = ["users", "users2", "a/b", 'quo"te', "back\\slash", "é😀", "tab\t", "", "RECORD"]
+DECOY = {"type": "RECORD", "stream": "users", "record": {}}
+
+
+def spelt(value, dice, wildness):
+    """JSON with its keys in any order, and any spacing and escaping."""
+
+    def space():
+        return dice.choice(["", " ", "\t ", "\r"]) if dice.random() < wildness else ""
+
+    if isinstance(value, dict):
+        items = list(value.items())
+        if dice.random() < wildness:
+            dice.shuffle(items)
+        pairs = (f"{spelt(k, dice, wildness)}:{spelt(v, dice, wildness)}" for k, v in items)
+        return f"{space()}{{{','.join(pairs)}}}{space()}"
+    text = json.dumps(value, ensure_ascii=dice.random() < wildness)
+    if isinstance(value, str) and value[:1].isascii() and dice.random() < wildness / 2:
+        escaped = "".join(f"\\u{ord(first):04x}" for first in value[:1])
+        text = f'"{escaped}{json.dumps(value[1:])[1:]}'.replace("/", "\\/")
+    return f"{space()}{text}{space()}"
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_counts_are_exact_for_any_spelling_and_any_block_boundary(seed):
+    dice = random.Random(seed)
+    wildness, restlessness = dice.choice([0, 0.02, 0.5]), dice.choice([0.02, 0.9])
+    expected, lines, stream = Counter(), [], "users"
+    for _ in range(300):
+        stream = dice.choice(STREAMS) if dice.random() < restlessness else stream
+        kind = dice.choice(["RECORD"] * 20 + ["SCHEMA", "STATE", "ACTIVATE_VERSION", "blank"])
+        body = dice.choice([DECOY, {"text": f"\n{json.dumps(DECOY)}\n"}, {"text": "\u2028"}])
+        message = {"type": kind, "stream": stream, "value" if kind == "STATE" else "record": body}
+        lines.append("" if kind == "blank" else spelt(message, dice, wildness))
+        expected[stream] += kind == "RECORD"
+    data = "\n".join(lines).encode()
+
+    tally, passed = Tally(), []
+    outlet = DataOutlet("tap", lambda block: (tally.observe(block), passed.append(block)))
+    with open(outlet.writer, "wb", buffering=0, closefd=False) as pipe:
+        position = 0
+        while position < len(data):
+            position += pipe.write(data[position : position + dice.choice([1, 7, 300, 4000])])
+            outlet.read()
+    outlet.deliver_rest()
+    outlet.close()
+    assert tally.rows == +expected
+    assert b"".join(passed).rstrip(b"\n") == data.rstrip(b"\n")
+
+
+@pytest.mark.parametrize("value", ["9" * 5000, "1e999", "NaN", '"raw\ttab"', "[" * 200 + "]" * 200])
+def test_a_record_counts_whatever_it_holds(value):
+    tally = Tally()
+    tally.observe(f'{{"record": {{"a": {value}}}, "stream": "s", "type": "RECORD"}}\n'.encode())
+    assert tally.rows == {"s": 1}
+
+
+@pytest.mark.parametrize(
+    ("line", "state"),
+    [
+        ({"since": 1}, {"since": 1}),
+        ({"type": "STATE", "value": {"since": 1}}, {"since": 1}),
+        ({"bookmarks": {"a": 1}, "batch": 2}, {"bookmarks": {"a": 1}, "batch": 2}),
+        ({"since": 1, "rows": 2}, None),
+        ({"bookmarks": 3}, None),
+        ({"type": "RECORD", "stream": "s", "record": {}}, None),
+    ],
+)
+def test_a_confirmed_state_is_told_from_other_json(line, state):
+    tally = Tally()
+    tally.observe(b'{"type": "STATE", "value": {"since": 1, "until": 2}}\n')
+    assert tally.confirmed_state(json.dumps(line).encode()) == state

@@ -1,0 +1,21 @@
+from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.subsets import log_based_left_out, own_names, shard_of
+
+
+def test_a_subset_holds_all_of_the_log_based_streams_or_none():
+    streams = [Stream(name, name, replication_method="LOG_BASED") for name in "ab"]
+    streams += [Stream("c", "c"), Stream("d", "d", selected=False, replication_method="LOG_BASED")]
+    assert log_based_left_out(streams, {"a", "c"}) == ["b"]
+    assert log_based_left_out(streams, {"a", "b"}) == []
+    assert log_based_left_out(streams, {"c"}) == []
+
+
+def test_a_new_stream_has_one_shard_whoever_asks():
+    assert [shard_of(name, "abcde", 3) for name in "abcde"] == [0, 1, 2, 0, 1]
+    assert {shard_of(f"new{n}", ["a"], 3) for n in range(20)} == {0, 1, 2}
+    assert shard_of("new", ["a"], 3) == shard_of("new", ["a", "b"], 3)
+
+
+def test_a_shard_owns_no_name_that_another_stream_has_too():
+    catalog = [Stream("a-users", "users"), Stream("a-orders", "orders"), Stream("b-users", "users")]
+    assert own_names(catalog[:2], catalog) == {"a-users", "a-orders", "orders"}
