@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from functools import cache
 from typing import Any
 
 import dagster as dg
 
 from meltano_dagster.errors import Location, Problem
 from meltano_dagster.project.annotations import Annotations
+from meltano_dagster.project.plugin import Plugin
 
 
 class MeltanoProjectWarning(UserWarning):
@@ -36,16 +38,19 @@ def owners_and_tags(annotations: Annotations, location: Location | None) -> dict
     }
 
 
-def automation_condition(annotations: Annotations) -> dg.AutomationCondition[Any] | None:
-    match annotations.automation:
-        case None:
-            return None
-        case "eager":
-            return dg.AutomationCondition.eager()
-        case "on_missing":
-            return dg.AutomationCondition.on_missing()
-        case cron:
-            return dg.AutomationCondition.on_cron(dagster_cron(cron), annotations.timezone or "UTC")
+def automation_condition(plugin: Plugin) -> dg.AutomationCondition[Any] | None:
+    automation, timezone = plugin.annotations.automation, plugin.annotations.timezone
+    if automation is None:
+        return None
+    if automation == "eager":
+        return dg.AutomationCondition.eager()
+    if automation == "on_missing":
+        return dg.AutomationCondition.on_missing()
+    if cron := dagster_cron(automation):
+        return dg.AutomationCondition.on_cron(cron, timezone or "UTC")
+    message = f"Dagster cannot keep the interval '{automation}' of the {plugin}."
+    report(Problem(message, location=plugin.location))
+    return None
 
 
 def retry_policy(annotations: Annotations) -> dg.RetryPolicy | None:
@@ -54,8 +59,15 @@ def retry_policy(annotations: Annotations) -> dg.RetryPolicy | None:
     return dg.RetryPolicy(max_retries=annotations.retries, delay=annotations.retry_seconds or None)
 
 
-def dagster_cron(cron: str) -> str:
-    return cron.lower().replace("?", "*")
+@cache
+def dagster_cron(cron: str) -> str | None:
+    """The expression as Dagster takes it, or None if it takes no such thing."""
+    cron = cron.lower().replace("?", "*")
+    try:
+        dg.ScheduleDefinition(name="trial", job_name="trial", cron_schedule=cron)
+    except dg.DagsterInvalidDefinitionError:
+        return None
+    return cron
 
 
 def code_reference(location: Location | None) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class LinkingTranslator(DagsterDbtTranslator):
         self, dbt_resource_props: Node
     ) -> dg.AutomationCondition[Any] | None:
         own = super().get_automation_condition(dbt_resource_props)
-        return own or automation_condition(self._plugin.annotations)
+        return own or automation_condition(self._plugin)
 
     def get_asset_check_spec(
         self, asset_spec: dg.AssetSpec, manifest: Node, unique_id: str, project: Any

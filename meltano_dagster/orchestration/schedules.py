@@ -19,18 +19,13 @@ _UNFINISHED = [
 
 def usable_cron(schedule: Schedule) -> str | None:
     """None for a schedule that is run by hand, or whose interval is reported as unsupported."""
-    if schedule.cron is None:
-        return None
-    try:
-        cron = dagster_cron(schedule.cron)
-        dg.ScheduleDefinition(name="trial", job_name="trial", cron_schedule=cron)
-    except dg.DagsterInvalidDefinitionError:
+    cron = schedule.cron and dagster_cron(schedule.cron)
+    if schedule.cron and not cron:
         message = (
             f"Dagster cannot keep the interval '{schedule.interval}' of the schedule "
             f"'{schedule.name}', so that is only a job."
         )
         report(Problem(message, intervals.HINT, schedule.location))
-        return None
     return cron
 
 

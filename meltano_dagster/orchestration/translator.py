@@ -57,7 +57,7 @@ class DagsterMeltanoTranslator:
             ),
             group_name=group_name(annotations.group or extractor.name),
             kinds={"meltano", *_KINDS.findall(loader.definition.name)[:1]},
-            automation_condition=automation_condition(annotations),
+            automation_condition=automation_condition(extractor),
             metadata={
                 **(_stream_metadata(stream) if stream else {}),
                 **code_reference(extractor.location),

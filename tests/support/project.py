@@ -16,12 +16,12 @@ from tests.support.environment import CLI
 STATE_ID = "dev:tap-shop-to-target-files"
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.02):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

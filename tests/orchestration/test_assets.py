@@ -1,0 +1,271 @@
+import json
+
+import dagster as dg
+import pytest
+
+from meltano_dagster import (
+    DagsterMeltanoTranslator,
+    MeltanoResource,
+    MeltanoStateIOManager,
+    StreamReference,
+    build_meltano_definitions,
+    meltano_assets,
+)
+from tests.support.dagster import (
+    ROWS,
+    asset_keys,
+    failure,
+    materialize,
+    materialized,
+    observed,
+    rows,
+    run_job,
+)
+from tests.support.project import STATE_ID
+
+PAIR = "target-files/tap-shop"
+
+
+def key(stream):
+    return dg.AssetKey(["target-files", "tap-shop", stream])
+
+
+def checks(result):
+    return {each.asset_key.path[-1]: each for each in result.get_asset_check_evaluations()}
+
+
+def test_each_stream_is_an_asset_that_says_what_it_is(project, define):
+    project.source(users={"rows": 1, "method": "INCREMENTAL"})
+    project.tap["annotations"] = {
+        "dagster": {"group": "raw-data", "owners": ["team:data"], "tags": {"tier": "gold"}}
+    }
+    [spec] = define().resolve_all_asset_specs()
+
+    assert spec.key == key("users")
+    assert (spec.group_name, list(spec.owners)) == ("raw_data", ["team:data"])
+    assert spec.tags["tier"] == "gold"
+    assert spec.kinds == {"meltano"}
+    assert [(c.name, c.type) for c in spec.metadata["dagster/column_schema"].columns] == [
+        ("id", "integer"),
+        ("email", "string"),
+    ]
+    assert spec.metadata["meltano/key_properties"] == "id"
+    assert spec.metadata["meltano/replication_method"] == "INCREMENTAL"
+    [reference] = spec.metadata["dagster/code_references"].code_references
+    assert "name: tap-shop" in project.lines("meltano.yml")[reference.line_number - 1]
+
+
+def test_a_second_run_resumes_and_counts_only_its_own_rows(project, define):
+    defs = define()
+    first = materialize(defs)
+    project.source(users=4, orders=5)
+    second = run_job(defs, "tap_shop_to_target_files")
+
+    assert rows(first) == {"users": 3, "orders": 5}
+    assert rows(second) == {"users": 1, "orders": 0}
+    users = materialized(second)[f"{PAIR}/users"]
+    assert json.loads(users["meltano/bookmark"]) == {"offset": 4}
+    assert users["meltano/state_id"] == STATE_ID
+    assert users["meltano/duration_seconds"] > 0
+    assert [row["id"] for row in project.rows("users")] == [1, 2, 3, 4]
+    assert project.bookmarks() == {"users": 4, "orders": 5}
+
+
+def test_any_subset_runs_alone_whatever_its_names_hold(project, define):
+    names = ["a-b", "a_b", "with space", "$cost", "x/y", "café", "star*", "public.items"]
+    project.source(dict.fromkeys(names, 1))
+    defs = define()
+    materialize(defs)
+    project.source(dict.fromkeys(names, 2))
+
+    result = materialize(defs, [key("a-b"), key("x/y"), key("star*")])
+
+    assert rows(result) == {"a-b": 1, "x/y": 1, "star*": 1}
+    assert project.bookmarks() == {**dict.fromkeys(names, 1), "a-b": 2, "x/y": 2, "star*": 2}
+
+
+def test_log_based_streams_go_together(project, define):
+    logged = {"rows": 1, "method": "LOG_BASED"}
+    project.source(users=logged, orders=logged, rates=1)
+    defs = define()
+
+    refused = materialize(defs, [key("users"), key("rates")], ok=False)
+
+    assert "without orders would skip" in failure(refused)
+    assert project.tap_calls() == []
+    assert rows(materialize(defs, [key("rates")])) == {"rates": 1}
+    assert rows(materialize(defs, [key("users"), key("orders")])) == {"users": 1, "orders": 1}
+
+
+def test_a_failed_load_is_observed_and_materializes_nothing(project, define):
+    defs = define()
+    result = materialize(defs, ok=False, settings={"tap-shop": {"fail_in": "orders"}})
+
+    assert materialized(result) == {}
+    assert observed(result)[f"{PAIR}/orders"][ROWS] == 1
+    assert "'tap-shop' failed with exit code 1" in failure(result)
+    assert "the source broke in orders" in failure(result)
+    assert project.bookmarks() == {"users": 3, "orders": 1}
+
+
+def test_until_it_is_prepared_a_pair_is_one_asset(project, define):
+    defs = define(prepare=False)
+
+    assert asset_keys(defs) == {PAIR}
+    assert not (project.root / ".meltano").exists()
+    result = materialize(defs)
+    assert materialized(result)[PAIR][ROWS] == 8
+    assert materialized(result)[f"{PAIR}/users"][ROWS] == 3
+    assert asset_keys(build_meltano_definitions(project.root)) == {PAIR}
+
+
+def test_a_new_stream_loads_at_once_and_is_an_asset_after_prepare(project, define):
+    defs = define()
+    project.source(users=3, orders=5, refunds=2)
+
+    assert "refunds" not in rows(materialize(defs, [key("users")]))
+    assert rows(materialize(defs))["refunds"] == 2
+    assert f"{PAIR}/refunds" not in asset_keys(build_meltano_definitions(project.root))
+    assert f"{PAIR}/refunds" in asset_keys(define())
+
+
+def test_a_source_that_is_down_keeps_its_assets(project, define):
+    before = asset_keys(define())
+    project.write("bin/tap", "#!/bin/sh\necho no route to host >&2\nexit 1\n")
+
+    assert "no route to host" in project.cli("prepare", ok=False).stderr
+    assert asset_keys(build_meltano_definitions(project.root)) == before
+
+
+def test_the_check_warns_once_of_a_column_that_vanished_or_changed(project, define, instance):
+    defs = define()
+    columns = {"id": "string", "added": "string"}
+    project.source(users={"rows": 3, "columns": columns}, orders=5)
+
+    warned = checks(materialize(defs, instance=instance))
+    again = checks(materialize(defs, instance=instance))
+
+    assert warned["orders"].passed
+    assert not warned["users"].passed
+    assert warned["users"].severity == dg.AssetCheckSeverity.WARN
+    assert warned["users"].description == (
+        "`id` has changed from integer to string. `email` has vanished."
+    )
+    assert again["users"].passed
+
+
+def test_checks_alone_move_no_data_and_notice_a_lost_stream(project, define):
+    defs = define()
+    project.source(users=3)
+    both = [dg.AssetCheckKey(key(name), "columns_unchanged") for name in ("users", "orders")]
+
+    found = checks(materialize(defs, [], checks=both))
+
+    assert found["users"].passed
+    assert "no longer has this stream" in found["orders"].description
+    assert project.tap_calls() == []
+
+
+def test_keys_keep_the_taps_names_through_a_mapping(project, define):
+    project.add_mappings(hide={"users": {"__alias__": "people", "email": None}, "orders": None})
+    project.document["jobs"] = [{"name": "load", "tasks": ["tap-shop hide target-files"]}]
+    defs = define()
+    result = materialize(defs)
+
+    assert asset_keys(defs) == {f"{PAIR}/users"}
+    assert rows(result) == {"users": 3}
+    assert materialized(result)[f"{PAIR}/users"]["dagster/table_name"] == "raw.people"
+    assert project.rows("people")[0] == {"id": 1}
+
+
+@pytest.mark.parametrize(
+    "jobs",
+    [[], [["tap-shop hide target-files"], ["tap-shop target-files"]]],
+    ids=["implied", "jobs disagree"],
+)
+def test_a_mapping_is_never_skipped_on_a_guess(project, define, jobs):
+    project.add_mappings(hide={"users": {"email": None}})
+    project.document["jobs"] = [{"name": f"j{n}", "tasks": tasks} for n, tasks in enumerate(jobs)]
+    defs = define()
+
+    assert "which mappings (hide)" in failure(materialize(defs, ok=False))
+    assert project.rows("users") == []
+    materialize(defs, mappings={"tap-shop": ["hide"]})
+    assert project.rows("users")[0] == {"id": 1}
+
+
+def test_a_downstream_asset_gets_a_typed_reference(project, define):
+    seen = []
+
+    @dg.asset(ins={"users": dg.AssetIn(key("users"))})
+    def report(users: StreamReference) -> None:
+        seen.append(users)
+
+    defs = dg.Definitions.merge(define(), dg.Definitions(assets=[report]))
+    materialize(defs, state_id_suffix="eu")
+    project.source(users=7, orders=5)
+    project.cli("run", "tap-shop", "target-files")
+    materialize(defs, [report.key])
+
+    assert seen == [
+        StreamReference("users", "raw.users", {"offset": 3}, f"{STATE_ID}:eu"),
+        StreamReference("users", "raw.users", {"offset": 7}, STATE_ID),
+    ]
+
+
+def test_your_own_function_and_translator(project, define):
+    define()
+    order = []
+
+    @dg.asset
+    def export() -> None:
+        order.append("export")
+
+    class Flat(DagsterMeltanoTranslator):
+        def get_asset_spec(self, data):
+            spec = super().get_asset_spec(data)
+            return spec.replace_attributes(key=["raw", data.stream.id], deps=[export.key])
+
+    @meltano_assets(
+        project=project.root, extractor="tap-shop", loader="target-files", translator=Flat()
+    )
+    def shop(context: dg.AssetExecutionContext, meltano: MeltanoResource):
+        order.append("shop")
+        yield from meltano.run(context=context)
+
+    resources = {"meltano": MeltanoResource(), "meltano_state": MeltanoStateIOManager()}
+    result = dg.materialize([shop, export], resources=resources)
+
+    assert order == ["export", "shop"]
+    assert materialized(result)["raw/orders"][ROWS] == 5
+    assert project.bookmarks() == {"users": 3, "orders": 5}
+
+
+def test_shards_are_separate_steps_and_one_failure_spares_the_rest(project, define):
+    project.source(a=1, b=2, c=3, d=4)
+    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    defs = define()
+
+    failed = materialize(defs, ok=False, settings={"tap-shop": {"fail_in": "d"}})
+    project.source(a=1, b=2, c=3, d=4, new=5)
+    resumed = run_job(defs, "tap_shop_to_target_files")
+
+    assert rows(failed) == {"a": 1, "c": 3}
+    assert len(resumed.get_step_success_events()) == 2
+    assert rows(resumed) == {"a": 0, "b": 0, "c": 0, "d": 3, "new": 5}
+    assert project.bookmarks() == {"a": 1, "b": 2, "c": 3, "d": 4, "new": 5}
+
+
+def test_a_tap_with_no_catalog_is_one_asset_that_still_reports_streams(project, define):
+    project.tap["capabilities"] = ["state"]
+    defs = define()
+
+    assert asset_keys(defs) == {PAIR}
+    assert materialized(materialize(defs))[f"{PAIR}/orders"][ROWS] == 5
+
+
+def test_with_no_environment_dagster_still_keeps_state(project, define):
+    del project.document["default_environment"]
+    materialize(define())
+
+    assert project.bookmarks("tap-shop-to-target-files") == {"users": 3, "orders": 5}

@@ -1,0 +1,118 @@
+import threading
+
+import dagster as dg
+import pytest
+
+from tests.support.dagster import failure, materialize, rows
+from tests.support.project import STATE_ID, wait_until
+
+SECRET = "s3cr3t-Value"
+
+
+def stored_text(instance, result):
+    run = instance.get_run_by_id(result.run_id)
+    return "".join(map(dg.serialize_value, [run, *instance.all_logs(result.run_id)]))
+
+
+def test_environment_and_suffix_choose_the_state(project, define):
+    project.document["environments"].append({"name": "prod"})
+    materialize(define(), environment="prod", state_id_suffix="eu")
+
+    assert project.cli("state", "list").stdout.split() == ["prod:tap-shop-to-target-files:eu"]
+
+
+def test_full_refresh_and_no_state_update(project, define):
+    defs = define()
+    materialize(defs)
+    project.source(users=4, orders=5)
+
+    assert rows(materialize(defs, no_state_update=True)) == {"users": 1, "orders": 0}
+    assert project.bookmarks() == {"users": 3, "orders": 5}
+    assert rows(materialize(defs, full_refresh=True)) == {"users": 4, "orders": 5}
+
+
+def test_overrides_beat_the_project(project, define):
+    project.tap["config"]["region"] = "$REGION"
+    project.tap["env"] = {"REGION": "eu"}
+    materialize(define(), env={"REGION": "us"}, settings={"tap-shop": {"auth": {"user": "me"}}})
+
+    [call] = project.tap_calls()
+    assert (call["config"]["region"], call["config"]["auth"]) == ("us", {"user": "me"})
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        {"settings": {"tap-shop": {"key": SECRET}}},
+        {"settings": {"tap-shop": {"url": f"https://me:{SECRET}@db.test/"}}},
+        {"env": {"TAP_SHOP_KEY": SECRET}},
+        {"env": {"OTHER_PASSWORD": SECRET}},
+    ],
+)
+def test_a_secret_written_out_in_run_config_is_refused(project, define, override):
+    project.tap["settings"] = [{"name": "key", "sensitive": True}]
+    result = materialize(define(prepare=False), ok=False, **override)
+
+    assert "holds a secret" in failure(result)
+    assert SECRET not in failure(result)
+    assert project.tap_calls() == []
+
+
+def test_a_secret_given_by_name_reaches_the_plugin_and_nothing_else(
+    project, define, instance, capfd
+):
+    project.write(".env", f"VAULTED={SECRET}\n")
+    project.tap["settings"] = [{"name": "key", "sensitive": True}]
+    project.tap["config"] |= {"say": ["ERROR bad key $VAULTED"], "exit": 3}
+    defs = define(prepare=False)
+
+    result = materialize(defs, None, instance, ok=False, settings={"tap-shop": {"key": "$VAULTED"}})
+
+    assert project.tap_calls()[0]["config"]["key"] == SECRET
+    assert "ERROR bad key *****" in stored_text(instance, result)
+    assert SECRET not in stored_text(instance, result) + capfd.readouterr().err
+
+
+def test_only_a_few_of_a_plugins_warnings_reach_the_event_log(project, define, instance, capfd):
+    defs = define()
+    lines = [f"WARNING number {n}" for n in range(100)] + ["INFO all is well"]
+    result = materialize(defs, None, instance, settings={"tap-shop": {"say": lines}})
+
+    messages = [entry.user_message for entry in instance.all_logs(result.run_id)]
+    assert sum("WARNING number" in message for message in messages) == 20
+    assert not any("all is well" in message for message in messages)
+    assert "tap-shop | WARNING number 99" in capfd.readouterr().err
+
+
+def test_a_step_waits_for_the_state_id_unless_forced(project, define, instance):
+    defs = define()
+    project.tap["config"]["hold"] = "release"
+    project.save()
+
+    def release_once_it_waits():
+        wait_until(
+            lambda: any(
+                f"Waiting for the run that holds '{STATE_ID}'" in entry.user_message
+                for run in instance.get_runs()
+                for entry in instance.all_logs(run.run_id)
+            )
+        )
+        project.write("release", "")
+
+    with project.started("run", "tap-shop", "target-files") as outside:
+        project.held()
+        forced = materialize(defs, force=True, no_state_update=True)
+        threading.Thread(target=release_once_it_waits, daemon=True).start()
+        waited = materialize(defs, instance=instance)
+        assert outside.wait() == 0
+
+    assert rows(forced) == {"users": 3, "orders": 5}
+    assert rows(waited) == {"users": 0, "orders": 0}
+
+
+def test_every_option_is_described(define):
+    job = define(prepare=False).resolve_job_def("tap_shop_to_target_files")
+    fields = job.resource_defs["meltano"].config_schema.as_field().config_type.fields
+
+    assert len(fields) == 8
+    assert all(field.description for field in fields.values())

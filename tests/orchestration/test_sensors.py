@@ -1,0 +1,116 @@
+import os
+import subprocess
+
+import dagster as dg
+import pytest
+
+from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
+from tests.support.dagster import ROWS, materialize, run_job
+from tests.support.environment import meltano
+
+USERS = dg.AssetKey(["target-files", "tap-shop", "users"])
+
+
+class Ticks:
+    """Evaluates a sensor again and again, keeping its cursor as the daemon does."""
+
+    def __init__(self, defs, name, instance):
+        self.defs, self.name, self.instance, self.cursor = defs, name, instance, None
+
+    def __call__(self):
+        context = dg.build_sensor_context(self.instance, self.cursor, definitions=self.defs)
+        result = self.defs.resolve_sensor_def(self.name).evaluate_tick(context)
+        self.cursor = result.cursor
+        return result
+
+
+def reported(tick):
+    return [
+        (event.asset_key.path[-1], getattr(event.metadata.get(ROWS), "value", None))
+        for event in tick.asset_events
+    ]
+
+
+def test_loads_by_the_command_line_are_reported_once_each(project, define, instance):
+    project.document["environments"].append({"name": "prod"})
+    project.tap["settings"] = [{"name": "fail_in"}]
+    defs = define()
+    tick = Ticks(defs, "project_outside_loads", instance)
+    assert reported(tick()) == []
+
+    project.cli("run", "tap-shop", "target-files")
+    project.source(users=4, orders=5)
+    project.cli("el", "tap-shop", "target-files", "--select", "users")
+    project.cli("--environment=prod", "run", "tap-shop", "target-files")
+    project.cli("run", "tap-shop", "target-files", env={"TAP_SHOP_FAIL_IN": "users"}, ok=False)
+    materialize(defs)
+
+    assert reported(tick()) == [("users", 3), ("orders", 5), ("users", 4)]
+    assert reported(tick()) == []
+
+
+@pytest.mark.slow
+def test_a_load_by_meltano_is_reported_with_its_bookmark(project, define, instance):
+    tick = Ticks(define(), "project_outside_loads", instance)
+    subprocess.run([meltano(), "run", "tap-shop", "target-files"], cwd=project.root, check=True)
+
+    first = tick()
+
+    assert reported(first) == [("users", None), ("orders", None)]
+    assert first.asset_events[0].metadata["meltano/bookmark"].value == '{"offset": 3}'
+    assert reported(tick()) == []
+
+
+def test_a_job_starts_when_files_arrive(project, define, instance):
+    annotations = {"dagster": {"on_files": "inbox/**/*.csv"}}
+    project.document["jobs"] = [{"name": "load", "tasks": ["tool:one"], "annotations": annotations}]
+    tick = Ticks(define(prepare=False), "load_on_files", instance)
+
+    assert not tick().run_requests
+    project.write("inbox/2024/a.csv", "1")
+    assert len(tick().run_requests) == 1
+    project.write("inbox/notes.txt", "1")
+    assert not tick().run_requests
+    os.utime(project.write("inbox/moved-in.csv", "1"), (0, 0))
+    assert len(tick().run_requests) == 1
+    (project.root / "inbox/2024/a.csv").unlink()
+    assert not tick().run_requests
+
+
+def test_jobs_that_would_start_each_other_for_ever_are_reported(project, define):
+    project.document["jobs"] = [
+        {"name": name, "tasks": ["tool:one"], "annotations": {"dagster": {"after": other}}}
+        for name, other in ["ab", "ba"]
+    ]
+    with pytest.warns(MeltanoProjectWarning, match="comes after itself"):
+        defs = define(prepare=False)
+
+    assert [sensor.name for sensor in defs.sensors] == ["project_outside_loads"]
+
+
+@pytest.mark.parametrize("loaded_by", ["asset", "job", "sensor"])
+def test_automation_downstream_fires_however_a_stream_was_loaded(
+    project, define, instance, loaded_by
+):
+    @dg.asset(deps=[USERS], automation_condition=dg.AutomationCondition.eager())
+    def report() -> None: ...
+
+    project.document["jobs"] = [{"name": "load", "tasks": ["tap-shop target-files"]}]
+    defs = dg.Definitions.merge(define(), dg.Definitions(assets=[report]))
+    tick, cursor = Ticks(defs, "project_outside_loads", instance), None
+
+    for _ in range(2):
+        before = dg.evaluate_automation_conditions(defs, instance, cursor=cursor)
+        if loaded_by == "asset":
+            materialize(defs, [USERS], instance)
+        elif loaded_by == "job":
+            run_job(defs, "load", instance)
+        else:
+            project.cli("run", "tap-shop", "target-files")
+            for event in tick().asset_events:
+                instance.report_runless_asset_event(event)
+        after = dg.evaluate_automation_conditions(defs, instance, cursor=before.cursor)
+        materialize(defs, [report.key], instance)
+        cursor = after.cursor
+
+        assert (before.total_requested, after.total_requested) == (0, 1)

@@ -1,0 +1,57 @@
+"""`meltano-dagster dev`, with its real daemon and web server, on loopback."""
+
+from contextlib import contextmanager, suppress
+
+import httpx
+
+from tests.support.environment import free_port
+from tests.support.project import wait_until
+
+LOCATION = {"repositoryLocationName": "meltano", "repositoryName": "__repository__"}
+
+
+class DevServer:
+    def __init__(self, process, port):
+        self.process = process
+        self.url = f"http://127.0.0.1:{port}"
+
+    def query(self, text, **variables):
+        body = {"query": text, "variables": variables}
+        reply = httpx.post(f"{self.url}/graphql", json=body, timeout=60, trust_env=False).json()
+        assert "errors" not in reply, reply
+        return next(iter(reply["data"].values()))
+
+    def assets(self):
+        assert self.process.poll() is None, "it has stopped"
+        with suppress(httpx.TransportError):
+            nodes = self.query("{ assetNodes { assetKey { path } description } }")
+            return {"/".join(node["assetKey"]["path"]): node["description"] for node in nodes}
+        return {}
+
+    def runs(self):
+        """Newest first."""
+        fields = "runId jobName status tags { key value }"
+        return self.query(f"{{ runsOrError {{ ... on Runs {{ results {{ {fields} }} }} }} }}")[
+            "results"
+        ]
+
+    def switch_on(self, kind, name):
+        self.query(
+            f"mutation($s: {kind.title()}Selector!) "
+            f"{{ start{kind.title()}({kind}Selector: $s) {{ __typename }} }}",
+            s={**LOCATION, f"{kind}Name": name},
+        )
+
+
+def eventually(condition):
+    """Asks a server, so not so often that the asking slows it."""
+    return wait_until(condition, seconds=240, pause=0.5)
+
+
+@contextmanager
+def dev_server(project):
+    port = free_port()
+    with project.started("dev", "--port", port) as process:
+        server = DevServer(process, port)
+        eventually(server.assets)
+        yield server
