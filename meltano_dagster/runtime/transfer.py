@@ -101,7 +101,6 @@ class Transfer:
 
     def _result(self, stream: Stream, rows: int | None) -> StreamResult:
         state = self._session.state if self._session else self._confirmed
-        table = next(iter(self._pipeline.tables(stream.id)), None)
         return StreamResult(
             name=stream.id,
             rows=rows,

@@ -25,8 +25,8 @@ if "--discover" in sys.argv and {discovers}:
 
 def note(name, pid=None):
     Path("pids").mkdir(exist_ok=True)
-    Path("pids", name + ".new").write_text(str(pid or os.getpid()))
-    Path("pids", name + ".new").rename(Path("pids", name))
+    Path("pids", f"new {{os.getpid()}}").write_text(str(pid or os.getpid()))
+    Path("pids", f"new {{os.getpid()}}").rename(Path("pids", name))
 
 def record(number, stream="users", **more):
     emit({{"type": "RECORD", "stream": stream, "record": {{"id": number, **more}}}})
