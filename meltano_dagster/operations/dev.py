@@ -36,7 +36,9 @@ def dagster_home(workspace: Workspace) -> Path:
         return workspace.cwd / named
     home = workspace.directory / "dagster" / "home"
     if not (home / "dagster.yaml").exists():
-        write_atomically(home / "dagster.yaml", "telemetry:\n  enabled: false\n")
+        write_atomically(
+            home / "dagster.yaml", "telemetry: {enabled: false}\nnux: {enabled: false}\n"
+        )
     return home
 
 
@@ -94,16 +96,9 @@ class DevServer:
         directory = self.runner.guard.private_directory()
         location = f"{{module_name: {SERVED_MODULE}, location_name: meltano}}"
         write_atomically(directory / "workspace.yaml", f"load_from: [python_module: {location}]\n")
-        argv = [
-            sys.executable,
-            "-m",
-            "dagster",
-            "dev",
-            "--host",
-            self.host,
-            "--port",
-            str(self.port),
-        ]
+        # It would advise `dg dev`, which needs a project of Python files.
+        program = [sys.executable, "-W", "ignore:Function `dev_command`", "-m", "dagster", "dev"]
+        argv = [*program, "--host", self.host, "--port", str(self.port)]
         return Command("dagster", argv, variables, directory)
 
     def _watch(self, process: subprocess.Popen[bytes], dbt_directories: Sequence[Path]) -> None:

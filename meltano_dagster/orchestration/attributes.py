@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -21,6 +23,14 @@ def report(problem: Problem) -> None:
     warnings.warn(str(problem), MeltanoProjectWarning, stacklevel=1)
 
 
+@contextmanager
+def without_beta_warnings() -> Iterator[None]:
+    """Code references are our choice, so a warning for each asset tells the user nothing."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dg.BetaWarning)
+        yield
+
+
 def owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
     """What Dagster would refuse is reported and left out, so that it hides nothing else."""
 
@@ -33,7 +43,7 @@ def owners_and_tags(annotations: Annotations, location: Location | None) -> dict
         return True
 
     return {
-        "owners": [owner for owner in annotations.owners if is_accepted(owners=[owner])],
+        "owners": [owner for owner in annotations.owners if is_accepted(owners=[owner])] or None,
         "tags": {k: v for k, v in annotations.tags.items() if is_accepted(tags={k: v})},
     }
 
@@ -70,6 +80,8 @@ def dagster_cron(cron: str) -> str | None:
     return cron
 
 
+@cache
+@without_beta_warnings()
 def code_reference(location: Location | None) -> dict[str, Any]:
     if location is None:
         return {}

@@ -8,7 +8,7 @@ import dagster as dg
 from meltano_dagster.dbt.commands import ends_by_itself, is_dbt
 from meltano_dagster.errors import Problem, suggest
 from meltano_dagster.orchestration.assets import pair_decorator, pair_in_shards
-from meltano_dagster.orchestration.attributes import owners_and_tags, report
+from meltano_dagster.orchestration.attributes import owners_and_tags, report, without_beta_warnings
 from meltano_dagster.orchestration.backfills import backfill_job
 from meltano_dagster.orchestration.dbt_assets import build_dbt_assets
 from meltano_dagster.orchestration.dbt_graph import dbt_graphs
@@ -58,7 +58,8 @@ def build_meltano_definitions(
 
 
 def definitions_of(scope: Scope, executor: dg.ExecutorDefinition | None = None) -> dg.Definitions:
-    return _Assembly(scope, executor).definitions()
+    with without_beta_warnings():
+        return _Assembly(scope, executor).definitions()
 
 
 def _load_streams(context: dg.AssetExecutionContext, meltano: MeltanoResource) -> Iterator[Any]:
