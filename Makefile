@@ -7,7 +7,7 @@ export DBT_SEND_ANONYMOUS_USAGE_STATS := false
 export DO_NOT_TRACK := 1
 export MELTANO_SEND_ANONYMOUS_USAGE_STATS := false
 
-.PHONY: install peers demo test quick chaos bench lint format constraints
+.PHONY: install peers demo cluster test quick chaos bench lint format constraints
 
 install: .venv/installed  ## Create the development environment.
 
@@ -16,6 +16,9 @@ peers: .peers/meltano/installed  ## Install Meltano, which tests and benchmarks 
 demo: install  ## Run the example through Dagster.
 	$(BIN)/meltano-dagster --cwd example prepare
 	$(BIN)/python example/demo.py
+
+cluster: install  ## Run a project on two Celery workers. Options: make cluster ARGS=--help
+	$(BIN)/python -m example.cluster $(ARGS)
 
 test: install peers  ## Run every test.
 	$(PYTEST)
@@ -26,7 +29,7 @@ quick: install  ## Run the tests that start no server, installer, dbt or Dagster
 chaos: install  ## Kill a process of a run at a random moment, 500 times, and resume.
 	CHAOS_ROUNDS=500 $(BIN)/pytest --numprocesses 2 tests/reliability/test_chaos.py
 
-bench: install peers  ## Time us beside Meltano. Options: make bench ARGS=--help
+bench: install peers .peers/dagster-meltano/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install  ## Check style, types and layers.
@@ -55,4 +58,11 @@ $(BIN)/uv:
 .peers/meltano/installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode "meltano[psycopg2,s3]==4.4.1"
+	touch $@
+
+# It needs dagster-shell, whose last release is for Dagster 1.9.
+.peers/dagster-meltano/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode \
+		"dagster-meltano==1.5.5" "dagster==1.9.*"
 	touch $@
