@@ -48,6 +48,10 @@ class Server:
         finally:
             self.run("pg_ctl", "stop", "-D", str(data), "--mode=immediate")
 
+    def seed(self) -> None:
+        self.execute("postgres", "create database shop; create database warehouse;")
+        self.execute("shop", (HERE / "seed.sql").read_text(encoding="utf-8"))
+
     def execute(self, database: str, sql: str) -> None:
         address = f"postgresql://shop@127.0.0.1:{self.port}/{database}"
         self.run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", address, stdin=sql)
@@ -128,8 +132,7 @@ def main() -> None:
         # Bookmarks that outlived the warehouse would make the next, empty one miss the old rows.
         variables = f"{server.variables()}MELTANO_STATE_BACKEND_URI=file://{state}\n"
         with private_file(HERE / ".env", variables), server.running():
-            server.execute("postgres", "create database shop; create database warehouse;")
-            server.execute("shop", (HERE / "seed.sql").read_text(encoding="utf-8"))
+            server.seed()
             print(f"Ready on 127.0.0.1:{port}, with the databases shop and warehouse.")
             print(f"The user is shop, and the password is in {HERE / '.env'}.")
             print("Press Ctrl-C to remove the server and its data.", flush=True)
