@@ -58,11 +58,11 @@ class Pipeline:
 
     def tables(self, stream: str) -> list[Table]:
         """Where the loader may keep a stream, likeliest first."""
-        return [
-            table
-            for name in self.loaded_as(stream)
-            for table in tables_for(name, self._destination)
-        ]
+        return [table for name in self.loaded_as(stream) for table in self.tables_named(name)]
+
+    def tables_named(self, name: str) -> tuple[Table, ...]:
+        """The same for one of the names under which the loader gets it."""
+        return tables_for(name, self._destination)
 
     def catalog_problems(self, catalog: Catalog) -> list[tuple[Problem, bool]]:
         """Against all of a catalog: a key for a stream or column that is left out is no slip."""
