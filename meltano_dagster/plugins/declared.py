@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,12 @@ def implied_variants(project: MeltanoProject) -> dict[Plugin, str]:
         and declared.variant != plugin.definition.variant
         and (path := find_lock(project.root, declared))
     }
+
+
+def unlocked_namesakes(project: MeltanoProject, locking: Iterable[Plugin]) -> list[Plugin]:
+    """Plugins to lock first: they name no variant, and would take these plugins' for their own."""
+    unstated = {DefinitionName(plugin.type, plugin.definition.name) for plugin in locking}
+    return [p for p in project.plugins if p.lacks_lock and p.definition in unstated]
 
 
 def save_lock(project: MeltanoProject, asked: DefinitionName, content: Mapping[str, Any]) -> Path:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meltano_dagster.errors import ConfigurationError, InstallError, PluginFailedError
-from meltano_dagster.plugins.declared import save_lock
+from meltano_dagster.plugins.declared import save_lock, unlocked_namesakes
 from meltano_dagster.plugins.environments import PluginEnvironment
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.project.locks import find_lock
@@ -97,7 +97,9 @@ def hub_of(workspace: Workspace) -> Hub:
 
 def lock_missing(runner: Runner, plugins: Iterable[Plugin]) -> bool:
     """Fetch the lock files that these plugins lack, and tell whether the project was reloaded."""
-    missing = {plugin.definition: plugin for plugin in plugins if plugin.lacks_lock}
+    unlocked = [plugin for plugin in plugins if plugin.lacks_lock]
+    namesakes = unlocked_namesakes(runner.workspace.project, unlocked)
+    missing = {plugin.definition: plugin for plugin in (*namesakes, *unlocked)}
     for definition, plugin in missing.items():
         try:
             runner.workspace.raise_if_readonly()

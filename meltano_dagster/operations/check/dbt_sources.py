@@ -16,6 +16,7 @@ from meltano_dagster.operations.check.findings import Finding
 from meltano_dagster.operations.prepared import PreparedDbt, dbt_directory, read_prepared
 from meltano_dagster.runtime.dbt import Dbt
 from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.transforms import pipeline_for_assets
 
 _HINT = (
     "Check its schema and name against the loader's, or name its asset with "
@@ -27,8 +28,11 @@ def check_dbt_sources(runner: Runner) -> Iterator[Finding]:
     workspace = runner.workspace
     prepared = read_prepared(workspace)
     for plugin in filter(is_dbt, workspace.project.plugins):
+        if plugin.problem:
+            continue
         try:
-            dbt = Dbt(runner, workspace.resolver.plugin(plugin))
+            pipeline = pipeline_for_assets(runner, plugin)
+            dbt = Dbt(runner, workspace.resolver.plugin(plugin, pipeline))
             has_project = (dbt.project_directory / "dbt_project.yml").exists()
             known = prepared.dbt.get(plugin.name)
             is_current = has_project and known and known.fingerprint == dbt.fingerprint()

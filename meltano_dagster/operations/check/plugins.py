@@ -7,6 +7,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem
@@ -49,7 +50,10 @@ class PluginCheck:
             if plugin.problem:
                 self.obstacles[plugin] = "no usable definition"
                 code = "unlocked" if plugin.lacks_lock else "definition"
-                yield Finding("error", code, plugin.problem)
+                is_run = is_needed(plugin)
+                yield Finding("error" if is_run else "warning", code, plugin.problem)
+                if plugin.lacks_lock and is_run:  # What is written for it can still be checked.
+                    yield from self._check_unlocked(plugin)
             elif is_needed(plugin):
                 yield from self._check(plugin)
         yield from _unset_variables(self._workspace.resolver)
@@ -103,6 +107,13 @@ class PluginCheck:
             yield from self._check_installation(plugin)
         except ConfigurationError as error:
             self.obstacles[plugin] = "not installed"
+            yield Finding("error", "setting", error.problem)
+
+    def _check_unlocked(self, plugin: Plugin) -> Iterator[Finding]:
+        try:
+            resolved = self._workspace.resolver.plugin(replace(plugin, problem=None))
+            yield from _check_values(resolved, str(plugin), None)
+        except ConfigurationError as error:
             yield Finding("error", "setting", error.problem)
 
     def _check_settings(self, resolver: Resolver, plugin: Plugin) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from meltano_dagster.operations.install import install_plugins
 from meltano_dagster.operations.manage.additions import Addition, Planner, Request
 from meltano_dagster.operations.manage.bundles import copy_bundle
 from meltano_dagster.operations.manage.dbt_project import create_dbt_project
-from meltano_dagster.plugins.declared import save_lock
+from meltano_dagster.plugins.declared import save_lock, unlocked_namesakes
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.dbt import Dbt
 from meltano_dagster.runtime.events import Notice
@@ -92,11 +92,17 @@ def write_additions(runner: Runner, planner: Planner) -> list[Plugin]:
                 "Add one first, such as with `meltano-dagster add transformer dbt`.",
             )
     runner.cancellation.raise_if_requested()
-    declared = [addition for addition in additions if addition.is_declared]
+    declared = [
+        each
+        for each in additions
+        if each.is_declared or workspace.project.find_plugin(each.plugin.name, each.plugin.type)
+    ]
+    keys = [(addition.plugin.name, addition.plugin.type) for addition in declared]
+    namesakes = unlocked_namesakes(workspace.project, [each.plugin for each in declared])
+    lock_missing(runner, [plugin for plugin in namesakes if (plugin.name, plugin.type) not in keys])
     for addition in declared:
         _write(runner, addition)
     runner.switch_to(workspace.reloaded())
-    keys = [(addition.plugin.name, addition.plugin.type) for addition in declared]
     lock_missing(runner, [runner.workspace.project.plugin(*key) for key in keys])
     project = runner.workspace.project
     return [

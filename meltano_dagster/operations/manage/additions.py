@@ -10,9 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from meltano_dagster.dbt.commands import is_dbt
 from meltano_dagster.errors import ConfigurationError, Location, suggest
 from meltano_dagster.files import read_json
-from meltano_dagster.operations.manage.dbt_project import is_replaced_bundle, without_outdated_pins
+from meltano_dagster.operations.manage.dbt_project import is_replaced_bundle, with_working_dbt
 from meltano_dagster.plugins.downloads import without_credentials
 from meltano_dagster.plugins.hub import Hub, fetch_reference
 from meltano_dagster.plugins.lock_files import DEFINITION_KEYS, is_safe_name, lock_content
@@ -138,7 +139,9 @@ class Planner:
         entry: dict[str, Any] = {"name": request.name}
         python = {"python": request.python} if request.python else {}
         if request.definition is not None:
-            content = lock_content(plugin_type.value, {**request.definition, **entry})
+            content = lock_content(
+                plugin_type.value, {"variant": request.variant, **request.definition, **entry}
+            )
             # The rest describes the plugin for the Hub's pages.
             kept = [*DEFINITION_KEYS, *extra_keys(plugin_type)]
             entry = {key: content[key] for key in kept if key in content and key != "plugin_type"}
@@ -172,10 +175,12 @@ class Planner:
         entry["variant"] = lock["variant"]
         if plugin.pip_url and (not present or self._follows_its_lock(present)):
             entry["pip_url"] = plugin.pip_url
-            if plugin.type is PluginType.TRANSFORMERS and not plugin.python:
-                entry["pip_url"] = without_outdated_pins(plugin.pip_url)
+            if is_dbt(plugin) and not plugin.python:
+                entry["pip_url"] = with_working_dbt(plugin.pip_url)
             if entry["pip_url"] != plugin.pip_url:
-                notes.append(f"The Hub pins an outdated dbt, so it gets {entry['pip_url']}.")
+                notes.append(
+                    f"For a dbt that installs and runs, its pip_url is {entry['pip_url']}."
+                )
         chosen = plugin.python or (present and present.python)
         if not (chosen or self.workspace.resolver.settings["python"]):
             entry |= (python := _supported_python(lock))
@@ -202,6 +207,8 @@ class Planner:
 
 
 def _refuse_change(present: Plugin, request: Request, *, update: bool) -> None:
+    if not present.lacks_lock:  # Its variant is not known, and must not be replaced by another.
+        present.raise_if_broken()
     source = present.parent.name if present.parent else present.definition.name
     if request.inherit_from not in (None, source):
         difference = f", which does not inherit from '{request.inherit_from}'"

@@ -136,6 +136,6 @@ def _line(key: str, variables: Sequence[str], default: Any, kind: Kind | None) -
         root = "env_var('MELTANO_PROJECT_ROOT') ~ '/'"
         whole = f"('' if p[0] == '/' or ':' in p else {root}) ~ p"
         return f'      path: "{{% set p = {value} or {default!r} %}}{{{{ {whole} }}}}"'
-    else:
+    elif default != "":
         value = f"{value} or {default!r}"
     return f'      {key}: "{{{{ {value} }}}}"'

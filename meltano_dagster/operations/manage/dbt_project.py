@@ -36,12 +36,12 @@ def is_replaced_bundle(required: DefinitionName) -> bool:
     return is_of_meltano and re.fullmatch(r"files-dbt(-\w+)?", required.name) is not None
 
 
-def without_outdated_pins(pip_url: str) -> str:
+def with_working_dbt(pip_url: str) -> str:
     """The Hub pins its transformers to dbt 1.2 and 1.3, which predate Python 3.11.
 
     From 1.12 on, installing dbt downloads a program from outside the package index.
     """
-    return _OUTDATED_PIN.sub(lambda pin: pin[1] + "<1.12" * (pin[1] == "dbt-core"), pip_url)
+    return re.sub(r"\bdbt-core(?!\S)", "dbt-core<1.12", _OUTDATED_PIN.sub(r"\1", pip_url))
 
 
 def create_dbt_project(runner: Runner, plugin: Plugin) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.plugins.declared import declared_definitions
+from meltano_dagster.plugins.declared import declared_definitions, unlocked_namesakes
 from meltano_dagster.project.locks import find_lock
 from meltano_dagster.project.plugin import DefinitionName, Plugin
 from meltano_dagster.runtime.events import Notice
@@ -22,6 +22,7 @@ def lock(runner: Runner, plugins: Sequence[Plugin], *, update: bool = False) -> 
     declared = declared_definitions(project)
     contents: dict[DefinitionName, dict[str, Any]] = {}
     unknown = []
+    plugins = [*unlocked_namesakes(project, plugins), *plugins]
     for plugin in dict.fromkeys(list(each.lineage())[-1] for each in plugins):
         definition = declared.get(plugin)
         if not definition or definition in contents:
@@ -39,9 +40,8 @@ def lock(runner: Runner, plugins: Sequence[Plugin], *, update: bool = False) -> 
         except ConfigurationError as error:
             unknown.append(plugin.name)
             runner.emit(Notice("error", str(replace(error.problem, location=plugin.location))))
-    # Those without a variant first: they would take another variant's new lock for theirs.
-    for definition in sorted(contents, key=lambda each: each.variant == contents[each]["variant"]):
-        write_lock(runner, definition, contents[definition])
+    for definition, content in contents.items():
+        write_lock(runner, definition, content)
     if contents:
         runner.switch_to(workspace.reloaded())
     return unknown

@@ -38,15 +38,16 @@ def install_or_upgrade(
 
     if unlocked := [plugin for plugin in plugins if plugin.lacks_lock]:
         with trying():
-            lock(runner, unlocked)
+            failed += lock(runner, unlocked)
     if include_related:
         with trying("the related plugins"):
             plugins = [*plugins, *_related(runner, _current(runner, plugins))]
     usable = []
     for plugin in _current(runner, plugins):
-        with trying(plugin.name):
-            plugin.raise_if_broken()
-            usable.append(plugin)
+        if not (plugin.lacks_lock and plugin.name in failed):
+            with trying(plugin.name):
+                plugin.raise_if_broken()
+                usable.append(plugin)
     if transforms := [plugin.name for plugin in usable if plugin.type is PluginType.TRANSFORMS]:
         with trying(*transforms):
             install_transforms(runner)
