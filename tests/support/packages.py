@@ -23,6 +23,7 @@ def write(directory, files):
     info = f"{module}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
     metadata += [f"Requires-Dist: {requirement}" for requirement in PACKAGE["requires"]]
+    metadata += [f"Requires-Python: {PACKAGE['python']}"]
     files[f"{info}/METADATA"] = "\\n".join(metadata) + "\\n"
     files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n"
     files[f"{info}/entry_points.txt"] = f"[console_scripts]\\n{name} = {module}:main\\n"
@@ -46,10 +47,18 @@ def build_editable(directory, config_settings=None, metadata_directory=None):
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 
 
-def source_folder(folder, name, version="1.0", *, code=None, requires=(), files=None, on_build=""):
+def source_folder(
+    folder, name, version="1.0", *, code=None, requires=(), files=None, on_build="", python=">=3"
+):
     """Write the package into `folder` and return that. `on_build` is code to run in each build."""
     code = code or f"print({name!r}, {version!r})"
-    package = {"name": name, "version": version, "requires": list(requires), "on_build": on_build}
+    package = {
+        "name": name,
+        "version": version,
+        "requires": list(requires),
+        "on_build": on_build,
+        "python": python,
+    }
     module = f"def main():\n    exec({code!r}, {{'__name__': '__main__'}})\n"
     contents = {
         "pyproject.toml": PYPROJECT,

@@ -1,0 +1,86 @@
+import duckdb
+import pytest
+import yaml
+
+from tests.support.hub import real_entries
+
+pytestmark = pytest.mark.slow
+
+PINS = "dbt-core<1.12 dbt-duckdb==1.11.1 duckdb==1.2.2 meltano-dbt-ext==0.5.0"
+
+
+def publish(hub, plugin_type, name, **changes):
+    """The real definition, but not the bundle that it requires."""
+    [entry] = [
+        each
+        for each in real_entries()
+        if (each["type"], each["definition"]["name"]) == (plugin_type, name)
+    ]
+    hub.publish({**entry, "definition": {**entry["definition"], **changes}})
+
+
+def answer(path, table):
+    with duckdb.connect(path) as database:
+        return database.sql(f"select * from {table}").fetchall()
+
+
+@pytest.mark.parametrize("plugin_type", ["utilities", "transformers"])
+def test_dbt_runs_as_it_was_added(project, hub, plugin_type):
+    publish(hub, plugin_type, "dbt-duckdb", pip_url=PINS)
+    project.cli("init", ".", "--force")
+    project.cli("add", plugin_type, "dbt-duckdb")
+    project.write("transform/models/answer.sql", "select 42")
+    project.cli("run", "dbt-duckdb:run")
+    assert answer(project.root / "output/warehouse.duckdb", "main.answer") == [(42,)]
+    if plugin_type == "transformers":
+        return
+
+    sources = "version: 2\nsources:\n- name: raw\n  tables:\n  - name: users\n  - name: userz\n"
+    project.write("transform/models/sources.yml", sources)
+    hub.add("loaders", "target-disk", executable="bin/target", target_schema="raw")
+    project.cli("add", "tap-crm", "target-disk")
+    assert "has not been prepared" in project.cli("check").stdout
+    project.cli("prepare")
+    lines = project.cli("check").stdout.splitlines()
+    assert lines[0].startswith("transform/models/sources.yml:6: warning: The dbt source raw.userz")
+    assert lines[-1] == "0 errors, 1 warning."
+    project.write("transform/models/sources.yml", sources.replace("userz", "orders"))
+    assert "has changed since it was prepared" in project.cli("check", "--strict").stdout
+
+
+def test_plain_dbt_connects_as_the_loader_before_it(project, hub):
+    publish(hub, "transformers", "dbt", pip_url=PINS)
+    project.target["config"]["filepath"] = "shop.duckdb"
+    project.target["namespace"] = "target_duckdb"
+    project.save().cli("add", "transformer", "dbt")
+    project.write("transform/models/answer.sql", "select 42")
+    project.cli("elt", "tap-shop", "target-files", "--transform=run")
+    assert answer(project.root / "shop.duckdb", "analytics.answer") == [(42,)]
+
+
+def test_outdated_pins_are_lifted_unless_a_python_is_chosen(project, hub):
+    publish(hub, "transformers", "dbt-postgres")
+    project.cli("add", "dbt-postgres", "--no-install", "--python", "python3.10")
+    assert "flags:" not in project.lines("transform/dbt_project.yml")
+    publish(hub, "transformers", "dbt-snowflake")
+    project.cli("add", "dbt-snowflake", "--no-install")
+    assert [entry.get("pip_url") for entry in project.entries("transformers").values()] == [
+        "dbt-core~=1.3.0 dbt-postgres~=1.3.0",
+        "dbt-core<1.12 dbt-snowflake",
+    ]
+
+
+def test_a_dbt_project_that_is_there_gains_only_a_profile(project, hub):
+    publish(hub, "utilities", "dbt-postgres")
+    project.write("transform/dbt_project.yml", "name: shop\nprofile: ours\n")
+    project.cli("add", "dbt-postgres", "--no-install")
+    assert project.entries("utilities")["dbt-postgres"]["pip_url"].startswith("dbt-core<1.12 ")
+    profiles = project.root / "transform/profiles/postgres/profiles.yml"
+    assert {path.name for path in project.files() if "transform" in path.parts} == {
+        "dbt_project.yml",
+        profiles.name,
+    }
+    assert list(yaml.safe_load(profiles.read_text())) == ["ours"]
+    profiles.write_text("mine")
+    project.cli("add", "dbt-postgres", "--no-install")
+    assert profiles.read_text() == "mine"

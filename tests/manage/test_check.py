@@ -1,0 +1,211 @@
+import json
+import shutil
+
+import pytest
+
+from tests.support.environment import shared
+
+FAULTY = """\
+default_environment: dev
+environments:
+- name: dev
+- name: prod
+  env:
+    API_TOKEN: swordfish-one
+plugins:
+  extractors:
+  - name: tap-shop
+    namespace: tap_shop
+    executable: bin/tap
+    settings_group_validation: [[key], [user, login.secret]]
+    settings:
+    - {name: key, sensitive: true}
+    - {name: user}
+    - {name: login.secret, sensitive: true}
+    - {name: size, kind: integer}
+    - {name: mode, kind: options, options: [{value: fast}]}
+    config:
+      user: ${NOBODY}
+      size: swordfish-two
+      mode: swordfish-three
+      login: {secret: sword$FISHFOUR}
+    selct: [users.*]
+    annotations: {dagster: {loaders: [target-flies], shard: 2}}
+  - name: tap-unlocked
+    config: {url: 'https://me:swordfish-five@db.example', host: $NOWHERE}
+  loaders:
+  - {name: target-files, namespace: files, pip_url: ./absent}
+jobs:
+- name: sync
+  tasks: [tap-sohp target-files, tap-shop target-files]
+  annotations: {dagster: {after: [snyc]}}
+schedules:
+- {name: often, job: sync, interval: '@sometimes'}
+- {name: lost, job: nothing, interval: '@daily'}
+- {name: old, extractor: tap-shop, loader: target-gone, interval: '@daily'}
+"""
+
+
+def report(project, *options, **keywords):
+    result = project.cli("check", "--format=json", *options, ok=None, **keywords)
+    parsed = json.loads(result.stdout)
+    assert (result.returncode, result.stderr) == (0 if parsed["ok"] else 1, "")
+    return parsed
+
+
+def places(findings):
+    return [(finding["line"], finding["code"]) for finding in findings]
+
+
+def messages(findings):
+    return [finding["message"] for finding in findings]
+
+
+def test_every_problem_at_once_with_its_line_and_no_secret(project):
+    project.write("meltano.yml", FAULTY)
+    before = project.files()
+    found = report(project)
+    assert places(found["errors"]) == [
+        (9, "missing-setting"),
+        (21, "setting"),
+        (22, "setting"),
+        (26, "unlocked"),
+        (31, "job"),
+        (35, "interval"),
+        (36, "schedule"),
+        (37, "schedule"),
+    ]
+    assert places(found["warnings"]) == [
+        (6, "secret"),
+        (9, "annotation"),
+        (20, "unset-variable"),
+        (23, "dollar-in-secret"),
+        (24, "project"),
+        (25, "project"),
+        (27, "secret"),
+        (27, "unset-variable"),
+        (29, "not-installed"),
+        (31, "annotation"),
+    ]
+    assert found["errors"][0]["message"].endswith("required setting user; or else key.")
+    text = project.cli("check", ok=False).stdout
+    assert "meltano.yml:31: error: In the job 'sync': the project has no plugin" in text
+    assert text.endswith("8 errors, 10 warnings.\n")
+    assert "fish" not in (text + json.dumps(found)).lower()
+    assert project.files() == before
+    assert not (project.root / ".meltano").exists()
+
+
+def test_a_project_that_cannot_be_read_is_a_finding_too(project):
+    project.write("meltano.yml", "plugins:\n\textractors: []\n")
+    assert places(report(project)["errors"]) == [(2, "unreadable")]
+
+
+def test_required_settings_may_come_from_anywhere(project):
+    project.tap["settings"] = [{"name": "token"}, {"name": "auth", "kind": "object"}]
+    project.tap["settings_group_validation"] = [["token"], ["auth.user"]]
+    project.target["settings"] = [{"name": "schema", "value": "$MELTANO_EXTRACT__LOAD_SCHEMA"}]
+    project.target["settings_group_validation"] = [["schema"]]
+    project.save()
+    assert not report(project, env={"TAP_SHOP_TOKEN": ""})["ok"]
+    assert report(project, "--strict", env={"TAP_SHOP_AUTH": '{"user": "me"}'})["ok"]
+    pair = {"extractor": "tap-shop", "loader": "target-files", "interval": "@daily"}
+    project.save(schedules=[{"name": "a", **pair, "env": {"TAP_SHOP_TOKEN": "$T"}}])
+    assert report(project, "--strict")["ok"]
+
+
+def test_a_parent_may_leave_settings_to_its_children(project):
+    project.tap["settings_group_validation"] = [["region"]]
+    child = {"name": "tap-eu", "inherit_from": "tap-shop", "config": {"region": "eu"}}
+    project.document["plugins"]["extractors"].append(child)
+    assert report(project.save(), "--strict")["ok"]
+
+
+def test_what_a_job_cannot_start(project):
+    project.tap["executable"] = "bin/gone"
+    project.document["plugins"]["utilities"][0]["commands"]["one"] = "say $WHAT"
+    project.save(jobs=[{"name": "sync", "tasks": "tap-shop target-files tool:one tool:tow"}])
+    assert [code for _, code in places(report(project)["errors"])] == [
+        "not-installed",
+        "unset-variable",
+        "job",
+    ]
+
+
+def test_patterns_and_mappings_are_held_against_the_catalog(project):
+    project.tap["select"] = ["users.*", "ordres.*", "!users.ssn"]
+    project.add_mappings(hide={"users": {"emial": None}}, unused={"nothing": {}})
+    found = report(project)
+    assert [code for _, code in places(found["warnings"])] == ["unsettled-mappings", "select"]
+
+    project.save(jobs=[{"name": "sync", "tasks": "tap-shop hide target-files"}])
+    found = report(project)
+    assert [(each["code"], each["hint"].partition("?")[0]) for each in found["errors"]] == [
+        ("select", "Did you mean 'orders'"),
+        ("mapping", "Did you mean 'email'"),
+    ]
+    assert project.lines("meltano.yml")[found["errors"][0]["line"] - 1].strip() == "select:"
+    assert (project.tap_calls(), project.rows("users")) == ([], [])
+
+    found = report(project, "--no-discover")
+    assert found["ok"]
+    assert "not checked for tap-shop: discovery is off" in found["notes"][0]["message"]
+
+
+def test_a_catalog_that_cannot_be_had_is_said_to_be_unchecked(project):
+    project.tap["select"] = ["users.*"]
+    project.tap["config"] |= {"source": "gone.json", "say": ["hunter22"], "password": "$P"}
+    [warning] = messages(report(project.save(), env={"P": "hunter22"})["warnings"])
+    assert "was not checked" in warning
+    assert "gone.json" in warning
+    assert "hunter22" not in warning
+    project.tap["pip_url"] = "./absent"
+    assert messages(report(project.save())["notes"])[0].endswith("tap-shop: not installed.")
+
+
+# The errors and the warnings, but for what is not installed. The copies hold no dbt projects.
+REAL_FINDINGS = {
+    "ArisK-5+modern-data-stack-meltano": ("", "22:dbt-project 27:unset-variable 28:unset-variable"),
+    "AutoIDM+shopify2athena": ("6:unlocked", ""),
+    "Barsik-sus+nba-monte-carlo": (
+        "32:unlocked 82:unlocked 105:schedule",
+        "20:unsettled-mappings 20:missing-setting 44:dbt-project",
+    ),
+    "DouweM+pixbyt": ("", "17:unset-variable"),
+    "EJOOSTEROP+mimodast": (
+        "16:unlocked 143:unlocked 175:unlocked 182:unlocked 193:unlocked 198:unlocked",
+        "59:unset-variable 61:unset-variable 118:unset-variable 167:unlocked 171:unlocked",
+    ),
+    "GendarmerieNationale+barometre-numerique-etl": (
+        "6:unlocked 195:unlocked 203:unlocked 207:unlocked 218:unlocked",
+        "213:unlocked",
+    ),
+    "MeltanoLabs+meltano-map-transform": (
+        "7:unlocked 13:unlocked 28:unlocked",
+        "7:unsettled-mappings 10:unsettled-mappings",
+    ),
+    "MeltanoLabs+tap-github": ("", ""),
+    "MeltanoLabs+target-postgres": ("", "79:secret"),
+    "Widen+dagster-meltano-example": ("30:unlocked", ""),
+    "linuxfoundation+lfx-v1-sync-helper": ("12:missing-setting 66:missing-setting", ""),
+    "matsonj+nba-monte-carlo": ("", "24:dbt-project"),
+    "pnadolny13+meltano_example_implementations": (
+        "5:unlocked 20:unlocked 32:unlocked",
+        "24:unlocked 27:unlocked 29:unlocked",
+    ),
+    "quantile-development+dagster-meltano": ("21:unlocked", ""),
+    "stkbailey+homelab": ("63:unlocked", ""),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL_FINDINGS)
+def test_real_projects(project, name):
+    project.root = shutil.copytree(shared("projects") / name, project.root.with_name("real"))
+    found = report(project, "--no-discover")
+    summary = [
+        " ".join(f"{line}:{code}" for line, code in places(found[level]) if code != "not-installed")
+        for level in ("errors", "warnings")
+    ]
+    assert tuple(summary) == REAL_FINDINGS[name]
+    assert all((project.root / each["file"]).is_file() for each in found["warnings"])
