@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import IO, Any
+from typing import Any
 
 import click
 
@@ -17,6 +17,10 @@ from meltano_dagster.operations.configure import Configurator
 from meltano_dagster.operations.invoke import locked_plugin, try_extractor
 from meltano_dagster.project.keys import nest
 from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.project.setting import Setting
+from meltano_dagster.runtime.blocks import find_plugin_or_mapping
+from meltano_dagster.runtime.commands import ready
+from meltano_dagster.settings.secrets import looks_secret
 from meltano_dagster.settings.sources import Store
 
 _STORES = {"auto": None, "meltano_yml": Store.FILE, "dotenv": Store.DOTENV, "db": Store.DATABASE}
@@ -100,12 +104,15 @@ def list_(app: App, /, text: str, extras: bool, safe: bool, **subject: Any) -> N
     _show_warnings(app, configurator)
 
 
-@config.command("set", context_settings={"ignore_unknown_options": True})
+# With -h, a value such as -xh9 would show the help and be lost.
+@config.command(
+    "set", context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]}
+)
 @_subject
 @click.argument("words", nargs=-1, metavar="SETTING... VALUE")
 @click.option("--interactive", is_flag=True, help="Ask for the value of each setting.")
 @click.option(
-    "--from-file", type=click.File(encoding="utf-8-sig"), help="Read the value; - is stdin."
+    "--from-file", metavar="FILE", callback=options.file_text, help="Read the value; - is stdin."
 )
 @_extras
 @_store
@@ -114,7 +121,7 @@ def set_(
     /,
     words: tuple[str, ...],
     interactive: bool,
-    from_file: IO[str] | None,
+    from_file: str | None,
     extras: bool,
     store: Store | None,
     safe: bool,
@@ -125,8 +132,8 @@ def set_(
         raise click.NoSuchOption(flag.partition("=")[0])
     if interactive or not words:
         _ask(app, subject, store, only=".".join(words), extras=extras, safe=safe)
-    elif from_file:
-        _set(app, _configurator(app, **subject), ".".join(words), from_file.read().strip(), store)
+    elif from_file is not None:
+        _set(app, _configurator(app, **subject), ".".join(words), from_file.strip(), store)
     elif len(words) == 1:
         raise click.UsageError("Give the setting's name and then its value, or use --interactive.")
     else:
@@ -143,7 +150,10 @@ def unset(
     """Remove a value from every store, or from one."""
     configurator = _configurator(app, **subject)
     configurator.unset(".".join(words), store)
-    click.echo(f"The setting '{'.'.join(words)}' of {configurator.settings.owner} was unset.")
+    if doubt := configurator.doubt_about(".".join(words)):
+        app.warn(str(doubt))
+    else:
+        click.echo(f"The setting '{'.'.join(words)}' of {configurator.settings.owner} was unset.")
 
 
 @config.command()
@@ -159,13 +169,24 @@ def reset(app: App, /, store: Store | None, safe: bool, **subject: Any) -> None:
 
 @config.command()
 @options.installs
+@options.only_install
 @_subject
 def test(
-    app: App, name: str, plugin_type: PluginType | None, installs: bool | None, safe: bool
+    app: App,
+    name: str,
+    plugin_type: PluginType | None,
+    installs: bool | None,
+    only_install: bool,
+    safe: bool,
 ) -> None:
     """Run an extractor until its first record."""
-    with app.runner(app.workspace(use_default_environment=False), installs=installs) as runner:
-        try_extractor(runner, locked_plugin(runner, name, plugin_type))
+    workspace = app.workspace(use_default_environment=False)
+    with app.runner(workspace, installs=only_install or installs) as runner:
+        plugin = locked_plugin(runner, name, plugin_type)
+        if only_install:
+            ready(runner, plugin)
+            return
+        try_extractor(runner, plugin)
     click.echo(f"The settings of '{name}' work: it sent a record.")
 
 
@@ -173,16 +194,18 @@ def _configurator(app: App, name: str, plugin_type: PluginType | None) -> Config
     workspace = app.workspace(use_default_environment=False)
     if name == "meltano" and not workspace.project.find_plugin(name):
         return Configurator(workspace, None)
-    if workspace.project.plugin(name, plugin_type).lacks_lock:
+    if find_plugin_or_mapping(workspace.project, name, plugin_type).lacks_lock:
         with app.runner(workspace) as runner:
             locked_plugin(runner, name, plugin_type)
         workspace = app.workspace(use_default_environment=False)
-    return Configurator(workspace, workspace.project.plugin(name, plugin_type))
+    return Configurator(workspace, find_plugin_or_mapping(workspace.project, name, plugin_type))
 
 
 def _set(app: App, configurator: Configurator, name: str, text: str, store: Store | None) -> None:
     store = configurator.set(name, text, store)
     click.echo(f"The setting '{name}' of {configurator.settings.owner} was set in {store.value}.")
+    if doubt := configurator.doubt_about(name, text):
+        app.warn(str(doubt))
     with configurator.workspace.reloaded() as workspace:
         plugin = configurator.plugin
         after = Configurator(
@@ -198,17 +221,15 @@ def _set(app: App, configurator: Configurator, name: str, text: str, store: Stor
 def _ask(
     app: App, subject: dict[str, Any], store: Store | None, *, only: str, extras: bool, safe: bool
 ) -> None:
-    definitions = _configurator(app, **subject).settings.definitions.values()
-    asked = [
-        s
-        for s in definitions
-        if (only in s.names if only else s.is_extra == extras and not s.hidden)
-    ]
+    settings = _configurator(app, **subject).settings
+    asked = [s for s in settings.definitions.values() if s.is_extra == extras and not s.hidden]
+    if only:
+        asked = [settings.definition(only) or Setting(only, custom=True)]
     click.echo("Press Enter to keep a value as it is, or Ctrl-C to stop.")
     for setting in asked:
         configurator = _configurator(app, **subject)
         click.echo(f"\n{describe(configurator.settings, setting, safe=safe)}")
-        hidden = setting.sensitive and sys.stdin.isatty()
+        hidden = (setting.sensitive or looks_secret(setting.name)) and sys.stdin.isatty()
         while text := click.prompt("New value", "", show_default=False, hide_input=hidden):
             try:
                 _set(app, configurator, setting.name, text, store)

@@ -26,7 +26,8 @@ def describe(settings: Settings, setting: Setting, *, safe: bool) -> str:
     except ConfigurationError as error:
         return f"{head} {click.style('has no usable value', fg='red')}\n    {error}"
     source = f" (from {value.source})" if value.source else ""
-    lines = [f"{head} current value: {shown((value.redacted() if safe else value).value)}{source}"]
+    current = settings.redacted(value) if safe else value
+    lines = [f"{head} current value: {shown(current.value)}{source}"]
     with suppress(ConfigurationError):  # A conflict in a store that is never reached is harmless.
         for found in islice(settings.candidates(setting), 1, None):
             lines.append(f"    shadows {shown(found.value)} (from {found})")

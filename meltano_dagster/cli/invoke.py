@@ -53,8 +53,11 @@ def invoke(
             ]
             print_table(["Command", "Description"], rows)
             return
+        resolved = runner.admit(runner.workspace.resolver.plugin(plugin))
+        for variable in print_var:
+            click.echo(f"{variable}={process_variables(runner.workspace, resolved).get(variable)}")
         if dump == "config":
-            print_json(runner.admit(runner.workspace.resolver.plugin(plugin)).config())
+            print_json(resolved.config())
             return
         resolved = ready(runner, plugin)
         if dump and plugin.type is not PluginType.EXTRACTORS:
@@ -63,9 +66,6 @@ def invoke(
             print_json(require_selection(runner, resolved, refresh=refresh_catalog).as_sent())
         if dump or only_install:
             return
-        variables = process_variables(runner.workspace, resolved)
-        for variable in print_var:
-            click.echo(f"{variable}={variables.get(variable, '')}")
         if sys.stdin.isatty():  # The terminal sends Ctrl-C to the plugin too, which may carry on.
             signal.signal(signal.SIGINT, lambda *_: None)
         block = CommandBlock(plugin, command or None)
@@ -90,7 +90,7 @@ def test(
         raise click.UsageError("Name a plugin, or give --all.")
     codes = {}
     with app.runner(app.workspace(), installs=only_install or installs) as runner:
-        for block in list(operations.chosen_tests(runner, names, everything=everything)):
+        for block in dict.fromkeys(operations.chosen_tests(runner, names, everything=everything)):
             runner.cancellation.raise_if_requested()
             ready(runner, block.plugin)
             if not only_install:

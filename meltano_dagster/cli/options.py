@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
 from meltano_dagster.cli.app import App
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.files import read_text
 from meltano_dagster.project.plugin import PluginType
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -16,6 +19,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 def _keep_database_uri(ctx: click.Context, _: click.Parameter, value: str | None) -> None:
     if value:
         ctx.ensure_object(App).settings["database_uri"] = value
+
+
+def file_text(ctx: click.Context, _: click.Parameter, name: str | None) -> str | None:
+    """A callback that reads the file that is named, from --cwd. A dash is standard input."""
+    if name is None:
+        return None
+    if name != "-":
+        path = ctx.ensure_object(App).cwd / name
+        if not path.exists():
+            raise click.BadParameter(f"There is no file {path}.")
+        return read_text(path)
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigurationError("The input is not UTF-8 text.", "Convert it to UTF-8.") from None
 
 
 def stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:

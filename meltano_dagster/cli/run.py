@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from typing import Any
 
@@ -18,6 +19,13 @@ from meltano_dagster.runtime.load import LoadOptions
 from meltano_dagster.singer.state import StateStrategy
 
 _STRATEGIES = {"auto": None, "merge": StateStrategy.MERGE, "overwrite": StateStrategy.REPLACE}
+
+
+def _positive(_ctx: click.Context, _param: click.Parameter, seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds < math.inf:  # click's ranges let NaN through.
+        raise click.BadParameter("Give a number of seconds above zero.")
+    return seconds
+
 
 _shared_options = options.stacked(
     click.option(
@@ -45,7 +53,8 @@ _shared_options = options.stacked(
     click.option("--run-id", type=click.UUID, envvar="MELTANO_RUN_ID", help="Name the run."),
     click.option(
         "--timeout",
-        type=click.FloatRange(min=0, min_open=True),
+        type=float,
+        callback=_positive,
         metavar="SECONDS",
         envvar="MELTANO_RUN_TIMEOUT",
         help="Stop the run after so long, saving the state that the loader confirmed.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -25,7 +26,17 @@ _what_it_runs = options.stacked(
 )
 
 
-@click.group()
+class _AddByDefault(click.Group):
+    """Takes `schedule NAME --interval ...` for `schedule add NAME ...`, as Meltano does."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        adds = args[0] not in self.commands and any(a.startswith("--interval") for a in args)
+        return super().resolve_command(ctx, ["add", *args] if adds else args)
+
+
+@click.group(cls=_AddByDefault)
 @options.database_uri
 def schedule() -> None:
     """Run jobs and pairs at intervals. Dagster keeps the time."""
@@ -37,7 +48,9 @@ def schedule() -> None:
 @_what_it_runs
 def add(app: App, /, name: str, **fields: str | None) -> None:
     """Add a schedule."""
-    entries.add_schedule(app.workspace(use_default_environment=False), name, _given(fields))
+    if not (fields["job"] or (fields["extractor"] and fields["loader"])):
+        raise click.UsageError("Give --job, or else --extractor and --loader.")
+    _edit(app, entries.add_schedule, name, fields)
     click.echo(f"Added the schedule '{name}'.")
 
 
@@ -47,7 +60,7 @@ def add(app: App, /, name: str, **fields: str | None) -> None:
 @_what_it_runs
 def set_(app: App, /, name: str, **fields: str | None) -> None:
     """Change a schedule."""
-    entries.set_schedule(app.workspace(use_default_environment=False), name, _given(fields))
+    _edit(app, entries.set_schedule, name, fields)
     click.echo(f"Updated the schedule '{name}'.")
 
 
@@ -127,5 +140,9 @@ def _as_json(workspace: Workspace, schedule: Schedule) -> dict[str, Any]:
     }
 
 
-def _given(fields: dict[str, str | None]) -> dict[str, str]:
-    return {key: value for key in _KEYS if (value := fields[key]) is not None}
+def _edit(app: App, edit: Callable[..., None], name: str, fields: dict[str, str | None]) -> None:
+    workspace = app.workspace(use_default_environment=False)
+    given = {key: value for key in _KEYS if (value := fields[key]) is not None}
+    edit(workspace, name, given)
+    if problem := entries.missing_from(workspace.project, given):
+        app.warn(str(problem))

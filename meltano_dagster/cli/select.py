@@ -12,6 +12,7 @@ from meltano_dagster.cli.tables import print_json
 from meltano_dagster.operations import selection
 from meltano_dagster.operations.invoke import locked_plugin
 from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.runtime.commands import ready
 
 _COLOURS = {"selected": "green", "excluded": "red"}
 
@@ -28,6 +29,7 @@ _COLOURS = {"selected": "green", "excluded": "red"}
 @click.option("--clear", is_flag=True, help="Remove every pattern.")
 @options.refresh_catalog
 @options.installs
+@options.only_install
 @options.database_uri
 @pass_app
 def select(
@@ -43,6 +45,7 @@ def select(
     clear: bool,
     refresh_catalog: bool,
     installs: bool | None,
+    only_install: bool,
 ) -> None:
     """Choose an extractor's streams and properties by glob, or list them."""
     workspace = app.workspace(use_default_environment=False)
@@ -53,8 +56,11 @@ def select(
     elif not (as_text or as_json):
         (selection.remove_pattern if remove else selection.add_pattern)(workspace, plugin, pattern)
     else:
-        with app.runner(workspace, installs=installs) as runner:
+        with app.runner(workspace, installs=only_install or installs) as runner:
             plugin = locked_plugin(runner, extractor, PluginType.EXTRACTORS)
+            if only_install:
+                ready(runner, plugin)
+                return
             patterns = runner.workspace.resolver.plugin(plugin).settings["_select"]
             entries = [
                 entry

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
+from functools import reduce
 from typing import Any
 
 import click
@@ -12,10 +12,10 @@ from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.files import read_text
 from meltano_dagster.processes.masking import Masker
 from meltano_dagster.singer.state import dump_json, merge_deeply, parse_json
 from meltano_dagster.storage.states import States
+from meltano_dagster.storage.stores import check_payload
 
 
 def _confirmed(prompt: str) -> Callable[[Any], Any]:
@@ -32,7 +32,9 @@ _overwrites = _confirmed("This replaces the stored state. Continue?")
 _payload = options.stacked(
     click.argument("state_id"),
     click.argument("text", required=False, metavar="[STATE]"),
-    click.option("--input-file", type=click.Path(path_type=Path), help="Read the state from here."),
+    click.option(
+        "--input-file", "filed", metavar="FILE", callback=options.file_text, help="Read it here."
+    ),
 )
 _command = options.stacked(options.database_uri, pass_app)
 
@@ -54,7 +56,12 @@ def list_(app: App, pattern: str | None) -> None:
 
 @state.command()
 @click.argument("state_id")
-@click.option("--format", "layout", type=click.Choice(["json", "pretty"]), default="json")
+@click.option(
+    "--format",
+    "layout",
+    type=click.Choice(["json", "pretty"], case_sensitive=False),
+    default="json",
+)
 @_command
 def get(app: App, state_id: str, layout: str) -> None:
     """Print a state."""
@@ -63,11 +70,14 @@ def get(app: App, state_id: str, layout: str) -> None:
 
 @state.command("set")
 @_payload
+@click.option(
+    "--no-validate", is_flag=True, hidden=True, expose_value=False
+)  # It is always checked.
 @_overwrites
 @_command
-def set_(app: App, state_id: str, text: str | None, input_file: Path | None) -> None:
+def set_(app: App, state_id: str, text: str | None, filed: str | None) -> None:
     """Replace a state with {"singer_state": ...}."""
-    _states(app).set(state_id, _given(app, text, input_file))
+    _states(app).set(state_id, _given(text, filed))
     app.inform(f"The state of '{state_id}' was set.")
 
 
@@ -76,15 +86,13 @@ def set_(app: App, state_id: str, text: str | None, input_file: Path | None) -> 
 @click.option("--from-state-id", metavar="ID", help="Merge in the state that is stored under this.")
 @_command
 def merge(
-    app: App, state_id: str, text: str | None, input_file: Path | None, from_state_id: str | None
+    app: App, state_id: str, text: str | None, filed: str | None, from_state_id: str | None
 ) -> None:
     """Merge into a state, at every depth."""
     states = _states(app)
-    if from_state_id and (text or input_file):
-        raise click.UsageError("Give the state, --input-file or --from-state-id: one of them.")
-    states.merge(
-        state_id, states.get(from_state_id) if from_state_id else _given(app, text, input_file)
-    )
+    if from_state_id and (text or filed):
+        raise ConfigurationError("Give the state, --input-file or --from-state-id: one of them.")
+    states.merge(state_id, states.get(from_state_id) if from_state_id else _given(text, filed))
     app.inform(f"The state of '{state_id}' was merged.")
 
 
@@ -136,7 +144,7 @@ def edit(app: App, state_id: str) -> None:
     if text := click.edit(dump_json(before or {"singer_state": {}}, indent=2), extension=".json"):
         if states.get(state_id) != before:
             raise ConfigurationError(f"A run changed the state of '{state_id}' meanwhile.")
-        states.set(state_id, _given(app, text, None))
+        states.set(state_id, _parsed(text))
 
 
 @state.command()
@@ -148,17 +156,16 @@ def export(app: App) -> None:
 
 
 @state.command("import")
-@click.argument("file", type=click.File(encoding="utf-8-sig"), default="-")
+@click.argument("text", metavar="[FILE]", default="-", callback=options.file_text)
 @_command
-def import_(app: App, file: Any) -> None:
+def import_(app: App, text: str) -> None:
     """Store each state of an export."""
-    exported = _given(app, file.read(), None)
-    if not isinstance(exported, dict) or not all(isinstance(v, dict) for v in exported.values()):
-        raise ConfigurationError("The file is not what `state export` prints.")
-    states = _states(app)
-    for state_id, parts in exported.items():
-        if payload := merge_deeply(parts.get("completed") or {}, parts.get("partial") or {}):
-            states.set(state_id, payload)
+    states, payloads = _states(app), _exported(_parsed(text))
+    for state_id in payloads:
+        states.history(state_id)  # Refuses an ID that cannot be stored, before any is written.
+    for state_id, payload in payloads.items():
+        states.set(state_id, payload)
+        app.inform(f"The state of '{state_id}' was set.")
 
 
 @state.command()
@@ -204,10 +211,33 @@ def _states(app: App) -> States:
     return app.workspace(use_default_environment=False).storage.states
 
 
-def _given(app: App, text: str | None, file: Path | None) -> Any:
-    if (text is None) == (file is None):
-        raise click.UsageError("Give the state or --input-file: one of them.")
+def _exported(export: Any) -> dict[str, Any]:
+    """The payload of each ID that has one, once all of them have been checked."""
+    hint = "Give what `state export` prints."
+    if not isinstance(export, dict):
+        raise ConfigurationError("The export is not a JSON object.", hint)
+    payloads = {}
+    for state_id, parts in export.items():
+        try:
+            if not isinstance(parts, dict) or not parts.keys() & {"completed", "partial"}:
+                raise ValueError("it has no 'completed' or 'partial'")
+            halves = [check_payload(parts[k]) for k in ("completed", "partial") if parts.get(k)]
+        except ValueError as error:
+            message = f"The state of '{state_id}' is not valid: {error}."
+            raise ConfigurationError(message, hint) from None
+        if halves:
+            payloads[state_id] = reduce(merge_deeply, halves)
+    return payloads
+
+
+def _given(text: str | None, filed: str | None) -> Any:
+    if (text is None) == (filed is None):
+        raise ConfigurationError("Give the state or --input-file: one of them.")
+    return _parsed(text or filed or "")
+
+
+def _parsed(text: str) -> Any:
     try:
-        return parse_json(read_text(app.cwd / file) if file else text or "")
+        return parse_json(text)
     except ValueError as error:
         raise ConfigurationError(f"The given state is not valid JSON: {error}.") from None

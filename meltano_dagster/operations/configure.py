@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, suggest
+from meltano_dagster.errors import ConfigurationError, Problem, suggest
 from meltano_dagster.operations.editing import Entry, edit_file, edit_plugin
 from meltano_dagster.project.dotenv import remove_variables, write_variables
-from meltano_dagster.project.keys import fill, split_name
+from meltano_dagster.project.keys import fill, is_too_deep, split_name
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.plugin_reader import PLUGIN_KEYS
 from meltano_dagster.project.setting import Kind, Setting
 from meltano_dagster.runtime.workspace import Workspace, settings_namespace
 from meltano_dagster.settings.casting import as_text, cast, post_process
 from meltano_dagster.settings.expansion import without_references
+from meltano_dagster.settings.secrets import looks_secret
 from meltano_dagster.settings.sources import Found, Store
 from meltano_dagster.settings.values import Settings
 
@@ -38,6 +40,10 @@ class Configurator:
 
     def set(self, name: str, text: str, store: Store | None = None) -> Store:
         """Return the store that the value went to."""
+        _check_name(name)
+        if any("\ud800" <= character <= "\udfff" for character in text):
+            raise ConfigurationError("The value is not UTF-8 text.", "Encode it, as Base64 say.")
+        self._refuse_mapping()
         setting = self.settings.definition(name)
         if setting is None and (secret := self._secret_object_around(name)):
             return self._set_inside(secret, name, text, store)
@@ -65,6 +71,34 @@ class Configurator:
         order = list(Store)
         is_above = found and not found.parent and order.index(found.store) < order.index(store)
         return found if is_above else None
+
+    def doubt_about(self, name: str, text: str | None = None) -> Problem | None:
+        """What may be a slip in setting, or with no text unsetting, a name that is not declared."""
+        definitions = self.settings.definitions.values()
+        setting = self.settings.definition(name)
+        if setting and not setting.custom:
+            return None
+        owner = self.settings.owner
+        is_declared = self._secret_object_around(name) or (setting and setting.sensitive)
+        if text and looks_secret(name) and without_references(text) == text and not is_declared:
+            return Problem(
+                f"'{name}' looks like a secret, but {owner} does not declare it as one.",
+                "To keep it in .env, declare it under `settings` with `sensitive: true`.",
+            )
+        root = split_name(name)[0]
+        if any(split_name(known)[0] == root for s in definitions for known in s.names):
+            return None
+        nearest = get_close_matches(name, self.settings.definitions, n=1)
+        hint = f"Did you mean '{nearest[0]}'?" if nearest else None
+        return Problem(f"'{name}' is not a setting that {owner} declares.", hint)
+
+    def _refuse_mapping(self) -> None:
+        if self.plugin and self.plugin.active_mapping:
+            raise ConfigurationError(
+                f"'{self.plugin.active_mapping}' is a mapping, which `config` only shows.",
+                "Edit it under the mapper's `mappings`.",
+                self.plugin.location,
+            )
 
     def _own(self, store: Store | None) -> Store | None:
         """A plugin's place in meltano.yml is in the environment, when one is active."""
@@ -106,7 +140,7 @@ class Configurator:
                         entry.remove(path)
         elif setting is None:
             raise ConfigurationError(
-                f"{self.settings.owner.capitalize()} declares no setting '{name}', so a value in "
+                f"The {self.plugin} declares no setting '{name}', so a value in "
                 f"{store.value} would never be read.",
                 "Declare it under the plugin's `settings`, or keep it in meltano.yml.",
             )
@@ -121,6 +155,7 @@ class Configurator:
             )
 
     def _remove(self, settings: Sequence[Setting], only: Store | None) -> None:
+        self._refuse_mapping()
         stores = [self._own(only)] if only else _WRITABLE
         variables = [name for setting in settings for name in self._variables(setting)]
         names = [name for setting in settings for name in setting.names]
@@ -202,3 +237,11 @@ class Configurator:
             fill(whole, [key], value)
         self._write(store, secret, secret.name, whole)
         return store
+
+
+def _check_name(name: str) -> None:
+    if not (name.isprintable() and all(split_name(name))) or is_too_deep(name, None):
+        raise ConfigurationError(
+            f"{name[:80]!r} cannot be the name of a setting.",
+            "Write visible text, with one dot between the parts of a nested key.",
+        )

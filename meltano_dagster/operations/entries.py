@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Location
+from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.operations.editing import edit_file
 from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import task_words
@@ -41,20 +41,33 @@ def remove_job(workspace: Workspace, name: str) -> None:
 def add_schedule(workspace: Workspace, name: str, fields: Mapping[str, str]) -> None:
     """`fields` has `interval`, and `job` or else `extractor`, `loader` and perhaps `transform`."""
     if "job" not in fields:
-        if not fields.keys() >= {"extractor", "loader"}:
-            raise ConfigurationError("A schedule needs --job, or else --extractor and --loader.")
         fields = {**fields, "transform": fields.get("transform", "skip")}
-    _check_schedule(workspace.project, fields, has_job="job" in fields)
+    elif fields.get("transform") == "skip":
+        fields = {key: value for key, value in fields.items() if key != "transform"}
+    _check_schedule(fields, has_job="job" in fields)
     _add(workspace, "schedules", {"name": name, **fields})
 
 
 def set_schedule(workspace: Workspace, name: str, fields: Mapping[str, str]) -> None:
     schedule = workspace.project.schedule(name)
-    _check_schedule(workspace.project, fields, has_job=schedule.job is not None)
+    _check_schedule(fields, has_job=schedule.job is not None)
     with edit_file(workspace, schedule.location) as file:
         entry = file.require(["schedules"], name)
         for key, value in fields.items():
             entry.set([key], value)
+
+
+def missing_from(project: MeltanoProject, fields: Mapping[str, str]) -> Problem | None:
+    """What a schedule names, but the project lacks. As in Meltano, it may be added later."""
+    try:
+        if "job" in fields:
+            project.job(fields["job"])
+        for plugin_type in (PluginType.EXTRACTORS, PluginType.LOADERS):
+            if plugin_type.singular in fields:
+                project.plugin(fields[plugin_type.singular], plugin_type)
+    except ConfigurationError as error:
+        return error.problem
+    return None
 
 
 def remove_schedule(workspace: Workspace, name: str) -> None:
@@ -76,6 +89,8 @@ def remove_environment(workspace: Workspace, name: str) -> None:
 
 def _add(workspace: Workspace, section: str, entry: Mapping[str, Any]) -> None:
     name = entry["name"]
+    if not (name.strip() and name.isprintable()):
+        raise ConfigurationError(f"{name!r} cannot be a name.", "Use one line of visible text.")
     with edit_file(workspace) as file:
         if name in getattr(workspace.project, section) or file.find([section], name):
             raise ConfigurationError(f"The project already has the {section[:-1]} '{name}'.")
@@ -97,16 +112,13 @@ def _checked_tasks(project: MeltanoProject, text: str) -> list[Any]:
     return tasks if isinstance(tasks, list) else [tasks]
 
 
-def _check_schedule(project: MeltanoProject, fields: Mapping[str, str], *, has_job: bool) -> None:
+def _check_schedule(fields: Mapping[str, str], *, has_job: bool) -> None:
     if any(key in fields for key in (_PAIR_KEYS if has_job else ["job"])):
         raise ConfigurationError(
             "A schedule runs a job, or else an extractor and a loader, and never both.",
             "To change its kind, remove it and add it again.",
         )
+    if empty := [key for key, value in fields.items() if not value.strip()]:
+        raise ConfigurationError(f"--{empty[0]} is empty.")
     if not intervals.is_interval(fields.get("interval")):
         raise ConfigurationError(f"'{fields['interval']}' is not an interval.", intervals.HINT)
-    if "job" in fields:
-        project.job(fields["job"])
-    for plugin_type in (PluginType.EXTRACTORS, PluginType.LOADERS):
-        if plugin_type.singular in fields:
-            project.plugin(fields[plugin_type.singular], plugin_type)

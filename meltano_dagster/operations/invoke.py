@@ -9,21 +9,22 @@ from meltano_dagster.dbt.commands import builds, runs_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError
 from meltano_dagster.processes.attached import run_attached
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.runtime.blocks import CommandBlock
-from meltano_dagster.runtime.commands import ready, ready_dbt
+from meltano_dagster.runtime.blocks import CommandBlock, find_plugin_or_mapping
+from meltano_dagster.runtime.commands import ready
 from meltano_dagster.runtime.discovery import select_streams
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import lock_missing
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.transforms import ready_dbt
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.messages import Tally
 
 
 def locked_plugin(runner: Runner, name: str, plugin_type: PluginType | None = None) -> Plugin:
     """Look a plugin up, fetching its lock file if it has none."""
-    lock_missing(runner, [runner.workspace.project.plugin(name, plugin_type)])
-    plugin = runner.workspace.project.plugin(name, plugin_type)
+    lock_missing(runner, [find_plugin_or_mapping(runner.workspace.project, name, plugin_type)])
+    plugin = find_plugin_or_mapping(runner.workspace.project, name, plugin_type)
     plugin.raise_if_broken()
     return plugin
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meltano_dagster.errors import Location
-from meltano_dagster.project.yaml_read import YamlMap
+from meltano_dagster.errors import ConfigurationError, Location
+from meltano_dagster.project.yaml_read import MAX_DEPTH, YamlMap
 
 _UNESCAPED_DOT = re.compile(r"(?<!\\)\.")
 
@@ -30,14 +30,34 @@ def unescape(part: str) -> str:
     return part.replace("\\.", ".")
 
 
+def is_too_deep(name: str, value: Any) -> bool:
+    """Whether a config that holds this would pass the limit, once dotted keys are nested too."""
+
+    def passes(node: Any, depth: int) -> bool:
+        if depth > MAX_DEPTH:
+            return True
+        if isinstance(node, Mapping):
+            return any(passes(v, depth + 1 + str(k).count(".")) for k, v in node.items())
+        return isinstance(node, list) and any(passes(item, depth + 1) for item in node)
+
+    return passes({name: value}, 1)
+
+
 def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Written]]:
     """Yield each leaf under its dotted name. Lists and empty mappings are leaves."""
     for key, value in mapping.items():
-        if isinstance(value, Mapping) and value:
-            yield from flatten(value, f"{prefix}{key}.")
+        name = f"{prefix}{key}"
+        location = mapping.where(key) if isinstance(mapping, YamlMap) else None
+        is_branch = isinstance(value, Mapping) and value
+        if is_too_deep(name, None if is_branch else value):
+            raise ConfigurationError(
+                f"With its dots, this key nests deeper than the limit of {MAX_DEPTH}.",
+                location=location,
+            )
+        if is_branch:
+            yield from flatten(value, f"{name}.")
         else:
-            location = mapping.where(key) if isinstance(mapping, YamlMap) else None
-            yield f"{prefix}{key}", Written(value, location)
+            yield name, Written(value, location)
 
 
 def fill(tree: dict[str, Any], path: Sequence[str], value: Any) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location, Problem, suggest
 from meltano_dagster.project.annotations import Annotations
-from meltano_dagster.project.keys import Written
+from meltano_dagster.project.keys import Written, flatten
 from meltano_dagster.project.setting import Setting
 from meltano_dagster.project.yaml_read import YamlMap
 
@@ -94,6 +94,7 @@ class Plugin:
     variable_prefixes: tuple[str, ...] = ()
     configuration: Configuration = field(default_factory=Configuration)
     mappings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    active_mapping: str | None = None
     annotations: Annotations = field(default_factory=Annotations)
     problem: Problem | None = None
     lacks_lock: bool = False
@@ -136,3 +137,14 @@ class PluginMapping:
     @property
     def config(self) -> Mapping[str, Any]:
         return self.mapper.mappings[self.name]
+
+    def as_plugin(self) -> Plugin:
+        """The mapper, with the mapping's config in place of its own."""
+        own = self.mapper.configuration
+        values = {
+            **dict(flatten(self.config)),
+            **{name: written for name, written in own.values.items() if name.startswith("_")},
+            "_mapping_name": Written(self.name, own.location),
+        }
+        configuration = replace(own, values=values)
+        return replace(self.mapper, configuration=configuration, active_mapping=self.name)

@@ -17,6 +17,7 @@ from meltano_dagster.project.keys import flatten
 from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
 from meltano_dagster.project.plugin_reader import PluginReader
 from meltano_dagster.project.project_settings import PROJECT_SETTINGS
+from meltano_dagster.project.yaml_read import YamlMap
 
 T = TypeVar("T")
 
@@ -49,11 +50,7 @@ class MeltanoProject:
 
         self.files: Final = files
         self.env: Final = document.variables()
-        self.settings: Final = {
-            name: written
-            for name, written in flatten(document.data)
-            if name.partition(".")[0] not in _STRUCTURE_KEYS
-        }
+        self.settings: Final = dict(flatten(_own_settings(document)))
         self.annotations: Final = read_annotations(document, "project", Annotations(), warn)
         self.plugins: Final = tuple(self._read_plugins(document.section("plugins")))
         self.environments: Final[Mapping[str, Environment]] = {
@@ -142,8 +139,15 @@ class MeltanoProject:
 
     def _unknown_keys(self, document: Fields) -> Iterator[Problem]:
         names = [setting.name for setting in PROJECT_SETTINGS]
-        roots = [name.partition(".")[0] for name in names]
-        return document.unknown_keys({*_STRUCTURE_KEYS, *_OTHER_KEYS, *names, *roots})
+        roots = {name.partition(".")[0] for name in names}
+        yield from document.unknown_keys({*_STRUCTURE_KEYS, *_OTHER_KEYS, *names, *roots})
+        # A slip inside `state_backend` would otherwise send state elsewhere without a word.
+        inner = YamlMap()
+        for name, written in self.settings.items():
+            root = name.partition(".")[0]
+            if root in roots and root in document and written.value not in (None, {}):
+                inner.put(name, written.value, written.location)
+        yield from Fields(inner, document.what, None).unknown_keys(names)
 
     def _configured_but_undeclared(self) -> Iterator[Problem]:
         for environment in self.environments.values():
@@ -155,6 +159,14 @@ class MeltanoProject:
                         suggest(name, [plugin.name for plugin in self.plugins_of(plugin_type)]),
                         configuration.location,
                     )
+
+
+def _own_settings(document: Fields) -> YamlMap:
+    settings = YamlMap(document.location)
+    for key, value in document.data.items():
+        if key not in _STRUCTURE_KEYS:
+            settings.put(key, value, document.where(key))
+    return settings
 
 
 def find_root(start: Path, variables: Mapping[str, str]) -> Path:

@@ -25,6 +25,9 @@ MAX_CHARACTERS = 16 * MAX_BYTES
 
 _TYPED_TAGS = {f"tag:yaml.org,2002:{t}" for t in ("null", "bool", "int", "float", "timestamp")}
 _TEXT_TAG = "tag:yaml.org,2002:str"
+# Text that is pasted from a web page often has these, and to YAML they are letters.
+_NO_BREAK_SPACE = "\u00a0"
+_NO_BREAK_HINT = "Replace each with an ordinary space."
 
 
 class YamlMap(dict[str, Any]):
@@ -69,13 +72,14 @@ def parse_yaml(text: str, path: Path) -> Any:
     except MarkedYAMLError as error:
         # Not str(error): that quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else None
-        tab = "'\\t'" in str(error.problem)
+        hint = "Check its indentation and quotes."
+        if "'\\t'" in str(error.problem):
+            hint = "Indent with spaces, not tabs."
+        elif line and _NO_BREAK_SPACE in "".join(text.split("\n")[max(line - 2, 0) : line]):
+            hint = f"This line or the one before has a no-break space. {_NO_BREAK_HINT}"
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise ConfigurationError(
-            f"The file is not valid YAML: {cause}.",
-            "Indent with spaces, not tabs." if tab else "Check its indentation and quotes.",
-            Location(path, line),
-        ) from None
+        message = f"The file is not valid YAML: {cause}."
+        raise ConfigurationError(message, hint, Location(path, line)) from None
     except YAMLError:
         raise ConfigurationError(
             "The file holds a control character, which YAML does not allow.",
@@ -109,7 +113,7 @@ class _Builder:
             if event.anchor not in self._anchors:
                 raise self._error(
                     event,
-                    f"The alias *{event.anchor} refers to no anchor that ends before it.",
+                    "A leading * makes this an alias, but no anchor of that name ends before it.",
                     "If it is text, put it in quotes.",
                 )
             return self._anchors[event.anchor]
@@ -160,7 +164,10 @@ class _Builder:
             raise self._error(
                 event, "A key must be text.", "Put a value that starts with { or [ in quotes."
             )
-        return str(getattr(event, "value", value))
+        key = str(getattr(event, "value", value))
+        if key.startswith(_NO_BREAK_SPACE) and not getattr(event, "style", None):
+            raise self._error(event, "This line is indented with no-break spaces.", _NO_BREAK_HINT)
+        return key
 
     def _container(self, event: Any, value: Any, children: list[_Node]) -> _Node:
         node = _Node(

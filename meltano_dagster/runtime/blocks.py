@@ -23,6 +23,14 @@ class Pair:
     def plugins(self) -> list[Plugin]:
         return [self.extractor, *(mapping.mapper for mapping in self.mappings), self.loader]
 
+    def within(self, project: MeltanoProject) -> Pair:
+        """The same pair in a project that has been read again."""
+        return Pair(
+            project.plugin(self.extractor.name, PluginType.EXTRACTORS),
+            project.plugin(self.loader.name, PluginType.LOADERS),
+            tuple(find_mapping(project, mapping.name) for mapping in self.mappings),
+        )
+
     def state_id(self, environment: str | None, suffix: str | None) -> str:
         parts = [environment, f"{self.extractor.name}-to-{self.loader.name}", suffix]
         for part in parts:
@@ -79,6 +87,18 @@ def scan_blocks(
             for task in project.jobs[word].words:
                 yield from scanner.take((task, project.jobs[word].location))
     yield from scanner.end_pair()
+
+
+def find_plugin_or_mapping(
+    project: MeltanoProject, name: str, plugin_type: PluginType | None = None
+) -> Plugin:
+    """`invoke` and `config` take a mapping's name for its mapper, configured by that mapping."""
+    is_mapping = plugin_type in (None, PluginType.MAPPERS) and any(
+        mapping.name == name for mapping in project.mappings
+    )
+    if is_mapping and not project.find_plugin(name, plugin_type):
+        return find_mapping(project, name).as_plugin()
+    return project.plugin(name, plugin_type)
 
 
 def find_mapping(

@@ -103,12 +103,12 @@ def require_selection(runner: Runner, extractor: ResolvedPlugin, *, refresh: boo
 def _patterns(extractor: ResolvedPlugin, extra: str) -> list[str]:
     patterns = extractor.settings[f"_{extra}"] or []
     # Written as a mapping, it would be taken for other extras, and all would be selected.
-    is_mapping = any(name.startswith(f"_{extra}.") for name in extractor.settings.definitions)
-    if is_mapping or not isinstance(patterns, list) or any(type(p) is not str for p in patterns):
+    inner = next((n for n in extractor.settings.definitions if n.startswith(f"_{extra}.")), "")
+    if inner or not isinstance(patterns, list) or any(type(p) is not str for p in patterns):
         raise ConfigurationError(
             f"`{extra}` of {extractor.plugin} must be a list of text.",
             "Write each pattern as an item: - 'stream.property'.",
-            _where(extractor, extra),
+            _where(extractor, inner[1:] or extra),
         )
     return patterns
 

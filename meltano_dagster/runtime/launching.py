@@ -31,7 +31,7 @@ def launch_command(
 ) -> Command:
     """A named command brings its own arguments; without one, a Singer plugin gets its config."""
     plugin, workspace = resolved.plugin, runner.workspace
-    variables = process_variables(workspace, resolved)
+    variables = {"MELTANO_JOB_TRIGGER": runner.trigger, **process_variables(workspace, resolved)}
     first: list[str] = []
     if command:
         executable = executable or plugin.command(command).executable

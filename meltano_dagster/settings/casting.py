@@ -9,8 +9,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from meltano_dagster.project.keys import nest
+from meltano_dagster.project.keys import is_too_deep, nest
 from meltano_dagster.project.setting import Kind, Setting
+from meltano_dagster.project.yaml_read import MAX_DEPTH
 from meltano_dagster.settings.dates import parse_date
 
 _BOOLEANS = {
@@ -32,6 +33,8 @@ def cast(setting: Setting, value: Any) -> Any:
             value = parse(value.strip())
         except (ValueError, KeyError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise ValueError(expected) from None
+        if is_too_deep(setting.name, value):
+            raise ValueError(f"nested no deeper than the limit of {MAX_DEPTH}")
     if setting.kind is Kind.OPTIONS and setting.options and value not in setting.options:
         by_text = {str(option): option for option in setting.options}
         if str(value) not in by_text:

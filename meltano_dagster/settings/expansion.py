@@ -45,6 +45,13 @@ def expand(value: Any, variables: Mapping[str, str], on_unset: Callable[[str], N
     return walk(value)
 
 
+def references(value: Any) -> list[str]:
+    """The variables that a value refers to, at any depth."""
+    names: list[str] = []
+    expand(value, {}, names.append)
+    return names
+
+
 def without_references(text: str) -> str:
     """What is left of a text once its references are taken out."""
     return _REFERENCE.sub(lambda match: match[0] if match[1] else "", text)

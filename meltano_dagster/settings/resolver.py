@@ -111,24 +111,23 @@ class Resolver:
     def plugin(self, plugin: Plugin, pipeline: Mapping[str, str] | None = None) -> ResolvedPlugin:
         """`pipeline` holds the variables that describe the plugins before it in a pipeline."""
         plugin.raise_if_broken()
-        return self._resolved(plugin, pipeline or {})
-
-    def mapping(self, mapping: PluginMapping, extractor: ResolvedPlugin) -> ResolvedPlugin:
-        own = mapping.mapper.configuration
-        extras = {name: written for name, written in own.values.items() if name.startswith("_")}
-        values = {**dict(flatten(mapping.config)), **extras}
-        mapper = replace(mapping.mapper, configuration=replace(own, values=values))
-        resolved = self.plugin(mapper, extractor.pipeline_variables())
+        resolved = self._resolved(plugin, pipeline or {})
+        if plugin.active_mapping is None:
+            return resolved
+        written = plugin.mappings[plugin.active_mapping]
         config = {
             key: self.expand(
                 value,
                 resolved.variables,
-                f"'{key}' of the mapping '{mapping.name}'",
-                Found(None, Store.FILE, _where(mapping.config, key)),
+                f"'{key}' of the mapping '{plugin.active_mapping}'",
+                Found(None, Store.FILE, _where(written, key)),
             )
-            for key, value in mapping.config.items()
+            for key, value in written.items()
         }
         return replace(resolved, mapping=config)
+
+    def mapping(self, mapping: PluginMapping, extractor: ResolvedPlugin) -> ResolvedPlugin:
+        return self.plugin(mapping.as_plugin(), extractor.pipeline_variables())
 
     def expand(self, value: Any, variables: Mapping[str, str], subject: str, source: Found) -> Any:
         return expand(value, variables, lambda name: self._unset(name, subject, source))
@@ -189,13 +188,13 @@ class Resolver:
         shared = {**self._project_variables, **_located({**pipeline, **_identity(plugin)})}
         layers: list[Layer] = [sources.default_layer]
         inherited: Variables = {}
-        for member in reversed(list(plugin.lineage())):
+        for generations, member in reversed(list(enumerate(plugin.lineage()))):
             # A parent's `env` is passed on, but below the shell and the root `env`.
             declared = self._declared_env(member, {**dotenv, **inherited, **shared})
             variables = {**inherited, **shared, **declared}
             own = self._layers(member, variables)
             if member is not plugin:
-                own = [sources.inherited_layer(layer, member.name) for layer in own]
+                own = [sources.inherited_layer(layer, member.name, generations) for layer in own]
             layers[:0] = own
             inherited = {**inherited, **declared}
         visible = _plain({**dotenv, **variables})

@@ -38,6 +38,8 @@ class Found:
     location: Location | None = None
     variable: str | None = None
     parent: str | None = None
+    generations: int = 0
+    """How far up the chain of `inherit_from` that parent is."""
 
     def __str__(self) -> str:
         place = self.location or self.store.value
@@ -103,8 +105,12 @@ def database_layer(read: Callable[[], Mapping[str, Any]]) -> Layer:
     return find
 
 
-def inherited_layer(layer: Layer, parent: str) -> Layer:
-    return lambda setting: (found := layer(setting)) and replace(found, parent=parent)
+def inherited_layer(layer: Layer, parent: str, generations: int = 1) -> Layer:
+    def find(setting: Setting) -> Found | None:
+        found = layer(setting)
+        return found and replace(found, parent=parent, generations=generations)
+
+    return find
 
 
 def default_layer(setting: Setting) -> Found | None:

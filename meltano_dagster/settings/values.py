@@ -12,8 +12,8 @@ from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.project.keys import nest, split_name
 from meltano_dagster.project.setting import Kind, Setting
 from meltano_dagster.settings.casting import as_text, cast, post_process
-from meltano_dagster.settings.expansion import expand
-from meltano_dagster.settings.secrets import redact
+from meltano_dagster.settings.expansion import expand, references
+from meltano_dagster.settings.secrets import HIDDEN, is_named_secret, is_secret, redact
 from meltano_dagster.settings.sources import (
     Found,
     Layer,
@@ -42,14 +42,6 @@ class Value:
     @property
     def is_default(self) -> bool:
         return self.source is None or self.source.store is Store.DEFAULT
-
-    def redacted(self) -> Value:
-        parts = {key: part.redacted() for key, part in self.parts.items()}
-        value = {key: part.value for key, part in parts.items()} if parts else self.value
-        if parts and self.setting.processor:
-            value = cast(self.setting, value)
-        hidden = redact(value, whole=self.setting.sensitive)
-        return replace(self, value=hidden, parts={} if self.setting.sensitive else parts)
 
 
 class Settings:
@@ -103,11 +95,26 @@ class Settings:
             for setting in self.definitions.values()
             if extras in (None, setting.is_extra)
         ]
-        return [value.redacted() for value in values] if safe else values
+        return [self.redacted(value) for value in values] if safe else values
+
+    def redacted(self, value: Value) -> Value:
+        """The value with its secrets hidden, among them those that it takes from a variable."""
+        setting = value.setting
+        parts = {key: self.redacted(part) for key, part in value.parts.items()}
+        plain = value.value
+        if parts:
+            plain = cast(setting, {key: part.value for key, part in parts.items()})
+        elif plain and value.source and value.source.store.is_expanded:
+            variables = self._visible(setting)
+            secret = {n: HIDDEN for n in references(value.source.value) if self._holds_secret(n)}
+            if secret.keys() & variables.keys():
+                plain = expand(value.source.value, {**variables, **secret}, lambda _: None)
+        hidden = redact(plain, whole=is_secret(setting, plain))
+        return replace(value, value=hidden, parts={} if setting.sensitive else parts)
 
     def flat(self, *, safe: bool = False) -> dict[str, Any]:
         """Each setting by its dotted name, with null for one that is unset."""
-        return {value.setting.name: self._delivered(value) for value in self.values(safe=safe)}
+        return {v.setting.name: self._post_processed(v, v.value) for v in self.values(safe=safe)}
 
     def config(self, *, safe: bool = False) -> dict[str, Any]:
         """The nested settings, as a Singer plugin reads them."""
@@ -142,15 +149,17 @@ class Settings:
 
     def _parts(self, setting: Setting, whole: Found | None) -> dict[str, Value]:
         """The settings inside an object, unless the object is given whole by a nearer source."""
-        is_default = whole is None or whole.store is Store.DEFAULT
-        if setting.kind is not Kind.OBJECT or not (is_default or (whole and whole.parent)):
+        if whole and (whole.store is Store.DEFAULT or (whole.parent and whole.value == {})):
+            whole = None
+        if setting.kind is not Kind.OBJECT or (whole and not whole.parent):
             return {}
         parts: dict[str, Value] = {}
         for name in setting.names:
             for inner in self._inside.get(name, ()):
                 parts.setdefault(inner.name[len(name) + 1 :], self.resolve(inner))
-        has_own = any(not p.is_default and p.source and not p.source.parent for p in parts.values())
-        return parts if is_default or has_own else {}
+        given = [part.source for part in parts.values() if part.source and not part.is_default]
+        is_nearer = whole is None or any(each.generations < whole.generations for each in given)
+        return parts if is_nearer else {}
 
     @cached_property
     def _inside(self) -> Mapping[str, list[Setting]]:
@@ -164,10 +173,20 @@ class Settings:
     def _expanded(self, setting: Setting, found: Found) -> Any:
         if not found.store.is_expanded:
             return found.value
-        variables = self._variables_for_extras if setting.is_extra else self._variables
+        variables = self._visible(setting)
         subject = f"setting '{setting.name}' of {self.owner}"
         value = expand(found.value, variables, lambda name: self._on_unset(name, subject, found))
         return None if found.value and not value else value
+
+    def _visible(self, setting: Setting) -> Mapping[str, str]:
+        return self._variables_for_extras if setting.is_extra else self._variables
+
+    def _holds_secret(self, variable: str) -> bool:
+        return is_named_secret(variable, self._variables.get(variable)) or any(
+            variable in (*self.read_names(each), *variables_written(each, self._write_prefixes))
+            for each in self.definitions.values()
+            if each.sensitive
+        )
 
     @cached_property
     def _variables_for_extras(self) -> Mapping[str, str]:
@@ -184,6 +203,9 @@ class Settings:
                     if part.is_set or len(split_name(key)) == 1
                 }
             )
+        return self._post_processed(value, plain)
+
+    def _post_processed(self, value: Value, plain: Any) -> Any:
         try:
             return post_process(value.setting, plain)
         except ValueError as error:
@@ -192,6 +214,6 @@ class Settings:
     def _misfit(self, setting: Setting, found: Found | None, error: ValueError) -> Exception:
         return ConfigurationError(
             f"The setting '{setting.name}' of {self.owner} must be {error}.",
-            f"Its value comes from {found}.",
+            f"Correct the value that comes from {found}.",
             (found and found.location) or self._location,
         )

@@ -94,6 +94,11 @@ def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> None:
 def apply_schema(catalog: Catalog, schemas: Mapping[str, Any]) -> None:
     """Replace the schema of each property that is named, adding one that was not discovered."""
     for pattern, properties in _by_stream(schemas, "schema").items():
+        if wrong := [name for name, each in properties.items() if not isinstance(each, Mapping)]:
+            raise ConfigurationError(
+                f"An extractor's `schema` must hold a JSON schema for '{pattern}.{wrong[0]}'.",
+                "Write it as {type: [string, 'null']}, for example.",
+            )
         matches = _glob(pattern)
         for stream in catalog["streams"]:
             if matches(stream["tap_stream_id"]):
