@@ -10,6 +10,7 @@ from meltano_dagster.errors import Problem, suggest
 from meltano_dagster.orchestration.assets import pair_decorator, pair_in_shards
 from meltano_dagster.orchestration.attributes import owners_and_tags, report, without_beta_warnings
 from meltano_dagster.orchestration.backfills import backfill_job
+from meltano_dagster.orchestration.celery_workers import watching_workers
 from meltano_dagster.orchestration.dbt_assets import build_dbt_assets
 from meltano_dagster.orchestration.dbt_graph import dbt_graphs
 from meltano_dagster.orchestration.io_manager import STATE_KEY, MeltanoStateIOManager
@@ -59,7 +60,7 @@ def build_meltano_definitions(
 
 def definitions_of(scope: Scope, executor: dg.ExecutorDefinition | None = None) -> dg.Definitions:
     with without_beta_warnings():
-        return _Assembly(scope, executor).definitions()
+        return _Assembly(scope, executor and watching_workers(executor, RESOURCE_KEY)).definitions()
 
 
 def _load_streams(context: dg.AssetExecutionContext, meltano: MeltanoResource) -> Iterator[Any]:

@@ -1,12 +1,14 @@
 """The resource that runs a project's plugins, and whose config is the launchpad."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import dagster as dg
 from pydantic import Field
 
+from meltano_dagster.orchestration.celery_workers import heartbeat
 from meltano_dagster.orchestration.launch import Launch
 from meltano_dagster.orchestration.overrides import with_overrides
 from meltano_dagster.orchestration.pair_asset import PairAsset
@@ -53,6 +55,11 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         default={},
         description="By plugin, settings that beat all others. Give a secret as $NAME.",
     )
+
+    @contextmanager
+    def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Any]:
+        with heartbeat(), super().yield_for_execution(context) as resource:
+            yield resource
 
     def run(self, context: dg.AssetExecutionContext) -> Iterator[Any]:
         """Load the selected streams of a `@meltano_assets`, and yield their results.

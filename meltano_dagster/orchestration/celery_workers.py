@@ -1,0 +1,151 @@
+"""Ending a step whose Celery worker has died, and one whose run is terminated.
+
+dagster-celery waits for ever for the result of a dead worker, and lets a terminated run's steps
+finish. So each of our steps reports that it is alive, through Celery's result backend, and the run
+listens. Asking the worker would not do: one that is shutting down answers nobody while it finishes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import dagster as dg
+
+from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
+from meltano_dagster.orchestration.internals import (
+    SerializableErrorInfo,
+    celery_internals,
+    serialize_value,
+)
+
+SILENCE_TAG = "meltano/worker_silence_seconds"
+
+_BEAT_SECONDS = 2
+_SILENCE_SECONDS = 30
+# Between taking a step and its first beat, a worker loads the definitions.
+_STARTING_SECONDS = 300
+_BEAT = "meltano_beat"
+
+
+@contextmanager
+def heartbeat() -> Iterator[None]:
+    """Does nothing outside a step on a Celery worker."""
+    celery = sys.modules.get("celery")
+    task = celery and celery.current_app.current_task
+    if not (task and task.name == "execute_plan"):
+        yield
+        return
+    request, ended = task.request, threading.Event()  # `task.request` is each thread's own.
+
+    def beat() -> None:
+        for number in itertools.count():
+            with suppress(Exception):  # Each backend has its own errors. The next beat may pass.
+                task.backend.store_result(request.id, {_BEAT: number}, "STARTED", request=request)
+            if ended.wait(_BEAT_SECONDS):
+                return
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()  # A late beat would replace the task's result.
+
+
+@cache  # Dagster merges two projects' definitions only if they hold the very same executor.
+def watching_workers(executor: dg.ExecutorDefinition, resource_key: str) -> dg.ExecutorDefinition:
+    """`celery_executor` watches the steps that use the resource. Any other is left as it is."""
+    create = executor.executor_creation_fn
+    if create is None or create.__module__ != "dagster_celery.executor":
+        return executor
+    return dg.ExecutorDefinition(
+        executor.name,
+        executor.config_schema,
+        executor.get_requirements,
+        lambda context: _WatchingExecutor(create(context), resource_key),
+        executor.description,
+    )
+
+
+class _WatchingExecutor(dg.Executor):
+    def __init__(self, celery: Any, resource_key: str) -> None:
+        self._resource_key = resource_key
+        self._retries, self.app_args = celery.retries, celery.app_args
+
+    @property
+    def retries(self) -> Any:
+        return self._retries
+
+    def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
+        loop, submit = celery_internals()
+        silence = _silence_seconds(plan_context.dagster_run)
+        job = plan_context.job.get_definition()
+
+        def watched(app: Any, context: Any, step: Any, queue: str, rank: int, known: Any) -> Any:
+            result = submit(app, context, step, queue, rank, known)
+            op = job.get_node(step.node_handle).definition
+            if self._resource_key not in op.required_resource_keys:
+                return result
+            fail = self.log_failure_or_retry_event_after_error
+            return _WatchedResult(
+                result, silence, partial(fail, context.for_step(step), known_state=known)
+            )
+
+        yield from loop(plan_context, execution_plan, watched)
+
+
+@dataclass
+class _WatchedResult:
+    """The part of Celery's `AsyncResult` that dagster-celery uses."""
+
+    result: Any
+    silence: int
+    fail: Callable[[SerializableErrorInfo], dg.DagsterEvent]
+    _last_sign: Any = None
+    _deadline: float = math.inf
+    _is_lost: bool = False
+
+    def ready(self) -> bool:
+        if self.result.ready():
+            return True
+        # There is none while the task is in the queue, where it may wait for any time.
+        if (sign := self.result.info) != self._last_sign:
+            is_beat = isinstance(sign, dict) and _BEAT in sign
+            patience = self.silence if is_beat else max(self.silence, _STARTING_SECONDS)
+            self._last_sign, self._deadline = sign, time.monotonic() + patience
+        self._is_lost = time.monotonic() > self._deadline
+        return self._is_lost
+
+    def get(self) -> Any:
+        if not self._is_lost:
+            return self.result.get()
+        self.revoke()  # It may only be cut off.
+        message = (
+            f"The Celery worker of this step has given no sign of life for {self.silence} seconds. "
+            "What its loader had confirmed is saved. Re-execute the run from its failure."
+        )
+        error = SerializableErrorInfo(message, [], MeltanoDagsterError.__name__)
+        return [serialize_value(self.fail(error))]
+
+    def revoke(self) -> None:
+        # This signal raises in the task, so the step stops its plugins in order and saves state.
+        self.result.revoke(terminate=True, signal="SIGUSR1")
+
+
+def _silence_seconds(run: dg.DagsterRun) -> int:
+    text, least = run.tags.get(SILENCE_TAG, str(_SILENCE_SECONDS)).strip(), 3 * _BEAT_SECONDS
+    if not text.isdecimal() or int(text) < least:
+        raise ConfigurationError(
+            f"The tag {SILENCE_TAG} is '{text}'.", f"Give a whole number, {least} or more."
+        )
+    return int(text)
