@@ -104,7 +104,9 @@ def pair_decorator(asset: PairAsset, name: str | None) -> Decorator:
     # With `specs=`, Dagster would name each output after its key, which may hold any character.
     outs = {
         unique(*spec.key.path): dg.AssetOut.from_spec(
-            spec.replace_attributes(deps=[]), is_required=False, io_manager_key=STATE_KEY
+            spec.replace_attributes(deps=[]) if spec.deps else spec,
+            is_required=False,
+            io_manager_key=STATE_KEY,
         )
         for spec in specs
     }
@@ -145,6 +147,8 @@ def _remark(asset: PairAsset) -> str | None:
         return "The project does not say which mappings it needs: choose them in the launchpad."
     if not asset.streams and "discover" in planned.extractor.capabilities:
         return "Run `meltano-dagster prepare` to make each of its selected streams an asset."
+    if planned.mappings:
+        return f"On the way it goes through `{'`, then `'.join(planned.mappings)}`."
     return None
 
 

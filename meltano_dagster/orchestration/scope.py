@@ -30,6 +30,9 @@ class Scope:
     translator: DagsterMeltanoTranslator = field(default_factory=DagsterMeltanoTranslator)
     prefix: str | None = None
     env_file: Path | None = None
+    _specs: dict[tuple[str, str, str | None], dg.AssetSpec] = field(
+        default_factory=dict, init=False
+    )
 
     @classmethod
     def of(
@@ -63,8 +66,13 @@ class Scope:
         return known if known and known.streams else None
 
     def spec(self, extractor: Plugin, loader: Plugin, stream: Stream | None) -> dg.AssetSpec:
-        spec = self.translator.get_asset_spec(MeltanoStreamData(extractor, loader, stream))
-        return spec.replace_attributes(key=self.prefixed(spec.key)) if self.prefix else spec
+        identity = (extractor.name, loader.name, stream.id if stream else None)
+        if identity not in self._specs:
+            spec = self.translator.get_asset_spec(MeltanoStreamData(extractor, loader, stream))
+            self._specs[identity] = (
+                spec.replace_attributes(key=self.prefixed(spec.key)) if self.prefix else spec
+            )
+        return self._specs[identity]
 
     def keys(self, extractor: Plugin, loader: Plugin) -> list[dg.AssetKey]:
         known = self.prepared_pair(extractor, loader)
