@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import uuid
@@ -30,6 +31,7 @@ from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
 from meltano_dagster.settings.resolver import Inputs
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 @dataclass
@@ -56,6 +58,9 @@ class App:
         log_level: str | None,
         log_format: str | None,
     ) -> App:
+        # A catalog is a great many objects and no garbage, which Python would search over and over.
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         cwd = cwd or Path.cwd()
         app = cls(
             cwd,

@@ -133,10 +133,10 @@ class Reporter:
             from rich.text import Text
 
             lines = []
-            for label, rows in self._running.items():
+            for label, rows in sorted(self._running.items()):
                 lines.append(f"{label}: {sum(rows.values()):,} rows")
                 newest = list(rows.items())[-_MOST_LIVE_STREAMS:]
-                lines += [f"    {stream}  {count:,}" for stream, count in newest]
+                lines += [f"  {stream}  {count:,}" for stream, count in newest]
             if self._live is None:
                 self._spinner = Spinner("dots")
                 self._live = Live(
@@ -147,7 +147,7 @@ class Reporter:
                 )
                 self._live.start()
                 self._live.console.show_cursor()  # If we are killed, nobody would restore it.
-            self._spinner.update(text=Text(plain("\n".join(lines))))
+            self._spinner.update(text=Text(plain("\n  ".join(lines))))
 
 
 def _key_values(record: Mapping[str, Any]) -> str:

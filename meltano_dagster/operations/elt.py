@@ -13,7 +13,6 @@ from meltano_dagster.runtime.discovery import require_selection
 from meltano_dagster.runtime.installing import install_missing, lock_missing
 from meltano_dagster.runtime.load import LoadOptions, load, resolve_pipeline, starting_state
 from meltano_dagster.runtime.runner import Runner
-from meltano_dagster.runtime.transforms import dbt_after, transformer_of
 
 DUMPS = ("catalog", "state", "extractor-config", "loader-config")
 
@@ -30,6 +29,8 @@ def find_pair(runner: Runner, extractor: str, loader: str, *, transform: str = "
 
     plugins = look_up().plugins
     if transform != "skip":
+        from meltano_dagster.runtime.transforms import transformer_of  # Slow to import.
+
         project = runner.workspace.project
         plugins += [transformer_of(project), *project.plugins_of(PluginType.TRANSFORMS)]
     lock_missing(runner, plugins)
@@ -47,7 +48,11 @@ def elt(
         runner.inform("No --state-id was given, so this run starts from scratch.")
     with runner.logged(str(options.state_id)):
         resolve_pipeline(runner, pair)
-        dbt = None if transform == "skip" else dbt_after(runner, pair)
+        dbt = None
+        if transform != "skip":
+            from meltano_dagster.runtime.transforms import dbt_after
+
+            dbt = dbt_after(runner, pair)
         if dry:
             runner.inform(f"Dry run: {pair} would run, with the state ID {options.state_id}.")
         elif transform != "only":

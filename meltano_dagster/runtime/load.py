@@ -240,7 +240,7 @@ class _Load:
             "extractor": pair.extractor.name,
             "loader": pair.loader.name,
             "environment": self.runner.workspace.environment_name,
-            "rows": {name: result.rows for name, result in transfer.results().items()},
+            "rows": transfer.rows(),
         }
 
 

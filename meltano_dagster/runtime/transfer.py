@@ -69,10 +69,13 @@ class Transfer:
             state_id=self._session.state_id if self._session else None,
             succeeded=succeeded,
             seconds=time.monotonic() - self._started,
-            streams=self.results(),
+            streams={name: self._result(*count) for name, count in self._counts().items()},
         )
 
-    def results(self) -> dict[str, StreamResult]:
+    def rows(self) -> dict[str, int | None]:
+        return {name: rows for name, (_, rows) in self._counts().items()}
+
+    def _counts(self) -> dict[str, tuple[Stream, int | None]]:
         """By the extractor's name for each stream, whatever a mapping calls it."""
         streams = list(self._streams or ())
         known = {name for stream in streams for name in (stream.id, stream.name)}
@@ -82,7 +85,7 @@ class Transfer:
         spoken = {s.id: s.id if s.id in seen or s.name in ids else s.name for s in streams}
         loaded = {s.id: self._pipeline.loaded_as(spoken[s.id]) for s in streams}
         claims = Counter(name for names in loaded.values() for name in names)
-        results = {}
+        counts = {}
         for stream in streams:
             if names := loaded[stream.id]:
                 # Streams that a mapping joins can be told apart only before it.
@@ -92,12 +95,12 @@ class Transfer:
                     else (self._extracted, spoken[stream.id])
                 )
                 rows = None if name in tally.batched else tally.rows[name]
-                results[stream.id] = self._result(stream, rows)
+                counts[stream.id] = (stream, rows)
         for name in self._sent.streams:  # A mapper may make streams in ways that we cannot read.
             if name not in claims:
                 stream = Stream(name, name, columns=columns_of(self._sent.schemas.get(name)))
-                results.setdefault(name, self._result(stream, self._sent.rows[name]))
-        return results
+                counts.setdefault(name, (stream, self._sent.rows[name]))
+        return counts
 
     def _result(self, stream: Stream, rows: int | None) -> StreamResult:
         state = self._session.state if self._session else self._confirmed

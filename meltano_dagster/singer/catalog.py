@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 Catalog = dict[str, Any]
@@ -125,12 +126,16 @@ def _type_name(schema: Json) -> str:
     """A column's JSON types and format. Whether it may be null is no part of its type."""
     if options := schema.get("anyOf") or schema.get("oneOf"):
         names = [_type_name(option) for option in options if isinstance(option, dict)]
-    else:
-        declared = schema.get("type") or []
-        names = [str(name) for name in declared] if isinstance(declared, list) else [str(declared)]
-        if text_format := schema.get("format"):
-            names = [str(text_format) if name == "string" else name for name in names]
-    return " | ".join(sorted(set(names) - {"null", "any"})) or "any"
+        return _union(tuple(names))
+    declared = schema.get("type") or []
+    types = tuple(map(str, declared)) if isinstance(declared, list) else (str(declared),)
+    return _union(types, str(schema.get("format") or "string"))
+
+
+@lru_cache(maxsize=1024)  # A wide catalog repeats a few types many thousands of times.
+def _union(types: tuple[str, ...], text_format: str = "string") -> str:
+    names = {text_format if name == "string" else name for name in types}
+    return " | ".join(sorted(names - {"null", "any"})) or "any"
 
 
 def _id(stream: Json) -> Any:
