@@ -13,7 +13,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.unruly import MAPPED, assert_nothing_survives, output, rewrite, survivors
+from tests.support.project import wait_until
+from tests.support.unruly import MAPPED, assert_nothing_survives, noted, output, rewrite
 
 ROUNDS = int(os.environ.get("CHAOS_ROUNDS", "8"))
 VICTIMS = ("tap", "mapper", "target", "runner")
@@ -36,6 +37,8 @@ data = "".join(json.dumps(message) + "\\n" for message in messages).encode()
 while data:
     data = data[os.write(1, data[: dice.randint(1, 4000)]) :]
     time.sleep(0.004)
+Path("sent").touch()
+wait_for("struck")
 """
 # It holds rows back, and commits a batch by renaming a file.
 TARGET = """
@@ -72,19 +75,18 @@ def arrived(project):
 
 
 def strike(project, run, victim, dice):
-    noted = project.root / "pids" / ("tap" if victim == "runner" else victim)
-    if victim == "runner" and dice.random() < 0.25:
-        time.sleep(dice.uniform(0, 0.4))  # While it starts, makes the database or takes the lock.
-    else:
-        while not noted.exists() and run.poll() is None:
-            time.sleep(0.002)
-        time.sleep(dice.uniform(0, 0.2))
-    number = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
-    pid = run.pid if victim == "runner" else int(noted.read_text())
-    for process in survivors(project):
-        if process.pid == pid:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+    """The tap does not end before `struck` exists, so the victim is there on any machine."""
+    phase = dice.choice(["start", "middle", "middle", "middle", "end"])
+    process = run if victim == "runner" else noted(project, victim)
+    if phase != "start":
+        noted(project, "tap")
+    if phase == "end":
+        wait_until((project.root / "sent").exists)
+        project.write("struck", "")
+    time.sleep(dice.uniform(0, 0.05 if phase == "end" else 0.25))
+    with suppress(psutil.NoSuchProcess):
+        process.send_signal(dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+    project.write("struck", "")
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
