@@ -19,7 +19,13 @@ STATE_KEY = "meltano_state"
 
 @dataclass(frozen=True)
 class StreamReference:
-    """Where a stream was loaded, and how far. Its rows are in the destination, not here."""
+    """Where a stream was loaded, and how far. Its rows are in the destination, not here.
+
+    Example:
+        >>> @dg.asset(ins={"orders": dg.AssetIn(["target-duckdb", "tap-spreadsheets", "orders"])})
+        ... def report(orders: StreamReference) -> None:
+        ...     print(orders.table, orders.bookmark)
+    """
 
     stream: str | None
     """None for a pair whose streams are not known, which is one asset."""
@@ -31,19 +37,13 @@ class StreamReference:
 
 
 class MeltanoStateIOManager(dg.ConfigurableIOManager):
-    """Keeps Singer state where Meltano keeps it. Provide it as the resource `meltano_state`.
-
-    State never travels as an input, which Dagster would load before any lock is held. A step
-    opens a session instead, which holds the state ID from reading its state to writing it.
-
-    Example:
-        >>> @dg.asset(ins={"orders": dg.AssetIn(["target-duckdb", "tap-spreadsheets", "orders"])})
-        ... def report(orders: StreamReference) -> None:
-        ...     print(orders.table, orders.bookmark)
-    """
+    """Keeps Singer state where Meltano keeps it, and gives assets a reference to a stream."""
 
     def session(self, workspace: Workspace, state_id: str, **options: Any) -> StateSession:
-        """Lock, read, checkpoint and commit one state ID, just as the command line does."""
+        """Lock, read, checkpoint and commit one state ID, just as the command line does.
+
+        State never travels as an input, which Dagster would load before any lock is held.
+        """
         return workspace.storage.session(state_id, **options)
 
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:

@@ -22,11 +22,7 @@ RESOURCE_KEY = "meltano"
 
 
 class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
-    """Resolves settings as Meltano does and runs the plugins itself. One serves every project.
-
-    Example:
-        >>> run_config = {"resources": {"meltano": {"config": {"full_refresh": True}}}}
-    """
+    """Runs a Meltano project's plugins. Its config holds the options of a run."""
 
     environment: str | None = Field(
         default=None, description="The Meltano environment, in place of the definitions' own."

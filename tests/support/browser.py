@@ -1,0 +1,23 @@
+"""The system's Chromium, which reaches nothing but loopback."""
+
+from contextlib import contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.environment import program
+
+PATIENCE_MILLISECONDS = 120_000
+
+
+@contextmanager
+def browser_page():
+    expect.set_options(timeout=PATIENCE_MILLISECONDS)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program("chromium"),
+            args=["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
+        )
+        page = browser.new_page(viewport={"width": 1700, "height": 900}, reduced_motion="reduce")
+        page.set_default_timeout(PATIENCE_MILLISECONDS)
+        yield page
+        browser.close()
