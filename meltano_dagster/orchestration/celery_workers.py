@@ -69,8 +69,8 @@ def watching_workers(executor: dg.ExecutorDefinition, resource_key: str) -> dg.E
     if create is None or create.__module__ != "dagster_celery.executor":
         return executor
     return dg.ExecutorDefinition(
-        executor.name,
-        executor.config_schema,
+        "celery",  # Not the name that it was configured with: a load tells by this where it runs.
+        executor.config_schema,  # type: ignore[arg-type]  # As its own `configured` does.
         executor.get_requirements,
         lambda context: _WatchingExecutor(create(context), resource_key),
         executor.description,

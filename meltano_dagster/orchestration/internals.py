@@ -5,8 +5,8 @@ from typing import Any
 
 from dagster._core.definitions.metadata.metadata_value import ObjectMetadataValue
 from dagster._serdes import serialize_value
-from dagster._utils.error import SerializableErrorInfo
 from dagster_dbt.core.dbt_cli_event import DbtCoreCliEventMessage
+from dagster_shared.error import SerializableErrorInfo
 
 __all__ = [
     "DbtCoreCliEventMessage",
