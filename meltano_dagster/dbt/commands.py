@@ -49,12 +49,16 @@ def needs_packages(arguments: Sequence[str]) -> bool:
     return _subcommand(arguments) not in (None, *_NEEDS_NO_PACKAGES)
 
 
+def installs_packages(arguments: Sequence[str]) -> bool:
+    return _subcommand(arguments) == "deps" and "--lock" not in arguments
+
+
 def ends_by_itself(plugin: Plugin, command: str) -> bool:
     try:
         words = shlex.split(plugin.commands[command].args)
     except ValueError:
         return True  # At once, with an error.
-    return _subcommand(words) != "init" and "serve" not in words[:2]
+    return _subcommand(words) != "init" and not (_subcommand(words) == "docs" and "serve" in words)
 
 
 def project_options(plugin: Plugin) -> dict[str, str]:

@@ -82,6 +82,18 @@ def packages_directory(project_dir: Path, env: Mapping[str, str] | None = None) 
     return project_dir / (_render(named, env or {}) or "dbt_packages")
 
 
+def target_directory(project_dir: Path, env: Mapping[str, str]) -> Path:
+    """Return the folder that dbt writes its artifacts to."""
+    named = env.get("DBT_TARGET_PATH") or _render(_settings(project_dir).get("target-path"), env)
+    return project_dir / (named or "target")
+
+
+def packages_file(project_dir: Path) -> Path:
+    """Return the file for packages. dbt refuses a project that has them in both."""
+    usual, other = (project_dir / name for name in _PACKAGE_FILES)
+    return other if "packages" in (_read_mapping(other) or {}) else usual
+
+
 def project_name(project_dir: Path) -> str | None:
     name = _settings(project_dir).get("name")
     return name if isinstance(name, str) else None

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any, Generic, TypeVar
 
+from meltano_dagster.dbt.manifest import has_asset_key
+
 K = TypeVar("K", bound=Hashable)
 
 _ENGINES = re.compile(
@@ -181,8 +183,6 @@ def sources_of(manifest: Mapping[str, Any]) -> list[Source]:
 
 def _source(unique_id: str, node: Mapping[str, Any], adapter: str) -> Source:
     config = node.get("config") or {}
-    # As dagster-dbt reads it: `config.meta` hides `meta`.
-    dagster = (config.get("meta") or node.get("meta") or {}).get("dagster")
     source = Source(
         unique_id,
         schema=node["schema"],
@@ -190,7 +190,7 @@ def _source(unique_id: str, node: Mapping[str, Any], adapter: str) -> Source:
         database=node.get("database"),
         # DuckDB attaches the databases of other engines.
         engine=None if adapter == "duckdb" else _engine(adapter),
-        has_asset_key=isinstance(dagster, Mapping) and bool(dagster.get("asset_key")),
+        has_asset_key=has_asset_key(node),
     )
     options = {*config, *(node.get("meta") or ())} if adapter == "duckdb" else set()
     if "plugin" in options:

@@ -1,46 +1,106 @@
-"""dbt's JSON log."""
+"""What a run of dbt says of each node: in its JSON log as it goes, and in run_results.json."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+Event = dict[str, Any]
+
 _RESULTS = frozenset({"LogModelResult", "LogSeedResult", "LogSnapshotResult", "LogTestResult"})
-_EXPLANATIONS = frozenset(
-    {"RunResultError", "RunResultFailure", "RunResultWarning", "RunResultWarningMessage"}
-)
+_FAULTS = frozenset({"error", "fail", "partial success"})
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
-def parse_event(line: bytes) -> dict[str, Any] | None:
+class LogReader:
+    """Turns the log into text, and reports each node once. Names are data, and stay unmasked.
+
+    A node that went wrong is reported at the end, since only run_results.json says why. So is a
+    node that the log leaves out, as it does with `--quiet` and before dbt 1.4.
+    """
+
+    def __init__(self, mask: Callable[[str], str], report: Callable[[Event], None]) -> None:
+        self._mask, self._report = mask, report
+        self._reported: set[str] = set()
+        self._waiting: dict[str, Event] = {}
+
+    def read(self, block: bytes) -> str:
+        lines = []
+        for line in block.splitlines():
+            event = _parsed(line)
+            lines.append(message_of(event) if event else line.decode(errors="replace"))
+            if event and event["info"].get("name") in _RESULTS and node_of(event):
+                if went_wrong(event):
+                    self._waiting[node_of(event)] = event
+                else:
+                    self._end(event)
+        return self._mask("\n".join([*lines, ""]))
+
+    def finish(self, run_results: Path | None) -> None:
+        for event in [*(_results(run_results) if run_results else ()), *self._waiting.values()]:
+            self._end(event)
+
+    def _end(self, event: Event) -> None:
+        if node_of(event) not in self._reported:
+            self._reported.add(node_of(event))
+            event["info"]["msg"] = self._mask(message_of(event))
+            self._report(event)
+
+
+def message_of(event: Event) -> str:
+    return _COLOUR.sub("", str(event["info"].get("msg") or ""))
+
+
+def node_of(event: Event) -> str:
+    return str(event["data"].get("node_info", {}).get("unique_id") or "")
+
+
+def status_of(event: Event) -> str:
+    status = event["data"]["node_info"].get("node_status")
+    # A model that is built in batches has its status beside the node.
+    return str(event["data"].get("status") if status in (None, "", "None") else status).lower()
+
+
+def went_wrong(event: Event) -> bool:
+    status = status_of(event)
+    return status in _FAULTS or (status == "warn" and node_of(event).startswith("test."))
+
+
+def _parsed(line: bytes) -> Event | None:
     """None for a line that is not one of dbt's events."""
     try:
         event = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
-    is_event = isinstance(event, dict) and all(
-        isinstance(event.get(k), dict) for k in ("info", "data")
-    )
-    return event if is_event else None
+    if not isinstance(event, dict):
+        return None
+    if "log_version" in event and "msg" in event:  # Before dbt 1.4.
+        return {"info": {"msg": event["msg"]}, "data": {}}
+    return event if all(isinstance(event.get(part), dict) for part in ("info", "data")) else None
 
 
-def message_of(event: dict[str, Any]) -> str:
-    return _COLOUR.sub("", str(event["info"].get("msg", "")))
-
-
-def node_of(event: dict[str, Any]) -> str | None:
-    return str(event["data"].get("node_info", {}).get("unique_id") or "") or None
-
-
-def is_result(event: dict[str, Any]) -> bool:
-    return event["info"].get("name") in _RESULTS and node_of(event) is not None
-
-
-def is_explanation(event: dict[str, Any]) -> bool:
-    """Whether it is part of the summary in which dbt says why a node failed or warned."""
-    return event["info"].get("name") in _EXPLANATIONS and node_of(event) is not None
-
-
-def went_wrong(event: dict[str, Any]) -> bool:
-    return event["data"]["node_info"].get("node_status") in ("error", "fail", "warn")
+def _results(path: Path) -> Iterator[Event]:
+    """The results in the shape that the log gives them. dbt writes none if it is cut short."""
+    try:
+        run = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return
+    for result in run["results"]:
+        if result["status"] == "skipped":
+            continue
+        is_test = result["unique_id"].startswith("test.")
+        yield {
+            "info": {
+                "name": "LogTestResult" if is_test else "LogModelResult",
+                "msg": result.get("message"),
+                "invocation_id": run["metadata"].get("invocation_id"),
+            },
+            "data": {
+                "node_info": {"unique_id": result["unique_id"], "node_status": result["status"]},
+                "execution_time": result.get("execution_time"),
+                "num_failures": result.get("failures"),
+            },
+        }

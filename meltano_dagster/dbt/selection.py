@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Any
+
+# With no selection at all, the project's default selector would choose.
+EVERYTHING = ("--select", "fqn:*")
 
 
 def selection_arguments(
@@ -16,22 +20,50 @@ def selection_arguments(
     Other tests, such as unit tests, run when all that they read is chosen.
     """
     nodes = manifest["nodes"]
-    folders = {tuple(n["fqn"][:end]) for n in nodes.values() for end in range(len(n["fqn"]))}
-    left_out = [
-        test
-        for test in optional_tests
-        if test not in chosen and any(p in chosen for p in nodes[test]["depends_on"]["nodes"])
-    ]
+
+    def comes_along(test: str) -> bool:
+        return all(parent in chosen for parent in nodes[test]["depends_on"]["nodes"])
+
+    # dbt goes through every node for each selector, so name no more than it needs.
+    implied = {test for test in optional_tests if comes_along(test)}
+    selectors = _Selectors(manifest)
     arguments = ["--indirect-selection", "cautious"]
-    for flag, ids in (("--select", chosen), ("--exclude", left_out)):
+    for flag, ids in (("--select", {*chosen} - implied), ("--exclude", implied - {*chosen})):
         if ids:
-            arguments += [flag, *(_selector(nodes[each], folders) for each in sorted(ids))]
+            arguments += [flag, *map(selectors.of, sorted(ids))]
     return arguments
 
 
-def _selector(node: Mapping[str, Any], folders: Collection[tuple[str, ...]]) -> str:
-    parts = [f"fqn:{'.'.join(node['fqn'])}", f"resource_type:{node['resource_type']}"]
-    if tuple(node["fqn"]) in folders:  # It would take in all of the folder that has its name.
-        parts.append(f"file:{PurePosixPath(node['original_file_path']).name}")
-    # A space or a comma would start another selector; `?` matches either.
-    return ",".join(re.sub(r"[\s,]", "?", part) for part in parts)
+class _Selectors:
+    def __init__(self, manifest: Mapping[str, Any]) -> None:
+        self._nodes, self._sources = manifest["nodes"], manifest["sources"]
+        # A dotted name selects all that start with it, with or without their package's name.
+        names = [".".join(node["fqn"]).split(".") for node in self._nodes.values()]
+        self._matches = Counter(
+            ".".join(name[start : end + 1])
+            for name in names
+            for start in (0, 1)
+            for end in range(start, len(name))
+        )
+
+    def of(self, unique_id: str) -> str:
+        if source := self._sources.get(unique_id):
+            name = ".".join(source[part] for part in ("package_name", "source_name", "name"))
+            return f"source:{_literal(name)}"
+        node = self._nodes[unique_id]
+        name = ".".join(node["fqn"])
+        parts = [f"fqn:{_literal(name)}"]
+        if self._matches[name] > 1:
+            file = PurePosixPath(node["original_file_path"]).name
+            if node["resource_type"] == "test":  # Tests of two models may have one name.
+                parts += [f"{self._first(parent)}+1" for parent in node["depends_on"]["nodes"]]
+            parts += [f"file:{_literal(file)}", f"resource_type:{node['resource_type']}"]
+        return ",".join(parts)
+
+    def _first(self, unique_id: str) -> str:
+        return self.of(unique_id).partition(",")[0]
+
+
+def _literal(name: str) -> str:
+    """dbt has no way to quote what parts selectors or makes a pattern, but `?` matches it."""
+    return re.sub(r"[\s,*\[\]+]", "?", name)

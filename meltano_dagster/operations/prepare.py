@@ -35,7 +35,8 @@ from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.transforms import dbt_for_assets
 
-StreamKey = tuple[str, str, str]
+# The loader, the extractor, the stream, and its name after the mappings, which may copy it.
+StreamKey = tuple[str, str, str, str]
 
 # Airflow is left alone, and `add` has already copied a file bundle's files.
 _NEVER_RUN = (PluginType.ORCHESTRATORS, PluginType.FILES)
@@ -94,7 +95,8 @@ class _Preparation:
                         pair = self._pair(planned, pipeline)
                 for stream in pair.streams if pair else ():
                     key = (planned.loader.name, planned.extractor.name, stream.id)
-                    self._tables[key] = pipeline.tables(stream.id)
+                    for name in pipeline.loaded_as(stream.id):
+                        self._tables[(*key, name)] = pipeline.tables_named(name)
             if pair:
                 pairs[planned.key] = pair
         projects = {}
@@ -143,10 +145,8 @@ class _Preparation:
 
     def _dbt(self, plugin: Plugin) -> PreparedDbt:
         runner = self._runner
-        dbt, directory = (
-            dbt_for_assets(runner, plugin),
-            dbt_directory(runner.workspace, plugin.name),
-        )
+        dbt = dbt_for_assets(runner, plugin)
+        directory = dbt_directory(runner.workspace, plugin.name)
         self._dbt_directories.append(dbt.project_directory)
         with runner.quietly():
             dbt.install_packages()
@@ -167,13 +167,13 @@ class _Preparation:
         links = link_sources(sources_of(read_json(directory / "manifest.json")), self._tables)
         notes = dict.fromkeys(links.unlinked, "No pair of the Meltano project loads this table.")
         for source, keys in links.ambiguous.items():
-            streams = " and ".join("/".join(key) for key in keys)
+            streams = " and ".join("/".join(key[:3]) for key in keys)
             notes[source] = f"It could be loaded by {streams}, so it is linked to neither."
             hint = "Choose one with `meta: {dagster: {asset_key: [...]}}` on the source's table."
             runner.warn(Problem(f"{source}: {notes[source]}", hint))
         return PreparedDbt(
             fingerprint,
             os.path.relpath(dbt.project_directory, runner.workspace.project.root),
-            {source: list(key) for source, key in links.linked.items()},
+            {source: list(key[:3]) for source, key in links.linked.items()},
             notes,
         )

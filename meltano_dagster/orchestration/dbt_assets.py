@@ -1,26 +1,23 @@
 """The assets of a dbt plugin: models, seeds and snapshots, with tests as their checks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import dagster as dg
-from dagster_dbt import dbt_assets
 
-from meltano_dagster.dbt.selection import selection_arguments
-from meltano_dagster.errors import Problem
+from meltano_dagster.dbt.log import node_of
+from meltano_dagster.dbt.selection import EVERYTHING, selection_arguments
+from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.prepared import dbt_directory
 from meltano_dagster.orchestration.assets import as_code
-from meltano_dagster.orchestration.attributes import (
-    code_reference,
-    owners_and_tags,
-    report,
-    retry_policy,
-)
+from meltano_dagster.orchestration.attributes import code_reference, owners_and_tags, retry_policy
 from meltano_dagster.orchestration.dbt_graph import DbtGraph
 from meltano_dagster.orchestration.launch import as_result
+from meltano_dagster.orchestration.names import unique
 from meltano_dagster.orchestration.resource import MeltanoResource
 from meltano_dagster.orchestration.scope import Scope
-from meltano_dagster.orchestration.step import as_failure, op_context
+from meltano_dagster.orchestration.step import as_failure
 from meltano_dagster.orchestration.translator import group_name
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.blocks import CommandBlock, Pair, scan_blocks
@@ -29,61 +26,80 @@ from meltano_dagster.runtime.installing import lock_missing
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.transforms import dbt_for_assets
 
-_UNIQUE_ID = "dagster_dbt/unique_id"
-
 
 def build_dbt_assets(
     scope: Scope, plugin: Plugin, graph: DbtGraph | None, name: str
-) -> list[dg.AssetsDefinition | dg.AssetSpec]:
+) -> list[dg.AssetsDefinition]:
     """A dbt project that cannot be shown model by model is one asset, which says why."""
-    if graph is None:
-        return [_whole_project(scope, plugin, name, scope.prepared.errors.get(plugin.name))]
-    if graph.plugin is not plugin or not graph.built_nodes():
+    if graph and graph.plugin is not plugin:
         return []
-    try:
-        return [_models(scope, graph, name), *_unlinked_sources(graph)]
-    except dg.DagsterInvalidDefinitionError as error:
-        report(
-            Problem(f"Dagster refuses the models of the {plugin}: {error}", None, plugin.location)
-        )
-        return [_whole_project(scope, plugin, name, str(error))]
+    if graph is None or graph.error:
+        error = graph.error if graph else scope.prepared.errors.get(plugin.name)
+        return [_whole_project(scope, plugin, name, error)]
+    return [_models(scope, graph, name)] if graph.specs else []
 
 
 def _models(scope: Scope, graph: DbtGraph, name: str) -> dg.AssetsDefinition:
-    @dbt_assets(
-        manifest=graph.manifest,
+    work = partial(_build_selected, scope=scope, graph=graph)
+    return _definition(name, graph.plugin, graph.specs.values(), graph.checks.values(), work)
+
+
+def _definition(
+    name: str,
+    plugin: Plugin,
+    specs: Collection[dg.AssetSpec],
+    checks: Collection[dg.AssetCheckSpec],
+    work: Callable[[dg.OpExecutionContext, MeltanoResource], Iterator[Any]],
+) -> dg.AssetsDefinition:
+    """Put together by hand: `multi_asset` names inputs after keys, which may hold anything."""
+    outputs = {unique(*spec.key.path): spec.key for spec in specs}
+    check_outputs = {check.get_python_identifier(): check for check in checks}
+    read = {dep.asset_key for spec in specs for dep in spec.deps} | {c.asset_key for c in checks}
+    inputs = {unique(*key.path): key for key in sorted(read.difference(outputs.values()))}
+
+    @dg.op(
         name=name,
-        dagster_dbt_translator=graph.translator,
-        retry_policy=retry_policy(graph.plugin.annotations),
+        description=f"`dbt build`, with `{plugin.name}`.",
+        ins={each: dg.In(dg.Nothing) for each in inputs},
+        out={each: dg.Out(dg.Nothing, is_required=False) for each in [*outputs, *check_outputs]},
+        retry_policy=retry_policy(plugin.annotations),
     )
-    def models(context: dg.AssetExecutionContext, meltano: MeltanoResource) -> Iterator[Any]:
-        chosen = {nodes[key] for key in context.selected_asset_keys}
-        chosen |= {tests[key] for key in context.selected_asset_check_keys}
-        is_whole = len(chosen) == len(nodes) + len(tests)
-        selection = [] if is_whole else selection_arguments(graph.manifest, chosen, tests.values())
+    def build(context: dg.OpExecutionContext, meltano: MeltanoResource) -> Iterator[Any]:
         with as_failure():
-            for ended in meltano.launch(context, scope).run(
-                _builder(scope, graph.plugin, selection)
-            ):
-                for event in graph.events(ended.event):
-                    yield as_result(op_context(context), event)
+            yield from work(context, meltano)
 
-    nodes = {spec.key: spec.metadata[_UNIQUE_ID] for spec in models.specs}
-    tests = {spec.key: spec.metadata[_UNIQUE_ID] for spec in models.check_specs}
-    return models
+    return dg.AssetsDefinition(
+        node_def=build,
+        specs=list(specs),
+        keys_by_input_name=inputs,
+        keys_by_output_name=outputs,
+        check_specs_by_output_name=check_outputs,
+        can_subset=True,
+    )
 
 
-def _unlinked_sources(graph: DbtGraph) -> Iterator[dg.AssetSpec]:
-    specs = {}
-    for source, note in graph.translator.notes.items():
-        if node := graph.manifest["sources"].get(source):
-            specs[graph.key(source)] = dg.AssetSpec(
-                graph.key(source),
-                description=f"{node.get('description') or ''}\n\n{note}".strip(),
-                group_name=graph.translator.get_group_name(node),
-                metadata=graph.translator.get_metadata(node),
-            )
-    return iter(specs.values())
+def _build_selected(
+    context: dg.OpExecutionContext, meltano: MeltanoResource, scope: Scope, graph: DbtGraph
+) -> Iterator[Any]:
+    selected = {*context.selected_asset_keys, *context.selected_asset_check_keys}
+    everything: dict[str, object] = {node: spec.key for node, spec in graph.specs.items()}
+    everything |= {node: check.key for node, check in graph.checks.items()}
+    chosen = {node for node, key in everything.items() if key in selected}
+    is_whole = len(chosen) == len(everything)
+    selection = (
+        EVERYTHING if is_whole else selection_arguments(graph.manifest, chosen, graph.checks)
+    )
+    unseen = set(chosen)
+    for ended in meltano.launch(context, scope).run(_builder(scope, graph.plugin, selection)):
+        unseen.discard(node_of(ended.event))
+        for event in graph.events(ended.event):
+            yield as_result(context, event)
+    if unseen:
+        message = f"dbt did not run {', '.join(sorted(unseen))}."
+        hint = "If the dbt project has changed, run `meltano-dagster prepare` and reload."
+        if not is_whole:
+            raise ConfigurationError(message, hint)
+        context.log.warning(str(Problem(message, hint)))  # All that there is now has been built.
 
 
 def _whole_project(
@@ -106,13 +122,11 @@ def _whole_project(
         **owners_and_tags(plugin.annotations, plugin.location),
     )
 
-    @dg.multi_asset(name=name, specs=[spec], retry_policy=retry_policy(plugin.annotations))
-    def project(context: dg.AssetExecutionContext, meltano: MeltanoResource) -> Iterator[Any]:
-        with as_failure():
-            list(meltano.launch(context, scope).run(_builder(scope, plugin, [])))
+    def build(context: dg.OpExecutionContext, meltano: MeltanoResource) -> Iterator[Any]:
+        list(meltano.launch(context, scope).run(_builder(scope, plugin, EVERYTHING)))
         yield dg.MaterializeResult(asset_key=key)
 
-    return project
+    return _definition(name, plugin, [spec], [], build)
 
 
 def _loaded_before(scope: Scope, plugin: Plugin) -> set[dg.AssetKey]:
@@ -128,7 +142,7 @@ def _loaded_before(scope: Scope, plugin: Plugin) -> set[dg.AssetKey]:
     return keys
 
 
-def _builder(scope: Scope, plugin: Plugin, selection: Sequence[str]) -> Any:
+def _builder(scope: Scope, plugin: Plugin, selection: Sequence[str]) -> Callable[[Runner], None]:
     def build(runner: Runner) -> None:
         lock_missing(runner, [plugin])
         with runner.logged(plugin.name):

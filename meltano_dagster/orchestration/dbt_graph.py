@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings
 
 from meltano_dagster.dbt import log
 from meltano_dagster.dbt.commands import is_dbt
-from meltano_dagster.errors import ConfigurationError, Location
+from meltano_dagster.dbt.inputs import packages_directory, project_name
+from meltano_dagster.dbt.manifest import Node, declared_on, has_asset_key, is_built
+from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json
 from meltano_dagster.operations.prepared import PreparedDbt, dbt_directory
 from meltano_dagster.orchestration.attributes import (
@@ -22,85 +24,19 @@ from meltano_dagster.orchestration.attributes import (
     report,
 )
 from meltano_dagster.orchestration.internals import DbtCoreCliEventMessage
-from meltano_dagster.orchestration.load_events import AssetEvent, PairEvents, materialization
+from meltano_dagster.orchestration.load_events import (
+    COLUMNS_CHECK,
+    AssetEvent,
+    PairEvents,
+    materialization,
+)
 from meltano_dagster.orchestration.names import CheckSpec
 from meltano_dagster.orchestration.scope import Scope
 from meltano_dagster.orchestration.translator import group_name
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.pairs import pair_key
 
-Node = Mapping[str, Any]
-_BUILT_TYPES = ("model", "seed", "snapshot")
-
-
-class LinkingTranslator(DagsterDbtTranslator):
-    """dagster-dbt's own specs, but for the keys of sources and for the plugin's annotations."""
-
-    def __init__(
-        self, scope: Scope, plugin: Plugin, prepared: PreparedDbt, taken: Collection[dg.AssetKey]
-    ) -> None:
-        settings = DagsterDbtTranslatorSettings(
-            enable_duplicate_source_asset_keys=True,
-            enable_source_tests_as_checks=True,
-            enable_source_metadata=False,
-        )
-        super().__init__(settings)
-        self._scope, self._plugin, self._taken = scope, plugin, taken
-        self._directory = Path(scope.project.root, prepared.project_directory).resolve()
-        self._attributes = owners_and_tags(plugin.annotations, plugin.location)
-        self.notes = prepared.notes
-        self.links: dict[str, dg.AssetKey] = {}
-        events = {
-            key: PairEvents(scope, planned.extractor, planned.loader)
-            for key, planned in scope.pairs.items()
-        }
-        for source, (loader, extractor, stream) in prepared.links.items():
-            if pair := events.get(pair_key(extractor, loader)):
-                self.links[source] = pair.key(stream)
-
-    def get_asset_key(self, dbt_resource_props: Node) -> dg.AssetKey:
-        node = dbt_resource_props
-        key = self.links.get(node["unique_id"]) or super().get_asset_key(node)
-        meta = node.get("config", {}).get("meta") or node.get("meta") or {}
-        if node["unique_id"] in self.links or meta.get("dagster", {}).get("asset_key"):
-            return key
-        key = self._scope.prefixed(key)
-        # Another dbt project has a model of this name.
-        return key.with_prefix(self._plugin.name) if key in self._taken else key
-
-    def get_metadata(self, dbt_resource_props: Node) -> Mapping[str, Any]:
-        path = self._directory / dbt_resource_props.get("original_file_path", "")
-        reference = code_reference(Location(path, 1)) if path.is_file() else {}
-        return {**super().get_metadata(dbt_resource_props), **reference}
-
-    def get_group_name(self, dbt_resource_props: Node) -> str | None:
-        own = super().get_group_name(dbt_resource_props)
-        return group_name(own or self._plugin.annotations.group or self._plugin.name)
-
-    def get_owners(self, dbt_resource_props: Node) -> list[str]:
-        return list(super().get_owners(dbt_resource_props) or self._attributes["owners"])
-
-    def get_tags(self, dbt_resource_props: Node) -> Mapping[str, str]:
-        return {**self._attributes["tags"], **super().get_tags(dbt_resource_props)}
-
-    def get_automation_condition(
-        self, dbt_resource_props: Node
-    ) -> dg.AutomationCondition[Any] | None:
-        own = super().get_automation_condition(dbt_resource_props)
-        return own or automation_condition(self._plugin)
-
-    def get_asset_check_spec(
-        self, asset_spec: dg.AssetSpec, manifest: Node, unique_id: str, project: Any
-    ) -> dg.AssetCheckSpec | None:
-        spec = super().get_asset_check_spec(asset_spec, manifest, unique_id, project)
-        return spec and CheckSpec(
-            spec.name,
-            asset=spec.asset_key,
-            description=spec.description or manifest["nodes"][unique_id].get("description") or None,
-            additional_deps=spec.additional_deps,
-            blocking=spec.blocking,
-            metadata=spec.metadata,
-        )
+WHY_UNLINKED = "meltano/why_unlinked"
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,21 +44,15 @@ class DbtGraph:
     """`plugin` builds its assets. Other plugins on the same dbt project report to them too."""
 
     plugin: Plugin
-    manifest: Mapping[str, Any]
-    translator: LinkingTranslator
+    manifest: Mapping[str, Any] = field(default_factory=lambda: {"nodes": {}})
+    translator: DagsterDbtTranslator = field(default_factory=DagsterDbtTranslator)
+    specs: Mapping[str, dg.AssetSpec] = field(default_factory=dict)
+    checks: Mapping[str, dg.AssetCheckSpec] = field(default_factory=dict)
+    """Both are by unique ID."""
+    error: str | None = None
+    """Why it has no assets, though dbt has parsed it."""
 
-    def key(self, unique_id: str) -> dg.AssetKey:
-        return self.translator.get_asset_spec(self.manifest, unique_id, None).key
-
-    def built_nodes(self) -> list[str]:
-        return [
-            unique_id
-            for unique_id, node in self.manifest["nodes"].items()
-            if node["resource_type"] in _BUILT_TYPES
-            and node["config"].get("materialized") != "ephemeral"
-        ]
-
-    def events(self, raw: dict[str, Any]) -> Iterator[AssetEvent]:
+    def events(self, raw: log.Event) -> Iterator[AssetEvent]:
         node, message = log.node_of(raw), log.message_of(raw)
         if node not in self.manifest["nodes"]:  # It was added after the last `prepare`.
             return
@@ -130,7 +60,7 @@ class DbtGraph:
         for event in parsed.to_default_asset_events(self.manifest, self.translator):
             if isinstance(event, dg.AssetMaterialization):
                 yield materialization(event.asset_key, event.metadata)
-            elif isinstance(event, dg.AssetCheckEvaluation):
+            elif isinstance(event, dg.AssetCheckEvaluation) and node in self.checks:
                 yield dg.AssetCheckEvaluation(
                     asset_key=event.asset_key,
                     check_name=event.check_name,
@@ -140,31 +70,181 @@ class DbtGraph:
                     description=None if event.passed else message,
                 )
             elif isinstance(event, dg.AssetObservation):
-                yield dg.AssetObservation(event.asset_key, message, event.metadata)
-        if log.went_wrong(raw) and self.manifest["nodes"][node]["resource_type"] in _BUILT_TYPES:
-            yield dg.AssetObservation(self.key(str(node)), message, {"status": "error"})
+                yield dg.AssetObservation(event.asset_key, message or None, event.metadata)
+        if node in self.specs and log.went_wrong(raw):
+            yield dg.AssetObservation(self.specs[node].key, message, {"status": log.status_of(raw)})
 
 
 def dbt_graphs(scope: Scope) -> dict[str, DbtGraph]:
     """By plugin name, for the plugins whose dbt project has been parsed."""
     by_directory: dict[str, DbtGraph] = {}
-    taken: set[dg.AssetKey] = set()
+    builder = _GraphBuilder(scope)
     graphs = {}
     for plugin in filter(is_dbt, scope.project.plugins):
         if plugin.problem or not (prepared := scope.prepared.dbt.get(plugin.name)):
             continue
         if prepared.project_directory not in by_directory:
             try:
-                manifest = read_json(
-                    dbt_directory(scope.workspace(), plugin.name) / "manifest.json"
-                )
-            except ConfigurationError as error:
-                report(error.problem)
-                continue
-            graph = DbtGraph(
-                plugin, manifest, LinkingTranslator(scope, plugin, prepared, set(taken))
-            )
-            taken.update(map(graph.key, graph.built_nodes()))
+                graph = builder.build(plugin, prepared)
+            except Exception as error:  # noqa: BLE001  (`meta.dagster` may hold anything at all.)
+                message = f"The models of the {plugin} cannot be made assets: {error}"
+                report(Problem(message, location=plugin.location))
+                graph = DbtGraph(plugin, error=message)
             by_directory[prepared.project_directory] = graph
         graphs[plugin.name] = by_directory[prepared.project_directory]
     return graphs
+
+
+class _GraphBuilder:
+    """Keeps each dbt project's keys apart from those of the streams and the projects before it."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._pairs = {
+            key: PairEvents(scope, planned.extractor, planned.loader)
+            for key, planned in scope.pairs.items()
+        }
+        self._taken = {
+            key for p in self._pairs.values() for key in scope.keys(p.extractor, p.loader)
+        }
+        self._checks = {dg.AssetCheckKey(key, COLUMNS_CHECK) for key in self._taken}
+        self._unlinked: dict[dg.AssetKey, Mapping[str, Any]] = {}
+
+    def build(self, plugin: Plugin, prepared: PreparedDbt) -> DbtGraph:
+        manifest = read_json(dbt_directory(self._scope.workspace(), plugin.name) / "manifest.json")
+        directory = Path(self._scope.project.root, prepared.project_directory).resolve()
+        own_package = project_name(directory)
+        built = sorted(
+            filter(is_built, manifest["nodes"].values()),
+            # Who asks first has the plain key.
+            key=lambda n: (not has_asset_key(n), n["package_name"] != own_package, n["unique_id"]),
+        )
+        keys = self._keys(plugin, built, manifest["sources"], prepared)
+        translator = _Translator(plugin, keys, directory)
+        for source, note in prepared.notes.items():
+            if node := manifest["sources"].get(source):
+                self._unlinked.setdefault(keys[source], _facts_of_source(translator, node, note))
+        specs = {
+            node["unique_id"]: self._spec(translator, manifest, node["unique_id"]) for node in built
+        }
+        # Dagster validates owners and the like only here.
+        dg.AssetsDefinition(specs=list(specs.values()))
+        checks = dict(self._check_specs(translator, manifest, specs))
+        self._taken.update(spec.key for spec in specs.values())
+        return DbtGraph(plugin, manifest, translator, specs, checks)
+
+    def _keys(
+        self, plugin: Plugin, built: list[Node], sources: Mapping[str, Node], prepared: PreparedDbt
+    ) -> dict[str, dg.AssetKey]:
+        default = DagsterDbtTranslator().get_asset_key
+        owners: dict[dg.AssetKey, str] = {}
+
+        def first_free(node: Node, prefixes: list[list[str]], *, shared: bool) -> dg.AssetKey:
+            key = default(node)
+            choices = [self._scope.prefixed(key.with_prefix(prefix)) for prefix in prefixes]
+            for choice in [key] if has_asset_key(node) else choices:
+                if choice not in owners and (shared or choice not in self._taken):
+                    return choice
+            raise ConfigurationError(
+                f"{node['unique_id']} would have the key {key.to_user_string()} of another asset.",
+                "Give it another with `meta: {dagster: {asset_key: [...]}}`.",
+            )
+
+        for node in built:
+            prefixes = [[], [plugin.name], [plugin.name, node["package_name"]]]
+            owners[first_free(node, prefixes, shared=False)] = node["unique_id"]
+        keys = {unique_id: key for key, unique_id in owners.items()}
+        for unique_id, node in sources.items():
+            link = prepared.links.get(unique_id)
+            if link and (pair := self._pairs.get(pair_key(link[1], link[0]))):
+                keys[unique_id] = pair.key(link[2])
+            else:
+                keys[unique_id] = first_free(node, [[], ["sources"]], shared=True)
+        return keys
+
+    def _spec(self, translator: _Translator, manifest: Node, unique_id: str) -> dg.AssetSpec:
+        """An unlinked source is only depended on, so that the user can define an asset for it."""
+        spec = translator.get_asset_spec(manifest, unique_id, None)
+        keys = sorted(dep.asset_key for dep in spec.deps)
+        return spec.replace_attributes(
+            deps=[dg.AssetDep(key, metadata=self._unlinked.get(key)) for key in keys]
+        )
+
+    def _check_specs(
+        self, translator: _Translator, manifest: Node, specs: Mapping[str, dg.AssetSpec]
+    ) -> Iterator[tuple[str, dg.AssetCheckSpec]]:
+        in_graph = {spec.key for spec in specs.values()}
+        in_graph.update(dep.asset_key for spec in specs.values() for dep in spec.deps)
+        for unique_id, test in sorted(manifest["nodes"].items()):
+            if test["resource_type"] != "test":
+                continue
+            test["attached_node"] = declared_on(test)  # dagster-dbt goes by this.
+            for parent in test["depends_on"]["nodes"]:
+                if parent not in specs and parent not in manifest["sources"]:
+                    continue
+                tested = translator.get_asset_spec(manifest, parent, None)
+                if not (spec := translator.get_asset_check_spec(tested, manifest, unique_id, None)):
+                    continue
+                test["name"] = self._free_name(tested.key, spec.name)
+                check = CheckSpec(
+                    test["name"],
+                    asset=tested.key,
+                    description=spec.description or test.get("description") or None,
+                    additional_deps=sorted({d.asset_key for d in spec.additional_deps} & in_graph),
+                    # Otherwise all else that reads the source would wait for this dbt project.
+                    blocking=spec.blocking and parent in specs,
+                    metadata=spec.metadata,
+                )
+                yield unique_id, check
+                break
+
+    def _free_name(self, key: dg.AssetKey, wanted: str) -> str:
+        """Two dbt projects may test one stream alike."""
+        name, number = wanted, 1
+        while dg.AssetCheckKey(key, name) in self._checks:
+            name = f"{wanted}_{(number := number + 1)}"
+        self._checks.add(dg.AssetCheckKey(key, name))
+        return name
+
+
+def _facts_of_source(translator: _Translator, node: Node, note: str) -> dict[str, Any]:
+    described = {"description": node["description"]} if node.get("description") else {}
+    return {**translator.get_metadata(node), **described, WHY_UNLINKED: note}
+
+
+class _Translator(DagsterDbtTranslator):
+    """dagster-dbt's own specs, but for their keys and for the plugin's annotations."""
+
+    def __init__(self, plugin: Plugin, keys: Mapping[str, dg.AssetKey], directory: Path) -> None:
+        super().__init__(DagsterDbtTranslatorSettings(enable_source_metadata=False))
+        self._plugin, self._keys = plugin, keys
+        self._own_folder = {project_name(directory): directory}
+        self._packages = packages_directory(directory)
+        self._attributes = owners_and_tags(plugin.annotations, plugin.location)
+        self._automation = automation_condition(plugin)
+
+    def get_asset_key(self, dbt_resource_props: Node) -> dg.AssetKey:
+        known = self._keys.get(dbt_resource_props["unique_id"])
+        return known or super().get_asset_key(dbt_resource_props)
+
+    def get_metadata(self, dbt_resource_props: Node) -> Mapping[str, Any]:
+        package = dbt_resource_props["package_name"]
+        folder = self._own_folder.get(package, self._packages / package)
+        path = (folder / dbt_resource_props["original_file_path"]).resolve()
+        reference = code_reference(Location(path, 1)) if path.is_file() else {}
+        return {**super().get_metadata(dbt_resource_props), **reference}
+
+    def get_group_name(self, dbt_resource_props: Node) -> str | None:
+        own = super().get_group_name(dbt_resource_props)
+        return group_name(own or self._plugin.annotations.group or self._plugin.name)
+
+    def get_owners(self, dbt_resource_props: Node) -> list[str]:
+        return list(super().get_owners(dbt_resource_props) or self._attributes["owners"] or ())
+
+    def get_tags(self, dbt_resource_props: Node) -> Mapping[str, str]:
+        return {**self._attributes["tags"], **super().get_tags(dbt_resource_props)}
+
+    def get_automation_condition(
+        self, dbt_resource_props: Node
+    ) -> dg.AutomationCondition[Any] | None:
+        return super().get_automation_condition(dbt_resource_props) or self._automation

@@ -10,12 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from meltano_dagster.dbt import commands, inputs, log
+from meltano_dagster.dbt import commands, inputs
+from meltano_dagster.dbt.log import LogReader
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.files import write_atomically
 from meltano_dagster.processes.guard import Command
+from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.events import DbtNodeEnded
 from meltano_dagster.runtime.file_locks import files_written, holding
 from meltano_dagster.runtime.installing import environment_of
@@ -26,6 +27,7 @@ from meltano_dagster.settings.resolver import ResolvedPlugin
 
 PARSE_CACHE = "partial_parse.msgpack"
 _SKIP_PRE_INVOKE = "DBT_EXT_SKIP_PRE_INVOKE"
+_RUN_RESULTS = "run_results.json"
 _PACKAGES_MARKER = ".meltano-dagster-packages"
 
 
@@ -45,18 +47,31 @@ class Dbt:
 
     @cached_property
     def project_directory(self) -> Path:
-        return (self._start_directory / self._options.get("--project-dir", "")).resolve()
+        named = self._options.get("--project-dir")
+        return (self._start_directory / named).resolve() if named else self._set_directory
 
     @cached_property
     def _options(self) -> dict[str, str]:
         options = commands.project_options(self.resolved.plugin)
-        return dict(expand(options, self.variables, lambda _: None))
+        expanded = expand(options, self.variables, lambda _: None)
+        return {flag: value for flag, value in expanded.items() if value}
+
+    @cached_property
+    def _set_directory(self) -> Path:
+        named = self.variables.get("DBT_PROJECT_DIR") or self.resolved.settings.get("project_dir")
+        default = "transform" if self._has_invoker else ""
+        return (self.runner.workspace.cwd / (named or default)).resolve()
 
     @cached_property
     def _start_directory(self) -> Path:
-        named = self.variables.get("DBT_PROJECT_DIR") or self.resolved.settings.get("project_dir")
-        default = "transform" if commands.uses_invoker(self.resolved.plugin, None) else ""
-        return (self.runner.workspace.cwd / (named or default)).resolve()
+        """Where dbt runs, which its relative paths start from."""
+        if self._has_invoker or self.resolved.plugin.type is PluginType.TRANSFORMERS:
+            return self._set_directory
+        return self.runner.workspace.cwd
+
+    @property
+    def _has_invoker(self) -> bool:
+        return commands.uses_invoker(self.resolved.plugin, None)
 
     def fingerprint(self) -> str:
         named = self._options.get("--profiles-dir") or self.variables.get("DBT_PROFILES_DIR")
@@ -74,6 +89,8 @@ class Dbt:
 
     def preamble(self) -> list[str]:
         """The commands that `elt` runs before `run`, of those that the plugin has."""
+        if self._has_invoker:  # It has a preamble of its own.
+            return []
         return [name for name in ("clean", "deps") if name in self.resolved.plugin.commands]
 
     def command(self, arguments: Sequence[str], name: str | None) -> Command:
@@ -89,6 +106,7 @@ class Dbt:
         command = self.command(arguments, name)
         with holding(self.runner, self.files()):
             self.runner.chain([command]).run()
+        self._note_packages(command)
 
     def run_reporting(
         self, arguments: Sequence[str], name: str | None, parse_cache: Path | None = None
@@ -98,27 +116,40 @@ class Dbt:
         if commands.needs_packages(command.argv[1:]):
             self._before_reporting()
         variables = {**command.env, "DBT_LOG_FORMAT": "json"}
+        target = None
         if commands.builds(command.argv[1:]):
             # Two steps at once must not write each other's compiled SQL and results.
-            target = self.runner.guard.private_directory()
+            target = self._private_target(parse_cache)
             variables["DBT_TARGET_PATH"] = str(target)
-            if parse_cache:
-                with suppress(OSError):
-                    shutil.copyfile(parse_cache, target / PARSE_CACHE)
-        reader = _LogReader(self.runner)
+        reader = LogReader(self.runner.masker.mask, lambda e: self.runner.emit(DbtNodeEnded(e)))
         chain = self.runner.chain([replace(command, env=variables)])
         chain.output = lambda block: chain.stages[0].log(reader.read(block))
         try:
             with holding(self.runner, self.files()):
                 chain.run()
         finally:
-            reader.finish()
+            reader.finish(target and target / _RUN_RESULTS)
+            if target:
+                self._publish(target)
+        self._note_packages(command)
+
+    def _private_target(self, parse_cache: Path | None) -> Path:
+        target = self.runner.guard.private_directory()
+        if parse_cache:
+            with suppress(OSError):
+                shutil.copyfile(parse_cache, target / PARSE_CACHE)
+        return target
+
+    def _publish(self, target: Path) -> None:
+        """Leave the results where `dbt retry`, or the next task of a job, looks for them."""
+        usual = inputs.target_directory(self.project_directory, self.variables)
+        with suppress(OSError, MeltanoDagsterError):
+            for name in (_RUN_RESULTS, "manifest.json"):
+                write_atomically(usual / name, (target / name).read_bytes())
 
     def parse(self, parse_cache: Path) -> Path:
         """Return a private folder that holds the manifest and dbt's cache for the next parse."""
-        target = self.runner.guard.private_directory()
-        with suppress(OSError):
-            shutil.copyfile(parse_cache, target / PARSE_CACHE)
+        target = self._private_target(parse_cache)
         # Before 1.5, `dbt parse` writes no manifest, and `dbt ls` does.
         for arguments in (["parse"], ["--quiet", "ls"]):
             command = self._direct([*arguments, *self.project_arguments], None)
@@ -133,40 +164,54 @@ class Dbt:
 
     def install_packages(self) -> None:
         """Run `dbt deps`, but only if the packages have changed or are missing."""
-        directory = inputs.packages_directory(self.project_directory, self.variables)
-        if self._has_packages(directory):
+        # Who sets `skip_pre_invoke` looks after them, once there are any.
+        if self._has_packages() or (self._user_skips() and self._installed_packages()):
             return
-        with holding(self.runner, [directory]):
-            if not self._has_packages(directory):
-                self.runner.chain([self._direct(["deps", *self.project_arguments], None)]).run()
-                with suppress(MeltanoDagsterError):
-                    write_atomically(directory / _PACKAGES_MARKER, self._packages() or "")
+        with holding(self.runner, [self._packages_directory]):
+            if not self._has_packages():
+                command = self._direct(["deps", *self.project_arguments], None)
+                self.runner.chain([command]).run()
+                self._note_packages(command)
 
-    def _has_packages(self, directory: Path) -> bool:
+    @property
+    def _packages_directory(self) -> Path:
+        return inputs.packages_directory(self.project_directory, self.variables)
+
+    def _note_packages(self, command: Command) -> None:
+        if commands.installs_packages(command.argv[1:]) and (packages := self._packages()):
+            with suppress(MeltanoDagsterError):
+                write_atomically(self._packages_directory / _PACKAGES_MARKER, packages)
+
+    def _has_packages(self) -> bool:
         if (wanted := self._packages()) is None:
             return True
         try:
-            return (directory / _PACKAGES_MARKER).read_text() == wanted
+            return (self._packages_directory / _PACKAGES_MARKER).read_text() == wanted
         except OSError:
             return False
 
     def _packages(self) -> str | None:
-        """What is declared and what is there. A local package is a link, which may dangle."""
+        """What is declared and what is there."""
         declared = inputs.packages_fingerprint(self.project_directory, self.variables)
-        directory = inputs.packages_directory(self.project_directory, self.variables)
-        present = sorted(path.name for path in directory.glob("*") if path.is_dir())
-        return declared and "\n".join([declared, *present, ""])
+        return declared and "\n".join([declared, *self._installed_packages(), ""])
+
+    def _installed_packages(self) -> list[str]:
+        """A local package is a link, which in a copy of the project still leads to the original."""
+        paths = sorted(path for path in self._packages_directory.glob("*") if path.is_dir())
+        return [os.path.relpath(path.resolve(), self.project_directory) for path in paths]
 
     def _before_reporting(self) -> None:
-        skips = self._user_skips() if commands.uses_invoker(self.resolved.plugin, None) else None
+        skips = self._user_skips()
         if skips is None:
             self.install_packages()
         elif not skips:
             for subcommand in ("clean", "deps"):
-                self.runner.chain([self._direct([subcommand], None)]).run()
+                self.runner.chain([self._direct([subcommand, *self.project_arguments], None)]).run()
 
     def _user_skips(self) -> bool | None:
         """What the user set `skip_pre_invoke` to, if anything."""
+        if not self._has_invoker:
+            return None
         settings = self.resolved.settings
         setting = settings.definition("skip_pre_invoke")
         if setting and not (value := settings.resolve(setting)).is_default:
@@ -180,37 +225,9 @@ class Dbt:
         command = launch_command(self.runner, self.resolved, arguments, command=name)
         if not commands.uses_invoker(plugin, name):
             return command
-        variables = {**command.env, "DBT_PROJECT_DIR": str(self._start_directory)}
+        variables = {**command.env, "DBT_PROJECT_DIR": str(self._set_directory)}
         # The invoker, too, takes dbt from PATH and runs it in the project's folder.
-        return Command(plugin.name, ["dbt", *command.argv[1:]], variables, self._start_directory)
+        return Command(plugin.name, ["dbt", *command.argv[1:]], variables, self._set_directory)
 
     def files(self) -> list[Path]:
         return files_written(self.runner.workspace, self.resolved, self.project_directory)
-
-
-class _LogReader:
-    """Turns the JSON log into text and events. Names in events are data, and stay unmasked."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._unexplained: dict[str | None, dict[str, Any]] = {}
-
-    def read(self, block: bytes) -> str:
-        lines = []
-        for line in block.splitlines():
-            event = log.parse_event(line)
-            text = log.message_of(event) if event else line.decode(errors="replace")
-            lines.append(text := self._runner.masker.mask(text))
-            if event and log.is_result(event):
-                event["info"]["msg"] = text
-                if log.went_wrong(event):  # dbt says why only in its summary.
-                    self._unexplained[log.node_of(event)] = event
-                else:
-                    self._runner.emit(DbtNodeEnded(event))
-            elif event and log.is_explanation(event) and log.node_of(event) in self._unexplained:
-                self._unexplained[log.node_of(event)]["info"]["msg"] += f"\n{text.strip()}"
-        return "\n".join([*lines, ""])
-
-    def finish(self) -> None:
-        for event in self._unexplained.values():
-            self._runner.emit(DbtNodeEnded(event))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.inputs import packages_file
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.keys import nest
 from meltano_dagster.project.plugin import Plugin, PluginType
@@ -19,15 +20,20 @@ from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.load import resolve_pipeline
 from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.settings.expansion import expand
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
-# The `@` of a user name, as in git@host:path, comes before the first slash.
-_REVISION = re.compile(r"(?P<git>.*?[^/]/[^/@][^@]*)@(?P<revision>[^@]+)")
+# The `@` of a user name, as in git@host:path or https://user@host/path, comes before the path.
+_REVISION = re.compile(r"(?P<git>(?:\w+://[^/]*/|[^/:]+:(?!//)|\.{0,2}/)[^@]+)@(?P<revision>[^@]+)")
 
 
 def transformer_of(project: MeltanoProject) -> Plugin:
-    """The dbt that `--transform` runs: the first transformer, or else the first dbt utility."""
-    if plugin := next(filter(is_dbt, project.plugins), None):
+    """The dbt that `--transform` runs: the classic one, else the first transformer or utility."""
+
+    def rank(plugin: Plugin) -> tuple[bool, bool]:
+        return plugin.type is not PluginType.TRANSFORMERS, plugin.name != "dbt"
+
+    if plugin := min(filter(is_dbt, project.plugins), key=rank, default=None):
         return plugin
     raise ConfigurationError(
         "The project has no dbt to transform with.",
@@ -37,6 +43,30 @@ def transformer_of(project: MeltanoProject) -> Plugin:
 
 def dbt_after(runner: Runner, pair: Pair) -> Dbt:
     """dbt, told of the pair before it and of the transform in its extractor's namespace."""
+    return ready_dbt(runner, transformer_of(runner.workspace.project), _told_of(runner, pair))
+
+
+def dbt_for_assets(runner: Runner, plugin: Plugin) -> Dbt:
+    return ready_dbt(runner, plugin, pipeline_for_assets(runner, plugin))
+
+
+def pipeline_for_assets(runner: Runner, plugin: Plugin) -> dict[str, str] | None:
+    """The classic `dbt` takes its target from a loader, so it is told what its pairs agree on."""
+    project = runner.workspace.project
+    values = [setting.default for setting in plugin.settings]
+    values += [written.value for written in plugin.configuration.values.values()]
+    if "MELTANO_LOAD" not in str(values):
+        return None
+    pairs = plan_pairs(project)
+    followed = {
+        (s.extractor, s.loader) for s in project.schedules.values() if s.transform != "skip"
+    }
+    candidates = [p for p in pairs if (p.extractor.name, p.loader.name) in followed] or pairs
+    told = [_told_of(runner, Pair(planned.extractor, planned.loader)) for planned in candidates]
+    return dict(set.intersection(*(set(each.items()) for each in told))) if told else None
+
+
+def _told_of(runner: Runner, pair: Pair) -> dict[str, str]:
     resolver, project = runner.workspace.resolver, runner.workspace.project
     pipeline = resolve_pipeline(runner, pair)
     variables = pipeline.variables()
@@ -45,26 +75,8 @@ def dbt_after(runner: Runner, pair: Pair) -> Dbt:
         variables.setdefault("MELTANO_LOAD__TARGET_SCHEMA", str(schema))
     for plugin in project.plugins_of(PluginType.TRANSFORMS):
         if plugin.namespace == pair.extractor.namespace:
-            variables |= runner.admit(resolver.plugin(plugin, variables)).pipeline_variables()
-            break
-    return ready_dbt(runner, transformer_of(project), variables)
-
-
-def dbt_for_assets(runner: Runner, plugin: Plugin) -> Dbt:
-    """The classic `dbt` takes its target from a loader, so it is told of the pair it follows."""
-    project = runner.workspace.project
-    values = [s.default for s in plugin.settings] + [
-        w.value for w in plugin.configuration.values.values()
-    ]
-    if "MELTANO_LOAD" in str(values) and plugin is transformer_of(project):
-        pairs = plan_pairs(project)
-        followed = {
-            (s.extractor, s.loader) for s in project.schedules.values() if s.transform != "skip"
-        }
-        candidates = [p for p in pairs if (p.extractor.name, p.loader.name) in followed] or pairs
-        if len(candidates) == 1:
-            return dbt_after(runner, Pair(candidates[0].extractor, candidates[0].loader))
-    return ready_dbt(runner, plugin)
+            return variables | runner.admit(resolver.plugin(plugin, variables)).pipeline_variables()
+    return variables
 
 
 def ready_dbt(runner: Runner, plugin: Plugin, pipeline: Mapping[str, str] | None = None) -> Dbt:
@@ -89,27 +101,39 @@ def write_transforms(dbt: Dbt, pipeline: Mapping[str, str] | None = None) -> Non
     for plugin in transforms:
         transform = dbt.runner.admit(workspace.resolver.plugin(plugin, pipeline))
         if package := _package(dbt, plugin):
-            with edit_yaml(dbt.project_directory / "packages.yml") as document:
-                listed = (document.data or {}).get("packages") or []
-                source = next(iter(package))
-                same = [i for i, p in enumerate(listed) if p.get(source) == package[source]]
-                if not same:
-                    document.append(["packages"], package)
-                elif "revision" in package:
-                    document.set(["packages", same[0], "revision"], package["revision"])
+            _list_package(dbt, package)
         with edit_yaml(project_file) as document:
             name = transform.settings["_package_name"]
-            is_old = (document.data or {}).get("config-version") == 1
+            is_old = document.data.get("config-version") == 1
             for key, value in _vars(dbt, transform).items():
                 document.set(
                     ["models", name, "vars", key] if is_old else ["vars", name, key], value
                 )
 
 
+def _list_package(dbt: Dbt, package: Mapping[str, str]) -> None:
+    def place(entry: object) -> object:
+        if isinstance(entry, Mapping) and "local" in entry:
+            return (dbt.project_directory / str(entry["local"])).resolve()
+        return entry.get("git") if isinstance(entry, Mapping) else None
+
+    with edit_yaml(packages_file(dbt.project_directory)) as document:
+        listed = document.data.get("packages")
+        places = [place(entry) for entry in listed] if isinstance(listed, list) else []
+        if place(package) not in places:
+            document.append(["packages"], package)
+        elif "revision" in package:
+            document.set(
+                ["packages", places.index(place(package)), "revision"], package["revision"]
+            )
+
+
 def _package(dbt: Dbt, plugin: Plugin) -> dict[str, str] | None:
     if not plugin.pip_url:
         return None
-    folder = dbt.runner.workspace.project.root / plugin.pip_url
+    folder = dbt.runner.workspace.project.root / expand(
+        plugin.pip_url, dbt.variables, lambda _: None
+    )
     if (folder / "dbt_project.yml").exists():
         return {"local": os.path.relpath(folder, dbt.project_directory)}
     # A variable stays one, so that no credential is written to the file.
@@ -120,12 +144,16 @@ def _package(dbt: Dbt, plugin: Plugin) -> dict[str, str] | None:
 
 def _vars(dbt: Dbt, transform: ResolvedPlugin) -> dict[str, Any]:
     resolved = transform.settings.resolve(transform.settings.definitions["_vars"])
-    for key, part in resolved.parts.items():
-        was_expanded = part.source is not None and part.source.value != part.value
-        if was_expanded and dbt.runner.masker.mask_values(part.value) != part.value:
+    values = dict(resolved.value or {})
+    written = resolved.source.value if resolved.source else None
+    if resolved.parts:
+        written = {key: part.source and part.source.value for key, part in resolved.parts.items()}
+    for key, value in values.items():
+        was_expanded = isinstance(written, Mapping) and written.get(key) != value
+        if was_expanded and dbt.runner.masker.mask_values(value) != value:
             raise ConfigurationError(
                 f"The var '{key}' of the {transform.plugin} would put a secret in a dbt file.",
                 "Have dbt read it instead, with {{ env_var('NAME') }}.",
-                part.source.location if part.source else None,
+                transform.plugin.location,
             )
-    return nest(resolved.value) if resolved.parts else dict(resolved.value or {})
+    return nest(values) if resolved.parts else values

@@ -1,0 +1,56 @@
+import json
+
+from meltano_dagster.dbt.log import LogReader, message_of, node_of, status_of
+
+
+def logged(name, node, status, message="a line", **data):
+    about = {"node_info": {"unique_id": node, "node_status": status}, **data}
+    return json.dumps({"info": {"name": name, "msg": message}, "data": about})
+
+
+def read(lines, results=None, path=None):
+    """Return the text, and the nodes that were reported while dbt ran and after it."""
+    events = []
+    reader = LogReader(lambda text: text.replace("hunter2", "***"), events.append)
+    text = reader.read("\n".join(lines).encode())
+    live = len(events)
+    if results is not None:
+        path.write_text(json.dumps({"metadata": {}, "results": results}))
+    reader.finish(path)
+    nodes = [(node_of(event), status_of(event), message_of(event)) for event in events]
+    return text, nodes[:live], nodes[live:]
+
+
+def test_successes_are_reported_at_once_and_failures_when_dbt_has_said_why(tmp_path):
+    lines = [
+        logged("LogModelResult", "model.a.hunter2", "success", "\x1b[32mOK\x1b[0m hunter2"),
+        logged("LogTestResult", "test.a.one", "fail"),
+        logged("LogModelResult", "model.a.batches", "None", status="PARTIAL SUCCESS"),
+    ]
+    results = [
+        {"unique_id": "model.a.hunter2", "status": "success"},
+        {"unique_id": "test.a.one", "status": "fail", "message": "Got hunter2"},
+        {"unique_id": "model.a.later", "status": "skipped"},
+    ]
+    text, live, late = read(lines, results, tmp_path / "run_results.json")
+
+    assert text == "OK ***\na line\na line\n"
+    assert live == [("model.a.hunter2", "success", "OK ***")]
+    assert late == [
+        ("test.a.one", "fail", "Got ***"),
+        ("model.a.batches", "partial success", "a line"),
+    ]
+
+
+def test_a_failure_is_reported_though_dbt_was_cut_short(tmp_path):
+    _, _, late = read([logged("LogSeedResult", "seed.a.b", "error")], path=tmp_path / "none.json")
+    assert late == [("seed.a.b", "error", "a line")]
+
+
+def test_other_lines_and_those_of_an_old_dbt_are_text():
+    old = json.dumps({"log_version": 2, "code": "Q012", "msg": "1 of 1 OK", "data": {}})
+    assert read([old, "plain hunter2", "[1]", '{"info": 1}']) == (
+        '1 of 1 OK\nplain ***\n[1]\n{"info": 1}\n',
+        [],
+        [],
+    )

@@ -1,0 +1,107 @@
+"""When dbt is called, with a stand-in that notes it."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.support.dagster import run_job
+from tests.support.dbt import DbtProject, node
+from tests.support.project import wait_until
+
+# What dbt_invoker does. It finds dbt on PATH.
+INVOKER = """\
+#!/bin/sh
+cd "$DBT_PROJECT_DIR" || exit
+case "$DBT_EXT_SKIP_PRE_INVOKE" in [Tt]rue) ;; *) dbt clean && dbt deps ;; esac
+exec dbt "$@"
+"""
+
+
+@pytest.fixture
+def shop(tmp_path):
+    project = DbtProject(tmp_path / "shop")
+    project.write_manifest(node("model", "people"))
+    return project
+
+
+@pytest.fixture
+def utility(shop, monkeypatch):
+    monkeypatch.setenv("PATH", f"{shop.root / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    shop.write("bin/dbt_invoker", INVOKER)
+    shop.write("transform/packages.yml", "packages: [{package: a/utils, version: 1.0.0}]\n")
+    skip = {"name": "skip_pre_invoke", "env": "DBT_EXT_SKIP_PRE_INVOKE", "kind": "boolean"}
+    folder = {"name": "project_dir", "env": "DBT_PROJECT_DIR"}
+    settings = [{**skip, "value": False}, {**folder, "value": "$MELTANO_PROJECT_ROOT/transform"}]
+    return shop.add_dbt(kind="utilities", executable="bin/dbt_invoker", settings=settings)
+
+
+def test_deps_runs_only_when_packages_change_or_are_missing(shop, utility):
+    def calls(*arguments):
+        shop.cli(*arguments or ("run", "dbt-duckdb:run"))
+        return shop.subcommands()
+
+    assert calls() == ["deps", "run"]
+    assert calls() == ["run"]
+    assert calls("elt", "tap-shop", "target-files", "--transform", "only") == ["run"]
+    shop.write("transform/packages.yml", "packages: [{package: a/utils, version: 2.0.0}]\n")
+    assert calls("invoke", "dbt-duckdb", "run") == ["deps", "run"]
+    shutil.rmtree(shop.root / "transform/dbt_packages/utils")
+    assert calls() == ["deps", "run"]
+    words = ["dbt-duckdb:clean", "dbt-duckdb:deps", "dbt-duckdb:run"]
+    assert calls("run", *words) == ["clean", "deps", "run"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("skip", "expected"),
+    [(None, ["deps", "run"]), (True, ["run"]), (False, ["clean", "deps", "run"])],
+)
+def test_skip_pre_invoke_holds_as_the_user_set_it(shop, utility, skip, expected):
+    utility["config"] = {} if skip is None else {"skip_pre_invoke": skip}
+    defs = shop.define()
+    assert shop.subcommands() == ["deps", "parse"]
+
+    for version, launch in enumerate(
+        [lambda: shop.cli("run", "dbt-duckdb:run"), lambda: run_job(defs, "dbt_duckdb_run")]
+    ):
+        shop.write("transform/packages.yml", f"packages: [{{package: a/b, version: {version}}}]\n")
+        launch()
+        assert shop.subcommands() == expected
+
+
+def test_the_manifest_is_parsed_again_only_when_its_inputs_differ(shop, tmp_path):
+    shop.add_dbt(
+        kind="utilities", commands={"build": "build --project-dir transform --profiles-dir conf"}
+    )
+    shop.write("conf/profiles.yml", "shop: {target: one}\n")
+    model = shop.write("transform/models/people.sql", "select {{ env_var('LIMIT', 1) }}")
+
+    def parses(**env):
+        shop.cli("prepare", env=env)
+        return shop.subcommands() == ["parse"]
+
+    assert parses()
+    model.touch()
+    shop.root = shop.root.rename(tmp_path / "moved")
+    assert not parses(UNRELATED="1")
+    shop.write("conf/profiles.yml", "shop: {target: two}\n")
+    assert parses()
+    assert parses(LIMIT="2")
+
+
+def test_dbt_and_a_load_take_turns_at_one_duckdb_file(shop):
+    shop.add_dbt(config={"path": "../warehouse.duckdb"})
+    loader = shop.loader("target-duckdb")
+    loader["config"]["filepath"] = "warehouse.duckdb"
+    shop.document["plugins"]["loaders"].append(loader)
+    shop.save()
+
+    with shop.started("run", "dbt-duckdb:build", env={"HOLD": str(shop.root / "release")}) as dbt:
+        shop.held()
+        with shop.started("run", "tap-shop", "target-duckdb") as load:
+            wait_until(lambda: "Waiting for another run" in "".join(shop.lines("output.txt")))
+            assert shop.rows("users", "target-duckdb") == []
+            shop.write("release", "")
+            assert (dbt.wait(), load.wait()) == (0, 0)
+    assert len(shop.rows("users", "target-duckdb")) == 3
