@@ -8,10 +8,10 @@ from pathlib import Path
 
 import click
 
-from benchmarks import examples, standins
+from benchmarks import examples, in_dagster, standins
 from benchmarks.measuring import measure
 
-WORKLOADS = {w.name: w for module in (standins, examples) for w in module.WORKLOADS}
+WORKLOADS = {w.name: w for module in (standins, examples, in_dagster) for w in module.WORKLOADS}
 _HEADERS = ("Workload", "Ours", "Peer", "Ratio", "Goal", "Our memory", "Peer's memory", "Bare pipe")
 
 
@@ -35,7 +35,7 @@ def _play(workload, scale, rounds):
     _print_row(
         contest.title,
         *(f"{side.seconds:.2f} s" for side in (ours, peer)),
-        f"**{ratio:.1f}x**",
+        f"**{ratio:.{1 if ratio >= 1 else 2}f}x**",
         ", ".join(goal if is_met else f"{goal} (missed)" for goal, is_met in goals.items()),
         *(f"{side.megabytes:.0f} MB" for side in (ours, peer)),
         f"{bare[0].seconds:.2f} s" if bare else "",

@@ -84,9 +84,9 @@ def main(side, project, pairs):
         for job in repository.get_all_jobs()
     )
     graph = repository.asset_graph
-    print(f"{len(graph.get_all_asset_keys())} assets, {len(graph.asset_check_keys)} checks")
-    print(f"digest {hashlib.sha256(repr(jobs).encode()).hexdigest()}")
-    print(f"seconds {seconds}")
+    assets, checks = len(graph.get_all_asset_keys()), len(graph.asset_check_keys)
+    digest = hashlib.sha256(repr(jobs).encode()).hexdigest()
+    print(f"{assets} assets, {checks} checks, digest {digest}, {seconds:.3f} seconds")
 
 
 if __name__ == "__main__":

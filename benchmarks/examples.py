@@ -28,10 +28,15 @@ def _job(folder, _scale):
     sides = []
     for program, root in _programs(folder):
         argv = [program, "run", "refresh-shop"]
-        run(argv, copy_of("example", root))
-        drop_the_mart = partial(_duckdb, root, "DROP TABLE IF EXISTS customer_revenue")
-        sides.append(Side(argv, root, partial(_check_job, root, _built(root)), drop_the_mart))
+        sides.append(job_side(argv, copy_of("example", root)))
     yield Contest("The example's whole job, with nothing new to load", *sides)
+
+
+def job_side(argv, root):
+    """`argv` runs the example's job. It does so once now, so that later there is nothing new."""
+    run(argv, root)
+    drop_the_mart = partial(_duckdb, root, "DROP TABLE IF EXISTS customer_revenue")
+    return Side(argv, root, partial(_check_job, root, _built(root)), drop_the_mart)
 
 
 def _duckdb(root, statement):

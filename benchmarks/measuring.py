@@ -26,6 +26,8 @@ class Side:
     cwd: Path
     check: Callable[[str], None]
     reset: Callable[[], None] = lambda: None
+    own_time: Callable[[str], float] | None = None
+    """Reads from the output how long the part that counts took. Otherwise the process counts."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def _once(side):
         text = output.read()
     require(f"the exit code of {side.argv}, which said\n{text[-2000:]}\n", process.returncode, 0)
     side.check(text)
-    return Measure(seconds, max(sizes) / 1e6)
+    return Measure(side.own_time(text) if side.own_time else seconds, max(sizes) / 1e6)
 
 
 def _watch_memory(process, sizes):
