@@ -40,6 +40,13 @@ _MODULES = {
 }
 
 
+# As in Meltano, `--state_id` is `--state-id`.
+_CONTEXT_SETTINGS = {
+    "help_option_names": ["-h", "--help"],
+    "token_normalize_func": lambda word: word.replace("_", "-"),
+}
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_MODULES)
@@ -60,7 +67,7 @@ class _Commands(click.Group):
             ctx.exit(ctx.ensure_object(App).fail(error))
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings=_CONTEXT_SETTINGS)
 @click.option("--environment", metavar="NAME", help="The Meltano environment to use.")
 @click.option("--no-environment", is_flag=True, help="Use no environment, not even the default.")
 @click.option(
@@ -68,7 +75,11 @@ class _Commands(click.Group):
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="Act as if started in this folder.",
 )
-@click.option("--env-file", type=click.Path(path_type=Path), help="Read this in place of .env.")
+@click.option(
+    "--env-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Read this in place of .env.",
+)
 @click.option("--log-level", type=click.Choice(LOG_LEVELS, case_sensitive=False))
 @click.option("--log-format", type=click.Choice(LOG_FORMATS, case_sensitive=False))
 @click.option("--log-config", hidden=True, expose_value=False)  # Meltano's own loggers.

@@ -15,7 +15,7 @@ from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, M
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.pairs import PlannedPair, pair_key, plan_pairs
-from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
+from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Stream
 
 ProjectLike = MeltanoProject | str | os.PathLike[str]
@@ -47,10 +47,6 @@ class Scope:
 
     def workspace(self, environment: str | None = None) -> Workspace:
         return Workspace(self.project, environment or self.environment, env_file=self.env_file)
-
-    @cached_property
-    def environment_name(self) -> str:
-        return self.workspace().environment_name or NO_ENVIRONMENT
 
     @cached_property
     def prepared(self) -> Prepared:

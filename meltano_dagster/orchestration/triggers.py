@@ -13,6 +13,7 @@ from meltano_dagster.errors import Problem, suggest
 from meltano_dagster.orchestration.attributes import report
 from meltano_dagster.orchestration.schedules import unfinished_runs
 from meltano_dagster.project.entries import Job
+from meltano_dagster.project.job_order import endless_circle
 
 
 def after_sensor(
@@ -23,9 +24,8 @@ def after_sensor(
         if other not in jobs:
             message = f"The job '{job.name}' is to run after '{other}', which is no job."
             report(Problem(message, suggest(other, jobs), job.location))
-    if _follows_itself(job, jobs):
-        message = f"The job '{job.name}' comes after itself, so it would never stop running."
-        report(Problem(message, "Remove an `after` from that circle.", job.location))
+    if circle := endless_circle(job, jobs):
+        report(circle)
         return None
     watched = [each for other in job.annotations.after for each in built.get(other, ())]
     if not watched:
@@ -72,11 +72,3 @@ def _versions(root: Path, patterns: Sequence[str]) -> Iterator[str]:
                 if (path := root / name).is_file():
                     version = f"{name} {path.stat().st_size} {path.stat().st_mtime_ns}"
                     yield hashlib.sha256(os.fsencode(version)).hexdigest()[:16]
-
-
-def _follows_itself(job: Job, jobs: Mapping[str, Job]) -> bool:
-    earlier = list(job.annotations.after)
-    for name in earlier:  # The list grows as it is walked.
-        if name in jobs:
-            earlier += [other for other in jobs[name].annotations.after if other not in earlier]
-    return job.name in earlier

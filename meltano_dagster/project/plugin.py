@@ -34,6 +34,10 @@ class PluginType(str, Enum):
         return "utility" if self is PluginType.UTILITIES else self.value[:-1]
 
     @property
+    def noun(self) -> str:
+        return "file bundle" if self is PluginType.FILES else self.singular
+
+    @property
     def verb(self) -> str:
         """The word in generic variables, such as `MELTANO_LOAD_SCHEMA`."""
         irregular = {"transforms": "transform", "utilities": "utilize", "mappers": "map"}
@@ -100,7 +104,7 @@ class Plugin:
     lacks_lock: bool = False
 
     def __str__(self) -> str:
-        return f"{self.type.singular} '{self.name}'"
+        return f"{self.type.noun} '{self.name}'"
 
     def __repr__(self) -> str:
         return f"<{self}>"  # The generated one would print secrets written in meltano.yml.

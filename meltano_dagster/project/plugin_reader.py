@@ -91,7 +91,7 @@ class PluginReader:
         near_name = suggest(source, self._entries) if source != name else None
         hint = "Run `meltano-dagster lock` to fetch it or, for a custom plugin, add a `namespace`."
         problem = Problem(
-            f"The {self._type.singular} '{name}' has no definition: no lock file in "
+            f"The {self._type.noun} '{name}' has no definition: no lock file in "
             f"plugins/{self._type.value} describes '{source}'.",
             f"{near_name} {hint}" if near_name and near_name.endswith("?") else hint,
             entry.location,

@@ -123,7 +123,7 @@ class Workspace:
             "MELTANO_ENVIRONMENT", filed.value if filed else ""
         )
         if not name and self.use_default_environment:
-            name = Resolver(self.project, None, inputs).settings["default_environment"]
+            name = Resolver(self.project, None, inputs).default_environment
         return None if not name or str(name).lower() == NO_ENVIRONMENT else str(name)
 
     def _stored_settings(self, plugin: Plugin) -> Mapping[str, Any]:

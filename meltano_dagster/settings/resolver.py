@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -18,7 +18,7 @@ from meltano_dagster.project.project_settings import PROJECT_SETTINGS
 from meltano_dagster.project.setting import Setting, kind_of
 from meltano_dagster.project.yaml_read import YamlMap
 from meltano_dagster.settings import sources
-from meltano_dagster.settings.expansion import expand
+from meltano_dagster.settings.expansion import expand, without_references
 from meltano_dagster.settings.secrets import secrets_in
 from meltano_dagster.settings.sources import Found, Layer, Store
 from meltano_dagster.settings.values import Settings
@@ -102,11 +102,18 @@ class Resolver:
                 "MELTANO_USER_AGENT": "Meltano",
             }
         )
-        # Strict mode is itself a setting, which the root `env` can switch on.
-        self.settings = self._project_settings()
-        if self.settings["ff.strict_env_var_mode"]:
-            self._strict = True
-            self.settings = self._project_settings()
+        self._lenient_settings = self._project_settings()
+
+    @cached_property
+    def settings(self) -> Settings:
+        """The project's own. Strict mode is one of them, which the root `env` can switch on."""
+        self._strict = bool(self._lenient_settings["ff.strict_env_var_mode"])
+        return self._project_settings() if self._strict else self._lenient_settings
+
+    @property
+    def default_environment(self) -> Any:
+        """Known even in strict mode with secrets unset, as where definitions are loaded."""
+        return self._lenient_settings["default_environment"]
 
     def plugin(self, plugin: Plugin, pipeline: Mapping[str, str] | None = None) -> ResolvedPlugin:
         """`pipeline` holds the variables that describe the plugins before it in a pipeline."""
@@ -130,7 +137,9 @@ class Resolver:
         return self.plugin(mapping.as_plugin(), extractor.pipeline_variables())
 
     def expand(self, value: Any, variables: Mapping[str, str], subject: str, source: Found) -> Any:
-        return expand(value, variables, lambda name: self._unset(name, subject, source))
+        # The subject of a variable ends in its name, which may say that it is a secret.
+        secrets = list(secrets_in({subject.rpartition(" ")[2]: value}, whole=False))
+        return expand(value, variables, lambda name: self._unset(name, subject, source, secrets))
 
     def state_id_suffix(self) -> str | None:
         if not (self.environment and self.environment.state_id_suffix):
@@ -149,7 +158,7 @@ class Resolver:
     def secrets(self) -> set[str]:
         """Those of every plugin, since each is handed the variables that hold the others'."""
         quiet = Resolver(self.project, self.environment, self.inputs)
-        quiet._strict = False
+        quiet.settings = quiet._lenient_settings
         found = set(_secrets_of(quiet.settings))
         for variables in (self.inputs.dotenv, quiet._project_variables):
             found.update(secrets_in(_plain(variables), whole=False))
@@ -265,8 +274,11 @@ class Resolver:
             for name, value in env.items()
         }
 
-    def _unset(self, variable: str, subject: str, source: Found) -> None:
-        message = f"The {subject} refers to ${variable}, which is not set."
+    def _unset(self, variable: str, subject: str, source: Found, secrets: Sequence[str]) -> None:
+        # A dollar sign in a password reads as a variable, whose name is then part of the secret.
+        is_secret = any(f"${variable}" in text and without_references(text) for text in secrets)
+        named = "a variable" if is_secret else f"${variable}"
+        message = f"The {subject} refers to {named}, which is not set."
         hint = "Set it in the shell or in .env. To keep a dollar sign, write \\$."
         if self._strict:
             raise ConfigurationError(message, hint, source.location)

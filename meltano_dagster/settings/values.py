@@ -13,7 +13,7 @@ from meltano_dagster.project.keys import nest, split_name
 from meltano_dagster.project.setting import Kind, Setting
 from meltano_dagster.settings.casting import as_text, cast, post_process
 from meltano_dagster.settings.expansion import expand, references
-from meltano_dagster.settings.secrets import HIDDEN, is_named_secret, is_secret, redact
+from meltano_dagster.settings.secrets import HIDDEN, is_named_secret, is_secret, redact, secrets_in
 from meltano_dagster.settings.sources import (
     Found,
     Layer,
@@ -22,7 +22,7 @@ from meltano_dagster.settings.sources import (
     variables_written,
 )
 
-OnUnset = Callable[[str, str, Found], None]
+OnUnset = Callable[[str, str, Found, Sequence[str]], None]
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,10 @@ class Settings:
             return found.value
         variables = self._visible(setting)
         subject = f"setting '{setting.name}' of {self.owner}"
-        value = expand(found.value, variables, lambda name: self._on_unset(name, subject, found))
+        secrets = list(secrets_in({setting.name: found.value}, whole=setting.sensitive))
+        value = expand(
+            found.value, variables, lambda name: self._on_unset(name, subject, found, secrets)
+        )
         return None if found.value and not value else value
 
     def _visible(self, setting: Setting) -> Mapping[str, str]:

@@ -11,7 +11,7 @@ import pytest
 
 from meltano_dagster import MeltanoProject, build_meltano_definitions
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
-from tests.support.dagster import asset_keys, materialize, run_job
+from tests.support.dagster import asset_keys, failure, materialize, run_job
 from tests.support.environment import shared
 from tests.support.project import Project
 
@@ -61,6 +61,15 @@ def test_a_faulty_annotation_is_reported_with_its_line(project, define, annotati
 
     dg.Definitions.validate_loadable(defs)
     assert asset_keys(defs) == {"target-files/tap-shop"}
+
+
+def test_loading_needs_no_secret_even_in_strict_mode(project, define):
+    project.document["env"]["TOKEN"] = "$NOT_ON_THIS_MACHINE"
+    project.document["ff"] = {"strict_env_var_mode": True}
+    defs = define(prepare=False)
+
+    assert asset_keys(defs) == {"target-files/tap-shop"}
+    assert "$NOT_ON_THIS_MACHINE" in failure(materialize(defs, ok=False))
 
 
 def test_automation_by_annotation(project, define):

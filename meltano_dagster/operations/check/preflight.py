@@ -23,12 +23,12 @@ def check_project(runner: Runner, *, discover: bool = True) -> list[Finding]:
     ]
     findings += check_catalogs(runner, plugins.obstacles, discover=discover)
     findings += check_dbt_sources(runner)
-    # A dollar sign in a password reads as a variable, whose name is then part of the password.
+    # Of a dollar sign in a password, one finding says enough.
     in_secrets = {f.problem.location for f in findings if f.code == "dollar-in-secret"}
     kept = {
         finding.problem: finding
         for finding in sorted(findings, key=lambda each: LEVELS.index(each.level), reverse=True)
-        if finding.problem.location not in in_secrets or "refers to $" not in str(finding.problem)
+        if finding.problem.location not in in_secrets or "refers to " not in str(finding.problem)
     }
     return sorted(kept.values(), key=_place)
 

@@ -10,6 +10,7 @@ from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.operations.check.findings import Finding, Level
 from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import Job, Schedule
+from meltano_dagster.project.job_order import endless_circle
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.blocks import find_mapping, scan_blocks
@@ -45,6 +46,8 @@ def _check_job(project: MeltanoProject, job: Job) -> Iterator[Finding]:
         elif not (is_after_fault and " must come " in block.problem.message):
             is_after_fault = True
             yield Finding("error", "job", _within(subject, job.location, block.problem))
+    if circle := endless_circle(job, project.jobs):
+        yield Finding("warning", "annotation", circle)
     for name in job.annotations.after:
         look = partial(project.job, name)
         yield from _look_up(
