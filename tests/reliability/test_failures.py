@@ -77,7 +77,7 @@ def test_the_tap_is_not_started_if_the_loader_cannot_be(project):
 
 @pytest.mark.parametrize("role", ["tap", "target"])
 def test_a_descendant_that_keeps_the_pipes_open_does_not_hold_up_the_run(project, role):
-    chatter = "while echo tick >&2; do sleep 0.1; done"
+    chatter = "trap '' PIPE; for n in $(seq 600); do echo tick >&2; sleep 0.1; done"
     body = f"subprocess.Popen(['sh', '-c', {chatter!r}], start_new_session=True); {role}(config)"
     rewrite(project, role, body)
     assert "held its output open" in project.cli(*PAIR, timeout=30).stderr

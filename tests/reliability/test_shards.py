@@ -29,7 +29,7 @@ def test_sorted_streams_are_dealt_to_pipelines_that_run_at_once(project):
     )
     with project.save().started(*PAIR) as run:
         all_held(project)
-        assert "is in use by" in project.cli(*PAIR, ok=False).stderr
+        assert "is in use by" in project.cli(*PAIR, ok=False, timeout=30).stderr
         project.write("release", "")
         assert run.wait(30) == 0
     assert {path.name[6:] for path in project.root.glob("shard-*")} == {"ad", "be", "c"}
