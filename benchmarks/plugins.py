@@ -44,7 +44,8 @@ def discover(config):
     shared = json.dumps({"schema": schema, "metadata": metadata})[1:]
     names = map(stream_name, range(config["streams"]))
     entries = (f'{{"tap_stream_id": "{name}", "stream": "{name}", {shared}' for name in names)
-    print(f'{{"streams": [{", ".join(entries)}]}}')
+    # A line for each stream, since Meltano hangs on a catalog of several MB on one line.
+    print('{"streams": [', ",\n".join(entries), "]}")
 
 
 def selected(stream):
