@@ -112,6 +112,7 @@ class _WatchedResult:
     silence: int
     fail: Callable[[SerializableErrorInfo], dg.DagsterEvent]
     _last_sign: Any = None
+    _patience: int = 0
     _deadline: float = math.inf
     _is_lost: bool = False
 
@@ -121,8 +122,8 @@ class _WatchedResult:
         # There is none while the task is in the queue, where it may wait for any time.
         if (sign := self.result.info) != self._last_sign:
             is_beat = isinstance(sign, dict) and _BEAT in sign
-            patience = self.silence if is_beat else max(self.silence, _STARTING_SECONDS)
-            self._last_sign, self._deadline = sign, time.monotonic() + patience
+            self._patience = self.silence if is_beat else max(self.silence, _STARTING_SECONDS)
+            self._last_sign, self._deadline = sign, time.monotonic() + self._patience
         self._is_lost = time.monotonic() > self._deadline
         return self._is_lost
 
@@ -131,8 +132,9 @@ class _WatchedResult:
             return self.result.get()
         self.revoke()  # It may only be cut off.
         message = (
-            f"The Celery worker of this step has given no sign of life for {self.silence} seconds. "
-            "What its loader had confirmed is saved. Re-execute the run from its failure."
+            "The Celery worker of this step has given no sign of life for "
+            f"{self._patience} seconds. Re-execute the run from its failure, to resume from "
+            "the saved state."
         )
         error = SerializableErrorInfo(message, [], MeltanoDagsterError.__name__)
         return [serialize_value(self.fail(error))]
