@@ -24,7 +24,6 @@ from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.orchestration.internals import (
     SerializableErrorInfo,
     celery_internals,
-    serialize_value,
 )
 
 SILENCE_TAG = "meltano/worker_silence_seconds"
@@ -137,7 +136,7 @@ class _WatchedResult:
             "the saved state."
         )
         error = SerializableErrorInfo(message, [], MeltanoDagsterError.__name__)
-        return [serialize_value(self.fail(error))]
+        return [dg.serialize_value(self.fail(error))]
 
     def revoke(self) -> None:
         # This signal raises in the task, so the step stops its plugins in order and saves state.

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from dagster._core.definitions.metadata.metadata_value import ObjectMetadataValue
-from dagster._serdes import serialize_value
 from dagster_dbt.core.dbt_cli_event import DbtCoreCliEventMessage
 from dagster_shared.error import SerializableErrorInfo
 
@@ -13,7 +12,6 @@ __all__ = [
     "ObjectMetadataValue",
     "SerializableErrorInfo",
     "celery_internals",
-    "serialize_value",
 ]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import dagster as dg
 
@@ -39,5 +39,4 @@ class PairAsset:
             raise dg.DagsterInvariantViolationError(
                 "This asset was not made by @meltano_assets or build_meltano_definitions."
             )
-        found: tuple[PairAsset, Stream | None] = value.instance
-        return found
+        return cast("tuple[PairAsset, Stream | None]", value.instance)
