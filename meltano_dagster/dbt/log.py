@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ Event = dict[str, Any]
 
 _RESULTS = frozenset({"LogModelResult", "LogSeedResult", "LogSnapshotResult", "LogTestResult"})
 _FAULTS = frozenset({"error", "fail", "partial success"})
+_MOST_FAULTS_SHOWN = 10
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -26,6 +28,7 @@ class LogReader:
         self._mask, self._report = mask, report
         self._reported: set[str] = set()
         self._waiting: dict[str, Event] = {}
+        self._faults: list[str] = []
 
     def read(self, block: bytes) -> str:
         lines = []
@@ -43,10 +46,18 @@ class LogReader:
         for event in [*(_results(run_results) if run_results else ()), *self._waiting.values()]:
             self._end(event)
 
+    def faults(self) -> str:
+        """The nodes that failed, each with dbt's message, masked."""
+        shown, more = self._faults[:_MOST_FAULTS_SHOWN], len(self._faults) - _MOST_FAULTS_SHOWN
+        return self._mask("\n".join([*shown, f"And {more} more."] if more > 0 else shown))
+
     def _end(self, event: Event) -> None:
         if node_of(event) not in self._reported:
             self._reported.add(node_of(event))
             event["info"]["msg"] = self._mask(message_of(event))
+            if status_of(event) in _FAULTS:
+                message = textwrap.indent(message_of(event).strip(), "    ")
+                self._faults.append(f"{node_of(event)}:\n{message}")
             self._report(event)
 
 

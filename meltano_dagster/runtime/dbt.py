@@ -5,15 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from meltano_dagster.dbt import commands, inputs
 from meltano_dagster.dbt.log import LogReader
-from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
+from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, PluginFailedError
 from meltano_dagster.files import write_atomically
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.project.plugin import PluginType
@@ -125,12 +125,13 @@ class Dbt:
         chain = self.runner.chain([replace(command, env=variables)])
         chain.output = lambda block: chain.stages[0].log(reader.read(block))
         try:
-            with holding(self.runner, self.files()):
+            with holding(self.runner, self.files()), self._finishing(reader, target):
                 chain.run()
-        finally:
-            reader.finish(target and target / _RUN_RESULTS)
-            if target:
-                self._publish(target)
+        except PluginFailedError as error:
+            if faults := reader.faults():  # They say more than dbt's last lines do.
+                message = f"'{command.name}' failed in these nodes.\n{faults}"
+                raise PluginFailedError(message, exit_code=error.exit_code) from None
+            raise
         self._note_packages(command)
 
     def _private_target(self, parse_cache: Path | None) -> Path:
@@ -139,6 +140,15 @@ class Dbt:
             with suppress(OSError):
                 shutil.copyfile(parse_cache, target / PARSE_CACHE)
         return target
+
+    @contextmanager
+    def _finishing(self, reader: LogReader, target: Path | None) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            reader.finish(target and target / _RUN_RESULTS)
+            if target:
+                self._publish(target)
 
     def _publish(self, target: Path) -> None:
         """Leave the results where `dbt retry`, or the next task of a job, looks for them."""

@@ -43,7 +43,10 @@ def transformer_of(project: MeltanoProject) -> Plugin:
 
 def dbt_after(runner: Runner, pair: Pair) -> Dbt:
     """dbt, told of the pair before it and of the transform in its extractor's namespace."""
-    return ready_dbt(runner, transformer_of(runner.workspace.project), _told_of(runner, pair))
+    project, pipeline = runner.workspace.project, _told_of(runner, pair)
+    transforms = project.plugins_of(PluginType.TRANSFORMS)
+    own = next((each for each in transforms if each.namespace == pair.extractor.namespace), None)
+    return ready_dbt(runner, transformer_of(project), pipeline, own)
 
 
 def dbt_for_assets(runner: Runner, plugin: Plugin) -> Dbt:
@@ -67,21 +70,26 @@ def pipeline_for_assets(runner: Runner, plugin: Plugin) -> dict[str, str] | None
 
 
 def _told_of(runner: Runner, pair: Pair) -> dict[str, str]:
-    resolver, project = runner.workspace.resolver, runner.workspace.project
     pipeline = resolve_pipeline(runner, pair)
     variables = pipeline.variables()
     loader = pipeline.loader.settings
     if schema := loader.get("schema") or loader.get("default_target_schema"):
         variables.setdefault("MELTANO_LOAD__TARGET_SCHEMA", str(schema))
-    for plugin in project.plugins_of(PluginType.TRANSFORMS):
-        if plugin.namespace == pair.extractor.namespace:
-            return variables | runner.admit(resolver.plugin(plugin, variables)).pipeline_variables()
     return variables
 
 
-def ready_dbt(runner: Runner, plugin: Plugin, pipeline: Mapping[str, str] | None = None) -> Dbt:
+def ready_dbt(
+    runner: Runner,
+    plugin: Plugin,
+    pipeline: Mapping[str, str] | None = None,
+    transform: Plugin | None = None,
+) -> Dbt:
     """Resolve dbt, install it if need be, and bring its project up to date with the transforms."""
-    dbt = Dbt(runner, runner.admit(runner.workspace.resolver.plugin(plugin, pipeline)))
+    told = pipeline
+    if transform:
+        resolved = _resolve_transform(runner, transform, pipeline)
+        told = {**(pipeline or {}), **resolved.pipeline_variables()}
+    dbt = Dbt(runner, runner.admit(runner.workspace.resolver.plugin(plugin, told)))
     install_missing(runner, [plugin])
     write_transforms(dbt, pipeline)
     return dbt
@@ -99,13 +107,13 @@ def write_transforms(dbt: Dbt, pipeline: Mapping[str, str] | None = None) -> Non
             f"Check the `project_dir` of the {dbt.resolved.plugin}.",
         )
     for plugin in transforms:
-        transform = dbt.runner.admit(workspace.resolver.plugin(plugin, pipeline))
+        transform = _resolve_transform(dbt.runner, plugin, pipeline)
         if package := _package(dbt, plugin):
             _list_package(dbt, package)
         with edit_yaml(project_file) as document:
             name = transform.settings["_package_name"]
             is_old = document.data.get("config-version") == 1
-            for key, value in _vars(dbt, transform).items():
+            for key, value in _vars(transform).items():
                 document.set(
                     ["models", name, "vars", key] if is_old else ["vars", name, key], value
                 )
@@ -142,18 +150,23 @@ def _package(dbt: Dbt, plugin: Plugin) -> dict[str, str] | None:
     return match.groupdict() if (match := _REVISION.fullmatch(url)) else {"git": url}
 
 
-def _vars(dbt: Dbt, transform: ResolvedPlugin) -> dict[str, Any]:
+def _resolve_transform(
+    runner: Runner, plugin: Plugin, pipeline: Mapping[str, str] | None
+) -> ResolvedPlugin:
+    """Its vars end up in a file that users commit, so none may expand to a secret."""
+    transform = runner.admit(runner.workspace.resolver.plugin(plugin, pipeline))
     resolved = transform.settings.resolve(transform.settings.definitions["_vars"])
-    values = dict(resolved.value or {})
-    written = resolved.source.value if resolved.source else None
-    if resolved.parts:
-        written = {key: part.source and part.source.value for key, part in resolved.parts.items()}
-    for key, value in values.items():
-        was_expanded = isinstance(written, Mapping) and written.get(key) != value
-        if was_expanded and dbt.runner.masker.mask_values(value) != value:
+    for key, part in resolved.parts.items():
+        was_expanded = part.source is not None and part.source.value != part.value
+        if was_expanded and runner.masker.mask_values(part.value) != part.value:
             raise ConfigurationError(
-                f"The var '{key}' of the {transform.plugin} would put a secret in a dbt file.",
+                f"The var '{key}' of the {plugin} would put a secret in a dbt file.",
                 "Have dbt read it instead, with {{ env_var('NAME') }}.",
-                transform.plugin.location,
+                part.source.location if part.source else None,
             )
-    return nest(values) if resolved.parts else values
+    return transform
+
+
+def _vars(transform: ResolvedPlugin) -> dict[str, Any]:
+    resolved = transform.settings.resolve(transform.settings.definitions["_vars"])
+    return nest(resolved.value) if resolved.parts else dict(resolved.value or {})

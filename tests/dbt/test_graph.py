@@ -5,7 +5,7 @@ import pytest
 
 from meltano_dagster import build_meltano_definitions
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
-from tests.support.dagster import asset_keys, job_names, materialize, materialized, run_job
+from tests.support.dagster import asset_keys, failure, job_names, materialize, materialized, run_job
 from tests.support.dbt import DbtProject, asset, checked, node, parents, source
 
 pytestmark = pytest.mark.slow
@@ -106,6 +106,17 @@ def test_names_that_one_project_repeats_get_keys_of_their_own(shop):
     assert asset(defs, "eu/people").metadata["dagster_dbt/unique_id"] == "model.shop.people"
     assert {"eu/dbt-duckdb/people", "eu/raw/rates"} < asset_keys(defs)
     assert parents(defs, "eu/prices") == {"eu/sources/raw/rates"}
+
+
+def test_a_model_that_is_gone_since_prepare_fails_only_a_step_that_picks_it(shop):
+    shop.write_manifest(node("model", "kept"), node("model", "gone"))
+    defs = shop.define()
+    shop.write_manifest(node("model", "kept"), node("model", "new"))
+
+    assert list(materialized(materialize(defs, ["kept", "gone"]))) == ["kept"]
+    cause = failure(materialize(defs, ["gone"], ok=False))
+    assert "dbt did not run model.shop.gone" in cause
+    assert "meltano-dagster prepare" in cause
 
 
 def test_plugins_on_one_dbt_project_share_its_assets(shop):

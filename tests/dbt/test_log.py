@@ -3,8 +3,8 @@ import json
 from meltano_dagster.dbt.log import LogReader, message_of, node_of, status_of
 
 
-def logged(name, node, status, message="a line", **data):
-    about = {"node_info": {"unique_id": node, "node_status": status}, **data}
+def logged(name, node, node_status, message="a line", **data):
+    about = {"node_info": {"unique_id": node, "node_status": node_status}, **data}
     return json.dumps({"info": {"name": name, "msg": message}, "data": about})
 
 
@@ -45,6 +45,17 @@ def test_successes_are_reported_at_once_and_failures_when_dbt_has_said_why(tmp_p
 def test_a_failure_is_reported_though_dbt_was_cut_short(tmp_path):
     _, _, late = read([logged("LogSeedResult", "seed.a.b", "error")], path=tmp_path / "none.json")
     assert late == [("seed.a.b", "error", "a line")]
+
+
+def test_of_many_failures_the_first_are_named_and_no_warning():
+    reader = LogReader(str, lambda _: None)
+    lines = [logged("LogTestResult", "test.a.mild", "warn")]
+    lines += [logged("LogTestResult", f"test.a.n{n}", "fail", "Got 1") for n in range(12)]
+    reader.read("\n".join(lines).encode())
+    reader.finish(None)
+
+    assert reader.faults().startswith("test.a.n0:\n    Got 1\n")
+    assert reader.faults().endswith("test.a.n9:\n    Got 1\nAnd 2 more.")
 
 
 def test_other_lines_and_those_of_an_old_dbt_are_text():

@@ -39,9 +39,13 @@ models:
 - name: people
   description: Those who buy.
   columns:
-  - {name: id, description: Their key., data_tests: [{not_null: {name: has_ids}}]}
+  - {name: id, description: Their key., data_tests: [{not_null: {name: has_ids}}, unique]}
 - name: spaced
   columns: [{name: id, data_tests: [{not_null: {name: has_ids}}, unique]}]
+- name: visits
+  columns:
+  - name: id
+    data_tests: [{relationships: {name: is_known, arguments: {to: ref('people'), field: id}}}]
 - name: twins
   columns:
   - {name: id, data_tests: [unique]}
@@ -62,6 +66,7 @@ MODELS = {
     "people/vips": "select id from {{ ref('inlined') }}",
     "inlined": "{{ config(materialized='ephemeral') }} select id from {{ ref('people') }}",
     "old, [odd] folder/spaced": "select 1 as id",
+    "visits": "select 1 as id",
     "tariff_v1": "select 1 as id",
     "tariff_v2": "select 2 as id",
     "twins": "select 1 as id, null as nickname union all select 1, 'b'",
@@ -151,11 +156,13 @@ def test_everything_is_reported_in_spite_of_failures_and_no_secret(shop, capfd):
     assert models == built(shop)
     assert models == {
         *("people", "vips", "spaced", "tariff_v1", "tariff_v2", "twins", "odd"),
-        *("history", "colours"),
+        *("history", "colours", "visits"),
     }
     checks = {name: c for name, c in checked(result).items() if "columns_unchanged" not in name}
     assert {name: check.passed for name, check in checks.items()} == {
         "people:has_ids": True,
+        "people:unique_people_id": True,
+        "visits:is_known": True,
         "spaced:has_ids": True,
         "spaced:unique_spaced_id": True,
         "twins:unique_twins_id": False,
@@ -182,14 +189,17 @@ def test_everything_is_reported_in_spite_of_failures_and_no_secret(shop, capfd):
 
 
 def test_a_selection_builds_just_that(shop):
+    models = {"people", "spaced", "tariff_v1", "visits"}
     checks = [
+        dg.AssetCheckKey(dg.AssetKey("people"), "unique_people_id"),
+        dg.AssetCheckKey(dg.AssetKey("visits"), "is_known"),
         dg.AssetCheckKey(dg.AssetKey("spaced"), "has_ids"),  # `people` has a test of this name.
         dg.AssetCheckKey(dg.AssetKey([*STREAM, "order items"]), "source_not_null_shop_items_id"),
     ]
     defs = build_meltano_definitions(shop.root)
-    result = materialize(defs, ["people", "spaced", "tariff_v1"], checks=checks)
+    result = materialize(defs, sorted(models), checks=checks)
 
-    assert set(materialized(result)) == built(shop) == {"people", "spaced", "tariff_v1"}
+    assert set(materialized(result)) == built(shop) == models
     assert {check.asset_check_key for check in checked(result).values()} == set(checks)
     # The results are also where dbt would have left them.
     results = json.loads((shop.root / "transform/target/run_results.json").read_text())["results"]
@@ -215,15 +225,6 @@ def test_a_job_reports_to_the_same_assets_even_if_dbt_is_quiet_and_has_a_new_mod
     assert {key for key in materialized(result) if "/" not in key} == {"people", "twins"}
     assert checked(result)["people:has_ids"].passed
     assert "configured to fail" in checked(result)["twins:unique_twins_id"].description
-
-
-def test_a_selected_model_that_has_moved_fails_the_step(shop):
-    shop.write("transform/models/new/twins.sql", MODELS["twins"])
-    (shop.root / "transform/models/twins.sql").unlink()
-    result = materialize(build_meltano_definitions(shop.root), ["twins"], checks=[], ok=False)
-
-    assert "dbt did not run model.shop.twins" in failure(result)
-    assert "meltano-dagster prepare" in failure(result)
 
 
 def test_a_project_that_does_not_parse_shows_why_and_leaves_the_pairs_usable(shop):

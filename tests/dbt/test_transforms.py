@@ -113,6 +113,7 @@ def test_elt_prefers_the_classic_transformer(tmp_path):
 
 def test_files_are_rewritten_only_when_a_transform_changes(shop):
     values = {"no": "no", "day": "2024-01-02", "time": "12:30", "zip": "010", "flag": True}
+    values |= {"limits": {"most": 3, "kinds": ["a", "b"]}}
     transform = add_transform(shop, "https://git.example/shop.git@1.10", vars=values)
     files = [shop.root / "transform" / name for name in ("packages.yml", "dbt_project.yml")]
 
@@ -161,9 +162,10 @@ def test_a_package_that_the_user_has_listed_is_left_alone(shop):
     assert not (shop.root / "transform/packages.yml").exists()
 
 
-def test_a_secret_is_not_written_to_the_dbt_project(shop):
+@pytest.mark.parametrize("command", [(*ELT, "run"), ("invoke", "dbt:deps")])
+def test_a_secret_is_not_written_to_the_dbt_project(shop, command):
     shop.tap["settings"] = [{"name": "token", "sensitive": True}]
     add_transform(shop, "https://git.example/shop.git", vars={"key": "$TAP_SHOP_TOKEN"})
-    result = shop.cli(*ELT, "run", env={"TAP_SHOP_TOKEN": "hunter2-token"}, ok=False)
+    result = shop.cli(*command, env={"TAP_SHOP_TOKEN": "hunter2-token"}, ok=False)
     assert "would put a secret in a dbt file" in result.stderr
     assert "hunter2" not in (shop.root / "transform/dbt_project.yml").read_text()

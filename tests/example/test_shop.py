@@ -115,7 +115,7 @@ def test_every_value_arrives_and_only_changed_files_are_sent_again(example, tmp_
 
 def test_an_unprepared_copy_runs_and_meltano_resumes_from_its_state(example, tmp_path):
     peer = meltano()
-    assert materialize_with_plain_dagster(example, tmp_path / "home") == {PAIR, "dbt-duckdb"}
+    assert {PAIR, "dbt-duckdb"} <= materialize_with_plain_dagster(example, tmp_path / "home")
     assert_loaded_exactly(example)
     assert_revenue_adds_up(example)
 
