@@ -5,11 +5,9 @@ from __future__ import annotations
 from meltano_dagster.dbt.commands import runs_dbt
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.blocks import CommandBlock
-from meltano_dagster.runtime.dbt import Dbt
 from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.runtime.runner import Runner
-from meltano_dagster.runtime.transforms import write_transforms
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
 
@@ -20,16 +18,12 @@ def ready(runner: Runner, plugin: Plugin) -> ResolvedPlugin:
     return resolved
 
 
-def ready_dbt(runner: Runner, plugin: Plugin) -> Dbt:
-    dbt = Dbt(runner, ready(runner, plugin))
-    write_transforms(dbt)
-    return dbt
-
-
 def run_command(runner: Runner, block: CommandBlock) -> None:
     with runner.logged(str(block)):
         runner.inform(f"Running {block}.")
         if runs_dbt(block.plugin, block.command):
+            from meltano_dagster.runtime.transforms import ready_dbt  # Slow to import.
+
             ready_dbt(runner, block.plugin).run([], block.command)
         else:
             command = launch_command(runner, ready(runner, block.plugin), command=block.command)
