@@ -1,5 +1,3 @@
-import re
-
 import psutil
 import pytest
 from playwright.sync_api import expect
@@ -32,7 +30,7 @@ def test_materializing_the_example_and_terminating_a_run(example):
         expect(page.get_by_text("3 / 3 Passed")).to_be_visible()
 
         page.goto(f"{server.url}/assets/target-duckdb/tap-spreadsheets/orders")
-        rows_sent = page.get_by_role("row", name=re.compile("meltano/rows_sent"))
+        rows_sent = page.get_by_role("row", name="meltano/rows_sent")
         expect(rows_sent.get_by_role("cell").last).to_have_text("20")
         page.get_by_role("tab", name="Checks").click()
         expect(page.get_by_text("No column has vanished or changed its type.")).to_be_visible()
@@ -41,6 +39,6 @@ def test_materializing_the_example_and_terminating_a_run(example):
         page.get_by_role("button", name="Launch Run").click()
         [plugin] = example.held("waiting")
         page.get_by_role("button", name="Terminate").click()
-        page.get_by_role("dialog").get_by_role("button", name=re.compile("Terminate")).click()
+        page.get_by_role("dialog").get_by_role("button", name="Terminate").click()
         eventually(lambda: status_is("CANCELED"))
         assert not psutil.pid_exists(plugin)
