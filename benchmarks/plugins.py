@@ -87,15 +87,16 @@ def tap(config):
 
 
 def target(config):
-    lines, rest = 0, b""
-    while data := os.read(0, 2**20):
-        block, end = rest + data, data.rfind(b"\n") + 1
-        lines += data.count(b"\n")
-        rest = data[end:] if end else block
+    lines, rest, buffer = 0, b"", bytearray(2**20)
+    while size := os.readv(0, [buffer]):
+        end = buffer.rfind(b"\n", 0, size) + 1
+        lines += buffer.count(b"\n", 0, end)
         # No record has a capital S, and one byte is far quicker to look for than a word.
-        for message in block.split(b"\n")[:-1] if b"S" in block else ():
-            if message.startswith(STATE_HEAD):
-                print(message[len(STATE_HEAD) : -1].decode(), flush=True)
+        if end and (b"S" in rest or buffer.find(b"S", 0, end) >= 0):
+            for message in (rest + buffer[:end]).split(b"\n"):
+                if message.startswith(STATE_HEAD):
+                    print(message[len(STATE_HEAD) : -1].decode(), flush=True)
+        rest = (b"" if end else rest) + buffer[end:size]
     with open(config["receipts"], "a") as receipts:  # noqa: PTH123
         print(lines, file=receipts)
 

@@ -17,6 +17,7 @@ from meltano_dagster.processes.masking import Masker
 
 BLOCK_BYTES = 2**20
 MAX_LINE_BYTES = 2**30
+_SMALL_PIPE_BYTES = 2**16
 
 
 class Pipe:
@@ -54,6 +55,8 @@ class Outlet(Pipe):
     def __init__(self, *, large: bool = False) -> None:
         super().__init__(large=large)
         self.last_read = time.monotonic()
+        # Used again and again: new memory for each read costs more than the reading does.
+        self._buffer = bytearray(BLOCK_BYTES if large else _SMALL_PIPE_BYTES)
 
     @property
     def is_open(self) -> bool:
@@ -61,15 +64,15 @@ class Outlet(Pipe):
 
     def read(self) -> None:
         self.last_read = time.monotonic()
-        if data := os.read(self.reader, BLOCK_BYTES):
-            self._take(data)
+        if size := os.readv(self.reader, [self._buffer]):
+            self._take(self._buffer, size)
         else:
             self.finish()
 
     def finish(self) -> None:
         self.close_reader()
 
-    def _take(self, data: bytes) -> None:
+    def _take(self, buffer: bytearray, size: int) -> None:
         raise NotImplementedError
 
 
@@ -84,12 +87,12 @@ class DataOutlet(Outlet):
 
     def deliver_rest(self) -> None:
         if self.rest:
-            self._take(b"\n")
+            self._take(bytearray(b"\n"), 1)
 
-    def _take(self, data: bytes) -> None:
-        end = data.rfind(b"\n") + 1
+    def _take(self, buffer: bytearray, size: int) -> None:
+        data, end = memoryview(buffer)[:size], buffer.rfind(b"\n", 0, size) + 1
         if end:
-            block = b"".join([self.rest, memoryview(data)[:end]]) if self.rest else data[:end]
+            block = b"".join([self.rest, data[:end]])
             self.rest = bytearray(data[end:])
             self._deliver(block)
         elif len(self.rest) < MAX_LINE_BYTES:
@@ -121,8 +124,8 @@ class TextOutlet(Outlet):
         self._rest += self._decoder.decode(b"", final=True)
         self._hand_on(len(self._rest))
 
-    def _take(self, data: bytes) -> None:
-        self._rest += self._decoder.decode(data)
+    def _take(self, buffer: bytearray, size: int) -> None:
+        self._rest += self._decoder.decode(buffer[:size])
         self._hand_on(self._rest.rfind("\n") + 1)
         if len(self._rest) > BLOCK_BYTES:
             self.flush()

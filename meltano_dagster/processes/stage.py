@@ -64,8 +64,8 @@ class Stage:
         self.stderr.close_writer()
 
     def log(self, text: str) -> None:
-        lines = text.rstrip().rsplit("\n", _TAIL_LINES)[-_TAIL_LINES:]
-        self._tail.extend(plain(line)[:_TAIL_LINE_LENGTH] for line in lines if line)
+        lines = list(filter(str.strip, text.split("\n")))[-_TAIL_LINES:]
+        self._tail.extend(plain(line)[:_TAIL_LINE_LENGTH] for line in lines)
         self._log(self.name, text)
 
     def stop_within(self, seconds: float) -> None:

@@ -186,20 +186,18 @@ class _Load:
         catalog = self.selection.streams if self.selection else []
         everything = sum(stream.selected for stream in catalog)
         is_whole = len(streams or ()) == everything and shard is None and not options.full_refresh
+        fitting = StateStrategy.REPLACE if is_whole else StateStrategy.MERGE
+        wait = runner.waiter(f"the run that holds '{options.state_id}'")
+        own = own_names(streams or (), catalog)
         session = (options.open_session or runner.workspace.storage.session)(
             options.state_id,
             run_id=runner.run_id,
             trigger=runner.trigger,
             force=options.force,
-            wait=runner.waiter(f"the run that holds '{options.state_id}'")
-            if options.waits
-            else None,
+            wait=wait if options.waits else None,
             save=options.save_state,
-            strategy=options.strategy
-            or (StateStrategy.REPLACE if is_whole else StateStrategy.MERGE),
-            shard=None
-            if shard is None
-            else Shard(str(runner.run_id), shard, own_names(streams or (), catalog)),
+            strategy=options.strategy or fitting,
+            shard=None if shard is None else Shard(str(runner.run_id), shard, own),
             streams={name for stream in catalog for name in (stream.id, stream.name)},
         )
         return held.enter_context(session)

@@ -105,3 +105,11 @@ def test_a_dead_wrappers_child_is_asked_to_stop(project):
     rewrite(project, "tap", body)
     assert "exit code 3" in project.cli(*PAIR, ok=False, timeout=30).stderr
     assert project.bookmarks() == {"users": 9}
+
+
+def test_blank_lines_do_not_crowd_the_cause_out_of_the_last_lines(project):
+    project.write("bin/tap", "#!/bin/sh\nprintf 'the cause%sgiving up' >&2\nexit 1\n" % ("\n" * 40))
+
+    said = project.save().cli(*PAIR, ok=False).stderr
+
+    assert "last lines:\n    the cause\n    giving up" in said
