@@ -14,6 +14,7 @@ from meltano_dagster.project.intervals import is_cron
 
 CADENCES = ("hourly", "daily", "weekly", "monthly")
 AUTOMATIONS = ("eager", "on_missing")
+_EARLIEST_YEAR = 1900
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ def _backfill(outer: Fields, key: str) -> Backfill:
         start = dt.datetime.fromisoformat(fields.required_text("start").replace("Z", "+00:00"))
     except ValueError:
         raise fields.error("start", "a date, such as 2024-01-31") from None
+    if start.year < _EARLIEST_YEAR:
+        raise fields.error("start", f"a date in {_EARLIEST_YEAR} or later")
     return Backfill(
         cadence, start, fields.required_text("start_setting"), fields.required_text("end_setting")
     )
