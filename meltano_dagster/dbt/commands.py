@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from meltano_dagster.project.plugin import Plugin, PluginType
@@ -32,6 +32,14 @@ def is_dbt(plugin: Plugin) -> bool:
 
 def uses_invoker(plugin: Plugin, command: str | None) -> bool:
     return _executable(plugin, command).rpartition("/")[2] == INVOKER
+
+
+def dbt_plugins(plugins: Iterable[Plugin]) -> list[Plugin]:
+    """Of a transformer and a utility with one name, only the first can be called by it."""
+    by_name: dict[str, Plugin] = {}
+    for plugin in filter(is_dbt, plugins):
+        by_name.setdefault(plugin.name, plugin)
+    return list(by_name.values())
 
 
 def runs_dbt(plugin: Plugin, command: str | None) -> bool:

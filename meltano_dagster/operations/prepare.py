@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.dbt.linking import Table, link_sources, sources_of
 from meltano_dagster.errors import MeltanoDagsterError, Problem, RunCancelledError
 from meltano_dagster.files import read_json, write_atomically
@@ -100,7 +100,9 @@ class _Preparation:
             if pair:
                 pairs[planned.key] = pair
         projects = {}
-        for plugin in filter(is_dbt, usable):
+        for plugin in dbt_plugins(runner.workspace.project.plugins):
+            if plugin.problem:
+                continue
             with self._trying(plugin.name, plugin):
                 projects[plugin.name] = self._dbt(plugin)
         prepared = Prepared(pairs, projects, self._errors)

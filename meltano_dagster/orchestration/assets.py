@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-import dagster as dg
-
-from meltano_dagster.orchestration.attributes import retry_policy
+from meltano_dagster.orchestration.attributes import retry_policy, with_cause
+from meltano_dagster.orchestration.column_check import column_check_spec
 from meltano_dagster.orchestration.io_manager import STATE_KEY
-from meltano_dagster.orchestration.load_events import COLUMNS_CHECK
-from meltano_dagster.orchestration.names import CheckSpec, sanitized, unique
+from meltano_dagster.orchestration.multi_assets import Decorator, multi_asset
+from meltano_dagster.orchestration.names import sanitized
 from meltano_dagster.orchestration.pair_asset import PairAsset
 from meltano_dagster.orchestration.scope import ProjectLike, Scope
 from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator
@@ -20,8 +18,6 @@ from meltano_dagster.runtime.load import ShardChoice
 from meltano_dagster.runtime.pairs import PlannedPair, pair_key, plan_pair
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.subsets import shard_of
-
-Decorator = Callable[[Callable[..., Any]], dg.AssetsDefinition]
 
 
 def meltano_assets(
@@ -101,40 +97,14 @@ def pair_decorator(asset: PairAsset, name: str | None) -> Decorator:
             spec.replace_attributes(description=f"{spec.description or ''}\n\n{remark}")
             for spec in specs
         ]
-    # With `specs=`, Dagster would name each output after its key, which may hold any character.
-    outs = {
-        unique(*spec.key.path): dg.AssetOut.from_spec(
-            spec.replace_attributes(deps=[]) if spec.deps else spec,
-            is_required=False,
-            io_manager_key=STATE_KEY,
-        )
-        for spec in specs
-    }
-    checks = [
-        CheckSpec(
-            COLUMNS_CHECK,
-            asset=spec.key,
-            description="Warns when a column has vanished or changed its type since the last load.",
-        )
-        for spec in (specs if asset.streams else [])
-    ]
-    upstream = {spec.key: spec.deps for spec in specs if spec.deps}
-
-    def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
-        definition = dg.multi_asset(
-            name=name,
-            outs=outs,
-            check_specs=checks,
-            can_subset=bool(known and known.can_subset),
-            retry_policy=retry_policy(extractor.annotations),
-        )(function)
-        if not upstream:
-            return definition
-        return definition.map_asset_specs(
-            lambda spec: spec.replace_attributes(deps=upstream.get(spec.key, []))
-        )
-
-    return decorate
+    return multi_asset(
+        specs,
+        [column_check_spec(spec.key) for spec in specs] if asset.streams else [],
+        name=name,
+        retry_policy=retry_policy(extractor.annotations),
+        can_subset=bool(known and known.can_subset),
+        io_manager_key=STATE_KEY,
+    )
 
 
 def _remark(asset: PairAsset) -> str | None:
@@ -142,7 +112,7 @@ def _remark(asset: PairAsset) -> str | None:
     planned = asset.planned
     problem = planned.extractor.problem or planned.loader.problem
     if cause := problem or asset.scope.prepared.errors.get(planned.key):
-        return f"**It could not be prepared:**\n\n{as_code(str(cause))}"
+        return with_cause("It could not be prepared", cause)
     if planned.mappings is None:
         return "The project does not say which mappings it needs: choose them in the launchpad."
     if not asset.streams and "discover" in planned.extractor.capabilities:
@@ -150,8 +120,3 @@ def _remark(asset: PairAsset) -> str | None:
     if planned.mappings:
         return f"On the way it goes through `{'`, then `'.join(planned.mappings)}`."
     return None
-
-
-def as_code(text: str) -> str:
-    """Text that Markdown shows as it is."""
-    return "\n".join(f"    {line}" for line in text.splitlines())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -13,6 +13,7 @@ import dagster as dg
 from meltano_dagster.errors import Location, Problem
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.settings.secrets import hide_url_secrets
 
 
 class MeltanoProjectWarning(UserWarning):
@@ -31,12 +32,16 @@ def without_beta_warnings() -> Iterator[None]:
         yield
 
 
-def owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
-    """What Dagster would refuse is reported and left out, so that it hides nothing else."""
+def owners_and_tags(
+    annotations: Annotations,
+    location: Location | None,
+    define: Callable[..., object] = dg.AssetSpec,
+) -> dict[str, Any]:
+    """What `define` would refuse is reported and left out, so that it hides nothing else."""
 
-    def is_accepted(**attribute: Any) -> bool:
+    def is_accepted(**attribute: object) -> bool:
         try:
-            dg.AssetSpec("annotated", **attribute)
+            define("annotated", **attribute)
         except dg.DagsterInvalidDefinitionError as error:
             report(Problem(f"Dagster refuses an annotation: {error}", location=location))
             return False
@@ -46,6 +51,21 @@ def owners_and_tags(annotations: Annotations, location: Location | None) -> dict
         "owners": [owner for owner in annotations.owners if is_accepted(owners=[owner])] or None,
         "tags": {k: v for k, v in annotations.tags.items() if is_accepted(tags={k: v})},
     }
+
+
+def job_owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
+    """The tag of a job or a run may hold any text, such as the JSON of `dagster-k8s/config`."""
+    return owners_and_tags(annotations, location, _empty_job)
+
+
+def _empty_job(name: str, **attributes: Any) -> dg.JobDefinition:
+    return dg.GraphDefinition(name).to_job(**attributes)
+
+
+def with_cause(heading: str, cause: object) -> str:
+    """Markdown for a description, which shows the cause as it is."""
+    lines = hide_url_secrets(str(cause)).splitlines()
+    return "\n".join([f"**{heading}:**", "", *(f"    {line}" for line in lines)])
 
 
 def automation_condition(plugin: Plugin) -> dg.AutomationCondition[Any] | None:

@@ -50,9 +50,16 @@ def _partitions(backfill: Backfill, timezone: str) -> dg.TimeWindowPartitionsDef
     start = backfill.start
     if start.tzinfo:
         start = start.astimezone(ZoneInfo(timezone)).replace(tzinfo=None)
+    # Dagster leaves out a window that is under way at the start, and with it the first rows.
+    start = start.replace(
+        day=1 if backfill.cadence == "monthly" else start.day,
+        hour=start.hour if backfill.cadence == "hourly" else 0,
+        minute=0,
+        second=0,
+        microsecond=0,
+    )
     return dg.TimeWindowPartitionsDefinition(
         start=start,
-        # Weeks begin on the day of `start`, so that its first days are in one.
         cron_schedule=(
             f"0 0 * * {start:%w}"
             if backfill.cadence == "weekly"

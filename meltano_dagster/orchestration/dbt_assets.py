@@ -10,11 +10,15 @@ from meltano_dagster.dbt.log import node_of
 from meltano_dagster.dbt.selection import EVERYTHING, selection_arguments
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.prepared import dbt_directory
-from meltano_dagster.orchestration.assets import as_code
-from meltano_dagster.orchestration.attributes import code_reference, owners_and_tags, retry_policy
+from meltano_dagster.orchestration.attributes import (
+    code_reference,
+    owners_and_tags,
+    retry_policy,
+    with_cause,
+)
 from meltano_dagster.orchestration.dbt_graph import DbtGraph
 from meltano_dagster.orchestration.launch import as_result
-from meltano_dagster.orchestration.names import unique
+from meltano_dagster.orchestration.multi_assets import multi_asset
 from meltano_dagster.orchestration.resource import MeltanoResource
 from meltano_dagster.orchestration.scope import Scope
 from meltano_dagster.orchestration.step import as_failure
@@ -51,31 +55,18 @@ def _definition(
     checks: Collection[dg.AssetCheckSpec],
     work: Callable[[dg.OpExecutionContext, MeltanoResource], Iterator[Any]],
 ) -> dg.AssetsDefinition:
-    """Put together by hand: `multi_asset` names inputs after keys, which may hold anything."""
-    outputs = {unique(*spec.key.path): spec.key for spec in specs}
-    check_outputs = {check.get_python_identifier(): check for check in checks}
-    read = {dep.asset_key for spec in specs for dep in spec.deps} | {c.asset_key for c in checks}
-    inputs = {unique(*key.path): key for key in sorted(read.difference(outputs.values()))}
-
-    @dg.op(
+    @multi_asset(
+        specs,
+        checks,
         name=name,
-        description=f"`dbt build`, with `{plugin.name}`.",
-        ins={each: dg.In(dg.Nothing) for each in inputs},
-        out={each: dg.Out(dg.Nothing, is_required=False) for each in [*outputs, *check_outputs]},
         retry_policy=retry_policy(plugin.annotations),
+        description=f"`dbt build`, with `{plugin.name}`.",
     )
     def build(context: dg.OpExecutionContext, meltano: MeltanoResource) -> Iterator[Any]:
         with as_failure():
             yield from work(context, meltano)
 
-    return dg.AssetsDefinition(
-        node_def=build,
-        specs=list(specs),
-        keys_by_input_name=inputs,
-        keys_by_output_name=outputs,
-        check_specs_by_output_name=check_outputs,
-        can_subset=True,
-    )
+    return build
 
 
 def _build_selected(
@@ -105,9 +96,9 @@ def _build_selected(
 def _whole_project(
     scope: Scope, plugin: Plugin, name: str, error: str | None
 ) -> dg.AssetsDefinition:
-    cause = str(plugin.problem) if plugin.problem else error
+    cause = plugin.problem or error
     remark = (
-        f"**It could not be prepared:**\n\n{as_code(cause)}"
+        with_cause("It could not be prepared", cause)
         if cause
         else "Run `meltano-dagster prepare` to make each of its models an asset."
     )

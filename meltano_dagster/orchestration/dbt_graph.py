@@ -11,7 +11,7 @@ import dagster as dg
 from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings
 
 from meltano_dagster.dbt import log
-from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.dbt.inputs import packages_directory, project_name
 from meltano_dagster.dbt.manifest import Node, declared_on, has_asset_key, is_built
 from meltano_dagster.errors import ConfigurationError, Location, Problem
@@ -23,13 +23,9 @@ from meltano_dagster.orchestration.attributes import (
     owners_and_tags,
     report,
 )
+from meltano_dagster.orchestration.column_check import COLUMNS_CHECK
 from meltano_dagster.orchestration.internals import DbtCoreCliEventMessage
-from meltano_dagster.orchestration.load_events import (
-    COLUMNS_CHECK,
-    AssetEvent,
-    PairEvents,
-    materialization,
-)
+from meltano_dagster.orchestration.load_events import AssetEvent, PairEvents, materialization
 from meltano_dagster.orchestration.names import CheckSpec
 from meltano_dagster.orchestration.scope import Scope
 from meltano_dagster.orchestration.translator import group_name
@@ -80,7 +76,7 @@ def dbt_graphs(scope: Scope) -> dict[str, DbtGraph]:
     by_directory: dict[str, DbtGraph] = {}
     builder = _GraphBuilder(scope)
     graphs = {}
-    for plugin in filter(is_dbt, scope.project.plugins):
+    for plugin in dbt_plugins(scope.project.plugins):
         if plugin.problem or not (prepared := scope.prepared.dbt.get(plugin.name)):
             continue
         if prepared.project_directory not in by_directory:

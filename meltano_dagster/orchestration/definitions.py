@@ -1,14 +1,18 @@
 """A whole Meltano project as Dagster definitions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import dagster as dg
 
-from meltano_dagster.dbt.commands import ends_by_itself, is_dbt
+from meltano_dagster.dbt.commands import dbt_plugins, ends_by_itself
 from meltano_dagster.errors import Problem, suggest
 from meltano_dagster.orchestration.assets import pair_decorator, pair_in_shards
-from meltano_dagster.orchestration.attributes import owners_and_tags, report, without_beta_warnings
+from meltano_dagster.orchestration.attributes import (
+    job_owners_and_tags,
+    report,
+    without_beta_warnings,
+)
 from meltano_dagster.orchestration.backfills import backfill_job
 from meltano_dagster.orchestration.celery_workers import watching_workers
 from meltano_dagster.orchestration.dbt_assets import build_dbt_assets
@@ -16,7 +20,7 @@ from meltano_dagster.orchestration.dbt_graph import dbt_graphs
 from meltano_dagster.orchestration.io_manager import STATE_KEY, MeltanoStateIOManager
 from meltano_dagster.orchestration.jobs import JobBuilder
 from meltano_dagster.orchestration.names import Names, sanitized
-from meltano_dagster.orchestration.outside_loads import outside_loads_sensor
+from meltano_dagster.orchestration.outside_loads import outside_loads_name, outside_loads_sensor
 from meltano_dagster.orchestration.resource import RESOURCE_KEY, MeltanoResource
 from meltano_dagster.orchestration.schedules import build_schedule, usable_cron
 from meltano_dagster.orchestration.scope import ProjectLike, Scope
@@ -84,11 +88,11 @@ class _Assembly:
         for problem in [*project.warnings, *self._unknown_loaders()]:
             report(problem)
         self._add_jobs_and_schedules()
-        for planned in sorted(scope.pairs.values(), key=lambda planned: planned.key):
+        for planned in scope.pairs.values():
             self._add_pair(planned)
         self._add_dbt()
         if scope.pairs:
-            name = self._names.claim("sensor", f"{project.root.name}_outside_loads")
+            name = self._names.claim("sensor", outside_loads_name(scope))
             self._sensors.append(outside_loads_sensor(name, scope))
         return dg.Definitions(
             assets=self._assets,
@@ -152,7 +156,7 @@ class _Assembly:
                 description=f"Every stream, from `{extractor.name}` into `{planned.loader.name}`.",
                 executor_def=self._executor
                 or (dg.in_process_executor if len(parts) == 1 else None),
-                **owners_and_tags(extractor.annotations, extractor.location),
+                **job_owners_and_tags(extractor.annotations, extractor.location),
             )
         )
         if backfill := extractor.annotations.backfill:
@@ -160,7 +164,7 @@ class _Assembly:
             self._jobs.append(backfill_job(self._builder, name, planned, backfill))
 
     def _add_dbt(self) -> None:
-        for plugin in filter(is_dbt, self._scope.project.plugins):
+        for plugin in dbt_plugins(self._scope.project.plugins):
             name = self._names.claim("models", f"{plugin.name}-models")
             graph = self._builder.graphs.get(plugin.name)
             self._assets += build_dbt_assets(self._scope, plugin, graph, name)
@@ -179,6 +183,6 @@ class _Assembly:
                     yield Problem(message, suggest(name, known), extractor.location)
 
 
-def _in_naming_order(names: Any) -> list[str]:
+def _in_naming_order(names: Iterable[str]) -> list[str]:
     """A name that Dagster accepts keeps it. Nothing depends on the order in the file."""
     return sorted(names, key=lambda name: (sanitized(name) != name, name))

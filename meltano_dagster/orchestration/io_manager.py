@@ -6,7 +6,7 @@ from typing import Any
 import dagster as dg
 
 from meltano_dagster.operations.run import state_id_of
-from meltano_dagster.orchestration.load_events import BOOKMARK, ENVIRONMENT, STATE_ID
+from meltano_dagster.orchestration.load_events import BOOKMARK, ENVIRONMENT, STATE_ID, TABLE
 from meltano_dagster.orchestration.pair_asset import PairAsset
 from meltano_dagster.orchestration.step import as_failure
 from meltano_dagster.runtime.pipeline import Pipeline
@@ -54,13 +54,14 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
     def load_input(self, context: dg.InputContext) -> StreamReference:
         upstream = context.upstream_output
         asset, stream = PairAsset.of(upstream.definition_metadata if upstream else {})
-        # The latest load may have chosen another environment, or a suffix, in the launchpad.
+        # The latest load may have chosen another environment, suffix or schema in the launchpad.
         event = context.instance.get_latest_materialization_event(context.asset_key)
         facts = (
             event.asset_materialization.metadata if event and event.asset_materialization else {}
         )
-        environment, loaded_id = (
-            str(facts[key].value) if key in facts else None for key in (ENVIRONMENT, STATE_ID)
+        environment, loaded_id, table = (
+            str(facts[key].value) if key in facts else None
+            for key in (ENVIRONMENT, STATE_ID, TABLE)
         )
         planned = asset.planned
         with (
@@ -74,7 +75,7 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
             state = workspace.storage.states.get(state_id).get("singer_state", {})
             if stream is None:
                 return StreamReference(None, None, state or None, state_id)
-            table = Pipeline.resolve(workspace.resolver, pair).table_name(stream.id)
+            table = table or Pipeline.resolve(workspace.resolver, pair).table_name(stream.id)
         return StreamReference(
             stream.id, table, bookmark_of(state, stream.id, stream.name), state_id
         )

@@ -15,8 +15,12 @@ from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.operations.elt import find_pair
 from meltano_dagster.operations.prepared import dbt_directory
 from meltano_dagster.operations.run import plan
-from meltano_dagster.orchestration.assets import as_code
-from meltano_dagster.orchestration.attributes import owners_and_tags, report, retry_policy
+from meltano_dagster.orchestration.attributes import (
+    job_owners_and_tags,
+    report,
+    retry_policy,
+    with_cause,
+)
 from meltano_dagster.orchestration.dbt_graph import DbtGraph
 from meltano_dagster.orchestration.io_manager import STATE_KEY
 from meltano_dagster.orchestration.launch import Launch
@@ -108,7 +112,7 @@ class JobBuilder:
         except ConfigurationError as error:
             report(error.problem)
             tasks = [Task("invalid", _raiser(error), Annotations())]
-            description = f"{title}. **It cannot run:**\n\n{as_code(str(error))}"
+            description = f"{title}. {with_cause('It cannot run', error)}"
 
         # Each step is shown by its task's words. The op behind it needs a name of its own.
         steps = Names(None)
@@ -123,7 +127,7 @@ class JobBuilder:
             name=name,
             description=description,
             executor_def=self.executor or dg.in_process_executor,
-            **owners_and_tags(annotations, location),
+            **job_owners_and_tags(annotations, location),
             **options,
         )
         def job() -> None:

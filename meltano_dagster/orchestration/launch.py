@@ -11,6 +11,7 @@ import dagster as dg
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.run import state_id_of
+from meltano_dagster.orchestration.column_check import column_checks
 from meltano_dagster.orchestration.io_manager import STATE_KEY, StreamReference
 from meltano_dagster.orchestration.load_events import BOOKMARK, AssetEvent, PairEvents
 from meltano_dagster.orchestration.pair_asset import PairAsset
@@ -72,7 +73,7 @@ class Launch:
         if unchecked:
             found = self._discover_columns(pair)
             now = {names[key.asset_key]: found.get(names[key.asset_key]) for key in unchecked}
-            for check in events.column_checks(context.instance, now):
+            for check in self._column_checks(events, now):
                 yield as_result(context, check)
 
     def _load(
@@ -92,16 +93,14 @@ class Launch:
                 replace(self.options, state_id=state_id, open_session=open_session, **options),
             )
 
-        step, events = (
-            Step(self.context, self.workspace),
-            PairEvents(self.scope, pair.extractor, pair.loader),
-        )
+        step = Step(self.context, self.workspace)
+        events = PairEvents(self.scope, pair.extractor, pair.loader)
         for ended in step.run(work):
             if not isinstance(ended, LoadEnded):
                 continue
             now = {name: result.columns for name, result in ended.streams.items()}
             # Before this load's own materializations become the latest.
-            checks = list(events.column_checks(context.instance, now)) if ended.succeeded else []
+            checks = self._column_checks(events, now) if ended.succeeded else []
             mask = step.runner.masker.mask_values
             references = {
                 events.key(name): StreamReference(
@@ -112,6 +111,12 @@ class Launch:
             for event in events.of_load(ended, self.workspace.environment_name, mask):
                 yield event, references.get(event.asset_key)
             yield from ((check, None) for check in checks)
+
+    def _column_checks(
+        self, events: PairEvents, now: Mapping[str, Sequence[Column] | None]
+    ) -> list[dg.AssetCheckEvaluation]:
+        environment = self.workspace.environment_name
+        return list(column_checks(events, self.context.instance, environment, now))
 
     def _discover_columns(self, pair: Pair) -> dict[str, Sequence[Column]]:
         columns: dict[str, Sequence[Column]] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,11 +14,12 @@ from meltano_dagster.orchestration.scope import Scope
 from meltano_dagster.orchestration.translator import column_schema
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
-from meltano_dagster.singer.catalog import Column, Stream
+from meltano_dagster.runtime.pairs import pair_key
+from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.state import dump_json
 
-COLUMNS_CHECK = "columns_unchanged"
 COLUMN_SCHEMA = "dagster/column_schema"
+TABLE = "dagster/table_name"
 BOOKMARK = "meltano/bookmark"
 STATE_ID = "meltano/state_id"
 ENVIRONMENT = "meltano/environment"
@@ -46,6 +47,13 @@ class PairEvents:
         """The streams that are assets."""
         prepared = self.scope.prepared_pair(self.extractor, self.loader)
         return {stream.id: stream for stream in prepared.streams} if prepared else {}
+
+    @cached_property
+    def environment(self) -> str | None:
+        """The one that its assets were prepared in, and run in unless a run chooses another."""
+        planned = self.scope.pairs.get(pair_key(self.extractor.name, self.loader.name))
+        schedule = planned.schedule if planned else None
+        return self.scope.workspace().for_schedule(schedule).environment_name
 
     def key(self, name: str | None) -> dg.AssetKey:
         stream = None if name is None else self.known.get(name, Stream(name, name))
@@ -75,49 +83,12 @@ class PairEvents:
                 metadata.pop(COLUMN_SCHEMA, None)
                 yield dg.AssetObservation(self.key(name), "The load failed.", metadata)
 
-    def column_checks(
-        self, instance: dg.DagsterInstance, now: Mapping[str, Sequence[Column] | None]
-    ) -> Iterator[dg.AssetCheckEvaluation]:
-        """Compare with the last load, or else with `prepare`. None is a stream that is gone."""
-        keys = {name: self.key(name) for name in now if name in self.known}
-        latest = instance.get_latest_materialization_events(keys.values())
-        for name, key in keys.items():
-            event = latest.get(key)
-            recorded = event.asset_materialization if event else None
-            schema = recorded.metadata.get(COLUMN_SCHEMA) if recorded else None
-            before = (
-                {column.name: column.type for column in schema.schema.columns}
-                if isinstance(schema, dg.TableSchemaMetadataValue)
-                else {column.name: column.type for column in self.known[name].columns}
-            )
-            changes = _changes(before, now[name])
-            yield dg.AssetCheckEvaluation(
-                asset_key=key,
-                check_name=COLUMNS_CHECK,
-                passed=not changes,
-                severity=dg.AssetCheckSeverity.WARN,
-                description=" ".join(changes) or "No column has vanished or changed its type.",
-            )
-
 
 def _stream_facts(result: StreamResult, mask: Mask) -> dict[str, Any]:
     return {
         "meltano/rows_sent": result.rows,
         # As text, since Dagster would round a long number.
         BOOKMARK: None if result.bookmark is None else dump_json(mask(result.bookmark)),
-        "dagster/table_name": result.table,
+        TABLE: result.table,
         COLUMN_SCHEMA: column_schema(result.columns) if result.columns else None,
     }
-
-
-def _changes(before: Mapping[str, str], now: Sequence[Column] | None) -> list[str]:
-    if now is None:
-        return ["The extractor no longer has this stream."]
-    types = {column.name: column.type for column in now}
-    return [
-        f"`{name}` has changed from {old} to {types[name]}."
-        if name in types
-        else f"`{name}` has vanished."
-        for name, old in before.items()
-        if types.get(name) != old
-    ]

@@ -26,10 +26,13 @@ def sanitized(text: str) -> str:
     return f"meltano_{name}" if name in _RESERVED or name.startswith("__") or not name else name
 
 
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:8]
+
+
 def unique(*parts: str) -> str:
     """A name that depends on these parts alone, and that no other parts give."""
-    digest = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:8]
-    return f"{sanitized('_'.join(parts))}_{digest}"
+    return f"{sanitized('_'.join(parts))}_{digest(*parts)}"
 
 
 class Names:

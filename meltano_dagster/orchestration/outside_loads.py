@@ -1,37 +1,59 @@
 """The sensor that reports loads made by Meltano, or by our command line, as materializations."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import dagster as dg
 
+from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.orchestration.load_events import PairEvents
+from meltano_dagster.orchestration.names import digest
 from meltano_dagster.orchestration.scope import Scope
-from meltano_dagster.orchestration.step import TRIGGER
+from meltano_dagster.orchestration.step import TRIGGER, as_failure
 from meltano_dagster.processes.masking import Masker
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
 from meltano_dagster.runtime.pairs import PlannedPair, pair_key
+from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.state import bookmark_of
 from meltano_dagster.storage.runs import Run, Runs, RunState
 
 _FIRST_RUNS = 20
 
 
+def outside_loads_name(scope: Scope) -> str:
+    """After the pair that is declared first, which no other project in a code location can have.
+
+    A folder's name would not do: two projects may share one, and each release may have another.
+    """
+    position = {plugin: number for number, plugin in enumerate(scope.project.plugins)}
+    first = min(scope.pairs.values(), key=lambda p: (position[p.extractor], position[p.loader]))
+    return f"outside_loads_{digest(first.key)}"
+
+
 def outside_loads_sensor(name: str, scope: Scope) -> dg.SensorDefinition:
     @dg.sensor(
         name=name,
         default_status=dg.DefaultSensorStatus.RUNNING,  # It launches nothing.
-        description="Reports each load that was made outside Dagster, such as by Meltano.",
+        description=(
+            f"Reports each load of `{scope.project.root.name}` that was made outside Dagster, "
+            "such as by Meltano."
+        ),
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        with scope.workspace() as workspace:
+        with as_failure(), scope.workspace() as workspace:
             stored = workspace.storage.runs
             runs, cursor = (
                 stored.successes_since(context.cursor) if context.cursor else _first(stored)
             )
-            environment = workspace.environment_name
-            outside = [run for run in runs if run.trigger != TRIGGER]
-            masker = Masker(workspace.resolver.secrets() if outside else ())
-        events = [event for run in outside for event in _events(scope, run, environment, masker)]
+            # Meltano takes any trigger from MELTANO_JOB_TRIGGER, but writes no notes.
+            outside = [run for run in runs if not (run.trigger == TRIGGER and run.notes)]
+            masker = Masker(_secrets(workspace) if outside else ())
+        events = [
+            event
+            for run in outside
+            for event in _events(scope, run, masker)
+            if context.cursor or _is_news(context.instance, event.asset_key, run)
+        ]
         if not events:
             return dg.SensorResult(skip_reason="Nothing was loaded outside Dagster.", cursor=cursor)
         return dg.SensorResult(asset_events=[*events], cursor=cursor)
@@ -49,42 +71,60 @@ def _first(stored: Runs) -> tuple[list[Run], str]:
     return [runs[number] for number in sorted(runs)], cursor
 
 
+def _is_news(instance: dg.DagsterInstance, key: dg.AssetKey, run: Run) -> bool:
+    """With no cursor, a load may have been reported before, or overtaken by one of Dagster's."""
+    latest = instance.get_latest_materialization_event(key)
+    return latest is None or latest.timestamp < (run.ended_at or run.started_at).timestamp()
+
+
+def _secrets(workspace: Workspace) -> Iterator[str]:
+    yield from workspace.resolver.secrets()
+    for schedule in workspace.project.schedules.values():
+        with suppress(ConfigurationError):  # Such a schedule has not run.
+            yield from workspace.for_schedule(schedule).resolver.secrets() if schedule.env else ()
+
+
 def _events(
-    scope: Scope, run: Run, environment: str | None, masker: Masker
+    scope: Scope, run: Run, masker: Masker
 ) -> Iterator[dg.AssetMaterialization | dg.AssetObservation]:
-    if not (planned := _pair_of(scope, run, environment)):
+    if not (planned := _pair_of(scope, run)):
         return
     events = PairEvents(scope, planned.extractor, planned.loader)
+    if not _ran_in(events.environment, run, scope):
+        return
     # Meltano counts no rows, and does not say which streams it ran.
     rows = run.details.get("rows") if run.details else dict.fromkeys(events.known)
     streams = {
         name: StreamResult(name, count, bookmark_of(run.singer_state or {}, name))
         for name, count in (rows or {}).items()
     }
-    seconds = ((run.ended_at or run.started_at) - run.started_at).total_seconds()
+    ended = run.ended_at or run.started_at
+    seconds = (ended - run.started_at).total_seconds()
     names = (planned.extractor.name, planned.loader.name)
     load = LoadEnded(" ".join(names), *names, run.state_id, True, seconds, streams)
-    description = (
-        f"Loaded outside Dagster, by the run {run.run_id} at {run.ended_at:%Y-%m-%d %H:%M:%S} UTC."
-    )
-    yield from events.of_load(load, environment, masker.mask_values, description)
+    description = f"Loaded outside Dagster, by the run {run.run_id} at {ended:%F %T} UTC."
+    yield from events.of_load(load, events.environment, masker.mask_values, description)
 
 
-def _pair_of(scope: Scope, run: Run, environment: str | None) -> PlannedPair | None:
+def _pair_of(scope: Scope, run: Run) -> PlannedPair | None:
     """Our own runs say which pair they were. Meltano's are told by their state ID."""
     if details := run.details:
-        is_here = details.get("environment") == environment
-        return (
-            scope.pairs.get(pair_key(details["extractor"], details["loader"])) if is_here else None
-        )
+        return scope.pairs.get(pair_key(details["extractor"], details["loader"]))
     schedule = scope.project.schedules.get(run.state_id)
     if schedule and schedule.extractor and schedule.loader and schedule.transform != "only":
         return scope.pairs.get(pair_key(schedule.extractor, schedule.loader))
-    parts = run.state_id.split(":")
     for planned in scope.pairs.values():
         extractor, loader = planned.extractor.name, planned.loader.name
-        if parts[:2] == [environment, f"{extractor}-to-{loader}"] or run.state_id.endswith(
-            f"--{extractor}--{loader}"
-        ):
+        is_run = run.state_id.split(":")[1:2] == [f"{extractor}-to-{loader}"]
+        if is_run or run.state_id.endswith(f"--{extractor}--{loader}"):
             return planned
     return None
+
+
+def _ran_in(environment: str | None, run: Run, scope: Scope) -> bool:
+    """Meltano records the environment only in the state ID of its `run`."""
+    if run.details:
+        return bool(run.details.get("environment") == environment)
+    if schedule := scope.project.schedules.get(run.state_id):
+        return schedule.env.get("MELTANO_ENVIRONMENT", environment) == environment
+    return ":" not in run.state_id or run.state_id.startswith(f"{environment}:")

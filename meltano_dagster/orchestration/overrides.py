@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.keys import flatten
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.expansion import expand, without_references
+from meltano_dagster.settings.expansion import expand, references, without_references
+from meltano_dagster.settings.resolver import Resolver
 from meltano_dagster.settings.secrets import looks_secret, secrets_in
+
+_SWITCHES = ("true", "false", "0", "1")  # As in USE_PASSWORD=true.
 
 
 def with_overrides(
@@ -20,14 +24,7 @@ def with_overrides(
         return workspace
     resolver, project = workspace.resolver, workspace.project
     outside = {**{k: v.value for k, v in resolver.inputs.dotenv.items()}, **workspace.inputs.shell}
-    usable = [resolver.plugin(plugin).settings for plugin in project.plugins if not plugin.problem]
-    secret_variables = {
-        variable
-        for each in [resolver.settings, *usable]
-        for setting in each.definitions.values()
-        if setting.sensitive
-        for variable in each.read_names(setting)
-    }
+    secret_variables = set(_secret_variables(resolver))
 
     def resolved(name: str, value: Any, *, is_sensitive: bool) -> Any:
         def unset(variable: str) -> None:
@@ -35,7 +32,8 @@ def with_overrides(
                 f"The override of {name} refers to ${variable}, which is not set."
             )
 
-        whole = is_sensitive or (isinstance(value, str) and looks_secret(name))
+        is_text = isinstance(value, str) and value.lower() not in _SWITCHES
+        whole = is_sensitive or (is_text and looks_secret(name))
         if any(without_references(text) for text in secrets_in(value, whole=whole)):
             raise ConfigurationError(
                 f"The override of {name} holds a secret, and Dagster stores run config.",
@@ -57,3 +55,17 @@ def with_overrides(
             },
         )
     return result
+
+
+def _secret_variables(resolver: Resolver) -> Iterator[str]:
+    """Those that a sensitive setting is read from, or that one is set to, as in `key: $NAME`."""
+    for plugin in [None, *resolver.project.plugins]:
+        with suppress(ConfigurationError):  # It stops that plugin, and must not stop another.
+            settings = resolver.plugin(plugin).settings if plugin else resolver.settings
+            for setting in settings.definitions.values():
+                if not setting.sensitive:
+                    continue
+                yield from settings.read_names(setting)
+                for found in settings.candidates(setting):
+                    for text in secrets_in(found.value, whole=True):
+                        yield from () if without_references(text) else references(text)

@@ -3,7 +3,7 @@
 import dagster as dg
 
 from meltano_dagster.errors import Problem
-from meltano_dagster.orchestration.attributes import dagster_cron, owners_and_tags, report
+from meltano_dagster.orchestration.attributes import dagster_cron, job_owners_and_tags, report
 from meltano_dagster.orchestration.jobs import SCHEDULE_TAG
 from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import Schedule
@@ -32,7 +32,7 @@ def usable_cron(schedule: Schedule) -> str | None:
 def build_schedule(
     name: str, schedule: Schedule, cron: str, job: dg.JobDefinition
 ) -> dg.ScheduleDefinition:
-    tags = owners_and_tags(schedule.annotations, schedule.location)["tags"]
+    tags = job_owners_and_tags(schedule.annotations, schedule.location)["tags"]
 
     def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         for run in unfinished_runs(context.instance, job.name):

@@ -10,8 +10,14 @@ from pathlib import Path
 
 import dagster as dg
 
+from meltano_dagster.errors import Problem
 from meltano_dagster.operations.prepared import Prepared, PreparedPair, read_prepared
-from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, MeltanoStreamData
+from meltano_dagster.orchestration.attributes import report
+from meltano_dagster.orchestration.translator import (
+    DagsterMeltanoTranslator,
+    MeltanoStreamData,
+    default_key,
+)
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.pairs import PlannedPair, pair_key, plan_pairs
@@ -33,6 +39,7 @@ class Scope:
     _specs: dict[tuple[str, str, str | None], dg.AssetSpec] = field(
         default_factory=dict, init=False
     )
+    _keys: set[dg.AssetKey] = field(default_factory=set, init=False)
 
     @classmethod
     def of(
@@ -54,7 +61,7 @@ class Scope:
 
     @cached_property
     def pairs(self) -> Mapping[str, PlannedPair]:
-        return {planned.key: planned for planned in plan_pairs(self.project)}
+        return dict(sorted((planned.key, planned) for planned in plan_pairs(self.project)))
 
     def prepared_pair(self, extractor: Plugin, loader: Plugin) -> PreparedPair | None:
         """None while the pair is one asset, for want of known streams."""
@@ -64,10 +71,7 @@ class Scope:
     def spec(self, extractor: Plugin, loader: Plugin, stream: Stream | None) -> dg.AssetSpec:
         identity = (extractor.name, loader.name, stream.id if stream else None)
         if identity not in self._specs:
-            spec = self.translator.get_asset_spec(MeltanoStreamData(extractor, loader, stream))
-            self._specs[identity] = (
-                spec.replace_attributes(key=self.prefixed(spec.key)) if self.prefix else spec
-            )
+            self._specs[identity] = self._new_spec(MeltanoStreamData(extractor, loader, stream))
         return self._specs[identity]
 
     def keys(self, extractor: Plugin, loader: Plugin) -> list[dg.AssetKey]:
@@ -77,3 +81,16 @@ class Scope:
 
     def prefixed(self, key: dg.AssetKey) -> dg.AssetKey:
         return key.with_prefix(self.prefix) if self.prefix else key
+
+    def _new_spec(self, data: MeltanoStreamData) -> dg.AssetSpec:
+        spec = self.translator.get_asset_spec(data)
+        key = self.prefixed(spec.key)
+        if key in self._keys:
+            taken, key = key, self.prefixed(default_key(data))
+            message = (
+                f"The translator gives the key {taken.to_user_string()} to two assets, "
+                f"so one stays {key.to_user_string()}."
+            )
+            report(Problem(message, "Give each a key of its own.", data.extractor.location))
+        self._keys.add(key)
+        return spec if key == spec.key else spec.replace_attributes(key=key)

@@ -10,6 +10,7 @@ import queue
 import re
 import sys
 import threading
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -73,7 +74,7 @@ class Step:
 
     def _work(self, work: Callable[[Runner], None], ended: threading.Event) -> None:
         try:
-            with self.runner.workspace, self.runner:
+            with self.runner.workspace, self.runner, _masked_surprises(self.runner):
                 work(self.runner)
         except BaseException as error:  # noqa: BLE001  (Raised again in the step's own thread.)
             self._error = error
@@ -96,6 +97,17 @@ class Step:
             if self._lines_left == 0:
                 self._events.put(Notice("info", "Further warnings from plugins are in stderr."))
                 break
+
+
+@contextmanager
+def _masked_surprises(runner: Runner) -> Iterator[None]:
+    """Dagster stores a traceback as it is, and that of an error not ours may quote a secret."""
+    try:
+        yield
+    except MeltanoDagsterError:
+        raise
+    except Exception:  # noqa: BLE001
+        raise MeltanoDagsterError(runner.masker.mask(traceback.format_exc())) from None
 
 
 def _run_id(context: Context) -> uuid.UUID:

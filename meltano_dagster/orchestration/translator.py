@@ -49,7 +49,7 @@ class DagsterMeltanoTranslator:
         annotations = extractor.annotations
         route = f"from `{extractor.name}` into `{loader.name}`"
         return dg.AssetSpec(
-            key=[loader.name, extractor.name, *([stream.id] if stream else [])],
+            key=default_key(data),
             description=(
                 f"The stream `{stream.id}`, loaded {route}."
                 if stream
@@ -64,6 +64,11 @@ class DagsterMeltanoTranslator:
             },
             **owners_and_tags(annotations, extractor.location),
         )
+
+
+def default_key(data: MeltanoStreamData) -> dg.AssetKey:
+    stream = [data.stream.id] if data.stream else []
+    return dg.AssetKey([data.loader.name, data.extractor.name, *stream])
 
 
 def group_name(text: str) -> str:

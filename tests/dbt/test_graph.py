@@ -66,6 +66,34 @@ def test_the_users_own_asset_takes_the_place_of_an_unlinked_source(shop):
     assert list(checked(result)) == ["raw/weather:is_warm"]
 
 
+def test_models_keep_their_order_when_an_asset_of_the_users_lies_between_them(shop):
+    countries, scores = node("seed", "countries"), source("scores")
+    people = node("model", "people", countries, source("users"))
+    shop.write_manifest(countries, scores, source("users"), people, node("model", "top", scores))
+
+    @dg.asset(key=["raw", "scores"], deps=["people"])
+    def score(): ...
+
+    defs = dg.Definitions.merge(shop.define(), dg.Definitions(assets=[score]))
+    job = defs.resolve_implicit_global_asset_job_def()
+    steps = {
+        key.path[-1]: job.asset_layer.get_op_output_handle(key).node_handle.name
+        for key in job.asset_layer.executable_asset_keys
+    }
+    awaited = job.dependency_structure.all_upstream_outputs_from_node(steps["people"])
+
+    assert steps["countries"] != steps["people"]
+    assert steps["countries"] in {output.node_name for output in awaited}
+
+
+def test_a_transformer_and_a_utility_may_have_one_name(shop):
+    shop.add_dbt(kind="utilities")
+    defs = build_meltano_definitions(shop.root)
+
+    dg.Definitions.validate_loadable(defs)
+    assert asset_keys(defs) == {"target-files/tap-shop", "dbt-duckdb"}
+
+
 def test_two_dbt_projects_may_have_models_sources_and_tests_alike(shop):
     shop.add_dbt("dbt-finance", "finance")
     users = source("users")

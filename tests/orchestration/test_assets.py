@@ -11,6 +11,7 @@ from meltano_dagster import (
     build_meltano_definitions,
     meltano_assets,
 )
+from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from tests.support.dagster import (
     ROWS,
     asset_keys,
@@ -72,7 +73,18 @@ def test_a_second_run_resumes_and_counts_only_its_own_rows(project, define):
 
 
 def test_any_subset_runs_alone_whatever_its_names_hold(project, define):
-    names = ["a-b", "a_b", "with space", "$cost", "x/y", "café", "star*", "public.items"]
+    names = [
+        "a-b",
+        "a_b",
+        "with space",
+        "$cost",
+        "x/y",
+        "café",
+        "star*",
+        "public.items",
+        "",
+        "顧客",
+    ]
     project.source(dict.fromkeys(names, 1))
     defs = define()
     materialize(defs)
@@ -154,6 +166,23 @@ def test_the_check_warns_once_of_a_column_that_vanished_or_changed(project, defi
     assert again["users"].passed
 
 
+def test_the_check_compares_with_the_last_columns_of_its_environment(project, define, instance):
+    project.document["environments"].append({"name": "prod"})
+    project.write("prod.json", json.dumps({"users": {"rows": 1, "columns": {"id": "string"}}}))
+    defs = define()
+
+    def passes(**options):
+        return checks(materialize(defs, [key("users")], instance, **options))["users"].passed
+
+    project.source(users={"rows": 3, "columns": {"id": "integer", "email": "string", "x": "null"}})
+    assert passes()
+    assert passes(environment="prod", settings={"tap-shop": {"source": "prod.json"}})
+    outside = dg.AssetMaterialization(key("users"), metadata={"meltano/environment": "dev"})
+    instance.report_runless_asset_event(outside)
+    project.source(users=3)
+    assert not passes()
+
+
 def test_checks_alone_move_no_data_and_notice_a_lost_stream(project, define):
     defs = define()
     project.source(users=3)
@@ -202,20 +231,21 @@ def test_a_downstream_asset_gets_a_typed_reference(project, define):
         seen.append(users)
 
     defs = dg.Definitions.merge(define(), dg.Definitions(assets=[report]))
-    materialize(defs, state_id_suffix="eu")
+    elsewhere = {"target-files": {"default_target_schema": "eu"}}
+    materialize(defs, state_id_suffix="eu", settings=elsewhere)
     project.source(users=7, orders=5)
     project.cli("run", "tap-shop", "target-files")
     materialize(defs, [report.key])
 
     assert seen == [
-        StreamReference("users", "raw.users", {"offset": 3}, f"{STATE_ID}:eu"),
+        StreamReference("users", "eu.users", {"offset": 3}, f"{STATE_ID}:eu"),
         StreamReference("users", "raw.users", {"offset": 7}, STATE_ID),
     ]
 
 
 def test_your_own_function_and_translator(project, define):
     define()
-    order = []
+    order, odd = [], dg.AssetKey(["my files", "$cost"])
 
     @dg.asset
     def export() -> None:
@@ -224,7 +254,7 @@ def test_your_own_function_and_translator(project, define):
     class Flat(DagsterMeltanoTranslator):
         def get_asset_spec(self, data):
             spec = super().get_asset_spec(data)
-            return spec.replace_attributes(key=["raw", data.stream.id], deps=[export.key])
+            return spec.replace_attributes(key=["raw", data.stream.id], deps=[export.key, odd])
 
     @meltano_assets(
         project=project.root, extractor="tap-shop", loader="target-files", translator=Flat()
@@ -239,6 +269,17 @@ def test_your_own_function_and_translator(project, define):
     assert order == ["export", "shop"]
     assert materialized(result)["raw/orders"][ROWS] == 5
     assert project.bookmarks() == {"users": 3, "orders": 5}
+
+
+def test_a_stream_whose_new_key_is_taken_keeps_its_own(project, define):
+    class Careless(DagsterMeltanoTranslator):
+        def get_asset_spec(self, data):
+            return super().get_asset_spec(data).replace_attributes(key="raw")
+
+    with pytest.warns(MeltanoProjectWarning, match="gives the key raw to two assets"):
+        defs = define(translator=Careless())
+
+    assert rows(materialize(defs)) == {"raw": 3, "orders": 5}
 
 
 def test_shards_are_separate_steps_and_one_failure_spares_the_rest(project, define):

@@ -52,6 +52,7 @@ def test_public_projects_load_as_published_and_only_read(tmp_path, monkeypatch):
         ({"dagster": {"loaders": ["target-file"]}}, "Did you mean 'target-files'"),
         ({"dagster": {"automation": "0 0 31 2 *"}}, "0 0 31 2"),
         ({"dagster": {"backfill": {"cadence": "daily"}}}, "'start' is missing"),
+        ({"dagster": {"backfill": {"cadence": "daily", "start": "0001-01-01"}}}, "1900 or later"),
     ],
 )
 def test_a_faulty_annotation_is_reported_with_its_line(project, define, annotations, said):
@@ -91,6 +92,15 @@ def test_two_projects_share_a_code_location(tmp_path):
     assert (len(one.rows("users")), len(two.rows("users"))) == (0, 3)
     materialize(defs, [["target-files", "tap-shop"]])
     assert (len(one.rows("users")), len(two.rows("users"))) == (3, 3)
+
+
+def test_projects_with_no_name_in_common_but_their_folders_need_no_prefix(tmp_path):
+    one, two = (Project(tmp_path / name / "meltano") for name in ("one", "two"))
+    two.tap["name"] = "tap-crm"
+    defs = dg.Definitions.merge(*(build_meltano_definitions(p.save().root) for p in (one, two)))
+
+    dg.Definitions.validate_loadable(defs)
+    assert len(defs.sensors) == 2
 
 
 def test_the_command_line_loads_no_dagster(project):

@@ -67,6 +67,13 @@ def test_names_that_dagster_refuses_get_stable_ones(project, define):
     assert "`load-a`" in define(prepare=False).resolve_job_def(first["load-a"]).description
 
 
+def test_a_jobs_tag_may_hold_what_an_assets_may_not(project, define):
+    tags = {"dagster-k8s/config": '{"pod_spec_config": {"node_selector": {"disk": "ssd"}}}'}
+    add_job(project, "heavy", "tool:one", tags=tags)
+
+    assert define(prepare=False).resolve_job_def("heavy").tags == tags
+
+
 def test_a_broken_job_or_plugin_appears_and_hides_nothing(project, define):
     project.document["plugins"]["extractors"].append(
         {"name": "tap-loop", "inherit_from": "tap-pool"}
@@ -126,6 +133,24 @@ def test_a_backfill_gives_the_tap_its_window_and_leaves_state_alone(project, def
     assert call["state"] is None
     assert rows(result) == {"users": 4, "orders": 5}
     assert project.bookmarks(STATE_ID) == {"users": 3, "orders": 5}
+
+
+@pytest.mark.parametrize(
+    ("cadence", "first"),
+    [
+        ("hourly", "2024-03-14-10:00"),
+        ("daily", "2024-03-14"),
+        ("weekly", "2024-03-14"),
+        ("monthly", "2024-03-01"),
+    ],
+)
+def test_the_first_window_of_a_backfill_holds_its_start(project, define, cadence, first):
+    settings = {"start_setting": "since", "end_setting": "until"}
+    backfill = {"cadence": cadence, "start": "2024-03-14T10:30:00", **settings}
+    project.tap["annotations"] = {"dagster": {"backfill": backfill}}
+    job = define(prepare=False).resolve_job_def("tap_shop_to_target_files_backfill")
+
+    assert job.partitions_def.get_first_partition_key() == first
 
 
 @pytest.mark.parametrize(

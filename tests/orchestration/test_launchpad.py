@@ -3,6 +3,7 @@ import threading
 import dagster as dg
 import pytest
 
+from meltano_dagster import MeltanoStateIOManager
 from tests.support.dagster import failure, materialize, rows
 from tests.support.project import STATE_ID, wait_until
 
@@ -47,15 +48,36 @@ def test_overrides_beat_the_project(project, define):
         {"settings": {"tap-shop": {"url": f"https://me:{SECRET}@db.test/"}}},
         {"env": {"TAP_SHOP_KEY": SECRET}},
         {"env": {"OTHER_PASSWORD": SECRET}},
+        {"env": {"VAULTED": SECRET}},
     ],
 )
 def test_a_secret_written_out_in_run_config_is_refused(project, define, override):
     project.tap["settings"] = [{"name": "key", "sensitive": True}]
+    project.tap["config"]["key"] = "$VAULTED"
     result = materialize(define(prepare=False), ok=False, **override)
 
     assert "holds a secret" in failure(result)
     assert SECRET not in failure(result)
     assert project.tap_calls() == []
+
+
+def test_what_only_sounds_like_a_secret_is_taken(project, define):
+    settings = {"tap-shop": {"token_url": "https://auth.test/token"}}
+    materialize(define(prepare=False), env={"USE_PASSWORD": "true"}, settings=settings)
+
+    assert project.tap_calls()[0]["config"]["token_url"] == "https://auth.test/token"
+
+
+def test_an_unexpected_error_is_stored_without_its_secrets(project, define, instance, monkeypatch):
+    def broken(*_, **__):
+        raise ValueError(f"cannot use {SECRET}")
+
+    project.tap["config"]["password"] = SECRET
+    monkeypatch.setattr(MeltanoStateIOManager, "session", broken)
+    result = materialize(define(prepare=False), None, instance, ok=False)
+
+    assert "ValueError: cannot use *****" in failure(result)
+    assert SECRET not in stored_text(instance, result)
 
 
 def test_a_secret_given_by_name_reaches_the_plugin_and_nothing_else(

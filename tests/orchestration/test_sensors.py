@@ -9,6 +9,7 @@ from tests.support.dagster import ROWS, materialize, run_job
 from tests.support.environment import meltano
 
 USERS = dg.AssetKey(["target-files", "tap-shop", "users"])
+OUTSIDE_LOADS = "outside_loads_c7e1674c"
 
 
 class Ticks:
@@ -35,7 +36,7 @@ def test_loads_by_the_command_line_are_reported_once_each(project, define, insta
     project.document["environments"].append({"name": "prod"})
     project.tap["settings"] = [{"name": "fail_in"}]
     defs = define()
-    tick = Ticks(defs, "project_outside_loads", instance)
+    tick = Ticks(defs, OUTSIDE_LOADS, instance)
     assert reported(tick()) == []
 
     project.cli("run", "tap-shop", "target-files")
@@ -50,8 +51,9 @@ def test_loads_by_the_command_line_are_reported_once_each(project, define, insta
 
 
 @pytest.mark.slow
-def test_a_load_by_meltano_is_reported_with_its_bookmark(project, define, instance):
-    tick = Ticks(define(), "project_outside_loads", instance)
+def test_a_load_by_meltano_is_reported_with_its_bookmark(project, define, instance, monkeypatch):
+    tick = Ticks(define(), OUTSIDE_LOADS, instance)
+    monkeypatch.setenv("MELTANO_JOB_TRIGGER", "dagster")  # As when a Dagster op calls Meltano.
     subprocess.run([meltano(), "run", "tap-shop", "target-files"], cwd=project.root, check=True)
 
     first = tick()
@@ -59,6 +61,30 @@ def test_a_load_by_meltano_is_reported_with_its_bookmark(project, define, instan
     assert reported(first) == [("users", None), ("orders", None)]
     assert first.asset_events[0].metadata["meltano/bookmark"].value == '{"offset": 3}'
     assert reported(tick()) == []
+
+
+def test_a_first_tick_reports_no_load_that_a_later_one_has_overtaken(project, define, instance):
+    defs = define()
+    project.cli("run", "tap-shop", "target-files")
+    materialize(defs, [USERS], instance)
+
+    assert reported(Ticks(defs, OUTSIDE_LOADS, instance)()) == [("orders", 5)]
+
+
+def test_a_schedules_load_is_reported_with_its_environment_and_no_secret(project, define, instance):
+    env = {"MELTANO_ENVIRONMENT": "prod", "API_TOKEN": "s3cr3t-Value"}
+    pair = {"extractor": "tap-shop", "loader": "target-files"}
+    project.document["environments"].append({"name": "prod"})
+    project.document["schedules"] = [{"name": "sync", "interval": "@daily", "env": env, **pair}]
+    defs = define()
+    state = '{"singer_state": {"bookmarks": {"users": {"offset": 3, "by": "s3cr3t-Value"}}}}'
+    project.cli("state", "set", "--force", "sync", state)
+    project.cli("schedule", "run", "sync")
+
+    users, _ = Ticks(defs, OUTSIDE_LOADS, instance)().asset_events
+
+    assert users.metadata["meltano/environment"].value == "prod"
+    assert users.metadata["meltano/bookmark"].value == '{"offset": 3, "by": "*****"}'
 
 
 def test_a_job_starts_when_files_arrive(project, define, instance):
@@ -85,7 +111,7 @@ def test_jobs_that_would_start_each_other_for_ever_are_reported(project, define)
     with pytest.warns(MeltanoProjectWarning, match="comes after itself"):
         defs = define(prepare=False)
 
-    assert [sensor.name for sensor in defs.sensors] == ["project_outside_loads"]
+    assert [sensor.name for sensor in defs.sensors] == [OUTSIDE_LOADS]
 
 
 @pytest.mark.parametrize("loaded_by", ["asset", "job", "sensor"])
@@ -97,7 +123,7 @@ def test_automation_downstream_fires_however_a_stream_was_loaded(
 
     project.document["jobs"] = [{"name": "load", "tasks": ["tap-shop target-files"]}]
     defs = dg.Definitions.merge(define(), dg.Definitions(assets=[report]))
-    tick, cursor = Ticks(defs, "project_outside_loads", instance), None
+    tick, cursor = Ticks(defs, OUTSIDE_LOADS, instance), None
 
     for _ in range(2):
         before = dg.evaluate_automation_conditions(defs, instance, cursor=cursor)
