@@ -11,7 +11,7 @@ from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.runtime.blocks import Pair
 from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
 from meltano_dagster.singer.catalog import Catalog, Column, Stream, columns_of, streams_of
-from meltano_dagster.singer.mapping_check import Fault, faults, misnamed
+from meltano_dagster.singer.mapping_check import Fault, after, faults, misnamed
 from meltano_dagster.singer.stream_maps import StreamMaps
 
 
@@ -42,16 +42,22 @@ class Pipeline:
     def stream_maps(self) -> list[StreamMaps]:
         return [StreamMaps(mapper.config()) for mapper in self.mappers]
 
-    def loaded_as(self, stream: str) -> list[str]:
-        """The names under which the loader gets a stream: none, if a mapping drops it."""
-        names = [stream]
+    def extracted_as(self, stream: str) -> list[str]:
+        """The names under which the extractor sends a stream, by its own `stream_maps`."""
+        return self._extractor_maps.outputs(stream)
+
+    def mapped_as(self, names: list[str]) -> list[str]:
         for maps in self.stream_maps:
             names = [output for name in names for output in maps.outputs(name)]
         return names
 
+    def loaded_as(self, stream: str) -> list[str]:
+        """The names under which the loader gets a stream: none, if it is dropped on the way."""
+        return self.mapped_as(self.extracted_as(stream))
+
     def loaded_columns(self, stream: Stream) -> tuple[Column, ...]:
         columns, names = stream.columns, [stream.id]
-        for maps in self.stream_maps:
+        for maps in (self._extractor_maps, *self.stream_maps, self._loader_maps):
             columns = maps.columns(names[0], columns) if names else ()
             names = maps.outputs(names[0]) if names else []
         return columns
@@ -62,15 +68,21 @@ class Pipeline:
 
     def tables_named(self, name: str) -> tuple[Table, ...]:
         """The same for one of the names under which the loader gets it."""
-        return tables_for(name, self._destination)
+        stored_as = self._loader_maps.outputs(name)
+        return tuple(table for each in stored_as for table in tables_for(each, self._destination))
 
     def catalog_problems(self, catalog: Catalog) -> list[tuple[Problem, bool]]:
         """Against all of a catalog: a key for a stream or column that is left out is no slip."""
-        if not self.mappers:
+        own = self._extractor_maps
+        if not (self.mappers or own.is_given):
             return []
         pairs = zip(streams_of(catalog), catalog["streams"], strict=True)
         whole = [replace(s, columns=columns_of(entry.get("schema"))) for s, entry in pairs]
-        return self.mapping_problems(whole)
+        if not own.is_given:
+            return self.mapping_problems(whole)
+        # Extractors inherit these whatever their streams are, so only a near miss is a slip.
+        slips = [(self._own_problem(f), True) for f in faults([own], whole, is_complete=False)]
+        return slips + self.mapping_problems(after(own, whole))
 
     def table_name(self, stream: str) -> str | None:
         table = next(iter(self.tables(stream)), None)
@@ -102,6 +114,19 @@ class Pipeline:
             fault.advice,
             getattr(mapping.config.get("stream_maps"), "location", mapping.mapper.location),
         )
+
+    def _own_problem(self, fault: Fault) -> Problem:
+        extractor = self.pair.extractor
+        message = f"In the `stream_maps` of the {extractor}, the key '{fault.key}' {fault.what}."
+        return Problem(message, fault.advice, extractor.location)
+
+    @cached_property
+    def _extractor_maps(self) -> StreamMaps:
+        return StreamMaps(self.extractor.config())
+
+    @cached_property
+    def _loader_maps(self) -> StreamMaps:
+        return StreamMaps(self.loader.config())
 
     @cached_property
     def _destination(self) -> Destination:

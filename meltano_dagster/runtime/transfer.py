@@ -77,13 +77,18 @@ class Transfer:
 
     def _counts(self) -> dict[str, tuple[Stream, int | None]]:
         """By the extractor's name for each stream, whatever a mapping calls it."""
-        streams = list(self._streams or ())
-        known = {name for stream in streams for name in (stream.id, stream.name)}
-        streams += [stream for stream in self._streams_seen() if stream.id not in known]
-        ids, seen = {stream.id for stream in streams}, self._extracted.streams
-        # Messages carry a stream's ID or, with older taps, its name.
-        spoken = {s.id: s.id if s.id in seen or s.name in ids else s.name for s in streams}
-        loaded = {s.id: self._pipeline.loaded_as(spoken[s.id]) for s in streams}
+        streams, seen = list(self._streams or ()), self._extracted.streams
+        ids = {stream.id for stream in streams}
+        spoken = {}
+        for stream in streams:  # Messages carry a stream's ID or, with older taps, its name.
+            by_id = self._pipeline.extracted_as(stream.id)
+            is_by_id = stream.name in ids or any(name in seen for name in by_id)
+            spoken[stream.id] = by_id if is_by_id else self._pipeline.extracted_as(stream.name)
+        expected = {name for names in spoken.values() for name in names}
+        unexpected = [stream for stream in self._streams_seen() if stream.id not in expected]
+        streams += unexpected
+        spoken |= {stream.id: [stream.id] for stream in unexpected}
+        loaded = {key: self._pipeline.mapped_as(names) for key, names in spoken.items()}
         claims = Counter(name for names in loaded.values() for name in names)
         counts = {}
         for stream in streams:
@@ -92,7 +97,7 @@ class Transfer:
                 tally, name = (
                     (self._sent, names[0])
                     if claims[names[0]] == 1
-                    else (self._extracted, spoken[stream.id])
+                    else (self._extracted, spoken[stream.id][0])
                 )
                 rows = None if name in tally.batched else tally.rows[name]
                 counts[stream.id] = (stream, rows)

@@ -40,14 +40,21 @@ def faults(
             if fault.advice or is_complete:
                 yield fault
         yield from check.column_faults()
-        outputs = [(s, entry) for s in streams for entry in maps.applied(check.name(s))]
-        streams = [
-            Stream(own, entry.name_for(stream.name) or own, columns=entry.columns(stream.columns))
-            for stream, entry in outputs
-            if (own := entry.name_for(stream.id))
-        ]
+        outputs = sum(len(maps.applied(check.name(stream))) for stream in streams)
+        streams = after(maps, streams)
         # Another kind of mapper, or an alias that we cannot read, may make any name.
-        is_sure = is_sure and maps.is_given and len(streams) == len(outputs)
+        is_sure = is_sure and maps.is_given and len(streams) == outputs
+
+
+def after(maps: StreamMaps, streams: Sequence[Stream]) -> list[Stream]:
+    """The streams that leave a mapper, of those whose names can be told."""
+    name = _Check(0, maps, streams).name
+    return [
+        Stream(own, entry.name_for(stream.name) or own, columns=entry.columns(stream.columns))
+        for stream in streams
+        for entry in maps.applied(name(stream))
+        if (own := entry.name_for(stream.id))
+    ]
 
 
 def misnamed(mappings: Sequence[StreamMaps], sent: str, other: str) -> Iterator[Fault]:

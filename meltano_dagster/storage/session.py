@@ -56,8 +56,6 @@ class StateSession:
         self.state_id = state_id
         self.state: State = {}
         """The Singer state read under the lock; once the run has ended, what is now stored."""
-        self.blocked_by: str | None = None
-        """While `wait` is being called, a sentence that names the holder."""
 
         self._database = database
         self._backend = backend
@@ -89,9 +87,7 @@ class StateSession:
             while (holder := self._try_to_claim()) is not None:
                 if self._wait is None:
                     raise StateLockedError(holder, "Wait for it to end, or run with --force.")
-                self.blocked_by = holder
                 self._wait()
-            self.blocked_by = None
             self._saver.start()
             self._resources = stack.pop_all()
         return self
@@ -227,7 +223,8 @@ class StateSession:
         try:
             if self._confirmed:
                 with self._writing():
-                    self.state = self._write(StateStrategy.MERGE)
+                    state = self._write(StateStrategy.MERGE)
+                self.state = state  # Not before: the write can still fail as it is committed.
         finally:
             self._claim.finish(RunState.FAIL)
             self._claim.forget()

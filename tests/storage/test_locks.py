@@ -42,7 +42,6 @@ def test_a_waiting_run_reads_what_the_holder_wrote(database):
     with database.session() as first:
 
         def wait():
-            assert ID in second.blocked_by
             first.checkpoint(marks(users=1))
             first.commit()
 
