@@ -60,7 +60,7 @@ def _azure_options(settings: Mapping[str, Any]) -> Options:
 
 
 class _Service(NamedTuple):
-    name: str  # Of our extra, and of Meltano's group of settings.
+    name: str  # Of Meltano's group of settings.
     module: str
     file_system: str
     options: Callable[[Mapping[str, Any]], Options]
@@ -100,7 +100,7 @@ class BucketFiles:
         self._secrets = [str(settings[name]) for name in _SECRET_SETTINGS if settings.get(name)]
         options = service.options(settings)
         module = import_extra(
-            service.module, extra=service.name, purpose=f"The {scheme}:// state backend"
+            service.module, package=service.module, purpose=f"The {scheme}:// state backend"
         )
         with self._explaining():
             self._fs = getattr(module, service.file_system)(

@@ -8,11 +8,11 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError
 
 
-def import_extra(module: str, *, extra: str, purpose: str) -> Any:
+def import_extra(module: str, *, package: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ConfigurationError(
             f"{purpose} needs {module}, which cannot be imported: {error}.",
-            f"Install it with: pip install 'meltano-dagster[{extra}]'",
+            f"Install it beside meltano-dagster: pip install {package}",
         ) from None

@@ -45,7 +45,7 @@ class PostgresConnection(Connection):
     label = "The PostgreSQL system database"
 
     def __init__(self, uri: str) -> None:
-        self._driver = import_extra("psycopg2", extra="postgres", purpose=self.label)
+        self._driver = import_extra("psycopg2", package="psycopg2-binary", purpose=self.label)
         self._arguments = {**_CLIENT_DEFAULTS, **_connection_arguments(uri)}
         self._connect()
 

@@ -96,16 +96,12 @@ def test_a_missing_bucket_is_not_taken_for_missing_state(tmp_path, s3_settings):
 
 
 @pytest.mark.parametrize(
-    ("backend", "module", "extra"),
-    [
-        ({"uri": "s3://bucket"}, "s3fs", "s3"),
-        ({"uri": "gs://bucket"}, "gcsfs", "gcs"),
-        (AZURE, "adlfs", "azure"),
-    ],
+    ("backend", "module"),
+    [({"uri": "s3://bucket"}, "s3fs"), ({"uri": "gs://bucket"}, "gcsfs"), (AZURE, "adlfs")],
 )
-def test_a_missing_extra_gives_its_install_command(tmp_path, monkeypatch, backend, module, extra):
+def test_a_missing_extra_gives_its_install_command(tmp_path, monkeypatch, backend, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ConfigurationError, match=rf"pip install 'meltano-dagster\[{extra}\]'"):
+    with pytest.raises(ConfigurationError, match=f"pip install {module}$"):
         Place(tmp_path, backend=backend).states.ids()
 
 

@@ -116,7 +116,7 @@ def test_a_database_in_memory_is_refused(tmp_path):
 
 def test_a_missing_driver_gives_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg2", None)
-    with pytest.raises(ConfigurationError, match=r"pip install 'meltano-dagster\[postgres\]'"):
+    with pytest.raises(ConfigurationError, match="pip install psycopg2-binary"):
         at(f"postgresql://127.0.0.1:{free_port()}/db", tmp_path).states.ids()
 
 
