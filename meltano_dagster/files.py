@@ -62,6 +62,6 @@ def write_atomically(path: Path, content: str | bytes, *, mode: int | None = Non
     except OSError as error:
         raise MeltanoDagsterError(
             f"The file cannot be written: {error.strerror}.",
-            "It is as it was before.",
+            "It is as it was before. Check its folder's permissions, and the room on its disk.",
             Location(path),
         ) from None

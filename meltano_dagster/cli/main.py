@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
+import io
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +69,16 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except MeltanoDagsterError as error:
             ctx.exit(ctx.ensure_object(App).fail(error))
+        except OSError as error:
+            # Every file that we write explains its own faults, so this is standard output.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            # What is still buffered would fail again when Python ends.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            failure = MeltanoDagsterError(
+                f"The output is incomplete: {error.strerror}.", "Make room, and run it again."
+            )
+            ctx.exit(ctx.ensure_object(App).fail(failure))
 
 
 @click.group(cls=_Commands, context_settings=_CONTEXT_SETTINGS)
@@ -87,5 +101,9 @@ class _Commands(click.Group):
 @click.pass_context
 def main(ctx: click.Context, /, **options: Any) -> None:
     """Run a Meltano project, on Dagster or from the command line, with no Meltano installed."""
+    if sys.stdout and isinstance(sys.stdout.buffer, io.RawIOBase):
+        # With PYTHONUNBUFFERED, Python drops what a full disk did not take, and raises nothing.
+        buffered = io.BufferedWriter(sys.stdout.buffer)
+        sys.stdout = io.TextIOWrapper(buffered, sys.stdout.encoding, sys.stdout.errors)
     ctx.obj = App.from_options(**options)
     ctx.call_on_close(ctx.obj.close)

@@ -16,6 +16,9 @@ from typing import BinaryIO, ClassVar
 from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.storage.connection import BUSY_SECONDS, Connection, Row
 
+# SQLite's words for a full or read-only disk. Python gives its error codes only from 3.11 on.
+_UNWRITABLE = re.compile("disk is full|disk I/O error|readonly database|unable to open")
+
 
 def sqlite_path(uri: str) -> Path:
     match = re.fullmatch(r"[^:]+:///(.+?)(\?[^/]*)?", uri)
@@ -118,7 +121,12 @@ class SqliteConnection(Connection):
         try:
             yield
         except (sqlite3.Error, OSError) as error:
-            raise StorageError(f"{self.label} cannot be used: {error}.") from None
+            raise StorageError(
+                f"{self.label} cannot be used: {error}.",
+                "Check that it and its folder can be written, and that their disk has room."
+                if isinstance(error, OSError) or _UNWRITABLE.search(str(error))
+                else None,
+            ) from None
 
 
 def _remove(path: Path) -> None:

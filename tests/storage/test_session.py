@@ -10,6 +10,7 @@ import pytest
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, StorageError
 from meltano_dagster.singer.state import Shard, StateStrategy, dump_json, parse_json
 from meltano_dagster.storage.runs import RunState
+from meltano_dagster.storage.sqlite import SqliteConnection
 from tests.storage.places import ID, eventually, marks, until_it_raises
 
 
@@ -103,6 +104,24 @@ def test_a_failed_last_save_is_reported_with_the_failure_before_it(sqlite):
 
     with pytest.raises(StorageError, match=r"tap-a exited with 3.\n.* was not saved either"):
         run()
+
+
+def test_a_save_that_fails_as_it_commits_is_not_reported_as_stored(sqlite, monkeypatch):
+    sqlite.run(marks(users=1))
+    execute = SqliteConnection.execute
+
+    def on_a_full_disk(connection, statement, *parameters):
+        if statement == "COMMIT":
+            raise StorageError("The disk is full.")
+        return execute(connection, statement, *parameters)
+
+    with monkeypatch.context() as patch, ExitStack() as stack:
+        session = stack.enter_context(sqlite.session())
+        patch.setattr(SqliteConnection, "execute", on_a_full_disk)
+        session.checkpoint(marks(users=2))
+        with pytest.raises(StorageError, match="full"):
+            stack.close()
+    assert session.state == sqlite.stored() == marks(users=1)
 
 
 def test_a_backend_that_cannot_be_written_stops_the_run_before_it_starts(folder):
