@@ -57,3 +57,5 @@ def _summarize(project: MeltanoProject, prepared: Prepared) -> None:
         rows.append([name, f"models, with {len(dbt.links)} of {sources} sources linked to streams"])
     if rows:
         print_table(["Part", "In Dagster"], rows)
+    elif not prepared.errors:
+        click.echo("There are no assets yet. Add an extractor and a loader: `meltano-dagster add`.")

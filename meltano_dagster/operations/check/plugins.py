@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -24,7 +25,7 @@ from meltano_dagster.runtime.launching import command_arguments
 from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
-from meltano_dagster.settings.values import Settings, Value
+from meltano_dagster.settings.values import Value
 
 _MOST_GROUPS_SHOWN = 3
 
@@ -202,8 +203,7 @@ def _check_required(
     if gaps and all(gaps):
         # First the group that the user has begun to fill in, then the one that takes least.
         ranked = sorted(gaps, key=lambda gap: (len(gap) - gaps[gap], len(gap)))
-        problem = _missing(resolved.settings, subject, ranked)
-        yield Finding(level, "missing-setting", Problem(*problem, resolved.plugin.location))
+        yield Finding(level, "missing-setting", _missing(resolved, subject, ranked))
 
 
 def _is_given(value: Value) -> bool:
@@ -217,15 +217,14 @@ def _is_given(value: Value) -> bool:
     return True
 
 
-def _missing(settings: Settings, subject: str, gaps: list[tuple[str, ...]]) -> tuple[str, str]:
-    first = gaps[0]
+def _missing(resolved: ResolvedPlugin, subject: str, gaps: list[tuple[str, ...]]) -> Problem:
+    first, settings = gaps[0], resolved.settings
     others = [gap for gap in gaps[1:] if not set(first) <= set(gap)][: _MOST_GROUPS_SHOWN - 1]
     message = f"The {subject} lacks the required setting{'s' * (len(first) > 1)} {', '.join(first)}"
     message += "".join(f"; or else {', '.join(gap)}" for gap in others)
     definitions = filter(None, map(settings.definition, first))
     variables = ", ".join(settings.read_names(setting)[0] for setting in definitions)
     through = f", or through {variables}" if variables else ""
-    return (
-        f"{message}.",
-        f"Set {'them' if first[1:] else 'it'} with `meltano-dagster config`{through}.",
-    )
+    command = f"meltano-dagster config set {shlex.quote(resolved.plugin.name)} --interactive"
+    hint = f"Set {'them' if first[1:] else 'it'} with `{command}`{through}."
+    return Problem(f"{message}.", hint, resolved.plugin.location)
