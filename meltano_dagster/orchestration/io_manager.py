@@ -37,7 +37,11 @@ class StreamReference:
 
 
 class MeltanoStateIOManager(dg.ConfigurableIOManager):
-    """Keeps Singer state where Meltano keeps it, and gives assets a reference to a stream."""
+    """Keeps Singer state where Meltano keeps it, and gives assets a reference to a stream.
+
+    Example:
+        >>> resources = {"meltano": MeltanoResource(), "meltano_state": MeltanoStateIOManager()}
+    """
 
     def session(self, workspace: Workspace, state_id: str, **options: Any) -> StateSession:
         """Lock, read, checkpoint and commit one state ID, just as the command line does.

@@ -22,7 +22,11 @@ RESOURCE_KEY = "meltano"
 
 
 class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
-    """Runs a Meltano project's plugins. Its config holds the options of a run."""
+    """Runs a Meltano project's plugins. Its config holds the options of a run.
+
+    Example:
+        >>> resources = {"meltano": MeltanoResource(environment="prod", state_id_suffix="eu")}
+    """
 
     environment: str | None = Field(
         default=None, description="The Meltano environment, in place of the definitions' own."
@@ -61,7 +65,9 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         """Load the selected streams of a `@meltano_assets`, and yield their results.
 
         Example:
-            >>> @meltano_assets(project="elt", extractor="tap-shop", loader="target-duckdb")
+            >>> @meltano_assets(
+            ...     project="example", extractor="tap-spreadsheets", loader="target-duckdb"
+            ... )
             ... def shop(context: dg.AssetExecutionContext, meltano: MeltanoResource):
             ...     yield from meltano.run(context=context)
         """

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 
 import dagster as dg
 
-from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
+from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, RunCancelledError
 from meltano_dagster.processes.cancellation import POLL_SECONDS
 from meltano_dagster.runtime.events import DbtNodeEnded, Event, LoadEnded, Notice, Output
 from meltano_dagster.runtime.logs import prefixed
@@ -35,10 +35,19 @@ _SERIOUS_LINE = re.compile(
 )
 
 
+class DagsterExecutionInterruptedError(dg.DagsterError, dg.DagsterExecutionInterruptedError):
+    """An interrupt that is not retried, as a plain one is: Dagster lets its own errors through.
+
+    It has the plain one's name, which is how the multiprocess executor knows an interrupt.
+    """
+
+
 @contextmanager
 def as_failure() -> Iterator[None]:
     try:
         yield
+    except (dg.DagsterExecutionInterruptedError, KeyboardInterrupt):
+        raise DagsterExecutionInterruptedError("The step was stopped.") from None
     except MeltanoDagsterError as error:
         retries = not isinstance(error, ConfigurationError)
         raise dg.Failure(str(error), allow_retries=retries) from None
@@ -63,14 +72,27 @@ class Step:
                 except queue.Empty:
                     continue
                 if isinstance(event, Notice):
-                    getattr(self._context.log, event.level)(event.text)
+                    self._log(event)
                 elif isinstance(event, LoadEnded | DbtNodeEnded):
                     yield event
-        finally:
-            self.runner.cancellation.request("Dagster")
-            ended.wait()
+        except BaseException:
+            self._stop(ended)
+            raise
         if self._error:
             raise self._error
+
+    def _log(self, notice: Notice) -> None:
+        getattr(self._context.log, notice.level)(notice.text)
+
+    def _stop(self, ended: threading.Event) -> None:
+        """Wait for the plugins to end, and tell what went wrong meanwhile, such as saving state."""
+        self.runner.cancellation.request("Dagster")
+        ended.wait()
+        if self._error and not isinstance(self._error, RunCancelledError):
+            self._events.put(Notice("error", str(self._error)))
+        while not self._events.empty():
+            if isinstance(event := self._events.get(), Notice):
+                self._log(event)
 
     def _work(self, work: Callable[[Runner], None], ended: threading.Event) -> None:
         try:

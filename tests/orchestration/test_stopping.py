@@ -23,24 +23,16 @@ def has_ended(pid):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["terminated", "killed"])
 def test_a_stopped_step_leaves_its_state_and_nothing_else(project, define, tmp_path, how):
     project.tap["config"] |= {"hold": "release", "hold_after": "users"}
+    project.tap["annotations"] = {"dagster": {"retries": 3}}  # Stopping is no cause to try again.
     # It confirms only once its input ends, so a bookmark shows that it was given time to flush.
     if how == signal.SIGINT:
         project.write("bin/late", '#!/bin/sh\ncat > sent\nsleep 1\nexec bin/target "$@" < sent\n')
         project.target["executable"] = "bin/late"
     defs = define()
     (temporary := tmp_path / "tmp").mkdir()
+    command = ["dagster", "job", "execute", "-j", "tap_shop_to_target_files"]
     step = subprocess.Popen(
-        [
-            sys.executable,
-            "-m",
-            "dagster",
-            "job",
-            "execute",
-            "-j",
-            "tap_shop_to_target_files",
-            "-f",
-            "definitions.py",
-        ],
+        [sys.executable, "-m", *command, "-f", "definitions.py"],
         cwd=REPOSITORY,
         env={
             **os.environ,
@@ -58,5 +50,6 @@ def test_a_stopped_step_leaves_its_state_and_nothing_else(project, define, tmp_p
 
     wait_until(lambda: has_ended(tap) and not list(temporary.rglob("config.json")))
     assert project.bookmarks() == {"users": 3}
+    assert len(project.tap_calls()) == 1
     project.write("release", "")
     assert rows(materialize(defs)) == {"users": 0, "orders": 5}

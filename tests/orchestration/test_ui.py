@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 def test_materializing_the_example_and_terminating_a_run(example):
     example.write("bin/wait", "#!/bin/sh\ntouch waiting.$$\nexec sleep 600\n")
     example.document["plugins"]["utilities"].append(example.plugin("wait", "wait"))
-    example.document["jobs"].append({"name": "endless", "tasks": ["wait"]})
+    retried = {"dagster": {"retries": 3}}
+    example.document["jobs"].append({"name": "endless", "tasks": ["wait"], "annotations": retried})
     example.save()
 
     def status_is(*wanted):
