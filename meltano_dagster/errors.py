@@ -46,6 +46,10 @@ class MeltanoDagsterError(Exception):
 class ConfigurationError(MeltanoDagsterError):
     """The project or the request is wrong, so trying again cannot help."""
 
+    @classmethod
+    def of(cls, problem: Problem) -> ConfigurationError:
+        return cls(problem.message, problem.hint, problem.location)
+
 
 class PluginFailedError(MeltanoDagsterError):
     """A plugin's process failed. Another try may succeed."""
@@ -71,9 +75,15 @@ class RunCancelledError(MeltanoDagsterError):
     """The run was stopped by a signal, a timeout or Dagster."""
 
 
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    """Return a hint that names the nearest of `known`, if one is near."""
+    nearest = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else None
+
+
 def suggest(name: str, known: Iterable[str]) -> str | None:
     """Return a hint that names the nearest of `known`, or all of them if none is near."""
     choices = sorted(set(known))
-    if nearest := difflib.get_close_matches(name, choices, n=1):
-        return f"Did you mean '{nearest[0]}'?"
+    if hint := did_you_mean(name, choices):
+        return hint
     return f"Choose from: {', '.join(choices)}." if 0 < len(choices) <= 20 else None

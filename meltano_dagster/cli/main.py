@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from meltano_dagster.cli.app import App
-from meltano_dagster.errors import MeltanoDagsterError, suggest
+from meltano_dagster.errors import Location, MeltanoDagsterError, suggest
 from meltano_dagster.project.project_settings import LOG_FORMATS, LOG_LEVELS
 
 # A command's module is imported only when it is used, which keeps every start quick.
@@ -70,15 +70,21 @@ class _Commands(click.Group):
         except MeltanoDagsterError as error:
             ctx.exit(ctx.ensure_object(App).fail(error))
         except OSError as error:
-            # Every file that we write explains its own faults, so this is standard output.
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            # What is still buffered would fail again when Python ends.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            failure = MeltanoDagsterError(
-                f"The output is incomplete: {error.strerror}.", "Make room, and run it again."
-            )
-            ctx.exit(ctx.ensure_object(App).fail(failure))
+            ctx.exit(ctx.ensure_object(App).fail(_explained(error)))
+
+
+def _explained(error: OSError) -> MeltanoDagsterError:
+    """A file or an output that the system refuses is the user's to mend. Raise anything else."""
+    if isinstance(error.filename, str):
+        path = Path(error.filename)
+        return MeltanoDagsterError(f"It cannot be used: {error.strerror}.", None, Location(path))
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        raise error
+    # What is still buffered would fail again when Python ends.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return MeltanoDagsterError(
+        f"The output is incomplete: {error.strerror}.", "Make room, and run it again."
+    )
 
 
 @click.group(cls=_Commands, context_settings=_CONTEXT_SETTINGS)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Problem, suggest
+from meltano_dagster.errors import ConfigurationError, Problem, did_you_mean, suggest
 from meltano_dagster.operations.editing import Entry, edit_file, edit_plugin
 from meltano_dagster.project.dotenv import remove_variables, write_variables
 from meltano_dagster.project.keys import fill, is_too_deep, split_name
@@ -88,8 +87,7 @@ class Configurator:
         root = split_name(name)[0]
         if any(split_name(known)[0] == root for s in definitions for known in s.names):
             return None
-        nearest = get_close_matches(name, self.settings.definitions, n=1)
-        hint = f"Did you mean '{nearest[0]}'?" if nearest else None
+        hint = did_you_mean(name, self.settings.definitions)
         return Problem(f"'{name}' is not a setting that {owner} declares.", hint)
 
     def _refuse_mapping(self) -> None:

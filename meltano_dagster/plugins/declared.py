@@ -9,7 +9,7 @@ from typing import Any
 from meltano_dagster.files import write_atomically
 from meltano_dagster.plugins.lock_files import lock_path, lock_text
 from meltano_dagster.project.includes import read_project_files
-from meltano_dagster.project.locks import find_lock
+from meltano_dagster.project.locks import UNNAMED_VARIANTS, find_lock
 from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
 
@@ -69,7 +69,7 @@ def save_lock(project: MeltanoProject, asked: DefinitionName, content: Mapping[s
     if not find_lock(root, unstated) and any(
         other.type is asked.type and other.name == asked.name and not find_lock(root, other)
         for other in ([*declared_definitions(project).values()] if implied else [asked])
-        if other.variant in (None, "default", "original")
+        if other.variant in UNNAMED_VARIANTS
     ):
         # Among several variants' locks, one that names none records which is meant.
         unnamed = lock_path(root, plugin_type, asked.name, None)

@@ -11,14 +11,10 @@ from urllib.parse import urljoin
 from meltano_dagster.errors import ConfigurationError, InstallError, suggest
 from meltano_dagster.plugins.downloads import TIMEOUT_SECONDS, download, without_credentials
 from meltano_dagster.plugins.lock_files import is_safe_name, lock_content
+from meltano_dagster.project.locks import UNNAMED_VARIANTS
+from meltano_dagster.project.plugin import PluginType
 
-__all__ = ["HUB_TYPES", "Hub", "HubEntry", "fetch_reference", "lock_content"]
-
-HUB_TYPES = (
-    *("extractors", "loaders", "transforms", "orchestrators"),
-    *("transformers", "files", "utilities", "mappers"),
-)
-_DEFAULT_VARIANT_NAMES = (None, "default", "original")
+HUB_TYPES = tuple(plugin_type.value for plugin_type in PluginType)
 
 
 @dataclass(frozen=True)
@@ -73,7 +69,7 @@ class Hub:
                 f"The Hub has no '{name}' among its {plugin_type}.", suggest(name, entries)
             )
         entry = entries[name]
-        chosen = entry.default_variant if variant in _DEFAULT_VARIANT_NAMES else variant
+        chosen = entry.default_variant if variant in UNNAMED_VARIANTS else variant
         if chosen not in entry.references:
             raise ConfigurationError(
                 f"The Hub has no variant '{chosen}' of '{name}'.",

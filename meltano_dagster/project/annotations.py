@@ -105,7 +105,7 @@ def _timezone(fields: Fields, key: str) -> str:
 def _backfill(outer: Fields, key: str) -> Backfill:
     fields = outer.section(key)
     for problem in fields.unknown_keys(["cadence", "start", "start_setting", "end_setting"]):
-        raise ConfigurationError(problem.message, problem.hint, problem.location)
+        raise ConfigurationError.of(problem)
     if (cadence := fields.required_text("cadence")) not in CADENCES:
         raise fields.error("cadence", f"one of {', '.join(CADENCES)}")
     try:

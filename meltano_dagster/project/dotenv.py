@@ -6,7 +6,6 @@ import io
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from dotenv.parser import Binding, parse_stream
@@ -14,7 +13,8 @@ from dotenv.variables import parse_variables
 
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.files import read_text
-from meltano_dagster.project.yaml_lock import edit_text
+from meltano_dagster.project.keys import Written
+from meltano_dagster.project.text_edit import edit_text
 
 MAX_EXPANDED_CHARACTERS = 16 * 2**20
 _PRIVATE = 0o600
@@ -25,18 +25,12 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _LITERAL_DOLLAR_BRACE = "${:-$}{"
 
 
-@dataclass(frozen=True)
-class DotenvValue:
-    value: str = field(repr=False)
-    location: Location
-
-
-def read_dotenv(path: Path, environ: Mapping[str, str]) -> dict[str, DotenvValue]:
+def read_dotenv(path: Path, environ: Mapping[str, str]) -> dict[str, Written]:
     """Return the file's variables. `${NAME}` is looked up in earlier lines, then in `environ`."""
     # A folder named .env is usually a virtual environment. A named pipe is a secret manager's.
     if not (path.is_file() or path.is_fifo()):
         return {}
-    variables: dict[str, DotenvValue] = {}
+    variables: dict[str, Written] = {}
     earlier: dict[str, str] = {}
     scope = ChainMap(earlier, dict(environ))
     size = 0
@@ -55,7 +49,7 @@ def read_dotenv(path: Path, environ: Mapping[str, str]) -> dict[str, DotenvValue
         if binding.value is None:  # A name with no `=` undoes an earlier line.
             variables.pop(binding.key, None)
         else:
-            variables[binding.key] = DotenvValue(earlier[binding.key], location)
+            variables[binding.key] = Written(earlier[binding.key], location)
     return variables
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from difflib import get_close_matches
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.errors import ConfigurationError, Location, Problem, did_you_mean
 from meltano_dagster.project.yaml_read import YamlMap
 
 
@@ -91,8 +90,7 @@ class Fields:
     def unknown_keys(self, known: Collection[str]) -> Iterator[Problem]:
         for key in self.data:
             if key not in known:
-                nearest = get_close_matches(key, known, n=1)
-                hint = f"Did you mean '{nearest[0]}'?" if nearest else None
+                hint = did_you_mean(key, known)
                 yield Problem(
                     f"The key '{key}' of {self.what} is not known.", hint, self.where(key)
                 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
@@ -17,7 +17,7 @@ _UNESCAPED_DOT = re.compile(r"(?<!\\)\.")
 class Written:
     """A value as it stands in a file."""
 
-    value: Any
+    value: Any = field(repr=False)  # It may be a secret.
     location: Location | None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from meltano_dagster.project.plugin import DefinitionName
 
 # These name a variant by its role, which only the Hub can turn into a name.
-_ROLES = (None, "default", "original")
+UNNAMED_VARIANTS = (None, "default", "original")
 
 
 def find_lock(root: Path, definition: DefinitionName) -> Path | None:
@@ -17,7 +17,7 @@ def find_lock(root: Path, definition: DefinitionName) -> Path | None:
     exact = directory / f"{definition.name}{suffix}.lock"
     if exact.is_file():
         return exact
-    if definition.variant not in _ROLES:
+    if definition.variant not in UNNAMED_VARIANTS:
         return None
     if (unnamed := directory / f"{definition.name}.lock").is_file():
         return unnamed

@@ -118,7 +118,7 @@ class Plugin:
 
     def raise_if_broken(self) -> None:
         if self.problem:
-            raise ConfigurationError(self.problem.message, self.problem.hint, self.problem.location)
+            raise ConfigurationError.of(self.problem)
 
     def command(self, name: str) -> PluginCommand:
         self.raise_if_broken()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Location, Problem, suggest
+from meltano_dagster.errors import ConfigurationError, Location, Problem, did_you_mean
 from meltano_dagster.files import read_json
 from meltano_dagster.project.annotations import Annotations, read_annotations
 from meltano_dagster.project.extras import EXTRAS, extra_keys
@@ -88,12 +88,12 @@ class PluginReader:
             return self._locked(
                 Fields(read_json(lock), "the lock file", Location(lock)), definition
             )
-        near_name = suggest(source, self._entries) if source != name else None
+        near_name = did_you_mean(source, self._entries) if source != name else None
         hint = "Run `meltano-dagster lock` to fetch it or, for a custom plugin, add a `namespace`."
         problem = Problem(
             f"The {self._type.noun} '{name}' has no definition: no lock file in "
             f"plugins/{self._type.value} describes '{source}'.",
-            f"{near_name} {hint}" if near_name and near_name.endswith("?") else hint,
+            f"{near_name} {hint}" if near_name else hint,
             entry.location,
         )
         return replace(self._blank(definition), problem=problem, lacks_lock=True)
@@ -252,7 +252,7 @@ def _mappings(entry: Fields) -> dict[str, Mapping[str, Any]]:
         # A misspelt `config` would leave the mapping empty, and personal data unmasked.
         for problem in mapping.unknown_keys(["name", "config", "description", "annotations"]):
             if "config" not in mapping:
-                raise ConfigurationError(problem.message, problem.hint, problem.location)
+                raise ConfigurationError.of(problem)
         if name in mappings:
             raise ConfigurationError(
                 f"The mapping '{name}' is defined twice.", "Rename one.", mapping.location

@@ -133,7 +133,7 @@ class MeltanoProject:
             if first is not entry:
                 problem = entries.repeated(entry, first.location)
                 if first.location and first.location.path != self.root / PROJECT_FILE:
-                    raise ConfigurationError(problem.message, problem.hint, problem.location)
+                    raise ConfigurationError.of(problem)
                 self._warnings.append(problem)
         return by_name
 

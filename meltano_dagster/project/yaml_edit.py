@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
-from meltano_dagster.project.yaml_lock import Draft, edit_text
+from meltano_dagster.project.text_edit import Draft, edit_text
 from meltano_dagster.project.yaml_read import MAX_DEPTH, parse_yaml
 from meltano_dagster.project.yaml_render import Verbatim, inline
 from meltano_dagster.project.yaml_splice import Source

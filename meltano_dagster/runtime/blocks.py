@@ -196,8 +196,8 @@ class _Scanner:
             return ConfigurationError(message, "Write out its tasks there.", location)
         for mapper in project.plugins_of(PluginType.MAPPERS):
             if mapper.problem and not mapper.lacks_lock and self._extractor:
-                problem = mapper.problem  # That may be why its mappings are not known.
-                return ConfigurationError(problem.message, problem.hint, problem.location)
+                # That may be why its mappings are not known.
+                return ConfigurationError.of(mapper.problem)
         known = [part.name for parts in (project.plugins, project.mappings) for part in parts]
         return ConfigurationError(
             f"The project has no plugin, mapping or job '{name}'.",

@@ -169,7 +169,7 @@ def _discovered(runner: Runner, extractor: ResolvedPlugin, *, refresh: bool) -> 
             f"{runner.masker.mask(str(error))}. Its output starts: {start!r}"
         ) from None
     if cache:
-        with suppress(MeltanoDagsterError):
+        with suppress(OSError, MeltanoDagsterError):  # A run needs no cache.
             for outdated in cache.parent.glob("*.json"):
                 outdated.unlink(missing_ok=True)
             write_atomically(cache, output, mode=0o600)
@@ -179,7 +179,8 @@ def _discovered(runner: Runner, extractor: ResolvedPlugin, *, refresh: bool) -> 
 def _cache_path(runner: Runner, extractor: ResolvedPlugin) -> Path | None:
     plugin, workspace = extractor.plugin, runner.workspace
     # An editable install changes without its pip_url changing.
-    if not extractor.settings["_use_cached_catalog"] or "-e" in (plugin.pip_url or "").split():
+    is_editable = any(w.startswith(("-e", "--editable")) for w in (plugin.pip_url or "").split())
+    if is_editable or not extractor.settings["_use_cached_catalog"]:
         return None
     inputs = [plugin.pip_url, plugin.executable, [v.value for v in extractor.settings.values()]]
     key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()

@@ -71,7 +71,7 @@ def load(runner: Runner, pair: Pair, options: LoadOptions) -> None:
         selection = select_streams(runner, pipeline.extractor, refresh=options.refresh_catalog)
         for problem, is_fatal in pipeline.catalog_problems(selection.catalog) if selection else ():
             if is_fatal:
-                raise ConfigurationError(problem.message, problem.hint, problem.location)
+                raise ConfigurationError.of(problem)
             runner.warn(problem)
         _Load(runner, pipeline, selection, options).run()
 

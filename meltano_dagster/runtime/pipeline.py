@@ -104,7 +104,7 @@ class Pipeline:
 
     def _refuse(self, found: Iterable[Fault]) -> None:
         for problem in map(self._problem, found):
-            raise ConfigurationError(problem.message, problem.hint, problem.location)
+            raise ConfigurationError.of(problem)
 
     def _problem(self, fault: Fault) -> Problem:
         mapping = self.pair.mappings[fault.mapping]

@@ -13,7 +13,6 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.dotenv import read_dotenv
 from meltano_dagster.project.entries import Schedule
-from meltano_dagster.project.keys import Written
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.settings.resolver import Inputs, Resolver
@@ -67,10 +66,7 @@ class Workspace:
 
     @cached_property
     def resolver(self) -> Resolver:
-        dotenv = read_dotenv(self.dotenv_path, self.inputs.shell)
-        inputs = replace(
-            self.inputs, dotenv={k: Written(v.value, v.location) for k, v in dotenv.items()}
-        )
+        inputs = replace(self.inputs, dotenv=read_dotenv(self.dotenv_path, self.inputs.shell))
         name = self._chosen_environment(inputs)
         environment = self.project.environment(name) if name else None
         return Resolver(self.project, environment, inputs, cache(self._stored_settings))

@@ -68,3 +68,9 @@ def test_output_that_does_not_fit_is_an_error(project, monkeypatch, unbuffered):
     assert result.returncode == 1
     assert result.stderr.startswith("Error: The output is incomplete")
     assert len(result.stderr.splitlines()) == 2
+
+
+def test_a_path_that_the_system_refuses_is_named(project):
+    name = "x" * 300
+    failed = project.cli("--env-file", name, "state", "list", ok=False)
+    assert f"{name}: It cannot be used: File name too long." in failed.stderr

@@ -26,8 +26,8 @@ def copy_bundle(runner: Runner, plugin: Plugin) -> None:
             )
         for source in sorted(folder.rglob("*")):
             name = source.relative_to(folder)
-            is_python_s = "__pycache__" in name.parts or name.parts == ("__init__.py",)
-            if is_python_s or source.is_symlink() or not source.is_file():
+            is_packaging = "__pycache__" in name.parts or name.parts == ("__init__.py",)
+            if is_packaging or source.is_symlink() or not source.is_file():
                 continue
             path, content = project.root / name, source.read_bytes()
             mode = 0o755 if os.access(source, os.X_OK) else None

@@ -9,7 +9,7 @@ from pathlib import Path
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.files import write_atomically
 from meltano_dagster.project.includes import PROJECT_FILE
-from meltano_dagster.project.yaml_lock import edit_text
+from meltano_dagster.project.text_edit import edit_text
 
 _PROJECT = """\
 # A Meltano project. `meltano-dagster add` puts plugins here, and `meltano-dagster dev` opens it
