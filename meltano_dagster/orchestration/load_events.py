@@ -48,12 +48,12 @@ class PairEvents:
         prepared = self.scope.prepared_pair(self.extractor, self.loader)
         return {stream.id: stream for stream in prepared.streams} if prepared else {}
 
-    @cached_property
+    @property
     def environment(self) -> str | None:
         """The one that its assets were prepared in, and run in unless a run chooses another."""
         planned = self.scope.pairs.get(pair_key(self.extractor.name, self.loader.name))
-        schedule = planned.schedule if planned else None
-        return self.scope.workspace().for_schedule(schedule).environment_name
+        env = planned.schedule.env if planned and planned.schedule else {}
+        return env.get("MELTANO_ENVIRONMENT") or self.scope.environment_name
 
     def key(self, name: str | None) -> dg.AssetKey:
         stream = None if name is None else self.known.get(name, Stream(name, name))

@@ -56,6 +56,10 @@ class Scope:
         return Workspace(self.project, environment or self.environment, env_file=self.env_file)
 
     @cached_property
+    def environment_name(self) -> str | None:
+        return self.workspace().environment_name
+
+    @cached_property
     def prepared(self) -> Prepared:
         return read_prepared(self.workspace())
 
