@@ -17,7 +17,8 @@ from meltano_dagster.processes.masking import Masker
 
 BLOCK_BYTES = 2**20
 MAX_LINE_BYTES = 2**30
-_SMALL_PIPE_BYTES = 2**16
+# From 128 KiB on, the C library gets each block from the system anew, and that is slow.
+_READ_BYTES = 120 * 1024
 
 
 class Pipe:
@@ -56,7 +57,7 @@ class Outlet(Pipe):
         super().__init__(large=large)
         self.last_read = time.monotonic()
         # Used again and again: new memory for each read costs more than the reading does.
-        self._buffer = bytearray(BLOCK_BYTES if large else _SMALL_PIPE_BYTES)
+        self._buffer = bytearray(_READ_BYTES)
 
     @property
     def is_open(self) -> bool:

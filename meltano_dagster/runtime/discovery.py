@@ -46,11 +46,12 @@ class Selection:
     def arguments(self, runner: Runner, names: Collection[str]) -> list[str]:
         if self.flag is None:
             return []
-        return [self.flag, private_json(runner, "catalog", json.dumps(self.narrowed(names)))]
+        text = json.dumps(self.narrowed(names), check_circular=False)
+        return [self.flag, private_json(runner, "catalog", text)]
 
 
 def select_streams(
-    runner: Runner, extractor: ResolvedPlugin, *, refresh: bool = False
+    runner: Runner, extractor: ResolvedPlugin, *, refresh: bool = False, with_columns: bool = True
 ) -> Selection | None:
     """None for an extractor that has no catalog."""
     plugin, settings = extractor.plugin, extractor.settings
@@ -80,7 +81,9 @@ def select_streams(
     for pattern in unmatched:
         message = f"The select pattern '{pattern}' of {plugin} matches nothing."
         runner.warn(Problem(message, location=plugin.location))
-    streams = streams_of(catalog, settings.get("default_replication_method"))
+    streams = streams_of(
+        catalog, settings.get("default_replication_method"), with_columns=with_columns
+    )
     select_filter = _patterns(extractor, "select_filter") if flag else []
     for pattern in select_filter:
         if not rules.filtered((stream.id for stream in streams), [pattern.removeprefix("!")]):

@@ -50,6 +50,8 @@ class LoadOptions:
     only: frozenset[str] | None = None
     """A subset of the selected streams."""
     shard: ShardChoice | None = None
+    reports_columns: bool = False
+    """Whether results list each stream's columns, which takes a while in a wide catalog."""
     waits: bool = False
     """Whether to wait for a state ID that another run holds, rather than fail."""
     open_session: Callable[..., StateSession] | None = None
@@ -68,7 +70,12 @@ def load(runner: Runner, pair: Pair, options: LoadOptions) -> None:
     with runner.logged(options.state_id or pair.state_id(None, None)):
         pipeline = resolve_pipeline(runner, pair)
         install_missing(runner, pair.plugins)
-        selection = select_streams(runner, pipeline.extractor, refresh=options.refresh_catalog)
+        selection = select_streams(
+            runner,
+            pipeline.extractor,
+            refresh=options.refresh_catalog,
+            with_columns=options.reports_columns,
+        )
         for problem, is_fatal in pipeline.catalog_problems(selection.catalog) if selection else ():
             if is_fatal:
                 raise ConfigurationError.of(problem)

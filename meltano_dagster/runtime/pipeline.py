@@ -76,7 +76,7 @@ class Pipeline:
         own = self._extractor_maps
         if not (self.mappers or own.is_given):
             return []
-        pairs = zip(streams_of(catalog), catalog["streams"], strict=True)
+        pairs = zip(streams_of(catalog, with_columns=False), catalog["streams"], strict=True)
         whole = [replace(s, columns=columns_of(entry.get("schema"))) for s, entry in pairs]
         if not own.is_given:
             return self.mapping_problems(whole)

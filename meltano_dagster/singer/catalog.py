@@ -51,9 +51,11 @@ def validated(catalog: Any) -> Catalog:
     return catalog
 
 
-def streams_of(catalog: Catalog, default_method: str | None = None) -> list[Stream]:
+def streams_of(
+    catalog: Catalog, default_method: str | None = None, *, with_columns: bool = True
+) -> list[Stream]:
     """`default_method` is for taps that take the replication method from a setting."""
-    return [_stream(entry, default_method) for entry in catalog["streams"]]
+    return [_stream(entry, default_method, with_columns) for entry in catalog["streams"]]
 
 
 def columns_of(schema: Any) -> tuple[Column, ...]:
@@ -87,9 +89,9 @@ def metadata_by_path(stream: Json) -> dict[tuple[str, ...], Json]:
     }
 
 
-def _stream(entry: Json, default_method: str | None) -> Stream:
-    metadata = metadata_by_path(entry)
-    own = metadata.get((), {})
+def _stream(entry: Json, default_method: str | None, with_columns: bool) -> Stream:
+    entries = entry.get("metadata") or []
+    own: Json = next((each["metadata"] for each in entries if not each["breadcrumb"]), {})
     schema = entry.get("schema", {})
     # Older taps read `selected` from the stream or from its schema.
     marks = (own.get("selected"), entry.get("selected"), schema.get("selected"))
@@ -105,15 +107,17 @@ def _stream(entry: Json, default_method: str | None) -> Stream:
         id=entry["tap_stream_id"],
         name=_text(entry.get("stream")) or entry["tap_stream_id"],
         selected=bool(selected) and own.get("inclusion") != "unsupported",
-        columns=columns_of(
-            {"properties": {n: c for n, c in properties_of(schema) if _is_sent(metadata.get((n,)))}}
-            if selected
-            else schema
-        ),
+        columns=_sent_columns(entry, bool(selected)) if with_columns else (),
         key_properties=tuple(map(str, keys)) if isinstance(keys, list | tuple) else (str(keys),),
         replication_method=method.upper() if isinstance(method, str) else None,
         replication_key=_text(own.get("replication-key") or entry.get("replication_key")),
     )
+
+
+def _sent_columns(entry: Json, is_selected: bool) -> tuple[Column, ...]:
+    """Of a stream that is not selected, all of them."""
+    metadata, columns = metadata_by_path(entry), columns_of(entry.get("schema"))
+    return tuple(c for c in columns if not is_selected or _is_sent(metadata.get((c.name,))))
 
 
 def _is_sent(metadata: Json | None) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
+from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -12,11 +13,12 @@ from meltano_dagster.singer.state import parse_json
 
 # Nearly every tap starts a record with its type and stream, as the SDK and singer-python do.
 # Any other line is matched whole and parsed, so counts are exact whatever a tap writes.
-_RECORD_HEAD = rb'\{ ?"type": ?"RECORD", ?"stream": ?("[^"\\\n]*"),'
-_LINES = re.compile(rb"(?:" + _RECORD_HEAD + rb".*|(.*))\n")
+_RECORD_HEAD = rb'\{ ?"type": ?"RECORD", ?"stream": ?"[^"\\\n]*",'
+_LINES = re.compile(rb"(?:(" + _RECORD_HEAD + rb").*|(.*))\n")
 _FIRST_HEAD = re.compile(_RECORD_HEAD)
 # `int` refuses thousands of digits, and no number matters here.
 _LENIENT = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
+_MOST_HEADS = 6
 _LOG_KEYS = frozenset({"event", "level", "levelname", "message", "msg", "severity"})
 
 
@@ -28,6 +30,8 @@ class Tally:
         self.schemas: dict[str, Any] = {}
         self.batched: set[str] = set()
         """Streams that were sent as files, whose rows cannot be counted here."""
+        self._heads: list[bytes] = []
+        """How the records of the last block began, if it held nothing else."""
         self._last_state: bytes | None = None
         self._state_keys: set[str] = set()
 
@@ -38,15 +42,13 @@ class Tally:
 
     def observe(self, block: bytes) -> None:
         """Take in whole lines, the last of which ends with a newline."""
-        if head := _FIRST_HEAD.match(block):
-            records = block.count(b"\n" + head[0]) + 1
-            if records == block.count(b"\n"):
-                self.rows[_name(head[1])] += records
-                return
+        if self._is_counted_by_heads(block):
+            return
         lines = _LINES.findall(block)
-        for stream, records in Counter(map(itemgetter(0), lines)).items():
-            if stream:
-                self.rows[_name(stream)] += records
+        counts = Counter(map(itemgetter(0), lines))
+        has_others = counts.pop(b"", 0) > 0
+        self._add(counts)
+        self._heads = [] if has_others or len(counts) > _MOST_HEADS else list(counts)
         for other in filter(None, map(itemgetter(1), lines)):
             self._parse(other)
 
@@ -72,6 +74,23 @@ class Tally:
         is_reworked = isinstance(value.get("bookmarks"), dict) and not foreign & _LOG_KEYS
         return value if is_reworked or not foreign else None
 
+    def _is_counted_by_heads(self, block: bytes) -> bool:
+        """Searching for each head is far quicker than splitting, if no line has any other."""
+        if not (first := _FIRST_HEAD.match(block)):
+            return False
+        heads = self._heads if first[0] in self._heads else [first[0]]
+        counts = {head: block.count(b"\n" + head) + (head == first[0]) for head in heads}
+        # For a single byte, this is three times as quick as `count`.
+        if sum(counts.values()) != len(block) - len(block.replace(b"\n", b"")):
+            return False
+        self._heads = [head for head in heads if counts[head]]
+        self._add({head: counts[head] for head in self._heads})
+        return True
+
+    def _add(self, counts: Mapping[bytes, int]) -> None:
+        for head, records in counts.items():
+            self.rows[head.split(b'"')[-2].decode(errors="replace")] += records
+
     def _parse(self, line: bytes) -> None:
         try:
             message = _LENIENT.decode(line.decode(errors="replace"))
@@ -91,7 +110,3 @@ class Tally:
             self.schemas[stream] = message.get("schema")
         elif kind == "BATCH":
             self.batched.add(stream)
-
-
-def _name(quoted: bytes) -> str:
-    return quoted[1:-1].decode(errors="replace")

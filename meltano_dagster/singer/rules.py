@@ -76,18 +76,27 @@ def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> None:
     path_tests = [_glob(_joined(rule.path)) for rule in rules]
 
     @cache
-    def rules_by_breadcrumb(numbers: tuple[int, ...]) -> Callable[[str], list[Rule]]:
-        return cache(lambda crumbs: [rules[n] for n in numbers if path_tests[n](crumbs)])
+    def rules_by_breadcrumb(numbers: tuple[int, ...]) -> Callable[..., list[Rule]]:
+        @cache
+        def matching(*breadcrumb: Any) -> list[Rule]:
+            joined = ".".join(map(str, breadcrumb))
+            return [rules[n] for n in numbers if path_tests[n](joined)]
+
+        return matching
 
     for stream in catalog["streams"]:
         name = stream["tap_stream_id"]
         matching = rules_by_breadcrumb(tuple(n for n, matches in stream_tests if matches(name)))
-        for rule in matching(""):  # Older taps read these from the stream, not from its metadata.
+        for rule in matching():  # Older taps read these from the stream, not from its metadata.
             stream[rule.key.replace("-", "_")] = rule.value
         for entry in _complete_metadata(stream):
             metadata = entry["metadata"]
-            for _, _, key, value in matching(".".join(map(str, entry["breadcrumb"]))):
-                if (key, value, metadata.get("inclusion")) != ("selected", True, "unsupported"):
+            for _, _, key, value in matching(*entry["breadcrumb"]):
+                if not (
+                    value is True
+                    and key == "selected"
+                    and metadata.get("inclusion") == "unsupported"
+                ):
                     metadata[key] = value
 
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
@@ -71,7 +72,7 @@ def dump_json(value: Any, *, indent: int | None = None) -> str:
 def _dump(value: Any, indent: int | None, depth: int) -> str:
     if isinstance(value, _ExactFloat):
         return value.text
-    if isinstance(value, Decimal):
+    if isinstance(value, Decimal) or type(value) is int:
         return str(value)
     if not isinstance(value, dict | list | tuple) or not value:
         return json.dumps(value)
@@ -79,7 +80,10 @@ def _dump(value: Any, indent: int | None, depth: int) -> str:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
     if isinstance(value, dict):
         opening, closing = "{}"
-        items = [f"{json.dumps(str(k))}: {_dump(v, indent, depth + 1)}" for k, v in value.items()]
+        items = [
+            f"{encode_basestring_ascii(str(k))}: {_dump(v, indent, depth + 1)}"
+            for k, v in value.items()
+        ]
     else:
         opening, closing = "[]"
         items = [_dump(item, indent, depth + 1) for item in value]

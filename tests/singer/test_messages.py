@@ -79,3 +79,16 @@ def test_a_confirmed_state_is_told_from_other_json(line, state):
     tally = Tally()
     tally.observe(b'{"type": "STATE", "value": {"since": 1, "until": 2}}\n')
     assert tally.confirmed_state(json.dumps(line).encode()) == state
+
+
+def test_interleaved_blocks_count_exactly_when_the_streams_in_them_change():
+    def block(streams):
+        records = ({"type": "RECORD", "stream": name, "record": {}} for name in streams)
+        return b"".join(json.dumps(record).encode() + b"\n" for record in records)
+
+    blocks = ["abab", "baab", "bb", "abc", "cab", "abcdefgh", "hgfedcba", "a"]
+    tally = Tally()
+    for streams in blocks:
+        tally.observe(block(streams))
+
+    assert tally.rows == Counter("".join(blocks))
