@@ -19,6 +19,7 @@ import dagster as dg
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, RunCancelledError
 from meltano_dagster.processes.cancellation import POLL_SECONDS
+from meltano_dagster.processes.escapes import plain
 from meltano_dagster.runtime.events import DbtNodeEnded, Event, LoadEnded, Notice, Output
 from meltano_dagster.runtime.logs import prefixed
 from meltano_dagster.runtime.runner import Runner
@@ -105,9 +106,10 @@ class Step:
 
     def _listen(self, event: Event) -> None:
         if isinstance(event, Output):
-            sys.stderr.write(prefixed(f"{event.plugin} | ", event.text))
+            output = Output(event.plugin, plain(event.text))
+            sys.stderr.write(prefixed(f"{output.plugin} | ", output.text))
             sys.stderr.flush()
-            self._pass_on_serious_lines(event)
+            self._pass_on_serious_lines(output)
         elif not (isinstance(event, Notice) and event.level == "debug"):
             self._events.put(event)
 

@@ -98,10 +98,11 @@ class Tally:
             return  # The loader decides what to make of it.
         if not isinstance(message, dict):
             return
-        kind, stream = message.get("type"), message.get("stream")
-        if kind == "STATE" and isinstance(message.get("value"), dict):
+        # The specification lets a type be written in any case, and a state be any JSON value.
+        kind, stream = str(message.get("type")).upper(), message.get("stream")
+        if kind == "STATE" and (value := message.get("value")) is not None:
             self._last_state = line
-            self._state_keys.update(message["value"])
+            self._state_keys.update(value if isinstance(value, dict) else ())
         elif not isinstance(stream, str):
             return
         elif kind == "RECORD":

@@ -97,7 +97,7 @@ def test_a_secret_given_by_name_reaches_the_plugin_and_nothing_else(
 
 def test_only_a_few_of_a_plugins_warnings_reach_the_event_log(project, define, instance, capfd):
     defs = define()
-    lines = [f"WARNING number {n}" for n in range(100)] + ["INFO all is well"]
+    lines = [f"\x1b[33mWARNING\x1b[0m number {n}" for n in range(100)] + ["INFO all is well"]
     result = materialize(defs, None, instance, settings={"tap-shop": {"say": lines}})
 
     messages = [entry.user_message for entry in instance.all_logs(result.run_id)]

@@ -92,3 +92,20 @@ def test_interleaved_blocks_count_exactly_when_the_streams_in_them_change():
         tally.observe(block(streams))
 
     assert tally.rows == Counter("".join(blocks))
+
+
+def test_a_type_may_be_written_in_any_case():
+    tally = Tally()
+    tally.observe(b'{"type": "record", "stream": "users", "record": {}}\n')
+    tally.observe(b'{"type": "State", "value": {"users": 1}}\n')
+
+    assert tally.rows == {"users": 1}
+    assert tally.confirmed_state(b'{"users": 1}') == {"users": 1}
+
+
+def test_a_state_that_is_no_object_counts_as_never_confirmed():
+    tally = Tally()
+    tally.observe(b'{"type": "STATE", "value": [1, 2]}\n')
+
+    assert tally.confirmed_state(b"[1, 2]") is None
+    assert not tally.ends_with(None)
