@@ -13,8 +13,10 @@ It starts with every run, so it imports next to nothing.
 import os
 import signal
 import sys
+import time
 
 _MOST_SWEEPS = 100
+_TEARDOWN_SECONDS = 5
 
 
 def main(mark: str, directory: str) -> None:
@@ -25,14 +27,20 @@ def main(mark: str, directory: str) -> None:
     # Look before killing: a process's children are known by their parent only while it lives.
     doomed = _marked_processes(mark.encode())
     _kill({-group for group in groups} | doomed)
+    killed = set(doomed)
     for _ in range(_MOST_SWEEPS):  # One may have forked meanwhile.
         if not doomed or not (doomed := _marked_processes(mark.encode())):
             break
         _kill(doomed)
+        killed |= doomed
     if os.path.isdir(directory):
         import shutil
 
         shutil.rmtree(directory, ignore_errors=True)
+    # A killed process loses its mark at once, but holds its files and ports a little longer.
+    deadline = time.monotonic() + _TEARDOWN_SECONDS
+    while any(map(_parent_if_alive, killed)) and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _marked_processes(mark: bytes) -> set[int]:
@@ -41,12 +49,16 @@ def _marked_processes(mark: bytes) -> set[int]:
     if found:
         children: dict[bytes, list[int]] = {}
         for pid in pids:
-            fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-            if fields and fields[0] != b"Z":
-                children.setdefault(fields[1], []).append(pid)
+            if parent := _parent_if_alive(pid):
+                children.setdefault(parent, []).append(pid)
         for pid in found:  # The list grows as it is walked.
             found += children.pop(b"%d" % pid, [])
     return set(found)
+
+
+def _parent_if_alive(pid: int) -> bytes | None:
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return fields[1] if fields and fields[0] != b"Z" else None
 
 
 def _kill(pids: set[int]) -> None:
