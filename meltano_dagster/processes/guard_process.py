@@ -5,7 +5,8 @@ Usage: python -IS guard_process.py MARK DIRECTORY
 Its standard input is a pipe from the runner, on which `+N` and `-N` name the process groups to
 end. The pipe closes when the runner closes it or dies. Then the guard kills those groups and,
 where /proc shows them, every process that inherited MARK or descends from one that did, which
-finds the ones that left their group. Last it removes the run's private directory.
+finds the ones that left their group. Last it removes the run's private directory, and waits for
+what it killed to end.
 
 It starts with every run, so it imports next to nothing.
 """

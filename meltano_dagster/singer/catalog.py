@@ -89,9 +89,14 @@ def metadata_by_path(stream: Json) -> dict[tuple[str, ...], Json]:
     }
 
 
+def own_metadata(stream: Json) -> Json:
+    """The metadata of the stream itself, rather than of a property."""
+    entries = stream.get("metadata") or []
+    return next((entry["metadata"] for entry in entries if not entry["breadcrumb"]), {})
+
+
 def _stream(entry: Json, default_method: str | None, with_columns: bool) -> Stream:
-    entries = entry.get("metadata") or []
-    own: Json = next((each["metadata"] for each in entries if not each["breadcrumb"]), {})
+    own = own_metadata(entry)
     schema = entry.get("schema", {})
     # Older taps read `selected` from the stream or from its schema.
     marks = (own.get("selected"), entry.get("selected"), schema.get("selected"))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.keys import split_name, unescape
-from meltano_dagster.singer.catalog import Catalog, Json, properties_of
+from meltano_dagster.singer.catalog import Catalog, Json, own_metadata, properties_of
 
 _GLOB_CHARACTERS = re.compile(r"[*?\[]")
 
@@ -159,7 +159,7 @@ def unmatched_patterns(catalog: Catalog, patterns: Iterable[Any]) -> list[str]:
 
 def _deselected(stream: Json) -> Json:
     entries = stream.get("metadata") or []
-    own: Json = next((entry["metadata"] for entry in entries if not entry["breadcrumb"]), {})
+    own = own_metadata(stream)
     metadata = [
         {"breadcrumb": [], "metadata": {**own, "selected": False}},
         *(entry for entry in entries if entry["breadcrumb"]),
