@@ -2,12 +2,13 @@
 
 A RUNNING row is the lock that Meltano knows. Ours also names a lock that dies with its process,
 by which we tell a dead holder from a live one without waiting for its heartbeat to go stale.
-Callers hold the state ID's mutex (see `guard`), except to renew.
+Callers hold the state ID's mutex (see `guard`), except to renew and to fail the dead.
 """
 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
@@ -32,6 +33,9 @@ from meltano_dagster.storage.stores import StateStore
 _STALE_AFTER = timedelta(minutes=5)
 _STALE_WITHOUT_HEARTBEAT_AFTER = timedelta(hours=24)
 
+# The id alone could come to mean another run's row: after a failover, or once ours is deleted.
+_OWN_ROW = "id = ? AND started_at = ?"
+
 FOUND = "found"
 
 
@@ -39,25 +43,44 @@ def guard(connection: Connection, state_id: str) -> AbstractContextManager[None]
     return connection.mutex(f"state {state_id}")
 
 
-def live_holders(connection: Connection, store: StateStore, state_id: str) -> list[Run]:
-    """Return the runs that hold a state ID, after marking those that have died as failed."""
-    holders = []
+def holders(connection: Connection, state_id: str) -> list[Run]:
     statement = f"{SELECT_RUNS} WHERE job_name = ? AND state = 'RUNNING' ORDER BY id"
-    for run in map(Run.from_row, connection.execute(statement, state_id)):
-        token = run.notes.get("token")
-        alive = connection.is_alive(token) if token else None
-        if alive or (alive is None and now() <= _stale_at(run)):
-            holders.append(run)
-            continue
-        connection.execute(
-            "UPDATE runs SET state = 'FAIL', ended_at = COALESCE(last_heartbeat_at, started_at) "
-            "WHERE id = ? AND state = 'RUNNING'",
-            run.id,
-        )
-        if token:
-            connection.forget(token)
-            store.release_after_crash(state_id)
-    return holders
+    return [Run.from_row(row) for row in connection.execute(statement, state_id)]
+
+
+def fail_the_dead(connection: Connection, store: StateStore, state_id: str) -> None:
+    """Mark as failed the holders that give no sign of life in the time it takes to reconnect."""
+    deadline = time.monotonic() + connection.SECONDS_TO_RETURN
+    dead = _still_silent(connection, state_id, holders(connection, state_id))
+    while any("token" in run.notes for run in dead) and time.monotonic() < deadline:
+        time.sleep(0.1)
+        dead = _still_silent(connection, state_id, dead)
+    if not dead:
+        return
+    with guard(connection, state_id):
+        for run in _still_silent(connection, state_id, dead):
+            connection.execute(
+                "UPDATE runs SET state = 'FAIL', "
+                "ended_at = COALESCE(last_heartbeat_at, started_at) "
+                "WHERE id = ? AND state = 'RUNNING'",
+                run.id,
+            )
+            if token := run.notes.get("token"):
+                connection.forget(token)
+                store.release_after_crash(state_id)
+
+
+def _still_silent(connection: Connection, state_id: str, runs: list[Run]) -> list[Run]:
+    """Those of `runs` that seem dead, and have neither ended nor written a heartbeat since."""
+    silent = {(run.id, run.last_heartbeat_at) for run in runs if _seems_dead(connection, run)}
+    current = holders(connection, state_id) if silent else []
+    return [run for run in current if (run.id, run.last_heartbeat_at) in silent]
+
+
+def _seems_dead(connection: Connection, run: Run) -> bool:
+    token = run.notes.get("token")
+    alive = connection.is_alive(token) if token else None
+    return now() > _stale_at(run) if alive is None else not alive
 
 
 def _stale_at(run: Run) -> datetime:
@@ -113,22 +136,25 @@ class Claim:
         connection.show_alive(self._token)
         with connection.transaction():
             _insert(connection, state_id, RunState.RUNNING, run_id, trigger, state, self._notes)
-            self._id = connection.execute(
-                "SELECT MAX(id) FROM runs WHERE job_name = ? AND run_id = ?", state_id, run_id.hex
-            )[0][0]
+            [self._row] = connection.execute(
+                "SELECT id, started_at FROM runs WHERE id = "
+                "(SELECT MAX(id) FROM runs WHERE job_name = ? AND run_id = ?)",
+                *(state_id, run_id.hex),
+            )
 
     def renew(self) -> None:
         """Write the heartbeat. Raises StorageError if someone has taken the state ID from us."""
+        self._connection.show_alive(self._token)
         self._connection.execute(
-            "UPDATE runs SET last_heartbeat_at = ? WHERE id = ? AND state = 'RUNNING'",
-            *(to_column(now()), self._id),
+            f"UPDATE runs SET last_heartbeat_at = ? WHERE {_OWN_ROW} AND state = 'RUNNING'",
+            *(to_column(now()), *self._row),
         )
         if not self._connection.execute(
-            "SELECT 1 FROM runs WHERE id = ? AND state = 'RUNNING'", self._id
+            f"SELECT 1 FROM runs WHERE {_OWN_ROW} AND state = 'RUNNING'", *self._row
         ):
             raise StorageError(
                 f"The lock on the state ID '{self._state_id}' was lost: another run took this "
-                "one for dead.",
+                "one for dead, or its row of `runs` was deleted.",
                 "Its later state was not saved. The next run resumes from what is stored.",
             )
 
@@ -136,7 +162,8 @@ class Claim:
         """Note the stored state as it is now, for the history."""
         self._state = state
         self._connection.execute(
-            "UPDATE runs SET payload = ? WHERE id = ?", _payload(state, self._notes), self._id
+            f"UPDATE runs SET payload = ? WHERE {_OWN_ROW}",
+            *(_payload(state, self._notes), *self._row),
         )
 
     def finish(self, outcome: RunState, details: Mapping[str, Any] | None = None) -> None:
@@ -145,8 +172,8 @@ class Claim:
                 self._notes["details"] = dict(details)
                 self.record(self._state)
             self._connection.execute(
-                "UPDATE runs SET state = ?, ended_at = ? WHERE id = ? AND state = 'RUNNING'",
-                *(outcome.value, to_column(now()), self._id),
+                f"UPDATE runs SET state = ?, ended_at = ? WHERE {_OWN_ROW} AND state = 'RUNNING'",
+                *(outcome.value, to_column(now()), *self._row),
             )
 
     def forget(self) -> None:

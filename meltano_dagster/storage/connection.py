@@ -25,6 +25,8 @@ class Connection(ABC):
     BEGIN: ClassVar[str]
     LIST_TABLES: ClassVar[str]
     COLUMN_TYPES: ClassVar[Mapping[str, str]]
+    SECONDS_TO_RETURN: ClassVar[float]
+    """How long a live holder may be without its `show_alive` lock."""
 
     label: str
     _in_transaction = False
@@ -40,15 +42,19 @@ class Connection(ABC):
     def prepare_new_database(self) -> None: ...
 
     @abstractmethod
-    def reconnect_if_broken(self) -> None: ...
+    def reconnect_if_broken(self) -> bool:
+        """Tell whether it was broken. All of its locks are then gone."""
 
     @abstractmethod
     def mutex(self, name: str) -> AbstractContextManager[None]:
-        """Keep out everyone else who asks for `name`, briefly. Take it before a transaction."""
+        """Keep out everyone else who asks for `name`, briefly. Take it before a transaction.
+
+        It may be a transaction itself, so that an error undoes what was done under it.
+        """
 
     @abstractmethod
     def show_alive(self, token: str) -> None:
-        """Take a lock that lasts until this connection closes or its process dies."""
+        """Take a lock that ends with this connection or its process, unless we have it still."""
 
     @abstractmethod
     def is_alive(self, token: str) -> bool | None:

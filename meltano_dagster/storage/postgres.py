@@ -1,9 +1,14 @@
-"""The system database on PostgreSQL, with advisory locks that die with their connection."""
+"""The system database on PostgreSQL, with advisory locks that die with their connection.
+
+A pooler may run each transaction on another server connection, which other clients use too, and
+which outlives us. So settings and mutexes end with their transaction.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
@@ -15,23 +20,38 @@ from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.storage.connection import BUSY_SECONDS, Connection, Row
 from meltano_dagster.storage.extras import import_extra
 
-# With these, each end notices within about a minute that the other's host has vanished.
+# When the network fails, we give up after 15 s and the server after 60 s, so that our run has time
+# to stop before its lock is free. Keepalives cover a silent socket; `tcp_user_timeout` covers one
+# whose last packet is unanswered.
 _CLIENT_DEFAULTS = {
     "connect_timeout": 20,
-    "keepalives_idle": 30,
-    "keepalives_interval": 10,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 60_000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 5,
+    "keepalives_count": 2,
+    "tcp_user_timeout": 15_000,
+    "client_encoding": "UTF8",
     "fallback_application_name": "meltano-dagster",
 }
-_SERVER_SETTINGS = (
+_SERVER_KEEPALIVES = (
     "SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10; "
-    f"SET tcp_keepalives_count = 3; SET lock_timeout = '{BUSY_SECONDS}s'"
+    "SET tcp_keepalives_count = 3; SET tcp_user_timeout = '60s'"
 )
+# Whatever the server's defaults, a statement sees what the mutex's last holder wrote, and the
+# mutex may be held, or waited for, while a bucket is written.
+_TRANSACTION_SETTINGS = (
+    f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{BUSY_SECONDS}s'; "
+    "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0"
+)
+# Trying the lock would not do: that succeeds on the server connection that holds it.
+_FROM_LOCKS = (
+    "FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 "
+    "AND (classid::bigint << 32 | objid::bigint) = ?"
+)
+_RECONNECT_SECONDS = 10
 
 
 class PostgresConnection(Connection):
-    BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    BEGIN = f"BEGIN; {_TRANSACTION_SETTINGS}"
     LIST_TABLES = (
         "SELECT relname FROM pg_class WHERE relkind IN ('r', 'p') AND pg_table_is_visible(oid)"
     )
@@ -41,6 +61,7 @@ class PostgresConnection(Connection):
         "uuid": "UUID",
         "bytes": "BYTEA",
     }
+    SECONDS_TO_RETURN = 3  # It notices at its next heartbeat, and reconnects.
 
     label = "The PostgreSQL system database"
 
@@ -53,9 +74,15 @@ class PostgresConnection(Connection):
         with self._explaining():
             self._postgres = self._driver.connect(**self._arguments)
             self._postgres.autocommit = True
-        self.execute(_SERVER_SETTINGS)
+        # A pooler makes up the process ID that it gives to its client.
+        [(process_id,)] = self.execute("SELECT pg_backend_pid()")
+        self._is_pooled = process_id != self._postgres.info.backend_pid
+        if not self._is_pooled:
+            self.execute(_SERVER_KEEPALIVES)
 
     def execute(self, statement: str, *parameters: object) -> list[Row]:
+        if not self._in_transaction:  # Statements that are sent together are one transaction.
+            statement = f"{_TRANSACTION_SETTINGS}; {statement}"
         with self._explaining(), self._postgres.cursor() as cursor:
             cursor.execute(statement.replace("?", "%s"), parameters)
             return list(cursor) if cursor.description else []
@@ -66,30 +93,47 @@ class PostgresConnection(Connection):
     def prepare_new_database(self) -> None:
         """The server's own settings serve."""
 
-    def reconnect_if_broken(self) -> None:
-        try:
+    def reconnect_if_broken(self) -> bool:
+        with suppress(StorageError):
             self.execute("SELECT 1")
-        except StorageError:
+            return False
+        deadline = time.monotonic() + _RECONNECT_SECONDS
+        while True:
             self.close()
-            self._connect()
+            try:
+                self._connect()
+                return True
+            except StorageError:
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(0.25)
 
     @contextmanager
     def mutex(self, name: str) -> Iterator[None]:
-        try:
-            self.execute("SELECT pg_advisory_lock(?)", _key(name))
+        with self.transaction():
+            self.execute("SELECT pg_advisory_xact_lock(?)", _key(name))
             yield
-        finally:
-            with suppress(StorageError):  # A broken connection holds no lock.
-                self.execute("SELECT pg_advisory_unlock(?)", _key(name))
 
     def show_alive(self, token: str) -> None:
-        self.execute("SELECT pg_advisory_lock(?)", _key(token))
+        """Behind a pooler the lock may outlive us, which its shared mode tells to others."""
+        key = _key(token)
+        if self._is_pooled:
+            statement = f"SELECT pg_advisory_lock_shared(?) WHERE NOT EXISTS (SELECT {_FROM_LOCKS})"
+            self.execute(statement, key, key)
+        else:  # Only a try, since a connection of ours that broke may have it for a while yet.
+            self.execute("SELECT pg_try_advisory_lock(?)", key)
 
-    def is_alive(self, token: str) -> bool:
-        return not self.execute("SELECT pg_try_advisory_xact_lock_shared(?)", _key(token))[0][0]
+    def is_alive(self, token: str) -> bool | None:
+        modes = self.execute(f"SELECT mode {_FROM_LOCKS}", _key(token))
+        return None if ("ShareLock",) in modes else bool(modes)
 
     def forget(self, token: str) -> None:
-        """An advisory lock leaves nothing behind."""
+        if self._is_pooled:
+            statement = (
+                f"SELECT pg_advisory_unlock_shared(?) {_FROM_LOCKS} AND pid = pg_backend_pid()"
+            )
+            with suppress(StorageError):  # At the latest, it goes with its server connection.
+                self.execute(statement, _key(token), _key(token))
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

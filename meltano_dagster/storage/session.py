@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 from meltano_dagster.errors import MeltanoDagsterError, StateLockedError, StorageError
@@ -25,9 +25,9 @@ from meltano_dagster.storage.backends import StateBackend
 from meltano_dagster.storage.database import SystemDatabase
 from meltano_dagster.storage.runs import Run, RunState
 
-__all__ = ["Shard", "StateSession"]
-
 _HEARTBEAT_SECONDS = 1.0
+
+_Result = TypeVar("_Result")
 
 
 def _pause_after_save(seconds: float) -> float:
@@ -84,7 +84,7 @@ class StateSession:
         with ExitStack() as stack:
             self._connection = stack.enter_context(self._database.connect())
             self._store = self._backend.store(self._connection)
-            while (holder := self._try_to_claim()) is not None:
+            while (holder := self._reconnecting(self._try_to_claim)) is not None:
                 if self._wait is None:
                     raise StateLockedError(holder, "Wait for it to end, or run with --force.")
                 self._wait()
@@ -110,12 +110,9 @@ class StateSession:
         self.raise_if_failed()
         if self._shard:
             require_own_bookmarks(self.state, self._confirmed, self._shard, self._streams)
-        with self._writing():
-            state = self._write(self._strategy)
-            self._claim.finish(RunState.SUCCESS, details)
+        self.state = self._reconnecting(lambda: self._succeed(details))
         self._committed = True
         self._claim.forget()
-        self.state = state
 
     def __exit__(
         self,
@@ -137,12 +134,21 @@ class StateSession:
                         f"The last state of '{self.state_id}' was not saved either. {failure}"
                     ) from error
 
+    def _reconnecting(self, step: Callable[[], _Result]) -> _Result:
+        """Take a step, and take it once more if the connection broke under it."""
+        try:
+            return step()
+        except StorageError:
+            if not self._connection.reconnect_if_broken():
+                raise
+        return step()
+
     def _try_to_claim(self) -> str | None:
         """Take the state ID and read its state, or say who holds it."""
         connection, store, state_id = self._connection, self._store, self.state_id
+        claims.fail_the_dead(connection, store, state_id)
         with claims.guard(connection, state_id):
-            # Outside the transaction below, so that the dead stay marked if reading fails.
-            holders = claims.live_holders(connection, store, state_id)
+            holders = claims.holders(connection, state_id)
             if blocker := self._blocker(holders):
                 return blocker
             # Taking the backend's lock shows that it can be written, before any row moves.
@@ -151,7 +157,7 @@ class StateSession:
             self.state = state_for_shards(stored) if self._shard else stored
             with connection.transaction():
                 # Meltano does not know our mutex, and may have started during that read.
-                if blocker := self._blocker(claims.live_holders(connection, store, state_id)):
+                if blocker := self._blocker(claims.holders(connection, state_id)):
                     return blocker
                 if not holders:
                     claims.record_if_unknown(connection, state_id, stored)
@@ -174,11 +180,10 @@ class StateSession:
             while not self._stopping.is_set():
                 self._wake.clear()
                 if self._confirmed is self._saved:
-                    self._claim.renew()
+                    self._reconnecting(self._claim.renew)
                 else:
                     started = time.monotonic()
-                    with self._writing():
-                        self._write(StateStrategy.MERGE)
+                    self._reconnecting(self._merge)
                     self._stopping.wait(_pause_after_save(time.monotonic() - started))
                 if not self._stopping.is_set():
                     self._wake.wait(_HEARTBEAT_SECONDS)
@@ -201,10 +206,22 @@ class StateSession:
             self._claim.renew()
             yield
 
-    def _write(self, strategy: StateStrategy) -> State:
-        """Combine our checkpoints with what is stored now, which other shards may have changed."""
+    def _merge(self) -> State:
         confirmed = self._confirmed
-        update = self._newest if strategy is StateStrategy.REPLACE else confirmed
+        with self._writing():
+            state = self._write(confirmed, StateStrategy.MERGE)
+        self._saved = confirmed  # Not before: the write can still fail as it is committed.
+        return state
+
+    def _succeed(self, details: Mapping[str, Any] | None) -> State:
+        update = self._newest if self._strategy is StateStrategy.REPLACE else self._confirmed
+        with self._writing():
+            state = self._write(update, self._strategy)
+            self._claim.finish(RunState.SUCCESS, details)
+        return state
+
+    def _write(self, update: State, strategy: StateStrategy) -> State:
+        """Combine a checkpoint with what is stored now, which other shards may have changed."""
         state = self._store.read_singer_state(self.state_id)
         if update:
             if self._shard:
@@ -215,16 +232,13 @@ class StateSession:
                 state = update
             self._store.write(self.state_id, {"singer_state": state})
         self._claim.record(state)
-        self._saved = confirmed
         return state
 
     def _end_as_failed(self) -> None:
         self._connection.reconnect_if_broken()
         try:
             if self._confirmed:
-                with self._writing():
-                    state = self._write(StateStrategy.MERGE)
-                self.state = state  # Not before: the write can still fail as it is committed.
+                self.state = self._merge()
         finally:
             self._claim.finish(RunState.FAIL)
             self._claim.forget()

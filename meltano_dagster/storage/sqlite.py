@@ -27,6 +27,11 @@ def sqlite_path(uri: str) -> Path:
             "`database_uri` names no SQLite file, so state could not be kept.",
             "Write it as sqlite:////absolute/path/meltano.db.",
         )
+    if re.search("[?&]uri=", match[2] or ""):  # We would start a new database, named "file:...".
+        raise ConfigurationError(
+            "`database_uri` has the `uri` option of SQLite, which is not supported.",
+            "Write it as sqlite:////absolute/path/meltano.db.",
+        )
     return Path(match[1])
 
 
@@ -39,11 +44,12 @@ class SqliteConnection(Connection):
         "uuid": "CHAR(32)",
         "bytes": "BLOB",
     }
+    SECONDS_TO_RETURN = 0
 
     def __init__(self, path: Path, lock_directory: Path) -> None:
         self.label = f"The system database {path}"
         self._lock_directory = lock_directory
-        self._held = ExitStack()
+        self._sign_of_life: BinaryIO | None = None
         with self._explaining():
             path.parent.mkdir(parents=True, exist_ok=True)
             self._sqlite = sqlite3.connect(
@@ -55,14 +61,15 @@ class SqliteConnection(Connection):
             return self._sqlite.execute(statement, parameters).fetchall()
 
     def close(self) -> None:
-        self._held.close()
+        if self._sign_of_life:
+            self._sign_of_life.close()
         self._sqlite.close()
 
     def prepare_new_database(self) -> None:
         self.execute("PRAGMA journal_mode=WAL")
 
-    def reconnect_if_broken(self) -> None:
-        """A connection to a file does not break."""
+    def reconnect_if_broken(self) -> bool:
+        return False  # A connection to a file does not break.
 
     @contextmanager
     def mutex(self, name: str) -> Iterator[None]:
@@ -81,8 +88,8 @@ class SqliteConnection(Connection):
 
     def show_alive(self, token: str) -> None:
         with self._explaining():
-            file = self._held.enter_context(self._open(self._lock_path(token)))
-            fcntl.flock(file, fcntl.LOCK_EX)
+            self._sign_of_life = self._sign_of_life or self._open(self._lock_path(token))
+            fcntl.flock(self._sign_of_life, fcntl.LOCK_EX)
 
     def is_alive(self, token: str) -> bool | None:
         with self._explaining():

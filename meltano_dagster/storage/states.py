@@ -29,6 +29,17 @@ class _Editor:
     connection: Connection
     store: StateStore
 
+    @contextmanager
+    def alone_with(self, state_ids: list[str]) -> Iterator[None]:
+        with ExitStack() as locks:
+            for state_id in state_ids:
+                locks.enter_context(claims.guard(self.connection, state_id))
+            for state_id in state_ids:
+                locks.enter_context(self.store.writing(state_id))
+                if holders := claims.holders(self.connection, state_id):
+                    raise StateLockedError(claims.describe(holders[0]), "Wait for it to end.")
+            yield
+
     def current(self, state_id: str) -> State | None:
         """The stored Singer state, or None if it is damaged."""
         with suppress(DamagedStateError):
@@ -57,7 +68,8 @@ class States:
         return sorted(state_id for state_id in known if fnmatchcase(state_id, pattern or "*"))
 
     def get(self, state_id: str) -> Payload:
-        return self._store_for(state_id).read(state_id)
+        self._check_id(state_id)
+        return self._backend.store().read(state_id)
 
     def set(self, state_id: str, payload: Any) -> None:
         payload = _valid(payload)
@@ -72,7 +84,7 @@ class States:
 
     def copy(self, src: str, dst: str) -> None:
         _require_different(src, dst)
-        self._store_for(src)
+        self._check_id(src)
         with self._editing(dst) as editor:
             editor.put(dst, _existing(editor.store, src), "copy")
 
@@ -88,7 +100,7 @@ class States:
 
     def history(self, state_id: str) -> list[StateVersion]:
         """The state after each run and edit, newest first."""
-        self._store_for(state_id)
+        self._check_id(state_id)
         return versions(self._database.query(_SELECT_HISTORY, state_id))
 
     def rollback(self, state_id: str, run_id: str | None = None) -> StateVersion:
@@ -109,27 +121,25 @@ class States:
             editor.put(state_id, payload, "rollback", restored=version.run_id.hex)
             return version
 
-    def _store_for(self, state_id: str) -> StateStore:
-        store = self._backend.store()
-        store.check_id(state_id)
-        return store
+    def _check_id(self, state_id: str) -> None:
+        self._backend.store().check_id(state_id)
 
     @contextmanager
     def _editing(self, *state_ids: str) -> Iterator[_Editor]:
         ordered = sorted(state_ids)  # The same order in every process, so none can deadlock.
         for state_id in ordered:
-            self._store_for(state_id)
-        with self._database.connect() as connection, ExitStack() as locks:
+            self._check_id(state_id)
+        with self._database.connect() as connection:
             editor = _Editor(connection, self._backend.store(connection))
             for state_id in ordered:
-                locks.enter_context(claims.guard(connection, state_id))
-                if holders := claims.live_holders(connection, editor.store, state_id):
-                    raise StateLockedError(claims.describe(holders[0]), "Wait for it to end.")
-            for state_id in ordered:
-                locks.enter_context(editor.store.writing(state_id))
-                if (state := editor.current(state_id)) is not None:
-                    claims.record_if_unknown(connection, state_id, state)
-            yield editor
+                claims.fail_the_dead(connection, editor.store, state_id)
+            # Committed apart, since an edit that fails may have replaced a file already.
+            with editor.alone_with(ordered):
+                for state_id in ordered:
+                    if (state := editor.current(state_id)) is not None:
+                        claims.record_if_unknown(connection, state_id, state)
+            with editor.alone_with(ordered):
+                yield editor
 
 
 def _valid(payload: object) -> Payload:

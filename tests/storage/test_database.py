@@ -114,6 +114,11 @@ def test_a_database_in_memory_is_refused(tmp_path):
         at("sqlite:///:memory:", tmp_path).states.ids()
 
 
+def test_an_sqlite_uri_filename_is_not_taken_for_a_path(tmp_path):
+    with pytest.raises(ConfigurationError, match="`uri` option"):
+        at(f"sqlite:///file:{tmp_path}/meltano.db?mode=rw&uri=true", tmp_path).states.ids()
+
+
 def test_a_missing_driver_gives_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg2", None)
     with pytest.raises(ConfigurationError, match="pip install psycopg2-binary"):

@@ -10,8 +10,7 @@ import pytest
 
 from meltano_dagster.errors import RunCancelledError, StateLockedError, StorageError
 from meltano_dagster.singer.state import Shard
-from meltano_dagster.storage.runs import RunState
-from tests.storage.places import ID, Place, eventually, marks, until_it_raises
+from tests.storage.places import ID, eventually, marks, until_it_raises
 
 HOLD = """
 with session() as held:
@@ -147,19 +146,14 @@ def test_a_run_that_lost_its_lock_writes_no_more(database):
     assert database.stored() == marks(users=9)
 
 
-@pytest.mark.slow
-def test_a_broken_connection_fails_the_run_and_its_last_state_is_still_saved(postgres, tmp_path):
-    place = Place(tmp_path, postgres)
-    with place.session() as session:
-        place.sql(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-            "WHERE datname = current_database() AND application_name = 'meltano-dagster'"
-        )
-        with pytest.raises(StorageError, match="PostgreSQL"):
-            until_it_raises(session)
-        session.checkpoint(marks(users=1))
-    assert place.stored() == marks(users=1)
-    assert place.storage.runs.latest()[0].state is RunState.FAIL
+def test_a_run_whose_row_was_deleted_leaves_the_row_that_took_its_id(sqlite):
+    with ExitStack() as others, sqlite.session("first") as first:
+        sqlite.sql("DELETE FROM runs")
+        others.enter_context(sqlite.session())
+        with pytest.raises(StorageError, match="was lost"):
+            first.commit()
+        with pytest.raises(StateLockedError):
+            sqlite.run({})
 
 
 def test_shards_share_only_with_the_other_shards_of_their_group(database):

@@ -1,0 +1,128 @@
+"""Holding a state ID when PostgreSQL is not a plain, steady server."""
+
+import threading
+import time
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psycopg2
+import pytest
+
+from meltano_dagster.errors import StateLockedError, StorageError
+from meltano_dagster.storage import postgres as postgres_module
+from meltano_dagster.storage.postgres import PostgresConnection
+from meltano_dagster.storage.runs import RunState
+from tests.storage.places import Place, eventually, marks, until_it_raises
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def place(postgres, tmp_path):
+    return Place(tmp_path, postgres)
+
+
+def administer(place, statement):
+    return replace(place.postgres, name="postgres").query(statement)
+
+
+def drop_connections(place):
+    ours = f"FROM pg_stat_activity WHERE datname = '{place.postgres.name}'"
+    ended = set(administer(place, f"SELECT pid, pg_terminate_backend(pid) {ours}"))
+    eventually(lambda: ended.isdisjoint(administer(place, f"SELECT pid, true {ours}")))
+
+
+def test_a_run_whose_connection_drops_keeps_its_state_id_and_goes_on(place):
+    with place.session() as session:
+        drop_connections(place)
+        with pytest.raises(StateLockedError):
+            place.run(marks(users=9))
+        session.checkpoint(marks(users=1))
+        drop_connections(place)
+        session.commit()
+    assert place.stored() == marks(users=1)
+    assert [run.state for run in place.storage.runs.latest()] == [RunState.SUCCESS]
+
+
+def test_a_long_outage_fails_the_run_and_its_last_state_is_still_saved(place, monkeypatch):
+    monkeypatch.setattr(postgres_module, "_RECONNECT_SECONDS", 0.1)
+    with place.session() as session:
+        administer(place, f"ALTER DATABASE {place.postgres.name} ALLOW_CONNECTIONS false")
+        drop_connections(place)
+        session.checkpoint(marks(users=1))
+        with pytest.raises(StorageError, match="not currently accepting"):
+            until_it_raises(session)
+        administer(place, f"ALTER DATABASE {place.postgres.name} ALLOW_CONNECTIONS true")
+    assert place.stored() == marks(users=1)
+    assert place.storage.runs.latest()[0].state is RunState.FAIL
+
+
+@pytest.fixture
+def pooled_sql(place, monkeypatch):
+    """As behind a pooler in transaction mode: every client takes turns on one server connection."""
+    server = psycopg2.connect(place.uri.replace("+psycopg2", ""))
+    server.autocommit = True
+    turn = threading.Condition()
+
+    class Client:
+        info = SimpleNamespace(backend_pid=0)
+        in_transaction = None
+
+        @contextmanager
+        def cursor(self):
+            with turn:
+                turn.wait_for(lambda: Client.in_transaction in (None, self))
+                try:
+                    yield server.cursor()
+                finally:
+                    Client.in_transaction = self if server.info.transaction_status else None
+                    turn.notify_all()
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(psycopg2, "connect", lambda **_: Client())
+    with closing(server):
+        yield PostgresConnection(place.uri).execute
+
+
+def test_behind_a_pooler_there_is_one_holder_and_nothing_is_left_behind(place, pooled_sql):
+    with place.session() as session:
+        with pytest.raises(StateLockedError):
+            place.run(marks(users=9))
+        session.checkpoint(marks(users=1))
+        session.commit()
+    assert place.stored() == marks(users=1)
+    assert pooled_sql("SELECT * FROM pg_locks WHERE objsubid = 1 AND pid = pg_backend_pid()") == []
+    assert pooled_sql("SELECT * FROM pg_settings WHERE name ~ '^tcp' AND source = 'session'") == []
+
+
+def test_a_lock_that_outlives_its_run_expires_with_the_heartbeat(place, pooled_sql, monkeypatch):
+    monkeypatch.setattr(PostgresConnection, "SECONDS_TO_RETURN", 0)
+    with place.session() as killed:
+        killed._stop_saver()
+        pooled_sql("UPDATE runs SET last_heartbeat_at = last_heartbeat_at - interval '6 minutes'")
+        place.run(marks(users=1))
+    assert place.stored() == marks(users=1)
+
+
+def test_the_servers_defaults_change_nothing(place):
+    for setting in (
+        "default_transaction_isolation = serializable",
+        "statement_timeout = 100",
+        "idle_in_transaction_session_timeout = 100",
+        "timezone = 'Pacific/Auckland'",
+        "client_encoding = SQL_ASCII",
+    ):
+        administer(place, f"ALTER DATABASE {place.postgres.name} SET {setting}")
+    with closing(PostgresConnection(place.uri)) as connection:
+        assert connection.execute("SHOW transaction_isolation") == [("read committed",)]
+        assert connection.execute("SHOW tcp_user_timeout") == [("60000",)]
+        with connection.mutex("a slow write to a bucket"):
+            time.sleep(0.15)
+            connection.execute("SELECT pg_sleep(0.15)")
+    place.run(marks(users=1), state_id="été")
+    [run] = place.storage.runs.latest()
+    assert run.state_id == "été"
+    assert run.started_at.timestamp() == pytest.approx(time.time(), abs=600)
