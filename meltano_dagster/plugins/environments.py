@@ -13,22 +13,21 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from meltano_dagster.errors import InstallError, Location
 from meltano_dagster.files import read_text
-from meltano_dagster.plugins.installer import create_command, install_commands
+from meltano_dagster.plugins.installer import Run, create_venv, install_packages
+from meltano_dagster.processes.file_lock import take_lock
 
 FINGERPRINT_FILE = ".meltano_plugin_fingerprint"
 _ASIDE_PREFIX = ".venv-"
 _HEAD_BYTES = 8192
 # Where a path is too long for `#!` or has spaces, pip and uv start Python from the second line.
 _SHELL_LAUNCHER = "'''exec' "
-
-Run = Callable[[Sequence[str]], None]
 
 
 @dataclass(frozen=True, repr=False)  # A repr would show the credentials in `pip_args`.
@@ -37,12 +36,14 @@ class PluginEnvironment:
 
     `pip_args` is the expanded and split `pip_url`. Without `python`, the project's
     `.python-version` chooses the interpreter, and without that the running one is used.
+    `with_pip` is for a project whose `venv.backend` is `virtualenv`.
     """
 
     directory: Path
     pip_args: tuple[str, ...]
     python: str | None
     project_root: Path
+    with_pip: bool = False
 
     @property
     def venv(self) -> Path:
@@ -74,9 +75,9 @@ class PluginEnvironment:
     ) -> None:
         """Make the environment current. `upgrade` and `clean` install even if it is.
 
-        `run` runs a command in the project's root and raises if it fails. `wait` is called between
-        tries while another process installs the same plugin, and may raise to give up. `force`
-        ignores the versions of Python that the packages ask for.
+        `run` runs a command in the project's root and raises InstallError if it fails. `wait` is
+        called between tries while another process installs the same plugin, and may raise to give
+        up. `force` ignores the versions of Python that the packages ask for.
         """
         if not self.pip_args:
             raise InstallError(
@@ -93,10 +94,15 @@ class PluginEnvironment:
                 if reusable:
                     shutil.copytree(self.venv, staging, symlinks=True)
                 else:
-                    run(create_command(staging, self._chosen_python() or sys.executable))
-                arguments = [*self.pip_args, *(["--ignore-requires-python"] if force else [])]
-                for command in install_commands(staging, arguments, upgrade=upgrade or clean):
-                    run(command)
+                    create_venv(run, staging, self._chosen_python() or sys.executable)
+                install_packages(
+                    run,
+                    staging,
+                    self.pip_args,
+                    upgrade=upgrade or clean,
+                    force=force,
+                    with_pip=self.with_pip,
+                )
                 _remove_stale_bytecode(staging)
                 self._put_in_place(staging)
             finally:
@@ -116,7 +122,8 @@ class PluginEnvironment:
         pin = self.project_root / ".python-version"
         if self.python or not pin.is_file():
             return self.python
-        return read_text(pin).partition("\n")[0].strip() or None
+        lines = (line.strip() for line in read_text(pin).splitlines())
+        return next((line for line in lines if not line.startswith("#")), None) or None
 
     def _fingerprint(self) -> bytes:
         """The digest by which Meltano also decides whether to reuse an environment."""
@@ -154,26 +161,16 @@ class PluginEnvironment:
 
     @contextmanager
     def _locked(self, wait: Callable[[], None]) -> Iterator[None]:
-        from filelock import FileLock, Timeout
-
-        # Beside the directory, so that it outlives `remove`.
-        lock = FileLock(self.directory.with_name(f".{self.directory.name}.lock"))
         try:
-            self.directory.parent.mkdir(parents=True, exist_ok=True)
-            while not lock.is_locked:
-                try:
-                    lock.acquire(blocking=False)
-                except Timeout:
-                    wait()
-            yield
+            # Beside the directory, so that it outlives `remove`.
+            with take_lock(self.directory.with_name(f".{self.directory.name}.lock"), wait):
+                yield
         except OSError as error:
             raise InstallError(
                 f"The plugin's environment cannot be written: {error.strerror or error}.",
                 "Check the folder's permissions and the free space on its disk.",
                 Location(self.directory),
             ) from None
-        finally:
-            lock.release()
 
 
 def _remove_stale_bytecode(venv: Path) -> None:

@@ -1,73 +1,73 @@
-"""The commands that create an environment and install a `pip_url` into it."""
+"""Creating an environment and installing a `pip_url` into it, with uv or else with pip."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+import subprocess
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-# Options of `pip install` that uv refuses. Projects from before Meltano 4 were installed by pip.
-_PIP_ONLY_OPTIONS = frozenset(
-    {
-        "-I",
-        "--check-build-dependencies",
-        "--client-cert",
-        "--default-timeout",
-        "--exists-action",
-        "--global-option",
-        "--ignore-installed",
-        "--ignore-requires-python",
-        "--isolated",
-        "--no-clean",
-        "--no-input",
-        "--no-python-version-warning",
-        "--no-warn-conflicts",
-        "--no-warn-script-location",
-        "--prefer-binary",
-        "--progress-bar",
-        "--proxy",
-        "--require-virtualenv",
-        "--retries",
-        "--root-user-action",
-        "--src",
-        "--timeout",
-        "--upgrade-strategy",
-        "--use-deprecated",
-        "--use-feature",
-        "--use-pep517",
-    }
-)
-_PIP_ONLY_SCHEMES = ("bzr+", "hg+", "svn+")
-_REPOSITORY_SCHEMES = ("git+", *_PIP_ONLY_SCHEMES)
+from meltano_dagster.errors import InstallError
+
+Run = Callable[[Sequence[str]], None]
+
+_REPOSITORY = re.compile(r"(?:[^@/]+@\s*)?(?P<system>git|bzr|hg|svn)\+")
+_EDITABLE = re.compile(r"^(?:-e|--editable=)\s*")
+_UPGRADE = re.compile(r"--upgrade$|-[qv]*U")
 
 
-def create_command(venv: Path, python: str) -> list[str]:
-    return [_uv(), "venv", "--no-project", f"--python={python}", str(venv)]
+def create_venv(run: Run, venv: Path, python: str) -> None:
+    run([_uv(), "venv", "--no-project", f"--python={python}", str(venv)])
 
 
-def install_commands(venv: Path, pip_args: Sequence[str], *, upgrade: bool) -> list[list[str]]:
-    """uv installs, unless the `pip_url` asks for something that only pip does."""
+def install_packages(
+    run: Run, venv: Path, pip_args: Sequence[str], *, upgrade: bool, force: bool, with_pip: bool
+) -> None:
+    """Each reads only its own settings, such as a private index, so pip is the last resort."""
     python = venv / "bin" / "python"
     arguments = _without_editable_repositories(pip_args)
-    if upgrade and not {"-U", "--upgrade"}.intersection(arguments):
+    if upgrade and not any(map(_UPGRADE.match, arguments)):
         arguments.insert(0, "--upgrade")
-    uv_install = [_uv(), "pip", "install", f"--python={python}"]
-    if any(map(_needs_pip, arguments)):
-        return [[*uv_install, "pip"], [str(python), "-m", "pip", "install", *arguments]]
-    if not {"--compile", "--compile-bytecode"}.intersection(arguments):
-        uv_install.append("--compile-bytecode")
-    return [[*uv_install, *arguments]]
+    if not with_pip and _uv_understands(arguments):
+        try:
+            _install_with_uv(run, python, arguments)
+            return
+        except InstallError:
+            if not force:  # uv ignores upper limits on Python by itself, but never lower ones.
+                raise
+    _install_with_pip(run, python, ["--ignore-requires-python", *arguments] if force else arguments)
 
 
-def _needs_pip(argument: str) -> bool:
-    return argument.partition("=")[0] in _PIP_ONLY_OPTIONS or argument.startswith(_PIP_ONLY_SCHEMES)
+def _install_with_uv(run: Run, python: Path, arguments: Sequence[str]) -> None:
+    if not {"--compile", "--compile-bytecode"}.intersection(arguments):  # Twice is an error.
+        arguments = ["--compile-bytecode", *arguments]
+    run([_uv(), "pip", "install", f"--python={python}", *arguments])
+
+
+def _install_with_pip(run: Run, python: Path, arguments: Sequence[str]) -> None:
+    try:
+        _install_with_uv(run, python, ["pip"])
+    except InstallError:  # Only pip may know the index. Some Pythons carry a pip, if an older one.
+        run([str(python), "-m", "ensurepip"])
+    run([str(python), "-m", "pip", "install", *arguments])
+
+
+def _uv_understands(arguments: Sequence[str]) -> bool:
+    """Which of pip's options it has depends on its version. It checks them before it gives help."""
+    if any(found["system"] != "git" for found in map(_REPOSITORY.match, arguments) if found):
+        return False
+    command = [_uv(), "pip", "install", *arguments, "--help"]
+    return subprocess.run(command, env={}, capture_output=True).returncode == 0
 
 
 def _without_editable_repositories(pip_args: Sequence[str]) -> list[str]:
     """Install `-e git+...` plainly: uv refuses it, and pip's clone would keep the credentials."""
     arguments: list[str] = []
     for argument in pip_args:
-        if argument.startswith(_REPOSITORY_SCHEMES) and arguments[-1:] in (["-e"], ["--editable"]):
-            arguments.pop()
+        if _REPOSITORY.match(plain := _EDITABLE.sub("", argument)):
+            argument = plain
+            if arguments[-1:] in (["-e"], ["--editable"]):
+                arguments.pop()
         arguments.append(argument)
     return arguments
 

@@ -6,10 +6,11 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
+from meltano_dagster.processes.file_lock import take_lock
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
@@ -51,28 +52,16 @@ def holding(runner: Runner, paths: Iterable[Path]) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _lock(runner: Runner, name: Path, waiting_for: str) -> Iterator[None]:
-    from filelock import FileLock, Timeout
-
+def _lock(runner: Runner, name: Path, waiting_for: str) -> AbstractContextManager[object]:
     directory = runner.workspace.lock_directory
-    lock = FileLock(directory / f"file-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.lock")
-    wait = runner.waiter(waiting_for)
-    while not lock.is_locked:
-        try:
-            directory.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            wait()
-        except OSError as error:
-            raise MeltanoDagsterError(
-                f"A lock cannot be taken in {directory}: {error.strerror}.",
-                "Name a folder that can be written in MELTANO_SYS_DIR_ROOT.",
-            ) from None
+    path = directory / f"file-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.lock"
     try:
-        yield
-    finally:
-        lock.release()
+        return take_lock(path, runner.waiter(waiting_for))
+    except OSError as error:
+        raise MeltanoDagsterError(
+            f"A lock cannot be taken in {directory}: {error.strerror}.",
+            "Name a folder that can be written in MELTANO_SYS_DIR_ROOT.",
+        ) from None
 
 
 def _uses_one_file(plugin: Plugin) -> bool:

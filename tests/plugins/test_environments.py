@@ -54,6 +54,11 @@ def output(plugin, command="tool"):
     return subprocess.check_output([plugin.bin / command], text=True).strip()
 
 
+def installer(plugin):
+    [record] = plugin.venv.glob("lib/*/site-packages/tool-*.dist-info/INSTALLER")
+    return record.read_text().strip()
+
+
 def test_it_installs_once_with_bytecode(root):
     plugin = environment(root, wheel(root, "tool"))
     assert not plugin.is_current()
@@ -75,9 +80,10 @@ def test_requirements_constraints_and_several_packages(root):
         wheel(root / "wheels", name, version)
     (root / "requirements.txt").write_text("tool\n")
     (root / "constraints.txt").write_text("tool<2\n")
-    pip_url = "-r requirements.txt -c constraints.txt extra --no-index -f wheels -U --no-cache-dir"
+    pip_url = "-r requirements.txt -c constraints.txt extra --no-index -f wheels -qU --no-cache-dir"
     plugin = environment(root, *pip_url.split())
     install(plugin, upgrade=True)
+    assert installer(plugin) == "uv"
     assert (output(plugin), output(plugin, "extra")) == ("tool 1.0", "extra 1.0")
 
 
@@ -88,17 +94,52 @@ def test_an_editable_folder_stays_linked(root):
     assert output(plugin) == "changed"
 
 
-def test_options_that_only_pip_has(root, monkeypatch):
-    bundled = Path(ensurepip.__file__).with_name("_bundled")
-    if not bundled.exists():
-        missing("this Python carries no wheel of pip")
-    (root / "uv.toml").write_text(f"no-index = true\nfind-links = [{json.dumps(str(bundled))}]\n")
+@pytest.fixture
+def bundled_pip():
+    folder = Path(ensurepip.__file__).with_name("_bundled")
+    return folder if folder.exists() else missing("this Python carries no wheel of pip")
+
+
+def test_options_that_only_pip_has(root, monkeypatch, bundled_pip):
+    links = json.dumps([str(bundled_pip)])
+    (root / "uv.toml").write_text(f"no-index = true\nfind-links = {links}\n")
     monkeypatch.setenv("UV_CONFIG_FILE", str(root / "uv.toml"))
-    plugin = environment(
-        root, "--use-deprecated=legacy-resolver", "--no-index", wheel(root, "tool")
-    )
+    plugin = environment(root, "--no-dependencies", "--no-index", wheel(root, "tool"))
+    install(plugin)
+    assert (output(plugin), installer(plugin)) == ("tool 1.0", "pip")
+
+
+@pytest.mark.usefixtures("bundled_pip")
+def test_a_project_that_installs_with_pip_needs_only_pips_index(root, monkeypatch):
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", wheel(root / "wheels", "tool").parent.as_uri())
+    plugin = replace(environment(root, "tool"), with_pip=True)
     install(plugin)
     assert output(plugin) == "tool 1.0"
+
+
+def test_a_forced_install_keeps_to_uvs_index(root, monkeypatch):
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("UV_FIND_LINKS", str(wheel(root.parent, "tool", python="<3.9").parent))
+    plugin = environment(root, "tool")
+    install(plugin, force=True)
+    assert (output(plugin), installer(plugin)) == ("tool 1.0", "uv")
+
+
+@pytest.mark.parametrize("pip_url", ["--editable={}", "-e 'tool @ {}'"])
+def test_an_editable_repository_may_be_spelt_as_pip_allows(root, pip_url):
+    url = git_repository(root.parent / "tool", "tool")
+    plugin = environment(root, *shlex.split(pip_url.format(url)))
+    install(plugin)
+    assert (output(plugin), installer(plugin)) == ("tool 1.0", "uv")
+
+
+def test_a_comment_in_the_python_version_file_is_no_version(root):
+    (root / ".python-version").write_text(f"# As in production.\n{sys.executable}\n")
+    install(environment(root, package := wheel(root, "tool")))
+    assert environment(root, package, python=sys.executable).is_current()
 
 
 @pytest.mark.parametrize("kind", ["git", "editable git", "folder", "index"])
