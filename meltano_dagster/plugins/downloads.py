@@ -19,6 +19,7 @@ _TIMEOUTS_PER_DOWNLOAD = 6  # Bounds a server that answers, but only a little at
 _PAUSES_SECONDS = (0.0, 0.1, 0.3, 0.9)  # Before each try.
 _PASSING_STATUSES = {429, 500, 502, 503, 504}
 _MAX_REDIRECTS = 10
+_PLAIN_HOST = re.compile(r"\w+://[\w-]+(\.[\w-]+)+(:\d+)?/")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ class Reply:
 
 def without_credentials(url: str) -> str:
     """The URL without the user, password and query, any of which can be a token."""
-    return re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL).partition("?")[0]
+    if not _PLAIN_HOST.match(url):  # An unescaped password may have any character.
+        url = re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL)
+    return re.split("[?&]", url)[0]
 
 
 def download(
@@ -59,7 +62,7 @@ def download(
     for pause in _PAUSES_SECONDS:
         time.sleep(pause)
         try:
-            with httpx.Client(timeout=timeout) as client:
+            with _client(timeout) as client:
                 reply = _follow(client, httpx.URL(url), httpx.URL(home or url), authorization)
         except (httpx.InvalidURL, httpx.UnsupportedProtocol):
             raise InstallError(
@@ -81,6 +84,18 @@ def download(
         f"{shown} could not be fetched in {len(_PAUSES_SECONDS)} tries: {cause}.",
         "Check the address and the network, then try again.",
     )
+
+
+def _client(timeout: float) -> httpx.Client:
+    import httpx
+
+    try:
+        return httpx.Client(timeout=timeout)
+    except (ImportError, OSError, ValueError) as error:
+        raise InstallError(
+            f"The proxy or certificate settings cannot be used: {error}",
+            "Check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and SSL_CERT_FILE.",
+        ) from None
 
 
 def _follow(

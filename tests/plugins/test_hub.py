@@ -164,6 +164,22 @@ def test_a_password_in_the_address_also_opens_the_definitions():
         assert Hub(private.url.replace("//", "//me:pw@")).definition("extractors", "tap-a")
 
 
+def test_an_at_sign_after_the_host_neither_hides_the_address_nor_shows_a_token(server):
+    with pytest.raises(InstallError, match=r"127\.0\.0\.1:\d+/tap@main/a\.yml answered 404"):
+        fetch_reference(f"{server.url}/tap@main/a.yml?user=me@example.com&token=hunter2")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("all_proxy", "ftp://me:hunter2@127.0.0.1:9"), ("SSL_CERT_FILE", "gone")],
+)
+def test_a_proxy_or_certificate_that_cannot_be_used_is_named(server, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(InstallError, match=variable.upper()) as raised:
+        fetch_reference(server.url)
+    assert "hunter2" not in str(raised.value)
+
+
 def test_a_reference_is_fetched_as_text(server):
     server.pages["/tap.yml"] = "\ufeffname: é\n".encode()
     server.redirects |= {"/moved": "/tap.yml", "/loop": "/loop"}
