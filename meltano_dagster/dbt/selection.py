@@ -8,6 +8,8 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
+from meltano_dagster.dbt.manifest import Node, is_built
+
 # With no selection at all, the project's default selector would choose.
 EVERYTHING = ("--select", "fqn:*")
 
@@ -27,16 +29,36 @@ def selection_arguments(
     # dbt goes through every node for each selector, so name no more than it needs.
     implied = {test for test in optional_tests if comes_along(test)}
     selectors = _Selectors(manifest)
+    named = ({*chosen} - implied) | _functions_called(manifest, chosen)
+    selected = set(map(selectors.of, named))
+    # No selector parts tests that differ only in the punctuation of their arguments.
+    excluded = set(map(selectors.of, implied - {*chosen})) - set(map(selectors.of, chosen))
     arguments = ["--indirect-selection", "cautious"]
-    for flag, ids in (("--select", {*chosen} - implied), ("--exclude", implied - {*chosen})):
-        if ids:
-            arguments += [flag, *map(selectors.of, sorted(ids))]
+    for flag, words in (("--select", selected), ("--exclude", excluded)):
+        if words:
+            arguments += [flag, *sorted(words)]
     return arguments
+
+
+def _functions_called(manifest: Mapping[str, Any], chosen: Collection[str]) -> set[str]:
+    """A function is no asset, so it is built with what calls it, even through ephemeral models."""
+    nodes, functions = _nodes(manifest), manifest.get("functions", {})
+    seen, pending = set(chosen), list(chosen)
+    while pending:
+        for parent in nodes[pending.pop()]["depends_on"].get("nodes", ()):
+            if parent in nodes and parent not in seen and not is_built(nodes[parent]):
+                seen.add(parent)
+                pending.append(parent)
+    return seen.intersection(functions)
+
+
+def _nodes(manifest: Mapping[str, Any]) -> dict[str, Node]:
+    return {**manifest["nodes"], **manifest.get("functions", {})}
 
 
 class _Selectors:
     def __init__(self, manifest: Mapping[str, Any]) -> None:
-        self._nodes, self._sources = manifest["nodes"], manifest["sources"]
+        self._nodes, self._sources = _nodes(manifest), manifest["sources"]
         # A dotted name selects all that start with it, with or without their package's name.
         names = [".".join(node["fqn"]).split(".") for node in self._nodes.values()]
         self._matches = Counter(
@@ -48,11 +70,14 @@ class _Selectors:
 
     def of(self, unique_id: str) -> str:
         if source := self._sources.get(unique_id):
-            name = ".".join(source[part] for part in ("package_name", "source_name", "name"))
-            return f"source:{_literal(name)}"
+            names = (source[part] for part in ("package_name", "source_name", "name"))
+            return "source:" + ".".join(_literal(name).replace(".", "?") for name in names)
         node = self._nodes[unique_id]
         name = ".".join(node["fqn"])
         parts = [f"fqn:{_literal(name)}"]
+        # dbt matches a versioned model by its name and version alone.
+        if self._matches[name] > 1 or node.get("version") is not None:
+            parts.append(f"package:{node['package_name']}")
         if self._matches[name] > 1:
             file = PurePosixPath(node["original_file_path"]).name
             if node["resource_type"] == "test":  # Tests of two models may have one name.

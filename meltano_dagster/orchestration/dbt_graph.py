@@ -13,7 +13,7 @@ from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings
 from meltano_dagster.dbt import log
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.dbt.inputs import packages_directory, project_name
-from meltano_dagster.dbt.manifest import Node, declared_on, has_asset_key, is_built
+from meltano_dagster.dbt.manifest import Node, declared_on, has_asset_key, is_built, is_enabled_test
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json
 from meltano_dagster.operations.prepared import PreparedDbt, dbt_directory
@@ -172,7 +172,7 @@ class _GraphBuilder:
         in_graph = {spec.key for spec in specs.values()}
         in_graph.update(dep.asset_key for spec in specs.values() for dep in spec.deps)
         for unique_id, test in sorted(manifest["nodes"].items()):
-            if test["resource_type"] != "test":
+            if not is_enabled_test(test):
                 continue
             test["attached_node"] = declared_on(test)  # dagster-dbt goes by this.
             for parent in test["depends_on"]["nodes"]:
