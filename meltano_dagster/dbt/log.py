@@ -71,8 +71,9 @@ def node_of(event: Event) -> str:
 
 def status_of(event: Event) -> str:
     status = event["data"]["node_info"].get("node_status")
-    # A model that is built in batches has its status beside the node.
-    return str(event["data"].get("status") if status in (None, "", "None") else status).lower()
+    if status in (None, "", "None"):  # A model built in batches, as in "PARTIAL SUCCESS (2/3)".
+        status = str(event["data"].get("status")).partition(" (")[0]
+    return str(status).lower()
 
 
 def went_wrong(event: Event) -> bool:
@@ -98,6 +99,8 @@ def _results(path: Path) -> Iterator[Event]:
     try:
         run = json.loads(path.read_bytes())
     except (OSError, ValueError):
+        return
+    if run.get("args", {}).get("which") in ("compile", "generate"):  # `retry` may repeat these.
         return
     for result in run["results"]:
         if result["status"] == "skipped":

@@ -25,7 +25,7 @@ def test_successes_are_reported_at_once_and_failures_when_dbt_has_said_why(tmp_p
     lines = [
         logged("LogModelResult", "model.a.hunter2", "success", "\x1b[32mOK\x1b[0m hunter2"),
         logged("LogTestResult", "test.a.one", "fail"),
-        logged("LogModelResult", "model.a.batches", "None", status="PARTIAL SUCCESS"),
+        logged("LogModelResult", "model.a.batches", "None", status="PARTIAL SUCCESS (2/3)"),
     ]
     results = [
         {"unique_id": "model.a.hunter2", "status": "success"},
@@ -45,6 +45,13 @@ def test_successes_are_reported_at_once_and_failures_when_dbt_has_said_why(tmp_p
 def test_a_failure_is_reported_though_dbt_was_cut_short(tmp_path):
     _, _, late = read([logged("LogSeedResult", "seed.a.b", "error")], path=tmp_path / "none.json")
     assert late == [("seed.a.b", "error", "a line")]
+
+
+def test_a_retried_compilation_builds_nothing(tmp_path):
+    run = {"args": {"which": "compile"}, "metadata": {}}
+    run["results"] = [{"unique_id": "model.a.b", "status": "success"}]
+    (tmp_path / "run_results.json").write_text(json.dumps(run))
+    assert read([], path=tmp_path / "run_results.json")[2] == []
 
 
 def test_of_many_failures_the_first_are_named_and_no_warning():
