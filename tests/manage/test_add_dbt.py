@@ -1,6 +1,9 @@
+import json
+
 import duckdb
 import pytest
 import yaml
+from jinja2.nativetypes import NativeEnvironment
 
 from tests.support.hub import real_entries
 
@@ -68,6 +71,24 @@ def test_outdated_pins_are_lifted_unless_a_python_is_chosen(project, hub):
         "dbt-core~=1.3.0 dbt-postgres~=1.3.0",
         "dbt-core<1.12 dbt-snowflake",
     ]
+
+
+@pytest.mark.parametrize(
+    ("adapter", "key", "given", "expected"),
+    [
+        ("bigquery", "keyfile", "key.json", "/shop/key.json"),
+        ("snowflake", "private_key_path", "", None),
+        ("athena", "lf_tags_database", '{"team": "data"}', {"team": "data"}),
+    ],
+)
+def test_a_setting_reaches_the_profile(project, hub, adapter, key, given, expected):
+    publish(hub, "utilities", f"dbt-{adapter}")
+    project.cli("add", f"dbt-{adapter}", "--no-install")
+    profiles = project.root / f"transform/profiles/{adapter}/profiles.yml"
+    template = yaml.safe_load(profiles.read_text())["meltano"]["outputs"][adapter][key]
+    env = {"MELTANO_PROJECT_ROOT": "/shop", f"DBT_{adapter}_{key}".upper(): given}
+    value = NativeEnvironment().from_string(template).render(env_var=env.get, fromjson=json.loads)
+    assert value == expected
 
 
 def test_a_dbt_project_that_is_there_gains_only_a_profile(project, hub):

@@ -53,8 +53,11 @@ _ADAPTERS: Mapping[str, Mapping[str, Any]] = {
         "num_retries": 5,
         "num_boto3_retries": 5,
         "poll_interval": 1,
+        "lf_tags_database": {},
+        "seed_s3_upload_args": {},
     },
 }
+_FILE_KEYS = ("path", "keyfile", "private_key_path")
 _SETTING_OF_KEY = {"method": "auth_method"}
 # What the common loaders call a key, where they do not use dbt's word.
 _LOADER_SETTINGS = {
@@ -126,16 +129,17 @@ def _line(key: str, variables: Sequence[str], default: Any, kind: Kind | None) -
         value = f"({value}) | lower == 'true'"
     elif isinstance(default, int):
         value = f"({value} or {default}) | int"
-    elif isinstance(default, list):
-        value = f"fromjson({value} or '[]')"
+    elif isinstance(default, list | dict):
+        value = f"fromjson({value} or '{default}')"
     elif kind is Kind.ARRAY:  # The Hub makes `sslmode` a list, and dbt takes one text.
         value = f"(fromjson({value} or '[]') or [{default!r}])[0]"
     elif kind is Kind.INTEGER:
         value = f"({value}) | int(none)"
-    elif key == "path":  # dbt runs in its own folder, while loaders take a path from the project's.
+    elif key in _FILE_KEYS:
+        # dbt runs in its own folder, while loaders take a path from the project's.
         root = "env_var('MELTANO_PROJECT_ROOT') ~ '/'"
-        whole = f"('' if p[0] == '/' or ':' in p else {root}) ~ p"
-        return f'      path: "{{% set p = {value} or {default!r} %}}{{{{ {whole} }}}}"'
+        whole = f"p and ('' if p[0] in '/~' or ':' in p else {root}) ~ p"
+        return f'      {key}: "{{% set p = {value} or {default!r} %}}{{{{ {whole} }}}}"'
     elif default != "":
         value = f"{value} or {default!r}"
     return f'      {key}: "{{{{ {value} }}}}"'
