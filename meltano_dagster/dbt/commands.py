@@ -7,14 +7,17 @@ import shlex
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+from meltano_dagster.dbt.options import flags
 from meltano_dagster.project.plugin import Plugin, PluginType
 
 INVOKER = "dbt_invoker"
 
-_BUILDS = frozenset({"build", "run", "seed", "snapshot", "test", "clone"})
+_BUILDS = frozenset({"build", "run", "seed", "snapshot", "test", "clone", "retry"})
 _NEEDS_NO_PACKAGES = frozenset({"clean", "debug", "deps", "init"})
-_OTHERS = frozenset(
-    {"compile", "docs", "list", "ls", "parse", "retry", "run-operation", "show", "source"}
+_OTHERS = frozenset({"compile", "docs", "list", "ls", "parse", "run-operation", "show", "source"})
+# The options that may come before a subcommand, with a value such as `debug` or `test`.
+_TAKES_A_NAME = re.compile(
+    r"-t|--(target|profile|(defer-)?state|log-(path|(level|format)(-file)?))"
 )
 _PROJECT_OPTIONS = ("--project-dir", "--profiles-dir", "--profile", "--target", "-t", "--vars")
 _HUB_UTILITIES = re.compile(
@@ -50,39 +53,39 @@ def runs_dbt(plugin: Plugin, command: str | None) -> bool:
 
 def builds(arguments: Sequence[str]) -> bool:
     """Whether it builds or tests nodes."""
-    return _subcommand(arguments) in _BUILDS
+    return subcommand(arguments) in _BUILDS
 
 
 def needs_packages(arguments: Sequence[str]) -> bool:
-    return _subcommand(arguments) not in (None, *_NEEDS_NO_PACKAGES)
+    return subcommand(arguments) not in (None, *_NEEDS_NO_PACKAGES)
 
 
 def installs_packages(arguments: Sequence[str]) -> bool:
-    return _subcommand(arguments) == "deps" and "--lock" not in arguments
+    return subcommand(arguments) == "deps" and "--lock" not in arguments
 
 
 def ends_by_itself(plugin: Plugin, command: str) -> bool:
-    try:
-        words = shlex.split(plugin.commands[command].args)
-    except ValueError:
-        return True  # At once, with an error.
-    return _subcommand(words) != "init" and not (_subcommand(words) == "docs" and "serve" in words)
+    words = _words(plugin, command)
+    return subcommand(words) != "init" and not (subcommand(words) == "docs" and "serve" in words)
 
 
 def project_options(plugin: Plugin) -> dict[str, str]:
     """The options by which the plugin's own `build` or `run` says which project it means."""
-    command = plugin.commands.get("build") or plugin.commands.get("run")
-    try:
-        words = shlex.split(command.args) if command else []
-    except ValueError:
-        return {}
-    pairs = [word.split("=", 1) for word in words if "=" in word] + list(map(list, pairwise(words)))
-    return {flag: value for flag, value in pairs if flag in _PROJECT_OPTIONS}
+    words = _words(plugin, "build" if "build" in plugin.commands else "run")
+    return {flag: value for flag, value in flags(words).items() if flag in _PROJECT_OPTIONS}
 
 
-def _subcommand(arguments: Sequence[str]) -> str | None:
+def subcommand(arguments: Sequence[str]) -> str | None:
     known = _BUILDS | _NEEDS_NO_PACKAGES | _OTHERS
-    return next((word for word in arguments if word in known), None)
+    words = (w for before, w in pairwise(["", *arguments]) if not _TAKES_A_NAME.fullmatch(before))
+    return next((word for word in words if word in known), None)
+
+
+def _words(plugin: Plugin, command: str) -> list[str]:
+    try:
+        return shlex.split(plugin.commands[command].args)
+    except (KeyError, ValueError):  # An open quote is reported when the command is started.
+        return []
 
 
 def _executable(plugin: Plugin, command: str | None) -> str:

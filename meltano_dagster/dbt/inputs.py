@@ -15,6 +15,8 @@ from typing import Any
 
 import yaml
 
+SECRET_PREFIX = "DBT_ENV_SECRET"
+
 _PACKAGE_FILES = ("packages.yml", "dependencies.yml")
 _LOCK_FILE = "package-lock.yml"
 _OTHER_FILES = ("dbt_project.yml", "selectors.yml", "catalogs.yml", ".dbtignore")
@@ -78,14 +80,17 @@ def packages_fingerprint(project_dir: Path, env: Mapping[str, str] | None = None
 
 def packages_directory(project_dir: Path, env: Mapping[str, str] | None = None) -> Path:
     """Return the folder that `dbt deps` installs into."""
-    named = _settings(project_dir).get("packages-install-path")
-    return project_dir / (_render(named, env or {}) or "dbt_packages")
+    return _directory(project_dir, "packages-install-path", "dbt_packages", env or {})
 
 
 def target_directory(project_dir: Path, env: Mapping[str, str]) -> Path:
-    """Return the folder that dbt writes its artifacts to."""
-    named = env.get("DBT_TARGET_PATH") or _render(_settings(project_dir).get("target-path"), env)
-    return project_dir / (named or "target")
+    """Return the folder for dbt's artifacts, where no option names one."""
+    return _directory(project_dir, "target-path", "target", env)
+
+
+def log_directory(project_dir: Path, env: Mapping[str, str]) -> Path:
+    """Return the folder for dbt's log, where no option names one."""
+    return _directory(project_dir, "log-path", "logs", env)
 
 
 def packages_file(project_dir: Path) -> Path:
@@ -97,6 +102,10 @@ def packages_file(project_dir: Path) -> Path:
 def project_name(project_dir: Path) -> str | None:
     name = _settings(project_dir).get("name")
     return name if isinstance(name, str) else None
+
+
+def _directory(project_dir: Path, key: str, default: str, env: Mapping[str, str]) -> Path:
+    return project_dir / (_render(_settings(project_dir).get(key), env) or default)
 
 
 def _projects(root: Path, env: Mapping[str, str], *, installed: bool) -> Iterator[tuple[str, Path]]:
@@ -130,13 +139,8 @@ def _declares_packages(path: Path) -> bool:
 def _parsed_files(folder: Path, env: Mapping[str, str]) -> Iterator[tuple[str, Path]]:
     for name in (*_OTHER_FILES, *_PACKAGE_FILES, _LOCK_FILE):
         yield name, folder / name
-    settings = _settings(folder)
-    written = {
-        packages_directory(folder, env),
-        folder / (_render(settings.get("log-path"), env) or "logs"),
-        folder / (_render(settings.get("target-path"), env) or "target"),
-    }
-    for number, named in enumerate(_named_folders(settings)):
+    written = {find(folder, env) for find in (packages_directory, log_directory, target_directory)}
+    for number, named in enumerate(_named_folders(_settings(folder))):
         top = folder / (_render(named, env) or ".")  # Where only dbt can tell, look everywhere.
         for current, subfolders, names in os.walk(top):
             subfolders[:] = [name for name in subfolders if Path(current, name) not in written]
@@ -183,7 +187,7 @@ def _fingerprint(
 
 def _portable(name: str, project_dir: Path, env: Mapping[str, str]) -> str:
     """Return as much of a variable's value as stays the same when the project moves."""
-    if name.startswith("DBT_ENV_SECRET"):  # dbt keeps these out of the manifest.
+    if name.startswith(SECRET_PREFIX):  # dbt keeps these out of the manifest.
         return ""
     value = env[name]
     roots = {"dbt": str(project_dir.absolute()), "meltano": env.get("MELTANO_PROJECT_ROOT")}

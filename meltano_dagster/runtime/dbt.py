@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -13,10 +14,12 @@ from pathlib import Path
 
 from meltano_dagster.dbt import commands, inputs
 from meltano_dagster.dbt.log import LogReader
+from meltano_dagster.dbt.manifest import without_secrets
+from meltano_dagster.dbt.options import option, with_options
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, PluginFailedError
-from meltano_dagster.files import write_atomically
+from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.processes.guard import Command
-from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.runtime.dbt_paths import DbtPaths, is_writable
 from meltano_dagster.runtime.events import DbtNodeEnded
 from meltano_dagster.runtime.file_locks import files_written, holding
 from meltano_dagster.runtime.installing import environment_of
@@ -26,6 +29,8 @@ from meltano_dagster.settings.expansion import expand
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
 PARSE_CACHE = "partial_parse.msgpack"
+_MANIFEST = "manifest.json"
+_FRESHNESS = "sources.json"
 _SKIP_PRE_INVOKE = "DBT_EXT_SKIP_PRE_INVOKE"
 _RUN_RESULTS = "run_results.json"
 _PACKAGES_MARKER = ".meltano-dagster-packages"
@@ -43,41 +48,25 @@ class Dbt:
     @cached_property
     def project_arguments(self) -> list[str]:
         """What our own calls of dbt need, to mean the same project as the plugin's commands."""
-        return [word for option in self._options.items() for word in option]
-
-    @cached_property
-    def project_directory(self) -> Path:
-        named = self._options.get("--project-dir")
-        return (self._start_directory / named).resolve() if named else self._set_directory
-
-    @cached_property
-    def _options(self) -> dict[str, str]:
         options = commands.project_options(self.resolved.plugin)
         expanded = expand(options, self.variables, lambda _: None)
-        return {flag: value for flag, value in expanded.items() if value}
+        return [word for flag, value in expanded.items() if value for word in (flag, value)]
 
     @cached_property
-    def _set_directory(self) -> Path:
-        named = self.variables.get("DBT_PROJECT_DIR") or self.resolved.settings.get("project_dir")
-        default = "transform" if self._has_invoker else ""
-        return (self.runner.workspace.cwd / (named or default)).resolve()
+    def paths(self) -> DbtPaths:
+        workspace = self.runner.workspace
+        return DbtPaths(workspace, self.resolved, self.variables, self.project_arguments)
 
-    @cached_property
-    def _start_directory(self) -> Path:
-        """Where dbt runs, which its relative paths start from."""
-        if self._has_invoker or self.resolved.plugin.type is PluginType.TRANSFORMERS:
-            return self._set_directory
-        return self.runner.workspace.cwd
+    @property
+    def project_directory(self) -> Path:
+        return self.paths.project
 
     @property
     def _has_invoker(self) -> bool:
         return commands.uses_invoker(self.resolved.plugin, None)
 
     def fingerprint(self) -> str:
-        named = self._options.get("--profiles-dir") or self.variables.get("DBT_PROFILES_DIR")
-        profiles = self._start_directory / named if named else self.project_directory
-        if not named and not (profiles / "profiles.yml").exists():
-            profiles = Path(self.variables.get("HOME", "")) / ".dbt"
+        profiles = self.paths.profiles_in_use
         files = inputs.manifest_fingerprint(self.project_directory, profiles, self.variables)
         # Another version of dbt writes another manifest.
         environment = environment_of(self.runner.workspace, self.resolved.plugin)
@@ -89,13 +78,14 @@ class Dbt:
 
     def preamble(self) -> list[str]:
         """The commands that `elt` runs before `run`, of those that the plugin has."""
-        if self._has_invoker:  # It has a preamble of its own.
+        # The invoker has a preamble of its own, and both commands only change the project.
+        if self._has_invoker or not is_writable(self.paths.packages):
             return []
         return [name for name in ("clean", "deps") if name in self.resolved.plugin.commands]
 
     def command(self, arguments: Sequence[str], name: str | None) -> Command:
         """The command as Meltano would start it, but for `dbt_invoker`'s needless preamble."""
-        command = launch_command(self.runner, self.resolved, arguments, command=name)
+        command = self._launch(arguments, name)
         if commands.uses_invoker(self.resolved.plugin, name) and self._user_skips() is None:
             if commands.needs_packages(command.argv[1:]):
                 self.install_packages()
@@ -115,88 +105,84 @@ class Dbt:
         command = self._direct(arguments, name)
         if commands.needs_packages(command.argv[1:]):
             self._before_reporting()
-        variables = {**command.env, "DBT_LOG_FORMAT": "json"}
-        target = None
+        command = _given(command, log_format="json")
+        # dbt hides these in its log, but not always in its results.
+        secrets = (v for k, v in command.env.items() if k.startswith(inputs.SECRET_PREFIX))
+        self.runner.masker.add(filter(str.strip, secrets))
+        usual, private = self.paths.target(command.argv[1:]), None
         if commands.builds(command.argv[1:]):
             # Two steps at once must not write each other's compiled SQL and results.
-            target = self._private_target(parse_cache)
-            variables["DBT_TARGET_PATH"] = str(target)
+            private = self._private_target(parse_cache)
+            command = _redirected(command, usual, private)
         reader = LogReader(self.runner.masker.mask, lambda e: self.runner.emit(DbtNodeEnded(e)))
-        chain = self.runner.chain([replace(command, env=variables)])
+        chain = self.runner.chain([command])
         chain.output = lambda block: chain.stages[0].log(reader.read(block))
         try:
-            with holding(self.runner, self.files()), self._finishing(reader, target):
+            with holding(self.runner, self.files()), _finishing(reader, private, usual):
                 chain.run()
-        except PluginFailedError as error:
-            if faults := reader.faults():  # They say more than dbt's last lines do.
-                message = f"'{command.name}' failed in these nodes.\n{faults}"
-                raise PluginFailedError(message, exit_code=error.exit_code) from None
-            raise
+        except PluginFailedError:
+            if not reader.faults():  # They say more than dbt's last lines do.
+                raise
+        if faults := reader.faults():  # dbt 1.9.0 exits with 0 when only some batches fail.
+            raise PluginFailedError(f"'{command.name}' failed in these nodes.\n{faults}")
         self._note_packages(command)
 
     def _private_target(self, parse_cache: Path | None) -> Path:
         target = self.runner.guard.private_directory()
         if parse_cache:
             with suppress(OSError):
-                shutil.copyfile(parse_cache, target / PARSE_CACHE)
+                if (cached := parse_cache.read_bytes()).startswith(self._cache_header):
+                    (target / PARSE_CACHE).write_bytes(cached.removeprefix(self._cache_header))
         return target
 
-    @contextmanager
-    def _finishing(self, reader: LogReader, target: Path | None) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            reader.finish(target and target / _RUN_RESULTS)
-            if target:
-                self._publish(target)
-
-    def _publish(self, target: Path) -> None:
-        """Leave the results where `dbt retry`, or the next task of a job, looks for them."""
-        usual = inputs.target_directory(self.project_directory, self.variables)
-        with suppress(OSError, MeltanoDagsterError):
-            for name in (_RUN_RESULTS, "manifest.json"):
-                write_atomically(usual / name, (target / name).read_bytes())
+    @property
+    def _cache_header(self) -> bytes:
+        """dbt's cache has the whole path of each seed, so ours begins with where it was made."""
+        return b"1\0%s\0" % os.fsencode(self.project_directory)
 
     def parse(self, parse_cache: Path) -> Path:
-        """Return a private folder that holds the manifest and dbt's cache for the next parse."""
+        """Return a private folder that holds the manifest, masked, and the next `parse_cache`."""
         target = self._private_target(parse_cache)
         # Before 1.5, `dbt parse` writes no manifest, and `dbt ls` does.
         for arguments in (["parse"], ["--quiet", "ls"]):
             command = self._direct([*arguments, *self.project_arguments], None)
-            variables = {**command.env, "DBT_TARGET_PATH": str(target), "DBT_USE_COLORS": "false"}
-            self.runner.chain([replace(command, env=variables)]).run()
-            if (target / "manifest.json").exists():
-                return target
-        raise ConfigurationError(
-            f"The {self.resolved.plugin} wrote no manifest.",
-            "Use dbt 1.2 or later, and no `target-path` that overrides DBT_TARGET_PATH.",
-        )
+            command = _given(command, target_path=target, write_json="true", use_colors="false")
+            self.runner.chain([command]).run()
+            if (target / _MANIFEST).exists():
+                break
+        else:
+            raise ConfigurationError(
+                f"The {self.resolved.plugin} wrote no manifest.",
+                "Use dbt 1.2 or later, and no `target-path` that overrides DBT_TARGET_PATH.",
+            )
+        manifest = without_secrets(read_json(target / _MANIFEST), self.runner.masker.mask)
+        write_atomically(target / _MANIFEST, json.dumps(manifest))
+        if (cache := target / PARSE_CACHE).exists():
+            write_atomically(cache, self._cache_header + cache.read_bytes())
+        return target
 
     def install_packages(self) -> None:
         """Run `dbt deps`, but only if the packages have changed or are missing."""
-        # Who sets `skip_pre_invoke` looks after them, once there are any.
-        if self._has_packages() or (self._user_skips() and self._installed_packages()):
+        # Who sets `skip_pre_invoke` or makes them read-only looks after them, once there are any.
+        is_looked_after = self._user_skips() or not is_writable(self.paths.packages)
+        if self._has_packages() or (is_looked_after and self._installed_packages()):
             return
-        with holding(self.runner, [self._packages_directory]):
+        with holding(self.runner, [self.paths.packages]):
             if not self._has_packages():
                 command = self._direct(["deps", *self.project_arguments], None)
                 self.runner.chain([command]).run()
                 self._note_packages(command)
 
-    @property
-    def _packages_directory(self) -> Path:
-        return inputs.packages_directory(self.project_directory, self.variables)
-
     def _note_packages(self, command: Command) -> None:
         if commands.installs_packages(command.argv[1:]) and (packages := self._packages()):
             with suppress(MeltanoDagsterError):
-                write_atomically(self._packages_directory / _PACKAGES_MARKER, packages)
+                write_atomically(self.paths.packages / _PACKAGES_MARKER, packages)
 
     def _has_packages(self) -> bool:
         if (wanted := self._packages()) is None:
             return True
         try:
-            return (self._packages_directory / _PACKAGES_MARKER).read_text() == wanted
+            return (self.paths.packages / _PACKAGES_MARKER).read_text() == wanted
         except OSError:
             return False
 
@@ -207,7 +193,7 @@ class Dbt:
 
     def _installed_packages(self) -> list[str]:
         """A local package is a link, which in a copy of the project still leads to the original."""
-        paths = sorted(path for path in self._packages_directory.glob("*") if path.is_dir())
+        paths = sorted(path for path in self.paths.packages.glob("*") if path.is_dir())
         return [os.path.relpath(path.resolve(), self.project_directory) for path in paths]
 
     def _before_reporting(self) -> None:
@@ -231,13 +217,46 @@ class Dbt:
 
     def _direct(self, arguments: Sequence[str], name: str | None) -> Command:
         """dbt itself: `dbt_invoker` moves its log to stderr, and dies of a line over 64 KiB."""
-        plugin = self.resolved.plugin
-        command = launch_command(self.runner, self.resolved, arguments, command=name)
-        if not commands.uses_invoker(plugin, name):
+        command = self._launch(arguments, name)
+        if not commands.uses_invoker(self.resolved.plugin, name):
             return command
-        variables = {**command.env, "DBT_PROJECT_DIR": str(self._set_directory)}
         # The invoker, too, takes dbt from PATH and runs it in the project's folder.
-        return Command(plugin.name, ["dbt", *command.argv[1:]], variables, self._set_directory)
+        folder = self.paths.configured_project
+        direct = replace(command, argv=["dbt", *command.argv[1:]], cwd=folder)
+        return _given(direct, project_dir=folder)
+
+    def _launch(self, arguments: Sequence[str], name: str | None) -> Command:
+        command = launch_command(self.runner, self.resolved, arguments, command=name)
+        return _given(command, **self.paths.spare_folders(command.argv[1:]))
 
     def files(self) -> list[Path]:
         return files_written(self.runner.workspace, self.resolved, self.project_directory)
+
+
+def _given(command: Command, **options: object) -> Command:
+    return replace(command, env=with_options(command.env, **options))
+
+
+def _redirected(command: Command, usual: Path, private: Path) -> Command:
+    """Have dbt write to a private target, and still find what earlier commands left for it."""
+    arguments = command.argv[1:]
+    with suppress(OSError):  # `source_status:fresher` selects by it.
+        shutil.copyfile(usual / _FRESHNESS, private / _FRESHNESS)
+    if commands.subcommand(arguments) == "retry" and not option("state", arguments, command.env):
+        command = _given(command, state=usual)
+    if option("target-path", arguments, {}):
+        command = replace(command, argv=[*command.argv, "--target-path", str(private)])
+    return _given(command, target_path=private)
+
+
+@contextmanager
+def _finishing(reader: LogReader, private: Path | None, usual: Path) -> Iterator[None]:
+    """Read the results, and leave them where `dbt retry` or the next task of a job looks."""
+    try:
+        yield
+    finally:
+        reader.finish(private and private / _RUN_RESULTS)
+        if private:
+            with suppress(OSError, MeltanoDagsterError):
+                for name in (_RUN_RESULTS, _MANIFEST):
+                    write_atomically(usual / name, (private / name).read_bytes())

@@ -2,7 +2,9 @@
 
 import importlib.util
 import json
+import os
 import shutil
+import subprocess
 
 import dagster as dg
 import pytest
@@ -10,10 +12,11 @@ import pytest
 from meltano_dagster import build_meltano_definitions
 from tests.support.dagster import asset_keys, failure, materialize, materialized, run_job
 from tests.support.dbt import STREAM, DbtProject, asset, checked, parents
+from tests.support.environment import CLI, program
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real-dbt")]
 
-SECRET = "hunter2-of-dbt"
+SECRET, DBT_SECRET = "hunter2-of-dbt", "sesame-of-dbt"
 ODD_STREAMS = ["order items", "price$list", "in/out", "café"]
 PROPERTIES = """\
 sources:
@@ -43,9 +46,12 @@ models:
 - name: spaced
   columns: [{name: id, data_tests: [{not_null: {name: has_ids}}, unique]}]
 - name: visits
+  data_tests: [{holds: {arguments: {rule: id > 0}}}, {holds: {arguments: {rule: id >= 0}}}]
   columns:
   - name: id
-    data_tests: [{relationships: {name: is_known, arguments: {to: ref('people'), field: id}}}]
+    data_tests:
+    - relationships: {name: is_known, arguments: {to: ref('people'), field: id}}
+    - relationships: {name: is_off, arguments: {to: ref('disabled'), field: id}}
 - name: twins
   columns:
   - {name: id, data_tests: [unique]}
@@ -66,15 +72,17 @@ MODELS = {
     "people/vips": "select id from {{ ref('inlined') }}",
     "inlined": "{{ config(materialized='ephemeral') }} select id from {{ ref('people') }}",
     "old, [odd] folder/spaced": "select 1 as id",
-    "visits": "select 1 as id",
+    "visits": "select {{ function('same') }}(1) as id",
+    "disabled": "{{ config(enabled=false) }} select 1 as id",
     "tariff_v1": "select 1 as id",
     "tariff_v2": "select 2 as id",
     "twins": "select 1 as id, null as nickname union all select 1, 'b'",
     "after_twins": "select id from {{ ref('twins') }}",
     "broken": """
         {% do log('It is ' ~ env_var('DBT_DUCKDB_PASSWORD'), info=true) %}
-        {{ config(materialized='table') }}
+        {{ config(materialized='table', post_hook='use ' ~ env_var('DBT_DUCKDB_PASSWORD')) }}
         select cast('{{ env_var("DBT_DUCKDB_PASSWORD") }}' as integer) as id""",
+    "crashed": "{{ config(materialized='crashing') }} select 1",
     "odd": " union all ".join(
         f"select id from {{{{ source('shop', '{name}') }}}}"
         for name in ("items", "prices", "moves", "café", "weather")
@@ -86,6 +94,26 @@ SNAPSHOT = """\
 select id from {{ ref('people') }}
 {% endsnapshot %}
 """
+MACROS = """\
+{% test holds(model, rule) %}select * from {{ model }} where not {{ rule }}{% endtest %}
+{% materialization crashing, default %}{{ {}.pop('sesame-of-dbt') }}{% endmaterialization %}
+{% macro duckdb__scalar_function_sql(target_relation) %}
+create or replace macro {{ target_relation.render() }}(x) as {{ model.compiled_code }}
+{% endmacro %}
+"""
+FUNCTIONS = "functions: [{name: same, returns: {data_type: int}}]"
+IN_MEMORY = "shop: {target: a, outputs: {a: {type: duckdb, path: ':memory:'}}}"
+KEYED = """\
+sources:
+- name: raw
+  tables:
+  - name: users
+  - name: orders
+    config: {meta: {dagster: {asset_key: [target-files, tap-crm, orders]}}}
+models:
+- name: both
+  config: {meta: {dagster: {asset_key: [my, both]}}}
+"""
 SELECTORS = "selectors: [{name: few, default: true, definition: 'fqn:tariff'}]"
 
 
@@ -94,10 +122,14 @@ def prepared(tmp_path_factory, real_dbt):
     project = DbtProject(tmp_path_factory.mktemp("awkward"), real_dbt)
     project.source(dict.fromkeys(["users", "orders", *ODD_STREAMS], 2))
     dbt = project.add_dbt()
-    dbt["commands"]["my_models"] = "--quiet build --select people,file:people.sql twins"
+    dbt["commands"]["my_models"] = (
+        "--quiet --log-level debug build --target-path own --select people,file:people.sql twins"
+    )
+    dbt["commands"]["retry"] = "--quiet retry --target-path own"
     dbt["settings"] += [{"name": name, "sensitive": True} for name in ("password", "token")]
     # The token is also the name of a model.
-    project.write(".env", f"DBT_DUCKDB_PASSWORD={SECRET}\nDBT_DUCKDB_TOKEN=twins\n")
+    secrets = {"DUCKDB_PASSWORD": SECRET, "DUCKDB_TOKEN": "twins", "ENV_SECRET_WORD": DBT_SECRET}
+    project.write(".env", "".join(f"DBT_{name}={value}\n" for name, value in secrets.items()))
     project.save(jobs=[{"name": "all", "tasks": ["tap-shop target-files", "dbt-duckdb:my_models"]}])
     for name, sql in MODELS.items():
         project.write(f"transform/models/{name}.sql", sql)
@@ -105,10 +137,13 @@ def prepared(tmp_path_factory, real_dbt):
     project.write("transform/snapshots/history.sql", SNAPSHOT)
     project.write("transform/seeds/colours.csv", "name\nred\n")
     project.write("transform/selectors.yml", SELECTORS)
+    project.write("transform/macros/all.sql", MACROS)
+    project.write("transform/functions/same.sql", "x")
+    project.write("transform/functions/properties.yml", FUNCTIONS)
     project.query("create schema raw")
     for table in ["users", "orders", "weather", *ODD_STREAMS]:
         project.query(f'create table raw."{table}" as select * from (values (1), (2)) rows(id)')
-    project.cli("prepare")
+    project.cli("prepare", env={"DBT_ENGINE_TARGET_PATH": "elsewhere", "DBT_WRITE_JSON": "false"})
     return project
 
 
@@ -148,6 +183,12 @@ def test_models_are_described_assets_downstream_of_their_streams(prepared):
     assert "No pair" in weather.metadata["meltano/why_unlinked"]
 
 
+def test_the_manifest_that_is_kept_holds_no_secret(prepared):
+    [manifest] = prepared.root.glob(".meltano/**/manifest.json")
+    assert "use *****" in manifest.read_text()
+    assert SECRET not in manifest.read_text()
+
+
 def test_everything_is_reported_in_spite_of_failures_and_no_secret(shop, capfd):
     defs = build_meltano_definitions(shop.root)
     result = materialize(defs, ok=False)
@@ -163,6 +204,8 @@ def test_everything_is_reported_in_spite_of_failures_and_no_secret(shop, capfd):
         "people:has_ids": True,
         "people:unique_people_id": True,
         "visits:is_known": True,
+        "visits:holds_visits_id_0": True,
+        "visits:holds_visits_id_0_2": True,
         "spaced:has_ids": True,
         "spaced:unique_spaced_id": True,
         "twins:unique_twins_id": False,
@@ -175,17 +218,19 @@ def test_everything_is_reported_in_spite_of_failures_and_no_secret(shop, capfd):
     assert failed.description == "Got 1 result, configured to fail if != 0"
     assert warned.description == "Got 1 result, configured to warn if != 0"
     assert (failed.severity.value, warned.severity.value) == ("ERROR", "WARN")
-    [seen] = [
-        e.event_specific_data.asset_observation for e in result.get_asset_observation_events()
-    ]
-    assert seen.asset_key == dg.AssetKey("broken")
-    assert "Could not convert string" in seen.description
+    seen = [e.event_specific_data.asset_observation for e in result.get_asset_observation_events()]
+    causes = {each.asset_key.to_user_string(): each.description for each in seen}
+    assert set(causes) == {"broken", "crashed"}
+    assert "Could not convert string" in causes["broken"]
+    assert causes["crashed"] == "'*****'"
     assert "Could not convert string" in failure(result)
 
     printed = capfd.readouterr().err
     assert "It is " in printed
     logs = "".join(path.read_text() for path in shop.root.glob(".meltano/logs/**/*.log"))
-    assert SECRET not in printed + logs + "".join(map(dg.serialize_value, result.all_events))
+    shown = printed + logs + "".join(map(dg.serialize_value, result.all_events))
+    assert SECRET not in shown
+    assert DBT_SECRET not in shown
 
 
 def test_a_selection_builds_just_that(shop):
@@ -193,6 +238,7 @@ def test_a_selection_builds_just_that(shop):
     checks = [
         dg.AssetCheckKey(dg.AssetKey("people"), "unique_people_id"),
         dg.AssetCheckKey(dg.AssetKey("visits"), "is_known"),
+        dg.AssetCheckKey(dg.AssetKey("visits"), "holds_visits_id_0"),
         dg.AssetCheckKey(dg.AssetKey("spaced"), "has_ids"),  # `people` has a test of this name.
         dg.AssetCheckKey(dg.AssetKey([*STREAM, "order items"]), "source_not_null_shop_items_id"),
     ]
@@ -200,7 +246,8 @@ def test_a_selection_builds_just_that(shop):
     result = materialize(defs, sorted(models), checks=checks)
 
     assert set(materialized(result)) == built(shop) == models
-    assert {check.asset_check_key for check in checked(result).values()} == set(checks)
+    inseparable = dg.AssetCheckKey(dg.AssetKey("visits"), "holds_visits_id_0_2")
+    assert {check.asset_check_key for check in checked(result).values()} == {*checks, inseparable}
     # The results are also where dbt would have left them.
     results = json.loads((shop.root / "transform/target/run_results.json").read_text())["results"]
     assert "unit_test.shop.people.people_are_kept" in {each["unique_id"] for each in results}
@@ -219,12 +266,69 @@ def test_a_stream_is_loaded_before_its_source_test_runs_alone(shop):
 
 def test_a_job_reports_to_the_same_assets_even_if_dbt_is_quiet_and_has_a_new_model(shop):
     shop.write("transform/models/twins/newcomer.sql", "select 1 as id")
-    result = run_job(build_meltano_definitions(shop.root), "all", ok=False)
+    defs = build_meltano_definitions(shop.root)
+    result = run_job(defs, "all", ok=False)
 
     assert built(shop) == {"people", "twins", "newcomer"}
     assert {key for key in materialized(result) if "/" not in key} == {"people", "twins"}
     assert checked(result)["people:has_ids"].passed
     assert "configured to fail" in checked(result)["twins:unique_twins_id"].description
+
+    retried = checked(run_job(defs, "dbt_duckdb_retry", ok=False))
+    assert set(retried) == {"twins:unique_twins_id", "visits:is_known"}  # No `visits` is built.
+
+
+def test_plugins_projects_and_packages_keep_apart_even_when_moved(tmp_path, real_dbt):
+    shop = DbtProject(tmp_path / "before", real_dbt)
+    shop.document["plugins"]["extractors"].append(shop.extractor("tap-crm"))
+    shop.add_dbt()
+    shop.add_dbt("dbt-finance", "finance")
+    for folder in ("transform", "finance"):
+        # With a profile that does not move, dbt would trust its cache, and the seed's path in it.
+        shop.write(f"{folder}/profiles.yml", IN_MEMORY)
+        shop.write(f"{folder}/models/people.sql", "select 1 as id")
+    shop.write("finance/dbt_project.yml", "name: shop\nprofile: shop\n")
+    shop.write("finance/seeds/rates.csv", "rate\n1\n")
+    shop.write("finance/models/sources.yml", KEYED)
+    sources = "{{ source('raw', 'users') }} {{ source('raw', 'orders') }}"
+    shop.write("finance/models/both.sql", f"select 1 as id -- {sources}")
+    shop.write("finance/dbt_packages/other/dbt_project.yml", "name: other\n")
+    for name in ("shop/people", "tariff_v1"):
+        sql = f"{{{{ config(alias='other_{name[-2:]}') }}}} select 1 as id"
+        shop.write(f"finance/dbt_packages/other/models/{name}.sql", sql)
+    shop.write("finance/models/tariff_v1.sql", "select 1 as id")
+    for folder in ("finance", "finance/dbt_packages/other"):
+        shop.write(f"{folder}/models/tariff.yml", "models: [{name: tariff, versions: [{v: 1}]}]")
+    warnings = shop.cli("prepare").stderr
+    defs = build_meltano_definitions(shop.root.rename(tmp_path / "after"))
+
+    assert "source.shop.raw.users" in warnings
+    assert "source.shop.raw.orders" not in warnings
+    assert parents(defs, "my/both") == {"raw/users", "target-files/tap-crm/orders"}
+    chosen = {"my/both", "dbt-finance/people", "rates", "tariff_v1"}
+    assert set(materialized(materialize(defs, [key.split("/") for key in chosen]))) == chosen
+
+
+def test_a_read_only_project_needs_only_a_system_directory(tmp_path, real_dbt):
+    shop = DbtProject(tmp_path / "shop", real_dbt)
+    shop.document["env"]["CALLS"] = str(tmp_path / "calls.txt")
+    target = "$MELTANO_PROJECT_ROOT/.meltano/transformers/dbt/target"  # As on the Hub.
+    shop.add_dbt(env={"DBT_TARGET_PATH": target})
+    shop.write("transform/profiles.yml", IN_MEMORY)
+    shop.write("transform/models/people.sql", "select 1 as id")
+    # Root writes anywhere until it gives up that right.
+    as_user = [program("setpriv"), "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    words = ["elt", "tap-shop", "target-files", "--transform", "only"]
+    env = {**os.environ, "MELTANO_SYS_DIR_ROOT": str(tmp_path / "system")}
+    subprocess.run(["chmod", "-R", "a-w", shop.root], check=True)
+    try:
+        subprocess.run([*as_user, CLI, *words], cwd=shop.root, env=env, check=True)
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", shop.root], check=True)
+
+    written = tmp_path / "system/transformers/dbt-duckdb"
+    assert "model.shop.people" in (written / "target/run_results.json").read_text()
+    assert (written / "log/dbt.log").exists()
 
 
 def test_a_project_that_does_not_parse_shows_why_and_leaves_the_pairs_usable(shop):

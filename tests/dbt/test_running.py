@@ -1,11 +1,12 @@
 """When dbt is called, with a stand-in that notes it."""
 
+import json
 import os
 import shutil
 
 import pytest
 
-from tests.support.dagster import run_job
+from tests.support.dagster import failure, run_job
 from tests.support.dbt import DbtProject, node
 from tests.support.project import wait_until
 
@@ -88,6 +89,38 @@ def test_the_manifest_is_parsed_again_only_when_its_inputs_differ(shop, tmp_path
     shop.write("conf/profiles.yml", "shop: {target: two}\n")
     assert parses()
     assert parses(LIMIT="2")
+
+
+@pytest.mark.parametrize(
+    ("env", "folder"),
+    [({}, "."), ({"DBT_PROFILES_DIR": "old", "DBT_ENGINE_PROFILES_DIR": "new"}, "new")],
+)
+def test_the_profiles_that_count_are_those_that_dbt_finds(shop, env, folder):
+    shop.add_dbt(kind="utilities", commands={"build": "build --project-dir transform"}, env=env)
+    for target in ("one", "two"):
+        shop.write(f"{folder}/profiles.yml", f"shop: {{target: {target}}}\n")
+        shop.cli("prepare")
+        assert shop.subcommands() == ["parse"]
+
+
+@pytest.mark.slow
+def test_a_build_finds_the_freshness_that_an_earlier_command_left(shop):
+    shop.add_dbt()
+    defs = shop.define()
+    shop.write("transform/target/sources.json", "fresher")
+    shop.write("bin/dbt", '#!/bin/sh\ncat "$DBT_TARGET_PATH/sources.json" > "$CALLS"\n')
+    run_job(defs, "dbt_duckdb_build")
+    assert shop.calls() == ["fresher"]
+
+
+@pytest.mark.slow
+def test_a_failed_batch_fails_the_step_whatever_the_exit_code(shop):
+    shop.add_dbt()
+    defs = shop.define()
+    about = {"unique_id": "model.shop.people", "node_status": "partial success"}
+    event = {"info": {"name": "LogModelResult"}, "data": {"node_info": about}}
+    shop.write("bin/dbt", f"#!/bin/sh\necho '{json.dumps(event)}'\n")
+    assert "model.shop.people" in failure(run_job(defs, "dbt_duckdb_build", ok=False))
 
 
 def test_dbt_and_a_load_take_turns_at_one_duckdb_file(shop):

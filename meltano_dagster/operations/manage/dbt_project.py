@@ -61,7 +61,7 @@ def create_dbt_project(runner: Runner, plugin: Plugin) -> None:
         files[project_file] = _PROJECT + _FLAGS * has_flags
         files[folder / "models" / ".gitkeep"] = ""
         files[folder / ".gitignore"] = _IGNORED
-    profiles = folder / dbt.variables.get("DBT_PROFILES_DIR", "") / "profiles.yml"
+    profiles = dbt.paths.profiles / "profiles.yml"
     if text := profiles_text(plugin, profile):
         files[profiles] = text
         if "type: duckdb" in text:
