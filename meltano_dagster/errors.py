@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -31,6 +31,13 @@ class Problem:
         where = f"{self.location}: " if self.location else ""
         advice = f"\n{self.hint}" if self.hint else ""
         return f"{where}{self.message}{advice}"
+
+    def or_at(self, location: Location | None) -> Problem:
+        """The same, with a location if it had none."""
+        return replace(self, location=self.location or location)
+
+
+Warn = Callable[[Problem], None]
 
 
 class MeltanoDagsterError(Exception):

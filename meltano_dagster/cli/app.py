@@ -28,7 +28,7 @@ from meltano_dagster.project.project import MeltanoProject, find_root
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
-from meltano_dagster.settings.resolver import Inputs
+from meltano_dagster.settings.inputs import Inputs
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000

@@ -11,7 +11,7 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError, Problem, did_you_mean, suggest
 from meltano_dagster.operations.editing import Entry, edit_file, edit_plugin
 from meltano_dagster.project.dotenv import remove_variables, write_variables
-from meltano_dagster.project.keys import fill, is_too_deep, split_name
+from meltano_dagster.project.keys import fill, is_too_deep, is_within, split_name
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.plugin_reader import PLUGIN_KEYS
 from meltano_dagster.project.setting import Kind, Setting
@@ -67,8 +67,7 @@ class Configurator:
         """What still comes before `store` for a setting, and so hides the value there."""
         setting = self.settings.definition(name)
         found = next(self.settings.candidates(setting), None) if setting else None
-        order = list(Store)
-        is_above = found and not found.parent and order.index(found.store) < order.index(store)
+        is_above = found and not found.parent and found.store.rank < store.rank
         return found if is_above else None
 
     def doubt_about(self, name: str, text: str | None = None) -> Problem | None:
@@ -174,13 +173,12 @@ class Configurator:
                 stored.remove(namespace, name)
 
     def _holds_any(self, store: Store, names: Sequence[str]) -> bool:
-        environment = self.workspace.resolver.environment
         if self.plugin is None:
             written = self.workspace.project.settings if store is Store.FILE else {}
         elif store is Store.FILE:
             written = dict(self.plugin.configuration.values)
         else:
-            written = dict(environment.configuration(self.plugin).values) if environment else {}
+            written = dict(self.workspace.resolver.in_environment(self.plugin).values)
         return not written.keys().isdisjoint(names)
 
     def _entry(self, store: Store) -> AbstractContextManager[Entry]:
@@ -202,7 +200,7 @@ class Configurator:
         def walk(
             node: Any, path: tuple[str, ...], name: str
         ) -> Iterator[tuple[tuple[str, ...], str]]:
-            if any(f"{name}.".startswith(f"{wanted}.") for wanted in names):
+            if is_within(name, names):
                 yield path, name
             elif isinstance(node, Mapping):
                 for key, child in node.items():

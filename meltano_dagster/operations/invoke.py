@@ -17,7 +17,7 @@ from meltano_dagster.runtime.installing import lock_missing
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.transforms import ready_dbt
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.resolved import ResolvedPlugin
 from meltano_dagster.singer.messages import Tally
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.project.keys import flatten
+from meltano_dagster.project.keys import flatten, values_of
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.expansion import expand, references, without_references
 from meltano_dagster.settings.resolver import Resolver
@@ -23,7 +23,7 @@ def with_overrides(
     if not (env or settings):
         return workspace
     resolver, project = workspace.resolver, workspace.project
-    outside = {**{k: v.value for k, v in resolver.inputs.dotenv.items()}, **workspace.inputs.shell}
+    outside = {**values_of(resolver.inputs.dotenv), **workspace.inputs.shell}
     secret_variables = set(_secret_variables(resolver))
 
     def resolved(name: str, value: Any, *, is_sensitive: bool) -> Any:
@@ -46,11 +46,10 @@ def with_overrides(
     result = replace(workspace, inputs=replace(workspace.inputs, forced_env=forced))
     for plugin_name, values in settings.items():
         plugin = project.plugin(plugin_name)
-        secret = tuple(f"{name}." for s in plugin.settings if s.sensitive for name in s.names)
         result = result.with_settings(
             plugin_name,
             {
-                name: resolved(name, written.value, is_sensitive=f"{name}.".startswith(secret))
+                name: resolved(name, written.value, is_sensitive=plugin.is_sensitive(name))
                 for name, written in flatten(values)
             },
         )

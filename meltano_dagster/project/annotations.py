@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.errors import ConfigurationError, Warn
 from meltano_dagster.project.fields import Fields
 from meltano_dagster.project.intervals import is_cron
 
@@ -58,9 +58,7 @@ KEYS_BY_PLACE = {
 }
 
 
-def read_annotations(
-    entry: Fields, place: str, inherited: Annotations, warn: Callable[[Problem], None]
-) -> Annotations:
+def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Warn) -> Annotations:
     """Lay an entry's options over the inherited ones. A faulty one is reported and left out."""
     try:
         outer = entry.section("annotations")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.errors import ConfigurationError, Location, Problem, Warn
 from meltano_dagster.project.annotations import Annotations, read_annotations
 from meltano_dagster.project.extras import extra_keys
 from meltano_dagster.project.fields import Fields
@@ -15,7 +15,6 @@ from meltano_dagster.project.plugin import Configuration, Plugin, PluginType
 from meltano_dagster.project.plugin_reader import PLUGIN_KEYS, read_configuration
 from meltano_dagster.project.yaml_read import YamlMap
 
-Warn = Callable[[Problem], None]
 TRANSFORM_MODES = ("skip", "only", "run")
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
-from meltano_dagster.project.yaml_read import MAX_DEPTH, YamlMap
+from meltano_dagster.project.yaml_read import MAX_DEPTH, where_in
 
 _UNESCAPED_DOT = re.compile(r"(?<!\\)\.")
 
@@ -19,6 +19,20 @@ class Written:
 
     value: Any = field(repr=False)  # It may be a secret.
     location: Location | None
+
+
+def unlocated(values: Mapping[str, Any]) -> dict[str, Written]:
+    """Values that stand in no file, such as the shell's."""
+    return {name: Written(value, None) for name, value in values.items()}
+
+
+def values_of(written: Mapping[str, Written]) -> dict[str, Any]:
+    return {name: each.value for name, each in written.items()}
+
+
+def is_within(name: str, others: Iterable[str]) -> bool:
+    """Whether a dotted name is one of the others, or a key inside one."""
+    return any(name == other or name.startswith(f"{other}.") for other in others)
 
 
 def split_name(name: str, maxsplit: int = 0) -> list[str]:
@@ -47,7 +61,7 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
     """Yield each leaf under its dotted name. Lists and empty mappings are leaves."""
     for key, value in mapping.items():
         name = f"{prefix}{key}"
-        location = mapping.where(key) if isinstance(mapping, YamlMap) else None
+        location = where_in(mapping, key)
         is_branch = isinstance(value, Mapping) and value
         if is_too_deep(name, None if is_branch else value):
             raise ConfigurationError(

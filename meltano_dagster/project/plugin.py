@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location, Problem, suggest
 from meltano_dagster.project.annotations import Annotations
-from meltano_dagster.project.keys import Written, flatten
+from meltano_dagster.project.keys import Written, flatten, is_within
 from meltano_dagster.project.setting import Setting
 from meltano_dagster.project.yaml_read import YamlMap
 
@@ -115,6 +116,14 @@ class Plugin:
         while plugin:
             yield plugin
             plugin = plugin.parent
+
+    @cached_property
+    def sensitive_names(self) -> tuple[str, ...]:
+        return tuple(name for each in self.settings if each.sensitive for name in each.names)
+
+    def is_sensitive(self, name: str) -> bool:
+        """Whether a setting is declared as a secret, or is a key inside one that is."""
+        return is_within(name, self.sensitive_names)
 
     def raise_if_broken(self) -> None:
         if self.problem:

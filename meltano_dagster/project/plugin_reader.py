@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Location, Problem, did_you_mean
+from meltano_dagster.errors import ConfigurationError, Location, Problem, Warn, did_you_mean
 from meltano_dagster.files import read_json
 from meltano_dagster.project.annotations import Annotations, read_annotations
 from meltano_dagster.project.extras import EXTRAS, extra_keys
@@ -44,7 +44,7 @@ class PluginReader:
         plugin_type: PluginType,
         entries: Mapping[str, Fields],
         annotations: Annotations,
-        warn: Callable[[Problem], None],
+        warn: Warn,
     ) -> None:
         self._root = root
         self._type = plugin_type

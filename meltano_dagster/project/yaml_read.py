@@ -7,7 +7,7 @@ passes it, before the rest is read or any alias is expanded.
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +44,11 @@ class YamlMap(dict[str, Any]):
 
     def where(self, key: str) -> Location | None:
         return self._key_locations.get(key, self.location)
+
+
+def where_in(mapping: Mapping[str, Any], key: str) -> Location | None:
+    """None in a mapping that was not read from YAML, such as a lock file's."""
+    return mapping.where(key) if isinstance(mapping, YamlMap) else None
 
 
 class _Node(NamedTuple):

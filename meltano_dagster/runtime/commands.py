@@ -8,7 +8,7 @@ from meltano_dagster.runtime.blocks import CommandBlock
 from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.runtime.runner import Runner
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.resolved import ResolvedPlugin
 
 
 def ready(runner: Runner, plugin: Plugin) -> ResolvedPlugin:

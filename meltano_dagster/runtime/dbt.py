@@ -26,7 +26,7 @@ from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.launching import launch_command, process_variables
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.settings.expansion import expand
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.resolved import ResolvedPlugin
 
 PARSE_CACHE = "partial_parse.msgpack"
 _MANIFEST = "manifest.json"

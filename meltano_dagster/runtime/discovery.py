@@ -19,7 +19,7 @@ from meltano_dagster.errors import (
 from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.runtime.launching import launch_command, private_json
 from meltano_dagster.runtime.runner import Runner
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.resolved import ResolvedPlugin
 from meltano_dagster.singer import rules
 from meltano_dagster.singer.catalog import Catalog, Stream, streams_of, validated
 
@@ -111,15 +111,9 @@ def _patterns(extractor: ResolvedPlugin, extra: str) -> list[str]:
         raise ConfigurationError(
             f"`{extra}` of {extractor.plugin} must be a list of text.",
             "Write each pattern as an item: - 'stream.property'.",
-            _where(extractor, inner[1:] or extra),
+            extractor.settings.where(inner or f"_{extra}"),
         )
     return patterns
-
-
-def _where(extractor: ResolvedPlugin, extra: str) -> Location | None:
-    settings = extractor.settings
-    source = settings.resolve(settings.definitions[f"_{extra}"]).source
-    return (source and source.location) or extractor.plugin.location
 
 
 @contextmanager
@@ -128,20 +122,20 @@ def _located(extractor: ResolvedPlugin, extra: str) -> Iterator[None]:
     try:
         yield
     except ConfigurationError as error:
-        problem = error.problem
-        location = problem.location or _where(extractor, extra)
-        raise ConfigurationError(problem.message, problem.hint, location) from None
+        raise ConfigurationError.of(
+            error.problem.or_at(extractor.settings.where(f"_{extra}"))
+        ) from None
 
 
 def _warn_of_unused_rules(runner: Runner, extractor: ResolvedPlugin) -> None:
     settings = extractor.settings
     for extra in ("select", "select_filter", "metadata", "schema"):
-        if not settings.resolve(settings.definitions[f"_{extra}"]).is_default:
+        if not settings.value_of(f"_{extra}").is_default:
             runner.warn(
                 Problem(
                     f"The {extractor.plugin} takes no catalog, so its `{extra}` does nothing.",
                     "If it can take one, add `discover` and `catalog` to its capabilities.",
-                    _where(extractor, extra),
+                    settings.where(f"_{extra}"),
                 )
             )
 

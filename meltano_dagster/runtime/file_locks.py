@@ -14,7 +14,7 @@ from meltano_dagster.processes.file_lock import take_lock
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.resolved import ResolvedPlugin
 
 _SINGLE_FILE_ENGINE = re.compile("duckdb|sqlite")
 _PATH_SETTINGS = ("filepath", "path", "database_path", "db_path", "sqlalchemy_url", "database")

@@ -16,8 +16,8 @@ from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.settings.expander import Subject
 from meltano_dagster.settings.secrets import url_secrets
-from meltano_dagster.settings.sources import Found, Store
 
 if TYPE_CHECKING:
     from meltano_dagster.plugins.hub import Hub
@@ -31,8 +31,7 @@ def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | 
     pip_url = resolver.expand(
         plugin.pip_url,
         _install_variables(workspace, plugin),
-        f"pip_url of {plugin}",
-        Found(None, Store.FILE, plugin.location),
+        Subject(f"pip_url of {plugin}", plugin.location),
     )
     try:
         pip_args = tuple(shlex.split(pip_url))

@@ -15,7 +15,7 @@ from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.expansion import expand
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.resolved import ResolvedPlugin
 
 # Linux starts no program that has a longer variable.
 _LONGEST_VARIABLE_BYTES = 128 * 1024 - 1

@@ -9,7 +9,8 @@ from functools import cached_property
 from meltano_dagster.dbt.linking import Destination, Table, tables_for
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.runtime.blocks import Pair
-from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
+from meltano_dagster.settings.resolved import ResolvedPlugin
+from meltano_dagster.settings.resolver import Resolver
 from meltano_dagster.singer.catalog import Catalog, Column, Stream, columns_of, streams_of
 from meltano_dagster.singer.mapping_check import Fault, after, faults, misnamed
 from meltano_dagster.singer.stream_maps import StreamMaps

@@ -17,7 +17,7 @@ from meltano_dagster.processes.masking import Masker
 from meltano_dagster.runtime.events import Emit, Event, Notice, Output
 from meltano_dagster.runtime.logs import RunLog, log_path
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.resolved import ResolvedPlugin
 
 _RETRY_SECONDS = 0.25
 

@@ -21,7 +21,7 @@ from meltano_dagster.runtime.load import resolve_pipeline
 from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.settings.expansion import expand
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.resolved import ResolvedPlugin
 
 # The `@` of a user name, as in git@host:path or https://user@host/path, comes before the path.
 _REVISION = re.compile(r"(?P<git>(?:\w+://[^/]*/|[^/:]+:(?!//)|\.{0,2}/)[^@]+)@(?P<revision>[^@]+)")
@@ -155,7 +155,7 @@ def _resolve_transform(
 ) -> ResolvedPlugin:
     """Its vars end up in a file that users commit, so none may expand to a secret."""
     transform = runner.admit(runner.workspace.resolver.plugin(plugin, pipeline))
-    resolved = transform.settings.resolve(transform.settings.definitions["_vars"])
+    resolved = transform.settings.value_of("_vars")
     for key, part in resolved.parts.items():
         was_expanded = part.source is not None and part.source.value != part.value
         if was_expanded and runner.masker.mask_values(part.value) != part.value:
@@ -168,5 +168,5 @@ def _resolve_transform(
 
 
 def _vars(transform: ResolvedPlugin) -> dict[str, Any]:
-    resolved = transform.settings.resolve(transform.settings.definitions["_vars"])
+    resolved = transform.settings.value_of("_vars")
     return nest(resolved.value) if resolved.parts else dict(resolved.value or {})

@@ -25,6 +25,11 @@ class Store(Enum):
     DEFAULT = "the default"
 
     @property
+    def rank(self) -> int:
+        """The lower wins."""
+        return list(Store).index(self)
+
+    @property
     def is_expanded(self) -> bool:
         return self in (Store.ENVIRONMENT, Store.FILE, Store.DEFAULT)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.project.keys import nest, split_name
 from meltano_dagster.project.setting import Kind, Setting
 from meltano_dagster.settings.casting import as_text, cast, post_process
+from meltano_dagster.settings.expander import Expander, Subject
 from meltano_dagster.settings.expansion import expand, references
 from meltano_dagster.settings.secrets import HIDDEN, is_named_secret, is_secret, redact, secrets_in
 from meltano_dagster.settings.sources import (
@@ -21,8 +23,6 @@ from meltano_dagster.settings.sources import (
     is_stream_map_entry,
     variables_written,
 )
-
-OnUnset = Callable[[str, str, Found, Sequence[str]], None]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Settings:
         variables: Mapping[str, str],
         read_names: Callable[[Setting], Sequence[str]],
         write_prefixes: Sequence[str],
-        on_unset: OnUnset,
+        expander: Expander,
         location: Location | None = None,
     ) -> None:
         self.owner = owner
@@ -65,15 +65,23 @@ class Settings:
         self._layers = layers
         self._variables = variables
         self._write_prefixes = write_prefixes
-        self._on_unset = on_unset
+        self._expander = expander
         self._location = location
         self._values: dict[str, Value] = {}
 
     def __getitem__(self, name: str) -> Any:
-        return self.resolve(self.definitions[name]).value
+        return self.value_of(name).value
 
     def get(self, name: str) -> Any:
         return self[name] if name in self.definitions else None
+
+    def value_of(self, name: str) -> Value:
+        return self.resolve(self.definitions[name])
+
+    def where(self, name: str) -> Location | None:
+        """Where a setting's value is written, or else its owner."""
+        source = self.value_of(name).source
+        return (source and source.location) or self._location
 
     def definition(self, name: str) -> Setting | None:
         """Find a setting by its name or by an alias."""
@@ -129,12 +137,23 @@ class Settings:
             for name in variables_written(value.setting, self._write_prefixes)
         }
 
+    def secrets(self) -> Iterator[str]:
+        """The secret text in the values, and in those that they shadow."""
+        for setting in self.definitions.values():
+            # A value that cannot be resolved stops its own plugin, and must not stop another.
+            with suppress(ConfigurationError):
+                for found in self.candidates(setting):
+                    if not found.store.is_expanded:
+                        yield from secrets_in({setting.name: found.value}, whole=setting.sensitive)
+                value = self.resolve(setting)
+                if not value.is_default:
+                    yield from secrets_in({setting.name: value.value}, whole=setting.sensitive)
+
     def _resolve(self, setting: Setting) -> Value:
         found = next(self.candidates(setting), None)
         if parts := self._parts(setting, found):
             sources = [part.source for part in parts.values() if part.source]
-            stores = list(Store)
-            source = min(sources, key=lambda each: stores.index(each.store), default=None)
+            source = min(sources, key=lambda each: each.store.rank, default=None)
             whole = {key: part.value for key, part in parts.items()}
             return Value(setting, cast(setting, whole), source, parts)
         if found is None:
@@ -173,12 +192,14 @@ class Settings:
     def _expanded(self, setting: Setting, found: Found) -> Any:
         if not found.store.is_expanded:
             return found.value
-        variables = self._visible(setting)
-        subject = f"setting '{setting.name}' of {self.owner}"
-        secrets = list(secrets_in({setting.name: found.value}, whole=setting.sensitive))
-        value = expand(
-            found.value, variables, lambda name: self._on_unset(name, subject, found, secrets)
+        subject = Subject(
+            f"setting '{setting.name}' of {self.owner}",
+            found.location,
+            setting.name,
+            is_sensitive=setting.sensitive,
+            is_default=found.store is Store.DEFAULT,
         )
+        value = self._expander.expand(found.value, self._visible(setting), subject)
         return None if found.value and not value else value
 
     def _visible(self, setting: Setting) -> Mapping[str, str]:

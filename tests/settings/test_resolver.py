@@ -33,7 +33,7 @@ def test_safe_config_hides_secrets_that_nothing_declares(resolve):
     }
     resolved = resolve({"config": config})
     assert resolved.config() == config
-    assert resolved.config(safe=True) == {
+    assert resolved.settings.config(safe=True) == {
         "api_key": "*****",
         "hosts": [{"name": "db", "password": "*****"}],
         "url": "postgres://me:*****@db/x",
@@ -52,4 +52,7 @@ def test_safe_extras_hide_a_secret_that_they_refer_to(resolve):
 def test_safe_config_hides_a_secret_variable_that_a_value_refers_to(resolve):
     entry = {"config": {"header": "Bearer $SHOP_TOKEN", "list": ["$SHOP_TOKEN", "$REGION"]}}
     resolved = resolve(entry, shell={"SHOP_TOKEN": "hunter22", "REGION": "europe"})
-    assert resolved.config(safe=True) == {"header": "Bearer *****", "list": ["*****", "europe"]}
+    assert resolved.settings.config(safe=True) == {
+        "header": "Bearer *****",
+        "list": ["*****", "europe"],
+    }

@@ -42,9 +42,7 @@ def check_catalogs(
             message = f"The catalog of the {extractor} was not checked. {error.problem.message}"
             findings = [Finding("warning", "discovery", Problem(message, None, extractor.location))]
         except ConfigurationError as error:
-            problem = error.problem
-            located = Problem(problem.message, problem.hint, problem.location or extractor.location)
-            findings = [Finding("error", "catalog", located)]
+            findings = [Finding("error", "catalog", error.problem.or_at(extractor.location))]
         yield from findings
     for reason, names in unchecked.items():
         message = f"Patterns and mappings were not checked for {', '.join(names)}: {reason}."
@@ -52,9 +50,8 @@ def check_catalogs(
 
 
 def _has_patterns(runner: Runner, extractor: Plugin) -> bool:
-    environment = runner.workspace.resolver.environment
     for member in extractor.lineage():
-        in_environment = environment.configuration(member).values if environment else {}
+        in_environment = runner.workspace.resolver.in_environment(member).values
         if written := in_environment.get("_select") or member.configuration.values.get("_select"):
             return bool(written.value != ["*.*"])
     return False
@@ -83,7 +80,6 @@ def _check_extractor(runner: Runner, extractor: Plugin, pairs: Sequence[Pair]) -
         message = f"The {extractor} has no catalog to check its patterns and mappings against."
         yield Finding("note", "not-checked", Problem(message, None, extractor.location))
         return
-    source = resolved.settings.resolve(resolved.settings.definitions["_select"]).source
     streams = [stream.id for stream in selection.streams]
     for pattern in selection.unmatched_patterns:
         parsed = Pattern.parse(pattern)
@@ -91,7 +87,7 @@ def _check_extractor(runner: Runner, extractor: Plugin, pairs: Sequence[Pair]) -
             f"The select pattern '{pattern}' of the {extractor} matches nothing.",
             (None if parsed.stream in streams else suggest(parsed.stream, streams))
             or f"`meltano-dagster select {extractor.name} --list --all` shows what there is.",
-            (source and source.location) or extractor.location,
+            resolved.settings.where("_select"),
         )
         # An exclusion may be there as a precaution.
         yield Finding("warning" if parsed.excludes else "error", "select", problem)

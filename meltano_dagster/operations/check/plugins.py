@@ -24,7 +24,8 @@ from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.launching import command_arguments
 from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
+from meltano_dagster.settings.resolved import ResolvedPlugin
+from meltano_dagster.settings.resolver import Resolver
 from meltano_dagster.settings.values import Value
 
 _MOST_GROUPS_SHOWN = 3

@@ -8,7 +8,7 @@ from typing import Any
 
 from meltano_dagster.errors import Location, Problem
 from meltano_dagster.operations.check.findings import Finding
-from meltano_dagster.project.keys import Written, flatten, variable_name
+from meltano_dagster.project.keys import Written, flatten, is_within, variable_name
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.project.project_settings import PROJECT_SETTINGS
@@ -29,7 +29,7 @@ def check_written_secrets(project: MeltanoProject) -> Iterator[Finding]:
     envs += [each.env for each in project.environments.values()]
     envs += [each.env for each in project.schedules.values()]
     for plugin in project.plugins:
-        sensitive = {name for s in plugin.settings if s.sensitive for name in s.names}
+        sensitive = set(plugin.sensitive_names)
         variables |= {
             variable_name(p, name) for name in sensitive for p in plugin.variable_prefixes
         }
@@ -61,9 +61,8 @@ def _scan(
     for name, written in values.items():
         if name.startswith(("_", "stream_maps.")):
             continue
-        is_declared = any(f"{name}.".startswith(f"{each}.") for each in sensitive)
         what = subject.replace("{}", name, 1)
-        yield from _judge(written.value, what, name, is_declared, written.location)
+        yield from _judge(written.value, what, name, is_within(name, sensitive), written.location)
 
 
 def _judge(
