@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 import os
-import signal
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import click
 
 from meltano_dagster.cli.reporter import Reporter
+from meltano_dagster.cli.signals import StopSignals
 from meltano_dagster.errors import (
     ConfigurationError,
     Location,
@@ -30,9 +28,6 @@ from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
 from meltano_dagster.settings.inputs import Inputs
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
-
 
 @dataclass
 class App:
@@ -43,7 +38,7 @@ class App:
     """The project's own settings, as options give them."""
     schedule: Schedule | None = None
     reporter: Reporter = field(default_factory=Reporter)
-    _signal: int | None = None
+    _signals: StopSignals = field(default_factory=StopSignals)
     _exits: ExitStack = field(default_factory=ExitStack)
     _shown: set[str] = field(default_factory=set)
 
@@ -58,9 +53,6 @@ class App:
         log_level: str | None,
         log_format: str | None,
     ) -> App:
-        # A catalog is a great many objects and no garbage, which Python would search over and over.
-        gc.freeze()
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         cwd = cwd or Path.cwd()
         app = cls(
             cwd,
@@ -108,7 +100,7 @@ class App:
         runner = Runner(
             workspace, self.reporter.show, cancellation, run_id or uuid.uuid4(), trigger, installs
         )
-        with self._stopping(cancellation), runner:
+        with self._signals.cancelling(cancellation), runner:
             try:
                 yield runner
             finally:
@@ -125,28 +117,8 @@ class App:
     def fail(self, error: MeltanoDagsterError) -> int:
         """Show the error, and return the exit code for it."""
         self.reporter.fail(str(error))
-        return 128 + self._signal if self._signal and isinstance(error, RunCancelledError) else 1
-
-    @contextmanager
-    def _stopping(self, cancellation: Cancellation) -> Iterator[None]:
-        def stop(number: int, _: FrameType | None) -> None:
-            self._signal = self._signal or number
-            cancellation.request(
-                "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-            )
-            if number == signal.SIGINT:  # A second one kills us, and then the guard ends the rest.
-                signal.signal(number, signal.SIG_DFL)
-
-        # Under nohup, SIGHUP is ignored, and must stay so.
-        numbers = [
-            n for n in _STOP_SIGNALS if (n, signal.getsignal(n)) != (signal.SIGHUP, signal.SIG_IGN)
-        ]
-        before = {number: signal.signal(number, stop) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        number = self._signals.first
+        return 128 + number if number and isinstance(error, RunCancelledError) else 1
 
 
 pass_app = click.make_pass_decorator(App)

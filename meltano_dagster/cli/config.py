@@ -15,10 +15,11 @@ from meltano_dagster.cli.tables import print_json
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.operations.configure import Configurator
 from meltano_dagster.operations.invoke import locked_plugin, try_extractor
+from meltano_dagster.processes.masking import Masker
 from meltano_dagster.project.keys import nest
+from meltano_dagster.project.mappings import find_plugin_or_mapping
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.setting import Setting
-from meltano_dagster.runtime.blocks import find_plugin_or_mapping
 from meltano_dagster.runtime.commands import ready
 from meltano_dagster.settings.secrets import looks_secret
 from meltano_dagster.settings.sources import Store
@@ -83,16 +84,21 @@ def print_(app: App, /, output_format: str, extras: bool, safe: bool, **subject:
         print_json({v.setting.name: v.value for v in settings.values(extras=True, safe=safe)})
     elif plugin is None:
         print_json(nest(settings.flat(safe=safe)))
+    elif plugin.active_mapping:
+        resolver = configurator.workspace.resolver
+        resolved = resolver.plugin(plugin)
+        masker = Masker([*resolver.secrets(), *resolved.secrets()])
+        print_json(masker.mask_values(resolved.config()) if safe else resolved.config())
+    elif plugin.type.is_singer:
+        print_json(settings.config(safe=safe))
     else:
-        print_json(
-            settings.config(safe=safe) if plugin.type.is_singer else settings.flat(safe=safe)
-        )
+        print_json(settings.flat(safe=safe))
     _show_warnings(app, configurator)
 
 
 @config.command("list")
 @click.option("--filter", "text", default="", help="Only settings whose names hold this text.")
-@click.option("--all", is_flag=True, hidden=True, expose_value=False)  # All are always listed.
+@options.ignored_flag("--all")  # All are always listed.
 @_extras
 @_subject
 def list_(app: App, /, text: str, extras: bool, safe: bool, **subject: Any) -> None:

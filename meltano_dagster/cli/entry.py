@@ -9,6 +9,7 @@ def main() -> None:
     gc.set_threshold(200_000)
     from meltano_dagster.cli.main import main as command
 
+    gc.freeze()
     try:
         command()
     finally:

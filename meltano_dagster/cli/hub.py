@@ -15,7 +15,7 @@ from meltano_dagster.plugins.hub import Hub, HubEntry
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import find_root
 from meltano_dagster.project.project_settings import PROJECT_SETTINGS
-from meltano_dagster.runtime.installing import hub_of
+from meltano_dagster.runtime.hub_definitions import hub_of
 
 
 def _hub(app: App) -> Hub:
@@ -66,7 +66,7 @@ def hub() -> None:
 @click.argument("pattern", default="")
 @options.plugin_type
 @click.option("--all", "every_variant", is_flag=True, help="Every variant, not only the default.")
-@click.option("--refresh", is_flag=True, hidden=True, expose_value=False)  # We keep no cache.
+@options.ignored_flag("--refresh")  # We keep no cache.
 @options.text_or_json
 @pass_app
 def list_(

@@ -14,7 +14,7 @@ from meltano_dagster.operations.manage import new_project
 @click.command()
 @click.argument("folder", required=False)
 @click.option("--force", is_flag=True, help="Replace a meltano.yml that is there.")
-@click.option("--no-usage-stats", is_flag=True, hidden=True, expose_value=False)  # Always so.
+@options.ignored_flag("--no-usage-stats")  # Always so.
 @options.database_uri
 @pass_app
 def init(app: App, folder: str | None, force: bool) -> None:

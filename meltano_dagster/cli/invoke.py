@@ -53,7 +53,7 @@ def invoke(
             ]
             print_table(["Command", "Description"], rows)
             return
-        resolved = runner.admit(runner.workspace.resolver.plugin(plugin))
+        resolved = runner.resolve(plugin)
         for variable in print_var:
             click.echo(f"{variable}={process_variables(runner.workspace, resolved).get(variable)}")
         if dump == "config":

@@ -12,7 +12,7 @@ from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.runtime.logs import logs_directory
+from meltano_dagster.runtime.logs import logs_directory, logs_of_run
 from meltano_dagster.storage.runs import Run
 
 
@@ -48,16 +48,15 @@ def show(app: App, log_id: UUID, tail: int | None, output_format: str) -> None:
     """Show a run's log."""
     workspace = app.workspace()
     runs = workspace.storage.runs.with_run_id(log_id)
-    paths = logs_directory(workspace.directory).glob(f"*/{log_id}/elt.log")
-    ordered = sorted(paths, key=lambda path: path.stat().st_mtime_ns)
-    if not ordered:
+    paths = logs_of_run(workspace.directory, str(log_id))
+    if not paths:
         raise ConfigurationError(
             f"The run {log_id} has no log here." if runs else f"There is no run {log_id}.",
             "Meltano keeps its own logs." if runs else "`meltano-dagster logs list` lists them.",
         )
     if output_format == "json" and runs:
         print_json(_as_json(runs[-1]))
-    for path in ordered:
+    for path in paths:
         with path.open(encoding="utf-8", errors="replace") as file:
             for line in deque(file, maxlen=tail) if tail else file:
                 click.echo(line, nl=False)

@@ -36,6 +36,11 @@ def file_text(ctx: click.Context, _: click.Parameter, name: str | None) -> str |
         raise ConfigurationError("The input is not UTF-8 text.", "Convert it to UTF-8.") from None
 
 
+def ignored_flag(name: str) -> Callable[[F], F]:
+    """One of Meltano's that changes nothing here, and is taken so that scripts keep working."""
+    return click.option(name, is_flag=True, hidden=True, expose_value=False)
+
+
 def stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):

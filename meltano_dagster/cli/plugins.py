@@ -17,7 +17,7 @@ from meltano_dagster.operations.manage import lock as locking
 from meltano_dagster.operations.manage import remove as removing
 from meltano_dagster.operations.manage.additions import Request, read_reference, type_by_prefix
 from meltano_dagster.operations.manage.choosing import chosen_plugins, scheduled_plugins
-from meltano_dagster.operations.manage.reinstall import install_or_upgrade
+from meltano_dagster.operations.manage.install import install_or_upgrade
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.settings.secrets import hide_url_secrets
 
@@ -36,14 +36,14 @@ def _split(
     words: Sequence[str], plugin_type: PluginType | None
 ) -> tuple[PluginType | None, Sequence[str]]:
     """The type may come first, as before Meltano 4, where `-` stood for any."""
-    named = PluginType.named(words[0]) if words and not plugin_type else None
-    if named or words[:1] == ("-",):
-        return named or plugin_type, words[1:]
-    if len(words) > 1 and (repeated := PluginType.named(words[0])):
-        if repeated is not plugin_type:
-            raise click.UsageError(f"'{words[0]}' and --plugin-type name different types.")
+    if words[:1] == ("-",):
         return plugin_type, words[1:]
-    return plugin_type, words
+    named = PluginType.named(words[0]) if words else None
+    if not named or (plugin_type and len(words) == 1):  # Then the word is a plugin's name.
+        return plugin_type, words
+    if plugin_type not in (None, named):
+        raise click.UsageError(f"'{words[0]}' and --plugin-type name different types.")
+    return named, words[1:]
 
 
 @click.command()
@@ -120,7 +120,7 @@ def remove(app: App, words: tuple[str, ...], plugin_type: PluginType | None) -> 
 @click.command()
 @_names
 @click.option("--update", "-u", is_flag=True, help="Fetch the lock files that are there, too.")
-@click.option("--all", is_flag=True, hidden=True, expose_value=False)  # Meltano 3 requires it.
+@options.ignored_flag("--all")  # Meltano 3 requires it.
 @pass_app
 def lock(app: App, words: tuple[str, ...], plugin_type: PluginType | None, update: bool) -> None:
     """Save the Hub's definitions of the project's plugins under plugins/."""

@@ -7,33 +7,28 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from meltano_dagster.cli.progress import LiveProgress
 from meltano_dagster.cli.tables import table
 from meltano_dagster.processes.escapes import colours_only, plain
 from meltano_dagster.processes.masking import Masker
 from meltano_dagster.project.project_settings import LOG_LEVELS
 from meltano_dagster.runtime.events import Event, LoadEnded, Notice, Output, Progress
 from meltano_dagster.runtime.logs import prefixed
-from meltano_dagster.singer.state import dump_json
-
-if TYPE_CHECKING:
-    from rich.live import Live
+from meltano_dagster.singer.exact_json import dump_json
 
 _COLOURS = {"debug": "blue", "info": "green", "warning": "yellow", "error": "red"}
 _LONGEST_BOOKMARK = 100
-_MOST_LIVE_STREAMS = 12
 
 
 class Reporter:
     def __init__(self) -> None:
         self._level, self._format = "info", "colored"
         self._loads: list[LoadEnded] = []
-        self._running: dict[str, Mapping[str, int]] = {}
-        self._live: Live | None = None
+        self._progress = LiveProgress()
 
     def configure(self, level: str | None, log_format: str | None) -> None:
         self._level, self._format = level or self._level, log_format or self._format
@@ -44,16 +39,14 @@ class Reporter:
                 self._log("info", text, plugin)
             case Notice(level, text):
                 self._log(level, text)
-            case Progress(label, rows):
-                self._running[label] = rows
-                self._draw()
+            case Progress(label, rows) if self._is_fancy and self._shows("info"):
+                self._progress.update(label, rows)
             case LoadEnded():
                 self._loads.append(event)
-                self._running.pop(event.label, None)
-                self._draw()
+                self._progress.end(event.label)
 
     def fail(self, text: str) -> None:
-        if self._format in ("json", "key_value"):
+        if self._is_for_programs:
             self._write_records("error", [{"event": plain(text)}])
         else:
             self._write(f"{click.style('Error:', fg='red', bold=True)} {text}\n")
@@ -61,8 +54,7 @@ class Reporter:
     def summarize(self, masker: Masker) -> None:
         """End with each stream's rows and bookmark."""
         loads, self._loads = self._loads, []
-        self._running.clear()
-        self._draw()
+        self._progress.close()
         for load in loads if self._shows("info") else ():
             outcome = "Loaded" if load.succeeded else "Did not finish"
             title = f"{outcome} {load.label} in {load.seconds:.1f} s"
@@ -70,12 +62,16 @@ class Reporter:
                 {"stream": s.name, "rows": s.rows, "bookmark": masker.mask_values(s.bookmark)}
                 for s in load.streams.values()
             ]
-            if self._format in ("json", "key_value"):
+            if self._is_for_programs:
                 record = {"event": title, "state_id": load.state_id, "streams": streams}
                 self._write_records("info", [record])
             else:
                 rows = [[s["stream"], _count(s["rows"]), _brief(s["bookmark"])] for s in streams]
                 self._write(table(["Stream", "Rows", "Bookmark"], rows, title=title) + "\n")
+
+    @property
+    def _is_for_programs(self) -> bool:
+        return self._format in ("json", "key_value")
 
     @property
     def _is_fancy(self) -> bool:
@@ -88,7 +84,7 @@ class Reporter:
     def _log(self, level: str, text: str, plugin: str | None = None) -> None:
         if not self._shows(level):
             return
-        if self._format in ("json", "key_value"):
+        if self._is_for_programs:
             lines = plain(text).removesuffix("\n").split("\n") if plugin else [plain(text)]
             source = {"name": plugin} if plugin else {}
             self._write_records(level, [{"event": line, **source} for line in lines])
@@ -109,45 +105,14 @@ class Reporter:
         # The reset ends any colour that a plugin left on.
         text = f"{colours_only(text)}\x1b[0m" if self._is_fancy else plain(text)
         try:
-            if self._live:
-                from rich.segment import Segment, Segments
-
-                # As it is: having rich lay out a flood of lines would hold up the records.
-                self._live.console.print(Segments([Segment(text)]), crop=False)
+            if self._progress.is_shown:
+                self._progress.write_above(text)
             else:
                 sys.stderr.write(text)
                 sys.stderr.flush()
         except OSError:
             # What is still buffered would fail again, and change the exit code, when Python ends.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-
-    def _draw(self) -> None:
-        if not self._running and self._live:
-            with suppress(OSError):
-                self._live.stop()
-            self._live = None
-        if self._running and self._is_fancy and self._shows("info"):
-            from rich.console import Console
-            from rich.live import Live
-            from rich.spinner import Spinner
-            from rich.text import Text
-
-            lines = []
-            for label, rows in sorted(self._running.items()):
-                lines.append(f"{label}: {sum(rows.values()):,} rows")
-                newest = list(rows.items())[-_MOST_LIVE_STREAMS:]
-                lines += [f"  {stream}  {count:,}" for stream, count in newest]
-            if self._live is None:
-                self._spinner = Spinner("dots")
-                self._live = Live(
-                    self._spinner,
-                    console=Console(stderr=True),
-                    transient=True,
-                    redirect_stderr=False,
-                )
-                self._live.start()
-                self._live.console.show_cursor()  # If we are killed, nobody would restore it.
-            self._spinner.update(text=Text(plain("\n  ".join(lines))))
 
 
 def _key_values(record: Mapping[str, Any]) -> str:

@@ -169,12 +169,8 @@ def _run_pair(
     load_options, runner_options = _split(only_install, **shared)
     select_filter = [*select, *(f"!{stream}" for stream in exclude)]
     extras = {"_select_filter": select_filter, "_catalog": catalog, "_state": state}
-    with (
-        app.workspace().with_settings(
-            extractor, {k: v for k, v in extras.items() if v}
-        ) as workspace,
-        app.runner(workspace, **runner_options) as runner,
-    ):
+    workspace = app.workspace().with_settings(extractor, {k: v for k, v in extras.items() if v})
+    with app.runner(workspace, **runner_options) as runner:
         pair = elt_operations.find_pair(runner, extractor, loader, transform=transform)
         if only_install:
             install_missing(runner, pair.plugins)

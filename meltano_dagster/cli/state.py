@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import click
@@ -12,10 +11,10 @@ from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.operations.state_export import export_states, import_states
 from meltano_dagster.processes.masking import Masker
-from meltano_dagster.singer.state import dump_json, merge_deeply, parse_json
+from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.storage.states import States
-from meltano_dagster.storage.stores import check_payload
 
 
 def _confirmed(prompt: str) -> Callable[[Any], Any]:
@@ -70,9 +69,7 @@ def get(app: App, state_id: str, layout: str) -> None:
 
 @state.command("set")
 @_payload
-@click.option(
-    "--no-validate", is_flag=True, hidden=True, expose_value=False
-)  # It is always checked.
+@options.ignored_flag("--no-validate")  # It is always checked.
 @_overwrites
 @_command
 def set_(app: App, state_id: str, text: str | None, filed: str | None) -> None:
@@ -141,18 +138,26 @@ def edit(app: App, state_id: str) -> None:
     """Edit a state in $EDITOR."""
     states = _states(app)
     before = states.get(state_id)
-    if text := click.edit(dump_json(before or {"singer_state": {}}, indent=2), extension=".json"):
+    text = click.edit(dump_json(before or {"singer_state": {}}, indent=2), extension=".json")
+    while text:
         if states.get(state_id) != before:
             raise ConfigurationError(f"A run changed the state of '{state_id}' meanwhile.")
-        states.set(state_id, _parsed(text))
+        try:
+            states.set(state_id, _parsed(text))
+        except ConfigurationError as error:
+            click.confirm(f"{error}\nEdit it again?", default=True, abort=True, err=True)
+            text = click.edit(text, extension=".json")
+        else:
+            app.inform(f"The state of '{state_id}' was set.")
+            return
+    app.inform("The editor saved nothing, so the state is as it was.")
 
 
 @state.command()
 @_command
 def export(app: App) -> None:
     """Print every state, in the form that `import` reads."""
-    states = _states(app)
-    click.echo(dump_json({i: {"completed": states.get(i), "partial": {}} for i in states.ids()}))
+    click.echo(dump_json(export_states(_states(app))))
 
 
 @state.command("import")
@@ -160,11 +165,7 @@ def export(app: App) -> None:
 @_command
 def import_(app: App, text: str) -> None:
     """Store each state of an export."""
-    states, payloads = _states(app), _exported(_parsed(text))
-    for state_id in payloads:
-        states.history(state_id)  # Refuses an ID that cannot be stored, before any is written.
-    for state_id, payload in payloads.items():
-        states.set(state_id, payload)
+    for state_id in import_states(_states(app), _parsed(text)):
         app.inform(f"The state of '{state_id}' was set.")
 
 
@@ -209,25 +210,6 @@ def rollback(app: App, state_id: str, run_id: str | None) -> None:
 
 def _states(app: App) -> States:
     return app.workspace(use_default_environment=False).storage.states
-
-
-def _exported(export: Any) -> dict[str, Any]:
-    """The payload of each ID that has one, once all of them have been checked."""
-    hint = "Give what `state export` prints."
-    if not isinstance(export, dict):
-        raise ConfigurationError("The export is not a JSON object.", hint)
-    payloads = {}
-    for state_id, parts in export.items():
-        try:
-            if not isinstance(parts, dict) or not parts.keys() & {"completed", "partial"}:
-                raise ValueError("it has no 'completed' or 'partial'")
-            halves = [check_payload(parts[k]) for k in ("completed", "partial") if parts.get(k)]
-        except ValueError as error:
-            message = f"The state of '{state_id}' is not valid: {error}."
-            raise ConfigurationError(message, hint) from None
-        if halves:
-            payloads[state_id] = reduce(merge_deeply, halves)
-    return payloads
 
 
 def _given(text: str | None, filed: str | None) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from meltano_dagster.processes.escapes import plain
-from meltano_dagster.singer.state import dump_json
+from meltano_dagster.singer.exact_json import dump_json
 
 
 def print_table(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,10 +10,10 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem, did_you_mean, suggest
 from meltano_dagster.operations.editing import Entry, edit_file, edit_plugin
+from meltano_dagster.operations.setting_paths import KeyPath, new_path, written_paths
 from meltano_dagster.project.dotenv import remove_variables, write_variables
-from meltano_dagster.project.keys import fill, is_too_deep, is_within, split_name
+from meltano_dagster.project.keys import fill, is_too_deep, split_name
 from meltano_dagster.project.plugin import Plugin
-from meltano_dagster.project.plugin_reader import PLUGIN_KEYS
 from meltano_dagster.project.setting import Kind, Setting
 from meltano_dagster.runtime.workspace import Workspace, settings_namespace
 from meltano_dagster.settings.casting import as_text, cast, post_process
@@ -130,9 +130,10 @@ class Configurator:
         if store in (Store.ENVIRONMENT, Store.FILE):
             with self._entry(store) as entry:
                 written = self._paths(entry, setting.names if setting else [name])
-                same = next((p for p, key in written if key == name), self._new_path(name))
+                new = new_path(name, of_plugin=self.plugin is not None)
+                same = next((path for path, key in written.items() if key == name), new)
                 entry.set(same, value)
-                for path, _ in written:
+                for path in written:
                     if path[: len(same)] != same:
                         entry.remove(path)
         elif setting is None:
@@ -162,13 +163,11 @@ class Configurator:
         for store in (Store.ENVIRONMENT, Store.FILE):
             if store in stores and self._holds_any(store, names):
                 with self._entry(store) as entry:
-                    for path, _ in self._paths(entry, names):
+                    for path in self._paths(entry, names):
                         entry.remove(path)
         if Store.DATABASE in stores and self.plugin:
-            stored, namespace = (
-                self.workspace.storage.plugin_settings,
-                settings_namespace(self.plugin),
-            )
+            stored = self.workspace.storage.plugin_settings
+            namespace = settings_namespace(self.plugin)
             for name in stored.read(namespace).keys() & names:
                 stored.remove(namespace, name)
 
@@ -186,32 +185,8 @@ class Configurator:
             return edit_file(self.workspace)
         return edit_plugin(self.workspace, self.plugin, in_environment=store is Store.ENVIRONMENT)
 
-    def _new_path(self, name: str) -> tuple[str, ...]:
-        path = tuple(split_name(name))
-        if self.plugin is None:
-            return path
-        if name.startswith("_") and path[0][1:] not in PLUGIN_KEYS:
-            return (path[0][1:], *path[1:])
-        return ("config", *path)
-
-    def _paths(self, entry: Entry, names: Sequence[str]) -> list[tuple[tuple[str, ...], str]]:
-        """Where these settings, or keys inside them, are written: nested, dotted or a mix."""
-
-        def walk(
-            node: Any, path: tuple[str, ...], name: str
-        ) -> Iterator[tuple[tuple[str, ...], str]]:
-            if is_within(name, names):
-                yield path, name
-            elif isinstance(node, Mapping):
-                for key, child in node.items():
-                    yield from walk(child, (*path, key), f"{name}.{key}")
-
-        data = entry.get()
-        roots: list[tuple[tuple[str, ...], str]] = [((key,), key) for key in data]
-        if self.plugin:
-            roots = [((key,), f"_{key}") for key in data if key not in PLUGIN_KEYS]
-            roots += [(("config", key), key) for key in data.get("config") or {}]
-        return [found for path, name in roots for found in walk(entry.get(*path), path, name)]
+    def _paths(self, entry: Entry, names: Sequence[str]) -> dict[KeyPath, str]:
+        return written_paths(entry.get(), names, of_plugin=self.plugin is not None)
 
     def _variables(self, setting: Setting) -> list[str]:
         return [name.removeprefix("!") for name in self.settings.read_names(setting)]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,8 @@ from pathlib import Path
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, RunCancelledError
 from meltano_dagster.files import write_atomically
 from meltano_dagster.operations.prepare import prepare
+from meltano_dagster.operations.watching import Snapshot
 from meltano_dagster.processes.guard import Command
-from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
 
@@ -25,9 +24,8 @@ ENV_FILE_VARIABLE = "MELTANO_DAGSTER_ENV_FILE"
 SERVED_MODULE = "meltano_dagster.orchestration.served"
 
 _WATCH_SECONDS = 1.0
+_STARTUP_SECONDS = 60
 _SHUTDOWN_SECONDS = 60
-_DBT_SUFFIXES = (".sql", ".yml", ".yaml", ".py", ".csv", ".md")
-_NOT_DBT_SOURCE = ("target", "logs", "dbt_packages", "node_modules", "venv", "__pycache__")
 
 
 def dagster_home(workspace: Workspace) -> Path:
@@ -103,59 +101,32 @@ class DevServer:
 
     def _watch(self, process: subprocess.Popen[bytes], dbt_directories: Sequence[Path]) -> None:
         runner = self.runner
-        project, dbt = _versions(self._project_files()), _versions(_dbt_files(dbt_directories))
+        now = Snapshot.take(runner.workspace, dbt_directories)
         while process.poll() is None:
             runner.cancellation.sleep(_WATCH_SECONDS)
-            seen = project, dbt
-            project, dbt = _versions(self._project_files()), _versions(_dbt_files(dbt_directories))
-            if seen == (project, dbt):
+            before, now = now, Snapshot.take(runner.workspace, dbt_directories)
+            if now == before:
                 continue
             runner.inform("The project has changed.")
             try:
-                runner.switch_to(runner.workspace.reloaded())
-                dbt_directories = prepare(runner, discover=seen[0] != project).dbt_directories
+                runner.reload()
+                outcome = prepare(runner, discover=now.project != before.project)
+                dbt_directories = outcome.dbt_directories
             except RunCancelledError:
                 raise
             except MeltanoDagsterError as error:
-                runner.emit(Notice("error", str(error)))
+                runner.report(error)
             self._reload()
         raise MeltanoDagsterError(f"Dagster stopped with exit code {process.returncode}.")
-
-    def _project_files(self) -> Iterator[Path]:
-        workspace = self.runner.workspace
-        project = workspace.project
-        yield from (*project.files, workspace.dotenv_path)
-        yield from project.root.glob("plugins/*/*.lock")
-        includes = project.settings.get("include_paths")
-        patterns = includes.value if includes else None
-        for pattern in patterns if isinstance(patterns, list) else ():
-            yield from project.root.glob(pattern)
 
     def _reload(self) -> None:
         import httpx
 
         query = {"query": "mutation { reloadWorkspace { __typename } }"}
-        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        deadline = time.monotonic() + _STARTUP_SECONDS
         while time.monotonic() < deadline:  # It may still be starting.
             with suppress(httpx.HTTPError):
                 httpx.post(f"{self.url}/graphql", json=query, timeout=120, trust_env=False)
                 self.runner.inform("Dagster has reloaded the definitions.")
                 return
             self.runner.cancellation.sleep(_WATCH_SECONDS)
-
-
-def _dbt_files(directories: Iterable[Path]) -> Iterator[Path]:
-    for directory in directories:
-        for folder, folders, names in os.walk(directory):
-            folders[:] = [f for f in folders if not f.startswith(".") and f not in _NOT_DBT_SOURCE]
-            visible = (name for name in names if not name.startswith("."))
-            yield from (Path(folder, name) for name in visible if name.endswith(_DBT_SUFFIXES))
-
-
-def _versions(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
-    versions = {}
-    for path in paths:
-        with suppress(OSError):
-            status = path.stat()
-            versions[path] = (status.st_size, status.st_mtime_ns)
-    return versions

@@ -10,7 +10,8 @@ from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.blocks import Pair
 from meltano_dagster.runtime.discovery import require_selection
-from meltano_dagster.runtime.installing import install_missing, lock_missing
+from meltano_dagster.runtime.hub_definitions import lock_missing
+from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.load import LoadOptions, load, resolve_pipeline, starting_state
 from meltano_dagster.runtime.runner import Runner
 

@@ -8,12 +8,13 @@ from contextlib import suppress
 from meltano_dagster.dbt.commands import builds, runs_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError
 from meltano_dagster.processes.attached import run_attached
+from meltano_dagster.project.mappings import find_plugin_or_mapping
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.runtime.blocks import CommandBlock, find_plugin_or_mapping
+from meltano_dagster.runtime.blocks import CommandBlock
 from meltano_dagster.runtime.commands import ready
 from meltano_dagster.runtime.discovery import select_streams
 from meltano_dagster.runtime.file_locks import holding
-from meltano_dagster.runtime.installing import lock_missing
+from meltano_dagster.runtime.hub_definitions import lock_missing
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.transforms import ready_dbt

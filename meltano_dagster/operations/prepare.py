@@ -12,7 +12,6 @@ from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.dbt.linking import Table, link_sources, sources_of
 from meltano_dagster.errors import MeltanoDagsterError, Problem, RunCancelledError
 from meltano_dagster.files import read_json, write_atomically
-from meltano_dagster.operations.install import install_plugins
 from meltano_dagster.operations.prepared import (
     Prepared,
     PreparedDbt,
@@ -26,9 +25,9 @@ from meltano_dagster.plugins.declared import implied_variants
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.dbt import PARSE_CACHE
 from meltano_dagster.runtime.discovery import Selection, select_streams
-from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.file_locks import holding
-from meltano_dagster.runtime.installing import lock_missing
+from meltano_dagster.runtime.hub_definitions import lock_missing
+from meltano_dagster.runtime.installing import install_plugins
 from meltano_dagster.runtime.load import resolve_pipeline
 from meltano_dagster.runtime.pairs import PlannedPair, plan_pairs
 from meltano_dagster.runtime.pipeline import Pipeline
@@ -86,8 +85,7 @@ class _Preparation:
         for planned in plan_pairs(runner.workspace.project):
             # A source that is down today must not take its assets away.
             pair = self._before.pairs.get(planned.key)
-            scheduled = runner.workspace.for_schedule(planned.schedule)
-            with self._trying(planned.key, planned.extractor), runner.using(scheduled):
+            with self._trying(planned.key, planned.extractor), runner.on_schedule(planned.schedule):
                 chosen = planned.pair(runner.workspace.project, planned.mappings or ())
                 pipeline = resolve_pipeline(runner, chosen)
                 if self._discover or pair is None:
@@ -123,7 +121,7 @@ class _Preparation:
                 self._errors[key] = self._errors[needs.name]
             else:
                 if str(error) not in self._errors.values():
-                    self._runner.emit(Notice("error", str(error)))
+                    self._runner.report(error)
                 self._errors[key] = str(error)
 
     def _pair(self, planned: PlannedPair, pipeline: Pipeline) -> PreparedPair | None:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from meltano_dagster.errors import Problem
 from meltano_dagster.runtime.blocks import Block, CommandBlock, Pair, parse_blocks
 from meltano_dagster.runtime.commands import run_command
-from meltano_dagster.runtime.installing import install_missing, lock_missing
+from meltano_dagster.runtime.hub_definitions import lock_missing
+from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.load import LoadOptions, load, resolve_pipeline
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
@@ -23,7 +24,7 @@ def plan(runner: Runner, words: Sequence[str]) -> list[Block]:
         if isinstance(block, Pair):
             resolve_pipeline(runner, block)
         else:
-            runner.admit(runner.workspace.resolver.plugin(block.plugin))
+            runner.resolve(block.plugin)
     return blocks
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from meltano_dagster.orchestration.attributes import retry_policy, with_cause
+from meltano_dagster.orchestration.attributes import retry_policy
 from meltano_dagster.orchestration.column_check import column_check_spec
+from meltano_dagster.orchestration.faults import with_cause
 from meltano_dagster.orchestration.io_manager import STATE_KEY
 from meltano_dagster.orchestration.multi_assets import Decorator, multi_asset
 from meltano_dagster.orchestration.names import sanitized

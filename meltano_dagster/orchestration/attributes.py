@@ -5,23 +5,15 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import dagster as dg
 
 from meltano_dagster.errors import Location, Problem
+from meltano_dagster.orchestration.faults import report
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.plugin import Plugin
-from meltano_dagster.settings.secrets import hide_url_secrets
-
-
-class MeltanoProjectWarning(UserWarning):
-    """A fault in the project, in spite of which its definitions load."""
-
-
-def report(problem: Problem) -> None:
-    warnings.warn(str(problem), MeltanoProjectWarning, stacklevel=1)
 
 
 @contextmanager
@@ -32,10 +24,20 @@ def without_beta_warnings() -> Iterator[None]:
         yield
 
 
-def owners_and_tags(
-    annotations: Annotations,
-    location: Location | None,
-    define: Callable[..., object] = dg.AssetSpec,
+def owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
+    """An asset's. Dagster limits its kinds, of which the integration itself gives it two."""
+    return _accepted(annotations, location, partial(dg.AssetSpec, kinds={"_tool", "_storage"}))
+
+
+def job_owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
+    """The tag of a job or a run may hold any text, such as the JSON of `dagster-k8s/config`."""
+    return _accepted(
+        annotations, location, lambda name, **given: dg.GraphDefinition(name).to_job(**given)
+    )
+
+
+def _accepted(
+    annotations: Annotations, location: Location | None, define: Callable[..., object]
 ) -> dict[str, Any]:
     """What `define` would refuse is reported and left out, so that it hides nothing else."""
 
@@ -47,25 +49,13 @@ def owners_and_tags(
             return False
         return True
 
-    return {
-        "owners": [owner for owner in annotations.owners if is_accepted(owners=[owner])] or None,
-        "tags": {k: v for k, v in annotations.tags.items() if is_accepted(tags={k: v})},
-    }
-
-
-def job_owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
-    """The tag of a job or a run may hold any text, such as the JSON of `dagster-k8s/config`."""
-    return owners_and_tags(annotations, location, _empty_job)
-
-
-def _empty_job(name: str, **attributes: Any) -> dg.JobDefinition:
-    return dg.GraphDefinition(name).to_job(**attributes)
-
-
-def with_cause(heading: str, cause: object) -> str:
-    """Markdown for a description, which shows the cause as it is."""
-    lines = hide_url_secrets(str(cause)).splitlines()
-    return "\n".join([f"**{heading}:**", "", *(f"    {line}" for line in lines)])
+    kinds: dict[str, str] = {}
+    tags: dict[str, str] = {}
+    for key, value in annotations.tags.items():
+        if is_accepted(tags={**kinds, key: value}):
+            (kinds if key.startswith("dagster/kind/") else tags)[key] = value
+    owners = [owner for owner in annotations.owners if is_accepted(owners=[owner])]
+    return {"owners": owners or None, "tags": {**tags, **kinds}}
 
 
 def automation_condition(plugin: Plugin) -> dg.AutomationCondition[Any] | None:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import dagster as dg
 
-from meltano_dagster.orchestration.load_events import COLUMN_SCHEMA, ENVIRONMENT, PairEvents
+from meltano_dagster.orchestration.load_events import ENVIRONMENT, PairEvents
 from meltano_dagster.orchestration.names import CheckSpec
+from meltano_dagster.orchestration.translator import COLUMN_SCHEMA
 from meltano_dagster.singer.catalog import Column
 
 COLUMNS_CHECK = "columns_unchanged"

@@ -10,23 +10,19 @@ from meltano_dagster.dbt.log import node_of
 from meltano_dagster.dbt.selection import EVERYTHING, selection_arguments
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.prepared import dbt_directory
-from meltano_dagster.orchestration.attributes import (
-    code_reference,
-    owners_and_tags,
-    retry_policy,
-    with_cause,
-)
+from meltano_dagster.orchestration.attributes import code_reference, owners_and_tags, retry_policy
 from meltano_dagster.orchestration.dbt_graph import DbtGraph
-from meltano_dagster.orchestration.launch import as_result
+from meltano_dagster.orchestration.faults import with_cause
 from meltano_dagster.orchestration.multi_assets import multi_asset
 from meltano_dagster.orchestration.resource import MeltanoResource
+from meltano_dagster.orchestration.results import as_result
 from meltano_dagster.orchestration.scope import Scope
 from meltano_dagster.orchestration.step import as_failure
 from meltano_dagster.orchestration.translator import group_name
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.blocks import CommandBlock, Pair, scan_blocks
 from meltano_dagster.runtime.dbt import PARSE_CACHE
-from meltano_dagster.runtime.installing import lock_missing
+from meltano_dagster.runtime.hub_definitions import lock_missing
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.transforms import dbt_for_assets
 

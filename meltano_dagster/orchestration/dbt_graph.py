@@ -21,9 +21,9 @@ from meltano_dagster.orchestration.attributes import (
     automation_condition,
     code_reference,
     owners_and_tags,
-    report,
 )
 from meltano_dagster.orchestration.column_check import COLUMNS_CHECK
+from meltano_dagster.orchestration.faults import report
 from meltano_dagster.orchestration.internals import DbtCoreCliEventMessage
 from meltano_dagster.orchestration.load_events import AssetEvent, PairEvents, materialization
 from meltano_dagster.orchestration.names import CheckSpec

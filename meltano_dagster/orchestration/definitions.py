@@ -8,15 +8,12 @@ import dagster as dg
 from meltano_dagster.dbt.commands import dbt_plugins, ends_by_itself
 from meltano_dagster.errors import Problem, suggest
 from meltano_dagster.orchestration.assets import pair_decorator, pair_in_shards
-from meltano_dagster.orchestration.attributes import (
-    job_owners_and_tags,
-    report,
-    without_beta_warnings,
-)
+from meltano_dagster.orchestration.attributes import job_owners_and_tags, without_beta_warnings
 from meltano_dagster.orchestration.backfills import backfill_job
 from meltano_dagster.orchestration.celery_workers import watching_workers
 from meltano_dagster.orchestration.dbt_assets import build_dbt_assets
 from meltano_dagster.orchestration.dbt_graph import dbt_graphs
+from meltano_dagster.orchestration.faults import report
 from meltano_dagster.orchestration.io_manager import STATE_KEY, MeltanoStateIOManager
 from meltano_dagster.orchestration.jobs import JobBuilder
 from meltano_dagster.orchestration.names import Names, sanitized

@@ -11,7 +11,8 @@ from meltano_dagster.orchestration.pair_asset import PairAsset
 from meltano_dagster.orchestration.step import as_failure
 from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.singer.state import bookmark_of, dump_json
+from meltano_dagster.singer.exact_json import dump_json
+from meltano_dagster.singer.state import bookmark_of
 from meltano_dagster.storage.session import StateSession
 
 STATE_KEY = "meltano_state"

@@ -15,13 +15,9 @@ from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.operations.elt import find_pair
 from meltano_dagster.operations.prepared import dbt_directory
 from meltano_dagster.operations.run import plan
-from meltano_dagster.orchestration.attributes import (
-    job_owners_and_tags,
-    report,
-    retry_policy,
-    with_cause,
-)
+from meltano_dagster.orchestration.attributes import job_owners_and_tags, retry_policy
 from meltano_dagster.orchestration.dbt_graph import DbtGraph
+from meltano_dagster.orchestration.faults import report, with_cause
 from meltano_dagster.orchestration.io_manager import STATE_KEY
 from meltano_dagster.orchestration.launch import Launch
 from meltano_dagster.orchestration.load_events import AssetEvent
@@ -31,10 +27,11 @@ from meltano_dagster.orchestration.scope import Scope
 from meltano_dagster.orchestration.step import as_failure
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.entries import Job, Schedule
-from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.blocks import Block, CommandBlock, Pair, parse_blocks
 from meltano_dagster.runtime.commands import run_command
 from meltano_dagster.runtime.dbt import PARSE_CACHE
+from meltano_dagster.runtime.pairs import scheduled_pair
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.transforms import dbt_after, ready_dbt, transformer_of
 
@@ -187,10 +184,7 @@ class JobBuilder:
         project = self.scope.project
         if schedule.job:
             project.job(schedule.job, schedule.location)
-        pair = Pair(
-            project.plugin(str(schedule.extractor), PluginType.EXTRACTORS, schedule.location),
-            project.plugin(str(schedule.loader), PluginType.LOADERS, schedule.location),
-        )
+        pair = scheduled_pair(project, schedule)
 
         def load(launch: Launch) -> Iterator[AssetEvent]:
             return launch.load(pair, launch.state_id(pair, schedule.name))

@@ -9,25 +9,24 @@ from typing import Any
 
 import dagster as dg
 
-from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.run import state_id_of
 from meltano_dagster.orchestration.column_check import column_checks
 from meltano_dagster.orchestration.io_manager import STATE_KEY, StreamReference
-from meltano_dagster.orchestration.load_events import BOOKMARK, AssetEvent, PairEvents
+from meltano_dagster.orchestration.load_events import AssetEvent, PairEvents
 from meltano_dagster.orchestration.pair_asset import PairAsset
+from meltano_dagster.orchestration.results import as_result
 from meltano_dagster.orchestration.scope import Scope
+from meltano_dagster.orchestration.shared_state import check_that_state_is_shared
 from meltano_dagster.orchestration.step import Context, Step, op_context
 from meltano_dagster.runtime.blocks import Pair
 from meltano_dagster.runtime.discovery import require_selection
 from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded
-from meltano_dagster.runtime.installing import install_missing, lock_missing
+from meltano_dagster.runtime.hub_definitions import lock_missing
+from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.load import LoadOptions, load, resolve_pipeline
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Column
-
-_DISTRIBUTED_EXECUTORS = ("celery", "k8s", "docker", "dask", "ecs")
-_REMOTE_LAUNCHERS = ("K8s", "Docker", "Ecs")
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Launch:
         def work(runner: Runner) -> None:
             locked = _locked(runner, pair)
             if state_id:
-                self._check_that_state_is_shared(runner)
+                check_that_state_is_shared(context, runner)
             open_session = partial(manager.session, runner.workspace)
             load(
                 runner,
@@ -129,55 +128,6 @@ class Launch:
 
         list(self.run(work))
         return columns
-
-    def _check_that_state_is_shared(self, runner: Runner) -> None:
-        if runner.workspace.storage.is_shared:
-            return
-        context = op_context(self.context)
-        hint = (
-            "Set database_uri to a PostgreSQL database, and keep state there or in an object store."
-        )
-        executor = context.job_def.executor_def.name
-        if any(word in executor for word in _DISTRIBUTED_EXECUTORS):
-            raise ConfigurationError(
-                f"The {executor} executor runs steps on several machines, which cannot share "
-                "this project's state and locks.",
-                hint,
-            )
-        launcher = (
-            context.instance.get_ref().run_launcher_data if context.instance.is_persistent else None
-        )
-        if launcher and any(word in launcher.class_name for word in _REMOTE_LAUNCHERS):
-            message = "Each run has its own container, so it may not see another's state or locks."
-            runner.warn(Problem(message, hint))
-
-
-def as_result(
-    context: dg.OpExecutionContext, event: AssetEvent, reference: StreamReference | None = None
-) -> Any:
-    """What the step was selected to give is a result; anything else that it touched is an event."""
-    if (
-        isinstance(event, dg.AssetMaterialization)
-        and event.asset_key in context.selected_asset_keys
-    ):
-        if reference is None:
-            return dg.MaterializeResult(asset_key=event.asset_key, metadata=event.metadata)
-        # The IO manager, which is called only for a result with a value, adds the bookmark.
-        metadata = {key: value for key, value in event.metadata.items() if key != BOOKMARK}
-        return dg.MaterializeResult(asset_key=event.asset_key, metadata=metadata, value=reference)
-    if (
-        isinstance(event, dg.AssetCheckEvaluation)
-        and event.asset_check_key in context.selected_asset_check_keys
-    ):
-        return dg.AssetCheckResult(
-            asset_key=event.asset_key,
-            check_name=event.check_name,
-            passed=event.passed,
-            severity=event.severity,
-            description=event.description,
-            metadata=event.metadata,
-        )
-    return event
 
 
 def _locked(runner: Runner, pair: Pair) -> Pair:

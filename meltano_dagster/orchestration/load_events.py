@@ -11,14 +11,13 @@ from typing import Any
 import dagster as dg
 
 from meltano_dagster.orchestration.scope import Scope
-from meltano_dagster.orchestration.translator import column_schema
+from meltano_dagster.orchestration.translator import COLUMN_SCHEMA, column_schema
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
 from meltano_dagster.runtime.pairs import pair_key
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.state import dump_json
+from meltano_dagster.singer.exact_json import dump_json
 
-COLUMN_SCHEMA = "dagster/column_schema"
 TABLE = "dagster/table_name"
 BOOKMARK = "meltano/bookmark"
 STATE_ID = "meltano/state_id"

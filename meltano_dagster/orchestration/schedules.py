@@ -3,7 +3,8 @@
 import dagster as dg
 
 from meltano_dagster.errors import Problem
-from meltano_dagster.orchestration.attributes import dagster_cron, job_owners_and_tags, report
+from meltano_dagster.orchestration.attributes import dagster_cron, job_owners_and_tags
+from meltano_dagster.orchestration.faults import report
 from meltano_dagster.orchestration.jobs import SCHEDULE_TAG
 from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import Schedule

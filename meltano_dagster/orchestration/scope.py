@@ -12,7 +12,7 @@ import dagster as dg
 
 from meltano_dagster.errors import Problem
 from meltano_dagster.operations.prepared import Prepared, PreparedPair, read_prepared
-from meltano_dagster.orchestration.attributes import report
+from meltano_dagster.orchestration.faults import report
 from meltano_dagster.orchestration.translator import (
     DagsterMeltanoTranslator,
     MeltanoStreamData,

@@ -97,7 +97,7 @@ class Step:
 
     def _work(self, work: Callable[[Runner], None], ended: threading.Event) -> None:
         try:
-            with self.runner.workspace, self.runner, _masked_surprises(self.runner):
+            with self.runner, _masked_surprises(self.runner):
                 work(self.runner)
         except BaseException as error:  # noqa: BLE001  (Raised again in the step's own thread.)
             self._error = error

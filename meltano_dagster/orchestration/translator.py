@@ -18,6 +18,8 @@ from meltano_dagster.orchestration.names import sanitized
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.singer.catalog import Column, Stream
 
+COLUMN_SCHEMA = "dagster/column_schema"
+
 # Destinations for which Dagster has an icon.
 _KINDS = re.compile(
     "athena|bigquery|clickhouse|csv|databricks|duckdb|iceberg|json|motherduck|mysql|oracle"
@@ -81,7 +83,7 @@ def column_schema(columns: Iterable[Column]) -> dg.TableSchema:
 
 def _stream_metadata(stream: Stream) -> dict[str, Any]:
     facts = {
-        "dagster/column_schema": stream.columns and column_schema(stream.columns),
+        COLUMN_SCHEMA: stream.columns and column_schema(stream.columns),
         "meltano/key_properties": ", ".join(stream.key_properties),
         "meltano/replication_method": stream.replication_method,
         "meltano/replication_key": stream.replication_key,

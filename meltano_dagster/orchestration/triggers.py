@@ -10,7 +10,7 @@ from pathlib import Path
 import dagster as dg
 
 from meltano_dagster.errors import Problem, suggest
-from meltano_dagster.orchestration.attributes import report
+from meltano_dagster.orchestration.faults import report
 from meltano_dagster.orchestration.schedules import unfinished_runs
 from meltano_dagster.project.entries import Job
 from meltano_dagster.project.job_order import endless_circle

@@ -9,7 +9,7 @@ from typing import Any
 from meltano_dagster.files import write_atomically
 from meltano_dagster.plugins.lock_files import lock_path, lock_text
 from meltano_dagster.project.includes import read_project_files
-from meltano_dagster.project.locks import UNNAMED_VARIANTS, find_lock
+from meltano_dagster.project.lock_paths import UNNAMED_VARIANTS, find_lock
 from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
 

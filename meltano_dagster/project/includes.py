@@ -11,17 +11,18 @@ from meltano_dagster.project.yaml_read import YamlMap, read_yaml
 PROJECT_FILE = "meltano.yml"
 
 
-def read_project_files(root: Path) -> tuple[Fields, tuple[Path, ...]]:
-    """Return the merged document, and the files that it came from."""
+def read_project_files(root: Path) -> tuple[Fields, tuple[Path, ...], tuple[str, ...]]:
+    """Return the merged document, the files that it came from, and the patterns that found them."""
     main = _read(root / PROJECT_FILE)
     paths = dict.fromkeys([root / PROJECT_FILE])
-    for pattern in main.texts("include_paths"):
+    patterns = main.texts("include_paths")
+    for pattern in patterns:
         paths.update(dict.fromkeys(_matches(root, pattern, main.where("include_paths"))))
     document = YamlMap(Location(root / PROJECT_FILE))
     _merge(document, main)
     for path in list(paths)[1:]:
         _merge(document, _read(path))
-    return Fields(document, "the project", document.location), tuple(paths)
+    return Fields(document, "the project", document.location), tuple(paths), patterns
 
 
 def _read(path: Path) -> Fields:

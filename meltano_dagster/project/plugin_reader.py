@@ -13,7 +13,7 @@ from meltano_dagster.project.annotations import Annotations, read_annotations
 from meltano_dagster.project.extras import EXTRAS, extra_keys
 from meltano_dagster.project.fields import Fields
 from meltano_dagster.project.keys import Written, flatten
-from meltano_dagster.project.locks import find_lock
+from meltano_dagster.project.lock_paths import find_lock
 from meltano_dagster.project.plugin import (
     Configuration,
     DefinitionName,

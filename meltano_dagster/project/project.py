@@ -44,11 +44,12 @@ class MeltanoProject:
                 f"There is no {PROJECT_FILE} in {self.root}.",
                 "Give the folder of a Meltano project, or make one with `meltano-dagster init`.",
             )
-        document, files = read_project_files(self.root)
+        document, files, include_patterns = read_project_files(self.root)
         self._warnings: list[Problem] = []
         warn = self._warnings.append
 
         self.files: Final = files
+        self.include_patterns: Final = include_patterns
         self.env: Final = document.variables()
         self.settings: Final = dict(flatten(_own_settings(document)))
         self.annotations: Final = read_annotations(document, "project", Annotations(), warn)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from meltano_dagster.errors import ConfigurationError, Location, suggest
+from meltano_dagster.project.mappings import find_mapping, unreadable_mapper
 from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
 from meltano_dagster.project.project import MeltanoProject
 
@@ -57,7 +58,8 @@ class CommandBlock:
 
 
 Block = Pair | CommandBlock
-_Word = tuple[str, Location | None]
+
+_HOW_TO_PAIR = "Write a pair as: extractor [mapping ...] loader."
 
 
 def parse_blocks(project: MeltanoProject, words: Sequence[str]) -> list[Block]:
@@ -69,6 +71,11 @@ def parse_blocks(project: MeltanoProject, words: Sequence[str]) -> list[Block]:
     return blocks
 
 
+def sound_blocks(project: MeltanoProject, job: str) -> list[Block]:
+    """A job's blocks, less the faulty ones."""
+    return [block for block in scan_blocks(project, [job]) if isinstance(block, Block)]
+
+
 def scan_blocks(
     project: MeltanoProject, words: Sequence[str]
 ) -> Iterator[Block | ConfigurationError]:
@@ -76,7 +83,7 @@ def scan_blocks(
     scanner = _Scanner(project)
     for word in words:
         if word not in project.jobs:
-            yield from scanner.take((word, None))
+            yield from scanner.take(word, None)
         elif project.find_plugin(word):
             yield ConfigurationError(
                 f"'{word}' is the name of both a job and a plugin.",
@@ -85,40 +92,13 @@ def scan_blocks(
             )
         else:
             for task in project.jobs[word].words:
-                yield from scanner.take((task, project.jobs[word].location))
+                yield from scanner.take(task, project.jobs[word].location)
     yield from scanner.end_pair()
 
 
-def find_plugin_or_mapping(
-    project: MeltanoProject, name: str, plugin_type: PluginType | None = None
-) -> Plugin:
-    """`invoke` and `config` take a mapping's name for its mapper, configured by that mapping."""
-    is_mapping = plugin_type in (None, PluginType.MAPPERS) and any(
-        mapping.name == name for mapping in project.mappings
-    )
-    if is_mapping and not project.find_plugin(name, plugin_type):
-        return find_mapping(project, name).as_plugin()
-    return project.plugin(name, plugin_type)
-
-
-def find_mapping(
-    project: MeltanoProject, name: str, location: Location | None = None
-) -> PluginMapping:
-    matches = [mapping for mapping in project.mappings if mapping.name == name]
-    if len(matches) > 1:
-        mappers = " and ".join(f"'{mapping.mapper.name}'" for mapping in matches)
-        raise ConfigurationError(
-            f"The mappers {mappers} each have a mapping '{name}'.", "Rename one.", location
-        )
-    if not matches:
-        for mapper in project.plugins_of(PluginType.MAPPERS):
-            if not mapper.lacks_lock:
-                mapper.raise_if_broken()  # That may be why its mappings are not known.
-        known = [mapping.name for mapping in project.mappings]
-        raise ConfigurationError(
-            f"The project has no mapping '{name}'.", suggest(name, known), location
-        )
-    return matches[0]
+class _MisplacedError(ConfigurationError):
+    def __init__(self, what: str, place: str, location: Location | None) -> None:
+        super().__init__(f"The {what} must come {place}.", _HOW_TO_PAIR, location)
 
 
 class _Scanner:
@@ -127,20 +107,28 @@ class _Scanner:
         self._extractor: tuple[Plugin, Location | None] | None = None
         self._mappings: list[PluginMapping] = []
         self._has_loader = False
+        self._is_after_fault = False
 
-    def take(self, word: _Word) -> Iterator[Block | ConfigurationError]:
+    def take(self, word: str, location: Location | None) -> Iterator[Block | ConfigurationError]:
         try:
-            yield from self._take(*word)
+            yield from self._take(word, location)
+        except _MisplacedError as error:
+            if not self._is_after_fault:  # The rest of a broken pair is not a second fault.
+                yield error
         except ConfigurationError as error:
-            self._extractor = None  # The word may have been meant as a mapping.
             yield error
+        else:
+            self._is_after_fault = False
+            return
+        self._extractor = None  # The word may have been meant as a mapping.
+        self._is_after_fault = True
 
     def end_pair(self) -> Iterator[ConfigurationError]:
         if self._extractor and not self._has_loader:
             extractor, location = self._extractor
             yield ConfigurationError(
                 f"The {extractor} is not followed by a loader.",
-                "Write a pair as: extractor [mapping ...] loader.",
+                _HOW_TO_PAIR,
                 location,
             )
         self._extractor, self._mappings, self._has_loader = None, [], False
@@ -151,7 +139,7 @@ class _Scanner:
         is_mapper = plugin is None or plugin.type is PluginType.MAPPERS
         if is_mapper and any(mapping.name == word for mapping in self._project.mappings):
             if not self._extractor or self._has_loader:
-                raise self._misplaced(
+                raise _MisplacedError(
                     f"mapping '{word}'", "between an extractor and a loader", location
                 )
             self._mappings.append(find_mapping(self._project, word, location))
@@ -173,7 +161,7 @@ class _Scanner:
             self._has_loader = True
             yield Pair(self._extractor[0], plugin, tuple(self._mappings))
         else:
-            raise self._misplaced(str(plugin), "after an extractor", location)
+            raise _MisplacedError(str(plugin), "after an extractor", location)
 
     def _command(self, plugin: Plugin, command: str | None, location: Location | None) -> Block:
         if plugin.type in (PluginType.FILES, PluginType.TRANSFORMS):
@@ -182,22 +170,13 @@ class _Scanner:
             plugin.command(command)
         return CommandBlock(plugin, command)
 
-    def _misplaced(self, what: str, place: str, location: Location | None) -> ConfigurationError:
-        return ConfigurationError(
-            f"The {what} must come {place}.",
-            "Write a pair as: extractor [mapping ...] loader.",
-            location,
-        )
-
     def _unknown(self, name: str, location: Location | None) -> ConfigurationError:
         project = self._project
         if name in project.jobs:
             message = f"The job '{name}' cannot be a task of another job."
             return ConfigurationError(message, "Write out its tasks there.", location)
-        for mapper in project.plugins_of(PluginType.MAPPERS):
-            if mapper.problem and not mapper.lacks_lock and self._extractor:
-                # That may be why its mappings are not known.
-                return ConfigurationError.of(mapper.problem)
+        if self._extractor and (problem := unreadable_mapper(project)):
+            return ConfigurationError.of(problem)
         known = [part.name for parts in (project.plugins, project.mappings) for part in parts]
         return ConfigurationError(
             f"The project has no plugin, mapping or job '{name}'.",

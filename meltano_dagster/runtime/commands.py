@@ -13,7 +13,7 @@ from meltano_dagster.settings.resolved import ResolvedPlugin
 
 def ready(runner: Runner, plugin: Plugin) -> ResolvedPlugin:
     """Resolve a plugin on its own, and install it if need be."""
-    resolved = runner.admit(runner.workspace.resolver.plugin(plugin))
+    resolved = runner.resolve(plugin)
     install_missing(runner, [plugin])
     return resolved
 

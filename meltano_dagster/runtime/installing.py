@@ -1,26 +1,26 @@
-"""Installing a plugin's package and fetching its definition, when a run finds them missing."""
+"""Installing plugins' packages."""
 
 from __future__ import annotations
 
+import os
 import shlex
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
 
-from meltano_dagster.errors import ConfigurationError, InstallError, PluginFailedError
-from meltano_dagster.plugins.declared import save_lock, unlocked_namesakes
+from meltano_dagster.errors import (
+    ConfigurationError,
+    InstallError,
+    MeltanoDagsterError,
+    PluginFailedError,
+)
 from meltano_dagster.plugins.environments import PluginEnvironment
 from meltano_dagster.processes.guard import Command
-from meltano_dagster.project.locks import find_lock
-from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
+from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.expander import Subject
 from meltano_dagster.settings.secrets import url_secrets
-
-if TYPE_CHECKING:
-    from meltano_dagster.plugins.hub import Hub
 
 
 def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | None:
@@ -85,52 +85,36 @@ def install_missing(runner: Runner, plugins: Iterable[Plugin]) -> None:
             install(runner, plugin)
 
 
-def hub_of(workspace: Workspace) -> Hub:
-    from meltano_dagster.plugins.hub import Hub
+def install_plugins(
+    runner: Runner,
+    plugins: Iterable[Plugin],
+    *,
+    upgrade: bool = False,
+    clean: bool = False,
+    force: bool = False,
+    parallelism: int | None = None,
+) -> dict[Plugin, MeltanoDagsterError]:
+    """Install several at once. Report each failure as it happens, and return them all."""
+    from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
-    settings = workspace.resolver.settings
-    return Hub(
-        settings["hub_url"], auth=settings["hub_url_auth"], api_root=settings["hub_api_root"]
-    )
+    sharing: dict[tuple[str, str], list[Plugin]] = {}
+    for plugin in plugins:
+        sharing.setdefault((plugin.type, plugin.directory_name), []).append(plugin)
+    failures: dict[Plugin, MeltanoDagsterError] = {}
 
-
-def lock_missing(runner: Runner, plugins: Iterable[Plugin]) -> bool:
-    """Fetch the lock files that these plugins lack, and tell whether the project was reloaded."""
-    unlocked = [plugin for plugin in plugins if plugin.lacks_lock]
-    namesakes = unlocked_namesakes(runner.workspace.project, unlocked)
-    missing = {plugin.definition: plugin for plugin in (*namesakes, *unlocked)}
-    for definition, plugin in missing.items():
+    def install_shared(group: list[Plugin]) -> None:
         try:
-            runner.workspace.raise_if_readonly()
-            fetch_lock(runner, hub_of(runner.workspace), definition)
-        except (InstallError, ConfigurationError) as error:
-            cause = plugin.problem.message if plugin.problem else ""
-            raise type(error)(
-                f"{cause} It could not be fetched: {error.problem.message}",
-                error.problem.hint,
-                plugin.location,
-            ) from None
-    if missing:
-        runner.switch_to(runner.workspace.reloaded())
-    return bool(missing)
+            if install(runner, group[0], upgrade=upgrade, clean=clean, force=force):
+                runner.inform(f"Installed the {group[0]}.")
+        except MeltanoDagsterError as error:
+            failures.update(dict.fromkeys(group, error))
+            if not runner.cancellation.reason:
+                runner.report(error)
 
-
-def fetch_lock(runner: Runner, hub: Hub, definition: DefinitionName) -> None:
-    content = hub.definition(definition.type.value, definition.name, definition.variant)
-    write_lock(runner, definition, content)
-
-
-def write_lock(runner: Runner, definition: DefinitionName, content: Mapping[str, Any]) -> None:
-    project = runner.workspace.project
-    is_default = definition.variant != content["variant"] and not find_lock(
-        project.root, definition
-    )
-    path = save_lock(project, definition, content)
-    default = ", the Hub's default," if is_default else ""
-    runner.inform(
-        f"Locked the variant '{content['variant']}'{default} of '{definition.name}' "
-        f"in {path.relative_to(project.root)}."
-    )
+    with ThreadPoolExecutor(parallelism or os.cpu_count()) as pool:
+        list(pool.map(install_shared, sharing.values()))
+    runner.cancellation.raise_if_requested()
+    return failures
 
 
 def _install_variables(workspace: Workspace, plugin: Plugin) -> dict[str, str]:

@@ -19,7 +19,8 @@ from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.transfer import Transfer
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.state import Shard, StateStrategy, dump_json, parse_json
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.state import Shard, StateStrategy
 from meltano_dagster.singer.subsets import (
     log_based_left_out,
     own_names,

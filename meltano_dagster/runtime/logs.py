@@ -23,6 +23,12 @@ def log_path(system_directory: Path, state_id: str, run_id: str) -> Path:
     return logs_directory(system_directory) / folder_name(state_id) / run_id / "elt.log"
 
 
+def logs_of_run(system_directory: Path, run_id: str) -> list[Path]:
+    """One for each of its pairs and commands, in the order in which they ended."""
+    paths = logs_directory(system_directory).glob(f"*/{run_id}/elt.log")
+    return sorted(paths, key=lambda path: path.stat().st_mtime_ns)
+
+
 def folder_name(text: str) -> str:
     """The user's text as one step of a path."""
     name = text.replace("%", "%25").replace("/", "%2F").replace("\0", "%00")

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.mappings import find_mapping, unreadable_mapper
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.runtime.blocks import Pair, find_mapping, scan_blocks
+from meltano_dagster.runtime.blocks import Pair, sound_blocks
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,18 @@ def pair_key(extractor: str, loader: str) -> str:
     return f"{loader}/{extractor}"
 
 
+def scheduled_pair(project: MeltanoProject, schedule: Schedule) -> Pair:
+    """For a schedule that names no job."""
+    return Pair(
+        project.plugin(schedule.extractor or "", PluginType.EXTRACTORS, schedule.location),
+        project.plugin(schedule.loader or "", PluginType.LOADERS, schedule.location),
+    )
+
+
 def plan_pairs(project: MeltanoProject) -> list[PlannedPair]:
     """The pairs that jobs, schedules and annotations name, then those that are implied."""
     uses: dict[tuple[Plugin, Plugin], list[tuple[str, ...]]] = defaultdict(list)
-    for block in (block for name in project.jobs for block in scan_blocks(project, [name])):
+    for block in (block for name in project.jobs for block in sound_blocks(project, name)):
         if isinstance(block, Pair):
             uses[block.extractor, block.loader].append(tuple(m.name for m in block.mappings))
     in_jobs = set(uses)
@@ -95,7 +104,4 @@ def _mappings(
         return agreed
     if extractor.annotations.mappings is not None:
         return extractor.annotations.mappings
-    # A mapper that cannot be read may have mappings that we do not see.
-    mappers = project.plugins_of(PluginType.MAPPERS)
-    unreadable = any(mapper.problem and not mapper.lacks_lock for mapper in mappers)
-    return None if project.mappings or unreadable else ()
+    return None if project.mappings or unreadable_mapper(project) else ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,8 @@ from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.processes.chain import Chain
 from meltano_dagster.processes.guard import Command, Guard
 from meltano_dagster.processes.masking import Masker
+from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import Emit, Event, Notice, Output
 from meltano_dagster.runtime.logs import RunLog, log_path
 from meltano_dagster.runtime.workspace import Workspace
@@ -46,21 +48,22 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         self._exits.close()
+        self.workspace.close()
 
-    def switch_to(self, workspace: Workspace) -> None:
-        """Go on with a project that was reloaded, as after fetching a lock file."""
-        self.workspace = self._exits.enter_context(workspace)
-        self.masker.add(workspace.resolver.secrets())
+    def reload(self) -> None:
+        """Go on with the project as its files now stand, as after fetching a lock file."""
+        self._switch_to(self.workspace.reloaded())
 
     @contextmanager
-    def using(self, workspace: Workspace) -> Iterator[None]:
-        """For a while, resolve settings otherwise: with a schedule's `env`, say."""
+    def on_schedule(self, schedule: Schedule | None) -> Iterator[None]:
+        """For a while, resolve settings with a schedule's `env`."""
         before = self.workspace
-        if workspace is not before:
-            self.switch_to(workspace)
         try:
+            if schedule:
+                self._switch_to(before.for_schedule(schedule))
             yield
         finally:
+            self.workspace.close()
             self.workspace = before
 
     @contextmanager
@@ -87,6 +90,13 @@ class Runner:
         if problem not in self._warned:
             self._warned.add(problem)
             self.emit(Notice("warning", str(problem)))
+
+    def report(self, error: MeltanoDagsterError | Problem) -> None:
+        """Show an error that stops one part of the work, while the rest goes on."""
+        self.emit(Notice("error", str(error)))
+
+    def resolve(self, plugin: Plugin, pipeline: Mapping[str, str] | None = None) -> ResolvedPlugin:
+        return self.admit(self.workspace.resolver.plugin(plugin, pipeline))
 
     def admit(self, resolved: ResolvedPlugin) -> ResolvedPlugin:
         """Resolve all of a plugin's settings now, and from here on mask its secrets."""
@@ -139,3 +149,8 @@ class Runner:
         finally:
             self._log = None
             log.close()
+
+    def _switch_to(self, workspace: Workspace) -> None:
+        self.masker.add(workspace.resolver.secrets())
+        self.workspace.close()
+        self.workspace = workspace

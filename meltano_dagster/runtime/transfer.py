@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from meltano_dagster.errors import Problem
+from meltano_dagster.processes.chain import OnBlock
 from meltano_dagster.runtime.events import LoadEnded, Progress, StreamResult
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.runtime.pipeline import Pipeline
@@ -48,8 +49,9 @@ class Transfer:
             launch_command(runner, pipeline.extractor, extractor_arguments),
             *(launch_command(runner, member) for member in pipeline.members[1:]),
         ]
-        observers: dict[int, Callable[[bytes], None]] = {0: self._observe_extractor}
-        observers[len(pipeline.mappers)] = self._sent.observe
+        observers: dict[int, OnBlock] = {len(pipeline.mappers): self._sent.observe}
+        if pipeline.mappers:
+            observers[0] = self._observe_extractor
         self._chain = runner.chain(
             commands,
             output=self._read_loader,

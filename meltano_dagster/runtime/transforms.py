@@ -89,7 +89,7 @@ def ready_dbt(
     if transform:
         resolved = _resolve_transform(runner, transform, pipeline)
         told = {**(pipeline or {}), **resolved.pipeline_variables()}
-    dbt = Dbt(runner, runner.admit(runner.workspace.resolver.plugin(plugin, told)))
+    dbt = Dbt(runner, runner.resolve(plugin, told))
     install_missing(runner, [plugin])
     write_transforms(dbt, pipeline)
     return dbt
@@ -154,7 +154,7 @@ def _resolve_transform(
     runner: Runner, plugin: Plugin, pipeline: Mapping[str, str] | None
 ) -> ResolvedPlugin:
     """Its vars end up in a file that users commit, so none may expand to a secret."""
-    transform = runner.admit(runner.workspace.resolver.plugin(plugin, pipeline))
+    transform = runner.resolve(plugin, pipeline)
     resolved = transform.settings.value_of("_vars")
     for key, part in resolved.parts.items():
         was_expanded = part.source is not None and part.source.value != part.value

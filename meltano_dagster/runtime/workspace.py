@@ -24,7 +24,7 @@ NO_ENVIRONMENT = "null"
 
 @dataclass(frozen=True, repr=False)
 class Workspace:
-    """Making one reads nothing; each part is read when first used. Close it to free the database.
+    """Making one reads nothing; each part is read when first used.
 
     Without `environment`, MELTANO_ENVIRONMENT chooses, and then the project's default.
     """
@@ -40,6 +40,10 @@ class Workspace:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let go of a bucket's connections. Using it again opens new ones."""
         if "storage" in self.__dict__:
             self.storage.close()
 

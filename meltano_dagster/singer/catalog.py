@@ -107,7 +107,12 @@ def _stream(entry: Json, default_method: str | None, with_columns: bool) -> Stre
         or own.get("forced-replication-method")
         or default_method
     )
-    keys = own.get("table-key-properties") or entry.get("key_properties") or ()
+    keys = (
+        own.get("table-key-properties")
+        or own.get("view-key-properties")
+        or entry.get("key_properties")
+        or ()
+    )
     return Stream(
         id=entry["tap_stream_id"],
         name=_text(entry.get("stream")) or entry["tap_stream_id"],

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
-from meltano_dagster.singer.state import parse_json
+from meltano_dagster.singer.exact_json import parse_json
 
 # Nearly every tap starts a record with its type and stream, as the SDK and singer-python do.
 # Any other line is matched whole and parsed, so counts are exact whatever a tap writes.

@@ -16,7 +16,8 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from meltano_dagster.errors import StorageError
-from meltano_dagster.singer.state import Shard, State, dump_json
+from meltano_dagster.singer.exact_json import dump_json
+from meltano_dagster.singer.state import Shard, State
 from meltano_dagster.storage.connection import Connection, now, to_column
 from meltano_dagster.storage.runs import (
     NOTES_FORMAT,

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, StorageError
 from meltano_dagster.files import write_atomically
-from meltano_dagster.singer.state import parse_json
+from meltano_dagster.singer.exact_json import parse_json
 from meltano_dagster.storage.stores import StateStore
 
 _STATE = "state.json"

@@ -9,7 +9,8 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
-from meltano_dagster.singer.state import Shard, State, parse_json
+from meltano_dagster.singer.exact_json import parse_json
+from meltano_dagster.singer.state import Shard, State
 from meltano_dagster.storage.connection import Row, from_column
 from meltano_dagster.storage.database import SystemDatabase
 from meltano_dagster.storage.run_cursor import RunCursor

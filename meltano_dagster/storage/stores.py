@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, StorageError
-from meltano_dagster.singer.state import State, dump_json, merge_deeply, parse_json
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.state import State, merge_deeply
 from meltano_dagster.storage.connection import Connection, now, to_column
 from meltano_dagster.storage.database import SystemDatabase
 

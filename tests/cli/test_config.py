@@ -115,6 +115,14 @@ def test_a_mapping_is_shown_by_its_name(project):
     assert config == {"stream_maps": {"users": {"email": None}}}
 
 
+def test_a_mapping_is_shown_as_its_mapper_gets_it_less_its_secrets(project):
+    project.add_mappings(hide={"public.users": {"email": "md5('${HASH_SECRET}' + email)"}})
+    for options, salt in (([], "*****"), (["--unsafe"], "hunter22")):
+        shown = project.cli("config", "print", "hide", *options, env={"HASH_SECRET": "hunter22"})
+        maps = json.loads(shown.stdout)["stream_maps"]
+        assert maps == {"public.users": {"email": f"md5('{salt}' + email)"}}
+
+
 def test_a_read_only_project_keeps_its_files(shop):
     before = shop.save(project_readonly=True).lines("meltano.yml")
     shop.cli("config", "set", "tap-shop", "password", "hunter22")

@@ -55,3 +55,19 @@ def test_edit(project):
     editor = project.write("editor", '#!/bin/sh\necho \'{"singer_state": {"n": 2}}\' > "$1"\n')
     project.cli("state", "edit", "--force", "a", env={"VISUAL": str(editor)})
     assert json.loads(project.cli("state", "get", "a").stdout) == {"singer_state": {"n": 2}}
+
+
+def test_an_edit_that_is_not_valid_is_offered_again(project):
+    # The first time it leaves out a brace, and the second it adds that.
+    script = (
+        """grep -q '"n"' "$1" && echo '}' >> "$1" || echo '{"singer_state": {"n": 2}' > "$1" """
+    )
+    editor = project.write("editor", f"#!/bin/sh\nsleep 0.05\n{script}\n")
+    edit = ("state", "edit", "--force", "a")
+
+    refused = project.cli(*edit, env={"VISUAL": str(editor)}, input="n\n", ok=False)
+    assert "not valid JSON" in refused.stderr
+    assert project.cli("state", "list").stdout == ""
+
+    project.cli(*edit, env={"VISUAL": str(editor)}, input="y\n")
+    assert json.loads(project.cli("state", "get", "a").stdout) == {"singer_state": {"n": 2}}

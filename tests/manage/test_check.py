@@ -96,6 +96,14 @@ def test_every_problem_at_once_with_its_line_and_no_secret(project):
     assert not (project.root / ".meltano").exists()
 
 
+def test_in_strict_mode_a_dollar_sign_in_a_secret_is_an_error(project):
+    project.tap["config"]["password"] = "sword$FISHFOUR"
+    project.save(ff={"strict_env_var_mode": True})
+    found = report(project)
+    assert [finding["code"] for finding in found["errors"]] == ["setting"]
+    assert "FISH" not in json.dumps(found)
+
+
 def test_a_project_that_cannot_be_read_is_a_finding_too(project):
     project.write("meltano.yml", "plugins:\n\textractors: []\n")
     assert places(report(project)["errors"]) == [(2, "unreadable")]

@@ -10,7 +10,7 @@ import dagster as dg
 import pytest
 
 from meltano_dagster import MeltanoProject, build_meltano_definitions
-from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
+from meltano_dagster.orchestration.faults import MeltanoProjectWarning
 from tests.support.dagster import asset_keys, failure, materialize, run_job
 from tests.support.environment import shared
 from tests.support.project import Project
@@ -53,6 +53,7 @@ def test_public_projects_load_as_published_and_only_read(tmp_path, monkeypatch):
         ({"dagster": {"automation": "0 0 31 2 *"}}, "0 0 31 2"),
         ({"dagster": {"backfill": {"cadence": "daily"}}}, "'start' is missing"),
         ({"dagster": {"backfill": {"cadence": "daily", "start": "0001-01-01"}}}, "1900 or later"),
+        ({"dagster": {"tags": {f"dagster/kind/k{n}": "" for n in range(12)}}}, "ten kinds"),
     ],
 )
 def test_a_faulty_annotation_is_reported_with_its_line(project, define, annotations, said):

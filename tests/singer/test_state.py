@@ -7,14 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.state import (
     Shard,
     StateStrategy,
-    dump_json,
     merge_bookmarks,
     merge_deeply,
     merge_shard,
-    parse_json,
     require_own_bookmarks,
     state_for_shards,
 )

@@ -8,7 +8,8 @@ from uuid import uuid4
 import pytest
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, StorageError
-from meltano_dagster.singer.state import Shard, StateStrategy, dump_json, parse_json
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.state import Shard, StateStrategy
 from meltano_dagster.storage.runs import RunState
 from meltano_dagster.storage.sqlite import SqliteConnection
 from tests.storage.places import ID, eventually, marks, until_it_raises

@@ -11,7 +11,7 @@ from meltano_dagster.operations.check.findings import Finding
 from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.runtime.blocks import Pair, scan_blocks
+from meltano_dagster.runtime.blocks import Pair, sound_blocks
 from meltano_dagster.runtime.discovery import select_streams
 from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.pipeline import Pipeline
@@ -36,7 +36,7 @@ def check_catalogs(
             unchecked[reason].append(extractor.name)
             continue
         try:
-            with runner.using(workspace.for_schedule(schedules.get(extractor))):
+            with runner.on_schedule(schedules.get(extractor)):
                 findings = list(_check_extractor(runner, extractor, mapped[extractor]))
         except PluginFailedError as error:
             message = f"The catalog of the {extractor} was not checked. {error.problem.message}"
@@ -58,9 +58,7 @@ def _has_patterns(runner: Runner, extractor: Plugin) -> bool:
 
 
 def _mapped_pairs(project: MeltanoProject) -> dict[Plugin, list[Pair]]:
-    blocks: list[object] = [
-        block for name in project.jobs for block in scan_blocks(project, [name])
-    ]
+    blocks = [block for name in project.jobs for block in sound_blocks(project, name)]
     for planned in plan_pairs(project):
         with suppress(ConfigurationError):  # That is a finding of its own.
             blocks.append(planned.pair(project))
@@ -73,7 +71,7 @@ def _mapped_pairs(project: MeltanoProject) -> dict[Plugin, list[Pair]]:
 
 def _check_extractor(runner: Runner, extractor: Plugin, pairs: Sequence[Pair]) -> Iterator[Finding]:
     resolver = runner.workspace.resolver
-    resolved = runner.admit(resolver.plugin(extractor))
+    resolved = runner.resolve(extractor)
     with runner.quietly():
         selection = select_streams(runner, resolved, refresh=True)
     if selection is None:

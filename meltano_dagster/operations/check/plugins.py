@@ -3,32 +3,22 @@
 from __future__ import annotations
 
 import os
-import shlex
 import shutil
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.check.findings import Finding, Level
-from meltano_dagster.operations.manage.choosing import scheduled_plugins
+from meltano_dagster.operations.check.usage import Usage
+from meltano_dagster.operations.check.values import check_values
 from meltano_dagster.operations.prepare import is_needed
 from meltano_dagster.plugins.declared import implied_variants
-from meltano_dagster.project.entries import Schedule
-from meltano_dagster.project.keys import flatten
 from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
-from meltano_dagster.runtime.blocks import CommandBlock, scan_blocks
 from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.launching import command_arguments
-from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.resolved import ResolvedPlugin
 from meltano_dagster.settings.resolver import Resolver
-from meltano_dagster.settings.values import Value
-
-_MOST_GROUPS_SHOWN = 3
 
 
 class PluginCheck:
@@ -37,12 +27,8 @@ class PluginCheck:
     def __init__(self, workspace: Workspace) -> None:
         self.obstacles: dict[Plugin, str] = {}
         self._workspace = workspace
-        self._project = project = workspace.project
-        self._parents = {plugin.parent for plugin in project.plugins}
-        self._commands: dict[Plugin, set[str]] = defaultdict(set)
-        # The schedules whose `env` a plugin runs with. None stands for a run without any.
-        self._uses: dict[Plugin, dict[str | None, Schedule | None]] = defaultdict(dict)
-        self._note_uses()
+        self._project = workspace.project
+        self._usage = Usage(workspace.project)
 
     def findings(self) -> Iterator[Finding]:
         for plugin, text in implied_variants(self._project).items():
@@ -60,40 +46,9 @@ class PluginCheck:
                 yield from self._check(plugin)
         yield from _unset_variables(self._workspace.resolver)
 
-    def _note_uses(self) -> None:
-        project = self._project
-        schedules: dict[str | None, list[Schedule]] = defaultdict(list)
-        for schedule in project.schedules.values():
-            schedules[schedule.job].append(schedule)
-        for name in project.jobs:
-            for block in scan_blocks(project, [name]):
-                if isinstance(block, CommandBlock) and block.command:
-                    self._commands[block.plugin].add(block.command)
-                for plugin in getattr(block, "plugins", ()):
-                    for each in schedules.get(name) or (None,):
-                        self._use(plugin, each)
-        for schedule in schedules[None]:
-            with suppress(ConfigurationError):  # That is the schedule's finding.
-                for plugin in scheduled_plugins(project, schedule):
-                    self._use(plugin, schedule)
-        # With neither jobs nor schedules, and no choice of loader, the pairs are what is run.
-        for pair in plan_pairs(project):
-            is_meant = pair.loader.name in pair.extractor.annotations.loaders or (
-                len(project.plugins_of(PluginType.LOADERS)) == 1
-                and pair.extractor not in self._parents
-                and not (project.jobs or project.schedules)
-            )
-            for plugin in (pair.extractor, pair.loader) if is_meant else ():
-                if plugin not in self._uses:
-                    self._use(plugin, None)
-
-    def _use(self, plugin: Plugin, schedule: Schedule | None) -> None:
-        with_env = schedule if schedule and schedule.env else None
-        self._uses[plugin][with_env.name if with_env else None] = with_env
-
     def _check(self, plugin: Plugin) -> Iterator[Finding]:
         findings: list[Finding] = []
-        for schedule in self._uses.get(plugin, {None: None}).values():
+        for schedule in self._usage.schedules(plugin):
             workspace = self._workspace.for_schedule(schedule)
             try:
                 findings += self._check_settings(workspace.resolver, plugin)
@@ -114,23 +69,22 @@ class PluginCheck:
     def _check_unlocked(self, plugin: Plugin) -> Iterator[Finding]:
         try:
             resolved = self._workspace.resolver.plugin(replace(plugin, problem=None))
-            yield from _check_values(resolved, str(plugin), None)
+            yield from check_values(resolved, str(plugin), None)
         except ConfigurationError as error:
             yield Finding("error", "setting", error.problem)
 
     def _check_settings(self, resolver: Resolver, plugin: Plugin) -> Iterator[Finding]:
         resolved = resolver.plugin(plugin)
-        level: Level = "error" if plugin in self._uses else "warning"
+        level = self._level(plugin)
         if plugin.type is PluginType.MAPPERS:  # Only ever run with a mapping's config.
             for name in plugin.mappings:
                 mapped = resolver.mapping(PluginMapping(name, plugin), resolved)
-                yield from _check_values(mapped, f"mapping '{name}'", level)
+                yield from check_values(mapped, f"mapping '{name}'", level)
             return
-        # One that is there for others to inherit from may leave settings to them.
-        is_template = plugin in self._parents and plugin not in self._uses
-        faults = list(_check_values(resolved, str(plugin), None if is_template else level))
+        is_template = self._usage.is_template(plugin)
+        faults = list(check_values(resolved, str(plugin), None if is_template else level))
         yield from faults
-        for command in () if faults else sorted(self._commands[plugin]):
+        for command in () if faults else self._usage.commands(plugin):
             try:
                 command_arguments(plugin, command, resolved.process_variables())
             except ConfigurationError as error:
@@ -160,72 +114,12 @@ class PluginCheck:
                 self.obstacles[plugin] = "not installed"
                 message = f"The executable '{program}' of the {plugin} is not to be found."
                 hint = "Check the plugin's `executable` and `pip_url`."
-                level: Level = "error" if plugin in self._uses else "warning"
-                yield Finding(level, "not-installed", Problem(message, hint, plugin.location))
+                problem = Problem(message, hint, plugin.location)
+                yield Finding(self._level(plugin), "not-installed", problem)
+
+    def _level(self, plugin: Plugin) -> Level:
+        return "error" if self._usage.is_run(plugin) else "warning"
 
 
 def _unset_variables(resolver: Resolver) -> list[Finding]:
     return [Finding("warning", "unset-variable", problem) for problem in resolver.warnings]
-
-
-def _check_values(resolved: ResolvedPlugin, subject: str, level: Level | None) -> Iterator[Finding]:
-    """`level` is that of missing settings."""
-    settings = resolved.settings
-    given: set[str] = set()
-    fits = True
-    for setting in settings.definitions.values():
-        try:
-            value = settings.resolve(setting)
-        except ConfigurationError as error:
-            fits = False
-            given.update(setting.names)
-            yield Finding("error", "setting", error.problem)
-            continue
-        if _is_given(value):
-            inner = flatten(value.value) if isinstance(value.value, Mapping) else ()
-            given.update(setting.names, (f"{setting.name}.{key}" for key, _ in inner))
-    try:
-        if fits:
-            resolved.config()  # Dates are parsed only now.
-    except ConfigurationError as error:
-        yield Finding("error", "setting", error.problem)
-    yield from _check_required(resolved, given, subject, level) if level else ()
-
-
-def _check_required(
-    resolved: ResolvedPlugin, given: set[str], subject: str, level: Level
-) -> Iterator[Finding]:
-    """Any one group of `settings_group_validation` suffices."""
-    given.update(name[:i] for name in list(given) for i, mark in enumerate(name) if mark == ".")
-    gaps = {
-        tuple(name for name in group if name not in given): len(group)
-        for group in resolved.plugin.required_groups
-    }
-    if gaps and all(gaps):
-        # First the group that the user has begun to fill in, then the one that takes least.
-        ranked = sorted(gaps, key=lambda gap: (len(gap) - gaps[gap], len(gap)))
-        yield Finding(level, "missing-setting", _missing(resolved, subject, ranked))
-
-
-def _is_given(value: Value) -> bool:
-    if value.source is None:
-        return False
-    written: Any = value.source.value
-    if value.value in (None, ""):
-        # Written as empty on purpose, or told by the plugin before it in a pipeline.
-        is_told = isinstance(written, str) and "MELTANO_EXTRACT" in written
-        return value.source.store.is_expanded and (written == "" or is_told)
-    return True
-
-
-def _missing(resolved: ResolvedPlugin, subject: str, gaps: list[tuple[str, ...]]) -> Problem:
-    first, settings = gaps[0], resolved.settings
-    others = [gap for gap in gaps[1:] if not set(first) <= set(gap)][: _MOST_GROUPS_SHOWN - 1]
-    message = f"The {subject} lacks the required setting{'s' * (len(first) > 1)} {', '.join(first)}"
-    message += "".join(f"; or else {', '.join(gap)}" for gap in others)
-    definitions = filter(None, map(settings.definition, first))
-    variables = ", ".join(settings.read_names(setting)[0] for setting in definitions)
-    through = f", or through {variables}" if variables else ""
-    command = f"meltano-dagster config set {shlex.quote(resolved.plugin.name)} --interactive"
-    hint = f"Set {'them' if first[1:] else 'it'} with `{command}`{through}."
-    return Problem(f"{message}.", hint, resolved.plugin.location)

@@ -28,9 +28,13 @@ def check_project(runner: Runner, *, discover: bool = True) -> list[Finding]:
     kept = {
         finding.problem: finding
         for finding in sorted(findings, key=lambda each: LEVELS.index(each.level), reverse=True)
-        if finding.problem.location not in in_secrets or "refers to " not in str(finding.problem)
+        if not (_is_unset_variable(finding) and finding.problem.location in in_secrets)
     }
     return sorted(kept.values(), key=_place)
+
+
+def _is_unset_variable(finding: Finding) -> bool:
+    return (finding.level, finding.code) == ("warning", "unset-variable")
 
 
 def _place(finding: Finding) -> tuple[int, bool, str, int]:

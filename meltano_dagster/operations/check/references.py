@@ -11,9 +11,10 @@ from meltano_dagster.operations.check.findings import Finding, Level
 from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import Job, Schedule
 from meltano_dagster.project.job_order import endless_circle
+from meltano_dagster.project.mappings import find_mapping
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.runtime.blocks import find_mapping, scan_blocks
+from meltano_dagster.runtime.blocks import scan_blocks
 from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.transforms import transformer_of
 
@@ -38,13 +39,8 @@ def _check_job(project: MeltanoProject, job: Job) -> Iterator[Finding]:
     subject = f"job '{job.name}'"
     if not job.words:
         yield Finding("warning", "job", Problem(f"The {subject} has no tasks.", None, job.location))
-    is_after_fault = False
     for block in scan_blocks(project, [job.name]):
-        if not isinstance(block, ConfigurationError):
-            is_after_fault = False
-        # The rest of a pair that has lost its extractor is not a second fault.
-        elif not (is_after_fault and " must come " in block.problem.message):
-            is_after_fault = True
+        if isinstance(block, ConfigurationError):
             yield Finding("error", "job", _within(subject, job.location, block.problem))
     if circle := endless_circle(job, project.jobs):
         yield Finding("warning", "annotation", circle)

@@ -7,15 +7,14 @@ from collections.abc import Iterable, Sequence
 from meltano_dagster.dbt.commands import is_dbt
 from meltano_dagster.errors import ConfigurationError, InstallError, Problem
 from meltano_dagster.operations.editing import edit_file
-from meltano_dagster.operations.install import install_plugins
 from meltano_dagster.operations.manage.additions import Addition, Planner, Request
 from meltano_dagster.operations.manage.bundles import copy_bundle
 from meltano_dagster.operations.manage.dbt_project import create_dbt_project
 from meltano_dagster.plugins.declared import save_lock, unlocked_namesakes
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.dbt import Dbt
-from meltano_dagster.runtime.events import Notice
-from meltano_dagster.runtime.installing import lock_missing
+from meltano_dagster.runtime.hub_definitions import lock_missing
+from meltano_dagster.runtime.installing import install_plugins
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.transforms import transformer_of, write_transforms
 
@@ -102,7 +101,7 @@ def write_additions(runner: Runner, planner: Planner) -> list[Plugin]:
     lock_missing(runner, [plugin for plugin in namesakes if (plugin.name, plugin.type) not in keys])
     for addition in declared:
         _write(runner, addition)
-    runner.switch_to(workspace.reloaded())
+    runner.reload()
     lock_missing(runner, [runner.workspace.project.plugin(*key) for key in keys])
     project = runner.workspace.project
     return [
@@ -113,7 +112,7 @@ def write_additions(runner: Runner, planner: Planner) -> list[Plugin]:
 def install_transforms(runner: Runner) -> None:
     """A transform is installed by naming it in the dbt project, from where `dbt deps` gets it."""
     transformer = transformer_of(runner.workspace.project)
-    write_transforms(Dbt(runner, runner.admit(runner.workspace.resolver.plugin(transformer))))
+    write_transforms(Dbt(runner, runner.resolve(transformer)))
 
 
 def _has_dbt(planner: Planner) -> bool:
@@ -149,6 +148,6 @@ def _copy(runner: Runner, bundle: Plugin, installs: bool) -> bool:
     try:
         copy_bundle(runner, bundle)
     except InstallError as error:
-        runner.emit(Notice("error", str(error)))
+        runner.report(error)
         return False
     return True

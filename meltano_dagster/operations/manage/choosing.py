@@ -8,6 +8,7 @@ from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.blocks import parse_blocks
+from meltano_dagster.runtime.pairs import scheduled_pair
 from meltano_dagster.runtime.transforms import transformer_of
 
 
@@ -28,8 +29,5 @@ def scheduled_plugins(project: MeltanoProject, schedule: Schedule) -> list[Plugi
     if schedule.job:
         job = project.job(schedule.job, schedule.location)
         return [plugin for block in parse_blocks(project, [job.name]) for plugin in block.plugins]
-    return [
-        project.plugin(schedule.extractor or "", PluginType.EXTRACTORS, schedule.location),
-        project.plugin(schedule.loader or "", PluginType.LOADERS, schedule.location),
-        *([] if schedule.transform == "skip" else [transformer_of(project)]),
-    ]
+    transformers = [] if schedule.transform == "skip" else [transformer_of(project)]
+    return [*scheduled_pair(project, schedule).plugins, *transformers]

@@ -8,10 +8,9 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.plugins.declared import declared_definitions, unlocked_namesakes
-from meltano_dagster.project.locks import find_lock
+from meltano_dagster.project.lock_paths import find_lock
 from meltano_dagster.project.plugin import DefinitionName, Plugin
-from meltano_dagster.runtime.events import Notice
-from meltano_dagster.runtime.installing import hub_of, write_lock
+from meltano_dagster.runtime.hub_definitions import hub_of, write_lock
 from meltano_dagster.runtime.runner import Runner
 
 
@@ -39,9 +38,9 @@ def lock(runner: Runner, plugins: Sequence[Plugin], *, update: bool = False) -> 
             contents[definition] = hub.definition(definition.type.value, definition.name, variant)
         except ConfigurationError as error:
             unknown.append(plugin.name)
-            runner.emit(Notice("error", str(replace(error.problem, location=plugin.location))))
+            runner.report(replace(error.problem, location=plugin.location))
     for definition, content in contents.items():
         write_lock(runner, definition, content)
     if contents:
-        runner.switch_to(workspace.reloaded())
+        runner.reload()
     return unknown

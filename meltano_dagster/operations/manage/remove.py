@@ -10,7 +10,7 @@ from meltano_dagster.operations.editing import edit_file
 from meltano_dagster.plugins.declared import declared_definitions
 from meltano_dagster.plugins.environments import PluginEnvironment
 from meltano_dagster.plugins.lock_files import is_safe_name
-from meltano_dagster.project.locks import find_lock
+from meltano_dagster.project.lock_paths import find_lock
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.workspace import Workspace, settings_namespace

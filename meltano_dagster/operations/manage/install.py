@@ -7,12 +7,11 @@ from contextlib import contextmanager
 
 from meltano_dagster.dbt.commands import is_dbt
 from meltano_dagster.errors import ConfigurationError, InstallError
-from meltano_dagster.operations.install import install_plugins
 from meltano_dagster.operations.manage.add import install_transforms, plan_related, write_additions
 from meltano_dagster.operations.manage.additions import Planner
 from meltano_dagster.operations.manage.lock import lock
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.runtime.events import Notice
+from meltano_dagster.runtime.installing import install_plugins
 from meltano_dagster.runtime.runner import Runner
 
 
@@ -34,7 +33,7 @@ def install_or_upgrade(
             yield
         except (ConfigurationError, InstallError) as error:
             failed.extend(names)
-            runner.emit(Notice("error", str(error)))
+            runner.report(error)
 
     if unlocked := [plugin for plugin in plugins if plugin.lacks_lock]:
         with trying():
