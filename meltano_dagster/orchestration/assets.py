@@ -15,8 +15,8 @@ from meltano_dagster.orchestration.pair_asset import PairAsset
 from meltano_dagster.orchestration.scope import ProjectLike, Scope
 from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator
 from meltano_dagster.project.plugin import PluginType
-from meltano_dagster.runtime.load import ShardChoice
 from meltano_dagster.runtime.pairs import PlannedPair, pair_key, plan_pair
+from meltano_dagster.runtime.stream_choice import ShardChoice
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.subsets import shard_of
 

@@ -10,8 +10,8 @@ import dagster as dg
 
 from meltano_dagster.orchestration.internals import ObjectMetadataValue
 from meltano_dagster.orchestration.scope import Scope
-from meltano_dagster.runtime.load import ShardChoice
 from meltano_dagster.runtime.pairs import PlannedPair
+from meltano_dagster.runtime.stream_choice import ShardChoice
 from meltano_dagster.singer.catalog import Stream
 
 _KEY = "meltano/pair"

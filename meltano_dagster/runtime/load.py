@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location, MeltanoDagsterError, Problem
@@ -17,25 +17,21 @@ from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.launching import private_json
 from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.stream_choice import (
+    ShardChoice,
+    chosen_streams,
+    dealt_to_shards,
+    guard_the_log,
+    held_bookmarks,
+)
 from meltano_dagster.runtime.transfer import Transfer
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.state import Shard, StateStrategy
 from meltano_dagster.singer.subsets import (
-    log_based_left_out,
     own_names,
-    refuse_log_based_shards,
-    shard_of,
 )
 from meltano_dagster.storage.session import StateSession
-
-
-@dataclass(frozen=True)
-class ShardChoice:
-    """One of an extractor's shards, for a caller that runs each as a step of its own."""
-
-    index: int
-    known_streams: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -102,12 +98,13 @@ class _Load:
     options: LoadOptions
 
     def run(self) -> None:
-        streams = self._streams()
-        if self.pipeline.pair.extractor.annotations.shards == 1:
+        extractor = self.pipeline.pair.extractor
+        streams = chosen_streams(extractor, self.selection, self.options.only)
+        if extractor.annotations.shards == 1:
             self._run_part(streams, None)
             return
-        parts = self._shards(streams)
-        from concurrent.futures import ThreadPoolExecutor
+        parts = dealt_to_shards(extractor, self.selection, streams, self.options.shard)
+        from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
         # One that fails leaves the others to finish and to save their work.
         with ThreadPoolExecutor(max(len(parts), 1)) as pool:
@@ -130,53 +127,19 @@ class _Load:
         count = pair.extractor.annotations.shards
         return str(pair) if shard is None else f"{pair} (shard {shard + 1} of {count})"
 
-    def _streams(self) -> list[Stream] | None:
-        only, extractor = self.options.only, self.pipeline.pair.extractor
-        if only is None:
-            return self.selection.chosen if self.selection else None
-        if not (self.selection and self.selection.flag):
-            raise ConfigurationError(
-                f"The {extractor} takes no catalog, so it cannot send some streams alone.",
-                "Run all of its streams.",
-            )
-        if left_out := log_based_left_out(self.selection.chosen, only):
-            raise _splits_the_log(left_out)
-        if gone := sorted(only - {stream.id for stream in self.selection.chosen}):
-            raise ConfigurationError(
-                f"The {extractor} has no selected stream {', '.join(map(repr, gone))}.",
-                "Run `meltano-dagster prepare` to bring its list of streams up to date.",
-            )
-        return [stream for stream in self.selection.chosen if stream.id in only]
-
-    def _shards(self, streams: list[Stream] | None) -> dict[int, list[Stream]]:
-        extractor, choice = self.pipeline.pair.extractor, self.options.shard
-        if streams is None or not (self.selection and self.selection.flag):
-            raise ConfigurationError(
-                f"The {extractor} cannot run in shards, since it takes no catalog.",
-                "Remove `shards` from its annotations.",
-                extractor.location,
-            )
-        refuse_log_based_shards(self.selection.chosen, extractor.name)
-        known = sorted(choice.known_streams if choice else [s.id for s in self.selection.chosen])
-        parts: dict[int, list[Stream]] = {}
-        for stream in streams:
-            index = shard_of(stream.id, known, extractor.annotations.shards)
-            if choice is None or choice.index == index:
-                parts.setdefault(index, []).append(stream)
-        return parts
-
     def _run_part(self, streams: list[Stream] | None, shard: int | None) -> None:
         runner, pipeline, label = self.runner, self.pipeline, self._label(shard)
         transfer, succeeded = None, False
         try:
-            with ExitStack() as held:
-                session = self._session(held, streams, shard)
+            with ExitStack() as locks:
+                session = self._session(locks, streams, shard)
                 files = files_written(runner.workspace, pipeline.loader, runner.workspace.cwd)
-                held.enter_context(holding(runner, files))
+                locks.enter_context(holding(runner, files))
                 stored = session.state if session and self.options.read_state else {}
                 arguments = self._arguments(streams, stored)
+                held = self._held(streams, session)
                 runner.inform(f"Running {label}.")
-                transfer = Transfer(runner, pipeline, streams, session, label)
+                transfer = Transfer(runner, pipeline, streams, session, label, held)
                 transfer.run(arguments)
                 if session:
                     session.commit(self._details(transfer))
@@ -186,7 +149,7 @@ class _Load:
                 runner.emit(transfer.ended(succeeded=succeeded))
 
     def _session(
-        self, held: ExitStack, streams: list[Stream] | None, shard: int | None
+        self, locks: ExitStack, streams: list[Stream] | None, shard: int | None
     ) -> StateSession | None:
         options, runner = self.options, self.runner
         if options.state_id is None:
@@ -208,13 +171,13 @@ class _Load:
             shard=None if shard is None else Shard(str(runner.run_id), shard, own),
             streams={name for stream in catalog for name in (stream.id, stream.name)},
         )
-        return held.enter_context(session)
+        return locks.enter_context(session)
 
     def _arguments(self, streams: list[Stream] | None, stored: dict[str, Any]) -> list[str]:
         runner, extractor = self.runner, self.pipeline.pair.extractor
         arguments = []
         if self.selection:
-            self._guard_the_log(self.selection, stored)
+            guard_the_log(self.selection, stored, runner.warn)
             arguments += self.selection.arguments(runner, {stream.id for stream in streams or ()})
         state = {} if self.options.full_refresh else starting_state(runner, self.pipeline, stored)
         if state and "state" in extractor.capabilities:
@@ -230,15 +193,10 @@ class _Load:
             )
         return arguments
 
-    def _guard_the_log(self, selection: Selection, stored: dict[str, Any]) -> None:
-        """A filter may split log-based streams only if those left out never share this state."""
-        left_out = log_based_left_out(selection.streams, {stream.id for stream in selection.chosen})
-        bookmarks = stored.get("bookmarks")
-        at_risk = [name for name in left_out if isinstance(bookmarks, dict) and name in bookmarks]
-        if at_risk:
-            raise _splits_the_log(at_risk)
-        if left_out:
-            self.runner.warn(replace(_splits_the_log(left_out).problem, hint=None))
+    def _held(self, streams: list[Stream] | None, session: StateSession | None) -> set[str]:
+        if not (self.selection and session and self.options.save_state):
+            return set()
+        return held_bookmarks(self.selection, streams or (), session.state, self.runner.warn)
 
     def _details(self, transfer: Transfer) -> dict[str, Any]:
         pair = self.pipeline.pair
@@ -248,11 +206,3 @@ class _Load:
             "environment": self.runner.workspace.environment_name,
             "rows": transfer.rows(),
         }
-
-
-def _splits_the_log(left_out: Sequence[str]) -> ConfigurationError:
-    return ConfigurationError(
-        "Log-based streams share one position in the source's log, so running some without "
-        f"{', '.join(left_out)} would skip the changes of those for good.",
-        "Run all of the log-based streams together, or none of them.",
-    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from meltano_dagster.errors import Problem
@@ -15,14 +15,17 @@ from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.singer.catalog import Stream, columns_of
 from meltano_dagster.singer.messages import Tally
-from meltano_dagster.singer.state import bookmark_of
+from meltano_dagster.singer.state import bookmark_of, without_bookmarks
 from meltano_dagster.storage.session import StateSession
 
 _PROGRESS_SECONDS = 0.2
 
 
 class Transfer:
-    """`streams` are those that the extractor is asked for, or None if it has no catalog."""
+    """`streams` are those that the extractor is asked for, or None if it has no catalog.
+
+    The bookmarks of `held` are left out of what is saved.
+    """
 
     def __init__(
         self,
@@ -31,12 +34,14 @@ class Transfer:
         streams: Sequence[Stream] | None,
         session: StateSession | None,
         label: str,
+        held: Collection[str],
     ) -> None:
         self._runner = runner
         self._pipeline = pipeline
         self._streams = streams
         self._session = session
         self._label = label
+        self._held = held
         self._sent = Tally()
         self._extracted = Tally() if pipeline.mappers else self._sent
         self._judged: set[str] = set()
@@ -141,7 +146,7 @@ class Transfer:
             if state := self._sent.confirmed_state(line):
                 self._confirmed = state
                 if self._session:
-                    self._session.checkpoint(state)
+                    self._session.checkpoint(without_bookmarks(state, self._held))
             elif line.strip():
                 other.append(line)
         if other:

@@ -34,6 +34,10 @@ class Stream:
     def is_log_based(self) -> bool:
         return self.replication_method == "LOG_BASED"
 
+    @property
+    def resumes(self) -> bool:
+        return self.replication_key is not None or self.replication_method == "INCREMENTAL"
+
 
 def validated(catalog: Any) -> Catalog:
     """Check the shape that the rest of this package relies on. The ValueError names the fault."""

@@ -41,6 +41,13 @@ def bookmark_of(state: Mapping[str, Any], *names: str) -> Any:
     return next((entries[name] for name in names if name in entries), None)
 
 
+def without_bookmarks(state: State, names: Collection[str]) -> State:
+    bookmarks = state.get(_BOOKMARKS)
+    if not (names and isinstance(bookmarks, dict)):
+        return state
+    return {**state, _BOOKMARKS: {k: mark for k, mark in bookmarks.items() if k not in names}}
+
+
 def merge_deeply(stored: Mapping[str, Any], update: Mapping[str, Any]) -> State:
     """Meltano's merge: objects combine at every depth, and anything else is replaced."""
     merged = dict(stored)
