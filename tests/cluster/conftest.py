@@ -17,6 +17,7 @@ from tests.support import standins
 from tests.support.dev_server import eventually
 from tests.support.environment import REPOSITORY, free_port, missing, program
 from tests.support.packages import wheel
+from tests.support.processes import is_alive
 from tests.support.project import Project
 
 
@@ -91,6 +92,6 @@ def cluster(tmp_path_factory):
             process.wait()
 
         assert process.returncode == 0, output.read_text()
-        eventually(lambda: not any(map(Cluster.is_alive, started)))
+        eventually(lambda: not any(map(is_alive, started)))
         assert list(Path(temporary).iterdir()) == []
         assert not (project.root / ".meltano").exists()

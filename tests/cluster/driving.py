@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 
 import psutil
 from dotenv import dotenv_values
@@ -104,12 +103,6 @@ class Cluster(DevServer):
         state = json.loads(self.project.cli("state", "get", state_id, env=variables).stdout)
         marks = state.get("singer_state", {}).get("bookmarks", {})
         return {stream: mark["offset"] for stream, mark in marks.items()}
-
-    @staticmethod
-    def is_alive(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return False
 
 
 def _run_id(reply):

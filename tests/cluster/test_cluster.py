@@ -5,6 +5,7 @@ import pytest
 from tests.cluster.driving import WORKERS
 from tests.support.dagster import config
 from tests.support.dev_server import eventually
+from tests.support.processes import is_alive
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
@@ -60,7 +61,7 @@ def test_a_worker_killed_in_a_load_fails_its_step_and_loses_no_row(cluster):
     assert "no sign of life" in reason
     assert cluster.workers(run)[step] == victim
     assert set(cluster.workers(run).values()) == WORKERS
-    assert [each for each in descendants if cluster.is_alive(each)] == []
+    assert [each for each in descendants if is_alive(each)] == []
     assert [path for path in private_files if path.exists()] == []
     assert cluster.ids("target-sharded") == dict.fromkeys("abd", EVERY_ID)
     assert cluster.bookmarks(state_id) == dict.fromkeys("abd", 20)
@@ -84,8 +85,8 @@ def test_terminating_a_run_stops_its_plugins(cluster):
     cluster.terminate(run)
 
     assert cluster.outcome(run) == "CANCELED"
-    eventually(lambda: not any(map(cluster.is_alive, plugins)))
-    assert cluster.is_alive(worker)
+    eventually(lambda: not any(map(is_alive, plugins)))
+    assert is_alive(worker)
 
 
 def test_state_that_workers_cannot_share_is_refused(cluster, tmp_path):

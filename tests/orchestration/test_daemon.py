@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from tests.support.dev_server import dev_server, eventually
+from tests.support.processes import is_alive
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,7 @@ def test_dev_runs_schedules_and_sensors_and_follows_edits(project):
     assert project.tap_calls()[0]["config"]["region"] == "scheduled"
     assert len(project.rows("orders")) == 5
     assert server.process.returncode == 0
-    assert [each for each in descendants if each.is_running() and each.status() != "zombie"] == []
+    assert [each for each in descendants if is_alive(each)] == []
 
 
 def test_dev_says_when_its_port_is_taken(project):

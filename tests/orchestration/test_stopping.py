@@ -8,16 +8,10 @@ import pytest
 
 from tests.support.dagster import materialize, rows
 from tests.support.environment import REPOSITORY
+from tests.support.processes import is_alive
 from tests.support.project import wait_until
 
 pytestmark = pytest.mark.slow
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["terminated", "killed"])
@@ -41,14 +35,14 @@ def test_a_stopped_step_leaves_its_state_and_nothing_else(project, define, tmp_p
             "DAGSTER_HOME": str(tmp_path),
         },
     )
-    [tap] = project.held()
+    [tap] = map(psutil.Process, project.held())
     if how == signal.SIGKILL:
         wait_until(lambda: project.bookmarks() == {"users": 3}, pause=0.2)
 
     step.send_signal(how)
     step.wait()
 
-    wait_until(lambda: has_ended(tap) and not list(temporary.rglob("config.json")))
+    wait_until(lambda: not is_alive(tap) and not list(temporary.rglob("config.json")))
     assert project.bookmarks() == {"users": 3}
     assert len(project.tap_calls()) == 1
     project.write("release", "")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.processes import is_alive
 from tests.support.project import wait_until
 
 PAIR = ("run", "tap-shop", "target-files")
@@ -70,13 +71,8 @@ def noted(project, name):
 
 def survivors(project):
     """Live processes that work in the project's folder, as every plugin and descendant does."""
-    everyone = psutil.process_iter(["cwd", "status"])
-    return [
-        process
-        for process in everyone
-        if process.info["cwd"] == str(project.root.resolve())
-        and process.info["status"] != psutil.STATUS_ZOMBIE
-    ]
+    root = str(project.root.resolve())
+    return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == root and is_alive(p)]
 
 
 def assert_nothing_survives(project):
