@@ -41,7 +41,13 @@ def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | 
         ) from None
     python = plugin.python or resolver.settings["python"]
     directory = workspace.directory / plugin.type.value / plugin.directory_name
-    return PluginEnvironment(directory, pip_args, python and str(python), workspace.project.root)
+    return PluginEnvironment(
+        directory,
+        pip_args,
+        python and str(python),
+        workspace.project.root,
+        with_pip=resolver.settings["venv.backend"] == "virtualenv",
+    )
 
 
 def install(

@@ -78,8 +78,8 @@ class Workspace:
 
     @cached_property
     def storage(self) -> Storage:
-        uri = self.resolver.settings["database_uri"]
-        if not uri:
+        settings = self.resolver.settings
+        if not (uri := settings["database_uri"]):
             raise ConfigurationError(
                 "The project's database_uri is empty.",
                 "Set the variables that it refers to, or remove it.",
@@ -89,6 +89,8 @@ class Workspace:
             re.sub(r"^sqlite:///(?![/:])", lambda match: f"{match[0]}{self.cwd}/", str(uri)),
             state_backend=self.resolver.state_backend(),
             lock_directory=self.lock_directory,
+            pauses=[max(settings["database_retry_timeout"] or 0, 0)]
+            * (settings["database_max_retries"] or 0),
         )
 
     def reloaded(self) -> Workspace:

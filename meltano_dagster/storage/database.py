@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -16,8 +16,9 @@ from meltano_dagster.storage.sqlite import SqliteConnection, sqlite_path
 class SystemDatabase:
     """Opens a connection for each use, so that any thread may use it at any time."""
 
-    def __init__(self, uri: str, lock_directory: Path) -> None:
+    def __init__(self, uri: str, lock_directory: Path, pauses: Sequence[float] = ()) -> None:
         self._uri = uri.strip()
+        self._pauses = pauses
         self._lock_directory = lock_directory
         match = re.match(r"(\w+)(\+\w+)?://", self._uri)
         self._dialect = match[1] if match else None
@@ -49,7 +50,7 @@ class SystemDatabase:
         if self.is_postgres:
             from meltano_dagster.storage.postgres import PostgresConnection
 
-            return PostgresConnection(self._uri)
+            return PostgresConnection(self._uri, self._pauses)
         found = f"names a {self._dialect} database" if self._dialect else "is not a URI"
         raise ConfigurationError(
             f"`database_uri` {found}.", "Use a sqlite:/// or a postgresql:// URI."

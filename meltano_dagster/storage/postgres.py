@@ -9,8 +9,9 @@ from __future__ import annotations
 import hashlib
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import repeat, takewhile
 from typing import Any, ClassVar
 
 from sqlalchemy.engine import make_url
@@ -48,6 +49,8 @@ _FROM_LOCKS = (
     "AND (classid::bigint << 32 | objid::bigint) = ?"
 )
 _RECONNECT_SECONDS = 10
+# psycopg2 has no error code for a failure to connect. One that this misses only takes longer.
+_LASTING_REFUSAL = re.compile("authentication failed|no password supplied|does not exist")
 
 
 class PostgresConnection(Connection):
@@ -65,10 +68,20 @@ class PostgresConnection(Connection):
 
     label = "The PostgreSQL system database"
 
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, pauses: Iterable[float] = ()) -> None:
         self._driver = import_extra("psycopg2", package="psycopg2-binary", purpose=self.label)
         self._arguments = {**_CLIENT_DEFAULTS, **_connection_arguments(uri)}
-        self._connect()
+        self._connect_patiently(pauses)
+
+    def _connect_patiently(self, pauses: Iterable[float]) -> None:
+        for pause in pauses:
+            try:
+                return self._connect()
+            except StorageError as error:
+                if _LASTING_REFUSAL.search(str(error)):
+                    raise
+            time.sleep(pause)
+        return self._connect()
 
     def _connect(self) -> None:
         with self._explaining():
@@ -97,16 +110,10 @@ class PostgresConnection(Connection):
         with suppress(StorageError):
             self.execute("SELECT 1")
             return False
+        self.close()
         deadline = time.monotonic() + _RECONNECT_SECONDS
-        while True:
-            self.close()
-            try:
-                self._connect()
-                return True
-            except StorageError:
-                if time.monotonic() > deadline:
-                    raise
-            time.sleep(0.25)
+        self._connect_patiently(takewhile(lambda _: time.monotonic() < deadline, repeat(0.25)))
+        return True
 
     @contextmanager
     def mutex(self, name: str) -> Iterator[None]:

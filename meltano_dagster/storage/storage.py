@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -19,14 +19,19 @@ from meltano_dagster.storage.states import States
 class Storage:
     """A project's system database and state backend. Threads may share one.
 
-    `state_backend` holds Meltano's `state_backend.*` settings, nested. Nothing is opened or
-    created until it is needed.
+    `state_backend` holds Meltano's `state_backend.*` settings, nested. `pauses` are the seconds
+    before each further try to reach a server. Nothing is opened or created until it is needed.
     """
 
     def __init__(
-        self, database_uri: str, *, state_backend: Mapping[str, Any], lock_directory: Path
+        self,
+        database_uri: str,
+        *,
+        state_backend: Mapping[str, Any],
+        lock_directory: Path,
+        pauses: Sequence[float] = (),
     ) -> None:
-        self._database = SystemDatabase(database_uri, lock_directory)
+        self._database = SystemDatabase(database_uri, lock_directory, pauses)
         self._backend = StateBackend(state_backend, self._database)
         self.plugin_settings = PluginSettings(self._database)
         self.states = States(self._database, self._backend)

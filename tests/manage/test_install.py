@@ -51,6 +51,14 @@ def test_a_repeat_upgrades_from_git_and_clean_starts_afresh(project, tmp_path):
     assert (output(project, "greeter"), stray.exists()) == ("greeter 2.0", False)
 
 
+@pytest.mark.parametrize(("backend", "installer"), [("uv", "uv"), ("virtualenv", "pip")])
+def test_the_projects_venv_backend_chooses_the_installer(project, tmp_path, backend, installer):
+    declare(project, greeter=wheel(tmp_path, "greeter")).save(venv={"backend": backend})
+    project.cli("install")
+    [record] = project.root.glob(".meltano/*/*/venv/lib/*/*/greeter-*.dist-info/INSTALLER")
+    assert record.read_text().strip() == installer
+
+
 def test_force_ignores_the_python_that_a_package_asks_for(project, tmp_path):
     declare(project, greeter=wheel(tmp_path, "greeter", python=">=3.99"))
     project.cli("install", ok=False)

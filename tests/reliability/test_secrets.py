@@ -119,7 +119,9 @@ def test_a_password_in_pip_url_is_masked(project, login):
 
 
 def test_the_password_of_a_database_that_cannot_be_reached_is_masked(project):
-    project.save(database_uri="postgresql://me:Zebra%40Quokka@127.0.0.1:9/db")
+    project.save(
+        database_uri="postgresql://me:Zebra%40Quokka@127.0.0.1:9/db", database_max_retries=0
+    )
     assert_masked(project, project.cli("--log-level=debug", *PAIR, ok=False), times=0)
 
 

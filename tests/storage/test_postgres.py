@@ -58,6 +58,23 @@ def test_a_long_outage_fails_the_run_and_its_last_state_is_still_saved(place, mo
     assert place.storage.runs.latest()[0].state is RunState.FAIL
 
 
+def test_a_command_waits_for_a_server_that_is_not_ready(place, project):
+    allow = f"ALTER DATABASE {place.postgres.name} ALLOW_CONNECTIONS"
+    administer(place, f"{allow} false")
+    project.save(database_uri=place.uri, database_max_retries=0)
+    assert "not currently accepting" in project.cli("state", "list", ok=False).stderr
+
+    project.save(database_max_retries=100, database_retry_timeout=1)
+    with project.started("run", "tap-shop", "target-files") as run:
+        time.sleep(2)
+        administer(place, f"{allow} true")
+        assert run.wait() == 0
+    assert project.bookmarks() == {"users": 3, "orders": 5}
+
+    project.save(database_uri=f"{place.uri}_misspelt", database_retry_timeout=600)
+    assert "does not exist" in project.cli("state", "list", ok=False).stderr
+
+
 @pytest.fixture
 def pooled_sql(place, monkeypatch):
     """As behind a pooler in transaction mode: every client takes turns on one server connection."""
