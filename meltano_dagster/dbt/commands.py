@@ -14,6 +14,7 @@ INVOKER = "dbt_invoker"
 
 _BUILDS = frozenset({"build", "run", "seed", "snapshot", "test", "clone", "retry"})
 _NEEDS_NO_PACKAGES = frozenset({"clean", "debug", "deps", "init"})
+_NEVER_CONNECTS = frozenset({"clean", "deps", "init", "list", "ls", "parse"})
 _OTHERS = frozenset({"compile", "docs", "list", "ls", "parse", "run-operation", "show", "source"})
 # The options that may come before a subcommand, with a value such as `debug` or `test`.
 _TAKES_A_NAME = re.compile(
@@ -56,6 +57,11 @@ def builds(arguments: Sequence[str]) -> bool:
     return subcommand(arguments) in _BUILDS
 
 
+def may_connect(arguments: Sequence[str]) -> bool:
+    """Whether it may open the warehouse."""
+    return subcommand(arguments) not in _NEVER_CONNECTS and not _serves_docs(arguments)
+
+
 def needs_packages(arguments: Sequence[str]) -> bool:
     return subcommand(arguments) not in (None, *_NEEDS_NO_PACKAGES)
 
@@ -66,7 +72,7 @@ def installs_packages(arguments: Sequence[str]) -> bool:
 
 def ends_by_itself(plugin: Plugin, command: str) -> bool:
     words = _words(plugin, command)
-    return subcommand(words) != "init" and not (subcommand(words) == "docs" and "serve" in words)
+    return subcommand(words) != "init" and not _serves_docs(words)
 
 
 def project_options(plugin: Plugin) -> dict[str, str]:
@@ -79,6 +85,10 @@ def subcommand(arguments: Sequence[str]) -> str | None:
     known = _BUILDS | _NEEDS_NO_PACKAGES | _OTHERS
     words = (w for before, w in pairwise(["", *arguments]) if not _TAKES_A_NAME.fullmatch(before))
     return next((word for word in words if word in known), None)
+
+
+def _serves_docs(arguments: Sequence[str]) -> bool:
+    return subcommand(arguments) == "docs" and "serve" in arguments
 
 
 def _words(plugin: Plugin, command: str) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from meltano_dagster.dbt.commands import builds, runs_dbt
+from meltano_dagster.dbt.commands import runs_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError
 from meltano_dagster.processes.attached import run_attached
 from meltano_dagster.project.mappings import find_plugin_or_mapping
@@ -43,7 +43,7 @@ def invoke(
     if runs_dbt(plugin, block.command):
         dbt = ready_dbt(runner, plugin)
         command = dbt.command(arguments, block.command)
-        files = dbt.files() if builds(command.argv[1:]) else []
+        files = dbt.files(command)
     else:
         resolved = ready(runner, plugin)
         if plugin.type is PluginType.EXTRACTORS and not (arguments or block.command):

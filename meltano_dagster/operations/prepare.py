@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meltano_dagster.dbt.commands import dbt_plugins
-from meltano_dagster.dbt.linking import Table, link_sources, sources_of
+from meltano_dagster.dbt.linking import link_sources
+from meltano_dagster.dbt.sources import sources_of
+from meltano_dagster.dbt.tables import Table
 from meltano_dagster.errors import MeltanoDagsterError, Problem, RunCancelledError
 from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.operations.prepared import (

@@ -20,7 +20,7 @@ from meltano_dagster.orchestration.scope import Scope
 from meltano_dagster.orchestration.step import as_failure
 from meltano_dagster.orchestration.translator import group_name
 from meltano_dagster.project.plugin import Plugin
-from meltano_dagster.runtime.blocks import CommandBlock, Pair, scan_blocks
+from meltano_dagster.runtime.blocks import Pair, sound_blocks
 from meltano_dagster.runtime.dbt import PARSE_CACHE
 from meltano_dagster.runtime.hub_definitions import lock_missing
 from meltano_dagster.runtime.runner import Runner
@@ -121,10 +121,10 @@ def _loaded_before(scope: Scope, plugin: Plugin) -> set[dg.AssetKey]:
     keys: set[dg.AssetKey] = set()
     for job in scope.project.jobs:
         loaded: list[dg.AssetKey] = []
-        for block in scan_blocks(scope.project, [job]):
+        for block in sound_blocks(scope.project, job):
             if isinstance(block, Pair):
                 loaded += scope.keys(block.extractor, block.loader)
-            elif isinstance(block, CommandBlock) and block.plugin is plugin:
+            elif block.plugin is plugin:
                 keys.update(loaded)
     return keys
 

@@ -8,27 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import dagster as dg
-from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings
+from dagster_dbt import DagsterDbtTranslator
 
 from meltano_dagster.dbt import log
 from meltano_dagster.dbt.commands import dbt_plugins
-from meltano_dagster.dbt.inputs import packages_directory, project_name
 from meltano_dagster.dbt.manifest import Node, declared_on, has_asset_key, is_built, is_enabled_test
-from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.dbt.project_files import project_name
+from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.files import read_json
 from meltano_dagster.operations.prepared import PreparedDbt, dbt_directory
-from meltano_dagster.orchestration.attributes import (
-    automation_condition,
-    code_reference,
-    owners_and_tags,
-)
 from meltano_dagster.orchestration.column_check import COLUMNS_CHECK
+from meltano_dagster.orchestration.dbt_translator import NodeTranslator
 from meltano_dagster.orchestration.faults import report
 from meltano_dagster.orchestration.internals import DbtCoreCliEventMessage
 from meltano_dagster.orchestration.load_events import AssetEvent, PairEvents, materialization
 from meltano_dagster.orchestration.names import CheckSpec
 from meltano_dagster.orchestration.scope import Scope
-from meltano_dagster.orchestration.translator import group_name
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.pairs import pair_key
 
@@ -116,7 +111,7 @@ class _GraphBuilder:
             key=lambda n: (not has_asset_key(n), n["package_name"] != own_package, n["unique_id"]),
         )
         keys = self._keys(plugin, built, manifest["sources"], prepared)
-        translator = _Translator(plugin, keys, directory)
+        translator = NodeTranslator(plugin, keys, directory)
         for source, note in prepared.notes.items():
             if node := manifest["sources"].get(source):
                 self._unlinked.setdefault(keys[source], _facts_of_source(translator, node, note))
@@ -158,7 +153,7 @@ class _GraphBuilder:
                 keys[unique_id] = first_free(node, [[], ["sources"]], shared=True)
         return keys
 
-    def _spec(self, translator: _Translator, manifest: Node, unique_id: str) -> dg.AssetSpec:
+    def _spec(self, translator: NodeTranslator, manifest: Node, unique_id: str) -> dg.AssetSpec:
         """An unlinked source is only depended on, so that the user can define an asset for it."""
         spec = translator.get_asset_spec(manifest, unique_id, None)
         keys = sorted(dep.asset_key for dep in spec.deps)
@@ -167,7 +162,7 @@ class _GraphBuilder:
         )
 
     def _check_specs(
-        self, translator: _Translator, manifest: Node, specs: Mapping[str, dg.AssetSpec]
+        self, translator: NodeTranslator, manifest: Node, specs: Mapping[str, dg.AssetSpec]
     ) -> Iterator[tuple[str, dg.AssetCheckSpec]]:
         in_graph = {spec.key for spec in specs.values()}
         in_graph.update(dep.asset_key for spec in specs.values() for dep in spec.deps)
@@ -203,44 +198,6 @@ class _GraphBuilder:
         return name
 
 
-def _facts_of_source(translator: _Translator, node: Node, note: str) -> dict[str, Any]:
+def _facts_of_source(translator: NodeTranslator, node: Node, note: str) -> dict[str, Any]:
     described = {"description": node["description"]} if node.get("description") else {}
     return {**translator.get_metadata(node), **described, WHY_UNLINKED: note}
-
-
-class _Translator(DagsterDbtTranslator):
-    """dagster-dbt's own specs, but for their keys and for the plugin's annotations."""
-
-    def __init__(self, plugin: Plugin, keys: Mapping[str, dg.AssetKey], directory: Path) -> None:
-        super().__init__(DagsterDbtTranslatorSettings(enable_source_metadata=False))
-        self._plugin, self._keys = plugin, keys
-        self._own_folder = {project_name(directory): directory}
-        self._packages = packages_directory(directory)
-        self._attributes = owners_and_tags(plugin.annotations, plugin.location)
-        self._automation = automation_condition(plugin)
-
-    def get_asset_key(self, dbt_resource_props: Node) -> dg.AssetKey:
-        known = self._keys.get(dbt_resource_props["unique_id"])
-        return known or super().get_asset_key(dbt_resource_props)
-
-    def get_metadata(self, dbt_resource_props: Node) -> Mapping[str, Any]:
-        package = dbt_resource_props["package_name"]
-        folder = self._own_folder.get(package, self._packages / package)
-        path = (folder / dbt_resource_props["original_file_path"]).resolve()
-        reference = code_reference(Location(path, 1)) if path.is_file() else {}
-        return {**super().get_metadata(dbt_resource_props), **reference}
-
-    def get_group_name(self, dbt_resource_props: Node) -> str | None:
-        own = super().get_group_name(dbt_resource_props)
-        return group_name(own or self._plugin.annotations.group or self._plugin.name)
-
-    def get_owners(self, dbt_resource_props: Node) -> list[str]:
-        return list(super().get_owners(dbt_resource_props) or self._attributes["owners"] or ())
-
-    def get_tags(self, dbt_resource_props: Node) -> Mapping[str, str]:
-        return {**self._attributes["tags"], **super().get_tags(dbt_resource_props)}
-
-    def get_automation_condition(
-        self, dbt_resource_props: Node
-    ) -> dg.AutomationCondition[Any] | None:
-        return super().get_automation_condition(dbt_resource_props) or self._automation

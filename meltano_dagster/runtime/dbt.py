@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from meltano_dagster.dbt import commands, inputs
+from meltano_dagster.dbt import commands, fingerprints
 from meltano_dagster.dbt.log import LogReader
 from meltano_dagster.dbt.manifest import without_secrets
 from meltano_dagster.dbt.options import option, with_options
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, PluginFailedError
 from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.processes.guard import Command
+from meltano_dagster.runtime.dbt_packages import DbtPackages
 from meltano_dagster.runtime.dbt_paths import DbtPaths, is_writable
 from meltano_dagster.runtime.events import DbtNodeEnded
 from meltano_dagster.runtime.file_locks import files_written, holding
@@ -33,7 +34,8 @@ _MANIFEST = "manifest.json"
 _FRESHNESS = "sources.json"
 _SKIP_PRE_INVOKE = "DBT_EXT_SKIP_PRE_INVOKE"
 _RUN_RESULTS = "run_results.json"
-_PACKAGES_MARKER = ".meltano-dagster-packages"
+# Raise it when what `parse` keeps changes, so that the next `prepare` parses again.
+_KEPT_FORMAT = "2"
 
 
 @dataclass(frozen=True)
@@ -62,24 +64,29 @@ class Dbt:
         return self.paths.project
 
     @property
-    def _has_invoker(self) -> bool:
-        return commands.uses_invoker(self.resolved.plugin, None)
+    def _packages(self) -> DbtPackages:
+        return DbtPackages(self.paths)
 
     def fingerprint(self) -> str:
         profiles = self.paths.profiles_in_use
-        files = inputs.manifest_fingerprint(self.project_directory, profiles, self.variables)
+        files = fingerprints.manifest_fingerprint(self.project_directory, profiles, self.variables)
         # Another version of dbt writes another manifest.
         environment = environment_of(self.runner.workspace, self.resolved.plugin)
         packages = (
             environment.venv.glob("lib/*/site-packages/dbt*.dist-info") if environment else ()
         )
-        words = [files, *self.project_arguments, *sorted(path.stem for path in packages)]
+        words = [
+            _KEPT_FORMAT,
+            files,
+            *self.project_arguments,
+            *sorted(path.stem for path in packages),
+        ]
         return hashlib.sha256(os.fsencode(" ".join(words))).hexdigest()
 
     def preamble(self) -> list[str]:
         """The commands that `elt` runs before `run`, of those that the plugin has."""
         # The invoker has a preamble of its own, and both commands only change the project.
-        if self._has_invoker or not is_writable(self.paths.packages):
+        if self.paths.has_invoker or not is_writable(self.paths.packages):
             return []
         return [name for name in ("clean", "deps") if name in self.resolved.plugin.commands]
 
@@ -94,7 +101,7 @@ class Dbt:
 
     def run(self, arguments: Sequence[str], name: str | None) -> None:
         command = self.command(arguments, name)
-        with holding(self.runner, self.files()):
+        with holding(self.runner, self.files(command)):
             self.runner.chain([command]).run()
         self._note_packages(command)
 
@@ -107,7 +114,7 @@ class Dbt:
             self._before_reporting()
         command = _given(command, log_format="json")
         # dbt hides these in its log, but not always in its results.
-        secrets = (v for k, v in command.env.items() if k.startswith(inputs.SECRET_PREFIX))
+        secrets = (v for k, v in command.env.items() if k.startswith(fingerprints.SECRET_PREFIX))
         self.runner.masker.add(filter(str.strip, secrets))
         usual, private = self.paths.target(command.argv[1:]), None
         if commands.builds(command.argv[1:]):
@@ -118,7 +125,7 @@ class Dbt:
         chain = self.runner.chain([command])
         chain.output = lambda block: chain.stages[0].log(reader.read(block))
         try:
-            with holding(self.runner, self.files()), _finishing(reader, private, usual):
+            with holding(self.runner, self.files(command)), _finishing(reader, private, usual):
                 chain.run()
         except PluginFailedError:
             if not reader.faults():  # They say more than dbt's last lines do.
@@ -165,36 +172,17 @@ class Dbt:
         """Run `dbt deps`, but only if the packages have changed or are missing."""
         # Who sets `skip_pre_invoke` or makes them read-only looks after them, once there are any.
         is_looked_after = self._user_skips() or not is_writable(self.paths.packages)
-        if self._has_packages() or (is_looked_after and self._installed_packages()):
+        if self._packages.are_current() or (is_looked_after and self._packages.installed()):
             return
         with holding(self.runner, [self.paths.packages]):
-            if not self._has_packages():
+            if not self._packages.are_current():
                 command = self._direct(["deps", *self.project_arguments], None)
                 self.runner.chain([command]).run()
                 self._note_packages(command)
 
     def _note_packages(self, command: Command) -> None:
-        if commands.installs_packages(command.argv[1:]) and (packages := self._packages()):
-            with suppress(MeltanoDagsterError):
-                write_atomically(self.paths.packages / _PACKAGES_MARKER, packages)
-
-    def _has_packages(self) -> bool:
-        if (wanted := self._packages()) is None:
-            return True
-        try:
-            return (self.paths.packages / _PACKAGES_MARKER).read_text() == wanted
-        except OSError:
-            return False
-
-    def _packages(self) -> str | None:
-        """What is declared and what is there."""
-        declared = inputs.packages_fingerprint(self.project_directory, self.variables)
-        return declared and "\n".join([declared, *self._installed_packages(), ""])
-
-    def _installed_packages(self) -> list[str]:
-        """A local package is a link, which in a copy of the project still leads to the original."""
-        paths = sorted(path for path in self.paths.packages.glob("*") if path.is_dir())
-        return [os.path.relpath(path.resolve(), self.project_directory) for path in paths]
+        if commands.installs_packages(command.argv[1:]):
+            self._packages.mark_as_current()
 
     def _before_reporting(self) -> None:
         skips = self._user_skips()
@@ -206,7 +194,7 @@ class Dbt:
 
     def _user_skips(self) -> bool | None:
         """What the user set `skip_pre_invoke` to, if anything."""
-        if not self._has_invoker:
+        if not self.paths.has_invoker:
             return None
         settings = self.resolved.settings
         setting = settings.definition("skip_pre_invoke")
@@ -229,7 +217,10 @@ class Dbt:
         command = launch_command(self.runner, self.resolved, arguments, command=name)
         return _given(command, **self.paths.spare_folders(command.argv[1:]))
 
-    def files(self) -> list[Path]:
+    def files(self, command: Command) -> list[Path]:
+        """The DuckDB or SQLite files that a command opens."""
+        if not commands.may_connect(command.argv[1:]):
+            return []
         return files_written(self.runner.workspace, self.resolved, self.project_directory)
 
 

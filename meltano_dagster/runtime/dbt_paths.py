@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from meltano_dagster.dbt import commands, inputs
+from meltano_dagster.dbt import commands, project_files
 from meltano_dagster.dbt.options import option
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.resolved import ResolvedPlugin
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,7 @@ class DbtPaths:
         """The project of a command that names none."""
         named = option("project-dir", (), self.variables)
         named = named or self.resolved.settings.get("project_dir")
-        return (
-            self.workspace.cwd / (named or ("transform" if self._has_invoker else ""))
-        ).resolve()
+        return (self.workspace.cwd / (named or ("transform" if self.has_invoker else ""))).resolve()
 
     @property
     def profiles(self) -> Path:
@@ -49,7 +47,7 @@ class DbtPaths:
 
     @property
     def packages(self) -> Path:
-        return inputs.packages_directory(self.project, self.variables)
+        return project_files.packages_directory(self.project, self.variables)
 
     def target(self, arguments: Sequence[str]) -> Path:
         """The folder for a command's artifacts."""
@@ -58,7 +56,11 @@ class DbtPaths:
     def spare_folders(self, arguments: Sequence[str]) -> dict[str, Path]:
         """By option, a folder of ours for each of dbt's that cannot be written."""
         named = option("log-path", arguments, self.variables)
-        logs = self._start / named if named else inputs.log_directory(self.project, self.variables)
+        logs = (
+            self._start / named
+            if named
+            else project_files.log_directory(self.project, self.variables)
+        )
         usual = {"log": logs}
         if commands.subcommand(arguments) != "clean":  # It refuses a target outside the project.
             usual["target"] = self._usual_target(arguments)
@@ -69,7 +71,9 @@ class DbtPaths:
 
     def _usual_target(self, arguments: Sequence[str]) -> Path:
         named = option("target-path", arguments, self.variables)
-        return self.project / (named or inputs.target_directory(self.project, self.variables))
+        return self.project / (
+            named or project_files.target_directory(self.project, self.variables)
+        )
 
     @property
     def _named_profiles(self) -> str | None:
@@ -78,12 +82,12 @@ class DbtPaths:
     @property
     def _start(self) -> Path:
         """Where dbt runs, which its relative paths start from."""
-        if self._has_invoker or self.resolved.plugin.type is PluginType.TRANSFORMERS:
+        if self.has_invoker or self.resolved.plugin.type is PluginType.TRANSFORMERS:
             return self.configured_project
         return self.workspace.cwd
 
     @property
-    def _has_invoker(self) -> bool:
+    def has_invoker(self) -> bool:
         return commands.uses_invoker(self.resolved.plugin, None)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from meltano_dagster.dbt.linking import Destination, Table, tables_for
+from meltano_dagster.dbt.tables import Destination, Table, tables_for
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.runtime.blocks import Pair
 from meltano_dagster.settings.resolved import ResolvedPlugin

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meltano_dagster.dbt.commands import is_dbt
-from meltano_dagster.dbt.inputs import packages_file
+from meltano_dagster.dbt.project_files import packages_file
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.keys import nest
 from meltano_dagster.project.plugin import Plugin, PluginType

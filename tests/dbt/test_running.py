@@ -123,14 +123,15 @@ def test_a_failed_batch_fails_the_step_whatever_the_exit_code(shop):
     assert "model.shop.people" in failure(run_job(defs, "dbt_duckdb_build", ok=False))
 
 
-def test_dbt_and_a_load_take_turns_at_one_duckdb_file(shop):
+@pytest.mark.parametrize("words", ["run dbt-duckdb:build", "invoke dbt-duckdb run-operation tidy"])
+def test_dbt_and_a_load_take_turns_at_one_duckdb_file(shop, words):
     shop.add_dbt(config={"path": "../warehouse.duckdb"})
     loader = shop.loader("target-duckdb")
     loader["config"]["filepath"] = "warehouse.duckdb"
     shop.document["plugins"]["loaders"].append(loader)
     shop.save()
 
-    with shop.started("run", "dbt-duckdb:build", env={"HOLD": str(shop.root / "release")}) as dbt:
+    with shop.started(*words.split(), env={"HOLD": str(shop.root / "release")}) as dbt:
         shop.held()
         with shop.started("run", "tap-shop", "target-duckdb") as load:
             wait_until(lambda: "Waiting for another run" in "".join(shop.lines("output.txt")))

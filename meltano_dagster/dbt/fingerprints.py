@@ -1,6 +1,6 @@
 """Fingerprints of what dbt reads, to know when `dbt parse` and `dbt deps` can be left out.
 
-They go by content alone. A file that is missing or broken is no error here: dbt reports it better.
+They go by content alone, so that they hold in a copy of the project.
 """
 
 from __future__ import annotations
@@ -13,11 +13,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
+from meltano_dagster.dbt.project_files import (
+    PACKAGE_FILES,
+    lenient_text,
+    log_directory,
+    packages_directory,
+    project_name,
+    project_settings,
+    read_mapping,
+    rendered_path,
+    target_directory,
+)
 
 SECRET_PREFIX = "DBT_ENV_SECRET"
 
-_PACKAGE_FILES = ("packages.yml", "dependencies.yml")
 _LOCK_FILE = "package-lock.yml"
 _OTHER_FILES = ("dbt_project.yml", "selectors.yml", "catalogs.yml", ".dbtignore")
 
@@ -43,9 +52,6 @@ _PARSE_OPTION = re.compile(
 _ENV_VAR_CALL = re.compile(
     r"""\benv_var\s*\(\s*(?:[\\'"]+(?P<name>[\w.-]+)[\\'"]+\s*(?P<ends>[,)])?)?"""
 )
-_ENV_VAR_VALUE = re.compile(
-    r"""\{\{\s*env_var\(\s*['"](\w+)['"]\s*(?:,\s*['"]([^'"]*)['"]\s*)?\)\s*\}\}"""
-)
 
 
 def manifest_fingerprint(project_dir: Path, profiles_dir: Path, env: Mapping[str, str]) -> str:
@@ -66,46 +72,16 @@ def packages_fingerprint(project_dir: Path, env: Mapping[str, str] | None = None
     `dbt deps` writes the lock file, which counts, so take the one to keep after it has run.
     """
     env = env or {}
-    if not any(_declares_packages(project_dir / name) for name in _PACKAGE_FILES):
+    if not any(_declares_packages(project_dir / name) for name in PACKAGE_FILES):
         return None
     files = {_LOCK_FILE: project_dir / _LOCK_FILE}
     names = {}
     # dbt installs a local package as a link that has its name, so its other files do not count.
     for label, folder in _projects(project_dir, env, installed=False):
-        files.update((f"{label}/{name}", folder / name) for name in _PACKAGE_FILES)
+        files.update((f"{label}/{name}", folder / name) for name in PACKAGE_FILES)
         names[f"{label}/name"] = project_name(folder)
     digests = {label: _digest(path) for label, path in files.items()}
     return _fingerprint(digests | names, _variables_read(files.values(), env), project_dir, env)
-
-
-def packages_directory(project_dir: Path, env: Mapping[str, str] | None = None) -> Path:
-    """Return the folder that `dbt deps` installs into."""
-    return _directory(project_dir, "packages-install-path", "dbt_packages", env or {})
-
-
-def target_directory(project_dir: Path, env: Mapping[str, str]) -> Path:
-    """Return the folder for dbt's artifacts, where no option names one."""
-    return _directory(project_dir, "target-path", "target", env)
-
-
-def log_directory(project_dir: Path, env: Mapping[str, str]) -> Path:
-    """Return the folder for dbt's log, where no option names one."""
-    return _directory(project_dir, "log-path", "logs", env)
-
-
-def packages_file(project_dir: Path) -> Path:
-    """Return the file for packages. dbt refuses a project that has them in both."""
-    usual, other = (project_dir / name for name in _PACKAGE_FILES)
-    return other if "packages" in (_read_mapping(other) or {}) else usual
-
-
-def project_name(project_dir: Path) -> str | None:
-    name = _settings(project_dir).get("name")
-    return name if isinstance(name, str) else None
-
-
-def _directory(project_dir: Path, key: str, default: str, env: Mapping[str, str]) -> Path:
-    return project_dir / (_render(_settings(project_dir).get(key), env) or default)
 
 
 def _projects(root: Path, env: Mapping[str, str], *, installed: bool) -> Iterator[tuple[str, Path]]:
@@ -124,24 +100,26 @@ def _projects(root: Path, env: Mapping[str, str], *, installed: bool) -> Iterato
 
 
 def _local_packages(folder: Path, env: Mapping[str, str]) -> Iterator[Path]:
-    for name in _PACKAGE_FILES:
-        packages = (_read_mapping(folder / name) or {}).get("packages")
+    for name in PACKAGE_FILES:
+        packages = (read_mapping(folder / name) or {}).get("packages")
         for package in packages if isinstance(packages, list) else ():
-            if isinstance(package, dict) and (path := _render(package.get("local"), env)):
+            if isinstance(package, dict) and (path := rendered_path(package.get("local"), env)):
                 yield folder / path
 
 
 def _declares_packages(path: Path) -> bool:
-    content = _read_mapping(path)
+    content = read_mapping(path)
     return content is None or bool(content.get("packages"))
 
 
 def _parsed_files(folder: Path, env: Mapping[str, str]) -> Iterator[tuple[str, Path]]:
-    for name in (*_OTHER_FILES, *_PACKAGE_FILES, _LOCK_FILE):
+    for name in (*_OTHER_FILES, *PACKAGE_FILES, _LOCK_FILE):
         yield name, folder / name
     written = {find(folder, env) for find in (packages_directory, log_directory, target_directory)}
-    for number, named in enumerate(_named_folders(_settings(folder))):
-        top = folder / (_render(named, env) or ".")  # Where only dbt can tell, look everywhere.
+    for number, named in enumerate(_named_folders(project_settings(folder))):
+        top = folder / (
+            rendered_path(named, env) or "."
+        )  # Where only dbt can tell, look everywhere.
         for current, subfolders, names in os.walk(top):
             subfolders[:] = [name for name in subfolders if Path(current, name) not in written]
             for name in filter(_PARSED_FILE.fullmatch, names):
@@ -155,22 +133,14 @@ def _named_folders(settings: Mapping[str, Any]) -> Iterator[object]:
         yield from named if isinstance(named, list) else [named]
 
 
-def _render(path: object, env: Mapping[str, str]) -> str | None:
-    """Fill in a path's `env_var()` calls. Return None if it takes more of Jinja than that."""
-    if not isinstance(path, str):
-        return None
-    filled = _ENV_VAR_VALUE.sub(lambda call: env.get(call[1], call[2] or call[0]), path)
-    return None if re.search(r"\{[{%]|\x00", filled) else filled
-
-
 def _variables_read(paths: Iterable[Path], env: Mapping[str, str]) -> set[str]:
     templates = [path for path in paths if path.suffix.lower() != ".csv"]
-    calls = [call for path in templates for call in _ENV_VAR_CALL.finditer(_text(path))]
+    calls = [call for path in templates for call in _ENV_VAR_CALL.finditer(lenient_text(path))]
     names = {call["name"] for call in calls if call["ends"]}
     if computed := [call["name"] for call in calls if not call["ends"]]:
         # Such a name is put together from a prefix, or else spelled out somewhere in the project.
         prefixes = tuple(filter(None, computed))
-        words = {word for path in templates for word in re.findall(r"\w{2,}", _text(path))}
+        words = {word for path in templates for word in re.findall(r"\w{2,}", lenient_text(path))}
         names.update(name for name in env if name in words or name.startswith(prefixes))
     return names
 
@@ -195,26 +165,6 @@ def _portable(name: str, project_dir: Path, env: Mapping[str, str]) -> str:
         if root:
             value = re.sub(rf"(?<![\w.-]){re.escape(root)}(?=/|$)", f"\0{label}", value)
     return value
-
-
-def _settings(project_dir: Path) -> dict[str, Any]:
-    return _read_mapping(project_dir / "dbt_project.yml") or {}
-
-
-def _read_mapping(path: Path) -> dict[str, Any] | None:
-    """Return a YAML 1.1 file's mapping: empty if there is no file, and None if it is broken."""
-    try:
-        content = yaml.safe_load(_text(path)) or {}
-    except (yaml.YAMLError, ValueError, RecursionError):
-        return None
-    return content if isinstance(content, dict) else None
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError:
-        return ""
 
 
 def _digest(path: Path) -> str | None:
