@@ -22,11 +22,11 @@ if arguments[0] == "deps":
     Path("dbt_packages/utils").mkdir(parents=True)
 if arguments[0] == "parse":
     shutil.copy(manifest, target / "manifest.json")
+if arguments[0] in ("build", "run", "run-operation") and (hold := os.environ.get("HOLD")):
+    Path(f"{hold}.{os.getpid()}").touch()
+    while not Path(hold).exists():
+        time.sleep(0.02)
 if arguments[0] in ("build", "run") and manifest.exists():
-    if hold := os.environ.get("HOLD"):
-        Path(f"{hold}.{os.getpid()}").touch()
-        while not Path(hold).exists():
-            time.sleep(0.02)
     results = [
         {"unique_id": unique_id, "status": "pass" if unique_id.startswith("test") else "success"}
         for unique_id in json.loads(manifest.read_text())["nodes"]
