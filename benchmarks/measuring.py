@@ -56,7 +56,8 @@ class Measure:
 
 
 def environment(cwd):
-    own = ("MELTANO_", "DAGSTER_", "DBT_")
+    # With PYTHONDONTWRITEBYTECODE, the plugins that Meltano installs would be compiled on each run.
+    own = ("MELTANO_", "DAGSTER_", "DBT_", "PYTHON")
     shell = {name: value for name, value in os.environ.items() if not name.startswith(own)}
     return {**shell, **NO_TELEMETRY, "XDG_STATE_HOME": str(cwd)}
 
