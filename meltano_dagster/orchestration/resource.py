@@ -87,7 +87,7 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
             full_refresh=self.full_refresh,
             force=self.force,
             save_state=not self.no_state_update,
-            reports_columns=True,
+            reports_tables=True,
             waits=True,
         )
         return Launch(

@@ -7,14 +7,15 @@ import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-
-from dotenv.parser import Binding, parse_stream
-from dotenv.variables import parse_variables
+from typing import TYPE_CHECKING
 
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.files import read_text
 from meltano_dagster.project.keys import Written
 from meltano_dagster.project.text_edit import edit_text
+
+if TYPE_CHECKING:
+    from dotenv.parser import Binding
 
 MAX_EXPANDED_CHARACTERS = 16 * 2**20
 _PRIVATE = 0o600
@@ -30,6 +31,8 @@ def read_dotenv(path: Path, environ: Mapping[str, str]) -> dict[str, Written]:
     # A folder named .env is usually a virtual environment. A named pipe is a secret manager's.
     if not (path.is_file() or path.is_fifo()):
         return {}
+    from dotenv.variables import parse_variables  # Slow to import.
+
     variables: dict[str, Written] = {}
     earlier: dict[str, str] = {}
     scope = ChainMap(earlier, dict(environ))
@@ -100,6 +103,8 @@ def remove_variables(path: Path, names: Iterable[str]) -> None:
 
 
 def _bindings(text: str, path: Path) -> Iterator[tuple[Binding, Location]]:
+    from dotenv.parser import parse_stream
+
     for binding in parse_stream(io.StringIO(text, newline="")):
         location = Location(path, binding.original.line + _leading_space(binding).count("\n"))
         if binding.error or "\0" in binding.original.string:

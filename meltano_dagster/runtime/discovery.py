@@ -46,7 +46,7 @@ class Selection:
     def arguments(self, runner: Runner, names: Collection[str]) -> list[str]:
         if self.flag is None:
             return []
-        text = json.dumps(self.narrowed(names), check_circular=False)
+        text = json.dumps(self.narrowed(names), check_circular=False, separators=(",", ":"))
         return [self.flag, private_json(runner, "catalog", text)]
 
 

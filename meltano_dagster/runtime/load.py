@@ -47,8 +47,8 @@ class LoadOptions:
     only: frozenset[str] | None = None
     """A subset of the selected streams."""
     shard: ShardChoice | None = None
-    reports_columns: bool = False
-    """Whether results list each stream's columns, which takes a while in a wide catalog."""
+    reports_tables: bool = False
+    """Whether results give each stream's table and columns, which is slow in a wide catalog."""
     waits: bool = False
     """Whether to wait for a state ID that another run holds, rather than fail."""
     open_session: Callable[..., StateSession] | None = None
@@ -71,7 +71,7 @@ def load(runner: Runner, pair: Pair, options: LoadOptions) -> None:
             runner,
             pipeline.extractor,
             refresh=options.refresh_catalog,
-            with_columns=options.reports_columns,
+            with_columns=options.reports_tables,
         )
         for problem, is_fatal in pipeline.catalog_problems(selection.catalog) if selection else ():
             if is_fatal:
@@ -146,7 +146,9 @@ class _Load:
             succeeded = True
         finally:
             if transfer:
-                runner.emit(transfer.ended(succeeded=succeeded))
+                runner.emit(
+                    transfer.ended(succeeded=succeeded, with_tables=self.options.reports_tables)
+                )
 
     def _session(
         self, locks: ExitStack, streams: list[Stream] | None, shard: int | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.errors import Problem
@@ -67,8 +68,8 @@ class Transfer:
         self._chain.run()
         self._warn_of_what_was_missed()
 
-    def ended(self, *, succeeded: bool) -> LoadEnded:
-        pair = self._pipeline.pair
+    def ended(self, *, succeeded: bool, with_tables: bool) -> LoadEnded:
+        pair, result = self._pipeline.pair, self._with_table if with_tables else self._result
         return LoadEnded(
             label=self._label,
             extractor=pair.extractor.name,
@@ -76,7 +77,7 @@ class Transfer:
             state_id=self._session.state_id if self._session else None,
             succeeded=succeeded,
             seconds=time.monotonic() - self._started,
-            streams={name: self._result(*count) for name, count in self._counts().items()},
+            streams={name: result(*count) for name, count in self._counts().items()},
         )
 
     def rows(self) -> dict[str, int | None]:
@@ -116,10 +117,11 @@ class Transfer:
 
     def _result(self, stream: Stream, rows: int | None) -> StreamResult:
         state = self._session.state if self._session else self._confirmed
-        return StreamResult(
-            name=stream.id,
-            rows=rows,
-            bookmark=bookmark_of(state or {}, stream.id, stream.name),
+        return StreamResult(stream.id, rows, bookmark_of(state or {}, stream.id, stream.name))
+
+    def _with_table(self, stream: Stream, rows: int | None) -> StreamResult:
+        return replace(
+            self._result(stream, rows),
             columns=self._pipeline.loaded_columns(stream),
             table=self._pipeline.table_name(stream.id),
         )

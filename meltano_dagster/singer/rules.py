@@ -72,7 +72,7 @@ def metadata_rules(metadata: Mapping[str, Any]) -> list[Rule]:
 
 def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> None:
     """Later rules win. Streams that match the same rules share the work for a property name."""
-    stream_tests = [(number, _glob(rule.stream)) for number, rule in enumerate(rules)]
+    numbers_for = _rules_by_stream(rules)
     path_tests = [_glob(_joined(rule.path)) for rule in rules]
 
     @cache
@@ -85,8 +85,7 @@ def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> None:
         return matching
 
     for stream in catalog["streams"]:
-        name = stream["tap_stream_id"]
-        matching = rules_by_breadcrumb(tuple(n for n, matches in stream_tests if matches(name)))
+        matching = rules_by_breadcrumb(numbers_for(stream["tap_stream_id"]))
         for rule in matching():  # Older taps read these from the stream, not from its metadata.
             stream[rule.key.replace("-", "_")] = rule.value
         for entry in _complete_metadata(stream):
@@ -155,6 +154,20 @@ def unmatched_patterns(catalog: Catalog, patterns: Iterable[Any]) -> list[str]:
     return [
         text for text in patterns if text != "*.*" and not matches_something(Pattern.parse(text))
     ]
+
+
+def _rules_by_stream(rules: Sequence[Rule]) -> Callable[[str], tuple[int, ...]]:
+    """For a stream's name, the numbers of its rules. Most rules name one, and are looked up."""
+    by_pattern: dict[str, list[int]] = {}
+    for number, rule in enumerate(rules):
+        by_pattern.setdefault(rule.stream, []).append(number)
+    globs = [(_glob(p), by_pattern.pop(p)) for p in list(by_pattern) if _GLOB_CHARACTERS.search(p)]
+
+    def numbers_for(name: str) -> tuple[int, ...]:
+        globbed = (number for matches, numbers in globs if matches(name) for number in numbers)
+        return tuple(sorted([*by_pattern.get(name, ()), *globbed]))
+
+    return numbers_for
 
 
 def _deselected(stream: Json) -> Json:
