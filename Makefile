@@ -23,7 +23,7 @@ cluster: install  ## Run a project on two Celery workers. Options: make cluster 
 test: install peers  ## Run every test.
 	$(PYTEST)
 
-quick: install  ## Run the tests that start no server, installer, dbt or Dagster process.
+quick: install  ## Run the tests that are not marked slow.
 	$(PYTEST) -m "not slow"
 
 chaos: install  ## Kill a process of a run at a random moment, 500 times, and resume.

@@ -7,6 +7,7 @@ from tests.support.environment import CLI, REPOSITORY
 CASES = load_cases()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_case(case, tmp_path):
     sandbox = Sandbox(CLI, case, tmp_path)
