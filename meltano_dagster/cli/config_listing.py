@@ -9,13 +9,16 @@ import click
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.setting import Setting
-from meltano_dagster.settings.secrets import looks_secret, redact
+from meltano_dagster.settings.secrets import is_named_secret, looks_secret, redact
 from meltano_dagster.settings.values import Settings
 
 
 def describe(settings: Settings, setting: Setting, *, safe: bool) -> str:
     def shown(value: object) -> str:
-        hides = setting.sensitive or (isinstance(value, str) and looks_secret(setting.name))
+        is_named = looks_secret(setting.name) and (
+            isinstance(value, str) or is_named_secret(setting.name, value)
+        )
+        hides = setting.sensitive or is_named
         return repr(redact(value, whole=hides) if safe else value)
 
     head = (
