@@ -27,6 +27,7 @@ from meltano_dagster.plugins.declared import implied_variants
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.dbt import PARSE_CACHE
 from meltano_dagster.runtime.discovery import Selection, select_streams
+from meltano_dagster.runtime.families import find_families, heads_of
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.hub_definitions import lock_missing
 from meltano_dagster.runtime.installing import install_plugins
@@ -143,7 +144,9 @@ class _Preparation:
             if pipeline.loaded_as(stream.id)
         )
         selected = tuple(stream.id for stream in selection.chosen)
-        return PreparedPair(streams, selected, can_subset=selection.flag is not None)
+        has_shards = planned.extractor.annotations.shards > 1
+        families = find_families(runner, pipeline.extractor, selection) if has_shards else {}
+        return PreparedPair(streams, selected, selection.flag is not None, heads_of(families))
 
     def _dbt(self, plugin: Plugin) -> PreparedDbt:
         runner = self._runner

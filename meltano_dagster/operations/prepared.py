@@ -23,6 +23,8 @@ class PreparedPair:
     selected: tuple[str, ...]
     """Those that the extractor sends, which a mapping may drop; shards are dealt from these."""
     can_subset: bool
+    heads: Mapping[str, str] = field(default_factory=dict)
+    """For an extractor with shards, the stream that each child stream goes with."""
 
 
 @dataclass(frozen=True)
@@ -85,4 +87,4 @@ def _pair(data: Mapping[str, Any]) -> PreparedPair:
         )
         for stream in data["streams"]
     )
-    return PreparedPair(streams, tuple(data["selected"]), data["can_subset"])
+    return PreparedPair(streams, tuple(data["selected"]), data["can_subset"], data.get("heads", {}))

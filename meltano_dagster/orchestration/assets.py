@@ -18,7 +18,7 @@ from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.pairs import PlannedPair, pair_key, plan_pair
 from meltano_dagster.runtime.stream_choice import ShardChoice
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.subsets import shard_of
+from meltano_dagster.singer.subsets import dealer
 
 
 def meltano_assets(
@@ -74,14 +74,14 @@ def pair_in_shards(scope: Scope, planned: PlannedPair) -> list[PairAsset]:
     known = scope.prepared_pair(planned.extractor, planned.loader)
     if count == 1 or not (known and known.can_subset):
         return [whole]
-    names = sorted(known.selected)
+    shard_of = dealer(known.selected, known.heads, count)
     dealt: list[list[Stream]] = [[] for _ in range(count)]
     for stream in known.streams:
-        dealt[shard_of(stream.id, names, count)].append(stream)
+        dealt[shard_of(stream.id)].append(stream)
     if not all(dealt):
         return [whole]
     return [
-        PairAsset(scope, planned, tuple(streams), ShardChoice(index, names))
+        PairAsset(scope, planned, tuple(streams), ShardChoice(index, known.selected, known.heads))
         for index, streams in enumerate(dealt)
     ]
 

@@ -22,6 +22,10 @@ def with_overrides(
 ) -> Workspace:
     if not (env or settings):
         return workspace
+    if "MELTANO_ENVIRONMENT" in env:  # Plugins would see one environment, and state another.
+        raise ConfigurationError(
+            "The launchpad's `env` cannot set MELTANO_ENVIRONMENT.", "Give it as `environment`."
+        )
     resolver, project = workspace.resolver, workspace.project
     outside = {**values_of(resolver.inputs.dotenv), **workspace.inputs.shell}
     secret_variables = set(_secret_variables(resolver))

@@ -20,6 +20,7 @@ from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.runtime.launching import launch_command, private_json
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.settings.resolved import ResolvedPlugin
+from meltano_dagster.settings.sources import Store
 from meltano_dagster.singer import rules
 from meltano_dagster.singer.catalog import Catalog, Stream, streams_of, validated
 
@@ -34,6 +35,8 @@ class Selection:
     streams: list[Stream]
     """Every stream, with `selected` as it stands before `select_filter`."""
     chosen: list[Stream]
+    usual: list[Stream]
+    """Those that it sends when no option of the run narrows them."""
     unmatched_patterns: list[str]
 
     def narrowed(self, names: Collection[str]) -> Catalog:
@@ -90,7 +93,10 @@ def select_streams(
             runner.warn(Problem(f"The filter '{pattern}' matches no stream of {plugin}."))
     passing = rules.filtered((stream.id for stream in streams), select_filter)
     chosen = [stream for stream in streams if stream.selected and stream.id in passing]
-    return Selection(catalog, flag, streams, chosen, unmatched)
+    source = settings.value_of("_select_filter").source
+    is_for_this_run = source is not None and source.store is Store.OVERRIDE
+    usual = [stream for stream in streams if stream.selected] if is_for_this_run else chosen
+    return Selection(catalog, flag, streams, chosen, usual, unmatched)
 
 
 def require_selection(runner: Runner, extractor: ResolvedPlugin, *, refresh: bool) -> Selection:

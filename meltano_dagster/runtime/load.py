@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location, MeltanoDagsterError, Problem
@@ -12,6 +12,7 @@ from meltano_dagster.files import read_json, read_text
 from meltano_dagster.runtime.blocks import Pair
 from meltano_dagster.runtime.discovery import Selection, select_streams
 from meltano_dagster.runtime.events import Notice
+from meltano_dagster.runtime.families import Families, find_families
 from meltano_dagster.runtime.file_locks import files_written, holding
 from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.launching import private_json
@@ -22,11 +23,12 @@ from meltano_dagster.runtime.stream_choice import (
     chosen_streams,
     dealt_to_shards,
     guard_the_log,
-    held_bookmarks,
+    hold_for,
 )
 from meltano_dagster.runtime.transfer import Transfer
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.holds import Hold
 from meltano_dagster.singer.state import Shard, StateStrategy
 from meltano_dagster.singer.subsets import (
     own_names,
@@ -100,20 +102,35 @@ class _Load:
     def run(self) -> None:
         extractor = self.pipeline.pair.extractor
         streams = chosen_streams(extractor, self.selection, self.options.only)
+        families = self._families(streams)
         if extractor.annotations.shards == 1:
-            self._run_part(streams, None)
+            self._run_part(streams, None, families)
             return
-        parts = dealt_to_shards(extractor, self.selection, streams, self.options.shard)
+        parts = dealt_to_shards(extractor, self.selection, streams, self.options.shard, families)
         from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
         # One that fails leaves the others to finish and to save their work.
         with ThreadPoolExecutor(max(len(parts), 1)) as pool:
-            outcomes = {i: pool.submit(self._run_part, part, i) for i, part in parts.items()}
+            outcomes = {
+                i: pool.submit(self._run_part, part, i, families) for i, part in parts.items()
+            }
         errors = {i: error for i, outcome in outcomes.items() if (error := outcome.exception())}
         if errors:
             first = errors[min(errors)]
             self._report_besides(first, errors)
             raise first
+
+    def _families(self, streams: list[Stream] | None) -> Families:
+        """Only a run that may part a child from its parent needs to know."""
+        if not (self.selection and self.options.state_id):
+            return {}
+        if self._is_all(streams) and self.pipeline.pair.extractor.annotations.shards == 1:
+            return {}
+        return find_families(self.runner, self.pipeline.extractor, self.selection)
+
+    def _is_all(self, streams: list[Stream] | None) -> bool:
+        catalog = self.selection.streams if self.selection else []
+        return len(streams or ()) == sum(stream.selected for stream in catalog)
 
     def _report_besides(self, first: BaseException, errors: dict[int, BaseException]) -> None:
         for shard, error in errors.items():
@@ -127,7 +144,9 @@ class _Load:
         count = pair.extractor.annotations.shards
         return str(pair) if shard is None else f"{pair} (shard {shard + 1} of {count})"
 
-    def _run_part(self, streams: list[Stream] | None, shard: int | None) -> None:
+    def _run_part(
+        self, streams: list[Stream] | None, shard: int | None, families: Families
+    ) -> None:
         runner, pipeline, label = self.runner, self.pipeline, self._label(shard)
         transfer, succeeded = None, False
         try:
@@ -136,10 +155,10 @@ class _Load:
                 files = files_written(runner.workspace, pipeline.loader, runner.workspace.cwd)
                 locks.enter_context(holding(runner, files))
                 stored = session.state if session and self.options.read_state else {}
-                arguments = self._arguments(streams, stored)
-                held = self._held(streams, session)
+                hold = self._hold(streams, shard, families, session)
+                arguments = self._arguments(streams, hold.given(stored))
                 runner.inform(f"Running {label}.")
-                transfer = Transfer(runner, pipeline, streams, session, label, held)
+                transfer = Transfer(runner, pipeline, streams, session, label, hold)
                 transfer.run(arguments)
                 if session:
                     session.commit(self._details(transfer))
@@ -157,8 +176,7 @@ class _Load:
         if options.state_id is None:
             return None
         catalog = self.selection.streams if self.selection else []
-        everything = sum(stream.selected for stream in catalog)
-        is_whole = len(streams or ()) == everything and shard is None and not options.full_refresh
+        is_whole = self._is_all(streams) and shard is None and not options.full_refresh
         fitting = StateStrategy.REPLACE if is_whole else StateStrategy.MERGE
         wait = runner.waiter(f"the run that holds '{options.state_id}'")
         own = own_names(streams or (), catalog)
@@ -174,6 +192,19 @@ class _Load:
             streams={name for stream in catalog for name in (stream.id, stream.name)},
         )
         return locks.enter_context(session)
+
+    def _hold(
+        self,
+        streams: list[Stream] | None,
+        shard: int | None,
+        families: Families,
+        session: StateSession | None,
+    ) -> Hold:
+        if not (self.selection and session) or self._is_all(streams):
+            return Hold({})
+        hold = hold_for(self.selection, streams or (), families, session.state, self.runner.warn)
+        # A shard must see a position that streams share, in order to refuse it.
+        return hold if shard is None else replace(hold, sent=frozenset())
 
     def _arguments(self, streams: list[Stream] | None, stored: dict[str, Any]) -> list[str]:
         runner, extractor = self.runner, self.pipeline.pair.extractor
@@ -194,11 +225,6 @@ class _Load:
                 )
             )
         return arguments
-
-    def _held(self, streams: list[Stream] | None, session: StateSession | None) -> set[str]:
-        if not (self.selection and session and self.options.save_state):
-            return set()
-        return held_bookmarks(self.selection, streams or (), session.state, self.runner.warn)
 
     def _details(self, transfer: Transfer) -> dict[str, Any]:
         pair = self.pipeline.pair

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from meltano_dagster.dbt.tables import Destination, Table, tables_for
 from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.blocks import Pair
 from meltano_dagster.settings.resolved import ResolvedPlugin
 from meltano_dagster.settings.resolver import Resolver
@@ -43,6 +44,11 @@ class Pipeline:
     def stream_maps(self) -> list[StreamMaps]:
         return [StreamMaps(mapper.config()) for mapper in self.mappers]
 
+    @property
+    def maps_inline(self) -> bool:
+        """Whether the extractor has `stream_maps` of its own."""
+        return self._extractor_maps.is_given
+
     def extracted_as(self, stream: str) -> list[str]:
         """The names under which the extractor sends a stream, by its own `stream_maps`."""
         return self._extractor_maps.outputs(stream)
@@ -74,16 +80,17 @@ class Pipeline:
 
     def catalog_problems(self, catalog: Catalog) -> list[tuple[Problem, bool]]:
         """Against all of a catalog: a key for a stream or column that is left out is no slip."""
-        own = self._extractor_maps
-        if not (self.mappers or own.is_given):
+        own, last = self._extractor_maps, self._loader_maps
+        if not (self.mappers or own.is_given or last.is_given):
             return []
         pairs = zip(streams_of(catalog, with_columns=False), catalog["streams"], strict=True)
-        whole = [replace(s, columns=columns_of(entry.get("schema"))) for s, entry in pairs]
-        if not own.is_given:
-            return self.mapping_problems(whole)
-        # Extractors inherit these whatever their streams are, so only a near miss is a slip.
-        slips = [(self._own_problem(f), True) for f in faults([own], whole, is_complete=False)]
-        return slips + self.mapping_problems(after(own, whole))
+        streams = [replace(s, columns=columns_of(entry.get("schema"))) for s, entry in pairs]
+        problems = _inline_slips(self.pair.extractor, own, streams)
+        streams = after(own, streams) if own.is_given else streams
+        problems += self.mapping_problems(streams)
+        for maps in self.stream_maps if last.is_given else ():
+            streams = after(maps, streams)
+        return problems + _inline_slips(self.pair.loader, last, streams)
 
     def table_name(self, stream: str) -> str | None:
         table = next(iter(self.tables(stream)), None)
@@ -103,6 +110,19 @@ class Pipeline:
         for other in {stream.id, stream.name} - {sent_as}:
             self._refuse(misnamed(self.stream_maps, sent_as, other))
 
+    def refuse_unmapped_batches(self, batched: Iterable[str]) -> None:
+        """The SDK writes the rows of a batch file as it read them, whatever its maps say."""
+        for name in batched:
+            for entry in self._extractor_maps.entries:
+                is_meant = name == entry.alias or entry.matches(name)
+                if is_meant and (entry.expressions or entry.drops_other_columns):
+                    raise ConfigurationError(
+                        f"The {self.pair.extractor} sends '{name}' as batch files, to which its "
+                        "`stream_maps` do not apply.",
+                        "Remove its `batch_config`, or the data would be loaded unchanged.",
+                        self.pair.extractor.location,
+                    )
+
     def _refuse(self, found: Iterable[Fault]) -> None:
         for problem in map(self._problem, found):
             raise ConfigurationError.of(problem)
@@ -115,11 +135,6 @@ class Pipeline:
             fault.advice,
             getattr(mapping.config.get("stream_maps"), "location", mapping.mapper.location),
         )
-
-    def _own_problem(self, fault: Fault) -> Problem:
-        extractor = self.pair.extractor
-        message = f"In the `stream_maps` of the {extractor}, the key '{fault.key}' {fault.what}."
-        return Problem(message, fault.advice, extractor.location)
 
     @cached_property
     def _extractor_maps(self) -> StreamMaps:
@@ -139,6 +154,17 @@ class Pipeline:
             config=self.loader.config(),
             target_schema=self.loader.settings.get("_target_schema"),
         )
+
+
+def _inline_slips(
+    plugin: Plugin, maps: StreamMaps, streams: Sequence[Stream]
+) -> list[tuple[Problem, bool]]:
+    """A plugin's own maps serve every pair that it is in, so only a near miss is a slip."""
+    slips = []
+    for fault in faults([maps], streams, is_complete=False) if maps.is_given else ():
+        message = f"In the `stream_maps` of the {plugin}, the key '{fault.key}' {fault.what}."
+        slips.append((Problem(message, fault.advice, plugin.location), True))
+    return slips
 
 
 def _told(*earlier: ResolvedPlugin) -> dict[str, str]:

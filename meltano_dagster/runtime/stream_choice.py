@@ -9,9 +9,15 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError, Problem, Warn
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.discovery import Selection
+from meltano_dagster.runtime.families import Families, heads_of
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.parents import ancestors_of
-from meltano_dagster.singer.subsets import log_based_left_out, refuse_log_based_shards, shard_of
+from meltano_dagster.singer.holds import Hold
+from meltano_dagster.singer.subsets import (
+    dealer,
+    log_based_left_out,
+    own_names,
+    refuse_log_based_shards,
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class ShardChoice:
 
     index: int
     known_streams: Sequence[str]
+    heads: Mapping[str, str]
 
 
 def chosen_streams(
@@ -48,6 +55,7 @@ def dealt_to_shards(
     selection: Selection | None,
     streams: list[Stream] | None,
     choice: ShardChoice | None,
+    families: Families,
 ) -> dict[int, list[Stream]]:
     if streams is None or not (selection and selection.flag):
         raise ConfigurationError(
@@ -56,10 +64,12 @@ def dealt_to_shards(
             extractor.location,
         )
     refuse_log_based_shards(selection.chosen, extractor.name)
-    known = sorted(choice.known_streams if choice else [s.id for s in selection.chosen])
+    known = choice.known_streams if choice else [stream.id for stream in selection.chosen]
+    heads = choice.heads if choice else heads_of(families)
+    shard_of = dealer(known, heads, extractor.annotations.shards)
     parts: dict[int, list[Stream]] = {}
     for stream in streams:
-        index = shard_of(stream.id, known, extractor.annotations.shards)
+        index = shard_of(stream.id)
         if choice is None or choice.index == index:
             parts.setdefault(index, []).append(stream)
     return parts
@@ -74,26 +84,36 @@ def guard_the_log(selection: Selection, stored: Mapping[str, Any], warn: Warn) -
         warn(replace(_splits_the_log(left_out), hint=None))
 
 
-def held_bookmarks(
-    selection: Selection, sent: Collection[Stream], stored: Mapping[str, Any], warn: Warn
-) -> set[str]:
-    """The bookmarks that must not move: those of streams that feed one which is left out."""
+def hold_for(
+    selection: Selection,
+    sent: Collection[Stream],
+    families: Families,
+    stored: Mapping[str, Any],
+    warn: Warn,
+) -> Hold:
+    """Hold the bookmarks of the streams that are left out, and of those that they resume from."""
     sent_ids = {stream.id for stream in sent}
-    selected = [stream.id for stream in selection.streams if stream.selected]
-    # One that a filter leaves out, and that has no bookmark here, is loaded under another state ID.
-    sharing = {*(stream.id for stream in selection.chosen), *_with_bookmarks(selected, stored)}
-    if not (left_out := sharing - sent_ids):
-        return set()
-    children = ancestors_of(left_out, selection.catalog, stored)
-    held = [stream for stream in selection.streams if stream.id in children and stream.resumes]
-    for stream in held:
-        if stream.id in sent_ids:
-            message = (
-                f"'{stream.id}' keeps its old bookmark, since '{children[stream.id]}' is read "
-                "through it and does not run with it."
-            )
-            warn(Problem(message, "Until they run together, these rows are read again each time."))
-    return {name for stream in held for name in (stream.id, stream.name)}
+    unsent = [each.id for each in selection.streams if each.selected and each.id not in sent_ids]
+    left_out = {stream.id for stream in selection.usual} - sent_ids
+    held = set(left_out)
+    # What the project's own filter leaves out is loaded under another state ID, or has a bookmark.
+    for child in sorted({*left_out, *_with_bookmarks(unsent, stored)}):
+        for ancestor in families.get(child, ()):
+            if ancestor in sent_ids and ancestor not in held:
+                warn(_keeps_its_bookmark(ancestor, child))
+            held.add(ancestor)
+    return Hold(
+        stored,
+        own_names([stream for stream in selection.streams if stream.id in held], selection.streams),
+        own_names(sent if left_out else (), selection.streams),
+    )
+
+
+def _keeps_its_bookmark(parent: str, child: str) -> Problem:
+    return Problem(
+        f"'{parent}' keeps its old bookmark, since '{child}' is read through it and is left out.",
+        f"Its rows are read again until they run together, or `select` excludes '{child}'.",
+    )
 
 
 def _with_bookmarks(names: Sequence[str], stored: Mapping[str, Any]) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,18 +15,16 @@ from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.singer.catalog import Stream, columns_of
+from meltano_dagster.singer.holds import Hold
 from meltano_dagster.singer.messages import Tally
-from meltano_dagster.singer.state import bookmark_of, without_bookmarks
+from meltano_dagster.singer.state import bookmark_of
 from meltano_dagster.storage.session import StateSession
 
 _PROGRESS_SECONDS = 0.2
 
 
 class Transfer:
-    """`streams` are those that the extractor is asked for, or None if it has no catalog.
-
-    The bookmarks of `held` are left out of what is saved.
-    """
+    """`streams` are those that the extractor is asked for, or None if it has no catalog."""
 
     def __init__(
         self,
@@ -35,14 +33,14 @@ class Transfer:
         streams: Sequence[Stream] | None,
         session: StateSession | None,
         label: str,
-        held: Collection[str],
+        hold: Hold,
     ) -> None:
         self._runner = runner
         self._pipeline = pipeline
         self._streams = streams
         self._session = session
         self._label = label
-        self._held = held
+        self._hold = hold
         self._sent = Tally()
         self._extracted = Tally() if pipeline.mappers else self._sent
         self._judged: set[str] = set()
@@ -56,7 +54,7 @@ class Transfer:
             *(launch_command(runner, member) for member in pipeline.members[1:]),
         ]
         observers: dict[int, OnBlock] = {len(pipeline.mappers): self._sent.observe}
-        if pipeline.mappers:
+        if pipeline.mappers or pipeline.maps_inline:
             observers[0] = self._observe_extractor
         self._chain = runner.chain(
             commands,
@@ -128,6 +126,7 @@ class Transfer:
 
     def _observe_extractor(self, block: bytes) -> None:
         self._extracted.observe(block)
+        self._pipeline.refuse_unmapped_batches(self._extracted.batched)
         if not (new := self._extracted.streams.keys() - self._judged):
             return
         self._judged |= new
@@ -148,7 +147,7 @@ class Transfer:
             if state := self._sent.confirmed_state(line):
                 self._confirmed = state
                 if self._session:
-                    self._session.checkpoint(without_bookmarks(state, self._held))
+                    self._session.checkpoint(self._hold.applied(state))
             elif line.strip():
                 other.append(line)
         if other:
@@ -173,6 +172,14 @@ class Transfer:
                 Problem(
                     f"The {pair.loader} never confirmed the last state of the {pair.extractor}.",
                     "The next run starts from the last one that it did confirm.",
+                )
+            )
+        if shared := self._hold.shared_keys(self._confirmed or {}):
+            self._runner.warn(
+                Problem(
+                    f"The state's '{shared[0]}' keeps its old value, since it also serves the "
+                    "streams that were left out.",
+                    "These rows are read again until all of the streams run together.",
                 )
             )
         if self._streams is None and self._pipeline.mappers:

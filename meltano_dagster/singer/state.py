@@ -14,8 +14,8 @@ from meltano_dagster.errors import ConfigurationError
 
 State = dict[str, Any]
 
-_BOOKMARKS = "bookmarks"
-_CURRENTLY_SYNCING = "currently_syncing"
+BOOKMARKS = "bookmarks"
+CURRENTLY_SYNCING = "currently_syncing"
 
 
 class StateStrategy(Enum):
@@ -36,16 +36,9 @@ class Shard:
 
 def bookmark_of(state: Mapping[str, Any], *names: str) -> Any:
     """A stream's part of a state, by any of its names. Some taps have no `bookmarks` above it."""
-    bookmarks = state.get(_BOOKMARKS)
+    bookmarks = state.get(BOOKMARKS)
     entries = bookmarks if isinstance(bookmarks, dict) else state
     return next((entries[name] for name in names if name in entries), None)
-
-
-def without_bookmarks(state: State, names: Collection[str]) -> State:
-    bookmarks = state.get(_BOOKMARKS)
-    if not (names and isinstance(bookmarks, dict)):
-        return state
-    return {**state, _BOOKMARKS: {k: mark for k, mark in bookmarks.items() if k not in names}}
 
 
 def merge_deeply(stored: Mapping[str, Any], update: Mapping[str, Any]) -> State:
@@ -68,11 +61,11 @@ def merge_bookmarks(
     `streams`. Any other object may hold the positions of several streams, so its keys combine.
     """
     merged = _merge_entries(stored, update, streams, are_bookmarks=False)
-    if update.get(_BOOKMARKS) is None and _BOOKMARKS in stored:
-        merged[_BOOKMARKS] = stored[_BOOKMARKS]
-    if _CURRENTLY_SYNCING not in update:
+    if update.get(BOOKMARKS) is None and BOOKMARKS in stored:
+        merged[BOOKMARKS] = stored[BOOKMARKS]
+    if CURRENTLY_SYNCING not in update:
         # Left behind, it would make some taps skip the streams that come before it.
-        merged.pop(_CURRENTLY_SYNCING, None)
+        merged.pop(CURRENTLY_SYNCING, None)
     return merged
 
 
@@ -88,7 +81,7 @@ def _merge_entries(
         old = stored.get(key)
         if not (isinstance(old, dict) and isinstance(value, dict)):
             continue
-        if key == _BOOKMARKS and not are_bookmarks:
+        if key == BOOKMARKS and not are_bookmarks:
             merged[key] = _merge_entries(old, value, streams, are_bookmarks=True)
         elif key not in streams and (not are_bookmarks or any(name in streams for name in old)):
             merged[key] = _merge_entries(old, value, streams, are_bookmarks=are_bookmarks)
@@ -103,13 +96,13 @@ def merge_shard(
     own = {name: mark for name, mark in _stream_bookmarks(update).items() if name in shard.streams}
     if strategy is StateStrategy.REPLACE:
         bookmarks = {name: mark for name, mark in bookmarks.items() if name not in shard.streams}
-    return {**state_for_shards(stored), _BOOKMARKS: {**bookmarks, **own}}
+    return {**state_for_shards(stored), BOOKMARKS: {**bookmarks, **own}}
 
 
 def state_for_shards(state: Mapping[str, Any]) -> State:
     """Return `state` as shards can share it, or refuse it if it is not per stream."""
     _stream_bookmarks(state)
-    return {key: value for key, value in state.items() if key != _CURRENTLY_SYNCING}
+    return {key: value for key, value in state.items() if key != CURRENTLY_SYNCING}
 
 
 def require_own_bookmarks(
@@ -125,11 +118,11 @@ def require_own_bookmarks(
 
 def _stream_bookmarks(state: Mapping[str, Any]) -> State:
     for key, value in state.items():
-        if key not in (_BOOKMARKS, _CURRENTLY_SYNCING) and value not in (None, {}, []):
-            raise _not_per_stream(f"it has the key '{key}' outside '{_BOOKMARKS}'")
-    bookmarks = state.get(_BOOKMARKS) or {}
+        if key not in (BOOKMARKS, CURRENTLY_SYNCING) and value not in (None, {}, []):
+            raise _not_per_stream(f"it has the key '{key}' outside '{BOOKMARKS}'")
+    bookmarks = state.get(BOOKMARKS) or {}
     if not isinstance(bookmarks, dict):
-        raise _not_per_stream(f"its '{_BOOKMARKS}' is not an object")
+        raise _not_per_stream(f"its '{BOOKMARKS}' is not an object")
     return bookmarks
 
 

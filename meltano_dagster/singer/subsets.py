@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.singer.catalog import Stream
@@ -20,11 +20,18 @@ def log_based_left_out(streams: Sequence[Stream], chosen: Collection[str]) -> li
     return left_out if len(left_out) < len(log_based) else []
 
 
-def shard_of(stream: str, known: Sequence[str], shards: int) -> int:
-    """Deal the sorted, known streams round-robin; a new one goes where its name says."""
-    if stream in known:
-        return known.index(stream) % shards
-    return zlib.crc32(stream.encode()) % shards
+def dealer(known: Iterable[str], heads: Mapping[str, str], shards: int) -> Callable[[str], int]:
+    """Deal the sorted, known streams round-robin; a new one goes where its name says.
+
+    A stream in `heads` goes with the one that it resumes from.
+    """
+    turns = {name: turn for turn, name in enumerate(sorted({heads.get(s, s) for s in known}))}
+
+    def shard_of(stream: str) -> int:
+        head = heads.get(stream, stream)
+        return turns.get(head, zlib.crc32(head.encode())) % shards
+
+    return shard_of
 
 
 def own_names(streams: Iterable[Stream], catalog: Iterable[Stream]) -> frozenset[str]:

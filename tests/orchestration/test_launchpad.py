@@ -61,6 +61,13 @@ def test_a_secret_written_out_in_run_config_is_refused(project, define, override
     assert project.tap_calls() == []
 
 
+def test_the_environment_cannot_be_chosen_through_env(project, define):
+    result = materialize(define(prepare=False), ok=False, env={"MELTANO_ENVIRONMENT": "prod"})
+
+    assert "Give it as `environment`" in failure(result)
+    assert project.tap_calls() == []
+
+
 def test_what_only_sounds_like_a_secret_is_taken(project, define):
     settings = {"tap-shop": {"token_url": "https://auth.test/token"}}
     materialize(define(prepare=False), env={"USE_PASSWORD": "true"}, settings=settings)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.unruly import MAPPED, PAIR
+from tests.support.unruly import MAPPED, PAIR, rewrite
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +39,24 @@ def test_a_near_miss_stops_the_run_and_a_key_for_another_source_does_not(project
 
     project.tap["config"]["stream_maps"] = {"usres": {"email": None}}
     assert "Did you mean 'users'?" in project.save().cli(*PAIR, ok=False).stderr
+
+
+def test_a_near_miss_in_a_loaders_own_maps_stops_the_run_too(project):
+    project.add_mappings(mask={"users": {"__alias__": "people"}})
+    project.target["config"]["stream_maps"] = {"poeple": {"email": None}}
+
+    assert "Did you mean 'people'?" in project.save().cli(*MAPPED, ok=False).stderr
+    assert project.tap_calls() == []
+
+
+def test_batch_files_which_the_taps_maps_never_touch_are_refused(project):
+    rewrite(project, "tap", 'emit({"type": "BATCH", "stream": "users", "manifest": ["rows.gz"]})')
+    project.write("bin/target", "#!/bin/sh\ncat > received\n")
+    project.tap["executable"] = "bin/tap"
+    project.tap["config"]["stream_maps"] = {"users": {"email": None}}
+    assert "as batch files" in project.save().cli(*PAIR, ok=False).stderr
+    assert project.lines("received") == []
+
+    project.tap["config"]["stream_maps"] = {"orders": {"email": None}}
+    project.save().cli(*PAIR)
+    assert len(project.lines("received")) == 1

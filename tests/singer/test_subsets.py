@@ -1,5 +1,5 @@
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.subsets import log_based_left_out, own_names, shard_of
+from meltano_dagster.singer.subsets import dealer, log_based_left_out, own_names
 
 
 def test_a_subset_holds_all_of_the_log_based_streams_or_none():
@@ -11,9 +11,13 @@ def test_a_subset_holds_all_of_the_log_based_streams_or_none():
 
 
 def test_a_new_stream_has_one_shard_whoever_asks():
-    assert [shard_of(name, "abcde", 3) for name in "abcde"] == [0, 1, 2, 0, 1]
-    assert {shard_of(f"new{n}", ["a"], 3) for n in range(20)} == {0, 1, 2}
-    assert shard_of("new", ["a"], 3) == shard_of("new", ["a", "b"], 3)
+    assert list(map(dealer("edcba", {}, 3), "abcde")) == [0, 1, 2, 0, 1]
+    assert {dealer("a", {}, 3)(f"new{n}") for n in range(20)} == {0, 1, 2}
+    assert dealer("a", {}, 3)("new") == dealer("ab", {}, 3)("new")
+
+
+def test_a_child_goes_with_its_head_and_takes_no_turn():
+    assert list(map(dealer("abcd", {"a": "c", "new": "d"}, 3), [*"abcd", "new"])) == [1, 0, 1, 2, 2]
 
 
 def test_a_shard_owns_no_name_that_another_stream_has_too():

@@ -1,6 +1,6 @@
-"""A tap on the real Singer SDK, whose `comments` are read through its `issues`.
+"""A tap on the real Singer SDK, whose `notes` are read through its `issues`.
 
-`source.json` holds the number of issues, each of which has one comment, and as many labels.
+`source.json` holds the number of issues, each of which has one note, and as many labels.
 """
 
 import json
@@ -32,8 +32,8 @@ class Issues(Numbered):
         return {"issue_id": record["id"]}
 
 
-class Comments(Stream):
-    name = "comments"
+class Notes(Stream):
+    name = "notes"
     schema = SCHEMA
     parent_stream_type = Issues
 
@@ -45,7 +45,7 @@ class Tracker(Tap):
     name = "tap-tracker"
 
     def discover_streams(self):
-        return [Comments(self), Issues(self), Labels(self)]
+        return [Notes(self), Issues(self), Labels(self)]
 
 
 Tracker.cli()

@@ -1,0 +1,59 @@
+"""Keeping a run of some streams from changing where the others resume."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meltano_dagster.singer.state import BOOKMARKS, CURRENTLY_SYNCING, State, bookmark_of
+
+
+@dataclass(frozen=True)
+class Hold:
+    stored: Mapping[str, Any]
+    held: frozenset[str] = frozenset()
+    """The names of the streams whose bookmarks stay as they are stored."""
+    sent: frozenset[str] = frozenset()
+    """The names of the streams that run, if others that share their state do not."""
+
+    def applied(self, state: State) -> State:
+        """The checkpoint as it may be saved."""
+        if not (self.held or self.sent):
+            return state
+        kept = _restored(state, self.stored, self.held.union(self.shared_keys(state)))
+        if isinstance(bookmarks := state.get(BOOKMARKS), dict):
+            stored = self.stored.get(BOOKMARKS)
+            before = stored if isinstance(stored, dict) else {}
+            kept[BOOKMARKS] = _restored(bookmarks, before, self.held)
+        return kept
+
+    def shared_keys(self, state: Mapping[str, Any]) -> list[str]:
+        """In a state with no bookmark for any stream that runs, the positions that have moved.
+
+        One such as `last_synced` serves every stream, unless its key names one.
+        """
+        if not self.sent or bookmark_of(state, *self.sent) is not None:
+            return []
+        return [
+            key
+            for key, value in state.items()
+            if isinstance(value, str | int | float)
+            and value != self.stored.get(key)
+            and key != CURRENTLY_SYNCING
+            and not any(name in key for name in self.sent | self.held)
+        ]
+
+    def given(self, state: State) -> State:
+        """The state to start from. Some taps skip each stream until the one that is named here."""
+        if self.sent and state.get(CURRENTLY_SYNCING) not in (None, *self.sent):
+            return {key: value for key, value in state.items() if key != CURRENTLY_SYNCING}
+        return state
+
+
+def _restored(entries: Mapping[str, Any], stored: Mapping[str, Any], keys: frozenset[str]) -> State:
+    return {
+        key: stored[key] if key in keys else value
+        for key, value in entries.items()
+        if key in stored or key not in keys
+    }
