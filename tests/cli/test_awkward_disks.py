@@ -11,6 +11,12 @@ from tests.support.project import STATE_ID, Project
 PAIR = ("run", "tap-shop", "target-files")
 
 
+@pytest.fixture(autouse=True)
+def _no_bytecode(monkeypatch):
+    """Under `with_room_for`, Python would cut its bytecode short, and break every later test."""
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+
 def with_room_for(size):
     """No file can grow past `size`, which a program meets as it would a full disk."""
     return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))}
