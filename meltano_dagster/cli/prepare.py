@@ -22,11 +22,11 @@ from meltano_dagster.runtime.pairs import plan_pairs
 def prepare(app: App, installs: bool | None) -> None:
     """Lock and install plugins, discover streams and parse dbt, for Dagster to load."""
     with app.runner(app.workspace(), installs=installs) as runner:
-        prepared = operations.prepare(runner).prepared
-        _summarize(runner.workspace.project, prepared)
-    if prepared.errors:
+        outcome = operations.prepare(runner)
+        _summarize(runner.workspace.project, outcome.prepared)
+    if outcome.failures:
         raise MeltanoDagsterError(
-            f"These could not be prepared: {', '.join(prepared.errors)}.", "All the rest is ready."
+            f"These could not be prepared: {', '.join(outcome.failures)}.", "All the rest is ready."
         )
 
 
@@ -51,6 +51,8 @@ def _summarize(project: MeltanoProject, prepared: Prepared) -> None:
     for pair in plan_pairs(project):
         count = len(known.streams) if (known := prepared.pairs.get(pair.key)) else 0
         assets = f"{count} stream{'' if count == 1 else 's'}" if count else "one asset"
+        if known and not known.selected:
+            assets = "one asset, with no stream selected"
         rows.append([f"{pair.extractor.name} to {pair.loader.name}", assets])
     for name, dbt in prepared.dbt.items():
         sources = len(dbt.links) + len(dbt.notes)

@@ -111,11 +111,13 @@ class DevServer:
             try:
                 runner.reload()
                 outcome = prepare(runner, discover=now.project != before.project)
-                dbt_directories = outcome.dbt_directories
             except RunCancelledError:
                 raise
             except MeltanoDagsterError as error:
                 runner.report(error)
+                runner.inform("Dagster shows the project as it was, until that is mended.")
+                continue
+            dbt_directories = outcome.dbt_directories
             self._reload()
         raise MeltanoDagsterError(f"Dagster stopped with exit code {process.returncode}.")
 

@@ -46,7 +46,7 @@ def elt(
         state_id = f"{now}--{pair.extractor.name}--{pair.loader.name}"
         # Another run may have made the same ID in the same second.
         options = replace(options, state_id=state_id, read_state=False, force=True)
-        runner.inform("No --state-id was given, so this run starts from scratch.")
+        runner.inform("No --state-id was given, so this run resumes from no stored state.")
     with runner.logged(str(options.state_id)):
         resolve_pipeline(runner, pair)
         dbt = None

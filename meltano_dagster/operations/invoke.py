@@ -74,7 +74,7 @@ def chosen_tests(
 def try_extractor(runner: Runner, plugin: Plugin) -> None:
     """Run an extractor until its first record, and raise if it sends none."""
     if plugin.type is not PluginType.EXTRACTORS:
-        raise ConfigurationError(f"Only an extractor's settings can be tested, not the {plugin}'s.")
+        raise ConfigurationError(f"Only an extractor can be tested, not the {plugin}.")
     resolved, tally = ready(runner, plugin), Tally()
 
     def look_for_a_record(block: bytes) -> None:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.dbt.linking import link_sources
-from meltano_dagster.dbt.sources import sources_of
+from meltano_dagster.dbt.sources import Source, sources_of
 from meltano_dagster.dbt.tables import Table
-from meltano_dagster.errors import MeltanoDagsterError, Problem, RunCancelledError
+from meltano_dagster.errors import (
+    MeltanoDagsterError,
+    PluginFailedError,
+    Problem,
+    RunCancelledError,
+)
 from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.operations.prepared import (
     Prepared,
@@ -49,6 +54,8 @@ class Outcome:
     prepared: Prepared
     dbt_directories: Sequence[Path]
     """Also those of dbt projects that do not parse."""
+    failures: Sequence[str]
+    """The keys of those `prepared.errors` that the user must mend."""
 
 
 def prepare(runner: Runner, *, discover: bool = True) -> Outcome:
@@ -68,6 +75,7 @@ class _Preparation:
         self._runner = runner
         self._before = read_prepared(runner.workspace)
         self._errors: dict[str, str] = {}
+        self._of_templates: dict[str, str] = {}
         self._selections: dict[tuple[str, str | None], Selection | None] = {}
         self._tables: dict[StreamKey, Sequence[Table]] = {}
 
@@ -92,7 +100,7 @@ class _Preparation:
                 chosen = planned.pair(runner.workspace.project, planned.mappings or ())
                 pipeline = resolve_pipeline(runner, chosen)
                 if self._discover or pair is None:
-                    with self._trying(planned.key, planned.extractor):
+                    with self._trying(planned.key, planned.extractor), self._if_template(planned):
                         pair = self._pair(planned, pipeline)
                 for stream in pair.streams if pair else ():
                     key = (planned.loader.name, planned.extractor.name, stream.id)
@@ -106,9 +114,9 @@ class _Preparation:
                 continue
             with self._trying(plugin.name, plugin):
                 projects[plugin.name] = self._dbt(plugin)
-        prepared = Prepared(pairs, projects, self._errors)
+        prepared = Prepared(pairs, projects, self._of_templates | self._errors)
         write_prepared(runner.workspace, prepared)
-        return Outcome(prepared, self._dbt_directories)
+        return Outcome(prepared, self._dbt_directories, list(self._errors))
 
     def _plugins(self) -> list[Plugin]:
         return list(filter(is_needed, self._runner.workspace.project.plugins))
@@ -126,6 +134,18 @@ class _Preparation:
                 if str(error) not in self._errors.values():
                     self._runner.report(error)
                 self._errors[key] = str(error)
+
+    @contextmanager
+    def _if_template(self, planned: PlannedPair) -> Iterator[None]:
+        try:
+            yield
+        except PluginFailedError as error:
+            if not planned.may_be_template:
+                raise
+            self._of_templates[planned.key] = str(error)
+            message = f"The {planned.extractor}, which others inherit from, has no streams to show."
+            hint = "If it never runs by itself, annotate it with `dagster: {loaders: []}`."
+            self._runner.warn(Problem(message, hint, planned.extractor.location))
 
     def _pair(self, planned: PlannedPair, pipeline: Pipeline) -> PreparedPair | None:
         runner, name = self._runner, planned.extractor.name
@@ -169,8 +189,9 @@ class _Preparation:
                 )
             write_atomically(directory / "manifest.json", (parsed / "manifest.json").read_bytes())
 
-        links = link_sources(sources_of(read_json(directory / "manifest.json")), self._tables)
-        notes = dict.fromkeys(links.unlinked, "No pair of the Meltano project loads this table.")
+        sources = sources_of(read_json(directory / "manifest.json"))
+        links = link_sources(sources, self._tables)
+        notes = dict(_why_unlinked(sources, set(links.unlinked), self._tables))
         for source, keys in links.ambiguous.items():
             streams = " and ".join("/".join(key[:3]) for key in keys)
             notes[source] = f"It could be loaded by {streams}, so it is linked to neither."
@@ -182,3 +203,18 @@ class _Preparation:
             {source: list(key[:3]) for source, key in links.linked.items()},
             notes,
         )
+
+
+def _why_unlinked(
+    sources: Sequence[Source], unlinked: set[str], loaded: Mapping[StreamKey, Sequence[Table]]
+) -> Iterator[tuple[str, str]]:
+    namesakes = {
+        table.name.casefold(): f" '{key[1]}' loads one of its name as {table.schema}.{table.name}."
+        for key, tables in loaded.items()
+        for table in tables[:1]
+        if table.schema
+    }
+    for source in sources:
+        if source.unique_id in unlinked:
+            elsewhere = namesakes.get(source.identifier.casefold(), "")
+            yield source.unique_id, f"No pair of the Meltano project loads this table.{elsewhere}"

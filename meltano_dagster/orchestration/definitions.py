@@ -174,7 +174,7 @@ class _Assembly:
         project = self._scope.project
         known = [plugin.name for plugin in project.plugins_of(PluginType.LOADERS)]
         for extractor in project.plugins_of(PluginType.EXTRACTORS):
-            for name in extractor.annotations.loaders:
+            for name in extractor.annotations.loaders or ():
                 if name not in known:
                     message = f"The {extractor} is annotated with '{name}', which is no loader."
                     yield Problem(message, suggest(name, known), extractor.location)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import shlex
 import shutil
 import sys
 import time
@@ -21,13 +20,11 @@ from pathlib import Path
 from meltano_dagster.errors import InstallError, Location
 from meltano_dagster.files import read_text
 from meltano_dagster.plugins.installer import Run, create_venv, install_packages
+from meltano_dagster.plugins.scripts import interpreter_of
 from meltano_dagster.processes.file_lock import take_lock
 
 FINGERPRINT_FILE = ".meltano_plugin_fingerprint"
 _ASIDE_PREFIX = ".venv-"
-_HEAD_BYTES = 8192
-# Where a path is too long for `#!` or has spaces, pip and uv start Python from the second line.
-_SHELL_LAUNCHER = "'''exec' "
 
 
 @dataclass(frozen=True, repr=False)  # A repr would show the credentials in `pip_args`.
@@ -135,7 +132,7 @@ class PluginEnvironment:
     def _was_moved(self) -> bool:
         """Scripts name their interpreter by the path at which they were installed."""
         for script in self.bin.iterdir():
-            folder = _interpreter(script).parent
+            folder = Path(*_own_interpreter(script)[:1]).parent
             if folder.is_absolute() and folder.parts[-2:] == self.bin.parts[-2:]:
                 return folder.resolve() != self.bin.resolve()
         return False
@@ -143,7 +140,7 @@ class PluginEnvironment:
     def _put_in_place(self, staging: Path) -> None:
         name = staging.name.encode()
         for script in (staging / "bin").iterdir():
-            is_text = script.name.startswith("activate") or _head(script)
+            is_text = script.name.startswith("activate") or _own_interpreter(script)
             if is_text and name in (content := script.read_bytes()):
                 script.write_bytes(content.replace(name, self.venv.name.encode()))
         (staging / FINGERPRINT_FILE).write_bytes(self._fingerprint())
@@ -181,16 +178,6 @@ def _remove_stale_bytecode(venv: Path) -> None:
             cached.unlink()
 
 
-def _head(path: Path) -> str:
-    """The start of a script, or nothing if the file is not one."""
-    if path.is_symlink() or not path.is_file():
-        return ""
-    with path.open("rb") as file:
-        return os.fsdecode(file.read(_HEAD_BYTES)) if file.read(2) == b"#!" else ""
-
-
-def _interpreter(script: Path) -> Path:
-    first, _, rest = _head(script).partition("\n")
-    if rest.startswith(_SHELL_LAUNCHER):
-        return Path(shlex.split(rest.partition("\n")[0].removeprefix(_SHELL_LAUNCHER))[0])
-    return Path(first)
+def _own_interpreter(script: Path) -> list[str]:
+    """A link, such as `python`, leads out of the environment."""
+    return [] if script.is_symlink() else interpreter_of(script)

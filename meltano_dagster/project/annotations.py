@@ -36,7 +36,7 @@ class Annotations:
     retries: int = 0
     retry_seconds: int = 0
     timezone: str | None = None
-    loaders: tuple[str, ...] = ()
+    loaders: tuple[str, ...] | None = None
     mappings: tuple[str, ...] | None = None
     shards: int = 1
     backfill: Backfill | None = None
@@ -83,6 +83,9 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
         except ConfigurationError as error:
             warn(error.problem)
     values["tags"] = {**inherited.tags, **values.get("tags", {})}
+    values.setdefault(
+        "loaders", inherited.loaders or None
+    )  # A parent may opt out for itself alone.
     return replace(inherited, **values)
 
 

@@ -101,7 +101,7 @@ class MeltanoProject:
         known = [plugin.name for plugin in self.plugins if plugin_type in (None, plugin.type)]
         raise ConfigurationError(
             f"The project has no {plugin_type.singular if plugin_type else 'plugin'} '{name}'.",
-            suggest(name, known) or "Add it with `meltano-dagster add`.",
+            suggest(name, known) or "`meltano-dagster add` adds one.",
             location,
         )
 
@@ -187,7 +187,7 @@ def _named(known: Mapping[str, T], what: str, name: str, location: Location | No
     if name not in known:
         raise ConfigurationError(
             f"The project has no {what} '{name}'.",
-            suggest(name, known) or f"Add it with `meltano-dagster {what} add`.",
+            suggest(name, known) or f"`meltano-dagster {what} add` adds one.",
             location,
         )
     return known[name]

@@ -93,6 +93,8 @@ def select_streams(
             runner.warn(Problem(f"The filter '{pattern}' matches no stream of {plugin}."))
     passing = rules.filtered((stream.id for stream in streams), select_filter)
     chosen = [stream for stream in streams if stream.selected and stream.id in passing]
+    if streams and not any(stream.selected for stream in streams):
+        runner.warn(nothing_selected(extractor))
     source = settings.value_of("_select_filter").source
     is_for_this_run = source is not None and source.store is Store.OVERRIDE
     usual = [stream for stream in streams if stream.selected] if is_for_this_run else chosen
@@ -106,6 +108,14 @@ def require_selection(runner: Runner, extractor: ResolvedPlugin, *, refresh: boo
         f"The {extractor.plugin} has no catalog.",
         "If it can discover its streams, add `discover` and `catalog` to its capabilities.",
         extractor.plugin.location,
+    )
+
+
+def nothing_selected(extractor: ResolvedPlugin) -> Problem:
+    return Problem(
+        f"No stream of the {extractor.plugin} is selected, so it loads nothing.",
+        "Exclusions select nothing by themselves: put '*.*' before them.",
+        extractor.settings.where("_select"),
     )
 
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from meltano_dagster.errors import PluginFailedError
+from meltano_dagster.plugins.scripts import interpreter_of
 from meltano_dagster.runtime.discovery import Selection
-from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.settings.resolved import ResolvedPlugin
 from meltano_dagster.singer.parents import declared_parents, resumed_from
 
 Families = dict[str, list[str]]
+
+_PROBE = Path(__file__).with_name("sdk_probe.py")
 
 
 def find_families(runner: Runner, extractor: ResolvedPlugin, selection: Selection) -> Families:
@@ -32,15 +35,14 @@ def heads_of(families: Families) -> dict[str, str]:
 
 
 def _parents_in_sdk(runner: Runner, extractor: ResolvedPlugin) -> dict[str, str]:
-    environment = environment_of(runner.workspace, extractor.plugin)
-    if not (environment and any(environment.venv.glob("lib/*/site-packages/singer_sdk"))):
-        return {}
     tap = launch_command(runner, extractor)
-    probe = Path(__file__).with_name("sdk_probe.py")
-    command = replace(tap, argv=[str(environment.bin / "python"), "-I", str(probe), tap.argv[0]])
+    script = shutil.which(tap.argv[0], path=tap.env.get("PATH"))
     blocks: list[bytes] = []
-    # Its executable may be no Python script, and then it keeps its links to itself.
-    with suppress(PluginFailedError, ValueError), runner.quietly():
-        runner.chain([command], output=blocks.append).run()
-        return dict(json.loads(b"".join(blocks)))
+    # A tap that cannot be imported says why when it is run.
+    with suppress(PluginFailedError, OSError, ValueError), runner.quietly():
+        python = interpreter_of(Path(script)) if script else []
+        if script and any(Path(word).name.startswith("python") for word in python):
+            probe = replace(tap, argv=[*python, str(_PROBE), script])
+            runner.chain([probe], output=blocks.append).run()
+            return dict(json.loads(b"".join(blocks)))
     return {}

@@ -23,6 +23,8 @@ class PlannedPair:
     mappings: tuple[str, ...] | None
     schedule: Schedule | None = None
     """The one schedule that the pair is known from, which gives it its state ID and `env`."""
+    may_be_template: bool = False
+    """Whether nothing names the pair, and its extractor may be there only to be inherited from."""
 
     @property
     def key(self) -> str:
@@ -73,19 +75,23 @@ def plan_pairs(project: MeltanoProject) -> list[PlannedPair]:
 
     extractors = project.plugins_of(PluginType.EXTRACTORS)
     for extractor in extractors:
-        for name in extractor.annotations.loaders:
+        for name in extractor.annotations.loaders or ():
             if loader := project.find_plugin(name, PluginType.LOADERS):
                 uses.setdefault((extractor, loader), [])
     loaders = project.plugins_of(PluginType.LOADERS)
+    named = set(uses)
     if len(loaders) == 1 or not uses:
         paired = {extractor for extractor, _ in uses}
-        uses.update({(e, loader): [] for e in extractors if e not in paired for loader in loaders})
+        free = [e for e in extractors if e not in paired and e.annotations.loaders != ()]
+        uses.update({(extractor, loader): [] for extractor in free for loader in loaders})
+    parents = {extractor.parent for extractor in extractors}
 
     return [
         PlannedPair(
             *plugins,
             _mappings(project, plugins[0], used),
             schedules[plugins][0] if plugins not in in_jobs and len(used) == 1 else None,
+            may_be_template=plugins not in named and plugins[0] in parents,
         )
         for plugins, used in uses.items()
     ]

@@ -43,6 +43,7 @@ class Transfer:
         self._hold = hold
         self._sent = Tally()
         self._extracted = Tally() if pipeline.mappers else self._sent
+        self._is_stopping = False
         self._judged: set[str] = set()
         self._confirmed: dict[str, Any] | None = None
         self._started = self._reported = time.monotonic()
@@ -155,6 +156,13 @@ class Transfer:
             self._chain.stages[-1].log(self._runner.masker.mask(text))
 
     def _tick(self) -> None:
+        if self._runner.cancellation.reason and not self._is_stopping:
+            self._is_stopping = True
+            loader = self._pipeline.pair.loader
+            self._runner.inform(
+                f"Stopping. The {loader} has up to {loader.annotations.flush_seconds} s to load "
+                "what it was sent."
+            )
         if self._session:
             self._session.raise_if_failed()
         if time.monotonic() - self._reported >= _PROGRESS_SECONDS:

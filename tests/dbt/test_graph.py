@@ -36,6 +36,14 @@ def test_links_follow_a_mapping_that_renames_or_copies_a_stream(shop):
     assert parents(defs, "of_orders") == parents(defs, "of_big") == {"target-files/tap-shop/orders"}
 
 
+def test_a_source_in_the_wrong_schema_is_told_where_its_stream_lands(shop):
+    users = source("users", schema="staging")
+    shop.write_manifest(users, node("model", "people", users))
+
+    why = asset(shop.define(), "staging/users").metadata["meltano/why_unlinked"]
+    assert why.endswith("'tap-shop' loads one of its name as raw.users.")
+
+
 def test_an_ambiguous_source_is_linked_to_neither_until_the_user_chooses(shop):
     shop.document["plugins"]["extractors"].append(shop.extractor("tap-crm"))
     users, orders = source("users"), source("orders", **keyed("target-files", "tap-crm", "orders"))

@@ -104,6 +104,14 @@ def test_in_strict_mode_a_dollar_sign_in_a_secret_is_an_error(project):
     assert "FISH" not in json.dumps(found)
 
 
+def test_exclusions_alone_select_nothing_and_every_command_says_so(project):
+    project.cli("select", "tap-shop", "--exclude", "orders")
+    [warning] = report(project)["warnings"]
+    assert warning["message"].startswith("No stream of the extractor 'tap-shop' is selected")
+    assert warning["message"] in project.cli("run", "tap-shop", "target-files").stderr
+    assert "no stream selected" in project.cli("prepare").stdout
+
+
 def test_a_project_that_cannot_be_read_is_a_finding_too(project):
     project.write("meltano.yml", "plugins:\n\textractors: []\n")
     assert places(report(project)["errors"]) == [(2, "unreadable")]

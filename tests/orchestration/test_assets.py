@@ -131,6 +131,22 @@ def test_until_it_is_prepared_a_pair_is_one_asset(project, define):
     assert asset_keys(build_meltano_definitions(project.root)) == {PAIR}
 
 
+def test_an_extractor_that_is_only_inherited_from_need_not_discover(project, define):
+    project.write("bin/picky", '#!/bin/sh\ngrep -q source "$2" && exec bin/tap "$@"\n')
+    project.tap["executable"] = "bin/picky"
+    child = {"name": "tap-eu", "inherit_from": "tap-shop", "config": project.tap.pop("config")}
+    project.document["plugins"]["extractors"].append(child)
+    streams = {"target-files/tap-eu/users", "target-files/tap-eu/orders"}
+    assert "`dagster: {loaders: []}`" in project.save().cli("prepare").stderr
+    assert asset_keys(define(prepare=False)) == {PAIR, *streams}
+
+    project.tap["annotations"] = {"dagster": {"loaders": ["target-files"]}}
+    assert f"could not be prepared: {PAIR}" in project.save().cli("prepare", ok=False).stderr
+
+    project.tap["annotations"] = {"dagster": {"loaders": []}}
+    assert asset_keys(define()) == streams
+
+
 def test_a_new_stream_loads_at_once_and_is_an_asset_after_prepare(project, define):
     defs = define()
     project.source(users=3, orders=5, refunds=2)

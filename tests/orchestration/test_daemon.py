@@ -33,6 +33,9 @@ def test_dev_runs_schedules_and_sensors_and_follows_edits(project):
     with dev_server(project) as server:
         server.switch_on("sensor", "tidy_after")
         server.switch_on("schedule", "often")
+        project.write("meltano.yml", "jobs: [")
+        eventually(lambda: "shows the project as it was" in "".join(project.lines("output.txt")))
+        assert "target-files/tap-shop/users" in server.assets()
         project.source(users=3, orders=5, refunds=1)
         project.save(project_id="edited")
         eventually(lambda: "target-files/tap-shop/refunds" in server.assets())

@@ -164,7 +164,7 @@ def test_the_first_window_of_a_backfill_holds_its_start(project, define, cadence
     ],
 )
 def test_which_pairs_there_are(project, define, loaders, jobs, annotated, expected):
-    b = {**project.extractor("b"), "annotations": {"dagster": {"loaders": annotated}}}
+    b = {**project.extractor("b"), "annotations": {"dagster": {"loaders": annotated or None}}}
     project.document["plugins"]["extractors"] = [project.extractor("a"), b]
     project.document["plugins"]["loaders"] = [project.loader(name) for name in loaders]
     for tasks in jobs:

@@ -48,6 +48,7 @@ def test_a_stop_lets_the_loader_flush_and_ends_every_descendant(project, private
             os.killpg(run.pid, number)  # As a terminal does.
         assert run.wait(30) == (128 + number if number else 1)
     assert "The run was stopped by" in output(project)
+    assert output(project).count("Stopping. The loader 'target-files' has up to 20 s") == 1
     assert (project.rows("users"), project.bookmarks()) == ([{"id": 1}], {"users": 1})
     assert_nothing_survives(project)
     assert not list(private.iterdir())

@@ -12,7 +12,7 @@ from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.blocks import Pair, sound_blocks
-from meltano_dagster.runtime.discovery import select_streams
+from meltano_dagster.runtime.discovery import nothing_selected, select_streams
 from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.runner import Runner
@@ -89,6 +89,8 @@ def _check_extractor(runner: Runner, extractor: Plugin, pairs: Sequence[Pair]) -
         )
         # An exclusion may be there as a precaution.
         yield Finding("warning" if parsed.excludes else "error", "select", problem)
+    if streams and not any(stream.selected for stream in selection.streams):
+        yield Finding("warning", "select", nothing_selected(resolved))
     for pair in pairs:
         if not any(plugin.problem for plugin in pair.plugins):
             pipeline = Pipeline.resolve(resolver, pair)

@@ -28,7 +28,7 @@ def check_references(project: MeltanoProject) -> Iterator[Finding]:
         look = partial(
             _look_up, f"annotations of the {extractor}", extractor.location, "annotation"
         )
-        for name in extractor.annotations.loaders:
+        for name in extractor.annotations.loaders or ():
             yield from look(partial(project.plugin, name, PluginType.LOADERS), "warning")
         for name in extractor.annotations.mappings or ():
             yield from look(partial(find_mapping, project, name))

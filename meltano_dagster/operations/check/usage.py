@@ -58,7 +58,7 @@ class Usage:
         has_one_loader = len(project.plugins_of(PluginType.LOADERS)) == 1
         has_only_pairs = has_one_loader and not (project.jobs or project.schedules)
         for pair in plan_pairs(project):
-            is_annotated = pair.loader.name in pair.extractor.annotations.loaders
+            is_annotated = pair.loader.name in (pair.extractor.annotations.loaders or ())
             if is_annotated or (has_only_pairs and pair.extractor not in self._parents):
                 self._note([p for p in (pair.extractor, pair.loader) if not self.is_run(p)], None)
 
