@@ -39,6 +39,7 @@ def test_a_near_miss_stops_the_run_and_a_key_for_another_source_does_not(project
 
     project.tap["config"]["stream_maps"] = {"usres": {"email": None}}
     assert "Did you mean 'users'?" in project.save().cli(*PAIR, ok=False).stderr
+    assert "Did you mean 'users'?" in project.cli("check", ok=False).stdout
 
 
 def test_a_near_miss_in_a_loaders_own_maps_stops_the_run_too(project):

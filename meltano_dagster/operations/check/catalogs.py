@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
 from meltano_dagster.operations.check.findings import Finding
 from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.keys import values_of
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.blocks import Pair, sound_blocks
 from meltano_dagster.runtime.discovery import nothing_selected, select_streams
 from meltano_dagster.runtime.pairs import plan_pairs
 from meltano_dagster.runtime.pipeline import Pipeline
 from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.settings.resolver import Resolver
+from meltano_dagster.settings.sources import is_stream_map_entry
 from meltano_dagster.singer.rules import Pattern
 
 
@@ -24,13 +27,13 @@ def check_catalogs(
 ) -> Iterator[Finding]:
     """An extractor is started only if it has patterns or mappings to check."""
     workspace = runner.workspace
-    mapped = _mapped_pairs(workspace.project)
+    mapped = _mapped_pairs(workspace.resolver)
     schedules: dict[Plugin, Schedule | None] = {
         pair.extractor: pair.schedule for pair in plan_pairs(workspace.project)
     }
     unchecked: dict[str, list[str]] = defaultdict(list)
     for extractor in workspace.project.plugins_of(PluginType.EXTRACTORS):
-        if not (mapped[extractor] or _has_patterns(runner, extractor)):
+        if not (mapped[extractor] or _has_patterns(workspace.resolver, extractor)):
             continue
         if reason := obstacles.get(extractor) or (None if discover else "discovery is off"):
             unchecked[reason].append(extractor.name)
@@ -49,22 +52,32 @@ def check_catalogs(
         yield Finding("note", "not-checked", Problem(message))
 
 
-def _has_patterns(runner: Runner, extractor: Plugin) -> bool:
-    for member in extractor.lineage():
-        in_environment = runner.workspace.resolver.in_environment(member).values
-        if written := in_environment.get("_select") or member.configuration.values.get("_select"):
-            return bool(written.value != ["*.*"])
-    return False
+def _written(resolver: Resolver, plugin: Plugin) -> Iterator[tuple[str, Any]]:
+    """What meltano.yml sets for a plugin, the nearest first. Resolving it could fail."""
+    for member in plugin.lineage():
+        for configuration in (resolver.in_environment(member), member.configuration):
+            yield from values_of(configuration.values).items()
 
 
-def _mapped_pairs(project: MeltanoProject) -> dict[Plugin, list[Pair]]:
+def _has_patterns(resolver: Resolver, extractor: Plugin) -> bool:
+    selects = (value for name, value in _written(resolver, extractor) if name == "_select")
+    return bool(next(selects, ["*.*"]) != ["*.*"])
+
+
+def _has_own_maps(resolver: Resolver, pair: Pair) -> bool:
+    names = (name for plugin in pair.plugins for name, _ in _written(resolver, plugin))
+    return any(map(is_stream_map_entry, names))
+
+
+def _mapped_pairs(resolver: Resolver) -> dict[Plugin, list[Pair]]:
+    project = resolver.project
     blocks = [block for name in project.jobs for block in sound_blocks(project, name)]
     for planned in plan_pairs(project):
         with suppress(ConfigurationError):  # That is a finding of its own.
             blocks.append(planned.pair(project))
     mapped: dict[Plugin, list[Pair]] = defaultdict(list)
     for block in dict.fromkeys(blocks):
-        if isinstance(block, Pair) and block.mappings:
+        if isinstance(block, Pair) and (block.mappings or _has_own_maps(resolver, block)):
             mapped[block.extractor].append(block)
     return mapped
 
