@@ -6,6 +6,7 @@ import pytest
 from meltano_dagster import MeltanoStateIOManager
 from tests.support.dagster import failure, materialize, rows
 from tests.support.project import STATE_ID, wait_until
+from tests.support.unruly import elt_log
 
 SECRET = "s3cr3t-Value"
 
@@ -117,15 +118,11 @@ def test_a_step_waits_for_the_state_id_unless_forced(project, define, instance):
     defs = define()
     project.tap["config"]["hold"] = "release"
     project.save()
+    waiting = f"Waiting for the run that holds '{STATE_ID}'"
 
     def release_once_it_waits():
-        wait_until(
-            lambda: any(
-                f"Waiting for the run that holds '{STATE_ID}'" in entry.user_message
-                for run in instance.get_runs()
-                for entry in instance.all_logs(run.run_id)
-            )
-        )
+        # Not from the instance, whose database in memory refuses a second thread at random.
+        wait_until(lambda: waiting in elt_log(project))
         project.write("release", "")
 
     with project.started("run", "tap-shop", "target-files") as outside:
@@ -137,6 +134,7 @@ def test_a_step_waits_for_the_state_id_unless_forced(project, define, instance):
 
     assert rows(forced) == {"users": 3, "orders": 5}
     assert rows(waited) == {"users": 0, "orders": 0}
+    assert any(waiting in entry.user_message for entry in instance.all_logs(waited.run_id))
 
 
 def test_every_option_is_described(define):
