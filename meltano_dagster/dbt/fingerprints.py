@@ -117,9 +117,8 @@ def _parsed_files(folder: Path, env: Mapping[str, str]) -> Iterator[tuple[str, P
         yield name, folder / name
     written = {find(folder, env) for find in (packages_directory, log_directory, target_directory)}
     for number, named in enumerate(_named_folders(project_settings(folder))):
-        top = folder / (
-            rendered_path(named, env) or "."
-        )  # Where only dbt can tell, look everywhere.
+        # Where only dbt can tell, look everywhere.
+        top = folder / (rendered_path(named, env) or ".")
         for current, subfolders, names in os.walk(top):
             subfolders[:] = [name for name in subfolders if Path(current, name) not in written]
             for name in filter(_PARSED_FILE.fullmatch, names):

@@ -83,9 +83,8 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
         except ConfigurationError as error:
             warn(error.problem)
     values["tags"] = {**inherited.tags, **values.get("tags", {})}
-    values.setdefault(
-        "loaders", inherited.loaders or None
-    )  # A parent may opt out for itself alone.
+    # A parent's empty list is for itself alone.
+    values.setdefault("loaders", inherited.loaders or None)
     return replace(inherited, **values)
 
 

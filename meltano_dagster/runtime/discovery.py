@@ -39,6 +39,11 @@ class Selection:
     """Those that it sends when no option of the run narrows them."""
     unmatched_patterns: list[str]
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether there are streams, but `select` picks none."""
+        return bool(self.streams) and not any(stream.selected for stream in self.streams)
+
     def narrowed(self, names: Collection[str]) -> Catalog:
         left_out = {stream.id for stream in self.streams if stream.selected} - set(names)
         return rules.narrowed(self.catalog, {s.id for s in self.streams} - left_out)
@@ -93,12 +98,13 @@ def select_streams(
             runner.warn(Problem(f"The filter '{pattern}' matches no stream of {plugin}."))
     passing = rules.filtered((stream.id for stream in streams), select_filter)
     chosen = [stream for stream in streams if stream.selected and stream.id in passing]
-    if streams and not any(stream.selected for stream in streams):
-        runner.warn(nothing_selected(extractor))
     source = settings.value_of("_select_filter").source
     is_for_this_run = source is not None and source.store is Store.OVERRIDE
     usual = [stream for stream in streams if stream.selected] if is_for_this_run else chosen
-    return Selection(catalog, flag, streams, chosen, usual, unmatched)
+    selection = Selection(catalog, flag, streams, chosen, usual, unmatched)
+    if selection.is_empty:
+        runner.warn(nothing_selected(extractor))
+    return selection
 
 
 def require_selection(runner: Runner, extractor: ResolvedPlugin, *, refresh: bool) -> Selection:

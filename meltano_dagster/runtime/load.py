@@ -30,9 +30,7 @@ from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.holds import Hold
 from meltano_dagster.singer.state import Shard, StateStrategy
-from meltano_dagster.singer.subsets import (
-    own_names,
-)
+from meltano_dagster.singer.subsets import own_names
 from meltano_dagster.storage.session import StateSession
 
 

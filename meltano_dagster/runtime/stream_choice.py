@@ -12,6 +12,7 @@ from meltano_dagster.runtime.discovery import Selection
 from meltano_dagster.runtime.families import Families, heads_of
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.holds import Hold
+from meltano_dagster.singer.state import bookmarks_in
 from meltano_dagster.singer.subsets import (
     dealer,
     log_based_left_out,
@@ -78,7 +79,7 @@ def dealt_to_shards(
 def guard_the_log(selection: Selection, stored: Mapping[str, Any], warn: Warn) -> None:
     """A filter may split log-based streams only if those left out never share this state."""
     left_out = log_based_left_out(selection.streams, {stream.id for stream in selection.chosen})
-    if at_risk := _with_bookmarks(left_out, stored):
+    if at_risk := [name for name in left_out if name in bookmarks_in(stored)]:
         raise ConfigurationError.of(_splits_the_log(at_risk))
     if left_out:
         warn(replace(_splits_the_log(left_out), hint=None))
@@ -93,11 +94,11 @@ def hold_for(
 ) -> Hold:
     """Hold the bookmarks of the streams that are left out, and of those that they resume from."""
     sent_ids = {stream.id for stream in sent}
-    unsent = [each.id for each in selection.streams if each.selected and each.id not in sent_ids]
+    unsent = {stream.id for stream in selection.streams if stream.selected} - sent_ids
     left_out = {stream.id for stream in selection.usual} - sent_ids
     held = set(left_out)
     # What the project's own filter leaves out is loaded under another state ID, or has a bookmark.
-    for child in sorted({*left_out, *_with_bookmarks(unsent, stored)}):
+    for child in sorted(left_out | unsent.intersection(bookmarks_in(stored))):
         for ancestor in families.get(child, ()):
             if ancestor in sent_ids and ancestor not in held:
                 warn(_keeps_its_bookmark(ancestor, child))
@@ -114,11 +115,6 @@ def _keeps_its_bookmark(parent: str, child: str) -> Problem:
         f"'{parent}' keeps its old bookmark, since '{child}' is read through it and is left out.",
         f"Its rows are read again until they run together, or `select` excludes '{child}'.",
     )
-
-
-def _with_bookmarks(names: Sequence[str], stored: Mapping[str, Any]) -> list[str]:
-    bookmarks = stored.get("bookmarks")
-    return [name for name in names if isinstance(bookmarks, dict) and name in bookmarks]
 
 
 def _splits_the_log(left_out: Sequence[str]) -> Problem:

@@ -15,7 +15,7 @@ HIDDEN = "*****"
 # It runs to the last `@` before the path, since people leave that character unescaped.
 _URL_SECRET = re.compile(r"(://[^\s:/@]*:)([^\s/]+)(?=@)|(https?://)([^\s:/@]{16,})(?=@)")
 # libpq, JDBC and many APIs take theirs in the query.
-_QUERY = re.compile(r"\w://[^\s?]{0,2000}\?\S+")
+_QUERY = re.compile(r"://(?<=\w://)[^\s?]{0,2000}\?\S+")  # A literal start is found quickly.
 _PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+=)([^\s&;#'\"]+)")
 _WORD_BREAK = re.compile(r"(?<=[a-z\d])(?=[A-Z][a-z])")
 _SECRET_NAME = re.compile(

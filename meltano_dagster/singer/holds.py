@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from meltano_dagster.singer.state import BOOKMARKS, CURRENTLY_SYNCING, State, bookmark_of
+from meltano_dagster.singer.state import (
+    BOOKMARKS,
+    CURRENTLY_SYNCING,
+    State,
+    bookmark_of,
+    bookmarks_in,
+)
 
 
 @dataclass(frozen=True)
@@ -22,10 +28,8 @@ class Hold:
         if not (self.held or self.sent):
             return state
         kept = _restored(state, self.stored, self.held.union(self.shared_keys(state)))
-        if isinstance(bookmarks := state.get(BOOKMARKS), dict):
-            stored = self.stored.get(BOOKMARKS)
-            before = stored if isinstance(stored, dict) else {}
-            kept[BOOKMARKS] = _restored(bookmarks, before, self.held)
+        if bookmarks := bookmarks_in(state):
+            kept[BOOKMARKS] = _restored(bookmarks, bookmarks_in(self.stored), self.held)
         return kept
 
     def shared_keys(self, state: Mapping[str, Any]) -> list[str]:

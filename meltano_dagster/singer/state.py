@@ -34,6 +34,12 @@ class Shard:
     streams: frozenset[str]
 
 
+def bookmarks_in(state: Mapping[str, Any]) -> State:
+    """What is under `bookmarks`, or nothing if that is not an object."""
+    bookmarks = state.get(BOOKMARKS)
+    return bookmarks if isinstance(bookmarks, dict) else {}
+
+
 def bookmark_of(state: Mapping[str, Any], *names: str) -> Any:
     """A stream's part of a state, by any of its names. Some taps have no `bookmarks` above it."""
     bookmarks = state.get(BOOKMARKS)

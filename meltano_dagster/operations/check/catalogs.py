@@ -102,7 +102,7 @@ def _check_extractor(runner: Runner, extractor: Plugin, pairs: Sequence[Pair]) -
         )
         # An exclusion may be there as a precaution.
         yield Finding("warning" if parsed.excludes else "error", "select", problem)
-    if streams and not any(stream.selected for stream in selection.streams):
+    if selection.is_empty:
         yield Finding("warning", "select", nothing_selected(resolved))
     for pair in pairs:
         if not any(plugin.problem for plugin in pair.plugins):
