@@ -72,7 +72,7 @@ def _pair_by_hand(project, extractor):
 
 def main(side, project, pairs):
     if side == "ours":  # Neither side's imports are timed.
-        importlib.import_module("meltano_dagster.orchestration.definitions")
+        importlib.import_module("meltano_dagster.orchestration.definitions.build")
     started = time.perf_counter()
     repository = {"ours": ours, "by-hand": by_hand}[side](project, int(pairs)).get_repository_def()
     repository.load_all_definitions()

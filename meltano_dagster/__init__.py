@@ -11,11 +11,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from meltano_dagster.orchestration.assets import meltano_assets
-    from meltano_dagster.orchestration.component import MeltanoProjectComponent
-    from meltano_dagster.orchestration.definitions import build_meltano_definitions
-    from meltano_dagster.orchestration.io_manager import MeltanoStateIOManager, StreamReference
-    from meltano_dagster.orchestration.resource import MeltanoResource
+    from meltano_dagster.orchestration.definitions.assets import meltano_assets
+    from meltano_dagster.orchestration.definitions.build import build_meltano_definitions
+    from meltano_dagster.orchestration.definitions.component import MeltanoProjectComponent
+    from meltano_dagster.orchestration.execution.io_manager import (
+        MeltanoStateIOManager,
+    )
+    from meltano_dagster.orchestration.execution.resource import MeltanoResource
+    from meltano_dagster.orchestration.execution.results import StreamReference
     from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, MeltanoStreamData
     from meltano_dagster.project.project import MeltanoProject
 
@@ -35,13 +38,13 @@ __all__ = [
 _MODULES = {
     "DagsterMeltanoTranslator": "orchestration.translator",
     "MeltanoProject": "project.project",
-    "MeltanoProjectComponent": "orchestration.component",
-    "MeltanoResource": "orchestration.resource",
-    "MeltanoStateIOManager": "orchestration.io_manager",
+    "MeltanoProjectComponent": "orchestration.definitions.component",
+    "MeltanoResource": "orchestration.execution.resource",
+    "MeltanoStateIOManager": "orchestration.execution.io_manager",
     "MeltanoStreamData": "orchestration.translator",
-    "StreamReference": "orchestration.io_manager",
-    "build_meltano_definitions": "orchestration.definitions",
-    "meltano_assets": "orchestration.assets",
+    "StreamReference": "orchestration.execution.results",
+    "build_meltano_definitions": "orchestration.definitions.build",
+    "meltano_assets": "orchestration.definitions.assets",
 }
 
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from meltano_dagster.dbt.invocation import PARSE_CACHE
 from meltano_dagster.processes.guard import Command, Guard
-from meltano_dagster.runtime.dbt import PARSE_CACHE
 
 _NOT_PROJECT_FILES = shutil.ignore_patterns(".meltano", ".git", ".venv", "__pycache__")
 _PREPARED = ".meltano/dagster/prepared*"

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
+import signal
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import click
 
 from meltano_dagster.cli.reporter import Reporter
-from meltano_dagster.cli.signals import StopSignals
 from meltano_dagster.errors import (
     ConfigurationError,
     Location,
@@ -23,10 +24,37 @@ from meltano_dagster.errors import (
 from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.project import MeltanoProject, find_root
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
-from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
-from meltano_dagster.settings.inputs import Inputs
+from meltano_dagster.settings.resolver import Inputs
+
+
+@dataclass
+class StopSignals:
+    first: int | None = None
+    """The one that stopped the run, which decides the exit code."""
+
+    @contextmanager
+    def cancelling(self, cancellation: Cancellation) -> Iterator[None]:
+        def stop(number: int, _: FrameType | None) -> None:
+            self.first = self.first or number
+            if number == signal.SIGINT:
+                cancellation.request("Ctrl-C")
+                # A second one kills us, and then the guard ends the rest.
+                signal.signal(number, signal.SIG_DFL)
+            else:
+                cancellation.request(signal.Signals(number).name)
+
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it must stay ignored.
+            numbers.append(signal.SIGHUP)
+        before = {number: signal.signal(number, stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
 
 @dataclass
@@ -87,24 +115,24 @@ class App:
         return workspace
 
     @contextmanager
-    def runner(
+    def run_context(
         self,
         workspace: Workspace,
         *,
         timeout: float | None = None,
         run_id: uuid.UUID | None = None,
         installs: bool | None = None,
-    ) -> Iterator[Runner]:
+    ) -> Iterator[RunContext]:
         cancellation = Cancellation(timeout)
         trigger = workspace.inputs.shell.get("MELTANO_JOB_TRIGGER") or "cli"
-        runner = Runner(
+        context = RunContext(
             workspace, self.reporter.show, cancellation, run_id or uuid.uuid4(), trigger, installs
         )
-        with self._signals.cancelling(cancellation), runner:
+        with self._signals.cancelling(cancellation), context:
             try:
-                yield runner
+                yield context
             finally:
-                self.reporter.summarize(runner.masker)
+                self.reporter.summarize(context.masker)
 
     def inform(self, text: str) -> None:
         self.reporter.show(Notice("info", text))

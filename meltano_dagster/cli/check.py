@@ -36,8 +36,8 @@ def check(app: App, output_format: str, strict: bool, discover: bool) -> None:
         workspace = app.workspace(warn=False)
         if workspace.resolver.settings["cli.log_level"] != "debug":
             app.reporter.configure("error", None)  # Its warnings would repeat the findings.
-        with app.runner(workspace, installs=False) as runner:
-            findings = check_project(runner, discover=discover)
+        with app.run_context(workspace, installs=False) as context:
+            findings = check_project(context, discover=discover)
     except RunCancelledError:
         raise
     except MeltanoDagsterError as error:

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import re
 import sys
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import click
 
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
-from meltano_dagster.cli.config_listing import describe
 from meltano_dagster.cli.tables import print_json
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.masking.masker import Masker
+from meltano_dagster.masking.secrets import is_named_secret, looks_secret, redact
 from meltano_dagster.operations.configure import Configurator
 from meltano_dagster.operations.invoke import locked_plugin, try_extractor
-from meltano_dagster.processes.masking import Masker
+from meltano_dagster.operations.run import ready
 from meltano_dagster.project.keys import nest
-from meltano_dagster.project.mappings import find_plugin_or_mapping
 from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.project.project import find_plugin_or_mapping
 from meltano_dagster.project.setting import Setting
-from meltano_dagster.runtime.commands import ready
-from meltano_dagster.settings.secrets import looks_secret
 from meltano_dagster.settings.sources import Store
+from meltano_dagster.settings.values import Settings
 
 _STORES = {"auto": None, "meltano_yml": Store.FILE, "dotenv": Store.DOTENV, "db": Store.DATABASE}
 _OPTIONS_WITH_VALUES = ("--plugin-type", "--format", "--database-uri")
@@ -187,12 +189,12 @@ def test(
 ) -> None:
     """Run an extractor until its first record."""
     workspace = app.workspace(use_default_environment=False)
-    with app.runner(workspace, installs=only_install or installs) as runner:
-        plugin = locked_plugin(runner, name, plugin_type)
+    with app.run_context(workspace, installs=only_install or installs) as context:
+        plugin = locked_plugin(context, name, plugin_type)
         if only_install:
-            ready(runner, plugin)
+            ready(context, plugin)
             return
-        try_extractor(runner, plugin)
+        try_extractor(context, plugin)
     click.echo(f"The settings of '{name}' work: it sent a record.")
 
 
@@ -201,8 +203,8 @@ def _configurator(app: App, name: str, plugin_type: PluginType | None) -> Config
     if name == "meltano" and not workspace.project.find_plugin(name):
         return Configurator(workspace, None)
     if find_plugin_or_mapping(workspace.project, name, plugin_type).lacks_lock:
-        with app.runner(workspace) as runner:
-            locked_plugin(runner, name, plugin_type)
+        with app.run_context(workspace) as context:
+            locked_plugin(context, name, plugin_type)
         workspace = app.workspace(use_default_environment=False)
     return Configurator(workspace, find_plugin_or_mapping(workspace.project, name, plugin_type))
 
@@ -254,3 +256,29 @@ def _quoted(value: str) -> str:
 def _show_warnings(app: App, configurator: Configurator) -> None:
     for problem in configurator.workspace.resolver.warnings:
         app.warn(str(problem))
+
+
+def describe(settings: Settings, setting: Setting, *, safe: bool) -> str:
+    def shown(value: object) -> str:
+        is_named = looks_secret(setting.name) and (
+            isinstance(value, str) or is_named_secret(setting.name, value)
+        )
+        hides = setting.sensitive or is_named
+        return repr(redact(value, whole=hides) if safe else value)
+
+    head = (
+        f"{click.style(setting.name, bold=True)} [env: {', '.join(settings.read_names(setting))}]"
+    )
+    try:
+        value = settings.resolve(setting)
+    except ConfigurationError as error:
+        return f"{head} {click.style('has no usable value', fg='red')}\n    {error}"
+    source = f" (from {value.source})" if value.source else ""
+    current = settings.redacted(value) if safe else value
+    lines = [f"{head} current value: {shown(current.value)}{source}"]
+    with suppress(ConfigurationError):  # A conflict in a store that is never reached is harmless.
+        for found in islice(settings.candidates(setting), 1, None):
+            lines.append(f"    shadows {shown(found.value)} (from {found})")
+    if setting.description:
+        lines.append(click.style(f"    {setting.description.strip()}", dim=True))
+    return "\n".join(lines)

@@ -14,8 +14,8 @@ from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.plugins.hub import Hub, HubEntry
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import find_root
-from meltano_dagster.project.project_settings import PROJECT_SETTINGS
-from meltano_dagster.runtime.hub_definitions import hub_of
+from meltano_dagster.project.setting import PROJECT_SETTINGS
+from meltano_dagster.runtime.installing import hub_of
 
 
 def _hub(app: App) -> Hub:

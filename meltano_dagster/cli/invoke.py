@@ -11,11 +11,11 @@ from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.load.discovery import require_selection
 from meltano_dagster.operations import invoke as operations
+from meltano_dagster.operations.run import ready
+from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.plugin import PluginType
-from meltano_dagster.runtime.blocks import CommandBlock
-from meltano_dagster.runtime.commands import ready
-from meltano_dagster.runtime.discovery import require_selection
 from meltano_dagster.runtime.launching import process_variables
 
 
@@ -45,32 +45,32 @@ def invoke(
 ) -> None:
     """Run one plugin with its settings. All that follows its name is passed on to it."""
     name, _, command = name.partition(":")
-    with app.runner(app.workspace(), installs=only_install or installs) as runner:
-        plugin = operations.locked_plugin(runner, name, plugin_type)
+    with app.run_context(app.workspace(), installs=only_install or installs) as context:
+        plugin = operations.locked_plugin(context, name, plugin_type)
         if list_commands:
             rows = [
                 [f"{name}:{key}", c.description or c.args] for key, c in plugin.commands.items()
             ]
             print_table(["Command", "Description"], rows)
             return
-        resolved = runner.resolve(plugin)
+        resolved = context.resolve(plugin)
         for variable in print_var:
-            click.echo(f"{variable}={process_variables(runner.workspace, resolved).get(variable)}")
+            click.echo(f"{variable}={process_variables(context.workspace, resolved).get(variable)}")
         if dump == "config":
             print_json(resolved.config())
             return
-        resolved = ready(runner, plugin)
+        resolved = ready(context, plugin)
         if dump and plugin.type is not PluginType.EXTRACTORS:
             raise ConfigurationError(f"Only an extractor has a catalog, not the {plugin}.")
         if dump:
-            print_json(require_selection(runner, resolved, refresh=refresh_catalog).as_sent())
+            print_json(require_selection(context, resolved, refresh=refresh_catalog).as_sent())
         if dump or only_install:
             return
         if sys.stdin.isatty():  # The terminal sends Ctrl-C to the plugin too, which may carry on.
             signal.signal(signal.SIGINT, lambda *_: None)
         block = CommandBlock(plugin, command or None)
         code = operations.invoke(
-            runner, block, arguments, _to_stderr, refresh_catalog=refresh_catalog
+            context, block, arguments, _to_stderr, refresh_catalog=refresh_catalog
         )
     sys.exit(code)
 
@@ -89,13 +89,13 @@ def test(
     if not (names or everything):
         raise click.UsageError("Name a plugin, or give --all.")
     codes = {}
-    with app.runner(app.workspace(), installs=only_install or installs) as runner:
-        for block in dict.fromkeys(operations.chosen_tests(runner, names, everything=everything)):
-            runner.cancellation.raise_if_requested()
-            ready(runner, block.plugin)
+    with app.run_context(app.workspace(), installs=only_install or installs) as context:
+        for block in dict.fromkeys(operations.chosen_tests(context, names, everything=everything)):
+            context.cancellation.raise_if_requested()
+            ready(context, block.plugin)
             if not only_install:
                 app.inform(f"Running {block}.")
-                codes[str(block)] = operations.invoke(runner, block, [], _to_stderr)
+                codes[str(block)] = operations.invoke(context, block, [], _to_stderr)
     rows = [[name, "failed" if code else "passed"] for name, code in codes.items()]
     print_table(["Test", "Outcome"], rows)
     sys.exit(1 if any(codes.values()) else 0)

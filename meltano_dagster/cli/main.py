@@ -14,7 +14,7 @@ import click
 
 from meltano_dagster.cli.app import App
 from meltano_dagster.errors import Location, MeltanoDagsterError, suggest
-from meltano_dagster.project.project_settings import LOG_FORMATS, LOG_LEVELS
+from meltano_dagster.project.setting import LOG_FORMATS, LOG_LEVELS
 
 # A command's module is imported only when it is used, which keeps every start quick.
 _MODULES = {

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import click
 
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
-from meltano_dagster.cli.custom_plugin import ask_for_definition
 from meltano_dagster.cli.tables import print_json, print_table
-from meltano_dagster.errors import InstallError
+from meltano_dagster.errors import InstallError, suggest
+from meltano_dagster.masking.secrets import hide_url_secrets
 from meltano_dagster.operations.manage import add as adding
 from meltano_dagster.operations.manage import lock as locking
 from meltano_dagster.operations.manage import remove as removing
 from meltano_dagster.operations.manage.additions import Request, read_reference, type_by_prefix
-from meltano_dagster.operations.manage.choosing import chosen_plugins, scheduled_plugins
-from meltano_dagster.operations.manage.install import install_or_upgrade
+from meltano_dagster.operations.manage.install import (
+    chosen_plugins,
+    install_or_upgrade,
+    scheduled_plugins,
+)
 from meltano_dagster.project.plugin import PluginType
-from meltano_dagster.settings.secrets import hide_url_secrets
+from meltano_dagster.project.setting import Kind
 
 _FORCE_HELP = "Ignore the versions of Python that the packages ask for."
 _names = options.stacked(
@@ -96,8 +101,8 @@ def add(
             kind = plugin_type or type_by_prefix(request.name) or PluginType.UTILITIES
             definition = ask_for_definition(kind, request.name)
             requests[index] = replace(request, type=kind, definition=definition)
-    with app.runner(workspace) as runner:
-        adding.add(runner, requests, **flags)
+    with app.run_context(workspace) as context:
+        adding.add(context, requests, **flags)
 
 
 @click.command()
@@ -126,10 +131,10 @@ def lock(app: App, words: tuple[str, ...], plugin_type: PluginType | None, updat
     """Save the Hub's definitions of the project's plugins under plugins/."""
     workspace = app.workspace(use_default_environment=False)
     plugins = chosen_plugins(workspace.project, *_split(words, plugin_type))
-    with app.runner(workspace) as runner:
-        if unknown := locking.lock(runner, plugins, update=update):
+    with app.run_context(workspace) as context:
+        if unknown := locking.lock(context, plugins, update=update):
             raise InstallError(f"These could not be locked: {', '.join(unknown)}.")
-        if runner.workspace is workspace:
+        if context.workspace is workspace:
             app.inform("There is nothing to lock." + " --update fetches them anew." * (not update))
 
 
@@ -164,8 +169,8 @@ def install(
         plugins = [each for each in plugins if each in scheduled]
     if parallelism is not None and parallelism < 1:
         parallelism = len(plugins)
-    with app.runner(workspace) as runner:
-        if failed := install_or_upgrade(runner, plugins, parallelism=parallelism, **flags):
+    with app.run_context(workspace) as context:
+        if failed := install_or_upgrade(context, plugins, parallelism=parallelism, **flags):
             raise InstallError(f"These could not be installed: {', '.join(failed)}.")
     if not any(each.pip_url or each.lacks_lock for each in plugins):
         app.inform("There is nothing to install.")
@@ -205,3 +210,44 @@ def list_(app: App, output_format: str) -> None:
         for p in listed
     ]
     print_table(["Type", "Name", "Variant", "Inherits from"], rows)
+
+
+_WITH_SETTINGS = (PluginType.EXTRACTORS, PluginType.LOADERS, PluginType.TRANSFORMERS)
+
+
+def ask_for_definition(plugin_type: PluginType, name: str) -> dict[str, Any]:
+    click.echo(f"Describe the {plugin_type.singular} '{name}'. Enter takes what is in brackets.")
+    namespace = click.prompt("Namespace", default=name.replace("-", "_")).strip()
+    answer = click.prompt(
+        "What to install: a package, git+URL, -e FOLDER, or n for nothing", default=name
+    ).strip()
+    pip_url = None if answer == "n" else answer
+    # The last part of a package, folder or address, without its version or suffix.
+    guess = re.search(r"([\w-]+)(?:[.@=<>~\[#][^/]*)?/?$", pip_url or name)
+    executable = click.prompt("Executable", default=guess[1] if guess else name).strip()
+    definition: dict[str, Any] = {
+        "namespace": namespace,
+        "pip_url": pip_url,
+        "executable": executable,
+    }
+    if plugin_type is PluginType.EXTRACTORS:
+        question = "Capabilities, such as catalog, discover, state"
+        definition["capabilities"] = click.prompt(question, default="", value_proc=_words)
+    if plugin_type in _WITH_SETTINGS:
+        question = "Settings, such as host, port:integer, token:password"
+        definition["settings"] = click.prompt(question, default="", value_proc=_settings)
+    return definition
+
+
+def _words(answer: str) -> list[str]:
+    return [word.strip() for word in answer.split(",") if word.strip()]
+
+
+def _settings(answer: str) -> list[dict[str, str]]:
+    settings, kinds = [], [kind.value for kind in Kind]
+    for word in _words(answer):
+        name, _, kind = map(str.strip, word.partition(":"))
+        if not name or (kind and kind not in kinds):
+            raise click.BadParameter(f"'{word}' is not name or name:kind. {suggest(kind, kinds)}")
+        settings.append({"name": name, "kind": kind})
+    return settings

@@ -11,8 +11,8 @@ from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.operations import prepare as operations
 from meltano_dagster.operations.dev import DevServer
 from meltano_dagster.operations.prepared import Prepared
+from meltano_dagster.project.pairs import plan_pairs
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.runtime.pairs import plan_pairs
 
 
 @click.command()
@@ -21,9 +21,9 @@ from meltano_dagster.runtime.pairs import plan_pairs
 @pass_app
 def prepare(app: App, installs: bool | None) -> None:
     """Lock and install plugins, discover streams and parse dbt, for Dagster to load."""
-    with app.runner(app.workspace(), installs=installs) as runner:
-        outcome = operations.prepare(runner)
-        _summarize(runner.workspace.project, outcome.prepared)
+    with app.run_context(app.workspace(), installs=installs) as context:
+        outcome = operations.prepare(context)
+        _summarize(context.workspace.project, outcome.prepared)
     if outcome.failures:
         raise MeltanoDagsterError(
             f"These could not be prepared: {', '.join(outcome.failures)}.", "All the rest is ready."
@@ -38,11 +38,11 @@ def prepare(app: App, installs: bool | None) -> None:
 @pass_app
 def dev(app: App, host: str, port: int, installs: bool | None) -> None:
     """Prepare the project and open it in Dagster, which then follows each edit."""
-    with app.runner(app.workspace(), installs=installs) as runner:
-        server = DevServer(runner, host, port)
+    with app.run_context(app.workspace(), installs=installs) as context:
+        server = DevServer(context, host, port)
         server.raise_if_port_is_taken()
-        outcome = operations.prepare(runner)
-        _summarize(runner.workspace.project, outcome.prepared)
+        outcome = operations.prepare(context)
+        _summarize(context.workspace.project, outcome.prepared)
         server.serve(outcome.dbt_directories)
 
 

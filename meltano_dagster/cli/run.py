@@ -11,11 +11,10 @@ import click
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json
-from meltano_dagster.operations import elt as elt_operations
+from meltano_dagster.load.load import LoadOptions
 from meltano_dagster.operations import run as run_operations
 from meltano_dagster.project.entries import TRANSFORM_MODES
 from meltano_dagster.runtime.installing import install_missing
-from meltano_dagster.runtime.load import LoadOptions
 from meltano_dagster.singer.state import StateStrategy
 
 _STRATEGIES = {"auto": None, "merge": StateStrategy.MERGE, "overwrite": StateStrategy.REPLACE}
@@ -97,10 +96,10 @@ def run(
     \b
     meltano-dagster run tap-csv hash-emails target-duckdb dbt-duckdb:build
     """
-    load_options, runner_options = _split(only_install, save_state=not no_state_update, **shared)
-    with app.runner(app.workspace(), **runner_options) as runner:
+    load_options, context_options = _split(only_install, save_state=not no_state_update, **shared)
+    with app.run_context(app.workspace(), **context_options) as context:
         run_operations.run(
-            runner,
+            context,
             blocks,
             load_options,
             state_id_suffix=state_id_suffix,
@@ -119,7 +118,7 @@ _pair_options = options.stacked(
     click.option("--state", metavar="FILE", help="Start from this in place of the stored state."),
     click.option(
         "--dump",
-        type=click.Choice(elt_operations.DUMPS),
+        type=click.Choice(run_operations.DUMPS),
         help="Print one of the pipeline's files, and run nothing.",
     ),
     click.option(
@@ -166,18 +165,18 @@ def _run_pair(
     only_install: bool,
     **shared: Any,
 ) -> None:
-    load_options, runner_options = _split(only_install, **shared)
+    load_options, context_options = _split(only_install, **shared)
     select_filter = [*select, *(f"!{stream}" for stream in exclude)]
     extras = {"_select_filter": select_filter, "_catalog": catalog, "_state": state}
     workspace = app.workspace().with_settings(extractor, {k: v for k, v in extras.items() if v})
-    with app.runner(workspace, **runner_options) as runner:
-        pair = elt_operations.find_pair(runner, extractor, loader, transform=transform)
+    with app.run_context(workspace, **context_options) as context:
+        pair = run_operations.find_pair(context, extractor, loader, transform=transform)
         if only_install:
-            install_missing(runner, pair.plugins)
+            install_missing(context, pair.plugins)
         elif dump:
-            print_json(elt_operations.dump(runner, pair, load_options, dump))
+            print_json(run_operations.dump(context, pair, load_options, dump))
         else:
-            elt_operations.elt(runner, pair, load_options, transform=transform, dry=dry)
+            run_operations.elt(context, pair, load_options, transform=transform, dry=dry)
 
 
 def _split(
@@ -197,5 +196,5 @@ def _split(
             "--merge-state and --state-strategy=overwrite contradict each other."
         )
     strategy = _STRATEGIES["merge" if merge_state else state_strategy]
-    runner = {"run_id": run_id, "timeout": timeout, "installs": only_install or installs}
-    return LoadOptions(state_id or None, strategy=strategy, **load), runner
+    context = {"run_id": run_id, "timeout": timeout, "installs": only_install or installs}
+    return LoadOptions(state_id or None, strategy=strategy, **load), context

@@ -11,8 +11,8 @@ from meltano_dagster.cli import options
 from meltano_dagster.cli import run as run_commands
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
+from meltano_dagster.masking.masker import Masker
 from meltano_dagster.operations import entries
-from meltano_dagster.processes.masking import Masker
 from meltano_dagster.project.entries import TRANSFORM_MODES, Schedule
 from meltano_dagster.runtime.workspace import Workspace
 

@@ -11,8 +11,8 @@ from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json
 from meltano_dagster.operations import selection
 from meltano_dagster.operations.invoke import locked_plugin
+from meltano_dagster.operations.run import ready
 from meltano_dagster.project.plugin import PluginType
-from meltano_dagster.runtime.commands import ready
 
 _COLOURS = {"selected": "green", "excluded": "red"}
 
@@ -56,15 +56,15 @@ def select(
     elif not (as_text or as_json):
         (selection.remove_pattern if remove else selection.add_pattern)(workspace, plugin, pattern)
     else:
-        with app.runner(workspace, installs=only_install or installs) as runner:
-            plugin = locked_plugin(runner, extractor, PluginType.EXTRACTORS)
+        with app.run_context(workspace, installs=only_install or installs) as context:
+            plugin = locked_plugin(context, extractor, PluginType.EXTRACTORS)
             if only_install:
-                ready(runner, plugin)
+                ready(context, plugin)
                 return
-            patterns = runner.workspace.resolver.plugin(plugin).settings["_select"]
+            patterns = context.workspace.resolver.plugin(plugin).settings["_select"]
             entries = [
                 entry
-                for entry in sorted(selection.listed(runner, plugin, refresh=refresh_catalog))
+                for entry in sorted(selection.listed(context, plugin, refresh=refresh_catalog))
                 if everything or entry.selection in ("selected", "automatic")
             ]
         if as_json:

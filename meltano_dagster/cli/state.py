@@ -11,8 +11,8 @@ from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.masking.masker import Masker
 from meltano_dagster.operations.state_export import export_states, import_states
-from meltano_dagster.processes.masking import Masker
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.storage.states import States
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from meltano_dagster.processes.escapes import plain
+from meltano_dagster.masking.escapes import plain
 from meltano_dagster.singer.exact_json import dump_json
 
 

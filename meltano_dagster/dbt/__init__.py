@@ -1,1 +1,1 @@
-"""What a dbt project's files and logs say. Nothing here starts dbt."""
+"""All of dbt that is not Dagster's: its project, its process, its manifest and its log."""

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from meltano_dagster.dbt.project_files import (
+from meltano_dagster.dbt.project import (
     PACKAGE_FILES,
     lenient_text,
     log_directory,

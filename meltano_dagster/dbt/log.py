@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-Event = dict[str, Any]
+LogEvent = dict[str, Any]
 
 _RESULTS = frozenset({"LogModelResult", "LogSeedResult", "LogSnapshotResult", "LogTestResult"})
 _FAULTS = frozenset({"error", "fail", "partial success"})
@@ -24,10 +24,10 @@ class LogReader:
     node that the log leaves out, as it does with `--quiet` and before dbt 1.4.
     """
 
-    def __init__(self, mask: Callable[[str], str], report: Callable[[Event], None]) -> None:
+    def __init__(self, mask: Callable[[str], str], report: Callable[[LogEvent], None]) -> None:
         self._mask, self._report = mask, report
         self._reported: set[str] = set()
-        self._waiting: dict[str, Event] = {}
+        self._waiting: dict[str, LogEvent] = {}
         self._faults: list[str] = []
 
     def read(self, block: bytes) -> str:
@@ -51,7 +51,7 @@ class LogReader:
         shown, more = self._faults[:_MOST_FAULTS_SHOWN], len(self._faults) - _MOST_FAULTS_SHOWN
         return self._mask("\n".join([*shown, f"And {more} more."] if more > 0 else shown))
 
-    def _end(self, event: Event) -> None:
+    def _end(self, event: LogEvent) -> None:
         if node_of(event) not in self._reported:
             self._reported.add(node_of(event))
             event["info"]["msg"] = self._mask(message_of(event))
@@ -61,27 +61,27 @@ class LogReader:
             self._report(event)
 
 
-def message_of(event: Event) -> str:
+def message_of(event: LogEvent) -> str:
     return _COLOUR.sub("", str(event["info"].get("msg") or ""))
 
 
-def node_of(event: Event) -> str:
+def node_of(event: LogEvent) -> str:
     return str(event["data"].get("node_info", {}).get("unique_id") or "")
 
 
-def status_of(event: Event) -> str:
+def status_of(event: LogEvent) -> str:
     status = event["data"]["node_info"].get("node_status")
     if status in (None, "", "None"):  # A model built in batches, as in "PARTIAL SUCCESS (2/3)".
         status = str(event["data"].get("status")).partition(" (")[0]
     return str(status).lower()
 
 
-def went_wrong(event: Event) -> bool:
+def went_wrong(event: LogEvent) -> bool:
     status = status_of(event)
     return status in _FAULTS or (status == "warn" and node_of(event).startswith("test."))
 
 
-def _parsed(line: bytes) -> Event | None:
+def _parsed(line: bytes) -> LogEvent | None:
     """None for a line that is not one of dbt's events."""
     try:
         event = json.loads(line)
@@ -94,7 +94,7 @@ def _parsed(line: bytes) -> Event | None:
     return event if all(isinstance(event.get(part), dict) for part in ("info", "data")) else None
 
 
-def _results(path: Path) -> Iterator[Event]:
+def _results(path: Path) -> Iterator[LogEvent]:
     """The results in the shape that the log gives them. dbt writes none if it is cut short."""
     try:
         run = json.loads(path.read_bytes())

@@ -1,9 +1,11 @@
-"""What a manifest says of its nodes."""
+"""A dbt manifest's nodes, and the arguments that select some of them and no others."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 Node = Mapping[str, Any]
@@ -58,3 +60,87 @@ def declared_on(test: Node) -> str | None:
     name = ".".join(filter(None, call.groups()))
     parents: list[str] = test["depends_on"]["nodes"]
     return next((parent for parent in parents if parent.split(".", 2)[2] == name), None)
+
+
+# With no selection at all, the project's default selector would choose.
+EVERYTHING = ("--select", "fqn:*")
+
+
+def selection_arguments(
+    manifest: Mapping[str, Any], chosen: Collection[str], optional_tests: Collection[str]
+) -> list[str]:
+    """Select nodes by unique ID. Of `optional_tests`, those that are not chosen do not run.
+
+    Other tests, such as unit tests, run when all that they read is chosen.
+    """
+    nodes = manifest["nodes"]
+
+    def comes_along(test: str) -> bool:
+        return all(parent in chosen for parent in nodes[test]["depends_on"]["nodes"])
+
+    # dbt goes through every node for each selector, so name no more than it needs.
+    implied = {test for test in optional_tests if comes_along(test)}
+    selectors = _Selectors(manifest)
+    named = ({*chosen} - implied) | _functions_called(manifest, chosen)
+    selected = set(map(selectors.of, named))
+    # No selector parts tests that differ only in the punctuation of their arguments.
+    excluded = set(map(selectors.of, implied - {*chosen})) - set(map(selectors.of, chosen))
+    arguments = ["--indirect-selection", "cautious"]
+    for flag, words in (("--select", selected), ("--exclude", excluded)):
+        if words:
+            arguments += [flag, *sorted(words)]
+    return arguments
+
+
+def _functions_called(manifest: Mapping[str, Any], chosen: Collection[str]) -> set[str]:
+    """A function is no asset, so it is built with what calls it, even through ephemeral models."""
+    nodes, functions = _nodes(manifest), manifest.get("functions", {})
+    seen, pending = set(chosen), list(chosen)
+    while pending:
+        for parent in nodes[pending.pop()]["depends_on"].get("nodes", ()):
+            if parent in nodes and parent not in seen and not is_built(nodes[parent]):
+                seen.add(parent)
+                pending.append(parent)
+    return seen.intersection(functions)
+
+
+def _nodes(manifest: Mapping[str, Any]) -> dict[str, Node]:
+    return {**manifest["nodes"], **manifest.get("functions", {})}
+
+
+class _Selectors:
+    def __init__(self, manifest: Mapping[str, Any]) -> None:
+        self._nodes, self._sources = _nodes(manifest), manifest["sources"]
+        # A dotted name selects all that start with it, with or without their package's name.
+        names = [".".join(node["fqn"]).split(".") for node in self._nodes.values()]
+        self._matches = Counter(
+            ".".join(name[start : end + 1])
+            for name in names
+            for start in (0, 1)
+            for end in range(start, len(name))
+        )
+
+    def of(self, unique_id: str) -> str:
+        if source := self._sources.get(unique_id):
+            names = (source[part] for part in ("package_name", "source_name", "name"))
+            return "source:" + ".".join(_literal(name).replace(".", "?") for name in names)
+        node = self._nodes[unique_id]
+        name = ".".join(node["fqn"])
+        parts = [f"fqn:{_literal(name)}"]
+        # dbt matches a versioned model by its name and version alone.
+        if self._matches[name] > 1 or node.get("version") is not None:
+            parts.append(f"package:{node['package_name']}")
+        if self._matches[name] > 1:
+            file = PurePosixPath(node["original_file_path"]).name
+            if node["resource_type"] == "test":  # Tests of two models may have one name.
+                parts += [f"{self._first(parent)}+1" for parent in node["depends_on"]["nodes"]]
+            parts += [f"file:{_literal(file)}", f"resource_type:{node['resource_type']}"]
+        return ",".join(parts)
+
+    def _first(self, unique_id: str) -> str:
+        return self.of(unique_id).partition(",")[0]
+
+
+def _literal(name: str) -> str:
+    """dbt has no way to quote what parts selectors or makes a pattern, but `?` matches it."""
+    return re.sub(r"[\s,*\[\]+]", "?", name)

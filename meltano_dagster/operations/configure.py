@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem, did_you_mean, suggest
+from meltano_dagster.masking.secrets import looks_secret
 from meltano_dagster.operations.editing import Entry, edit_file, edit_plugin
-from meltano_dagster.operations.setting_paths import KeyPath, new_path, written_paths
 from meltano_dagster.project.dotenv import remove_variables, write_variables
-from meltano_dagster.project.keys import fill, is_too_deep, split_name
+from meltano_dagster.project.keys import fill, is_too_deep, is_within, split_name
 from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.project.plugin_reader import PLUGIN_KEYS
 from meltano_dagster.project.setting import Kind, Setting
 from meltano_dagster.runtime.workspace import Workspace, settings_namespace
 from meltano_dagster.settings.casting import as_text, cast, post_process
 from meltano_dagster.settings.expansion import without_references
-from meltano_dagster.settings.secrets import looks_secret
 from meltano_dagster.settings.sources import Found, Store
 from meltano_dagster.settings.values import Settings
 
@@ -216,3 +216,38 @@ def _check_name(name: str) -> None:
             f"{name[:80]!r} cannot be the name of a setting.",
             "Write visible text, with one dot between the parts of a nested key.",
         )
+
+
+KeyPath = tuple[str, ...]
+
+
+def new_path(name: str, *, of_plugin: bool) -> KeyPath:
+    path = tuple(split_name(name))
+    if not of_plugin:
+        return path
+    if name.startswith("_") and path[0][1:] not in PLUGIN_KEYS:
+        return (path[0][1:], *path[1:])
+    return ("config", *path)
+
+
+def written_paths(
+    entry: Mapping[str, Any], names: Sequence[str], *, of_plugin: bool
+) -> dict[KeyPath, str]:
+    """The dotted name at each path where one of these settings, or a key inside one, stands."""
+
+    def walk(node: Any, path: KeyPath, name: str) -> Iterator[tuple[KeyPath, str]]:
+        if is_within(name, names):
+            yield path, name
+        elif isinstance(node, Mapping):
+            for key, child in node.items():
+                yield from walk(child, (*path, key), f"{name}.{key}")
+
+    found: dict[KeyPath, str] = {}
+    for key, value in entry.items():
+        if not of_plugin:
+            found.update(walk(value, (key,), key))
+        elif key not in PLUGIN_KEYS:
+            found.update(walk(value, (key,), f"_{key}"))
+    for key, value in (entry.get("config") or {}).items() if of_plugin else ():
+        found.update(walk(value, ("config", key), key))
+    return found

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +16,54 @@ from pathlib import Path
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, RunCancelledError
 from meltano_dagster.files import write_atomically
 from meltano_dagster.operations.prepare import prepare
-from meltano_dagster.operations.watching import Snapshot
 from meltano_dagster.processes.guard import Command
-from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
 
+_DBT_SUFFIXES = (".sql", ".yml", ".yaml", ".py", ".csv", ".md")
+_NOT_DBT_SOURCE = ("target", "logs", "dbt_packages", "node_modules", "venv", "__pycache__")
+
+Versions = dict[Path, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The size and time of each file. Two are equal while nothing has changed."""
+
+    project: Versions
+    dbt: Versions
+
+    @classmethod
+    def take(cls, workspace: Workspace, dbt_directories: Iterable[Path]) -> Snapshot:
+        return cls(_versions(_project_files(workspace)), _versions(_dbt_files(dbt_directories)))
+
+
+def _project_files(workspace: Workspace) -> Iterator[Path]:
+    project = workspace.project
+    yield from (*project.files, workspace.dotenv_path)
+    for pattern in ("plugins/*/*.lock", *project.include_patterns):
+        yield from project.root.glob(pattern)
+
+
+def _dbt_files(directories: Iterable[Path]) -> Iterator[Path]:
+    for directory in directories:
+        for folder, folders, names in os.walk(directory):
+            folders[:] = [f for f in folders if not f.startswith(".") and f not in _NOT_DBT_SOURCE]
+            visible = (name for name in names if not name.startswith("."))
+            yield from (Path(folder, name) for name in visible if name.endswith(_DBT_SUFFIXES))
+
+
+def _versions(paths: Iterable[Path]) -> Versions:
+    versions = {}
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            versions[path] = (status.st_size, status.st_mtime_ns)
+    return versions
+
+
 ENV_FILE_VARIABLE = "MELTANO_DAGSTER_ENV_FILE"
-SERVED_MODULE = "meltano_dagster.orchestration.served"
+CODE_LOCATION_MODULE = "meltano_dagster.orchestration.definitions.code_location"
 
 _WATCH_SECONDS = 1.0
 _STARTUP_SECONDS = 60
@@ -42,7 +84,7 @@ def dagster_home(workspace: Workspace) -> Path:
 
 @dataclass(frozen=True)
 class DevServer:
-    runner: Runner
+    context: RunContext
     host: str
     port: int
 
@@ -61,11 +103,11 @@ class DevServer:
 
     def serve(self, dbt_directories: Sequence[Path]) -> None:
         """Run until cancelled."""
-        runner = self.runner
-        process = runner.guard.start(
+        context = self.context
+        process = context.guard.start(
             self._command(), stdin=subprocess.DEVNULL, stdout=None, stderr=None
         )
-        runner.inform(f"Dagster is starting at {self.url}. Press Ctrl-C to stop it.")
+        context.inform(f"Dagster is starting at {self.url}. Press Ctrl-C to stop it.")
         try:
             self._watch(process, dbt_directories)
         except RunCancelledError:
@@ -78,7 +120,7 @@ class DevServer:
         return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
     def _command(self) -> Command:
-        workspace = self.runner.workspace
+        workspace = self.context.workspace
         variables = {
             **workspace.inputs.shell,
             "DAGSTER_HOME": str(dagster_home(workspace)),
@@ -91,8 +133,8 @@ class DevServer:
         }
         variables |= {name: str(value) for name, value in given.items() if value}
         # Dagster would load the .env of the folder that it starts in, over the shell.
-        directory = self.runner.guard.private_directory()
-        location = f"{{module_name: {SERVED_MODULE}, location_name: meltano}}"
+        directory = self.context.guard.private_directory()
+        location = f"{{module_name: {CODE_LOCATION_MODULE}, location_name: meltano}}"
         write_atomically(directory / "workspace.yaml", f"load_from: [python_module: {location}]\n")
         # It would advise `dg dev`, which needs a project of Python files.
         program = [sys.executable, "-W", "ignore:Function `dev_command`", "-m", "dagster", "dev"]
@@ -100,22 +142,22 @@ class DevServer:
         return Command("dagster", argv, variables, directory)
 
     def _watch(self, process: subprocess.Popen[bytes], dbt_directories: Sequence[Path]) -> None:
-        runner = self.runner
-        now = Snapshot.take(runner.workspace, dbt_directories)
+        context = self.context
+        now = Snapshot.take(context.workspace, dbt_directories)
         while process.poll() is None:
-            runner.cancellation.sleep(_WATCH_SECONDS)
-            before, now = now, Snapshot.take(runner.workspace, dbt_directories)
+            context.cancellation.sleep(_WATCH_SECONDS)
+            before, now = now, Snapshot.take(context.workspace, dbt_directories)
             if now == before:
                 continue
-            runner.inform("The project has changed.")
+            context.inform("The project has changed.")
             try:
-                runner.reload()
-                outcome = prepare(runner, discover=now.project != before.project)
+                context.reload()
+                outcome = prepare(context, discover=now.project != before.project)
             except RunCancelledError:
                 raise
             except MeltanoDagsterError as error:
-                runner.report(error)
-                runner.inform("Dagster shows the project as it was, until that is mended.")
+                context.report(error)
+                context.inform("Dagster shows the project as it was, until that is mended.")
                 continue
             dbt_directories = outcome.dbt_directories
             self._reload()
@@ -129,6 +171,6 @@ class DevServer:
         while time.monotonic() < deadline:  # It may still be starting.
             with suppress(httpx.HTTPError):
                 httpx.post(f"{self.url}/graphql", json=query, timeout=120, trust_env=False)
-                self.runner.inform("Dagster has reloaded the definitions.")
+                self.context.inform("Dagster has reloaded the definitions.")
                 return
-            self.runner.cancellation.sleep(_WATCH_SECONDS)
+            self.context.cancellation.sleep(_WATCH_SECONDS)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
-from meltano_dagster.project.includes import PROJECT_FILE
 from meltano_dagster.project.plugin import Plugin
-from meltano_dagster.project.yaml_edit import YamlDocument, edit_yaml
+from meltano_dagster.project.project import PROJECT_FILE
+from meltano_dagster.project.yaml.edit import YamlDocument, edit_yaml
 from meltano_dagster.runtime.workspace import Workspace
 
 KeyPath = tuple[str | int, ...]

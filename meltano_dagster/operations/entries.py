@@ -9,11 +9,11 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.operations.editing import edit_file
 from meltano_dagster.project import intervals
+from meltano_dagster.project.blocks import parse_blocks
 from meltano_dagster.project.entries import task_words
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.project.yaml_read import parse_yaml
-from meltano_dagster.runtime.blocks import parse_blocks
+from meltano_dagster.project.yaml.read import parse_yaml
 from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
 
 _PAIR_KEYS = ("extractor", "loader", "transform")

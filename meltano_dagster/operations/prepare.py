@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meltano_dagster.dbt.commands import dbt_plugins
-from meltano_dagster.dbt.linking import link_sources
-from meltano_dagster.dbt.sources import Source, sources_of
-from meltano_dagster.dbt.tables import Table
+from meltano_dagster.dbt.invocation import PARSE_CACHE
+from meltano_dagster.dbt.sources import Source, link_sources, sources_of
+from meltano_dagster.dbt.transforms import dbt_for_assets
+from meltano_dagster.destinations.destination import Table
 from meltano_dagster.errors import (
     MeltanoDagsterError,
     PluginFailedError,
@@ -19,6 +20,10 @@ from meltano_dagster.errors import (
     RunCancelledError,
 )
 from meltano_dagster.files import read_json, write_atomically
+from meltano_dagster.load.discovery import Selection, select_streams
+from meltano_dagster.load.load import resolve_pipeline
+from meltano_dagster.load.pipeline import Pipeline
+from meltano_dagster.load.subsets import find_ancestors, roots_of
 from meltano_dagster.operations.prepared import (
     Prepared,
     PreparedDbt,
@@ -28,19 +33,12 @@ from meltano_dagster.operations.prepared import (
     read_prepared,
     write_prepared,
 )
-from meltano_dagster.plugins.declared import implied_variants
+from meltano_dagster.plugins.lock_files import implied_variants
+from meltano_dagster.project.pairs import PlannedPair, plan_pairs
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.runtime.dbt import PARSE_CACHE
-from meltano_dagster.runtime.discovery import Selection, select_streams
-from meltano_dagster.runtime.families import find_families, heads_of
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
-from meltano_dagster.runtime.hub_definitions import lock_missing
-from meltano_dagster.runtime.installing import install_plugins
-from meltano_dagster.runtime.load import resolve_pipeline
-from meltano_dagster.runtime.pairs import PlannedPair, plan_pairs
-from meltano_dagster.runtime.pipeline import Pipeline
-from meltano_dagster.runtime.runner import Runner
-from meltano_dagster.runtime.transforms import dbt_for_assets
+from meltano_dagster.runtime.installing import install_plugins, lock_missing
 
 # The loader, the extractor, the stream, and its name after the mappings, which may copy it.
 StreamKey = tuple[str, str, str, str]
@@ -58,10 +56,10 @@ class Outcome:
     """The keys of those `prepared.errors` that the user must mend."""
 
 
-def prepare(runner: Runner, *, discover: bool = True) -> Outcome:
+def prepare(context: RunContext, *, discover: bool = True) -> Outcome:
     """Lock, install, discover and parse. What fails is noted in `errors`, and stops no more."""
-    with holding(runner, [prepared_directory(runner.workspace)]):
-        return _Preparation(runner, discover).run()
+    with holding(context, [prepared_directory(context.workspace)]):
+        return _Preparation(context, discover).run()
 
 
 def is_needed(plugin: Plugin) -> bool:
@@ -69,36 +67,39 @@ def is_needed(plugin: Plugin) -> bool:
 
 
 class _Preparation:
-    def __init__(self, runner: Runner, discover: bool) -> None:
+    def __init__(self, context: RunContext, discover: bool) -> None:
         self._discover = discover
         self._dbt_directories: list[Path] = []
-        self._runner = runner
-        self._before = read_prepared(runner.workspace)
+        self._context = context
+        self._before = read_prepared(context.workspace)
         self._errors: dict[str, str] = {}
         self._of_templates: dict[str, str] = {}
         self._selections: dict[tuple[str, str | None], Selection | None] = {}
         self._tables: dict[StreamKey, Sequence[Table]] = {}
 
     def run(self) -> Outcome:
-        runner = self._runner
+        context = self._context
         for name, plugin_type in [(p.name, p.type) for p in self._plugins()]:
             with self._trying(name):
-                lock_missing(runner, [runner.workspace.project.plugin(name, plugin_type)])
-                runner.workspace.project.plugin(name, plugin_type).raise_if_broken()
-        for text in implied_variants(runner.workspace.project).values():
-            runner.inform(text)
+                lock_missing(context, [context.workspace.project.plugin(name, plugin_type)])
+                context.workspace.project.plugin(name, plugin_type).raise_if_broken()
+        for text in implied_variants(context.workspace.project).values():
+            context.inform(text)
         usable = [plugin for plugin in self._plugins() if not plugin.problem]
-        if runner.installs is not False:
-            failures = install_plugins(runner, usable)
+        if context.installs is not False:
+            failures = install_plugins(context, usable)
             self._errors |= {plugin.name: str(error) for plugin, error in failures.items()}
 
         pairs: dict[str, PreparedPair] = {}
-        for planned in plan_pairs(runner.workspace.project):
+        for planned in plan_pairs(context.workspace.project):
             # A source that is down today must not take its assets away.
             pair = self._before.pairs.get(planned.key)
-            with self._trying(planned.key, planned.extractor), runner.on_schedule(planned.schedule):
-                chosen = planned.pair(runner.workspace.project, planned.mappings or ())
-                pipeline = resolve_pipeline(runner, chosen)
+            with (
+                self._trying(planned.key, planned.extractor),
+                context.on_schedule(planned.schedule),
+            ):
+                chosen = planned.pair(context.workspace.project, planned.mappings or ())
+                pipeline = resolve_pipeline(context, chosen)
                 if self._discover or pair is None:
                     with self._trying(planned.key, planned.extractor), self._if_template(planned):
                         pair = self._pair(planned, pipeline)
@@ -109,17 +110,17 @@ class _Preparation:
             if pair:
                 pairs[planned.key] = pair
         projects = {}
-        for plugin in dbt_plugins(runner.workspace.project.plugins):
+        for plugin in dbt_plugins(context.workspace.project.plugins):
             if plugin.problem:
                 continue
             with self._trying(plugin.name, plugin):
                 projects[plugin.name] = self._dbt(plugin)
         prepared = Prepared(pairs, projects, self._of_templates | self._errors)
-        write_prepared(runner.workspace, prepared)
+        write_prepared(context.workspace, prepared)
         return Outcome(prepared, self._dbt_directories, list(self._errors))
 
     def _plugins(self) -> list[Plugin]:
-        return list(filter(is_needed, self._runner.workspace.project.plugins))
+        return list(filter(is_needed, self._context.workspace.project.plugins))
 
     @contextmanager
     def _trying(self, key: str, needs: Plugin | None = None) -> Iterator[None]:
@@ -132,7 +133,7 @@ class _Preparation:
                 self._errors[key] = self._errors[needs.name]
             else:
                 if str(error) not in self._errors.values():
-                    self._runner.report(error)
+                    self._context.report(error)
                 self._errors[key] = str(error)
 
     @contextmanager
@@ -145,19 +146,19 @@ class _Preparation:
             self._of_templates[planned.key] = str(error)
             message = f"The {planned.extractor}, which others inherit from, has no streams to show."
             hint = "If it never runs by itself, annotate it with `dagster: {loaders: []}`."
-            self._runner.warn(Problem(message, hint, planned.extractor.location))
+            self._context.warn(Problem(message, hint, planned.extractor.location))
 
     def _pair(self, planned: PlannedPair, pipeline: Pipeline) -> PreparedPair | None:
-        runner, name = self._runner, planned.extractor.name
+        context, name = self._context, planned.extractor.name
         key = (name, planned.schedule.name if planned.schedule else None)
         if key not in self._selections:
-            runner.inform(f"Discovering the streams of '{name}'.")
-            with runner.quietly():
-                self._selections[key] = select_streams(runner, pipeline.extractor, refresh=True)
+            context.inform(f"Discovering the streams of '{name}'.")
+            with context.quietly():
+                self._selections[key] = select_streams(context, pipeline.extractor, refresh=True)
         if (selection := self._selections[key]) is None:
             return None
         for problem, _ in pipeline.catalog_problems(selection.catalog):
-            runner.warn(problem)
+            context.warn(problem)
         streams = tuple(
             replace(stream, columns=pipeline.loaded_columns(stream))
             for stream in selection.chosen
@@ -165,23 +166,23 @@ class _Preparation:
         )
         selected = tuple(stream.id for stream in selection.chosen)
         has_shards = planned.extractor.annotations.shards > 1
-        families = find_families(runner, pipeline.extractor, selection) if has_shards else {}
-        return PreparedPair(streams, selected, selection.flag is not None, heads_of(families))
+        ancestors = find_ancestors(context, pipeline.extractor, selection) if has_shards else {}
+        return PreparedPair(streams, selected, selection.flag is not None, roots_of(ancestors))
 
     def _dbt(self, plugin: Plugin) -> PreparedDbt:
-        runner = self._runner
-        dbt = dbt_for_assets(runner, plugin)
-        directory = dbt_directory(runner.workspace, plugin.name)
+        context = self._context
+        dbt = dbt_for_assets(context, plugin)
+        directory = dbt_directory(context.workspace, plugin.name)
         self._dbt_directories.append(dbt.project_directory)
-        with runner.quietly():
+        with context.quietly():
             dbt.install_packages()
         fingerprint = dbt.fingerprint()
         before = self._before.dbt.get(plugin.name)
         if not (
             before and before.fingerprint == fingerprint and (directory / "manifest.json").exists()
         ):
-            runner.inform(f"Parsing the dbt project of '{plugin.name}'.")
-            with runner.quietly():
+            context.inform(f"Parsing the dbt project of '{plugin.name}'.")
+            with context.quietly():
                 parsed = dbt.parse(directory / PARSE_CACHE)
             if (parsed / PARSE_CACHE).exists():  # It holds the values of variables.
                 write_atomically(
@@ -196,10 +197,10 @@ class _Preparation:
             streams = " and ".join("/".join(key[:3]) for key in keys)
             notes[source] = f"It could be loaded by {streams}, so it is linked to neither."
             hint = "Choose one with `meta: {dagster: {asset_key: [...]}}` on the source's table."
-            runner.warn(Problem(f"{source}: {notes[source]}", hint))
+            context.warn(Problem(f"{source}: {notes[source]}", hint))
         return PreparedDbt(
             fingerprint,
-            os.path.relpath(dbt.project_directory, runner.workspace.project.root),
+            os.path.relpath(dbt.project_directory, context.workspace.project.root),
             {source: list(key[:3]) for source, key in links.linked.items()},
             notes,
         )

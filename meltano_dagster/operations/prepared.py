@@ -23,7 +23,7 @@ class PreparedPair:
     selected: tuple[str, ...]
     """Those that the extractor sends, which a mapping may drop; shards are dealt from these."""
     can_subset: bool
-    heads: Mapping[str, str] = field(default_factory=dict)
+    roots: Mapping[str, str] = field(default_factory=dict)
     """For an extractor with shards, the stream that each child stream goes with."""
 
 
@@ -87,4 +87,4 @@ def _pair(data: Mapping[str, Any]) -> PreparedPair:
         )
         for stream in data["streams"]
     )
-    return PreparedPair(streams, tuple(data["selected"]), data["can_subset"], data.get("heads", {}))
+    return PreparedPair(streams, tuple(data["selected"]), data["can_subset"], data.get("roots", {}))

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meltano_dagster.errors import ConfigurationError, suggest
+from meltano_dagster.load.discovery import require_selection
 from meltano_dagster.operations.editing import edit_plugin
+from meltano_dagster.operations.run import ready
 from meltano_dagster.project.plugin import Plugin
-from meltano_dagster.runtime.commands import ready
-from meltano_dagster.runtime.discovery import require_selection
-from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import metadata_by_path, selection_of
 
@@ -25,8 +25,8 @@ class SelectedProperty:
     selection: str
 
 
-def listed(runner: Runner, extractor: Plugin, *, refresh: bool) -> Iterator[SelectedProperty]:
-    selection = require_selection(runner, ready(runner, extractor), refresh=refresh)
+def listed(context: RunContext, extractor: Plugin, *, refresh: bool) -> Iterator[SelectedProperty]:
+    selection = require_selection(context, ready(context, extractor), refresh=refresh)
     chosen = {stream.id for stream in selection.chosen}
     for stream in selection.catalog["streams"]:
         name, metadata = stream["tap_stream_id"], metadata_by_path(stream)

@@ -1,4 +1,4 @@
-"""Annotations, as the attributes of Dagster's definitions."""
+"""Annotations as the attributes of Dagster's definitions, and faults that stop none loading."""
 
 from __future__ import annotations
 
@@ -11,9 +11,23 @@ from typing import Any
 import dagster as dg
 
 from meltano_dagster.errors import Location, Problem
-from meltano_dagster.orchestration.faults import report
+from meltano_dagster.masking.secrets import hide_url_secrets
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.plugin import Plugin
+
+
+class MeltanoProjectWarning(UserWarning):
+    """A fault in the project, in spite of which its definitions load."""
+
+
+def report(problem: Problem) -> None:
+    warnings.warn(str(problem), MeltanoProjectWarning, stacklevel=1)
+
+
+def with_cause(heading: str, cause: object) -> str:
+    """Markdown for a description, which shows the cause as it is."""
+    lines = hide_url_secrets(str(cause)).splitlines()
+    return "\n".join([f"**{heading}:**", "", *(f"    {line}" for line in lines)])
 
 
 @contextmanager

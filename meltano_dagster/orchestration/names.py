@@ -42,7 +42,7 @@ class Names:
         self._prefix = f"{prefix}_" if prefix else ""
         self._taken: set[str] = set()
 
-    def claim(self, kind: str, original: str) -> str:
+    def reserve(self, kind: str, original: str) -> str:
         name = sanitized(self._prefix + original)
         if name in self._taken:
             name = unique(self._prefix + original, kind)

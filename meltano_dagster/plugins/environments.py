@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shlex
 import shutil
 import sys
 import time
@@ -19,8 +20,7 @@ from pathlib import Path
 
 from meltano_dagster.errors import InstallError, Location
 from meltano_dagster.files import read_text
-from meltano_dagster.plugins.installer import Run, create_venv, install_packages
-from meltano_dagster.plugins.scripts import interpreter_of
+from meltano_dagster.plugins.installer import RunCommand, create_venv, install_packages
 from meltano_dagster.processes.file_lock import take_lock
 
 FINGERPRINT_FILE = ".meltano_plugin_fingerprint"
@@ -63,7 +63,7 @@ class PluginEnvironment:
 
     def install(
         self,
-        run: Run,
+        run: RunCommand,
         *,
         upgrade: bool = False,
         clean: bool = False,
@@ -181,3 +181,20 @@ def _remove_stale_bytecode(venv: Path) -> None:
 def _own_interpreter(script: Path) -> list[str]:
     """A link, such as `python`, leads out of the environment."""
     return [] if script.is_symlink() else interpreter_of(script)
+
+
+_HEAD_BYTES = 8192
+# Where a path is too long for `#!` or has spaces, pip and uv start Python from the second line.
+_SHELL_LAUNCHER = "'''exec' "
+
+
+def interpreter_of(script: Path) -> list[str]:
+    """The words that start a script, or none if the file is not one."""
+    if not script.is_file():
+        return []
+    with script.open("rb") as file:
+        head = os.fsdecode(file.read(_HEAD_BYTES)) if file.read(2) == b"#!" else ""
+    first, _, rest = head.partition("\n")
+    if rest.startswith(_SHELL_LAUNCHER):
+        return shlex.split(rest.partition("\n")[0].removeprefix(_SHELL_LAUNCHER))[:1]
+    return first.split()

@@ -11,8 +11,8 @@ from urllib.parse import urljoin
 from meltano_dagster.errors import ConfigurationError, InstallError, suggest
 from meltano_dagster.plugins.downloads import TIMEOUT_SECONDS, download, without_credentials
 from meltano_dagster.plugins.lock_files import is_safe_name, lock_content
-from meltano_dagster.project.lock_paths import UNNAMED_VARIANTS
 from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.project.plugin_reader import UNNAMED_VARIANTS
 
 HUB_TYPES = tuple(plugin_type.value for plugin_type in PluginType)
 

@@ -9,19 +9,25 @@ from pathlib import Path
 
 from meltano_dagster.errors import InstallError
 
-Run = Callable[[Sequence[str]], None]
+RunCommand = Callable[[Sequence[str]], None]
 
 _REPOSITORY = re.compile(r"(?:[^@/]+@\s*)?(?P<system>git|bzr|hg|svn)\+")
 _EDITABLE = re.compile(r"^(?:-e|--editable=)\s*")
 _UPGRADE = re.compile(r"--upgrade$|-[qv]*U")
 
 
-def create_venv(run: Run, venv: Path, python: str) -> None:
+def create_venv(run: RunCommand, venv: Path, python: str) -> None:
     run([_uv(), "venv", "--no-project", f"--python={python}", str(venv)])
 
 
 def install_packages(
-    run: Run, venv: Path, pip_args: Sequence[str], *, upgrade: bool, force: bool, with_pip: bool
+    run: RunCommand,
+    venv: Path,
+    pip_args: Sequence[str],
+    *,
+    upgrade: bool,
+    force: bool,
+    with_pip: bool,
 ) -> None:
     """Each reads only its own settings, such as a private index, so pip is the last resort."""
     python = venv / "bin" / "python"
@@ -38,13 +44,13 @@ def install_packages(
     _install_with_pip(run, python, ["--ignore-requires-python", *arguments] if force else arguments)
 
 
-def _install_with_uv(run: Run, python: Path, arguments: Sequence[str]) -> None:
+def _install_with_uv(run: RunCommand, python: Path, arguments: Sequence[str]) -> None:
     if not {"--compile", "--compile-bytecode"}.intersection(arguments):  # Twice is an error.
         arguments = ["--compile-bytecode", *arguments]
     run([_uv(), "pip", "install", f"--python={python}", *arguments])
 
 
-def _install_with_pip(run: Run, python: Path, arguments: Sequence[str]) -> None:
+def _install_with_pip(run: RunCommand, python: Path, arguments: Sequence[str]) -> None:
     try:
         _install_with_uv(run, python, ["pip"])
     except InstallError:  # Only pip may know the index. Some Pythons carry a pip, if an older one.

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from subprocess import Popen
 
+from meltano_dagster.masking.masker import Masker
 from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
 from meltano_dagster.processes.guard import Command, Guard, signal_group
-from meltano_dagster.processes.masking import Masker
 from meltano_dagster.processes.pipes import TextOutlet, transfer
 
 _KILL_AFTER_SECONDS = 20.0

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from meltano_dagster.errors import PluginFailedError
-from meltano_dagster.processes.masking import Masker
+from meltano_dagster.masking.masker import Masker
 
 BLOCK_BYTES = 2**20
 MAX_LINE_BYTES = 2**30

@@ -8,12 +8,11 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location, Problem, Warn
 from meltano_dagster.project.annotations import Annotations, read_annotations
-from meltano_dagster.project.extras import extra_keys
 from meltano_dagster.project.fields import Fields
 from meltano_dagster.project.intervals import cron_of
 from meltano_dagster.project.plugin import Configuration, Plugin, PluginType
-from meltano_dagster.project.plugin_reader import PLUGIN_KEYS, read_configuration
-from meltano_dagster.project.yaml_read import YamlMap
+from meltano_dagster.project.plugin_reader import PLUGIN_KEYS, extra_keys, read_configuration
+from meltano_dagster.project.yaml.read import YamlMap
 
 TRANSFORM_MODES = ("skip", "only", "run")
 
@@ -140,3 +139,15 @@ def repeated(entry: Fields, first: Location | None) -> Problem:
         "Remove or rename one of them.",
         entry.location,
     )
+
+
+def endless_circle(job: Job, jobs: Mapping[str, Job]) -> Problem | None:
+    """The fault of a job whose `after` annotations lead back to itself."""
+    earlier = list(job.annotations.after)
+    for name in earlier:  # The list grows as it is walked.
+        if name in jobs:
+            earlier += [other for other in jobs[name].annotations.after if other not in earlier]
+    if job.name not in earlier:
+        return None
+    message = f"The job '{job.name}' comes after itself, so it would never stop running."
+    return Problem(message, "Remove an `after` from that circle.", job.location)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location, Problem, did_you_mean
-from meltano_dagster.project.yaml_read import YamlMap
+from meltano_dagster.project.yaml.read import YamlMap
 
 
 class Fields:

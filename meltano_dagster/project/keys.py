@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
-from meltano_dagster.project.yaml_read import MAX_DEPTH, where_in
+from meltano_dagster.project.yaml.read import MAX_DEPTH, where_in
 
 _UNESCAPED_DOT = re.compile(r"(?<!\\)\.")
 

@@ -12,7 +12,7 @@ from meltano_dagster.errors import ConfigurationError, Location, Problem, sugges
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.keys import Written, flatten, is_within
 from meltano_dagster.project.setting import Setting
-from meltano_dagster.project.yaml_read import YamlMap
+from meltano_dagster.project.yaml.read import YamlMap
 
 
 class PluginType(str, Enum):

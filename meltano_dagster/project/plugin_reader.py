@@ -1,4 +1,4 @@
-"""Joining each entry under `plugins` with its lock file or its parent."""
+"""The reader of `plugins`, which joins each entry with its lock file or its parent."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError, Location, Problem, Warn, did_you_mean
 from meltano_dagster.files import read_json
 from meltano_dagster.project.annotations import Annotations, read_annotations
-from meltano_dagster.project.extras import EXTRAS, extra_keys
 from meltano_dagster.project.fields import Fields
 from meltano_dagster.project.keys import Written, flatten
-from meltano_dagster.project.lock_paths import find_lock
 from meltano_dagster.project.plugin import (
     Configuration,
     DefinitionName,
@@ -21,8 +19,61 @@ from meltano_dagster.project.plugin import (
     PluginCommand,
     PluginType,
 )
-from meltano_dagster.project.setting import Setting, kind_of, read_setting
-from meltano_dagster.project.yaml_read import YamlMap
+from meltano_dagster.project.setting import Kind, Setting, kind_of, read_setting
+from meltano_dagster.project.yaml.read import YamlMap
+
+_LOG_PARSER = Setting("_log_parser", default="singer-sdk")
+
+EXTRAS: Mapping[PluginType, tuple[Setting, ...]] = {
+    PluginType.EXTRACTORS: (
+        _LOG_PARSER,
+        Setting("_catalog"),
+        Setting("_state"),
+        Setting("_load_schema", default="$MELTANO_EXTRACTOR_NAMESPACE"),
+        Setting("_select", Kind.ARRAY, ["*.*"]),
+        Setting("_metadata", Kind.OBJECT, {}, aliases=("metadata",), processor="nest_object"),
+        Setting("_schema", Kind.OBJECT, {}, processor="nest_object"),
+        Setting("_select_filter", Kind.ARRAY, []),
+        Setting("_use_cached_catalog", Kind.BOOLEAN, False),
+    ),
+    PluginType.LOADERS: (_LOG_PARSER, Setting("_dialect", default="$MELTANO_LOADER_NAMESPACE")),
+    PluginType.MAPPERS: (_LOG_PARSER,),
+    PluginType.TRANSFORMS: (
+        Setting("_package_name", default="$MELTANO_TRANSFORM_NAMESPACE"),
+        Setting("_vars", Kind.OBJECT, {}),
+    ),
+    PluginType.FILES: (Setting("_update", Kind.OBJECT, {}, aliases=("update",)),),
+}
+
+
+def extra_keys(plugin_type: PluginType) -> list[str]:
+    """The keys under which meltano.yml holds a type's extras."""
+    keys = [setting.name[1:] for setting in EXTRAS.get(plugin_type, ())]
+    return [*keys, "target_schema"] if plugin_type is PluginType.LOADERS else keys
+
+
+# These name a variant by its role, which only the Hub can turn into a name.
+UNNAMED_VARIANTS = (None, "default", "original")
+
+
+def find_lock(root: Path, definition: DefinitionName) -> Path | None:
+    """The variant's lock file. With no variant, the one that names none, or else the only one."""
+    directory = root / "plugins" / definition.type.value
+    suffix = f"--{definition.variant}" if definition.variant else ""
+    exact = directory / f"{definition.name}{suffix}.lock"
+    if exact.is_file():
+        return exact
+    if definition.variant not in UNNAMED_VARIANTS:
+        return None
+    if (unnamed := directory / f"{definition.name}.lock").is_file():
+        return unnamed
+    variants = [
+        path
+        for path in directory.glob("*--*.lock")
+        if path.stem.rpartition("--")[0] == definition.name
+    ]
+    return variants[0] if len(variants) == 1 else None
+
 
 MAX_PARENTS = 100
 

@@ -1,4 +1,4 @@
-"""A Meltano project, as its files describe it."""
+"""A Meltano project, as meltano.yml and the files that it includes describe it."""
 
 from __future__ import annotations
 
@@ -12,12 +12,65 @@ from meltano_dagster.project import entries
 from meltano_dagster.project.annotations import Annotations, read_annotations
 from meltano_dagster.project.entries import Environment, Job, Schedule
 from meltano_dagster.project.fields import Fields
-from meltano_dagster.project.includes import PROJECT_FILE, read_project_files
 from meltano_dagster.project.keys import flatten
 from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
 from meltano_dagster.project.plugin_reader import PluginReader
-from meltano_dagster.project.project_settings import PROJECT_SETTINGS
-from meltano_dagster.project.yaml_read import YamlMap
+from meltano_dagster.project.setting import PROJECT_SETTINGS
+from meltano_dagster.project.yaml.read import YamlMap, read_yaml
+
+PROJECT_FILE = "meltano.yml"
+
+
+def read_project_files(root: Path) -> tuple[Fields, tuple[Path, ...], tuple[str, ...]]:
+    """Return the merged document, the files that it came from, and the patterns that found them."""
+    main = _read(root / PROJECT_FILE)
+    paths = dict.fromkeys([root / PROJECT_FILE])
+    patterns = main.texts("include_paths")
+    for pattern in patterns:
+        paths.update(dict.fromkeys(_matches(root, pattern, main.where("include_paths"))))
+    document = YamlMap(Location(root / PROJECT_FILE))
+    _merge(document, main)
+    for path in list(paths)[1:]:
+        _merge(document, _read(path))
+    return Fields(document, "the project", document.location), tuple(paths), patterns
+
+
+def _read(path: Path) -> Fields:
+    return Fields(read_yaml(path), "the file", Location(path))
+
+
+def _matches(root: Path, pattern: str, location: Location | None) -> list[Path]:
+    try:
+        matches = sorted(path for path in root.glob(pattern) if not path.is_dir())
+    except (ValueError, IndexError, NotImplementedError):
+        raise ConfigurationError(
+            f"'{pattern}' is not a pattern that include_paths can take.",
+            "Write it relative to the project, such as ./extract/**/*.yml.",
+            location,
+        ) from None
+    for path in matches:
+        if not path.resolve().is_relative_to(root):
+            raise ConfigurationError(
+                f"The included file {path} lies outside the project.",
+                "Move it into the project.",
+                location,
+            )
+    return matches
+
+
+def _merge(into: YamlMap, fields: Fields) -> None:
+    """Mappings merge, lists extend, and any other value replaces. `into` owns its containers."""
+    for key, value in fields.data.items():
+        present = into.get(key)
+        if isinstance(value, YamlMap):
+            if not isinstance(present, YamlMap):
+                into.put(key, YamlMap(value.location), fields.where(key))
+            _merge(into[key], fields.section(key))
+        elif isinstance(value, list) and isinstance(present, list):
+            present.extend(value)
+        elif value is not None or key not in into:
+            into.put(key, list(value) if isinstance(value, list) else value, fields.where(key))
+
 
 T = TypeVar("T")
 
@@ -191,3 +244,40 @@ def _named(known: Mapping[str, T], what: str, name: str, location: Location | No
             location,
         )
     return known[name]
+
+
+def find_plugin_or_mapping(
+    project: MeltanoProject, name: str, plugin_type: PluginType | None = None
+) -> Plugin:
+    """`invoke` and `config` take a mapping's name for its mapper, configured by that mapping."""
+    is_mapping = plugin_type in (None, PluginType.MAPPERS) and any(
+        mapping.name == name for mapping in project.mappings
+    )
+    if is_mapping and not project.find_plugin(name, plugin_type):
+        return find_mapping(project, name).as_plugin()
+    return project.plugin(name, plugin_type)
+
+
+def find_mapping(
+    project: MeltanoProject, name: str, location: Location | None = None
+) -> PluginMapping:
+    matches = [mapping for mapping in project.mappings if mapping.name == name]
+    if len(matches) > 1:
+        mappers = " and ".join(f"'{mapping.mapper.name}'" for mapping in matches)
+        raise ConfigurationError(
+            f"The mappers {mappers} each have a mapping '{name}'.", "Rename one.", location
+        )
+    if not matches:
+        if problem := unreadable_mapper(project):
+            raise ConfigurationError.of(problem)
+        known = [mapping.name for mapping in project.mappings]
+        raise ConfigurationError(
+            f"The project has no mapping '{name}'.", suggest(name, known), location
+        )
+    return matches[0]
+
+
+def unreadable_mapper(project: MeltanoProject) -> Problem | None:
+    """The fault of a mapper that may have mappings which we do not see."""
+    mappers = project.plugins_of(PluginType.MAPPERS)
+    return next((each.problem for each in mappers if each.problem and not each.lacks_lock), None)

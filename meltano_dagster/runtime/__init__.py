@@ -1,1 +1,1 @@
-"""Running plugins, and reporting what happens as typed events."""
+"""What every run stands on: its workspace, its events, and starting plugins."""

@@ -12,9 +12,9 @@ from pathlib import Path
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.processes.file_lock import take_lock
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.resolved import ResolvedPlugin
+from meltano_dagster.settings.resolver import ResolvedPlugin
 
 _SINGLE_FILE_ENGINE = re.compile("duckdb|sqlite")
 _PATH_SETTINGS = ("filepath", "path", "database_path", "db_path", "sqlalchemy_url", "database")
@@ -42,21 +42,21 @@ def files_written(workspace: Workspace, resolved: ResolvedPlugin, cwd: Path) -> 
 
 
 @contextmanager
-def holding(runner: Runner, paths: Iterable[Path]) -> Iterator[None]:
+def holding(context: RunContext, paths: Iterable[Path]) -> Iterator[None]:
     """Wait for each path's lock. The fixed order keeps two runs from waiting for each other."""
     # Some loaders add the suffix themselves.
     names = {path.with_suffix("") if path.suffix in _SUFFIXES else path: path for path in paths}
     with ExitStack() as stack:
         for name in sorted(names):
-            stack.enter_context(_lock(runner, name, f"another run to finish with {names[name]}"))
+            stack.enter_context(_lock(context, name, f"another run to finish with {names[name]}"))
         yield
 
 
-def _lock(runner: Runner, name: Path, waiting_for: str) -> AbstractContextManager[object]:
-    directory = runner.workspace.lock_directory
+def _lock(context: RunContext, name: Path, waiting_for: str) -> AbstractContextManager[object]:
+    directory = context.workspace.lock_directory
     path = directory / f"file-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.lock"
     try:
-        return take_lock(path, runner.waiter(waiting_for))
+        return take_lock(path, context.waiter(waiting_for))
     except OSError as error:
         raise MeltanoDagsterError(
             f"A lock cannot be taken in {directory}: {error.strerror}.",

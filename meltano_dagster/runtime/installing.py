@@ -1,11 +1,12 @@
-"""Installing plugins' packages."""
+"""Getting plugins ready to run: their lock files from the Hub, and their packages."""
 
 from __future__ import annotations
 
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from meltano_dagster.errors import (
     ConfigurationError,
@@ -13,14 +14,64 @@ from meltano_dagster.errors import (
     MeltanoDagsterError,
     PluginFailedError,
 )
+from meltano_dagster.masking.secrets import url_secrets
 from meltano_dagster.plugins.environments import PluginEnvironment
+from meltano_dagster.plugins.lock_files import save_lock, unlocked_namesakes
 from meltano_dagster.processes.guard import Command
-from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
+from meltano_dagster.project.plugin_reader import find_lock
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
-from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.expander import Subject
-from meltano_dagster.settings.secrets import url_secrets
+from meltano_dagster.settings.expansion import Subject
+
+if TYPE_CHECKING:
+    from meltano_dagster.plugins.hub import Hub
+
+
+def hub_of(workspace: Workspace) -> Hub:
+    from meltano_dagster.plugins.hub import Hub  # Slow to import.
+
+    settings = workspace.resolver.settings
+    return Hub(
+        settings["hub_url"], auth=settings["hub_url_auth"], api_root=settings["hub_api_root"]
+    )
+
+
+def lock_missing(context: RunContext, plugins: Iterable[Plugin]) -> bool:
+    """Fetch the lock files that these plugins lack, and tell whether the project was reloaded."""
+    unlocked = [plugin for plugin in plugins if plugin.lacks_lock]
+    namesakes = unlocked_namesakes(context.workspace.project, unlocked)
+    missing = {plugin.definition: plugin for plugin in (*namesakes, *unlocked)}
+    for definition, plugin in missing.items():
+        try:
+            context.workspace.raise_if_readonly()
+            hub = hub_of(context.workspace)
+            content = hub.definition(definition.type.value, definition.name, definition.variant)
+            write_lock(context, definition, content)
+        except (InstallError, ConfigurationError) as error:
+            cause = plugin.problem.message if plugin.problem else ""
+            raise type(error)(
+                f"{cause} It could not be fetched: {error.problem.message}",
+                error.problem.hint,
+                plugin.location,
+            ) from None
+    if missing:
+        context.reload()
+    return bool(missing)
+
+
+def write_lock(context: RunContext, definition: DefinitionName, content: Mapping[str, Any]) -> None:
+    project = context.workspace.project
+    is_default = definition.variant != content["variant"] and not find_lock(
+        project.root, definition
+    )
+    path = save_lock(project, definition, content)
+    default = ", the Hub's default," if is_default else ""
+    context.inform(
+        f"Locked the variant '{content['variant']}'{default} of '{definition.name}' "
+        f"in {path.relative_to(project.root)}."
+    )
 
 
 def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | None:
@@ -51,7 +102,7 @@ def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | 
 
 
 def install(
-    runner: Runner,
+    context: RunContext,
     plugin: Plugin,
     *,
     upgrade: bool = False,
@@ -59,18 +110,18 @@ def install(
     force: bool = False,
 ) -> bool:
     """Make a plugin's environment current, and tell whether that took any work."""
-    workspace = runner.workspace
+    workspace = context.workspace
     environment = environment_of(workspace, plugin)
     if environment is None or (environment.is_current() and not (upgrade or clean)):
         return False
-    runner.masker.add(secret for word in environment.pip_args for secret in url_secrets(word))
-    runner.warn_of_settings()
+    context.masker.add(secret for word in environment.pip_args for secret in url_secrets(word))
+    context.warn_of_settings()
     variables = _install_variables(workspace, plugin)
 
     def run(argv: Sequence[str]) -> None:
         command = Command("uv", argv, variables, workspace.project.root)
         try:
-            runner.chain([command], log=lambda _, text: runner.emit(Notice("debug", text))).run()
+            context.chain([command], log=lambda _, text: context.emit(Notice("debug", text))).run()
         except PluginFailedError as error:
             raise InstallError(
                 f"The {plugin} could not be installed: {error}",
@@ -78,21 +129,21 @@ def install(
                 plugin.location,
             ) from None
 
-    runner.inform(f"Installing the {plugin}.")
-    wait = runner.waiter(f"another install of the {plugin}")
+    context.inform(f"Installing the {plugin}.")
+    wait = context.waiter(f"another install of the {plugin}")
     environment.install(run, upgrade=upgrade, clean=clean, force=force, wait=wait)
     return True
 
 
-def install_missing(runner: Runner, plugins: Iterable[Plugin]) -> None:
-    automatic = runner.workspace.resolver.settings["auto_install"]
-    if automatic if runner.installs is None else runner.installs:
+def install_missing(context: RunContext, plugins: Iterable[Plugin]) -> None:
+    automatic = context.workspace.resolver.settings["auto_install"]
+    if automatic if context.installs is None else context.installs:
         for plugin in plugins:
-            install(runner, plugin)
+            install(context, plugin)
 
 
 def install_plugins(
-    runner: Runner,
+    context: RunContext,
     plugins: Iterable[Plugin],
     *,
     upgrade: bool = False,
@@ -110,16 +161,16 @@ def install_plugins(
 
     def install_shared(group: list[Plugin]) -> None:
         try:
-            if install(runner, group[0], upgrade=upgrade, clean=clean, force=force):
-                runner.inform(f"Installed the {group[0]}.")
+            if install(context, group[0], upgrade=upgrade, clean=clean, force=force):
+                context.inform(f"Installed the {group[0]}.")
         except MeltanoDagsterError as error:
             failures.update(dict.fromkeys(group, error))
-            if not runner.cancellation.reason:
-                runner.report(error)
+            if not context.cancellation.reason:
+                context.report(error)
 
     with ThreadPoolExecutor(parallelism or os.cpu_count()) as pool:
         list(pool.map(install_shared, sharing.values()))
-    runner.cancellation.raise_if_requested()
+    context.cancellation.raise_if_requested()
     return failures
 
 

@@ -11,18 +11,18 @@ from pathlib import Path
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.processes.guard import Command, write_private
 from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import environment_of
-from meltano_dagster.runtime.runner import Runner
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.expansion import expand
-from meltano_dagster.settings.resolved import ResolvedPlugin
+from meltano_dagster.settings.resolver import ResolvedPlugin
 
 # Linux starts no program that has a longer variable.
 _LONGEST_VARIABLE_BYTES = 128 * 1024 - 1
 
 
 def launch_command(
-    runner: Runner,
+    context: RunContext,
     resolved: ResolvedPlugin,
     arguments: Sequence[str] = (),
     *,
@@ -30,14 +30,14 @@ def launch_command(
     executable: str | None = None,
 ) -> Command:
     """A named command brings its own arguments; without one, a Singer plugin gets its config."""
-    plugin, workspace = resolved.plugin, runner.workspace
-    variables = {"MELTANO_JOB_TRIGGER": runner.trigger, **process_variables(workspace, resolved)}
+    plugin, workspace = resolved.plugin, context.workspace
+    variables = {"MELTANO_JOB_TRIGGER": context.trigger, **process_variables(workspace, resolved)}
     first: list[str] = []
     if command:
         executable = executable or plugin.command(command).executable
         first = command_arguments(plugin, command, variables)
     elif plugin.type.is_singer:
-        first = ["--config", private_json(runner, "config", json.dumps(resolved.config()))]
+        first = ["--config", private_json(context, "config", json.dumps(resolved.config()))]
     program = _program(workspace, plugin, executable or plugin.executable)
     cwd = workspace.cwd
     if plugin.type is PluginType.TRANSFORMERS:
@@ -63,8 +63,8 @@ def process_variables(workspace: Workspace, resolved: ResolvedPlugin) -> dict[st
     return variables
 
 
-def private_json(runner: Runner, name: str, text: str) -> str:
-    return write_private(runner.guard.private_directory() / f"{name}.json", text)
+def private_json(context: RunContext, name: str, text: str) -> str:
+    return write_private(context.guard.private_directory() / f"{name}.json", text)
 
 
 def command_arguments(plugin: Plugin, command: str, variables: dict[str, str]) -> list[str]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from meltano_dagster.processes.escapes import plain
+from meltano_dagster.masking.escapes import plain
 from meltano_dagster.runtime.events import Event, Notice, Output
 
 _LONGEST_NAME_BYTES = 200

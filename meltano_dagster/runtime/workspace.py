@@ -15,8 +15,7 @@ from meltano_dagster.project.dotenv import read_dotenv
 from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.settings.inputs import Inputs
-from meltano_dagster.settings.resolver import Resolver
+from meltano_dagster.settings.resolver import Inputs, Resolver
 from meltano_dagster.storage.storage import Storage
 
 NO_ENVIRONMENT = "null"

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ast
+import datetime as dt
 import json
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from meltano_dagster.project.keys import is_too_deep, nest
 from meltano_dagster.project.setting import Kind, Setting
-from meltano_dagster.project.yaml_read import MAX_DEPTH
-from meltano_dagster.settings.dates import parse_date
+from meltano_dagster.project.yaml.read import MAX_DEPTH
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -96,3 +97,28 @@ _PARSERS: Mapping[Kind | None, tuple[Callable[[str], Any], str]] = {
     Kind.ARRAY: (_structure(list), 'a JSON array, such as ["a", "b"]'),
     Kind.OBJECT: (_structure(dict), 'a JSON object, such as {"key": "value"}'),
 }
+
+
+_ISO_8601 = re.compile(r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d:\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:\d\d)?")
+_DAY_AND_MONTH = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-](?:\d{4}|\d\d)\b")
+_LONGEST_DATE = 100
+
+
+def parse_date(text: str) -> str:
+    """Return ISO 8601. What already is, and what is no date at all, comes back as it was."""
+    date = text.strip()
+    if _ISO_8601.fullmatch(date):
+        return date
+    if not date or len(date) > _LONGEST_DATE:
+        return text
+    if match := _DAY_AND_MONTH.match(date):
+        first, second = int(match[1]), int(match[2])
+        if first != second and max(first, second) <= 12:
+            raise ValueError(
+                "written YYYY-MM-DD, since its day and month could be either way round"
+            )
+
+    import dateparser  # Slower to import than a whole run takes.
+
+    parsed = dateparser.parse(date, settings={"RELATIVE_BASE": dt.datetime.now(dt.timezone.utc)})
+    return parsed.isoformat() if parsed else text

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.masking.secrets import secrets_in
+from meltano_dagster.project.keys import Written, values_of
+from meltano_dagster.project.yaml.read import YamlMap
 
 MAX_CHARACTERS = 16 * 2**20
 
@@ -55,3 +59,51 @@ def references(value: Any) -> list[str]:
 def without_references(text: str) -> str:
     """What is left of a text once its references are taken out."""
     return _REFERENCE.sub(lambda match: match[0] if match[1] else "", text)
+
+
+# These are unset outside a pipeline by design, so a reference to one is no slip.
+_PIPELINE_PREFIXES = ("MELTANO_EXTRACT", "MELTANO_LOAD", "MELTANO_TRANSFORM", "MELTANO_MAP")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What holds a value. `label` completes "The ... refers to", and `name` may tell a secret."""
+
+    label: str
+    location: Location | None
+    name: str = ""
+    is_sensitive: bool = False
+    is_default: bool = False
+
+
+@dataclass(frozen=True)
+class Expander:
+    warnings: dict[Problem, None]
+    is_strict: bool = False
+
+    def expand(self, value: Any, variables: Mapping[str, str], subject: Subject) -> Any:
+        secrets = list(secrets_in({subject.name: value}, whole=subject.is_sensitive))
+        return expand(value, variables, lambda name: self._unset(name, subject, secrets))
+
+    def expand_env(self, env: YamlMap, below: Mapping[str, Written]) -> dict[str, Written]:
+        """One level of `env`, which sees the levels below it, but not itself."""
+        visible = values_of(below) if env else {}
+        expanded = {}
+        for name, value in env.items():
+            subject = Subject(f"variable {name}", env.where(name), name)
+            expanded[name] = Written(self.expand(value, visible, subject), subject.location)
+        return expanded
+
+    def _unset(self, variable: str, subject: Subject, secrets: list[str]) -> None:
+        # A dollar sign in a password reads as a variable, whose name is then part of the secret.
+        is_secret = any(f"${variable}" in text and without_references(text) for text in secrets)
+        named = "a variable" if is_secret else f"${variable}"
+        problem = Problem(
+            f"The {subject.label} refers to {named}, which is not set.",
+            "Set it in the shell or in .env. To keep a dollar sign, write \\$.",
+            subject.location,
+        )
+        if self.is_strict:
+            raise ConfigurationError.of(problem)
+        if not (subject.is_default or variable.startswith(_PIPELINE_PREFIXES)):
+            self.warnings[problem] = None

@@ -1,27 +1,127 @@
-"""The layers of a plugin's variables and settings, in the order in which Meltano lays them."""
+"""The resolver, which lays variables and settings in the order in which Meltano does."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from meltano_dagster.errors import Problem
+from meltano_dagster.masking.secrets import secrets_in
 from meltano_dagster.project.entries import Environment
-from meltano_dagster.project.keys import Written, flatten, nest, unlocated, values_of
+from meltano_dagster.project.keys import Written, flatten, nest, unlocated, values_of, variable_name
 from meltano_dagster.project.plugin import Configuration, Plugin, PluginMapping
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.project.setting import Setting, kind_of
-from meltano_dagster.project.yaml_read import YamlMap, where_in
+from meltano_dagster.project.setting import PROJECT_SETTINGS, Setting, kind_of
+from meltano_dagster.project.yaml.read import YamlMap, where_in
 from meltano_dagster.settings import sources
-from meltano_dagster.settings.expander import Expander, Subject
-from meltano_dagster.settings.inputs import Inputs
-from meltano_dagster.settings.project_level import ProjectLevel
-from meltano_dagster.settings.resolved import ResolvedPlugin, identity_variables
-from meltano_dagster.settings.secrets import secrets_in
+from meltano_dagster.settings.expansion import Expander, Subject
 from meltano_dagster.settings.sources import Layer, Store
 from meltano_dagster.settings.values import Settings
+
+
+@dataclass(frozen=True, repr=False)
+class Inputs:
+    shell: Mapping[str, str] = field(default_factory=dict)
+    dotenv: Mapping[str, Written] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The project's own settings, as the command line gives them."""
+    forced_env: Mapping[str, str] = field(default_factory=dict)
+    """Variables that beat every level of `env`, as Dagster's launchpad gives them."""
+    forced_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Settings and extras that beat every store, by the plugin's name."""
+
+
+@dataclass(frozen=True, repr=False)
+class ResolvedPlugin:
+    """A plugin in one place: alone, or after the others of a pipeline."""
+
+    plugin: Plugin
+    settings: Settings
+    variables: Mapping[str, str]
+    """What its values can refer to."""
+    declared_variables: Mapping[str, str]
+    """Those from its own and the environment's `env`, which beat the ones made from settings."""
+    mapping: Mapping[str, Any] = field(default_factory=dict)
+
+    def config(self) -> dict[str, Any]:
+        if not self.plugin.type.is_singer:
+            return self.settings.flat()
+        # A mapping reaches its mapper as written, with its nulls and its dotted stream names.
+        return {**self.settings.config(), **self.mapping}
+
+    def secrets(self) -> Iterator[str]:
+        yield from self.settings.secrets()
+        yield from secrets_in(self.declared_variables, whole=False)
+
+    def process_variables(self) -> dict[str, str]:
+        return {**self.variables, **self.settings.as_variables(), **self.declared_variables}
+
+    def pipeline_variables(self) -> dict[str, str]:
+        """What the plugins after it in a pipeline are told about it."""
+        return {**identity_variables(self.plugin), **self.settings.as_variables()}
+
+
+def identity_variables(plugin: Plugin) -> dict[str, str]:
+    facts = {
+        "name": plugin.name,
+        "namespace": plugin.namespace,
+        "variant": plugin.definition.variant or "default",
+    }
+    return {variable_name("meltano", plugin.type.singular, k): v for k, v in facts.items()}
+
+
+_OWNER = "the project"
+
+
+class ProjectLevel:
+    def __init__(
+        self,
+        project: MeltanoProject,
+        environment: Environment | None,
+        inputs: Inputs,
+        expander: Expander,
+    ) -> None:
+        self.expander = expander
+        self.system_directory = Path(
+            project.root, inputs.shell.get("MELTANO_SYS_DIR_ROOT") or ".meltano"
+        ).resolve()
+        outside = unlocated(
+            {
+                **inputs.shell,
+                **inputs.forced_env,
+                "MELTANO_PROJECT_ROOT": str(project.root),
+                "MELTANO_ENVIRONMENT": environment.name if environment else "",
+                "MELTANO_SYS_DIR_ROOT": str(self.system_directory),
+                "MELTANO_USER_AGENT": "Meltano",
+            }
+        )
+        root_env = expander.expand_env(project.env, {**inputs.dotenv, **outside})
+        self._variables = {**outside, **root_env, **unlocated(inputs.forced_env)}
+        names = partial(sources.variables_read, prefixes=["meltano"], aliases=True)
+        self.settings = Settings(
+            owner=_OWNER,
+            definitions=PROJECT_SETTINGS,
+            layers=[
+                sources.values_layer(Store.OVERRIDE, unlocated(inputs.options), _OWNER),
+                sources.variables_layer(Store.ENV, self._variables, names),
+                sources.variables_layer(Store.DOTENV, inputs.dotenv, names),
+                sources.values_layer(Store.FILE, project.settings, _OWNER),
+                sources.default_layer,
+            ],
+            variables=values_of({**inputs.dotenv, **self._variables}),
+            read_names=names,
+            write_prefixes=["meltano"],
+            expander=expander,
+        )
+
+    @cached_property
+    def variables(self) -> Mapping[str, Written]:
+        """The shell, the root `env` and the settings, without .env, which lies below them all."""
+        return {**self._variables, **unlocated(self.settings.as_variables())}
+
 
 Variables = Mapping[str, Written]
 

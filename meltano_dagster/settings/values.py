@@ -10,12 +10,11 @@ from functools import cached_property
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
+from meltano_dagster.masking.secrets import HIDDEN, is_named_secret, is_secret, redact, secrets_in
 from meltano_dagster.project.keys import nest, split_name
 from meltano_dagster.project.setting import Kind, Setting
 from meltano_dagster.settings.casting import as_text, cast, post_process
-from meltano_dagster.settings.expander import Expander, Subject
-from meltano_dagster.settings.expansion import expand, references
-from meltano_dagster.settings.secrets import HIDDEN, is_named_secret, is_secret, redact, secrets_in
+from meltano_dagster.settings.expansion import Expander, Subject, expand, references
 from meltano_dagster.settings.sources import (
     Found,
     Layer,

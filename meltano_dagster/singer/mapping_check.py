@@ -5,12 +5,14 @@ A mapper passes on untouched whatever no key matches, so a typo loads personal d
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from fnmatch import fnmatchcase
 
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.near_misses import is_swap, near_miss
-from meltano_dagster.singer.stream_maps import DROP, Entry, StreamMaps
+from meltano_dagster.singer.stream_maps import DROP, StreamMap, StreamMaps
 
 _UNCHANGED = "As it stands, the data that it should change would be loaded unchanged."
 
@@ -106,10 +108,10 @@ class _Check:
                     )
                     yield Fault(self.number, key, f"matches no column of '{entry.source}'", advice)
 
-    def _matched_by(self, entry: Entry) -> list[Stream]:
+    def _matched_by(self, entry: StreamMap) -> list[Stream]:
         return [s for s in self.streams if entry.matches(s.id) or entry.matches(s.name)]
 
-    def _idle(self, entry: Entry, *, is_fatal: bool) -> Fault:
+    def _idle(self, entry: StreamMap, *, is_fatal: bool) -> Fault:
         at_risk = [s for s in self.streams if _would_change(entry, self.maps, self.name(s))]
         meant = near_miss(entry.source, [name for s in at_risk for name in (s.id, s.name)])
         advice = _UNCHANGED if is_fatal else None
@@ -121,14 +123,14 @@ class _Check:
         return Fault(self.number, entry.source, "matches no stream", advice)
 
 
-def _would_change(entry: Entry, maps: StreamMaps, stream: str) -> bool:
+def _would_change(entry: StreamMap, maps: StreamMaps, stream: str) -> bool:
     """Whether a stream lacks both a key of its own and a glob that does what the entry would."""
     primary = maps.primary(stream)
     has_glob = primary in maps.entries
     return not (has_glob and (primary.key == stream or _covers(primary, entry)))
 
 
-def _covers(winner: Entry, entry: Entry) -> bool:
+def _covers(winner: StreamMap, entry: StreamMap) -> bool:
     """Whether one entry lets through no column that another would have changed."""
     if winner.drops_stream:
         return True
@@ -147,3 +149,61 @@ def _meant_column(key: str, expression: object, columns: Collection[str]) -> str
         if expression != name and (is_same or is_swap(key.lower(), name.lower())):
             return name
     return None
+
+
+_LEAST_LIKENESS = 0.8
+_SHORTEST_WITH_A_SLIP = 4
+
+
+def near_miss(key: str, names: Iterable[str]) -> str | None:
+    """The name that differs from the key only by a slip, by case, or by a `schema-` before it."""
+    score, best = max(((_likeness(key, name), name) for name in names), default=(0.0, None))
+    return best if score >= _LEAST_LIKENESS else None
+
+
+def _likeness(key: str, name: str) -> float:
+    if fnmatchcase(name.lower(), key.lower()):
+        return 2.0
+    forms = [(key, name), (key, _without_schema(name)), (_without_schema(key), name)]
+    return max(_word_likeness(_words(one), _words(other)) for one, other in forms)
+
+
+def _word_likeness(ones: list[str], others: list[str]) -> float:
+    one, other = "".join(ones), "".join(others)
+    if one == other or sorted(ones) == sorted(others):
+        return 2.0
+    is_slip = _is_one_slip(one, other) or sorted(one) == sorted(other)
+    if is_slip and max(len(one), len(other)) >= _SHORTEST_WITH_A_SLIP:
+        return 1.0
+    # A long word that many names share, such as their schema, does not make two of them alike.
+    own = "".join(word for word in ones if word not in others)
+    theirs = "".join(word for word in others if word not in ones)
+    if own and theirs:
+        one, other = own, theirs
+    return SequenceMatcher(None, re.sub("ies$", "y", one), re.sub("ies$", "y", other)).ratio()
+
+
+def _is_one_slip(one: str, other: str) -> bool:
+    """A letter missing, added or wrong, or two in the wrong order."""
+    a, b = _from_first_difference(one, other)
+    return a[1:] in (b, b[1:]) or a == b[1:] or is_swap(one, other)
+
+
+def is_swap(one: str, other: str) -> bool:
+    """Two letters in the wrong order."""
+    a, b = _from_first_difference(one, other)
+    return len(a) > 1 and a[:2] == b[1::-1] and a[2:] == b[2:] and a[:2].isalpha()
+
+
+def _from_first_difference(one: str, other: str) -> tuple[str, str]:
+    while one and one[:1] == other[:1]:
+        one, other = one[1:], other[1:]
+    return one, other
+
+
+def _without_schema(name: str) -> str:
+    return re.split("[-.]", name)[-1]
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())

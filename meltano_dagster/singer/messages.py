@@ -13,12 +13,12 @@ from meltano_dagster.singer.exact_json import parse_json
 
 # Nearly every tap starts a record with its type and stream, as the SDK and singer-python do.
 # Any other line is matched whole and parsed, so counts are exact whatever a tap writes.
-_RECORD_HEAD = rb'\{ ?"type": ?"RECORD", ?"stream": ?"[^"\\\n]*",'
-_LINES = re.compile(rb"(?:(" + _RECORD_HEAD + rb").*|(.*))\n")
-_FIRST_HEAD = re.compile(_RECORD_HEAD)
+_RECORD_PREFIX = rb'\{ ?"type": ?"RECORD", ?"stream": ?"[^"\\\n]*",'
+_LINES = re.compile(rb"(?:(" + _RECORD_PREFIX + rb").*|(.*))\n")
+_FIRST_PREFIX = re.compile(_RECORD_PREFIX)
 # `int` refuses thousands of digits, and no number matters here.
 _LENIENT = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
-_MOST_HEADS = 6
+_MOST_PREFIXES = 6
 _LOG_KEYS = frozenset({"event", "level", "levelname", "message", "msg", "severity"})
 
 
@@ -30,7 +30,7 @@ class Tally:
         self.schemas: dict[str, Any] = {}
         self.batched: set[str] = set()
         """Streams that were sent as files, whose rows cannot be counted here."""
-        self._heads: list[bytes] = []
+        self._prefixes: list[bytes] = []
         """How the records of the last block began, if it held nothing else."""
         self._last_state: bytes | None = None
         self._state_keys: set[str] = set()
@@ -42,13 +42,13 @@ class Tally:
 
     def observe(self, block: bytes) -> None:
         """Take in whole lines, the last of which ends with a newline."""
-        if self._is_counted_by_heads(block):
+        if self._is_counted_by_prefixes(block):
             return
         lines = _LINES.findall(block)
         counts = Counter(map(itemgetter(0), lines))
         has_others = counts.pop(b"", 0) > 0
         self._add(counts)
-        self._heads = [] if has_others or len(counts) > _MOST_HEADS else list(counts)
+        self._prefixes = [] if has_others or len(counts) > _MOST_PREFIXES else list(counts)
         for other in filter(None, map(itemgetter(1), lines)):
             self._parse(other)
 
@@ -74,22 +74,22 @@ class Tally:
         is_reworked = isinstance(value.get("bookmarks"), dict) and not foreign & _LOG_KEYS
         return value if is_reworked or not foreign else None
 
-    def _is_counted_by_heads(self, block: bytes) -> bool:
-        """Searching for each head is far quicker than splitting, if no line has any other."""
-        if not (first := _FIRST_HEAD.match(block)):
+    def _is_counted_by_prefixes(self, block: bytes) -> bool:
+        """Searching for each prefix is far quicker than splitting, if no line has any other."""
+        if not (first := _FIRST_PREFIX.match(block)):
             return False
-        heads = self._heads if first[0] in self._heads else [first[0]]
-        counts = {head: block.count(b"\n" + head) + (head == first[0]) for head in heads}
+        prefixes = self._prefixes if first[0] in self._prefixes else [first[0]]
+        counts = {prefix: block.count(b"\n" + prefix) + (prefix == first[0]) for prefix in prefixes}
         # For a single byte, this is three times as quick as `count`.
         if sum(counts.values()) != len(block) - len(block.replace(b"\n", b"")):
             return False
-        self._heads = [head for head in heads if counts[head]]
-        self._add({head: counts[head] for head in self._heads})
+        self._prefixes = [prefix for prefix in prefixes if counts[prefix]]
+        self._add({prefix: counts[prefix] for prefix in self._prefixes})
         return True
 
     def _add(self, counts: Mapping[bytes, int]) -> None:
-        for head, records in counts.items():
-            self.rows[head.split(b'"')[-2].decode(errors="replace")] += records
+        for prefix, records in counts.items():
+            self.rows[prefix.split(b'"')[-2].decode(errors="replace")] += records
 
     def _parse(self, line: bytes) -> None:
         try:

@@ -18,7 +18,7 @@ _TEXT_METHODS = frozenset(
 
 
 @dataclass(frozen=True)
-class Entry:
+class StreamMap:
     """One key of `stream_maps`. With `__source__` it adds a copy, and leaves the original be."""
 
     key: str
@@ -30,7 +30,7 @@ class Entry:
     expressions: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
-    def read(cls, key: str, definition: Any) -> Entry:
+    def read(cls, key: str, definition: Any) -> StreamMap:
         if not isinstance(definition, Mapping):
             return cls(key, key, drops_stream=definition in DROP)
         return cls(
@@ -70,18 +70,18 @@ class StreamMaps:
         setting = config.get("stream_maps")
         maps = dict(setting) if isinstance(setting, Mapping) else {}
         self.is_given = bool(maps)
-        self._default = Entry("*", "*", drops_stream=maps.pop("__else__", "keep") in DROP)
-        self.entries = [Entry.read(str(key), definition) for key, definition in maps.items()]
+        self._default = StreamMap("*", "*", drops_stream=maps.pop("__else__", "keep") in DROP)
+        self.entries = [StreamMap.read(str(key), definition) for key, definition in maps.items()]
 
     def maps(self, stream: str) -> bool:
         return any(entry.matches(stream) for entry in self.entries)
 
-    def primary(self, stream: str) -> Entry:
+    def primary(self, stream: str) -> StreamMap:
         """Keys do not add up: the last one that matches a stream is the only one that counts."""
         matching = (e for e in reversed(self.entries) if not e.is_copy and e.matches(stream))
         return next(matching, self._default)
 
-    def applied(self, stream: str) -> list[Entry]:
+    def applied(self, stream: str) -> list[StreamMap]:
         """An entry for each form in which a stream leaves the mapper: its own, then its copies."""
         copies = [entry for entry in self.entries if entry.is_copy and entry.matches(stream)]
         return [entry for entry in (self.primary(stream), *copies) if not entry.drops_stream]

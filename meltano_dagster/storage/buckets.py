@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from meltano_dagster.errors import ConfigurationError, StorageError
-from meltano_dagster.storage.extras import import_extra
+from meltano_dagster.storage.connection import import_extra
 
 Options = dict[str, Any]
 

@@ -6,13 +6,14 @@ rest of an empty run's storage work.
 
 from __future__ import annotations
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime, timezone
 from typing import Any, ClassVar
 
-from meltano_dagster.errors import StorageError
+from meltano_dagster.errors import ConfigurationError, StorageError
 
 Row = tuple[Any, ...]
 
@@ -96,3 +97,13 @@ def from_column(value: str | datetime | None) -> datetime | None:
     if isinstance(value, str):
         value = datetime.fromisoformat(value)
     return value and value.replace(tzinfo=timezone.utc)
+
+
+def import_extra(module: str, *, package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigurationError(
+            f"{purpose} needs {module}, which cannot be imported: {error}.",
+            f"Install it beside meltano-dagster: pip install {package}",
+        ) from None

@@ -1,4 +1,4 @@
-"""Meltano's system database, on SQLite or PostgreSQL."""
+"""Meltano's system database and its tables, on SQLite or PostgreSQL."""
 
 from __future__ import annotations
 
@@ -7,10 +7,68 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.storage import schema
+from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.storage.connection import Connection, Row
 from meltano_dagster.storage.sqlite import SqliteConnection, sqlite_path
+
+# Meltano 3.9 and 4 both accept this revision. Without a stamp they would build the tables anew.
+REVISION = "6828cc5b1a4f"
+
+_OLDER_REVISIONS = {
+    *("b4c05e463b53", "6ef30ab7b8e5", "53e97221d99f", "a3e2b0a4937d", "990c0665f3ce"),
+    *("ceb00d7ff3bd", "23ea52e6d784", "87d9638f6ac6", "367228df6a43", "e4fbabc3fed6"),
+    *("d135f52a6f49", "13e8639c6d2b", "5b43800443d1", "f4c225a9492f"),
+}
+
+_TABLES = {
+    "alembic_version": """
+        version_num VARCHAR(32) NOT NULL,
+        CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num)""",
+    "runs": """
+        id {serial} NOT NULL PRIMARY KEY, job_name VARCHAR, state VARCHAR,
+        started_at {time}, ended_at {time}, payload VARCHAR, payload_flags INTEGER,
+        run_id {uuid}, "trigger" VARCHAR, last_heartbeat_at {time}""",
+    "state": """
+        state_id VARCHAR(900) NOT NULL PRIMARY KEY,
+        partial_state VARCHAR, completed_state VARCHAR, updated_at {time}""",
+    "plugin_settings": """
+        label VARCHAR(255), description TEXT, name VARCHAR(255) NOT NULL, namespace VARCHAR(255),
+        value {bytes}, enabled BOOLEAN, PRIMARY KEY (name, namespace)""",
+}
+
+
+def has_tables(connection: Connection) -> bool:
+    """Whether Meltano's tables are there. Refuses a database that we would have to migrate."""
+    present = {name for (name,) in connection.execute(connection.LIST_TABLES)} & _TABLES.keys()
+    if not present:
+        return False
+    revisions = set()
+    if "alembic_version" in present:
+        revisions = {row[0] for row in connection.execute("SELECT * FROM alembic_version")}
+    if older := revisions & _OLDER_REVISIONS:
+        raise StorageError(
+            f"{connection.label} was made by an older Meltano (revision {older.pop()}).",
+            "It is unchanged. Run `meltano upgrade database` with Meltano 3 or later.",
+        )
+    if not revisions or present != _TABLES.keys():
+        raise StorageError(
+            f"{connection.label} has tables that are not Meltano's, or only some of them "
+            f"({', '.join(sorted(present))}).",
+            "It is unchanged. Point `database_uri` at Meltano's database or at an empty one.",
+        )
+    return True
+
+
+def create_tables(connection: Connection) -> None:
+    with connection.mutex("schema"):
+        if has_tables(connection):  # Another process came first.
+            return
+        connection.prepare_new_database()
+        with connection.transaction():
+            for name, columns in _TABLES.items():
+                definition = columns.format_map(connection.COLUMN_TYPES)
+                connection.execute(f"CREATE TABLE {name} ({definition})")
+            connection.execute("INSERT INTO alembic_version VALUES (?)", REVISION)
 
 
 class SystemDatabase:
@@ -31,8 +89,8 @@ class SystemDatabase:
     def connect(self) -> Iterator[Connection]:
         """Connect, and create the tables if the database is new."""
         with closing(self._open()) as connection:
-            if not schema.has_tables(connection):
-                schema.create_tables(connection)
+            if not has_tables(connection):
+                create_tables(connection)
             yield connection
 
     def query(self, statement: str, *parameters: object) -> list[Row]:
@@ -40,7 +98,7 @@ class SystemDatabase:
         if self._dialect == "sqlite" and _is_absent(sqlite_path(self._uri)):
             return []
         with closing(self._open()) as connection:
-            if not schema.has_tables(connection):
+            if not has_tables(connection):
                 return []
             return connection.execute(statement, *parameters)
 

@@ -8,8 +8,8 @@ from datetime import datetime
 from uuid import UUID
 
 from meltano_dagster.singer.state import State, merge_deeply
-from meltano_dagster.storage.claims import FOUND
 from meltano_dagster.storage.connection import Row, from_column
+from meltano_dagster.storage.locks import FOUND
 from meltano_dagster.storage.runs import Run, RunState
 
 

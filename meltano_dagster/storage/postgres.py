@@ -18,8 +18,7 @@ from sqlalchemy.engine import make_url
 from sqlalchemy.exc import ArgumentError
 
 from meltano_dagster.errors import ConfigurationError, StorageError
-from meltano_dagster.storage.connection import BUSY_SECONDS, Connection, Row
-from meltano_dagster.storage.extras import import_extra
+from meltano_dagster.storage.connection import BUSY_SECONDS, Connection, Row, import_extra
 
 # When the network fails, we give up after 15 s and the server after 60 s, so that our run has time
 # to stop before its lock is free. Keepalives cover a silent socket; `tcp_user_timeout` covers one

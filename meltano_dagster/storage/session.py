@@ -20,7 +20,7 @@ from meltano_dagster.singer.state import (
     require_own_bookmarks,
     state_for_shards,
 )
-from meltano_dagster.storage import claims
+from meltano_dagster.storage import locks
 from meltano_dagster.storage.backends import StateBackend
 from meltano_dagster.storage.database import SystemDatabase
 from meltano_dagster.storage.runs import Run, RunState
@@ -84,7 +84,7 @@ class StateSession:
         with ExitStack() as stack:
             self._connection = stack.enter_context(self._database.connect())
             self._store = self._backend.store(self._connection)
-            while (holder := self._reconnecting(self._try_to_claim)) is not None:
+            while (holder := self._reconnecting(self._try_to_lock)) is not None:
                 if self._wait is None:
                     raise StateLockedError(holder, "Wait for it to end, or run with --force.")
                 self._wait()
@@ -112,7 +112,7 @@ class StateSession:
             require_own_bookmarks(self.state, self._confirmed, self._shard, self._streams)
         self.state = self._reconnecting(lambda: self._succeed(details))
         self._committed = True
-        self._claim.forget()
+        self._lock.forget()
 
     def __exit__(
         self,
@@ -143,12 +143,12 @@ class StateSession:
                 raise
         return step()
 
-    def _try_to_claim(self) -> str | None:
+    def _try_to_lock(self) -> str | None:
         """Take the state ID and read its state, or say who holds it."""
         connection, store, state_id = self._connection, self._store, self.state_id
-        claims.fail_the_dead(connection, store, state_id)
-        with claims.guard(connection, state_id):
-            holders = claims.holders(connection, state_id)
+        locks.fail_the_dead(connection, store, state_id)
+        with locks.state_mutex(connection, state_id):
+            holders = locks.holders(connection, state_id)
             if blocker := self._blocker(holders):
                 return blocker
             # Taking the backend's lock shows that it can be written, before any row moves.
@@ -157,11 +157,11 @@ class StateSession:
             self.state = state_for_shards(stored) if self._shard else stored
             with connection.transaction():
                 # Meltano does not know our mutex, and may have started during that read.
-                if blocker := self._blocker(claims.holders(connection, state_id)):
+                if blocker := self._blocker(locks.holders(connection, state_id)):
                     return blocker
                 if not holders:
-                    claims.record_if_unknown(connection, state_id, stored)
-                self._claim = claims.Claim(
+                    locks.record_if_unknown(connection, state_id, stored)
+                self._lock = locks.RunLock(
                     connection,
                     state_id,
                     stored,
@@ -172,15 +172,15 @@ class StateSession:
         return None
 
     def _blocker(self, holders: list[Run]) -> str | None:
-        others = [holder for holder in holders if not claims.can_share(holder, self._shard)]
-        return claims.describe(others[0]) if others and not self._force else None
+        others = [holder for holder in holders if not locks.can_share(holder, self._shard)]
+        return locks.describe(others[0]) if others and not self._force else None
 
     def _keep_saving(self) -> None:
         try:
             while not self._stopping.is_set():
                 self._wake.clear()
                 if self._confirmed is self._saved:
-                    self._reconnecting(self._claim.renew)
+                    self._reconnecting(self._lock.renew)
                 else:
                     started = time.monotonic()
                     self._reconnecting(self._merge)
@@ -200,10 +200,10 @@ class StateSession:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         with (
-            claims.guard(self._connection, self.state_id),
+            locks.state_mutex(self._connection, self.state_id),
             self._store.writing(self.state_id) if self._save else nullcontext(),
         ):
-            self._claim.renew()
+            self._lock.renew()
             yield
 
     def _merge(self) -> State:
@@ -217,7 +217,7 @@ class StateSession:
         update = self._newest if self._strategy is StateStrategy.REPLACE else self._confirmed
         with self._writing():
             state = self._write(update, self._strategy)
-            self._claim.finish(RunState.SUCCESS, details)
+            self._lock.finish(RunState.SUCCESS, details)
         return state
 
     def _write(self, update: State, strategy: StateStrategy) -> State:
@@ -231,7 +231,7 @@ class StateSession:
             else:
                 state = update
             self._store.write(self.state_id, {"singer_state": state})
-        self._claim.record(state)
+        self._lock.record(state)
         return state
 
     def _end_as_failed(self) -> None:
@@ -240,5 +240,5 @@ class StateSession:
             if self._confirmed:
                 self.state = self._merge()
         finally:
-            self._claim.finish(RunState.FAIL)
-            self._claim.forget()
+            self._lock.finish(RunState.FAIL)
+            self._lock.forget()

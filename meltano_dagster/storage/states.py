@@ -11,7 +11,7 @@ from uuid import UUID
 
 from meltano_dagster.errors import ConfigurationError, StateLockedError, suggest
 from meltano_dagster.singer.state import State, merge_deeply
-from meltano_dagster.storage import claims
+from meltano_dagster.storage import locks
 from meltano_dagster.storage.backends import StateBackend
 from meltano_dagster.storage.connection import Connection
 from meltano_dagster.storage.database import SystemDatabase
@@ -31,13 +31,13 @@ class _Editor:
 
     @contextmanager
     def alone_with(self, state_ids: list[str]) -> Iterator[None]:
-        with ExitStack() as locks:
+        with ExitStack() as held:
             for state_id in state_ids:
-                locks.enter_context(claims.guard(self.connection, state_id))
+                held.enter_context(locks.state_mutex(self.connection, state_id))
             for state_id in state_ids:
-                locks.enter_context(self.store.writing(state_id))
-                if holders := claims.holders(self.connection, state_id):
-                    raise StateLockedError(claims.describe(holders[0]), "Wait for it to end.")
+                held.enter_context(self.store.writing(state_id))
+                if holders := locks.holders(self.connection, state_id):
+                    raise StateLockedError(locks.describe(holders[0]), "Wait for it to end.")
             yield
 
     def current(self, state_id: str) -> State | None:
@@ -52,7 +52,7 @@ class _Editor:
         else:
             self.store.delete(state_id)
         state = payload.get("singer_state", {})
-        claims.record_edit(self.connection, state_id, action, state, **notes)
+        locks.record_edit(self.connection, state_id, action, state, **notes)
 
 
 class States:
@@ -132,12 +132,12 @@ class States:
         with self._database.connect() as connection:
             editor = _Editor(connection, self._backend.store(connection))
             for state_id in ordered:
-                claims.fail_the_dead(connection, editor.store, state_id)
+                locks.fail_the_dead(connection, editor.store, state_id)
             # Committed apart, since an edit that fails may have replaced a file already.
             with editor.alone_with(ordered):
                 for state_id in ordered:
                     if (state := editor.current(state_id)) is not None:
-                        claims.record_if_unknown(connection, state_id, state)
+                        locks.record_if_unknown(connection, state_id, state)
             with editor.alone_with(ordered):
                 yield editor
 

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from meltano_dagster.project.plugin_reader import MAX_PARENTS
-from meltano_dagster.project.yaml_read import MAX_BYTES
+from meltano_dagster.project.yaml.read import MAX_BYTES
 
 SECRET = "hunter22"
 TAP = """\

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from meltano_dagster.dbt.fingerprints import manifest_fingerprint, packages_fingerprint
-from meltano_dagster.dbt.project_files import packages_directory, project_name
+from meltano_dagster.dbt.project import packages_directory, project_name
 from tests.support.environment import REPOSITORY
 
 LOCAL = "packages: [{local: ../common}]"

@@ -4,7 +4,7 @@ import dagster as dg
 import pytest
 
 from meltano_dagster import build_meltano_definitions
-from meltano_dagster.orchestration.faults import MeltanoProjectWarning
+from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from tests.support.dagster import asset_keys, failure, job_names, materialize, materialized, run_job
 from tests.support.dbt import DbtProject, asset, checked, node, parents, source
 

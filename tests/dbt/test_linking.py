@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meltano_dagster.dbt.linking import Links, link_sources
-from meltano_dagster.dbt.sources import Source, sources_of
-from meltano_dagster.dbt.tables import Destination, Table, tables_for
+from meltano_dagster.dbt.sources import Links, Source, link_sources, sources_of
+from meltano_dagster.destinations.destination import Destination, Table, tables_for
 
 RAW = {"default_target_schema": "raw"}
 MAPPED = RAW | {"schema_mapping": {"public": {"target_schema": "app"}}}

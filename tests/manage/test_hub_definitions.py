@@ -8,7 +8,7 @@ from meltano_dagster.project.keys import variable_name
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.inputs import Inputs
+from meltano_dagster.settings.resolver import Inputs
 from tests.support.hub import real_entries
 
 

@@ -11,7 +11,7 @@ from meltano_dagster import (
     build_meltano_definitions,
     meltano_assets,
 )
-from meltano_dagster.orchestration.faults import MeltanoProjectWarning
+from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from tests.support.dagster import (
     ROWS,
     asset_keys,

@@ -10,7 +10,7 @@ import dagster as dg
 import pytest
 
 from meltano_dagster import MeltanoProject, build_meltano_definitions
-from meltano_dagster.orchestration.faults import MeltanoProjectWarning
+from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from tests.support.dagster import asset_keys, failure, materialize, run_job
 from tests.support.environment import shared
 from tests.support.project import Project

@@ -2,7 +2,7 @@ import dagster as dg
 import pytest
 
 from meltano_dagster import build_meltano_definitions
-from meltano_dagster.orchestration.faults import MeltanoProjectWarning
+from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from tests.support.dagster import failure, job_names, materialize, rows, run_job
 from tests.support.project import STATE_ID
 

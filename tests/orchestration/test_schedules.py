@@ -3,7 +3,7 @@ import datetime as dt
 import dagster as dg
 import pytest
 
-from meltano_dagster.orchestration.faults import MeltanoProjectWarning
+from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.project.intervals import MANUAL, PRESETS
 from tests.support.dagster import job_names, materialize, run_job
 

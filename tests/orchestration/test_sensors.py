@@ -4,7 +4,7 @@ import subprocess
 import dagster as dg
 import pytest
 
-from meltano_dagster.orchestration.faults import MeltanoProjectWarning
+from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from tests.support.dagster import ROWS, materialize, run_job
 from tests.support.environment import meltano
 

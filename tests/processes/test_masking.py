@@ -6,8 +6,8 @@ import random
 import pytest
 from sqlalchemy import URL
 
-from meltano_dagster.processes.escapes import colours_only, plain
-from meltano_dagster.processes.masking import Masker
+from meltano_dagster.masking.escapes import colours_only, plain
+from meltano_dagster.masking.masker import Masker
 from meltano_dagster.processes.pipes import TextOutlet
 
 SECRET = "p@ss w/ord+&é"

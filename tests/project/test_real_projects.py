@@ -6,8 +6,7 @@ import shutil
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.inputs import Inputs
-from meltano_dagster.settings.resolver import Resolver
+from meltano_dagster.settings.resolver import Inputs, Resolver
 from tests.support.environment import shared
 from tests.support.hub import real_entries
 

@@ -7,7 +7,7 @@ import pytest
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.project.dotenv import write_variables
-from meltano_dagster.project.yaml_edit import edit_yaml
+from meltano_dagster.project.yaml.edit import edit_yaml
 
 
 @pytest.fixture
@@ -176,7 +176,7 @@ def test_two_files_of_one_folder_can_be_edited_together(path):
 def test_concurrent_edits_lose_nothing(path):
     script = """
 import pathlib, sys
-from meltano_dagster.project.yaml_edit import edit_yaml
+from meltano_dagster.project.yaml.edit import edit_yaml
 for number in range(10):
     with edit_yaml(pathlib.Path(sys.argv[1])) as document:
         document.append(["items"], sys.argv[2] + str(number))

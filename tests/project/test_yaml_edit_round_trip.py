@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from meltano_dagster.project.yaml_edit import edit_yaml
+from meltano_dagster.project.yaml.edit import edit_yaml
 from tests.support.environment import shared
 
 AWKWARD = [

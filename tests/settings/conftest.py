@@ -2,8 +2,7 @@ import pytest
 import yaml
 
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.settings.inputs import Inputs
-from meltano_dagster.settings.resolver import Resolver
+from meltano_dagster.settings.resolver import Inputs, Resolver
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meltano_dagster.project.setting import Kind, Setting
-from meltano_dagster.project.yaml_read import MAX_DEPTH
+from meltano_dagster.project.yaml.read import MAX_DEPTH
 from meltano_dagster.settings.casting import as_text, cast, post_process
 
 NUMBERS = st.integers() | st.floats(allow_nan=False, allow_infinity=False)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from meltano_dagster.operations.configure import Configurator
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.inputs import Inputs
+from meltano_dagster.settings.resolver import Inputs
 from meltano_dagster.settings.sources import Store
 
 PROJECT = """\

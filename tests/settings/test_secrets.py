@@ -1,6 +1,6 @@
 import pytest
 
-from meltano_dagster.settings.secrets import redact, secrets_in
+from meltano_dagster.masking.secrets import redact, secrets_in
 
 
 @pytest.mark.parametrize(

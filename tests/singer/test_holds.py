@@ -1,6 +1,6 @@
 import pytest
 
-from meltano_dagster.singer.holds import Hold
+from meltano_dagster.load.state_policy import Hold
 
 
 def hold(stored):

@@ -1,5 +1,5 @@
+from meltano_dagster.load.subsets import resumed_from
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.parents import resumed_from
 
 
 def resuming(name, **more):

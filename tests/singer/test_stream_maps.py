@@ -2,8 +2,7 @@ import pytest
 import yaml
 
 from meltano_dagster.singer.catalog import Column, Stream
-from meltano_dagster.singer.mapping_check import faults
-from meltano_dagster.singer.near_misses import near_miss
+from meltano_dagster.singer.mapping_check import faults, near_miss
 from meltano_dagster.singer.stream_maps import StreamMaps
 from tests.support.environment import shared
 

@@ -1,5 +1,5 @@
+from meltano_dagster.load.subsets import dealer, log_based_left_out, own_names
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.subsets import dealer, log_based_left_out, own_names
 
 
 def test_a_subset_holds_all_of_the_log_based_streams_or_none():

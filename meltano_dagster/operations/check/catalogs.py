@@ -8,25 +8,25 @@ from contextlib import suppress
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
+from meltano_dagster.load.discovery import nothing_selected, select_streams
+from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.operations.check.findings import Finding
+from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.keys import values_of
+from meltano_dagster.project.pairs import plan_pairs
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.runtime.blocks import Pair, sound_blocks
-from meltano_dagster.runtime.discovery import nothing_selected, select_streams
-from meltano_dagster.runtime.pairs import plan_pairs
-from meltano_dagster.runtime.pipeline import Pipeline
-from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.settings.resolver import Resolver
 from meltano_dagster.settings.sources import is_stream_map_entry
 from meltano_dagster.singer.rules import Pattern
 
 
 def check_catalogs(
-    runner: Runner, obstacles: Mapping[Plugin, str], *, discover: bool
+    context: RunContext, obstacles: Mapping[Plugin, str], *, discover: bool
 ) -> Iterator[Finding]:
     """An extractor is started only if it has patterns or mappings to check."""
-    workspace = runner.workspace
+    workspace = context.workspace
     mapped = _mapped_pairs(workspace.resolver)
     schedules: dict[Plugin, Schedule | None] = {
         pair.extractor: pair.schedule for pair in plan_pairs(workspace.project)
@@ -39,8 +39,8 @@ def check_catalogs(
             unchecked[reason].append(extractor.name)
             continue
         try:
-            with runner.on_schedule(schedules.get(extractor)):
-                findings = list(_check_extractor(runner, extractor, mapped[extractor]))
+            with context.on_schedule(schedules.get(extractor)):
+                findings = list(_check_extractor(context, extractor, mapped[extractor]))
         except PluginFailedError as error:
             message = f"The catalog of the {extractor} was not checked. {error.problem.message}"
             findings = [Finding("warning", "discovery", Problem(message, None, extractor.location))]
@@ -71,7 +71,7 @@ def _has_own_maps(resolver: Resolver, pair: Pair) -> bool:
 
 def _mapped_pairs(resolver: Resolver) -> dict[Plugin, list[Pair]]:
     project = resolver.project
-    blocks = [block for name in project.jobs for block in sound_blocks(project, name)]
+    blocks = [block for name in project.jobs for block in valid_blocks(project, name)]
     for planned in plan_pairs(project):
         with suppress(ConfigurationError):  # That is a finding of its own.
             blocks.append(planned.pair(project))
@@ -82,11 +82,13 @@ def _mapped_pairs(resolver: Resolver) -> dict[Plugin, list[Pair]]:
     return mapped
 
 
-def _check_extractor(runner: Runner, extractor: Plugin, pairs: Sequence[Pair]) -> Iterator[Finding]:
-    resolver = runner.workspace.resolver
-    resolved = runner.resolve(extractor)
-    with runner.quietly():
-        selection = select_streams(runner, resolved, refresh=True)
+def _check_extractor(
+    context: RunContext, extractor: Plugin, pairs: Sequence[Pair]
+) -> Iterator[Finding]:
+    resolver = context.workspace.resolver
+    resolved = context.resolve(extractor)
+    with context.quietly():
+        selection = select_streams(context, resolved, refresh=True)
     if selection is None:
         message = f"The {extractor} has no catalog to check its patterns and mappings against."
         yield Finding("note", "not-checked", Problem(message, None, extractor.location))

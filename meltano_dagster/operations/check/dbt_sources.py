@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.invocation import Dbt
+from meltano_dagster.dbt.transforms import pipeline_for_assets
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json, read_text
 from meltano_dagster.operations.check.findings import Finding
 from meltano_dagster.operations.prepared import PreparedDbt, dbt_directory, read_prepared
-from meltano_dagster.runtime.dbt import Dbt
-from meltano_dagster.runtime.runner import Runner
-from meltano_dagster.runtime.transforms import pipeline_for_assets
+from meltano_dagster.runtime.context import RunContext
 
 _HINT = (
     "Check its schema and name against the loader's, or name its asset with "
@@ -24,15 +24,15 @@ _HINT = (
 )
 
 
-def check_dbt_sources(runner: Runner) -> Iterator[Finding]:
-    workspace = runner.workspace
+def check_dbt_sources(context: RunContext) -> Iterator[Finding]:
+    workspace = context.workspace
     prepared = read_prepared(workspace)
     for plugin in filter(is_dbt, workspace.project.plugins):
         if plugin.problem:
             continue
         try:
-            pipeline = pipeline_for_assets(runner, plugin)
-            dbt = Dbt(runner, workspace.resolver.plugin(plugin, pipeline))
+            pipeline = pipeline_for_assets(context, plugin)
+            dbt = Dbt(context, workspace.resolver.plugin(plugin, pipeline))
             has_project = (dbt.project_directory / "dbt_project.yml").exists()
             known = prepared.dbt.get(plugin.name)
             is_current = has_project and known and known.fingerprint == dbt.fingerprint()

@@ -8,21 +8,21 @@ from meltano_dagster.operations.check.findings import LEVELS, Finding
 from meltano_dagster.operations.check.plugins import PluginCheck
 from meltano_dagster.operations.check.references import check_references
 from meltano_dagster.operations.check.written_secrets import check_written_secrets
-from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.runtime.context import RunContext
 
 
-def check_project(runner: Runner, *, discover: bool = True) -> list[Finding]:
+def check_project(context: RunContext, *, discover: bool = True) -> list[Finding]:
     """Check the project in the active environment. Errors come first, in the order of the files."""
-    project = runner.workspace.project
-    plugins = PluginCheck(runner.workspace)
+    project = context.workspace.project
+    plugins = PluginCheck(context.workspace)
     findings = [
         *(Finding("warning", "project", problem) for problem in project.warnings),
         *check_references(project),
         *check_written_secrets(project),
         *plugins.findings(),
     ]
-    findings += check_catalogs(runner, plugins.obstacles, discover=discover)
-    findings += check_dbt_sources(runner)
+    findings += check_catalogs(context, plugins.obstacles, discover=discover)
+    findings += check_dbt_sources(context)
     # Of a dollar sign in a password, one finding says enough.
     in_secrets = {f.problem.location for f in findings if f.code == "dollar-in-secret"}
     kept = {

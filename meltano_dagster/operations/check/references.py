@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from meltano_dagster.dbt.transforms import transformer_of
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.operations.check.findings import Finding, Level
 from meltano_dagster.project import intervals
-from meltano_dagster.project.entries import Job, Schedule
-from meltano_dagster.project.job_order import endless_circle
-from meltano_dagster.project.mappings import find_mapping
+from meltano_dagster.project.blocks import scan_blocks
+from meltano_dagster.project.entries import Job, Schedule, endless_circle
+from meltano_dagster.project.pairs import plan_pairs
 from meltano_dagster.project.plugin import PluginType
-from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.runtime.blocks import scan_blocks
-from meltano_dagster.runtime.pairs import plan_pairs
-from meltano_dagster.runtime.transforms import transformer_of
+from meltano_dagster.project.project import MeltanoProject, find_mapping
 
 
 def check_references(project: MeltanoProject) -> Iterator[Finding]:

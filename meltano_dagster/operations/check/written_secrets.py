@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from meltano_dagster.errors import Location, Problem
+from meltano_dagster.masking.secrets import looks_secret, url_secrets
 from meltano_dagster.operations.check.findings import Finding
 from meltano_dagster.project.keys import Written, flatten, is_within, variable_name
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.project.project_settings import PROJECT_SETTINGS
+from meltano_dagster.project.setting import PROJECT_SETTINGS
 from meltano_dagster.settings.expansion import without_references
-from meltano_dagster.settings.secrets import looks_secret, url_secrets
 
 _HINT = "Move it to .env or the shell, and change it if the file has been shared."
 # The Hub marks some of these as sensitive, but they say where a secret is, or whose it is.

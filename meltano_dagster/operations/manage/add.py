@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 
 from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.invocation import Dbt
+from meltano_dagster.dbt.transforms import transformer_of, write_transforms
 from meltano_dagster.errors import ConfigurationError, InstallError, Problem
 from meltano_dagster.operations.editing import edit_file
 from meltano_dagster.operations.manage.additions import Addition, Planner, Request
-from meltano_dagster.operations.manage.bundles import copy_bundle
 from meltano_dagster.operations.manage.dbt_project import create_dbt_project
-from meltano_dagster.plugins.declared import save_lock, unlocked_namesakes
+from meltano_dagster.operations.manage.new_project import create_file
+from meltano_dagster.plugins.lock_files import save_lock, unlocked_namesakes
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.runtime.dbt import Dbt
-from meltano_dagster.runtime.hub_definitions import lock_missing
-from meltano_dagster.runtime.installing import install_plugins
-from meltano_dagster.runtime.runner import Runner
-from meltano_dagster.runtime.transforms import transformer_of, write_transforms
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.installing import (
+    environment_of,
+    install,
+    install_plugins,
+    lock_missing,
+)
 
 _KEY_ORDER = ("name", "inherit_from", "namespace", "variant", "pip_url", "python")
 
 
 def add(
-    runner: Runner,
+    context: RunContext,
     requests: Sequence[Request],
     *,
     installs: bool = True,
@@ -31,23 +36,23 @@ def add(
     include_related: bool = False,
 ) -> None:
     """A plugin that fails to install stays in the project, where its `pip_url` can be mended."""
-    runner.workspace.raise_if_readonly()
-    planner = Planner(runner.workspace)
+    context.workspace.raise_if_readonly()
+    planner = Planner(context.workspace)
     for request in requests:
         planner.plan(request, update=update)
     if include_related:
-        plan_related(runner, planner, [each.plugin for each in planner.additions.values()])
-    plugins = write_additions(runner, planner)
+        plan_related(context, planner, [each.plugin for each in planner.additions.values()])
+    plugins = write_additions(context, planner)
     failed = [
-        p.name for p in plugins if p.type is PluginType.FILES and not _copy(runner, p, installs)
+        p.name for p in plugins if p.type is PluginType.FILES and not _copy(context, p, installs)
     ]
     for plugin in filter(is_dbt, plugins):
-        create_dbt_project(runner, plugin)
+        create_dbt_project(context, plugin)
     if any(plugin.type is PluginType.TRANSFORMS for plugin in plugins):
-        install_transforms(runner)
+        install_transforms(context)
     if installs:
         packages = [plugin for plugin in plugins if plugin.type is not PluginType.FILES]
-        failures = install_plugins(runner, packages, upgrade=True, force=force)
+        failures = install_plugins(context, packages, upgrade=True, force=force)
         if names := ", ".join(plugin.name for plugin in packages if plugin in failures):
             raise InstallError(
                 f"Added, but not installed: {names}.",
@@ -61,9 +66,9 @@ def add(
         )
 
 
-def plan_related(runner: Runner, planner: Planner, plugins: Iterable[Plugin]) -> None:
+def plan_related(context: RunContext, planner: Planner, plugins: Iterable[Plugin]) -> None:
     """Plan the Hub's transform for each extractor that has one there and none in the project."""
-    project = runner.workspace.project
+    project = context.workspace.project
     served = {transform.namespace for transform in project.plugins_of(PluginType.TRANSFORMS)}
     for plugin in plugins:
         name = plugin.definition.name
@@ -78,19 +83,19 @@ def plan_related(runner: Runner, planner: Planner, plugins: Iterable[Plugin]) ->
             planner.plan(Request(name, PluginType.TRANSFORMS))
         else:
             message = f"The transform '{name}' was left out, since the project has no dbt."
-            runner.warn(Problem(message, "Add one with `meltano-dagster add transformer dbt`."))
+            context.warn(Problem(message, "Add one with `meltano-dagster add transformer dbt`."))
 
 
-def write_additions(runner: Runner, planner: Planner) -> list[Plugin]:
+def write_additions(context: RunContext, planner: Planner) -> list[Plugin]:
     """Write what was planned, go on with the reloaded project, and return the plugins in it."""
-    workspace, additions = runner.workspace, list(planner.additions.values())
+    workspace, additions = context.workspace, list(planner.additions.values())
     for addition in additions:
         if addition.plugin.type is PluginType.TRANSFORMS and not _has_dbt(planner):
             raise ConfigurationError(
                 f"The {addition.plugin} is a dbt package, and the project has no dbt.",
                 "Add one first, such as with `meltano-dagster add transformer dbt`.",
             )
-    runner.cancellation.raise_if_requested()
+    context.cancellation.raise_if_requested()
     declared = [
         each
         for each in additions
@@ -98,21 +103,23 @@ def write_additions(runner: Runner, planner: Planner) -> list[Plugin]:
     ]
     keys = [(addition.plugin.name, addition.plugin.type) for addition in declared]
     namesakes = unlocked_namesakes(workspace.project, [each.plugin for each in declared])
-    lock_missing(runner, [plugin for plugin in namesakes if (plugin.name, plugin.type) not in keys])
+    lock_missing(
+        context, [plugin for plugin in namesakes if (plugin.name, plugin.type) not in keys]
+    )
     for addition in declared:
-        _write(runner, addition)
-    runner.reload()
-    lock_missing(runner, [runner.workspace.project.plugin(*key) for key in keys])
-    project = runner.workspace.project
+        _write(context, addition)
+    context.reload()
+    lock_missing(context, [context.workspace.project.plugin(*key) for key in keys])
+    project = context.workspace.project
     return [
         project.find_plugin(each.plugin.name, each.plugin.type) or each.plugin for each in additions
     ]
 
 
-def install_transforms(runner: Runner) -> None:
+def install_transforms(context: RunContext) -> None:
     """A transform is installed by naming it in the dbt project, from where `dbt deps` gets it."""
-    transformer = transformer_of(runner.workspace.project)
-    write_transforms(Dbt(runner, runner.resolve(transformer)))
+    transformer = transformer_of(context.workspace.project)
+    write_transforms(Dbt(context, context.resolve(transformer)))
 
 
 def _has_dbt(planner: Planner) -> bool:
@@ -120,12 +127,12 @@ def _has_dbt(planner: Planner) -> bool:
     return any(map(is_dbt, [*planner.workspace.project.plugins, *planned]))
 
 
-def _write(runner: Runner, addition: Addition) -> None:
-    plugin, project = addition.plugin, runner.workspace.project
+def _write(context: RunContext, addition: Addition) -> None:
+    plugin, project = addition.plugin, context.workspace.project
     present = project.find_plugin(plugin.name, plugin.type)
     keys = dict.fromkeys([*filter(addition.entry.__contains__, _KEY_ORDER), *addition.entry])
     entry = {key: addition.entry[key] for key in keys}
-    with edit_file(runner.workspace, present.location if present else None) as file:
+    with edit_file(context.workspace, present.location if present else None) as file:
         if existing := file.find(["plugins", plugin.type.value], plugin.name):
             for key, value in entry.items():
                 existing.set([key], value)
@@ -136,18 +143,49 @@ def _write(runner: Runner, addition: Addition) -> None:
             save_lock(project, plugin.definition, addition.lock)
     variant = f", variant '{addition.lock['variant']}'" if addition.lock else ""
     verb = "Updated" if existing else "Added"
-    runner.inform(" ".join([f"{verb} the {plugin}{variant}.", *addition.notes]))
+    context.inform(" ".join([f"{verb} the {plugin}{variant}.", *addition.notes]))
 
 
-def _copy(runner: Runner, bundle: Plugin, installs: bool) -> bool:
+def _copy(context: RunContext, bundle: Plugin, installs: bool) -> bool:
     """Tell whether it went without a failure."""
     if not installs:
         message = f"The files of '{bundle.name}' are in its package, so they were not copied."
-        runner.warn(Problem(message, f"Get them with `meltano-dagster add files {bundle.name}`."))
+        context.warn(Problem(message, f"Get them with `meltano-dagster add files {bundle.name}`."))
         return True
     try:
-        copy_bundle(runner, bundle)
+        copy_bundle(context, bundle)
     except InstallError as error:
-        runner.report(error)
+        context.report(error)
         return False
     return True
+
+
+def copy_bundle(context: RunContext, plugin: Plugin) -> None:
+    """Install the bundle and copy those of its files that the project does not have."""
+    project = context.workspace.project
+    install(context, plugin, upgrade=True)
+    environment = environment_of(context.workspace, plugin)
+    try:
+        folders = environment.venv.glob("lib/*/site-packages/bundle") if environment else ()
+        if not (folder := min(folders, default=None)):
+            raise InstallError(
+                f"The package of '{plugin.name}' installs no `bundle` folder.",
+                "Check its pip_url, which cannot be editable.",
+                plugin.location,
+            )
+        for source in sorted(folder.rglob("*")):
+            name = source.relative_to(folder)
+            is_packaging = "__pycache__" in name.parts or name.parts == ("__init__.py",)
+            if is_packaging or source.is_symlink() or not source.is_file():
+                continue
+            path, content = project.root / name, source.read_bytes()
+            mode = 0o755 if os.access(source, os.X_OK) else None
+            if create_file(project.root, path, content, mode=mode):
+                context.inform(f"Created {name}.")
+            elif not os.path.lexists(path):
+                context.warn(Problem(f"Left out {name}, which a link leads out of the project."))
+            elif not path.is_file() or path.read_bytes() != content:
+                context.warn(Problem(f"Kept your {name}, which differs from the bundle's."))
+    finally:
+        if environment and not project.find_plugin(plugin.name, plugin.type):
+            environment.remove()

@@ -17,13 +17,11 @@ from meltano_dagster.operations.manage.dbt_project import is_replaced_bundle, wi
 from meltano_dagster.plugins.downloads import without_credentials
 from meltano_dagster.plugins.hub import Hub, fetch_reference
 from meltano_dagster.plugins.lock_files import DEFINITION_KEYS, is_safe_name, lock_content
-from meltano_dagster.project.extras import extra_keys
 from meltano_dagster.project.fields import Fields
-from meltano_dagster.project.lock_paths import find_lock
 from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
-from meltano_dagster.project.plugin_reader import PluginReader
-from meltano_dagster.project.yaml_read import parse_yaml, read_yaml
-from meltano_dagster.runtime.hub_definitions import hub_of
+from meltano_dagster.project.plugin_reader import PluginReader, extra_keys, find_lock
+from meltano_dagster.project.yaml.read import parse_yaml, read_yaml
+from meltano_dagster.runtime.installing import hub_of
 from meltano_dagster.runtime.workspace import Workspace
 
 _TYPE_OF_PREFIX = {"tap": PluginType.EXTRACTORS, "target": PluginType.LOADERS}

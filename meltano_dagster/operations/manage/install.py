@@ -6,17 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.transforms import transformer_of
 from meltano_dagster.errors import ConfigurationError, InstallError
 from meltano_dagster.operations.manage.add import install_transforms, plan_related, write_additions
 from meltano_dagster.operations.manage.additions import Planner
 from meltano_dagster.operations.manage.lock import lock
+from meltano_dagster.project.blocks import parse_blocks
+from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.pairs import scheduled_pair
 from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_plugins
-from meltano_dagster.runtime.runner import Runner
 
 
 def install_or_upgrade(
-    runner: Runner,
+    context: RunContext,
     plugins: Sequence[Plugin],
     *,
     clean: bool = False,
@@ -33,41 +38,62 @@ def install_or_upgrade(
             yield
         except (ConfigurationError, InstallError) as error:
             failed.extend(names)
-            runner.report(error)
+            context.report(error)
 
     if unlocked := [plugin for plugin in plugins if plugin.lacks_lock]:
         with trying():
-            failed += lock(runner, unlocked)
+            failed += lock(context, unlocked)
     if include_related:
         with trying("the related plugins"):
-            plugins = [*plugins, *_related(runner, _current(runner, plugins))]
+            plugins = [*plugins, *_related(context, _current(context, plugins))]
     usable = []
-    for plugin in _current(runner, plugins):
+    for plugin in _current(context, plugins):
         if not (plugin.lacks_lock and plugin.name in failed):
             with trying(plugin.name):
                 plugin.raise_if_broken()
                 usable.append(plugin)
     if transforms := [plugin.name for plugin in usable if plugin.type is PluginType.TRANSFORMS]:
         with trying(*transforms):
-            install_transforms(runner)
+            install_transforms(context)
     failures = install_plugins(
-        runner, usable, upgrade=True, clean=clean, force=force, parallelism=parallelism
+        context, usable, upgrade=True, clean=clean, force=force, parallelism=parallelism
     )
     return [*failed, *(plugin.name for plugin in usable if plugin in failures)]
 
 
-def _current(runner: Runner, plugins: Sequence[Plugin]) -> list[Plugin]:
+def _current(context: RunContext, plugins: Sequence[Plugin]) -> list[Plugin]:
     """The same plugins, each once, in the project as it now stands."""
-    return list(dict.fromkeys(runner.workspace.project.plugin(p.name, p.type) for p in plugins))
+    return list(dict.fromkeys(context.workspace.project.plugin(p.name, p.type) for p in plugins))
 
 
-def _related(runner: Runner, plugins: Sequence[Plugin]) -> list[Plugin]:
+def _related(context: RunContext, plugins: Sequence[Plugin]) -> list[Plugin]:
     """The extractors' transforms, added from the Hub if need be, and the dbt that runs them."""
-    planner, added = Planner(runner.workspace), []
-    plan_related(runner, planner, plugins)
+    planner, added = Planner(context.workspace), []
+    plan_related(context, planner, plugins)
     if planner.additions:
-        added = write_additions(runner, planner)
-    project = runner.workspace.project
+        added = write_additions(context, planner)
+    project = context.workspace.project
     namespaces = {p.namespace for p in plugins if p.type is PluginType.EXTRACTORS}
     added += [p for p in project.plugins_of(PluginType.TRANSFORMS) if p.namespace in namespaces]
     return added and [*added, *[plugin for plugin in project.plugins if is_dbt(plugin)][:1]]
+
+
+def chosen_plugins(
+    project: MeltanoProject, plugin_type: PluginType | None, names: Sequence[str]
+) -> list[Plugin]:
+    """With no names, all of the type. A name that the project lacks is an error."""
+    for name in names:
+        project.plugin(name, plugin_type)
+    return [
+        plugin
+        for plugin in project.plugins
+        if plugin_type in (None, plugin.type) and (not names or plugin.name in names)
+    ]
+
+
+def scheduled_plugins(project: MeltanoProject, schedule: Schedule) -> list[Plugin]:
+    if schedule.job:
+        job = project.job(schedule.job, schedule.location)
+        return [plugin for block in parse_blocks(project, [job.name]) for plugin in block.plugins]
+    transformers = [] if schedule.transform == "skip" else [transformer_of(project)]
+    return [*scheduled_pair(project, schedule).plugins, *transformers]

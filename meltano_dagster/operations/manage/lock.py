@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.plugins.declared import declared_definitions, unlocked_namesakes
-from meltano_dagster.project.lock_paths import find_lock
+from meltano_dagster.plugins.lock_files import declared_definitions, unlocked_namesakes
 from meltano_dagster.project.plugin import DefinitionName, Plugin
-from meltano_dagster.runtime.hub_definitions import hub_of, write_lock
-from meltano_dagster.runtime.runner import Runner
+from meltano_dagster.project.plugin_reader import find_lock
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.installing import hub_of, write_lock
 
 
-def lock(runner: Runner, plugins: Sequence[Plugin], *, update: bool = False) -> list[str]:
+def lock(context: RunContext, plugins: Sequence[Plugin], *, update: bool = False) -> list[str]:
     """Return the names that the Hub does not know. If a request fails, no file is changed."""
-    workspace = runner.workspace
+    workspace = context.workspace
     project, hub = workspace.project, hub_of(workspace)
     declared = declared_definitions(project)
     contents: dict[DefinitionName, dict[str, Any]] = {}
@@ -30,7 +30,7 @@ def lock(runner: Runner, plugins: Sequence[Plugin], *, update: bool = False) -> 
         if path and not update:
             continue
         workspace.raise_if_readonly()
-        runner.cancellation.raise_if_requested()
+        context.cancellation.raise_if_requested()
         # An update keeps to the variant in use, whatever the Hub's default has become.
         in_name = path.stem.removeprefix(definition.name)[2:] if path else None
         variant = plugin.definition.variant or in_name or definition.variant
@@ -38,9 +38,9 @@ def lock(runner: Runner, plugins: Sequence[Plugin], *, update: bool = False) -> 
             contents[definition] = hub.definition(definition.type.value, definition.name, variant)
         except ConfigurationError as error:
             unknown.append(plugin.name)
-            runner.report(replace(error.problem, location=plugin.location))
+            context.report(replace(error.problem, location=plugin.location))
     for definition, content in contents.items():
-        write_lock(runner, definition, content)
+        write_lock(context, definition, content)
     if contents:
-        runner.reload()
+        context.reload()
     return unknown

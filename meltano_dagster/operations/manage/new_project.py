@@ -8,7 +8,7 @@ from pathlib import Path
 
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.files import write_atomically
-from meltano_dagster.project.includes import PROJECT_FILE
+from meltano_dagster.project.project import PROJECT_FILE
 from meltano_dagster.project.text_edit import edit_text
 
 _PROJECT = """\

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from meltano_dagster.errors import ConfigurationError, Location, MeltanoDagsterError, Problem
 from meltano_dagster.operations.editing import edit_file
-from meltano_dagster.plugins.declared import declared_definitions
 from meltano_dagster.plugins.environments import PluginEnvironment
-from meltano_dagster.plugins.lock_files import is_safe_name
-from meltano_dagster.project.lock_paths import find_lock
+from meltano_dagster.plugins.lock_files import declared_definitions, is_safe_name
 from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.project.plugin_reader import find_lock
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.workspace import Workspace, settings_namespace
 

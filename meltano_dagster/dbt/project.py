@@ -1,0 +1,161 @@
+"""A dbt project's name and folders, found the way that dbt finds them.
+
+A file that is missing or broken is no error here: dbt reports it better.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from meltano_dagster.dbt import commands
+from meltano_dagster.dbt.commands import option
+from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.settings.resolver import ResolvedPlugin
+
+PACKAGE_FILES = ("packages.yml", "dependencies.yml")
+
+_ENV_VAR_VALUE = re.compile(
+    r"""\{\{\s*env_var\(\s*['"](\w+)['"]\s*(?:,\s*['"]([^'"]*)['"]\s*)?\)\s*\}\}"""
+)
+
+
+def packages_directory(project_dir: Path, env: Mapping[str, str] | None = None) -> Path:
+    """Return the folder that `dbt deps` installs into."""
+    return _directory(project_dir, "packages-install-path", "dbt_packages", env or {})
+
+
+def target_directory(project_dir: Path, env: Mapping[str, str]) -> Path:
+    """Return the folder for dbt's artifacts, where no option names one."""
+    return _directory(project_dir, "target-path", "target", env)
+
+
+def log_directory(project_dir: Path, env: Mapping[str, str]) -> Path:
+    """Return the folder for dbt's log, where no option names one."""
+    return _directory(project_dir, "log-path", "logs", env)
+
+
+def packages_file(project_dir: Path) -> Path:
+    """Return the file for packages. dbt refuses a project that has them in both."""
+    usual, other = (project_dir / name for name in PACKAGE_FILES)
+    return other if "packages" in (read_mapping(other) or {}) else usual
+
+
+def project_name(project_dir: Path) -> str | None:
+    name = project_settings(project_dir).get("name")
+    return name if isinstance(name, str) else None
+
+
+def _directory(project_dir: Path, key: str, default: str, env: Mapping[str, str]) -> Path:
+    return project_dir / (rendered_path(project_settings(project_dir).get(key), env) or default)
+
+
+def rendered_path(path: object, env: Mapping[str, str]) -> str | None:
+    """Fill in a path's `env_var()` calls. Return None if it takes more of Jinja than that."""
+    if not isinstance(path, str):
+        return None
+    filled = _ENV_VAR_VALUE.sub(lambda call: env.get(call[1], call[2] or call[0]), path)
+    return None if re.search(r"\{[{%]|\x00", filled) else filled
+
+
+def project_settings(project_dir: Path) -> dict[str, Any]:
+    return read_mapping(project_dir / "dbt_project.yml") or {}
+
+
+def read_mapping(path: Path) -> dict[str, Any] | None:
+    """Return a YAML 1.1 file's mapping: empty if there is no file, and None if it is broken."""
+    try:
+        content = yaml.safe_load(lenient_text(path)) or {}
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def lenient_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+
+
+@dataclass(frozen=True)
+class DbtPaths:
+    workspace: Workspace
+    resolved: ResolvedPlugin
+    variables: Mapping[str, str]
+    project_arguments: Sequence[str]
+
+    @cached_property
+    def project(self) -> Path:
+        named = option("project-dir", self.project_arguments, {})
+        return (self._start / named).resolve() if named else self.configured_project
+
+    @cached_property
+    def configured_project(self) -> Path:
+        """The project of a command that names none."""
+        named = option("project-dir", (), self.variables)
+        named = named or self.resolved.settings.get("project_dir")
+        return (self.workspace.cwd / (named or ("transform" if self.has_invoker else ""))).resolve()
+
+    @property
+    def profiles(self) -> Path:
+        """Where dbt looks first."""
+        return self._start / (self._named_profiles or "")
+
+    @property
+    def profiles_in_use(self) -> Path:
+        if self._named_profiles or (self.profiles / "profiles.yml").exists():
+            return self.profiles
+        return Path(self.variables.get("HOME", "")) / ".dbt"
+
+    @property
+    def packages(self) -> Path:
+        return packages_directory(self.project, self.variables)
+
+    def target(self, arguments: Sequence[str]) -> Path:
+        """The folder for a command's artifacts."""
+        return self.spare_folders(arguments).get("target_path") or self._usual_target(arguments)
+
+    def spare_folders(self, arguments: Sequence[str]) -> dict[str, Path]:
+        """By option, a folder of ours for each of dbt's that cannot be written."""
+        named = option("log-path", arguments, self.variables)
+        logs = self._start / named if named else log_directory(self.project, self.variables)
+        usual = {"log": logs}
+        if commands.subcommand(arguments) != "clean":  # It refuses a target outside the project.
+            usual["target"] = self._usual_target(arguments)
+        spare = (
+            self.workspace.directory / self.resolved.plugin.type.value / self.resolved.plugin.name
+        )
+        return {f"{k}_path": spare / k for k, folder in usual.items() if not is_writable(folder)}
+
+    def _usual_target(self, arguments: Sequence[str]) -> Path:
+        named = option("target-path", arguments, self.variables)
+        return self.project / (named or target_directory(self.project, self.variables))
+
+    @property
+    def _named_profiles(self) -> str | None:
+        return option("profiles-dir", self.project_arguments, self.variables)
+
+    @property
+    def _start(self) -> Path:
+        """Where dbt runs, which its relative paths start from."""
+        if self.has_invoker or self.resolved.plugin.type is PluginType.TRANSFORMERS:
+            return self.configured_project
+        return self.workspace.cwd
+
+    @property
+    def has_invoker(self) -> bool:
+        return commands.uses_invoker(self.resolved.plugin, None)
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether it can be written in, or else made."""
+    return os.access(next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK)

@@ -1,0 +1,174 @@
+"""The dbt step of `elt`, and the `transform` plugins that are dbt packages."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.invocation import Dbt
+from meltano_dagster.dbt.project import packages_file
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.load.load import resolve_pipeline
+from meltano_dagster.project.blocks import Pair
+from meltano_dagster.project.keys import nest
+from meltano_dagster.project.pairs import plan_pairs
+from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.project.yaml.edit import edit_yaml
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.installing import install_missing
+from meltano_dagster.settings.expansion import expand
+from meltano_dagster.settings.resolver import ResolvedPlugin
+
+# The `@` of a user name, as in git@host:path or https://user@host/path, comes before the path.
+_REVISION = re.compile(r"(?P<git>(?:\w+://[^/]*/|[^/:]+:(?!//)|\.{0,2}/)[^@]+)@(?P<revision>[^@]+)")
+
+
+def transformer_of(project: MeltanoProject) -> Plugin:
+    """The dbt that `--transform` runs: the classic one, else the first transformer or utility."""
+
+    def rank(plugin: Plugin) -> tuple[bool, bool]:
+        return plugin.type is not PluginType.TRANSFORMERS, plugin.name != "dbt"
+
+    if plugin := min(filter(is_dbt, project.plugins), key=rank, default=None):
+        return plugin
+    raise ConfigurationError(
+        "The project has no dbt to transform with.",
+        "Add one with `meltano-dagster add transformer dbt`.",
+    )
+
+
+def dbt_after(context: RunContext, pair: Pair) -> Dbt:
+    """dbt, told of the pair before it and of the transform in its extractor's namespace."""
+    project, pipeline = context.workspace.project, _variables_after(context, pair)
+    transforms = project.plugins_of(PluginType.TRANSFORMS)
+    own = next((each for each in transforms if each.namespace == pair.extractor.namespace), None)
+    return ready_dbt(context, transformer_of(project), pipeline, own)
+
+
+def dbt_for_assets(context: RunContext, plugin: Plugin) -> Dbt:
+    return ready_dbt(context, plugin, pipeline_for_assets(context, plugin))
+
+
+def pipeline_for_assets(context: RunContext, plugin: Plugin) -> dict[str, str] | None:
+    """The classic `dbt` takes its target from a loader, so it is told what its pairs agree on."""
+    project = context.workspace.project
+    values = [setting.default for setting in plugin.settings]
+    values += [written.value for written in plugin.configuration.values.values()]
+    if "MELTANO_LOAD" not in str(values):
+        return None
+    pairs = plan_pairs(project)
+    followed = {
+        (s.extractor, s.loader) for s in project.schedules.values() if s.transform != "skip"
+    }
+    candidates = [p for p in pairs if (p.extractor.name, p.loader.name) in followed] or pairs
+    variables = [
+        _variables_after(context, Pair(planned.extractor, planned.loader)) for planned in candidates
+    ]
+    return dict(set.intersection(*(set(each.items()) for each in variables))) if variables else None
+
+
+def _variables_after(context: RunContext, pair: Pair) -> dict[str, str]:
+    pipeline = resolve_pipeline(context, pair)
+    variables = pipeline.variables()
+    loader = pipeline.loader.settings
+    if schema := loader.get("schema") or loader.get("default_target_schema"):
+        variables.setdefault("MELTANO_LOAD__TARGET_SCHEMA", str(schema))
+    return variables
+
+
+def ready_dbt(
+    context: RunContext,
+    plugin: Plugin,
+    pipeline: Mapping[str, str] | None = None,
+    transform: Plugin | None = None,
+) -> Dbt:
+    """Resolve dbt, install it if need be, and bring its project up to date with the transforms."""
+    variables = pipeline
+    if transform:
+        resolved = _resolve_transform(context, transform, pipeline)
+        variables = {**(pipeline or {}), **resolved.pipeline_variables()}
+    dbt = Dbt(context, context.resolve(plugin, variables))
+    install_missing(context, [plugin])
+    write_transforms(dbt, pipeline)
+    return dbt
+
+
+def write_transforms(dbt: Dbt, pipeline: Mapping[str, str] | None = None) -> None:
+    """Put each transform into packages.yml, and its `vars` into dbt_project.yml."""
+    workspace = dbt.context.workspace
+    transforms = [p for p in workspace.project.plugins_of(PluginType.TRANSFORMS) if not p.problem]
+    if not transforms or dbt.resolved.plugin is not transformer_of(workspace.project):
+        return
+    if not (project_file := dbt.project_directory / "dbt_project.yml").exists():
+        raise ConfigurationError(
+            f"There is no {project_file} to add the transforms to.",
+            f"Check the `project_dir` of the {dbt.resolved.plugin}.",
+        )
+    for plugin in transforms:
+        transform = _resolve_transform(dbt.context, plugin, pipeline)
+        if package := _package(dbt, plugin):
+            _list_package(dbt, package)
+        with edit_yaml(project_file) as document:
+            name = transform.settings["_package_name"]
+            is_old = document.data.get("config-version") == 1
+            for key, value in _vars(transform).items():
+                document.set(
+                    ["models", name, "vars", key] if is_old else ["vars", name, key], value
+                )
+
+
+def _list_package(dbt: Dbt, package: Mapping[str, str]) -> None:
+    def place(entry: object) -> object:
+        if isinstance(entry, Mapping) and "local" in entry:
+            return (dbt.project_directory / str(entry["local"])).resolve()
+        return entry.get("git") if isinstance(entry, Mapping) else None
+
+    with edit_yaml(packages_file(dbt.project_directory)) as document:
+        listed = document.data.get("packages")
+        places = [place(entry) for entry in listed] if isinstance(listed, list) else []
+        if place(package) not in places:
+            document.append(["packages"], package)
+        elif "revision" in package:
+            document.set(
+                ["packages", places.index(place(package)), "revision"], package["revision"]
+            )
+
+
+def _package(dbt: Dbt, plugin: Plugin) -> dict[str, str] | None:
+    if not plugin.pip_url:
+        return None
+    folder = dbt.context.workspace.project.root / expand(
+        plugin.pip_url, dbt.variables, lambda _: None
+    )
+    if (folder / "dbt_project.yml").exists():
+        return {"local": os.path.relpath(folder, dbt.project_directory)}
+    # A variable stays one, so that no credential is written to the file.
+    url = re.sub(r"\$\{(\w+)\}|\$([A-Z][A-Z0-9_]*)", r"{{ env_var('\1\2') }}", plugin.pip_url)
+    url = url.removeprefix("git+")
+    return match.groupdict() if (match := _REVISION.fullmatch(url)) else {"git": url}
+
+
+def _resolve_transform(
+    context: RunContext, plugin: Plugin, pipeline: Mapping[str, str] | None
+) -> ResolvedPlugin:
+    """Its vars end up in a file that users commit, so none may expand to a secret."""
+    transform = context.resolve(plugin, pipeline)
+    resolved = transform.settings.value_of("_vars")
+    for key, part in resolved.parts.items():
+        was_expanded = part.source is not None and part.source.value != part.value
+        if was_expanded and context.masker.mask_values(part.value) != part.value:
+            raise ConfigurationError(
+                f"The var '{key}' of the {plugin} would put a secret in a dbt file.",
+                "Have dbt read it instead, with {{ env_var('NAME') }}.",
+                part.source.location if part.source else None,
+            )
+    return transform
+
+
+def _vars(transform: ResolvedPlugin) -> dict[str, Any]:
+    resolved = transform.settings.value_of("_vars")
+    return nest(resolved.value) if resolved.parts else dict(resolved.value or {})

@@ -1,0 +1,1 @@
+"""What we know of loaders: where they write, and how."""

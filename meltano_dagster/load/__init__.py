@@ -1,0 +1,1 @@
+"""A load, from its request through its plan to its committed state."""

@@ -1,0 +1,212 @@
+"""The catalog that an extractor is given: discovered or read, and then shaped by its extras."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from meltano_dagster.errors import (
+    ConfigurationError,
+    Location,
+    MeltanoDagsterError,
+    PluginFailedError,
+    Problem,
+)
+from meltano_dagster.files import read_json, write_atomically
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.launching import launch_command, private_json
+from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.sources import Store
+from meltano_dagster.singer import rules
+from meltano_dagster.singer.catalog import Catalog, Stream, streams_of, validated
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An extractor's catalog, with `select` applied, and the streams that a run of it sends."""
+
+    catalog: Catalog
+    flag: str | None
+    """How the extractor takes a catalog. With none, it sends all that it has."""
+    streams: list[Stream]
+    """Every stream, with `selected` as it stands before `select_filter`."""
+    chosen: list[Stream]
+    usual: list[Stream]
+    """Those that it sends when no option of the run narrows them."""
+    unmatched_patterns: list[str]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there are streams, but `select` picks none."""
+        return bool(self.streams) and not any(stream.selected for stream in self.streams)
+
+    def narrowed(self, names: Collection[str]) -> Catalog:
+        left_out = {stream.id for stream in self.streams if stream.selected} - set(names)
+        return rules.narrowed(self.catalog, {s.id for s in self.streams} - left_out)
+
+    def as_sent(self) -> Catalog:
+        return self.narrowed({stream.id for stream in self.chosen})
+
+    def arguments(self, context: RunContext, names: Collection[str]) -> list[str]:
+        if self.flag is None:
+            return []
+        text = json.dumps(self.narrowed(names), check_circular=False, separators=(",", ":"))
+        return [self.flag, private_json(context, "catalog", text)]
+
+
+def select_streams(
+    context: RunContext,
+    extractor: ResolvedPlugin,
+    *,
+    refresh: bool = False,
+    with_columns: bool = True,
+) -> Selection | None:
+    """None for an extractor that has no catalog."""
+    plugin, settings = extractor.plugin, extractor.settings
+    flag = next((f"--{c}" for c in ("catalog", "properties") if c in plugin.capabilities), None)
+    unmatched: list[str] = []
+    if flag is None:
+        _warn_of_unused_rules(context, extractor)
+    if settings["_catalog"]:
+        catalog = _from_file(context.workspace.project.root / str(settings["_catalog"]))
+    elif "discover" in plugin.capabilities:
+        catalog = _discovered(context, extractor, refresh=refresh)
+        with _located(extractor, "schema"):
+            rules.apply_schema(catalog, settings["_schema"] or {})
+        with _located(extractor, "metadata"):
+            metadata = rules.metadata_rules(settings["_metadata"] or {})
+        select = _patterns(extractor, "select") if flag else ["*.*"]
+        unmatched = rules.unmatched_patterns(catalog, select)
+        rules.apply_rules(catalog, [*rules.select_rules(select), *metadata])
+    elif flag:
+        raise ConfigurationError(
+            f"The {plugin} takes a catalog, but cannot discover one.",
+            "Add `discover` to its capabilities, or name a file in its `catalog` extra.",
+            plugin.location,
+        )
+    else:
+        return None
+    for pattern in unmatched:
+        message = f"The select pattern '{pattern}' of {plugin} matches nothing."
+        context.warn(Problem(message, location=plugin.location))
+    streams = streams_of(
+        catalog, settings.get("default_replication_method"), with_columns=with_columns
+    )
+    select_filter = _patterns(extractor, "select_filter") if flag else []
+    for pattern in select_filter:
+        if not rules.filtered((stream.id for stream in streams), [pattern.removeprefix("!")]):
+            context.warn(Problem(f"The filter '{pattern}' matches no stream of {plugin}."))
+    passing = rules.filtered((stream.id for stream in streams), select_filter)
+    chosen = [stream for stream in streams if stream.selected and stream.id in passing]
+    source = settings.value_of("_select_filter").source
+    is_for_this_run = source is not None and source.store is Store.OVERRIDE
+    usual = [stream for stream in streams if stream.selected] if is_for_this_run else chosen
+    selection = Selection(catalog, flag, streams, chosen, usual, unmatched)
+    if selection.is_empty:
+        context.warn(nothing_selected(extractor))
+    return selection
+
+
+def require_selection(
+    context: RunContext, extractor: ResolvedPlugin, *, refresh: bool
+) -> Selection:
+    if selection := select_streams(context, extractor, refresh=refresh):
+        return selection
+    raise ConfigurationError(
+        f"The {extractor.plugin} has no catalog.",
+        "If it can discover its streams, add `discover` and `catalog` to its capabilities.",
+        extractor.plugin.location,
+    )
+
+
+def nothing_selected(extractor: ResolvedPlugin) -> Problem:
+    return Problem(
+        f"No stream of the {extractor.plugin} is selected, so it loads nothing.",
+        "Exclusions select nothing by themselves: put '*.*' before them.",
+        extractor.settings.where("_select"),
+    )
+
+
+def _patterns(extractor: ResolvedPlugin, extra: str) -> list[str]:
+    patterns = extractor.settings[f"_{extra}"] or []
+    # Written as a mapping, it would be taken for other extras, and all would be selected.
+    inner = next((n for n in extractor.settings.definitions if n.startswith(f"_{extra}.")), "")
+    if inner or not isinstance(patterns, list) or any(type(p) is not str for p in patterns):
+        raise ConfigurationError(
+            f"`{extra}` of {extractor.plugin} must be a list of text.",
+            "Write each pattern as an item: - 'stream.property'.",
+            extractor.settings.where(inner or f"_{extra}"),
+        )
+    return patterns
+
+
+@contextmanager
+def _located(extractor: ResolvedPlugin, extra: str) -> Iterator[None]:
+    """The rules know no files, so their errors are given a place here."""
+    try:
+        yield
+    except ConfigurationError as error:
+        raise ConfigurationError.of(
+            error.problem.or_at(extractor.settings.where(f"_{extra}"))
+        ) from None
+
+
+def _warn_of_unused_rules(context: RunContext, extractor: ResolvedPlugin) -> None:
+    settings = extractor.settings
+    for extra in ("select", "select_filter", "metadata", "schema"):
+        if not settings.value_of(f"_{extra}").is_default:
+            context.warn(
+                Problem(
+                    f"The {extractor.plugin} takes no catalog, so its `{extra}` does nothing.",
+                    "If it can take one, add `discover` and `catalog` to its capabilities.",
+                    settings.where(f"_{extra}"),
+                )
+            )
+
+
+def _from_file(path: Path) -> Catalog:
+    try:
+        return validated(read_json(path))
+    except ValueError as error:
+        raise ConfigurationError(
+            f"The file is not a Singer catalog: {error}.", location=Location(path)
+        ) from None
+
+
+def _discovered(context: RunContext, extractor: ResolvedPlugin, *, refresh: bool) -> Catalog:
+    cache = _cache_path(context, extractor)
+    if cache and not refresh:
+        with suppress(OSError, ValueError):  # A missing or damaged copy is discovered again.
+            return validated(json.loads(cache.read_bytes()))
+    blocks: list[bytes] = []
+    context.chain([launch_command(context, extractor, ["--discover"])], output=blocks.append).run()
+    output = b"".join(blocks)
+    try:
+        catalog = validated(json.loads(output))
+    except (ValueError, RecursionError) as error:
+        start = context.masker.mask(output[:100_000].decode(errors="replace")).strip()[:200]
+        raise PluginFailedError(
+            f"Discovery by '{extractor.plugin.name}' did not give a catalog: "
+            f"{context.masker.mask(str(error))}. Its output starts: {start!r}"
+        ) from None
+    if cache:
+        with suppress(OSError, MeltanoDagsterError):  # A run needs no cache.
+            for outdated in cache.parent.glob("*.json"):
+                outdated.unlink(missing_ok=True)
+            write_atomically(cache, output, mode=0o600)
+    return catalog
+
+
+def _cache_path(context: RunContext, extractor: ResolvedPlugin) -> Path | None:
+    plugin, workspace = extractor.plugin, context.workspace
+    # An editable install changes without its pip_url changing.
+    is_editable = any(w.startswith(("-e", "--editable")) for w in (plugin.pip_url or "").split())
+    if is_editable or not extractor.settings["_use_cached_catalog"]:
+        return None
+    inputs = [plugin.pip_url, plugin.executable, [v.value for v in extractor.settings.values()]]
+    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+    return workspace.directory / "dagster" / "catalogs" / plugin.name / f"{key}.json"

@@ -1,0 +1,227 @@
+"""Subsets and shards: which streams a load sends, and which must go together.
+
+A tap may read a child stream once for each new record of its parent. Were the parent's bookmark to
+move in a run that lacks the child, its rows for the records in between would never be read.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, Warn
+from meltano_dagster.load.discovery import Selection
+from meltano_dagster.load.state_policy import Hold
+from meltano_dagster.plugins.environments import interpreter_of
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.launching import launch_command
+from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.singer.catalog import Catalog, Stream, own_metadata
+from meltano_dagster.singer.state import bookmarks_in
+
+
+def declared_parents(catalog: Catalog) -> dict[str, str]:
+    """Each child's parent, by their IDs, where the catalog says."""
+    return {
+        entry["tap_stream_id"]: parent
+        for entry in catalog["streams"]
+        if isinstance(parent := own_metadata(entry).get("parent-tap-stream-id"), str)
+    }
+
+
+def resumed_from(streams: Iterable[Stream], parents: Mapping[str, str]) -> dict[str, list[str]]:
+    """For each child, its selected ancestors that have a bookmark to move, nearest first."""
+    resuming = {stream.id for stream in streams if stream.selected and stream.resumes}
+    found = {}
+    for child in parents:
+        line = [child]
+        while (parent := parents.get(line[-1])) and parent not in line:
+            line.append(parent)
+        if ancestors := [name for name in line[1:] if name in resuming]:
+            found[child] = ancestors
+    return found
+
+
+def log_based_left_out(streams: Sequence[Stream], chosen: Collection[str]) -> list[str]:
+    """The log-based streams that a subset lacks, if it holds any other log-based one.
+
+    They share one position in the source's log, so running some skips the others' changes.
+    """
+    log_based = [stream.id for stream in streams if stream.selected and stream.is_log_based]
+    left_out = [name for name in log_based if name not in chosen]
+    return left_out if len(left_out) < len(log_based) else []
+
+
+def dealer(known: Iterable[str], roots: Mapping[str, str], shards: int) -> Callable[[str], int]:
+    """Deal the sorted, known streams round-robin; a new one goes where its name says.
+
+    A stream in `roots` goes with the one that it resumes from.
+    """
+    turns = {name: turn for turn, name in enumerate(sorted({roots.get(s, s) for s in known}))}
+
+    def shard_of(stream: str) -> int:
+        root = roots.get(stream, stream)
+        return turns.get(root, zlib.crc32(root.encode())) % shards
+
+    return shard_of
+
+
+def own_names(streams: Iterable[Stream], catalog: Iterable[Stream]) -> frozenset[str]:
+    """What a shard's bookmarks may be called. Tables in two schemas share a name, not an ID."""
+    uses = Counter(name for stream in catalog for name in {stream.id, stream.name})
+    return frozenset(n for s in streams for n in (s.id, s.name) if n == s.id or uses[n] == 1)
+
+
+def refuse_log_based_shards(streams: Iterable[Stream], extractor: str) -> None:
+    if names := [stream.id for stream in streams if stream.selected and stream.is_log_based]:
+        raise ConfigurationError(
+            f"The extractor '{extractor}' cannot run in shards: its log-based streams "
+            f"({', '.join(names)}) share one position in the source's log.",
+            "Remove `shards`, or move those streams to an extractor that inherits from this one.",
+        )
+
+
+Ancestors = dict[str, list[str]]
+
+_PROBE = Path(__file__).with_name("sdk_probe.py")
+
+
+def find_ancestors(
+    context: RunContext, extractor: ResolvedPlugin, selection: Selection
+) -> Ancestors:
+    """For each child stream, the selected ancestors that it resumes from, nearest first."""
+    if not any(stream.selected and stream.resumes for stream in selection.streams):
+        return {}
+    parents = {**_parents_in_sdk(context, extractor), **declared_parents(selection.catalog)}
+    return resumed_from(selection.streams, parents)
+
+
+def roots_of(ancestors: Ancestors) -> dict[str, str]:
+    """For each child, the furthest of those ancestors, which it must share a shard with."""
+    return {child: ancestors[-1] for child, ancestors in ancestors.items()}
+
+
+def _parents_in_sdk(context: RunContext, extractor: ResolvedPlugin) -> dict[str, str]:
+    tap = launch_command(context, extractor)
+    script = shutil.which(tap.argv[0], path=tap.env.get("PATH"))
+    blocks: list[bytes] = []
+    # A tap that cannot be imported says why when it is run.
+    with suppress(PluginFailedError, OSError, ValueError), context.quietly():
+        python = interpreter_of(Path(script)) if script else []
+        if script and any(Path(word).name.startswith("python") for word in python):
+            probe = replace(tap, argv=[*python, str(_PROBE), script])
+            context.chain([probe], output=blocks.append).run()
+            return dict(json.loads(b"".join(blocks)))
+    return {}
+
+
+@dataclass(frozen=True)
+class ShardChoice:
+    """One of an extractor's shards, for a caller that runs each as a step of its own."""
+
+    index: int
+    known_streams: Sequence[str]
+    roots: Mapping[str, str]
+
+
+def chosen_streams(
+    extractor: Plugin, selection: Selection | None, only: frozenset[str] | None
+) -> list[Stream] | None:
+    """None for an extractor that has no catalog."""
+    if only is None:
+        return selection.chosen if selection else None
+    if not (selection and selection.flag):
+        raise ConfigurationError(
+            f"The {extractor} takes no catalog, so it cannot send some streams alone.",
+            "Run all of its streams.",
+        )
+    if left_out := log_based_left_out(selection.chosen, only):
+        raise ConfigurationError.of(_splits_the_log(left_out))
+    if gone := sorted(only - {stream.id for stream in selection.chosen}):
+        raise ConfigurationError(
+            f"The {extractor} has no selected stream {', '.join(map(repr, gone))}.",
+            "Run `meltano-dagster prepare` to bring its list of streams up to date.",
+        )
+    return [stream for stream in selection.chosen if stream.id in only]
+
+
+def dealt_to_shards(
+    extractor: Plugin,
+    selection: Selection | None,
+    streams: list[Stream] | None,
+    choice: ShardChoice | None,
+    ancestors: Ancestors,
+) -> dict[int, list[Stream]]:
+    if streams is None or not (selection and selection.flag):
+        raise ConfigurationError(
+            f"The {extractor} cannot run in shards, since it takes no catalog.",
+            "Remove `shards` from its annotations.",
+            extractor.location,
+        )
+    refuse_log_based_shards(selection.chosen, extractor.name)
+    known = choice.known_streams if choice else [stream.id for stream in selection.chosen]
+    roots = choice.roots if choice else roots_of(ancestors)
+    shard_of = dealer(known, roots, extractor.annotations.shards)
+    parts: dict[int, list[Stream]] = {}
+    for stream in streams:
+        index = shard_of(stream.id)
+        if choice is None or choice.index == index:
+            parts.setdefault(index, []).append(stream)
+    return parts
+
+
+def refuse_split_log(selection: Selection, stored: Mapping[str, Any], warn: Warn) -> None:
+    """A filter may split log-based streams only if those left out never share this state."""
+    left_out = log_based_left_out(selection.streams, {stream.id for stream in selection.chosen})
+    if at_risk := [name for name in left_out if name in bookmarks_in(stored)]:
+        raise ConfigurationError.of(_splits_the_log(at_risk))
+    if left_out:
+        warn(replace(_splits_the_log(left_out), hint=None))
+
+
+def hold_for(
+    selection: Selection,
+    sent: Collection[Stream],
+    ancestors: Ancestors,
+    stored: Mapping[str, Any],
+    warn: Warn,
+) -> Hold:
+    """Hold the bookmarks of the streams that are left out, and of those that they resume from."""
+    sent_ids = {stream.id for stream in sent}
+    unsent = {stream.id for stream in selection.streams if stream.selected} - sent_ids
+    left_out = {stream.id for stream in selection.usual} - sent_ids
+    held = set(left_out)
+    # What the project's own filter leaves out is loaded under another state ID, or has a bookmark.
+    for child in sorted(left_out | unsent.intersection(bookmarks_in(stored))):
+        for ancestor in ancestors.get(child, ()):
+            if ancestor in sent_ids and ancestor not in held:
+                warn(_keeps_its_bookmark(ancestor, child))
+            held.add(ancestor)
+    return Hold(
+        stored,
+        own_names([stream for stream in selection.streams if stream.id in held], selection.streams),
+        own_names(sent if left_out else (), selection.streams),
+    )
+
+
+def _keeps_its_bookmark(parent: str, child: str) -> Problem:
+    return Problem(
+        f"'{parent}' keeps its old bookmark, since '{child}' is read through it and is left out.",
+        f"Its rows are read again until they run together, or `select` excludes '{child}'.",
+    )
+
+
+def _splits_the_log(left_out: Sequence[str]) -> Problem:
+    return Problem(
+        "Log-based streams share one position in the source's log, so running some without "
+        f"{', '.join(left_out)} would skip the changes of those for good.",
+        "Run all of the log-based streams together, or none of them.",
+    )

@@ -1,0 +1,1 @@
+"""Which values are secret, and hiding them."""

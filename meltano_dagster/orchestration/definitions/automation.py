@@ -1,0 +1,121 @@
+"""Meltano's schedules, and the sensors that start a job after another or when files arrive."""
+
+import glob
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import dagster as dg
+
+from meltano_dagster.errors import Problem, suggest
+from meltano_dagster.orchestration.attributes import dagster_cron, job_owners_and_tags, report
+from meltano_dagster.orchestration.definitions.jobs import SCHEDULE_TAG
+from meltano_dagster.project import intervals
+from meltano_dagster.project.entries import Job, Schedule, endless_circle
+
+_UNFINISHED = [
+    dg.DagsterRunStatus.QUEUED,
+    dg.DagsterRunStatus.NOT_STARTED,
+    dg.DagsterRunStatus.STARTING,
+    dg.DagsterRunStatus.STARTED,
+    dg.DagsterRunStatus.CANCELING,
+]
+
+
+def usable_cron(schedule: Schedule) -> str | None:
+    """None for a schedule that is run by hand, or whose interval is reported as unsupported."""
+    cron = schedule.cron and dagster_cron(schedule.cron)
+    if schedule.cron and not cron:
+        message = (
+            f"Dagster cannot keep the interval '{schedule.interval}' of the schedule "
+            f"'{schedule.name}', so that is only a job."
+        )
+        report(Problem(message, intervals.HINT, schedule.location))
+    return cron
+
+
+def build_schedule(
+    name: str, schedule: Schedule, cron: str, job: dg.JobDefinition
+) -> dg.ScheduleDefinition:
+    tags = job_owners_and_tags(schedule.annotations, schedule.location)["tags"]
+
+    def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        for run in unfinished_runs(context.instance, job.name):
+            # Another schedule of the same job has its own `env`, and so its own work to do.
+            if run.tags.get(SCHEDULE_TAG, schedule.name) == schedule.name:
+                return dg.SkipReason(f"The last run, {run.run_id}, is still going.")
+        return dg.RunRequest(tags={**tags, SCHEDULE_TAG: schedule.name})
+
+    return dg.ScheduleDefinition(
+        name=name,
+        job=job,
+        cron_schedule=cron,
+        execution_timezone=schedule.annotations.timezone or "UTC",
+        execution_fn=tick,
+        description=f"The Meltano schedule `{schedule.name}`.",
+        metadata={SCHEDULE_TAG: schedule.name},
+    )
+
+
+def unfinished_runs(instance: dg.DagsterInstance, job_name: str) -> list[dg.DagsterRun]:
+    return list(instance.get_runs(dg.RunsFilter(job_name=job_name, statuses=_UNFINISHED)))
+
+
+def after_sensor(
+    name: str, job: Job, jobs: Mapping[str, Job], built: Mapping[str, Sequence[dg.JobDefinition]]
+) -> dg.SensorDefinition | None:
+    """`built` has, for each Meltano job, its own definition and then those of its schedules."""
+    for other in job.annotations.after:
+        if other not in jobs:
+            message = f"The job '{job.name}' is to run after '{other}', which is no job."
+            report(Problem(message, suggest(other, jobs), job.location))
+    if circle := endless_circle(job, jobs):
+        report(circle)
+        return None
+    watched = [each for other in job.annotations.after for each in built.get(other, ())]
+    if not watched:
+        return None
+
+    @dg.run_status_sensor(
+        name=name,
+        run_status=dg.DagsterRunStatus.SUCCESS,
+        monitored_jobs=watched,
+        request_job=built[job.name][0],
+        description=f"Starts `{job.name}` when `{'` or `'.join(job.annotations.after)}` succeeds.",
+    )
+    def sensor(context: dg.RunStatusSensorContext) -> dg.RunRequest:
+        return dg.RunRequest(run_key=context.dagster_run.run_id)
+
+    return sensor
+
+
+def files_sensor(name: str, job: Job, target: dg.JobDefinition, root: Path) -> dg.SensorDefinition:
+    patterns = job.annotations.on_files
+    listed = "` or `".join(patterns)
+
+    @dg.sensor(
+        name=name,
+        job=target,
+        description=f"Starts `{job.name}` when a file in `{listed}` is new or changed.",
+    )
+    def sensor(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        present = set(_versions(root, patterns))
+        arrived = present - set((context.cursor or "").split())
+        if arrived and unfinished_runs(context.instance, target.name):
+            return dg.SkipReason("Files have arrived, and wait for the last run to end.")
+        context.update_cursor(" ".join(sorted(present)))
+        return dg.RunRequest() if arrived else dg.SkipReason("No file is new or changed.")
+
+    return sensor
+
+
+def _versions(root: Path, patterns: Sequence[str]) -> Iterator[str]:
+    """A digest for each file, since one that is moved into place may be older than the last."""
+    for pattern in patterns:
+        for name in glob.iglob(pattern, root_dir=root, recursive=True):  # noqa: PTH207
+            with suppress(FileNotFoundError):
+                if (path := root / name).is_file():
+                    version = f"{name} {path.stat().st_size} {path.stat().st_mtime_ns}"
+                    yield hashlib.sha256(os.fsencode(version)).hexdigest()[:16]

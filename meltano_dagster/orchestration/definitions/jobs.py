@@ -1,0 +1,284 @@
+"""Jobs whose steps run in a fixed order: Meltano's jobs, its schedules, and dbt's commands.
+
+They are chains of ops, since a job of assets neither keeps an order nor stops at a failure. The
+ops report to the same asset keys as the assets' own steps do.
+"""
+
+import datetime as dt
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import dagster as dg
+
+from meltano_dagster.dbt.commands import runs_dbt
+from meltano_dagster.dbt.invocation import PARSE_CACHE
+from meltano_dagster.dbt.transforms import dbt_after, ready_dbt, transformer_of
+from meltano_dagster.errors import ConfigurationError, Location
+from meltano_dagster.operations.prepared import dbt_directory
+from meltano_dagster.operations.run import find_pair, plan, run_command
+from meltano_dagster.orchestration.attributes import (
+    job_owners_and_tags,
+    report,
+    retry_policy,
+    with_cause,
+)
+from meltano_dagster.orchestration.definitions.dbt_graph import DbtGraph
+from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
+from meltano_dagster.orchestration.execution.resource import RESOURCE_KEY, Launch
+from meltano_dagster.orchestration.execution.results import AssetEvent
+from meltano_dagster.orchestration.execution.step import as_failure, op_context
+from meltano_dagster.orchestration.names import Names
+from meltano_dagster.orchestration.project import ProjectAssets
+from meltano_dagster.project.annotations import Annotations, Backfill
+from meltano_dagster.project.blocks import Block, CommandBlock, Pair, parse_blocks
+from meltano_dagster.project.entries import Job, Schedule
+from meltano_dagster.project.intervals import PRESETS
+from meltano_dagster.project.pairs import PlannedPair, scheduled_pair
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.runtime.context import RunContext
+
+SCHEDULE_TAG = "meltano/schedule"
+
+
+@dataclass(frozen=True)
+class Task:
+    """One step of a job. `annotations` are its plugin's, for retries that the job does not set."""
+
+    label: str
+    work: Callable[[Launch], Iterator[AssetEvent]]
+    annotations: Annotations
+
+
+@dataclass(frozen=True)
+class JobBuilder:
+    project_assets: ProjectAssets
+    names: Names
+    graphs: Mapping[str, DbtGraph]
+    executor: dg.ExecutorDefinition | None
+
+    def of_job(self, name: str, job: Job, schedule: Schedule | None = None) -> dg.JobDefinition:
+        """With a schedule, a job that always has that schedule's `env`."""
+        scheduled = f", as the schedule `{schedule.name}` runs it" if schedule else ""
+        return self.chain(
+            name,
+            f"The Meltano job `{job.name}`{scheduled}",
+            lambda: [self._task(block) for block in self._blocks(job)],
+            job.annotations,
+            job.location,
+            schedule=schedule,
+            metadata={"meltano/job": job.name},
+        )
+
+    def of_schedule(self, name: str, schedule: Schedule) -> dg.JobDefinition:
+        if job := self.project_assets.project.jobs.get(schedule.job or ""):
+            return self.of_job(name, job, schedule)
+        return self.chain(
+            name,
+            f"The Meltano schedule `{schedule.name}`",
+            lambda: self._schedule_tasks(schedule),
+            schedule.annotations,
+            schedule.location,
+            schedule=schedule,
+            metadata={SCHEDULE_TAG: schedule.name},
+        )
+
+    def of_command(self, name: str, plugin: Plugin, command: str) -> dg.JobDefinition:
+        block = CommandBlock(plugin, command)
+        return self.chain(
+            name,
+            f"The command `{block}`",
+            lambda: [self._task(block)],
+            plugin.annotations,
+            plugin.location,
+            metadata={"meltano/command": str(block)},
+        )
+
+    def chain(
+        self,
+        name: str,
+        title: str,
+        make_tasks: Callable[[], Sequence[Task]],
+        annotations: Annotations,
+        location: Location | None,
+        *,
+        schedule: Schedule | None = None,
+        **options: Any,
+    ) -> dg.JobDefinition:
+        """A job whose tasks cannot be made still appears, and fails with the cause."""
+        try:
+            tasks = make_tasks()
+            description = f"{title}: {', then '.join(f'`{task.label}`' for task in tasks)}."
+        except ConfigurationError as error:
+            report(error.problem)
+            tasks = [Task("invalid", _raiser(error), Annotations())]
+            description = f"{title}. {with_cause('It cannot run', error)}"
+
+        # Each step is shown by its task's words. The op behind it needs a name of its own.
+        steps = Names(None)
+        ops = [
+            self._op(
+                self.names.reserve("op", f"{name}_step_{number}"), task, annotations, schedule
+            ).alias(steps.reserve(str(number), task.label))
+            for number, task in enumerate(tasks, 1)
+        ]
+
+        @dg.job(
+            name=name,
+            description=description,
+            executor_def=self.executor or dg.in_process_executor,
+            **job_owners_and_tags(annotations, location),
+            **options,
+        )
+        def job() -> None:
+            previous = None
+            for step in ops:
+                previous = step() if previous is None else step(after=previous)
+
+        return job
+
+    def _op(
+        self, name: str, task: Task, of_job: Annotations, bound: Schedule | None
+    ) -> dg.OpDefinition:
+        @dg.op(
+            name=name,
+            description=f"`{task.label}`",
+            ins={"after": dg.In(dg.Nothing)},
+            out=dg.Out(dg.Nothing),
+            required_resource_keys={RESOURCE_KEY, STATE_KEY},
+            retry_policy=retry_policy(of_job) or retry_policy(task.annotations),
+        )
+        def step(context: dg.OpExecutionContext) -> Iterator[Any]:
+            with as_failure():
+                # A tag rather than run config, which is stored: `env` may hold secrets.
+                tagged = context.run.tags.get(SCHEDULE_TAG)
+                schedule = bound or (
+                    self.project_assets.project.schedule(tagged) if tagged else None
+                )
+                resource = getattr(context.resources, RESOURCE_KEY)
+                yield from task.work(resource.launch(context, self.project_assets, schedule))
+            yield dg.Output(None)
+
+        return step
+
+    def _blocks(self, job: Job) -> list[Block]:
+        if blocks := parse_blocks(self.project_assets.project, [job.name]):
+            return blocks
+        raise ConfigurationError(f"The job '{job.name}' has no tasks.", location=job.location)
+
+    def _task(self, block: Block) -> Task:
+        if isinstance(block, Pair):
+            annotations = block.extractor.annotations
+            return Task(
+                str(block), lambda launch: launch.load(block, launch.state_id(block)), annotations
+            )
+
+        def command(run_context: RunContext) -> None:
+            [locked] = plan(run_context, [str(block)])
+            assert isinstance(locked, CommandBlock)
+            if not runs_dbt(locked.plugin, locked.command):
+                run_command(run_context, locked)
+                return
+            with run_context.logged(str(locked)):
+                cache = dbt_directory(run_context.workspace, locked.plugin.name) / PARSE_CACHE
+                ready_dbt(run_context, locked.plugin).run_reporting([], locked.command, cache)
+
+        return self._reporting(str(block), block.plugin, command)
+
+    def _schedule_tasks(self, schedule: Schedule) -> list[Task]:
+        project = self.project_assets.project
+        if schedule.job:
+            project.job(schedule.job, schedule.location)
+        pair = scheduled_pair(project, schedule)
+
+        def load(launch: Launch) -> Iterator[AssetEvent]:
+            return launch.load(pair, launch.state_id(pair, schedule.name))
+
+        def transform(run_context: RunContext) -> None:
+            locked = find_pair(run_context, pair.extractor.name, pair.loader.name, transform="run")
+            with run_context.logged(schedule.name):
+                dbt = dbt_after(run_context, locked)
+                for command in [*dbt.preamble(), "run"]:
+                    dbt.run_reporting([], command)
+
+        tasks = (
+            []
+            if schedule.transform == "only"
+            else [Task(str(pair), load, pair.extractor.annotations)]
+        )
+        if schedule.transform != "skip":
+            transformer = transformer_of(project)
+            tasks.append(self._reporting(f"{transformer.name}:run", transformer, transform))
+        return tasks
+
+    def _reporting(self, label: str, plugin: Plugin, work: Callable[[RunContext], None]) -> Task:
+        def report_nodes(launch: Launch) -> Iterator[AssetEvent]:
+            graph = self.graphs.get(plugin.name)
+            for ended in launch.run(work):
+                yield from graph.events(ended.event) if graph else ()
+
+        return Task(label, report_nodes, plugin.annotations)
+
+
+def _raiser(error: ConfigurationError) -> Callable[[Launch], Iterator[AssetEvent]]:
+    def fail(_: Launch) -> Iterator[AssetEvent]:
+        raise error
+
+    return fail
+
+
+def backfill_job(
+    builder: JobBuilder, name: str, planned: PlannedPair, backfill: Backfill
+) -> dg.JobDefinition:
+    extractor = planned.extractor
+
+    def load_window(launch: Launch) -> Iterator[AssetEvent]:
+        window = op_context(launch.context).partition_time_window
+        bounds = {
+            backfill.start_setting: _as_setting(window.start),
+            backfill.end_setting: _as_setting(window.end),
+        }
+        pair = planned.pair(builder.project_assets.project, launch.mappings.get(extractor.name))
+        windowed = replace(launch, workspace=launch.workspace.with_settings(extractor.name, bounds))
+        # A full refresh also passes over a file that the `state` extra names.
+        return windowed.load(pair, None, full_refresh=True)
+
+    label = f"{extractor.name} {planned.loader.name}"
+    return builder.chain(
+        name,
+        f"One {backfill.cadence} window, which neither reads nor writes state",
+        lambda: [Task(label, load_window, extractor.annotations)],
+        extractor.annotations,
+        extractor.location,
+        schedule=planned.schedule,
+        partitions_def=_partitions(backfill, extractor.annotations.timezone or "UTC"),
+    )
+
+
+def _partitions(backfill: Backfill, timezone: str) -> dg.TimeWindowPartitionsDefinition:
+    start = backfill.start
+    if start.tzinfo:
+        start = start.astimezone(ZoneInfo(timezone)).replace(tzinfo=None)
+    # Dagster leaves out a window that is under way at the start, and with it the first rows.
+    start = start.replace(
+        day=1 if backfill.cadence == "monthly" else start.day,
+        hour=start.hour if backfill.cadence == "hourly" else 0,
+        minute=0,
+        second=0,
+        microsecond=0,
+    )
+    return dg.TimeWindowPartitionsDefinition(
+        start=start,
+        cron_schedule=(
+            f"0 0 * * {start:%w}"
+            if backfill.cadence == "weekly"
+            else PRESETS[f"@{backfill.cadence}"]
+        ),
+        fmt="%Y-%m-%d-%H:%M" if backfill.cadence == "hourly" else "%Y-%m-%d",
+        timezone=timezone,
+    )
+
+
+def _as_setting(moment: dt.datetime) -> str:
+    return moment.astimezone(dt.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,131 @@
+"""What one project's definitions are built from, and the asset that each of its streams is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import dagster as dg
+
+from meltano_dagster.errors import Problem
+from meltano_dagster.load.subsets import ShardChoice
+from meltano_dagster.operations.prepared import Prepared, PreparedPair, read_prepared
+from meltano_dagster.orchestration.attributes import report
+from meltano_dagster.orchestration.internals import ObjectMetadataValue
+from meltano_dagster.orchestration.translator import (
+    DagsterMeltanoTranslator,
+    MeltanoStreamData,
+    default_key,
+)
+from meltano_dagster.project.pairs import PlannedPair, pair_key, plan_pairs
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.singer.catalog import Stream
+
+ProjectLike = MeltanoProject | str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ProjectAssets:
+    """It reads files only. Settings are resolved by each run, with that run's variables."""
+
+    project: MeltanoProject
+    environment: str | None = None
+    translator: DagsterMeltanoTranslator = field(default_factory=DagsterMeltanoTranslator)
+    prefix: str | None = None
+    env_file: Path | None = None
+    _specs: dict[tuple[str, str, str | None], dg.AssetSpec] = field(
+        default_factory=dict, init=False
+    )
+    _keys: set[dg.AssetKey] = field(default_factory=set, init=False)
+
+    @classmethod
+    def of(
+        cls,
+        project: ProjectLike,
+        environment: str | None = None,
+        translator: DagsterMeltanoTranslator | None = None,
+        prefix: str | None = None,
+    ) -> ProjectAssets:
+        loaded = project if isinstance(project, MeltanoProject) else MeltanoProject(project)
+        return cls(loaded, environment, translator or DagsterMeltanoTranslator(), prefix)
+
+    def workspace(self, environment: str | None = None) -> Workspace:
+        return Workspace(self.project, environment or self.environment, env_file=self.env_file)
+
+    @cached_property
+    def environment_name(self) -> str | None:
+        return self.workspace().environment_name
+
+    @cached_property
+    def prepared(self) -> Prepared:
+        return read_prepared(self.workspace())
+
+    @cached_property
+    def pairs(self) -> Mapping[str, PlannedPair]:
+        return dict(sorted((planned.key, planned) for planned in plan_pairs(self.project)))
+
+    def prepared_pair(self, extractor: Plugin, loader: Plugin) -> PreparedPair | None:
+        """None while the pair is one asset, for want of known streams."""
+        known = self.prepared.pairs.get(pair_key(extractor.name, loader.name))
+        return known if known and known.streams else None
+
+    def spec(self, extractor: Plugin, loader: Plugin, stream: Stream | None) -> dg.AssetSpec:
+        identity = (extractor.name, loader.name, stream.id if stream else None)
+        if identity not in self._specs:
+            self._specs[identity] = self._new_spec(MeltanoStreamData(extractor, loader, stream))
+        return self._specs[identity]
+
+    def keys(self, extractor: Plugin, loader: Plugin) -> list[dg.AssetKey]:
+        known = self.prepared_pair(extractor, loader)
+        streams = known.streams if known else [None]
+        return [self.spec(extractor, loader, stream).key for stream in streams]
+
+    def prefixed(self, key: dg.AssetKey) -> dg.AssetKey:
+        return key.with_prefix(self.prefix) if self.prefix else key
+
+    def _new_spec(self, data: MeltanoStreamData) -> dg.AssetSpec:
+        spec = self.translator.get_asset_spec(data)
+        key = self.prefixed(spec.key)
+        if key in self._keys:
+            taken, key = key, self.prefixed(default_key(data))
+            message = (
+                f"The translator gives the key {taken.to_user_string()} to two assets, "
+                f"so one stays {key.to_user_string()}."
+            )
+            report(Problem(message, "Give each a key of its own.", data.extractor.location))
+        self._keys.add(key)
+        return spec if key == spec.key else spec.replace_attributes(key=key)
+
+
+_KEY = "meltano/pair"
+
+
+@dataclass(frozen=True, eq=False)
+class PairAsset:
+    """A pair, or one of its shards. It has no `streams` while it is a single asset."""
+
+    project_assets: ProjectAssets
+    planned: PlannedPair
+    streams: tuple[Stream, ...]
+    shard: ShardChoice | None = None
+
+    def metadata(self, stream: Stream | None) -> dict[str, Any]:
+        """In the UI this shows as the pair's words; in a step it gives this object back."""
+        planned = self.planned
+        words = [planned.extractor.name, *(planned.mappings or ()), planned.loader.name]
+        return {_KEY: ObjectMetadataValue(" ".join(words), instance=(self, stream))}
+
+    @staticmethod
+    def of(metadata: Mapping[str, Any]) -> tuple[PairAsset, Stream | None]:
+        value = metadata.get(_KEY)
+        if not isinstance(value, ObjectMetadataValue):
+            raise dg.DagsterInvariantViolationError(
+                "This asset was not made by @meltano_assets or build_meltano_definitions."
+            )
+        return cast("tuple[PairAsset, Stream | None]", value.instance)

@@ -1,0 +1,1 @@
+"""YAML read with the line of each key, and edited so that comments survive."""
