@@ -49,6 +49,12 @@ class MeltanoDagsterError(Exception):
         self.problem = Problem(message, hint, location)
         super().__init__(str(self.problem))
 
+    def mask(self, mask: Callable[[str], str]) -> None:
+        """Take the secrets out of its text, as it leaves the run that knows them."""
+        message, hint = self.problem.message, self.problem.hint
+        self.problem = replace(self.problem, message=mask(message), hint=hint and mask(hint))
+        self.args = (str(self.problem),)
+
 
 class ConfigurationError(MeltanoDagsterError):
     """The project or the request is wrong, so trying again cannot help."""

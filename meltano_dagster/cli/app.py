@@ -125,14 +125,19 @@ class App:
     ) -> Iterator[RunContext]:
         cancellation = Cancellation(timeout)
         trigger = workspace.inputs.shell.get("MELTANO_JOB_TRIGGER") or "cli"
-        context = RunContext(
-            workspace, self.reporter.show, cancellation, run_id or uuid.uuid4(), trigger, installs
+        started = RunContext.start(
+            workspace,
+            self.reporter.show,
+            cancellation,
+            run_id=run_id or uuid.uuid4(),
+            trigger=trigger,
+            installs=installs,
         )
-        with self._signals.cancelling(cancellation), context:
+        with self._signals.cancelling(cancellation), started as context:
             try:
                 yield context
             finally:
-                self.reporter.summarize(context.masker)
+                self.reporter.summarize()
 
     def inform(self, text: str) -> None:
         self.reporter.show(Notice("info", text))

@@ -18,11 +18,11 @@ from meltano_dagster.masking.masker import Masker
 from meltano_dagster.masking.secrets import is_named_secret, looks_secret, redact
 from meltano_dagster.operations.configure import Configurator
 from meltano_dagster.operations.invoke import locked_plugin, try_extractor
-from meltano_dagster.operations.run import ready
 from meltano_dagster.project.keys import nest
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import find_plugin_or_mapping
 from meltano_dagster.project.setting import Setting
+from meltano_dagster.runtime.installing import ready
 from meltano_dagster.settings.sources import Store
 from meltano_dagster.settings.values import Settings
 
@@ -190,7 +190,7 @@ def test(
     """Run an extractor until its first record."""
     workspace = app.workspace(use_default_environment=False)
     with app.run_context(workspace, installs=only_install or installs) as context:
-        plugin = locked_plugin(context, name, plugin_type)
+        context, plugin = locked_plugin(context, name, plugin_type)
         if only_install:
             ready(context, plugin)
             return

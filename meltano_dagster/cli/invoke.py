@@ -13,9 +13,9 @@ from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.discovery import require_selection
 from meltano_dagster.operations import invoke as operations
-from meltano_dagster.operations.run import ready
 from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.runtime.installing import ready
 from meltano_dagster.runtime.launching import process_variables
 
 
@@ -46,7 +46,7 @@ def invoke(
     """Run one plugin with its settings. All that follows its name is passed on to it."""
     name, _, command = name.partition(":")
     with app.run_context(app.workspace(), installs=only_install or installs) as context:
-        plugin = operations.locked_plugin(context, name, plugin_type)
+        context, plugin = operations.locked_plugin(context, name, plugin_type)
         if list_commands:
             rows = [
                 [f"{name}:{key}", c.description or c.args] for key, c in plugin.commands.items()
@@ -90,7 +90,8 @@ def test(
         raise click.UsageError("Name a plugin, or give --all.")
     codes = {}
     with app.run_context(app.workspace(), installs=only_install or installs) as context:
-        for block in dict.fromkeys(operations.chosen_tests(context, names, everything=everything)):
+        context, blocks = operations.chosen_tests(context, names, everything=everything)
+        for block in blocks:
             context.cancellation.raise_if_requested()
             ready(context, block.plugin)
             if not only_install:

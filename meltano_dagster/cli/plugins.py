@@ -132,9 +132,10 @@ def lock(app: App, words: tuple[str, ...], plugin_type: PluginType | None, updat
     workspace = app.workspace(use_default_environment=False)
     plugins = chosen_plugins(workspace.project, *_split(words, plugin_type))
     with app.run_context(workspace) as context:
-        if unknown := locking.lock(context, plugins, update=update):
+        locked, unknown = locking.lock(context, plugins, update=update)
+        if unknown:
             raise InstallError(f"These could not be locked: {', '.join(unknown)}.")
-        if context.workspace is workspace:
+        if locked is context:
             app.inform("There is nothing to lock." + " --update fetches them anew." * (not update))
 
 

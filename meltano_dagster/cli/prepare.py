@@ -23,7 +23,7 @@ def prepare(app: App, installs: bool | None) -> None:
     """Lock and install plugins, discover streams and parse dbt, for Dagster to load."""
     with app.run_context(app.workspace(), installs=installs) as context:
         outcome = operations.prepare(context)
-        _summarize(context.workspace.project, outcome.prepared)
+        _summarize(outcome.project, outcome.prepared)
     if outcome.failures:
         raise MeltanoDagsterError(
             f"These could not be prepared: {', '.join(outcome.failures)}.", "All the rest is ready."
@@ -42,7 +42,7 @@ def dev(app: App, host: str, port: int, installs: bool | None) -> None:
         server = DevServer(context, host, port)
         server.raise_if_port_is_taken()
         outcome = operations.prepare(context)
-        _summarize(context.workspace.project, outcome.prepared)
+        _summarize(outcome.project, outcome.prepared)
         server.serve(outcome.dbt_directories)
 
 

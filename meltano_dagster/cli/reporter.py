@@ -14,7 +14,6 @@ import click
 
 from meltano_dagster.cli.tables import table
 from meltano_dagster.masking.escapes import colours_only, plain
-from meltano_dagster.masking.masker import Masker
 from meltano_dagster.project.setting import LOG_LEVELS
 from meltano_dagster.runtime.events import Event, LoadEnded, Notice, Output, Progress
 from meltano_dagster.runtime.logs import prefixed
@@ -51,7 +50,7 @@ class Reporter:
         else:
             self._write(f"{click.style('Error:', fg='red', bold=True)} {text}\n")
 
-    def summarize(self, masker: Masker) -> None:
+    def summarize(self) -> None:
         """End with each stream's rows and bookmark."""
         loads, self._loads = self._loads, []
         self._progress.close()
@@ -59,7 +58,7 @@ class Reporter:
             outcome = "Loaded" if load.succeeded else "Did not finish"
             title = f"{outcome} {load.label} in {load.seconds:.1f} s"
             streams = [
-                {"stream": s.name, "rows": s.rows, "bookmark": masker.mask_values(s.bookmark)}
+                {"stream": s.name, "rows": s.rows, "bookmark": s.bookmark}
                 for s in load.streams.values()
             ]
             if self._is_for_programs:

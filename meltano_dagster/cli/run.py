@@ -11,10 +11,12 @@ import click
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json
-from meltano_dagster.load.load import LoadOptions
+from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
 from meltano_dagster.operations import run as run_operations
+from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.entries import TRANSFORM_MODES
-from meltano_dagster.runtime.installing import install_missing
+from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.runtime.installing import install_missing, with_locks
 from meltano_dagster.singer.state import StateStrategy
 
 _STRATEGIES = {"auto": None, "merge": StateStrategy.MERGE, "overwrite": StateStrategy.REPLACE}
@@ -67,7 +69,7 @@ _shared_options = options.stacked(
 
 @click.command()
 @click.argument("blocks", nargs=-1, required=True)
-@click.option("--dry-run", is_flag=True, help="Check and describe the run, and start nothing.")
+@click.option("--dry-run", is_flag=True, help="Show the plan, and load nothing.")
 @click.option(
     "--no-state-update",
     is_flag=True,
@@ -156,6 +158,7 @@ def _run_pair(
     extractor: str,
     loader: str,
     transform: str,
+    state_id: str | None,
     select: tuple[str, ...],
     exclude: tuple[str, ...],
     catalog: str | None,
@@ -170,13 +173,18 @@ def _run_pair(
     extras = {"_select_filter": select_filter, "_catalog": catalog, "_state": state}
     workspace = app.workspace().with_settings(extractor, {k: v for k, v in extras.items() if v})
     with app.run_context(workspace, **context_options) as context:
-        pair = run_operations.find_pair(context, extractor, loader, transform=transform)
+        pair = Pair(
+            workspace.project.plugin(extractor, PluginType.EXTRACTORS),
+            workspace.project.plugin(loader, PluginType.LOADERS),
+        )
+        request = LoadRequest(pair, StateKey(state_id) if state_id else None, load_options)
         if only_install:
+            context, [pair] = with_locks(context, [pair])
             install_missing(context, pair.plugins)
         elif dump:
-            print_json(run_operations.dump(context, pair, load_options, dump))
+            print_json(run_operations.dump(context, request, dump))
         else:
-            run_operations.elt(context, pair, load_options, transform=transform, dry=dry)
+            run_operations.elt(context, request, transform=transform, dry=dry)
 
 
 def _split(
@@ -187,14 +195,13 @@ def _split(
     run_id: uuid.UUID | None,
     timeout: float | None,
     installs: bool | None,
-    state_id: str | None = None,
     **load: Any,
 ) -> tuple[LoadOptions, dict[str, Any]]:
-    """Tell the options of a load from those of the runner."""
+    """Tell the options of a load from those of its context."""
     if merge_state and state_strategy == "overwrite":
         raise click.UsageError(
             "--merge-state and --state-strategy=overwrite contradict each other."
         )
     strategy = _STRATEGIES["merge" if merge_state else state_strategy]
     context = {"run_id": run_id, "timeout": timeout, "installs": only_install or installs}
-    return LoadOptions(state_id or None, strategy=strategy, **load), context
+    return LoadOptions(strategy=strategy, **load), context

@@ -11,8 +11,8 @@ from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json
 from meltano_dagster.operations import selection
 from meltano_dagster.operations.invoke import locked_plugin
-from meltano_dagster.operations.run import ready
 from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.runtime.installing import ready
 
 _COLOURS = {"selected": "green", "excluded": "red"}
 
@@ -57,7 +57,7 @@ def select(
         (selection.remove_pattern if remove else selection.add_pattern)(workspace, plugin, pattern)
     else:
         with app.run_context(workspace, installs=only_install or installs) as context:
-            plugin = locked_plugin(context, extractor, PluginType.EXTRACTORS)
+            context, plugin = locked_plugin(context, extractor, PluginType.EXTRACTORS)
             if only_install:
                 ready(context, plugin)
                 return

@@ -5,10 +5,14 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.keys import variable_name
 from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.project.project import MeltanoProject
 
 
 def flags(arguments: Sequence[str]) -> dict[str, str]:
@@ -132,3 +136,60 @@ def _executable(plugin: Plugin, command: str | None) -> str:
 
 def _is_dbt_program(executable: str) -> bool:
     return executable.rpartition("/")[2] in ("dbt", INVOKER)
+
+
+def transformer_of(project: MeltanoProject) -> Plugin:
+    """The dbt that `--transform` runs: the classic one, else the first transformer or utility."""
+
+    def rank(plugin: Plugin) -> tuple[bool, bool]:
+        return plugin.type is not PluginType.TRANSFORMERS, plugin.name != "dbt"
+
+    if plugin := min(filter(is_dbt, project.plugins), key=rank, default=None):
+        return plugin
+    raise ConfigurationError(
+        "The project has no dbt to transform with.",
+        "Add one with `meltano-dagster add transformer dbt`.",
+    )
+
+
+@dataclass(frozen=True)
+class TransformBlock:
+    """The dbt step of `elt`, or of a schedule: a command that is told of the pair before it."""
+
+    pair: Pair
+    command: str
+    transformer: Plugin
+    transforms: tuple[Plugin, ...]
+
+    @classmethod
+    def after(cls, project: MeltanoProject, pair: Pair, command: str = "run") -> TransformBlock:
+        transforms = tuple(project.plugins_of(PluginType.TRANSFORMS))
+        return cls(pair, command, transformer_of(project), transforms)
+
+    def __str__(self) -> str:
+        return f"{self.transformer.name}:{self.command}"
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [*self.pair.plugins, self.transformer, *self.transforms]
+
+    def within(self, project: MeltanoProject) -> TransformBlock:
+        return self.after(project, self.pair.within(project), self.command)
+
+
+@dataclass(frozen=True)
+class DbtBuild:
+    """`dbt build` of some nodes, as materializing their assets asks for."""
+
+    plugin: Plugin
+    selection: Sequence[str]
+
+    def __str__(self) -> str:
+        return self.plugin.name
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [self.plugin]
+
+    def within(self, project: MeltanoProject) -> DbtBuild:
+        return replace(self, plugin=project.plugin(self.plugin.name, self.plugin.type))

@@ -18,12 +18,13 @@ from meltano_dagster.dbt.fingerprints import packages_fingerprint
 from meltano_dagster.dbt.log import LogReader
 from meltano_dagster.dbt.manifest import without_secrets
 from meltano_dagster.dbt.project import DbtPaths, is_writable
+from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, PluginFailedError
 from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import DbtNodeEnded
-from meltano_dagster.runtime.file_locks import files_written, holding
+from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.launching import launch_command, process_variables
 from meltano_dagster.settings.expansion import expand
@@ -131,14 +132,15 @@ class Dbt:
         return command
 
     def run(self, arguments: Sequence[str], name: str | None) -> None:
+        if self.context.reports_assets:
+            self._run_reporting(arguments, name)
+            return
         command = self.command(arguments, name)
         with holding(self.context, self.files(command)):
             self.context.chain([command]).run()
         self._note_packages(command)
 
-    def run_reporting(
-        self, arguments: Sequence[str], name: str | None, parse_cache: Path | None = None
-    ) -> None:
+    def _run_reporting(self, arguments: Sequence[str], name: str | None) -> None:
         """Run with a JSON log, and emit an event for each node that ends."""
         command = self._direct(arguments, name)
         if commands.needs_packages(command.argv[1:]):
@@ -150,11 +152,11 @@ class Dbt:
         usual, private = self.paths.target(command.argv[1:]), None
         if commands.builds(command.argv[1:]):
             # Two steps at once must not write each other's compiled SQL and results.
-            private = self._private_target(parse_cache)
+            private = self._private_target()
             command = _redirected(command, usual, private)
-        reader = LogReader(self.context.masker.mask, lambda e: self.context.emit(DbtNodeEnded(e)))
+        reader = LogReader(lambda e: self.context.emit(DbtNodeEnded(e)))
         chain = self.context.chain([command])
-        chain.output = lambda block: chain.stages[0].log(reader.read(block))
+        chain.output = lambda block: chain.stages[0].log_data(reader.read(block))
         try:
             with holding(self.context, self.files(command)), _finishing(reader, private, usual):
                 chain.run()
@@ -165,12 +167,12 @@ class Dbt:
             raise PluginFailedError(f"'{command.name}' failed in these nodes.\n{faults}")
         self._note_packages(command)
 
-    def _private_target(self, parse_cache: Path | None) -> Path:
+    def _private_target(self) -> Path:
         target = self.context.guard.private_directory()
-        if parse_cache:
-            with suppress(OSError):
-                if (cached := parse_cache.read_bytes()).startswith(self._cache_header):
-                    (target / PARSE_CACHE).write_bytes(cached.removeprefix(self._cache_header))
+        kept = self.context.workspace.dbt_directory(self.resolved.plugin.name) / PARSE_CACHE
+        with suppress(OSError):
+            if (cached := kept.read_bytes()).startswith(self._cache_header):
+                (target / PARSE_CACHE).write_bytes(cached.removeprefix(self._cache_header))
         return target
 
     @property
@@ -178,9 +180,9 @@ class Dbt:
         """dbt's cache has the whole path of each seed, so ours begins with where it was made."""
         return b"1\0%s\0" % os.fsencode(self.project_directory)
 
-    def parse(self, parse_cache: Path) -> Path:
-        """Return a private folder that holds the manifest, masked, and the next `parse_cache`."""
-        target = self._private_target(parse_cache)
+    def parse(self) -> Path:
+        """Return a private folder that holds the manifest, masked, and the next parse cache."""
+        target = self._private_target()
         # Before 1.5, `dbt parse` writes no manifest, and `dbt ls` does.
         for arguments in (["parse"], ["--quiet", "ls"]):
             command = self._direct([*arguments, *self.project_arguments], None)

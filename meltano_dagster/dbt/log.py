@@ -18,14 +18,14 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class LogReader:
-    """Turns the log into text, and reports each node once. Names are data, and stay unmasked.
+    """Turns the log into text, and reports each node once.
 
     A node that went wrong is reported at the end, since only run_results.json says why. So is a
     node that the log leaves out, as it does with `--quiet` and before dbt 1.4.
     """
 
-    def __init__(self, mask: Callable[[str], str], report: Callable[[LogEvent], None]) -> None:
-        self._mask, self._report = mask, report
+    def __init__(self, report: Callable[[LogEvent], None]) -> None:
+        self._report = report
         self._reported: set[str] = set()
         self._waiting: dict[str, LogEvent] = {}
         self._faults: list[str] = []
@@ -40,21 +40,21 @@ class LogReader:
                     self._waiting[node_of(event)] = event
                 else:
                     self._end(event)
-        return self._mask("\n".join([*lines, ""]))
+        return "\n".join([*lines, ""])
 
     def finish(self, run_results: Path | None) -> None:
         for event in [*(_results(run_results) if run_results else ()), *self._waiting.values()]:
             self._end(event)
 
     def faults(self) -> str:
-        """The nodes that failed, each with dbt's message, masked."""
+        """The nodes that failed, each with dbt's message."""
         shown, more = self._faults[:_MOST_FAULTS_SHOWN], len(self._faults) - _MOST_FAULTS_SHOWN
-        return self._mask("\n".join([*shown, f"And {more} more."] if more > 0 else shown))
+        return "\n".join([*shown, f"And {more} more."] if more > 0 else shown)
 
     def _end(self, event: LogEvent) -> None:
         if node_of(event) not in self._reported:
             self._reported.add(node_of(event))
-            event["info"]["msg"] = self._mask(message_of(event))
+            event["info"]["msg"] = message_of(event)
             if status_of(event) in _FAULTS:
                 message = textwrap.indent(message_of(event).strip(), "    ")
                 self._faults.append(f"{node_of(event)}:\n{message}")

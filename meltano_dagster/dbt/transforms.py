@@ -1,4 +1,4 @@
-"""The dbt step of `elt`, and the `transform` plugins that are dbt packages."""
+"""Running dbt as a block: told of the pairs before it, and with the project's transforms."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, transformer_of
 from meltano_dagster.dbt.invocation import Dbt
 from meltano_dagster.dbt.project import packages_file
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.load.load import resolve_pipeline
-from meltano_dagster.project.blocks import Pair
+from meltano_dagster.load.pipeline import resolve_pipeline
+from meltano_dagster.project.blocks import CommandBlock, Pair
 from meltano_dagster.project.keys import nest
 from meltano_dagster.project.pairs import plan_pairs
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.project.yaml.edit import edit_yaml
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing
@@ -27,26 +26,26 @@ from meltano_dagster.settings.resolver import ResolvedPlugin
 _REVISION = re.compile(r"(?P<git>(?:\w+://[^/]*/|[^/:]+:(?!//)|\.{0,2}/)[^@]+)@(?P<revision>[^@]+)")
 
 
-def transformer_of(project: MeltanoProject) -> Plugin:
-    """The dbt that `--transform` runs: the classic one, else the first transformer or utility."""
+def run_dbt(context: RunContext, block: CommandBlock | TransformBlock | DbtBuild) -> None:
+    if isinstance(block, DbtBuild):
+        dbt = dbt_for_assets(context, block.plugin)
+        dbt.run(["build", *dbt.project_arguments, *block.selection], None)
+        return
+    if isinstance(block, TransformBlock):
+        dbt = dbt_after(context, block)
+        blocks = [CommandBlock(block.transformer, c) for c in (*dbt.preamble(), block.command)]
+    else:
+        dbt, blocks = ready_dbt(context, block.plugin), [block]
+    for each in blocks:
+        context.inform(f"Running {each}.")
+        dbt.run([], each.command)
 
-    def rank(plugin: Plugin) -> tuple[bool, bool]:
-        return plugin.type is not PluginType.TRANSFORMERS, plugin.name != "dbt"
 
-    if plugin := min(filter(is_dbt, project.plugins), key=rank, default=None):
-        return plugin
-    raise ConfigurationError(
-        "The project has no dbt to transform with.",
-        "Add one with `meltano-dagster add transformer dbt`.",
-    )
-
-
-def dbt_after(context: RunContext, pair: Pair) -> Dbt:
+def dbt_after(context: RunContext, block: TransformBlock) -> Dbt:
     """dbt, told of the pair before it and of the transform in its extractor's namespace."""
-    project, pipeline = context.workspace.project, _variables_after(context, pair)
-    transforms = project.plugins_of(PluginType.TRANSFORMS)
-    own = next((each for each in transforms if each.namespace == pair.extractor.namespace), None)
-    return ready_dbt(context, transformer_of(project), pipeline, own)
+    namespace = block.pair.extractor.namespace
+    own = next((each for each in block.transforms if each.namespace == namespace), None)
+    return ready_dbt(context, block.transformer, _variables_after(context, block.pair), own)
 
 
 def dbt_for_assets(context: RunContext, plugin: Plugin) -> Dbt:
@@ -74,9 +73,8 @@ def pipeline_for_assets(context: RunContext, plugin: Plugin) -> dict[str, str] |
 def _variables_after(context: RunContext, pair: Pair) -> dict[str, str]:
     pipeline = resolve_pipeline(context, pair)
     variables = pipeline.variables()
-    loader = pipeline.loader.settings
-    if schema := loader.get("schema") or loader.get("default_target_schema"):
-        variables.setdefault("MELTANO_LOAD__TARGET_SCHEMA", str(schema))
+    if schema := pipeline.destination.configured_schema:
+        variables.setdefault("MELTANO_LOAD__TARGET_SCHEMA", schema)
     return variables
 
 

@@ -1,4 +1,4 @@
-"""The table in which a loader stores a stream, by the ways of the common loaders."""
+"""A loader's destination, and the table in which it stores each stream."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.settings.resolver import ResolvedPlugin
+
 _ENGINES = re.compile(
     "postgres|redshift|snowflake|bigquery|duckdb|mssql|sqlserver|sqlite|mysql|clickhouse"
     "|athena|oracle|databricks"
@@ -15,6 +18,12 @@ _ENGINES = re.compile(
 _SAME_ENGINE = {"redshift": "postgres", "sqlserver": "mssql"}
 FILE_FORMATS = ("parquet", "csv", "json")
 NAMES_A_FORMAT = re.compile("|".join(FILE_FORMATS))
+
+# Destinations for which Dagster has an icon.
+_KINDS = re.compile(
+    "athena|bigquery|clickhouse|csv|databricks|duckdb|iceberg|json|motherduck|mysql|oracle"
+    "|parquet|postgres|redshift|s3|snowflake|sqlite"
+)
 
 # The settings in which loaders name the place that they write to.
 _SCHEMA = ("schema", "postgres_schema", "snowflake_schema", "dataset", "dataset_id")
@@ -31,6 +40,26 @@ class Destination:
     pip_url: str
     config: Mapping[str, Any]
     target_schema: str | None
+
+    @classmethod
+    def of(cls, loader: ResolvedPlugin) -> Destination:
+        plugin = loader.plugin
+        return cls(
+            loader=f"{plugin.definition.name} {plugin.executable.rpartition('/')[2]}",
+            variant=plugin.definition.variant,
+            pip_url=plugin.pip_url or "",
+            config=loader.config(),
+            target_schema=loader.settings.get("_target_schema"),
+        )
+
+    @property
+    def configured_schema(self) -> str | None:
+        """The schema that its settings name for every stream, which dbt is told after `elt`."""
+        return _setting(self.config, "schema", "default_target_schema")
+
+
+def storage_kinds(loader: Plugin) -> list[str]:
+    return _KINDS.findall(loader.definition.name)[:1]
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,9 @@ class Selection:
         """Whether there are streams, but `select` picks none."""
         return bool(self.streams) and not any(stream.selected for stream in self.streams)
 
+    def is_all(self, streams: Collection[Stream] | None) -> bool:
+        return len(streams or ()) == sum(stream.selected for stream in self.streams)
+
     def narrowed(self, names: Collection[str]) -> Catalog:
         left_out = {stream.id for stream in self.streams if stream.selected} - set(names)
         return rules.narrowed(self.catalog, {s.id for s in self.streams} - left_out)

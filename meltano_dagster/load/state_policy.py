@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from meltano_dagster.errors import Problem, Warn
+from meltano_dagster.load.plan import LoadPlan, Part
+from meltano_dagster.load.subsets import own_names
 from meltano_dagster.singer.state import (
     BOOKMARKS,
     CURRENTLY_SYNCING,
@@ -16,14 +19,16 @@ from meltano_dagster.singer.state import (
 
 
 @dataclass(frozen=True)
-class Hold:
+class StatePolicy:
+    """Which state an extractor is given, and what a confirmed state may change."""
+
     stored: Mapping[str, Any]
     held: frozenset[str] = frozenset()
     """The names of the streams whose bookmarks stay as they are stored."""
     sent: frozenset[str] = frozenset()
     """The names of the streams that run, if others that share their state do not."""
 
-    def applied(self, state: State) -> State:
+    def saved(self, state: State) -> State:
         """The checkpoint as it may be saved."""
         if not (self.held or self.sent):
             return state
@@ -53,6 +58,36 @@ class Hold:
         if self.sent and state.get(CURRENTLY_SYNCING) not in (None, *self.sent):
             return {key: value for key, value in state.items() if key != CURRENTLY_SYNCING}
         return state
+
+
+def policy_for(plan: LoadPlan, part: Part, stored: State, warn: Warn) -> StatePolicy:
+    """Keep the bookmarks of the streams that are left out, and of those that they resume from."""
+    selection, sent = plan.selection, part.streams or ()
+    if selection is None or selection.is_all(sent):
+        return StatePolicy({})
+    sent_ids = {stream.id for stream in sent}
+    unsent = {stream.id for stream in selection.streams if stream.selected} - sent_ids
+    left_out = {stream.id for stream in selection.usual} - sent_ids
+    held = set(left_out)
+    # What the project's own filter leaves out is loaded under another state ID, or has a bookmark.
+    for child in sorted(left_out | unsent.intersection(bookmarks_in(stored))):
+        for ancestor in plan.ancestors.get(child, ()):
+            if ancestor in sent_ids and ancestor not in held:
+                warn(_keeps_its_bookmark(ancestor, child))
+            held.add(ancestor)
+    return StatePolicy(
+        stored,
+        own_names([stream for stream in selection.streams if stream.id in held], selection.streams),
+        # A shard must see a position that streams share, in order to refuse it.
+        own_names(sent if left_out and part.shard is None else (), selection.streams),
+    )
+
+
+def _keeps_its_bookmark(parent: str, child: str) -> Problem:
+    return Problem(
+        f"'{parent}' keeps its old bookmark, since '{child}' is read through it and is left out.",
+        f"Its rows are read again until they run together, or `select` excludes '{child}'.",
+    )
 
 
 def _restored(entries: Mapping[str, Any], stored: Mapping[str, Any], keys: frozenset[str]) -> State:

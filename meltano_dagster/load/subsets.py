@@ -12,13 +12,13 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, Warn
 from meltano_dagster.load.discovery import Selection
-from meltano_dagster.load.state_policy import Hold
+from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.plugins.environments import interpreter_of
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.context import RunContext
@@ -114,22 +114,13 @@ def _parents_in_sdk(context: RunContext, extractor: ResolvedPlugin) -> dict[str,
     script = shutil.which(tap.argv[0], path=tap.env.get("PATH"))
     blocks: list[bytes] = []
     # A tap that cannot be imported says why when it is run.
-    with suppress(PluginFailedError, OSError, ValueError), context.quietly():
+    with suppress(PluginFailedError, OSError, ValueError):
         python = interpreter_of(Path(script)) if script else []
         if script and any(Path(word).name.startswith("python") for word in python):
             probe = replace(tap, argv=[*python, str(_PROBE), script])
-            context.chain([probe], output=blocks.append).run()
+            context.quiet().chain([probe], output=blocks.append).run()
             return dict(json.loads(b"".join(blocks)))
     return {}
-
-
-@dataclass(frozen=True)
-class ShardChoice:
-    """One of an extractor's shards, for a caller that runs each as a step of its own."""
-
-    index: int
-    known_streams: Sequence[str]
-    roots: Mapping[str, str]
 
 
 def chosen_streams(
@@ -185,38 +176,6 @@ def refuse_split_log(selection: Selection, stored: Mapping[str, Any], warn: Warn
         raise ConfigurationError.of(_splits_the_log(at_risk))
     if left_out:
         warn(replace(_splits_the_log(left_out), hint=None))
-
-
-def hold_for(
-    selection: Selection,
-    sent: Collection[Stream],
-    ancestors: Ancestors,
-    stored: Mapping[str, Any],
-    warn: Warn,
-) -> Hold:
-    """Hold the bookmarks of the streams that are left out, and of those that they resume from."""
-    sent_ids = {stream.id for stream in sent}
-    unsent = {stream.id for stream in selection.streams if stream.selected} - sent_ids
-    left_out = {stream.id for stream in selection.usual} - sent_ids
-    held = set(left_out)
-    # What the project's own filter leaves out is loaded under another state ID, or has a bookmark.
-    for child in sorted(left_out | unsent.intersection(bookmarks_in(stored))):
-        for ancestor in ancestors.get(child, ()):
-            if ancestor in sent_ids and ancestor not in held:
-                warn(_keeps_its_bookmark(ancestor, child))
-            held.add(ancestor)
-    return Hold(
-        stored,
-        own_names([stream for stream in selection.streams if stream.id in held], selection.streams),
-        own_names(sent if left_out else (), selection.streams),
-    )
-
-
-def _keeps_its_bookmark(parent: str, child: str) -> Problem:
-    return Problem(
-        f"'{parent}' keeps its old bookmark, since '{child}' is read through it and is left out.",
-        f"Its rows are read again until they run together, or `select` excludes '{child}'.",
-    )
 
 
 def _splits_the_log(left_out: Sequence[str]) -> Problem:

@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.errors import Problem
-from meltano_dagster.load.pipeline import Pipeline
-from meltano_dagster.load.state_policy import Hold
+from meltano_dagster.load.mappings import MappingWatch, streams_seen
+from meltano_dagster.load.plan import LoadPlan, Part
+from meltano_dagster.load.state_policy import StatePolicy
 from meltano_dagster.processes.chain import OnBlock
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import LoadEnded, Progress, StreamResult
@@ -24,27 +25,26 @@ _PROGRESS_SECONDS = 0.2
 
 
 class Transfer:
-    """`streams` are those that the extractor is asked for, or None if it has no catalog."""
+    """One part's processes from start to end, and the count of what passed between them."""
 
     def __init__(
         self,
         context: RunContext,
-        pipeline: Pipeline,
-        streams: Sequence[Stream] | None,
+        plan: LoadPlan,
+        part: Part,
         session: StateSession | None,
-        label: str,
-        hold: Hold,
+        policy: StatePolicy,
     ) -> None:
         self._context = context
-        self._pipeline = pipeline
-        self._streams = streams
+        self._pipeline = pipeline = plan.pipeline
+        self._streams = part.streams
         self._session = session
-        self._label = label
-        self._hold = hold
+        self._label = part.label
+        self._policy = policy
+        self._mappings = MappingWatch(pipeline, part.streams)
         self._sent = Tally()
         self._extracted = Tally() if pipeline.mappers else self._sent
         self._is_stopping = False
-        self._judged: set[str] = set()
         self._confirmed: dict[str, Any] | None = None
         self._started = self._reported = time.monotonic()
 
@@ -55,7 +55,7 @@ class Transfer:
             *(launch_command(context, member) for member in pipeline.members[1:]),
         ]
         observers: dict[int, OnBlock] = {len(pipeline.mappers): self._sent.observe}
-        if pipeline.mappers or pipeline.maps_inline:
+        if self._mappings.is_needed:
             observers[0] = self._observe_extractor
         self._chain = context.chain(
             commands,
@@ -67,8 +67,9 @@ class Transfer:
         self._chain.run()
         self._warn_of_what_was_missed()
 
-    def ended(self, *, succeeded: bool, with_tables: bool) -> LoadEnded:
-        pair, result = self._pipeline.pair, self._with_table if with_tables else self._result
+    def ended(self, *, succeeded: bool) -> LoadEnded:
+        pair = self._pipeline.pair
+        result = self._with_table if self._context.reports_assets else self._result
         return LoadEnded(
             label=self._label,
             extractor=pair.extractor.name,
@@ -92,24 +93,26 @@ class Transfer:
             is_by_id = stream.name in ids or any(name in seen for name in by_id)
             spoken[stream.id] = by_id if is_by_id else self._pipeline.extracted_as(stream.name)
         expected = {name for names in spoken.values() for name in names}
-        unexpected = [stream for stream in self._streams_seen() if stream.id not in expected]
+        unexpected = [
+            stream for stream in streams_seen(self._extracted) if stream.id not in expected
+        ]
         streams += unexpected
         spoken |= {stream.id: [stream.id] for stream in unexpected}
         loaded = {key: self._pipeline.mapped_as(names) for key, names in spoken.items()}
-        claims = Counter(name for names in loaded.values() for name in names)
+        uses = Counter(name for names in loaded.values() for name in names)
         counts = {}
         for stream in streams:
             if names := loaded[stream.id]:
                 # Streams that a mapping joins can be told apart only before it.
                 tally, name = (
                     (self._sent, names[0])
-                    if claims[names[0]] == 1
+                    if uses[names[0]] == 1
                     else (self._extracted, spoken[stream.id][0])
                 )
                 rows = None if name in tally.batched else tally.rows[name]
                 counts[stream.id] = (stream, rows)
         for name in self._sent.streams:  # A mapper may make streams in ways that we cannot read.
-            if name not in claims:
+            if name not in uses:
                 stream = Stream(name, name, columns=columns_of(self._sent.schemas.get(name)))
                 counts.setdefault(name, (stream, self._sent.rows[name]))
         return counts
@@ -127,20 +130,7 @@ class Transfer:
 
     def _observe_extractor(self, block: bytes) -> None:
         self._extracted.observe(block)
-        self._pipeline.refuse_unmapped_batches(self._extracted.batched)
-        if not (new := self._extracted.streams.keys() - self._judged):
-            return
-        self._judged |= new
-        if self._streams is None:
-            self._pipeline.refuse_faults_so_far(self._streams_seen())
-        ids = {stream.id for stream in self._streams or ()}
-        for stream in self._streams or ():
-            for name in new & {stream.id, stream.id if stream.name in ids else stream.name}:
-                self._pipeline.refuse_other_name(stream, name)
-
-    def _streams_seen(self) -> list[Stream]:
-        schemas = self._extracted.schemas
-        return [Stream(n, n, columns=columns_of(schemas.get(n))) for n in self._extracted.streams]
+        self._mappings.observe(self._extracted)
 
     def _read_loader(self, block: bytes) -> None:
         other = []
@@ -148,12 +138,12 @@ class Transfer:
             if state := self._sent.confirmed_state(line):
                 self._confirmed = state
                 if self._session:
-                    self._session.checkpoint(self._hold.applied(state))
+                    self._session.checkpoint(self._policy.saved(state))
             elif line.strip():
                 other.append(line)
         if other:
             text = b"\n".join([*other, b""]).decode(errors="replace")
-            self._chain.stages[-1].log(self._context.masker.mask(text))
+            self._chain.stages[-1].log_data(text)
 
     def _tick(self) -> None:
         if self._context.cancellation.reason and not self._is_stopping:
@@ -182,7 +172,7 @@ class Transfer:
                     "The next run starts from the last one that it did confirm.",
                 )
             )
-        if shared := self._hold.shared_keys(self._confirmed or {}):
+        if shared := self._policy.shared_keys(self._confirmed or {}):
             self._context.warn(
                 Problem(
                     f"The state's '{shared[0]}' keeps its old value, since it also serves the "
@@ -190,6 +180,4 @@ class Transfer:
                     "These rows are read again until all of the streams run together.",
                 )
             )
-        if self._streams is None and self._pipeline.mappers:
-            for problem, _ in self._pipeline.mapping_problems(self._streams_seen()):
-                self._context.warn(problem)
+        self._mappings.finish(self._extracted, self._context.warn)

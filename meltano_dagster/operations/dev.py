@@ -151,7 +151,7 @@ class DevServer:
                 continue
             context.inform("The project has changed.")
             try:
-                context.reload()
+                context = context.reloaded()
                 outcome = prepare(context, discover=now.project != before.project)
             except RunCancelledError:
                 raise

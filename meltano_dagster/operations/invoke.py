@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from meltano_dagster.dbt.commands import runs_dbt
 from meltano_dagster.dbt.transforms import ready_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError
 from meltano_dagster.load.discovery import select_streams
-from meltano_dagster.operations.run import ready
 from meltano_dagster.processes.attached import run_attached
 from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import find_plugin_or_mapping
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
-from meltano_dagster.runtime.installing import lock_missing
+from meltano_dagster.runtime.installing import lock_missing, ready
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.messages import Tally
 
 
-def locked_plugin(context: RunContext, name: str, plugin_type: PluginType | None = None) -> Plugin:
-    """Look a plugin up, fetching its lock file if it has none."""
-    lock_missing(context, [find_plugin_or_mapping(context.workspace.project, name, plugin_type)])
+def locked_plugin(
+    context: RunContext, name: str, plugin_type: PluginType | None = None
+) -> tuple[RunContext, Plugin]:
+    """Look a plugin up, in a context that has its lock file."""
     plugin = find_plugin_or_mapping(context.workspace.project, name, plugin_type)
+    if plugin.lacks_lock:
+        context = lock_missing(context, [plugin])
+        plugin = find_plugin_or_mapping(context.workspace.project, name, plugin_type)
     plugin.raise_if_broken()
-    return plugin
+    return context, plugin
 
 
 def invoke(
@@ -57,20 +60,24 @@ def invoke(
 
 def chosen_tests(
     context: RunContext, names: Sequence[str], *, everything: bool
-) -> Iterator[CommandBlock]:
+) -> tuple[RunContext, list[CommandBlock]]:
     """A test is a command whose name starts with `test`. A plugin's name stands for all of its."""
     if everything:
         names = [plugin.name for plugin in context.workspace.project.plugins if _tests(plugin)]
+    tests = []
     for word in names:
         name, _, command = word.partition(":")
-        plugin = locked_plugin(context, name)
+        context, plugin = locked_plugin(context, name)
         if command:
             plugin.command(command)
         elif not _tests(plugin):
             raise ConfigurationError(f"The {plugin} has no command whose name starts with `test`.")
-        yield from (
-            CommandBlock(plugin, test) for test in ([command] if command else _tests(plugin))
-        )
+        tests += [(name, test) for test in ([command] if command else _tests(plugin))]
+    project = context.workspace.project
+    return context, [
+        CommandBlock(find_plugin_or_mapping(project, name), test)
+        for name, test in dict.fromkeys(tests)
+    ]
 
 
 def try_extractor(context: RunContext, plugin: Plugin) -> None:

@@ -21,24 +21,24 @@ from meltano_dagster.errors import (
 )
 from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.load.discovery import Selection, select_streams
-from meltano_dagster.load.load import resolve_pipeline
-from meltano_dagster.load.pipeline import Pipeline
+from meltano_dagster.load.mappings import catalog_problems
+from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.subsets import find_ancestors, roots_of
 from meltano_dagster.operations.prepared import (
     Prepared,
     PreparedDbt,
     PreparedPair,
-    dbt_directory,
-    prepared_directory,
     read_prepared,
     write_prepared,
 )
 from meltano_dagster.plugins.lock_files import implied_variants
+from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.pairs import PlannedPair, plan_pairs
 from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
-from meltano_dagster.runtime.installing import install_plugins, lock_missing
+from meltano_dagster.runtime.installing import install_plugins, with_locks
 
 # The loader, the extractor, the stream, and its name after the mappings, which may copy it.
 StreamKey = tuple[str, str, str, str]
@@ -49,6 +49,9 @@ _NEVER_RUN = (PluginType.ORCHESTRATORS, PluginType.FILES)
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one `prepare` found, and the project as it stood once its lock files were fetched."""
+
+    project: MeltanoProject
     prepared: Prepared
     dbt_directories: Sequence[Path]
     """Also those of dbt projects that do not parse."""
@@ -58,7 +61,7 @@ class Outcome:
 
 def prepare(context: RunContext, *, discover: bool = True) -> Outcome:
     """Lock, install, discover and parse. What fails is noted in `errors`, and stops no more."""
-    with holding(context, [prepared_directory(context.workspace)]):
+    with holding(context, [context.workspace.prepared_directory]):
         return _Preparation(context, discover).run()
 
 
@@ -78,11 +81,12 @@ class _Preparation:
         self._tables: dict[StreamKey, Sequence[Table]] = {}
 
     def run(self) -> Outcome:
-        context = self._context
         for name, plugin_type in [(p.name, p.type) for p in self._plugins()]:
             with self._trying(name):
-                lock_missing(context, [context.workspace.project.plugin(name, plugin_type)])
-                context.workspace.project.plugin(name, plugin_type).raise_if_broken()
+                plugin = self._context.workspace.project.plugin(name, plugin_type)
+                self._context, [block] = with_locks(self._context, [CommandBlock(plugin)])
+                block.plugin.raise_if_broken()
+        context = self._context
         for text in implied_variants(context.workspace.project).values():
             context.inform(text)
         usable = [plugin for plugin in self._plugins() if not plugin.problem]
@@ -94,15 +98,13 @@ class _Preparation:
         for planned in plan_pairs(context.workspace.project):
             # A source that is down today must not take its assets away.
             pair = self._before.pairs.get(planned.key)
-            with (
-                self._trying(planned.key, planned.extractor),
-                context.on_schedule(planned.schedule),
-            ):
+            with self._trying(planned.key, planned.extractor):
+                scheduled = context.within(context.workspace.for_schedule(planned.schedule))
                 chosen = planned.pair(context.workspace.project, planned.mappings or ())
-                pipeline = resolve_pipeline(context, chosen)
+                pipeline = resolve_pipeline(scheduled, chosen)
                 if self._discover or pair is None:
                     with self._trying(planned.key, planned.extractor), self._if_template(planned):
-                        pair = self._pair(planned, pipeline)
+                        pair = self._pair(scheduled, planned, pipeline)
                 for stream in pair.streams if pair else ():
                     key = (planned.loader.name, planned.extractor.name, stream.id)
                     for name in pipeline.loaded_as(stream.id):
@@ -117,7 +119,9 @@ class _Preparation:
                 projects[plugin.name] = self._dbt(plugin)
         prepared = Prepared(pairs, projects, self._of_templates | self._errors)
         write_prepared(context.workspace, prepared)
-        return Outcome(prepared, self._dbt_directories, list(self._errors))
+        return Outcome(
+            context.workspace.project, prepared, self._dbt_directories, list(self._errors)
+        )
 
     def _plugins(self) -> list[Plugin]:
         return list(filter(is_needed, self._context.workspace.project.plugins))
@@ -148,16 +152,19 @@ class _Preparation:
             hint = "If it never runs by itself, annotate it with `dagster: {loaders: []}`."
             self._context.warn(Problem(message, hint, planned.extractor.location))
 
-    def _pair(self, planned: PlannedPair, pipeline: Pipeline) -> PreparedPair | None:
-        context, name = self._context, planned.extractor.name
+    def _pair(
+        self, context: RunContext, planned: PlannedPair, pipeline: Pipeline
+    ) -> PreparedPair | None:
+        name = planned.extractor.name
         key = (name, planned.schedule.name if planned.schedule else None)
         if key not in self._selections:
             context.inform(f"Discovering the streams of '{name}'.")
-            with context.quietly():
-                self._selections[key] = select_streams(context, pipeline.extractor, refresh=True)
+            self._selections[key] = select_streams(
+                context.quiet(), pipeline.extractor, refresh=True
+            )
         if (selection := self._selections[key]) is None:
             return None
-        for problem, _ in pipeline.catalog_problems(selection.catalog):
+        for problem, _ in catalog_problems(pipeline, selection.catalog):
             context.warn(problem)
         streams = tuple(
             replace(stream, columns=pipeline.loaded_columns(stream))
@@ -170,20 +177,18 @@ class _Preparation:
         return PreparedPair(streams, selected, selection.flag is not None, roots_of(ancestors))
 
     def _dbt(self, plugin: Plugin) -> PreparedDbt:
-        context = self._context
+        context = self._context.quiet()
         dbt = dbt_for_assets(context, plugin)
-        directory = dbt_directory(context.workspace, plugin.name)
+        directory = context.workspace.dbt_directory(plugin.name)
         self._dbt_directories.append(dbt.project_directory)
-        with context.quietly():
-            dbt.install_packages()
+        dbt.install_packages()
         fingerprint = dbt.fingerprint()
         before = self._before.dbt.get(plugin.name)
         if not (
             before and before.fingerprint == fingerprint and (directory / "manifest.json").exists()
         ):
             context.inform(f"Parsing the dbt project of '{plugin.name}'.")
-            with context.quietly():
-                parsed = dbt.parse(directory / PARSE_CACHE)
+            parsed = dbt.parse()
             if (parsed / PARSE_CACHE).exists():  # It holds the values of variables.
                 write_atomically(
                     directory / PARSE_CACHE, (parsed / PARSE_CACHE).read_bytes(), mode=0o600

@@ -5,11 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from meltano_dagster.files import write_atomically
-from meltano_dagster.runtime.logs import folder_name
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Column, Stream
 
@@ -46,20 +44,10 @@ class Prepared:
     """By a pair's key or a dbt plugin's name: why it could not be prepared."""
 
 
-def prepared_directory(workspace: Workspace) -> Path:
-    environment = folder_name(f"prepared-{workspace.environment_name or ''}".rstrip("-"))
-    return workspace.directory / "dagster" / environment
-
-
-def dbt_directory(workspace: Workspace, plugin_name: str) -> Path:
-    """Holds a dbt plugin's manifest, and dbt's cache for the next parse."""
-    return prepared_directory(workspace) / "dbt" / plugin_name
-
-
 def read_prepared(workspace: Workspace) -> Prepared:
     """It is a cache: one that is missing, damaged or of another format counts as empty."""
     try:
-        data = json.loads((prepared_directory(workspace) / "prepared.json").read_bytes())
+        data = json.loads((workspace.prepared_directory / "prepared.json").read_bytes())
         if data["format"] != FORMAT:
             return Prepared()
         return Prepared(
@@ -73,7 +61,7 @@ def read_prepared(workspace: Workspace) -> Prepared:
 
 def write_prepared(workspace: Workspace, prepared: Prepared) -> None:
     text = json.dumps({"format": FORMAT, **asdict(prepared)})
-    write_atomically(prepared_directory(workspace) / "prepared.json", text)
+    write_atomically(workspace.prepared_directory / "prepared.json", text)
 
 
 def _pair(data: Mapping[str, Any]) -> PreparedPair:

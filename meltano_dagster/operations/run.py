@@ -1,55 +1,43 @@
-"""Running blocks: `run`, `el` and `elt`, and each step of a Dagster job."""
+"""Running blocks: `run`, `el` and `elt`, and each step in Dagster, all through `run_block`."""
 
 from __future__ import annotations
 
-import datetime as dt
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from meltano_dagster.dbt.commands import runs_dbt
-from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, runs_dbt
+from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem
 from meltano_dagster.load.discovery import require_selection
-from meltano_dagster.load.load import LoadOptions, load, resolve_pipeline, starting_state
-from meltano_dagster.project.blocks import Block, CommandBlock, Pair, parse_blocks
-from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.load.load import load, starting_state
+from meltano_dagster.load.pipeline import resolve_pipeline
+from meltano_dagster.load.plan import plan_load
+from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
+from meltano_dagster.project.blocks import CommandBlock, Pair, parse_blocks
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.installing import install_missing, lock_missing
+from meltano_dagster.runtime.installing import install_missing, ready, with_locks
 from meltano_dagster.runtime.launching import launch_command
-from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.resolver import ResolvedPlugin
+
+Runnable = LoadRequest | CommandBlock | TransformBlock | DbtBuild
+
+DUMPS = ("catalog", "state", "extractor-config", "loader-config")
 
 
-def ready(context: RunContext, plugin: Plugin) -> ResolvedPlugin:
-    """Resolve a plugin on its own, and install it if need be."""
-    resolved = context.resolve(plugin)
-    install_missing(context, [plugin])
-    return resolved
-
-
-def run_command(context: RunContext, block: CommandBlock) -> None:
+def run_block(context: RunContext, block: Runnable) -> None:
+    """Run one load or command, after fetching any lock file that it lacks."""
+    context, [block] = with_locks(context, [block])
+    if isinstance(block, LoadRequest):
+        load(context, block)
+        return
     with context.logged(str(block)):
-        context.inform(f"Running {block}.")
-        if runs_dbt(block.plugin, block.command):
-            from meltano_dagster.dbt.transforms import ready_dbt  # Slow to import.
-
-            ready_dbt(context, block.plugin).run([], block.command)
-        else:
+        if isinstance(block, CommandBlock) and not runs_dbt(block.plugin, block.command):
+            context.inform(f"Running {block}.")
             command = launch_command(context, ready(context, block.plugin), command=block.command)
             context.chain([command], keep_descendants=True).run()
-
-
-def plan(context: RunContext, words: Sequence[str]) -> list[Block]:
-    """Check the whole command line, fetching any lock file that it needs, before anything runs."""
-    blocks = parse_blocks(context.workspace.project, words)
-    if lock_missing(context, [plugin for block in blocks for plugin in block.plugins]):
-        blocks = parse_blocks(context.workspace.project, words)
-    for block in blocks:
-        if isinstance(block, Pair):
-            resolve_pipeline(context, block)
         else:
-            context.resolve(block.plugin)
-    return blocks
+            from meltano_dagster.dbt.transforms import run_dbt  # Slow to import.
+
+            run_dbt(context, block)
 
 
 def run(
@@ -61,30 +49,70 @@ def run(
     dry_run: bool = False,
     only_install: bool = False,
 ) -> None:
-    blocks = plan(context, words)
-    state_ids = [_state_id(context, block, state_id_suffix) for block in blocks]
+    """`run`: pairs, commands and jobs from left to right. All are checked before any starts."""
+    context, blocks = with_locks(context, parse_blocks(context.workspace.project, words))
+    runnables: list[Runnable] = []
+    for block in blocks:
+        if isinstance(block, Pair):
+            resolve_pipeline(context, block)
+            key = _state_key(context, block, state_id_suffix)
+            runnables.append(LoadRequest(block, key, options))
+        else:
+            context.resolve(block.plugin)
+            runnables.append(block)
     if dry_run:
-        for number, (block, state_id) in enumerate(zip(blocks, state_ids, strict=True), 1):
-            state = f", with the state ID {state_id}" if state_id else ""
-            context.inform(f"Dry run: step {number} would run {block}{state}.")
+        for number, runnable in enumerate(runnables, 1):
+            _describe(context, f"step {number} would run {runnable}", runnable)
         return
     install_missing(context, dict.fromkeys(plugin for block in blocks for plugin in block.plugins))
-    if only_install:
-        return
-    for block, state_id in zip(blocks, state_ids, strict=True):
-        if isinstance(block, CommandBlock):
-            run_command(context, block)
-        else:
-            load(context, block, replace(options, state_id=state_id))
+    for runnable in () if only_install else runnables:
+        run_block(context, runnable)
 
 
-def state_id_of(workspace: Workspace, pair: Pair, suffix: str | None = None) -> str:
-    return pair.state_id(workspace.environment_name, suffix or workspace.resolver.state_id_suffix())
+def elt(context: RunContext, request: LoadRequest, *, transform: str, dry: bool = False) -> None:
+    """`el` and `elt`: one pair under a state ID that the user names, and then perhaps dbt."""
+    key = request.state_key or StateKey.generated(request.pair)
+    if request.state_key is None:
+        context.inform("No --state-id was given, so this run resumes from no stored state.")
+    blocks: list[Runnable] = [replace(request, state_key=key)] if dry or transform != "only" else []
+    if transform != "skip":
+        command = "compile" if dry else "run"
+        blocks.append(TransformBlock.after(context.workspace.project, request.pair, command))
+    context, blocks = with_locks(context, blocks)
+    with context.logged(key.id):
+        if isinstance(blocks[-1], TransformBlock):  # Its faults should show before the load.
+            from meltano_dagster.dbt.transforms import dbt_after  # Slow to import.
+
+            dbt_after(context, blocks[-1])
+        for block in blocks:
+            if dry and isinstance(block, LoadRequest):
+                _describe(context, f"{block} would run", block)
+            else:
+                run_block(context, block)
 
 
-def _state_id(context: RunContext, block: Block, suffix: str | None) -> str | None:
-    if not isinstance(block, Pair):
-        return None
+def dump(context: RunContext, request: LoadRequest, what: str) -> Any:
+    """One of the files that the pipeline would be given."""
+    context, [request] = with_locks(context, [request])
+    pair, key = request.pair, request.state_key
+    pipeline = resolve_pipeline(context, pair)
+    if what == "catalog":
+        install_missing(context, [pair.extractor])
+        refresh = request.options.refresh_catalog
+        return require_selection(context, pipeline.extractor, refresh=refresh).as_sent()
+    if what != "state":
+        return (pipeline.loader if what == "loader-config" else pipeline.extractor).config()
+    stored = context.workspace.storage.states.get(key.id) if key else {}
+    state = starting_state(context, pipeline, stored.get("singer_state", {}))
+    if request.options.full_refresh or not state:
+        raise ConfigurationError(
+            f"The {pair.extractor} would be given no state.",
+            "`meltano-dagster state list` shows the state IDs that have some.",
+        )
+    return state
+
+
+def _state_key(context: RunContext, pair: Pair, suffix: str | None) -> StateKey | None:
     if context.workspace.environment_name is None:
         context.warn(
             Problem(
@@ -93,72 +121,17 @@ def _state_id(context: RunContext, block: Block, suffix: str | None) -> str | No
             )
         )
         return None
-    return state_id_of(context.workspace, block, suffix)
+    return StateKey.of(context.workspace, pair, suffix=suffix)
 
 
-DUMPS = ("catalog", "state", "extractor-config", "loader-config")
-
-
-def find_pair(context: RunContext, extractor: str, loader: str, *, transform: str = "skip") -> Pair:
-    """Look the two up, and fetch the lock files that the pipeline lacks."""
-
-    def look_up() -> Pair:
-        project = context.workspace.project
-        return Pair(
-            project.plugin(extractor, PluginType.EXTRACTORS),
-            project.plugin(loader, PluginType.LOADERS),
-        )
-
-    plugins = look_up().plugins
-    if transform != "skip":
-        from meltano_dagster.dbt.transforms import transformer_of  # Slow to import.
-
-        project = context.workspace.project
-        plugins += [transformer_of(project), *project.plugins_of(PluginType.TRANSFORMS)]
-    lock_missing(context, plugins)
-    return look_up()
-
-
-def elt(
-    context: RunContext, pair: Pair, options: LoadOptions, *, transform: str, dry: bool = False
-) -> None:
-    if options.state_id is None:
-        now = dt.datetime.now(dt.timezone.utc).strftime("%Y-%m-%dT%H%M%S")
-        state_id = f"{now}--{pair.extractor.name}--{pair.loader.name}"
-        # Another run may have made the same ID in the same second.
-        options = replace(options, state_id=state_id, read_state=False, force=True)
-        context.inform("No --state-id was given, so this run resumes from no stored state.")
-    with context.logged(str(options.state_id)):
-        resolve_pipeline(context, pair)
-        dbt = None
-        if transform != "skip":
-            from meltano_dagster.dbt.transforms import dbt_after
-
-            dbt = dbt_after(context, pair)
-        if dry:
-            context.inform(f"Dry run: {pair} would run, with the state ID {options.state_id}.")
-        elif transform != "only":
-            load(context, pair, options)
-        if dbt:
-            for command in [*dbt.preamble(), "compile" if dry else "run"]:
-                context.inform(f"Running {dbt.resolved.plugin.name}:{command}.")
-                dbt.run([], command)
-
-
-def dump(context: RunContext, pair: Pair, options: LoadOptions, what: str) -> Any:
-    """One of the files that the pipeline would be given."""
-    pipeline = resolve_pipeline(context, pair)
-    if what == "catalog":
-        install_missing(context, [pair.extractor])
-        refresh = options.refresh_catalog
-        return require_selection(context, pipeline.extractor, refresh=refresh).as_sent()
-    if what != "state":
-        return (pipeline.loader if what == "loader-config" else pipeline.extractor).config()
-    stored = context.workspace.storage.states.get(options.state_id) if options.state_id else {}
-    state = starting_state(context, pipeline, stored.get("singer_state", {}))
-    if options.full_refresh or not state:
-        raise ConfigurationError(
-            f"The {pair.extractor} would be given no state.",
-            "`meltano-dagster state list` shows the state IDs that have some.",
-        )
-    return state
+def _describe(context: RunContext, title: str, block: Runnable) -> None:
+    """A dry run discovers, but installs nothing, and passes where the source is out of reach."""
+    if not isinstance(block, LoadRequest):
+        context.inform(f"Dry run: {title}.")
+        return
+    state = f", with the state ID {block.state_key.id}" if block.state_key else ""
+    try:
+        lines = list(plan_load(replace(context.quiet(), installs=False), block).describe())
+    except PluginFailedError as error:
+        lines = [f"  Its streams are not known: {error.problem.message}"]
+    context.inform("\n".join([f"Dry run: {title}{state}.", *lines]))

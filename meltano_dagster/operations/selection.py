@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.load.discovery import require_selection
 from meltano_dagster.operations.editing import edit_plugin
-from meltano_dagster.operations.run import ready
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.installing import ready
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import metadata_by_path, selection_of
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 import dagster as dg
 
 from meltano_dagster.errors import Problem
-from meltano_dagster.load.subsets import ShardChoice
+from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.operations.prepared import Prepared, PreparedPair, read_prepared
 from meltano_dagster.orchestration.attributes import report
 from meltano_dagster.orchestration.internals import ObjectMetadataValue
@@ -32,7 +32,10 @@ ProjectLike = MeltanoProject | str | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProjectAssets:
-    """It reads files only. Settings are resolved by each run, with that run's variables."""
+    """A project as Dagster sees it: its pairs and their assets, from its files alone.
+
+    Settings are resolved by each run, with that run's variables.
+    """
 
     project: MeltanoProject
     environment: str | None = None

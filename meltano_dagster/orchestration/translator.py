@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
 
+from meltano_dagster.destinations.destination import storage_kinds
 from meltano_dagster.orchestration.attributes import (
     automation_condition,
     code_reference,
@@ -19,12 +19,6 @@ from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.singer.catalog import Column, Stream
 
 COLUMN_SCHEMA = "dagster/column_schema"
-
-# Destinations for which Dagster has an icon.
-_KINDS = re.compile(
-    "athena|bigquery|clickhouse|csv|databricks|duckdb|iceberg|json|motherduck|mysql|oracle"
-    "|parquet|postgres|redshift|s3|snowflake|sqlite"
-)
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class DagsterMeltanoTranslator:
                 else f"Every stream, loaded {route}."
             ),
             group_name=group_name(annotations.group or extractor.name),
-            kinds={"meltano", *_KINDS.findall(loader.definition.name)[:1]},
+            kinds={"meltano", *storage_kinds(loader)},
             automation_condition=automation_condition(extractor),
             metadata={
                 **(_stream_metadata(stream) if stream else {}),

@@ -50,6 +50,7 @@ class Stage:
         self.was_cut_off = False
         """Whether we stopped waiting for a descendant that could still have sent data."""
         self._command = command
+        self._masker = masker
         self._log = log
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._process: subprocess.Popen[bytes] | None = None
@@ -74,6 +75,10 @@ class Stage:
         lines = list(filter(str.strip, text.split("\n")))[-_TAIL_LINES:]
         self._tail.extend(plain(line)[:_TAIL_LINE_LENGTH] for line in lines)
         self._log(self.name, text)
+
+    def log_data(self, text: str) -> None:
+        """Log what it wrote as data, but is none. Its last lines are cut, so this masks first."""
+        self.log(self._masker.mask(text))
 
     def stop_within(self, seconds: float) -> None:
         """Send SIGTERM after so long, and SIGKILL a little later, unless it has ended by then."""

@@ -12,6 +12,8 @@ from meltano_dagster.project.project import MeltanoProject, find_mapping, unread
 
 @dataclass(frozen=True)
 class Pair:
+    """An extractor and a loader, with the mappings between them."""
+
     extractor: Plugin
     loader: Plugin
     mappings: tuple[PluginMapping, ...] = ()
@@ -31,15 +33,6 @@ class Pair:
             tuple(find_mapping(project, mapping.name) for mapping in self.mappings),
         )
 
-    def state_id(self, environment: str | None, suffix: str | None) -> str:
-        parts = [environment, f"{self.extractor.name}-to-{self.loader.name}", suffix]
-        for part in parts:
-            if part and ":" in part:
-                raise ConfigurationError(
-                    f"'{part}' cannot be part of a state ID, whose parts a colon separates."
-                )
-        return ":".join(filter(None, parts))
-
 
 @dataclass(frozen=True)
 class CommandBlock:
@@ -54,6 +47,12 @@ class CommandBlock:
     @property
     def plugins(self) -> list[Plugin]:
         return [self.plugin]
+
+    def within(self, project: MeltanoProject) -> CommandBlock:
+        plugin = project.plugin(self.plugin.name, self.plugin.type)
+        if self.command:
+            plugin.command(self.command)  # Without its lock file, its commands were not known.
+        return CommandBlock(plugin, self.command)
 
 
 Block = Pair | CommandBlock

@@ -1,4 +1,4 @@
-"""One run: the processes that it starts, the secrets that it hides and the events that it emits."""
+"""The context of one run: its workspace, its processes, its secrets and its events."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError, Problem
@@ -14,9 +14,8 @@ from meltano_dagster.masking.masker import Masker
 from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.processes.chain import Chain
 from meltano_dagster.processes.guard import Command, Guard
-from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.plugin import Plugin
-from meltano_dagster.runtime.events import Emit, Event, Notice, Output
+from meltano_dagster.runtime.events import Event, Listener, Notice, Output, masked
 from meltano_dagster.runtime.logs import RunLog, log_path
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
@@ -25,71 +24,93 @@ _RETRY_SECONDS = 0.25
 
 
 @dataclass
+class _Audience:
+    """Who hears of a run's events. All contexts of the run share it, from several threads."""
+
+    listener: Listener
+    log: RunLog | None = None
+    warned: set[Problem] = field(default_factory=set)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
+@dataclass(frozen=True)
 class RunContext:
-    """Leaving the `with` block ends whatever the run started and removes its private files."""
+    """What each part of a run is given. `start` makes one, and its workspace never changes."""
 
     workspace: Workspace
-    listener: Emit
-    cancellation: Cancellation = field(default_factory=Cancellation)
-    run_id: uuid.UUID = field(default_factory=uuid.uuid4)
-    trigger: str = "cli"
+    masker: Masker
+    guard: Guard
+    cancellation: Cancellation
+    run_id: uuid.UUID
+    trigger: str
+    _audience: _Audience
+    _exits: ExitStack
     installs: bool | None = None
     """Whether to install what is missing or outdated. By default, `auto_install` says."""
+    reports_assets: bool = False
+    """Whether events give each stream's columns and each of dbt's nodes, which costs time."""
+    _is_quiet: bool = False
 
-    def __enter__(self) -> RunContext:
-        self.masker = Masker(self.workspace.resolver.secrets())
-        self._lock = threading.RLock()
-        self._log: RunLog | None = None
-        self._is_quiet = False
-        self._warned: set[Problem] = set()
-        self._exits = ExitStack()
-        self.guard = self._exits.enter_context(Guard())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exits.close()
-        self.workspace.close()
-
-    def reload(self) -> None:
-        """Go on with the project as its files now stand, as after fetching a lock file."""
-        self._switch_to(self.workspace.reloaded())
-
+    @classmethod
     @contextmanager
-    def on_schedule(self, schedule: Schedule | None) -> Iterator[None]:
-        """For a while, resolve settings with a schedule's `env`."""
-        before = self.workspace
-        try:
-            if schedule:
-                self._switch_to(before.for_schedule(schedule))
-            yield
-        finally:
-            self.workspace.close()
-            self.workspace = before
+    def start(
+        cls,
+        workspace: Workspace,
+        listener: Listener,
+        cancellation: Cancellation,
+        *,
+        run_id: uuid.UUID,
+        trigger: str,
+        installs: bool | None = None,
+        reports_assets: bool = False,
+    ) -> Iterator[RunContext]:
+        """Leaving the `with` block ends whatever the run started and removes its private files."""
+        masker = Masker(workspace.resolver.secrets())
+        with ExitStack() as exits:
+            exits.enter_context(workspace)
+            guard = exits.enter_context(Guard())
+            try:
+                yield cls(
+                    *(workspace, masker, guard, cancellation, run_id, trigger),
+                    *(_Audience(listener), exits, installs, reports_assets),
+                )
+            except MeltanoDagsterError as error:
+                error.mask(masker.mask)
+                raise
 
-    @contextmanager
-    def quietly(self) -> Iterator[None]:
-        """Make what plugins print a matter for debugging. A failure still gives the last lines."""
-        self._is_quiet = True
-        try:
-            yield
-        finally:
-            self._is_quiet = False
+    def within(self, workspace: Workspace) -> RunContext:
+        """A context of the same run for another workspace, such as one with a schedule's `env`."""
+        if workspace is self.workspace:
+            return self
+        self.masker.add(workspace.resolver.secrets())
+        return replace(self, workspace=self._exits.enter_context(workspace))
+
+    def reloaded(self) -> RunContext:
+        """A context for the project as its files now stand, as after fetching a lock file."""
+        return self.within(self.workspace.reloaded())
+
+    def quiet(self) -> RunContext:
+        """A context in which what plugins print is for debugging. A failure still quotes it."""
+        return replace(self, _is_quiet=True)
 
     def emit(self, event: Event) -> None:
+        """The one way out for events, and so the one place where they are masked."""
         if self._is_quiet and isinstance(event, Output):
             event = Notice("debug", event.text)
-        with self._lock:  # Shards report from several threads.
-            if self._log and (fault := self._log.write(event)):
-                self.listener(Notice("warning", fault))
-            self.listener(event)
+        event, audience = masked(event, self.masker), self._audience
+        with audience.lock:
+            if audience.log and (fault := audience.log.write(event)):
+                audience.listener(Notice("warning", fault))
+            audience.listener(event)
 
     def inform(self, text: str) -> None:
         self.emit(Notice("info", text))
 
     def warn(self, problem: Problem) -> None:
-        if problem not in self._warned:
-            self._warned.add(problem)
-            self.emit(Notice("warning", str(problem)))
+        with self._audience.lock:
+            if problem not in self._audience.warned:
+                self._audience.warned.add(problem)
+                self.emit(Notice("warning", str(problem)))
 
     def report(self, error: MeltanoDagsterError | Problem) -> None:
         """Show an error that stops one part of the work, while the rest goes on."""
@@ -130,14 +151,15 @@ class RunContext:
     @contextmanager
     def logged(self, name: str) -> Iterator[None]:
         """Copy events to an elt.log, and have a plugin's failure say where that is."""
-        if self._log:
+        audience = self._audience
+        if audience.log:
             yield
             return
-        log = self._log = RunLog(log_path(self.workspace.directory, name, str(self.run_id)))
+        log = audience.log = RunLog(log_path(self.workspace.directory, name, str(self.run_id)))
         try:
             yield
         except MeltanoDagsterError as error:
-            log.write(Notice("error", str(error)))
+            log.write(Notice("error", self.masker.mask(str(error))))
             if (
                 isinstance(error, PluginFailedError)
                 and not error.problem.hint
@@ -147,10 +169,5 @@ class RunContext:
                 raise PluginFailedError(str(error), hint, exit_code=error.exit_code) from None
             raise
         finally:
-            self._log = None
+            audience.log = None
             log.close()
-
-    def _switch_to(self, workspace: Workspace) -> None:
-        self.masker.add(workspace.resolver.secrets())
-        self.workspace.close()
-        self.workspace = workspace

@@ -1,11 +1,12 @@
-"""What a run reports as it goes. Text in events is already masked; names and state are data."""
+"""The events of a run: what it reports as it goes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from meltano_dagster.masking.masker import Masker
 from meltano_dagster.singer.catalog import Column
 
 
@@ -19,6 +20,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Notice:
+    """A message of our own."""
+
     level: Literal["debug", "info", "warning", "error"]
     text: str
 
@@ -33,7 +36,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class StreamResult:
-    """`rows` is None for a stream sent as batch files, whose rows do not pass through us."""
+    """What a load did to one stream. `rows` is None if they went as batch files, and not by us."""
 
     name: str
     rows: int | None
@@ -63,4 +66,21 @@ class DbtNodeEnded:
 
 
 Event = Output | Notice | Progress | LoadEnded | DbtNodeEnded
-Emit = Callable[[Event], None]
+Listener = Callable[[Event], None]
+
+
+def masked(event: Event, masker: Masker) -> Event:
+    """The event without its secrets. The names of streams and nodes are keys, and stay."""
+    match event:
+        case Output() | Notice():
+            return replace(event, text=masker.mask(event.text))
+        case LoadEnded():
+            streams = {
+                name: replace(result, bookmark=masker.mask_values(result.bookmark))
+                for name, result in event.streams.items()
+            }
+            return replace(event, streams=streams)
+        case DbtNodeEnded():
+            info = event.event["info"]
+            return DbtNodeEnded({**event.event, "info": {**info, "msg": masker.mask(info["msg"])}})
+    return event

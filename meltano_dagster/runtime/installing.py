@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from meltano_dagster.errors import (
     ConfigurationError,
@@ -20,13 +20,25 @@ from meltano_dagster.plugins.lock_files import save_lock, unlocked_namesakes
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
 from meltano_dagster.project.plugin_reader import find_lock
+from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.expansion import Subject
+from meltano_dagster.settings.resolver import ResolvedPlugin
 
 if TYPE_CHECKING:
     from meltano_dagster.plugins.hub import Hub
+
+
+class _HasPlugins(Protocol):
+    @property
+    def plugins(self) -> list[Plugin]: ...
+
+    def within(self: _Block, project: MeltanoProject) -> _Block: ...
+
+
+_Block = TypeVar("_Block", bound=_HasPlugins)
 
 
 def hub_of(workspace: Workspace) -> Hub:
@@ -38,8 +50,8 @@ def hub_of(workspace: Workspace) -> Hub:
     )
 
 
-def lock_missing(context: RunContext, plugins: Iterable[Plugin]) -> bool:
-    """Fetch the lock files that these plugins lack, and tell whether the project was reloaded."""
+def lock_missing(context: RunContext, plugins: Iterable[Plugin]) -> RunContext:
+    """Fetch the lock files that these plugins lack, and return a context that has them."""
     unlocked = [plugin for plugin in plugins if plugin.lacks_lock]
     namesakes = unlocked_namesakes(context.workspace.project, unlocked)
     missing = {plugin.definition: plugin for plugin in (*namesakes, *unlocked)}
@@ -56,9 +68,15 @@ def lock_missing(context: RunContext, plugins: Iterable[Plugin]) -> bool:
                 error.problem.hint,
                 plugin.location,
             ) from None
-    if missing:
-        context.reload()
-    return bool(missing)
+    return context.reloaded() if missing else context
+
+
+def with_locks(context: RunContext, blocks: Sequence[_Block]) -> tuple[RunContext, list[_Block]]:
+    """A context that has the blocks' lock files, and the same blocks in its project."""
+    locked = lock_missing(context, [plugin for block in blocks for plugin in block.plugins])
+    if locked is context:
+        return context, list(blocks)
+    return locked, [block.within(locked.workspace.project) for block in blocks]
 
 
 def write_lock(context: RunContext, definition: DefinitionName, content: Mapping[str, Any]) -> None:
@@ -140,6 +158,13 @@ def install_missing(context: RunContext, plugins: Iterable[Plugin]) -> None:
     if automatic if context.installs is None else context.installs:
         for plugin in plugins:
             install(context, plugin)
+
+
+def ready(context: RunContext, plugin: Plugin) -> ResolvedPlugin:
+    """Resolve a plugin on its own, and install it if need be."""
+    resolved = context.resolve(plugin)
+    install_missing(context, [plugin])
+    return resolved
 
 
 def install_plugins(

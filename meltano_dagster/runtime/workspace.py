@@ -15,6 +15,7 @@ from meltano_dagster.project.dotenv import read_dotenv
 from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.logs import folder_name
 from meltano_dagster.settings.resolver import Inputs, Resolver
 from meltano_dagster.storage.storage import Storage
 
@@ -23,7 +24,7 @@ NO_ENVIRONMENT = "null"
 
 @dataclass(frozen=True, repr=False)
 class Workspace:
-    """Making one reads nothing; each part is read when first used.
+    """A project with one environment and one set of variables. Each part is read when first used.
 
     Without `environment`, MELTANO_ENVIRONMENT chooses, and then the project's default.
     """
@@ -63,6 +64,16 @@ class Workspace:
     @property
     def lock_directory(self) -> Path:
         return self.directory / "run" / "locks"
+
+    @property
+    def prepared_directory(self) -> Path:
+        """Where `prepare` keeps what it found for this environment."""
+        name = folder_name(f"prepared-{self.environment_name or ''}".rstrip("-"))
+        return self.directory / "dagster" / name
+
+    def dbt_directory(self, plugin_name: str) -> Path:
+        """Where `prepare` keeps a dbt plugin's manifest, and dbt's cache for the next parse."""
+        return self.prepared_directory / "dbt" / plugin_name
 
     @property
     def environment_name(self) -> str | None:

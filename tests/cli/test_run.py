@@ -76,6 +76,28 @@ def test_a_job_from_the_command_line_to_its_schedule(project):
     assert (len(project.tap_calls()), len(project.rows("users"))) == (2, 3)
 
 
+def test_a_dry_run_shows_the_plan_and_moves_nothing(project):
+    project.source(users=1, orders=1, audit=1)
+    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    project.add_mappings(mask={"users": {"__alias__": "people"}, "audit": None})
+    plan = project.cli("--log-format=plain", "run", "--dry-run", "tap-shop", "mask", PAIR[1]).stderr
+    assert plan.splitlines() == [
+        "Dry run: step 1 would run tap-shop mask target-files, with the state ID "
+        "dev:tap-shop-to-target-files.",
+        "  tap-shop mask target-files (shard 1 of 2):",
+        "    users -> raw.people",
+        "    audit -> dropped by a mapping",
+        "  tap-shop mask target-files (shard 2 of 2):",
+        "    orders -> raw.orders",
+    ]
+    assert (project.tap_calls(), project.cli("state", "list").stdout) == ([], "")
+
+
+def test_a_dry_run_passes_where_the_source_is_out_of_reach(project):
+    project.write("bin/tap", "#!/bin/sh\necho no route >&2; exit 1")
+    assert "streams are not known" in project.cli("run", "--dry-run", *PAIR).stderr
+
+
 def test_a_dumped_state_can_be_started_from(project):
     project.cli("elt", *PAIR, "--state-id=shop")
     dumped = project.cli("elt", *PAIR, "--state-id=shop", "--dump=state").stdout

@@ -1,6 +1,8 @@
 import json
 
 from meltano_dagster.dbt.log import LogReader, message_of, node_of, status_of
+from meltano_dagster.masking.masker import Masker
+from meltano_dagster.runtime.events import DbtNodeEnded, masked
 
 
 def logged(name, node, node_status, message="a line", **data):
@@ -10,9 +12,9 @@ def logged(name, node, node_status, message="a line", **data):
 
 def read(lines, results=None, path=None):
     """Return the text, and the nodes that were reported while dbt ran and after it."""
-    events = []
-    reader = LogReader(lambda text: text.replace("hunter2", "***"), events.append)
-    text = reader.read("\n".join(lines).encode())
+    events, masker = [], Masker(["hunter2"])
+    reader = LogReader(lambda event: events.append(masked(DbtNodeEnded(event), masker).event))
+    text = masker.mask(reader.read("\n".join(lines).encode()))
     live = len(events)
     if results is not None:
         path.write_text(json.dumps({"metadata": {}, "results": results}))
@@ -34,10 +36,10 @@ def test_successes_are_reported_at_once_and_failures_when_dbt_has_said_why(tmp_p
     ]
     text, live, late = read(lines, results, tmp_path / "run_results.json")
 
-    assert text == "OK ***\na line\na line\n"
-    assert live == [("model.a.hunter2", "success", "OK ***")]
+    assert text == "OK *****\na line\na line\n"
+    assert live == [("model.a.hunter2", "success", "OK *****")]
     assert late == [
-        ("test.a.one", "fail", "Got ***"),
+        ("test.a.one", "fail", "Got *****"),
         ("model.a.batches", "partial success", "a line"),
     ]
 
@@ -55,7 +57,7 @@ def test_a_retried_compilation_builds_nothing(tmp_path):
 
 
 def test_of_many_failures_the_first_are_named_and_no_warning():
-    reader = LogReader(str, lambda _: None)
+    reader = LogReader(lambda _: None)
     lines = [logged("LogTestResult", "test.a.mild", "warn")]
     lines += [logged("LogTestResult", f"test.a.n{n}", "fail", "Got 1") for n in range(12)]
     reader.read("\n".join(lines).encode())
@@ -68,7 +70,7 @@ def test_of_many_failures_the_first_are_named_and_no_warning():
 def test_other_lines_and_those_of_an_old_dbt_are_text():
     old = json.dumps({"log_version": 2, "code": "Q012", "msg": "1 of 1 OK", "data": {}})
     assert read([old, "plain hunter2", "[1]", '{"info": 1}']) == (
-        '1 of 1 OK\nplain ***\n[1]\n{"info": 1}\n',
+        '1 of 1 OK\nplain *****\n[1]\n{"info": 1}\n',
         [],
         [],
     )

@@ -3,7 +3,7 @@ import threading
 import dagster as dg
 import pytest
 
-from meltano_dagster import MeltanoStateIOManager
+from meltano_dagster.storage.storage import Storage
 from tests.support.dagster import failure, materialize, rows
 from tests.support.project import STATE_ID, wait_until
 from tests.support.unruly import elt_log
@@ -81,7 +81,7 @@ def test_an_unexpected_error_is_stored_without_its_secrets(project, define, inst
         raise ValueError(f"cannot use {SECRET}")
 
     project.tap["config"]["password"] = SECRET
-    monkeypatch.setattr(MeltanoStateIOManager, "session", broken)
+    monkeypatch.setattr(Storage, "session", broken)
     result = materialize(define(prepare=False), None, instance, ok=False)
 
     assert "ValueError: cannot use *****" in failure(result)

@@ -1,10 +1,10 @@
 import pytest
 
-from meltano_dagster.load.state_policy import Hold
+from meltano_dagster.load.state_policy import StatePolicy
 
 
 def hold(stored):
-    return Hold(stored, held=frozenset({"orders"}), sent=frozenset({"users"}))
+    return StatePolicy(stored, held=frozenset({"orders"}), sent=frozenset({"users"}))
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def hold(stored):
     ],
 )
 def test_what_a_subset_may_save(stored, confirmed, saved):
-    assert hold(stored).applied(confirmed) == saved
+    assert hold(stored).saved(confirmed) == saved
 
 
 def test_a_tap_is_not_told_to_resume_in_a_stream_that_is_left_out():

@@ -9,6 +9,7 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
 from meltano_dagster.load.discovery import nothing_selected, select_streams
+from meltano_dagster.load.mappings import catalog_problems
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.operations.check.findings import Finding
 from meltano_dagster.project.blocks import Pair, valid_blocks
@@ -39,8 +40,8 @@ def check_catalogs(
             unchecked[reason].append(extractor.name)
             continue
         try:
-            with context.on_schedule(schedules.get(extractor)):
-                findings = list(_check_extractor(context, extractor, mapped[extractor]))
+            scheduled = context.within(workspace.for_schedule(schedules.get(extractor)))
+            findings = list(_check_extractor(scheduled, extractor, mapped[extractor]))
         except PluginFailedError as error:
             message = f"The catalog of the {extractor} was not checked. {error.problem.message}"
             findings = [Finding("warning", "discovery", Problem(message, None, extractor.location))]
@@ -87,8 +88,7 @@ def _check_extractor(
 ) -> Iterator[Finding]:
     resolver = context.workspace.resolver
     resolved = context.resolve(extractor)
-    with context.quietly():
-        selection = select_streams(context, resolved, refresh=True)
+    selection = select_streams(context.quiet(), resolved, refresh=True)
     if selection is None:
         message = f"The {extractor} has no catalog to check its patterns and mappings against."
         yield Finding("note", "not-checked", Problem(message, None, extractor.location))
@@ -109,5 +109,5 @@ def _check_extractor(
     for pair in pairs:
         if not any(plugin.problem for plugin in pair.plugins):
             pipeline = Pipeline.resolve(resolver, pair)
-            for problem, is_fatal in pipeline.catalog_problems(selection.catalog):
+            for problem, is_fatal in catalog_problems(pipeline, selection.catalog):
                 yield Finding("error" if is_fatal else "warning", "mapping", problem)

@@ -15,7 +15,7 @@ from meltano_dagster.dbt.transforms import pipeline_for_assets
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json, read_text
 from meltano_dagster.operations.check.findings import Finding
-from meltano_dagster.operations.prepared import PreparedDbt, dbt_directory, read_prepared
+from meltano_dagster.operations.prepared import PreparedDbt, read_prepared
 from meltano_dagster.runtime.context import RunContext
 
 _HINT = (
@@ -36,7 +36,7 @@ def check_dbt_sources(context: RunContext) -> Iterator[Finding]:
             has_project = (dbt.project_directory / "dbt_project.yml").exists()
             known = prepared.dbt.get(plugin.name)
             is_current = has_project and known and known.fingerprint == dbt.fingerprint()
-            manifest = dbt_directory(workspace, plugin.name) / "manifest.json"
+            manifest = workspace.dbt_directory(plugin.name) / "manifest.json"
             sources = read_json(manifest)["sources"] if is_current and manifest.exists() else None
         except ConfigurationError:  # That is a finding about the plugin.
             has_project, known, sources = True, None, None

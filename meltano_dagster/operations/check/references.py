@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from meltano_dagster.dbt.transforms import transformer_of
+from meltano_dagster.dbt.commands import transformer_of
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.operations.check.findings import Finding, Level
 from meltano_dagster.project import intervals

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 
-from meltano_dagster.dbt.commands import is_dbt
+from meltano_dagster.dbt.commands import is_dbt, transformer_of
 from meltano_dagster.dbt.invocation import Dbt
-from meltano_dagster.dbt.transforms import transformer_of, write_transforms
+from meltano_dagster.dbt.transforms import write_transforms
 from meltano_dagster.errors import ConfigurationError, InstallError, Problem
 from meltano_dagster.operations.editing import edit_file
 from meltano_dagster.operations.manage.additions import Addition, Planner, Request
@@ -42,7 +42,7 @@ def add(
         planner.plan(request, update=update)
     if include_related:
         plan_related(context, planner, [each.plugin for each in planner.additions.values()])
-    plugins = write_additions(context, planner)
+    context, plugins = write_additions(context, planner)
     failed = [
         p.name for p in plugins if p.type is PluginType.FILES and not _copy(context, p, installs)
     ]
@@ -69,12 +69,12 @@ def add(
 def plan_related(context: RunContext, planner: Planner, plugins: Iterable[Plugin]) -> None:
     """Plan the Hub's transform for each extractor that has one there and none in the project."""
     project = context.workspace.project
-    served = {transform.namespace for transform in project.plugins_of(PluginType.TRANSFORMS)}
+    covered = {transform.namespace for transform in project.plugins_of(PluginType.TRANSFORMS)}
     for plugin in plugins:
         name = plugin.definition.name
         if (
             plugin.type is not PluginType.EXTRACTORS
-            or plugin.namespace in served
+            or plugin.namespace in covered
             or project.find_plugin(name, PluginType.TRANSFORMS)
             or all(entry.name != name for entry in planner.hub.index("transforms"))
         ):
@@ -86,8 +86,8 @@ def plan_related(context: RunContext, planner: Planner, plugins: Iterable[Plugin
             context.warn(Problem(message, "Add one with `meltano-dagster add transformer dbt`."))
 
 
-def write_additions(context: RunContext, planner: Planner) -> list[Plugin]:
-    """Write what was planned, go on with the reloaded project, and return the plugins in it."""
+def write_additions(context: RunContext, planner: Planner) -> tuple[RunContext, list[Plugin]]:
+    """Write what was planned, and return a context on the edited project with the plugins in it."""
     workspace, additions = context.workspace, list(planner.additions.values())
     for addition in additions:
         if addition.plugin.type is PluginType.TRANSFORMS and not _has_dbt(planner):
@@ -103,15 +103,15 @@ def write_additions(context: RunContext, planner: Planner) -> list[Plugin]:
     ]
     keys = [(addition.plugin.name, addition.plugin.type) for addition in declared]
     namesakes = unlocked_namesakes(workspace.project, [each.plugin for each in declared])
-    lock_missing(
+    context = lock_missing(
         context, [plugin for plugin in namesakes if (plugin.name, plugin.type) not in keys]
     )
     for addition in declared:
         _write(context, addition)
-    context.reload()
-    lock_missing(context, [context.workspace.project.plugin(*key) for key in keys])
+    context = context.reloaded()
+    context = lock_missing(context, [context.workspace.project.plugin(*key) for key in keys])
     project = context.workspace.project
-    return [
+    return context, [
         project.find_plugin(each.plugin.name, each.plugin.type) or each.plugin for each in additions
     ]
 

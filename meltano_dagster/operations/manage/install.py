@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from meltano_dagster.dbt.commands import is_dbt
-from meltano_dagster.dbt.transforms import transformer_of
+from meltano_dagster.dbt.commands import is_dbt, transformer_of
 from meltano_dagster.errors import ConfigurationError, InstallError
 from meltano_dagster.operations.manage.add import install_transforms, plan_related, write_additions
 from meltano_dagster.operations.manage.additions import Planner
@@ -42,10 +41,12 @@ def install_or_upgrade(
 
     if unlocked := [plugin for plugin in plugins if plugin.lacks_lock]:
         with trying():
-            failed += lock(context, unlocked)
+            context, unknown = lock(context, unlocked)
+            failed += unknown
     if include_related:
         with trying("the related plugins"):
-            plugins = [*plugins, *_related(context, _current(context, plugins))]
+            context, related = _with_related(context, _current(context, plugins))
+            plugins = [*plugins, *related]
     usable = []
     for plugin in _current(context, plugins):
         if not (plugin.lacks_lock and plugin.name in failed):
@@ -66,16 +67,22 @@ def _current(context: RunContext, plugins: Sequence[Plugin]) -> list[Plugin]:
     return list(dict.fromkeys(context.workspace.project.plugin(p.name, p.type) for p in plugins))
 
 
-def _related(context: RunContext, plugins: Sequence[Plugin]) -> list[Plugin]:
+def _with_related(
+    context: RunContext, plugins: Sequence[Plugin]
+) -> tuple[RunContext, list[Plugin]]:
     """The extractors' transforms, added from the Hub if need be, and the dbt that runs them."""
-    planner, added = Planner(context.workspace), []
+    planner = Planner(context.workspace)
+    added: list[Plugin] = []
     plan_related(context, planner, plugins)
     if planner.additions:
-        added = write_additions(context, planner)
+        context, added = write_additions(context, planner)
     project = context.workspace.project
     namespaces = {p.namespace for p in plugins if p.type is PluginType.EXTRACTORS}
     added += [p for p in project.plugins_of(PluginType.TRANSFORMS) if p.namespace in namespaces]
-    return added and [*added, *[plugin for plugin in project.plugins if is_dbt(plugin)][:1]]
+    return context, added and [
+        *added,
+        *[plugin for plugin in project.plugins if is_dbt(plugin)][:1],
+    ]
 
 
 def chosen_plugins(

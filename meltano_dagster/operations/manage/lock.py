@@ -14,8 +14,13 @@ from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import hub_of, write_lock
 
 
-def lock(context: RunContext, plugins: Sequence[Plugin], *, update: bool = False) -> list[str]:
-    """Return the names that the Hub does not know. If a request fails, no file is changed."""
+def lock(
+    context: RunContext, plugins: Sequence[Plugin], *, update: bool = False
+) -> tuple[RunContext, list[str]]:
+    """Return a context with the new lock files, and the names that the Hub does not know.
+
+    If a request fails, no file is changed.
+    """
     workspace = context.workspace
     project, hub = workspace.project, hub_of(workspace)
     declared = declared_definitions(project)
@@ -41,6 +46,4 @@ def lock(context: RunContext, plugins: Sequence[Plugin], *, update: bool = False
             context.report(replace(error.problem, location=plugin.location))
     for definition, content in contents.items():
         write_lock(context, definition, content)
-    if contents:
-        context.reload()
-    return unknown
+    return context.reloaded() if contents else context, unknown

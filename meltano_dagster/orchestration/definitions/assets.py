@@ -6,7 +6,8 @@ from typing import Any
 
 import dagster as dg
 
-from meltano_dagster.load.subsets import ShardChoice, dealer
+from meltano_dagster.load.request import ShardChoice
+from meltano_dagster.load.subsets import dealer
 from meltano_dagster.orchestration.attributes import retry_policy, with_cause
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
 from meltano_dagster.orchestration.execution.results import column_check_spec

@@ -7,6 +7,7 @@ import dagster as dg
 
 from meltano_dagster.dbt.commands import dbt_plugins, ends_by_itself
 from meltano_dagster.errors import Problem, suggest
+from meltano_dagster.load.request import route_of
 from meltano_dagster.orchestration.attributes import (
     job_owners_and_tags,
     report,
@@ -149,7 +150,7 @@ class _Assembly:
 
     def _add_pair(self, planned: PlannedPair) -> None:
         extractor, reserve = planned.extractor, self._names.reserve
-        route = f"{extractor.name}-to-{planned.loader.name}"
+        route = route_of(extractor, planned.loader)
         parts = [
             pair_decorator(
                 part,

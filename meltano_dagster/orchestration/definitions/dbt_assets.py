@@ -1,17 +1,15 @@
 """The assets of a dbt plugin: models, seeds and snapshots, with tests as their checks."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
 import dagster as dg
 
-from meltano_dagster.dbt.invocation import PARSE_CACHE
+from meltano_dagster.dbt.commands import DbtBuild
 from meltano_dagster.dbt.log import node_of
 from meltano_dagster.dbt.manifest import EVERYTHING, selection_arguments
-from meltano_dagster.dbt.transforms import dbt_for_assets
 from meltano_dagster.errors import ConfigurationError, Problem
-from meltano_dagster.operations.prepared import dbt_directory
 from meltano_dagster.orchestration.attributes import (
     code_reference,
     owners_and_tags,
@@ -27,8 +25,6 @@ from meltano_dagster.orchestration.project import ProjectAssets
 from meltano_dagster.orchestration.translator import group_name
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.plugin import Plugin
-from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.installing import lock_missing
 
 
 def build_dbt_assets(
@@ -84,11 +80,11 @@ def _build_selected(
         EVERYTHING if is_whole else selection_arguments(graph.manifest, chosen, graph.checks)
     )
     unseen = set(chosen)
-    for ended in meltano.launch(context, project_assets).run(
-        _builder(project_assets, graph.plugin, selection)
+    for node in meltano.launch(context, project_assets).dbt_nodes(
+        DbtBuild(graph.plugin, selection)
     ):
-        unseen.discard(node_of(ended.event))
-        for event in graph.events(ended.event):
+        unseen.discard(node_of(node))
+        for event in graph.events(node):
             yield as_result(context, event)
     if unseen:
         message = f"dbt did not run {', '.join(sorted(unseen))}."
@@ -119,11 +115,7 @@ def _whole_project(
     )
 
     def build(context: dg.OpExecutionContext, meltano: MeltanoResource) -> Iterator[Any]:
-        list(
-            meltano.launch(context, project_assets).run(
-                _builder(project_assets, plugin, EVERYTHING)
-            )
-        )
+        list(meltano.launch(context, project_assets).run(DbtBuild(plugin, EVERYTHING)))
         yield dg.MaterializeResult(asset_key=key)
 
     return _definition(name, plugin, [spec], [], build)
@@ -140,18 +132,3 @@ def _loaded_before(project_assets: ProjectAssets, plugin: Plugin) -> set[dg.Asse
             elif block.plugin is plugin:
                 keys.update(loaded)
     return keys
-
-
-def _builder(
-    project_assets: ProjectAssets, plugin: Plugin, selection: Sequence[str]
-) -> Callable[[RunContext], None]:
-    def build(run_context: RunContext) -> None:
-        lock_missing(run_context, [plugin])
-        with run_context.logged(plugin.name):
-            dbt = dbt_for_assets(
-                run_context, run_context.workspace.project.plugin(plugin.name, plugin.type)
-            )
-            cache = dbt_directory(run_context.workspace, plugin.name) / PARSE_CACHE
-            dbt.run_reporting(["build", *dbt.project_arguments, *selection], None, cache)
-
-    return build

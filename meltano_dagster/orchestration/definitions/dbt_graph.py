@@ -16,7 +16,7 @@ from meltano_dagster.dbt.manifest import Node, declared_on, has_asset_key, is_bu
 from meltano_dagster.dbt.project import packages_directory, project_name
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json
-from meltano_dagster.operations.prepared import PreparedDbt, dbt_directory
+from meltano_dagster.operations.prepared import PreparedDbt
 from meltano_dagster.orchestration.attributes import (
     automation_condition,
     code_reference,
@@ -151,7 +151,7 @@ class _GraphBuilder:
 
     def build(self, plugin: Plugin, prepared: PreparedDbt) -> DbtGraph:
         manifest = read_json(
-            dbt_directory(self._project_assets.workspace(), plugin.name) / "manifest.json"
+            self._project_assets.workspace().dbt_directory(plugin.name) / "manifest.json"
         )
         directory = Path(self._project_assets.project.root, prepared.project_directory).resolve()
         own_package = project_name(directory)

@@ -6,18 +6,15 @@ ops report to the same asset keys as the assets' own steps do.
 
 import datetime as dt
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import dagster as dg
 
-from meltano_dagster.dbt.commands import runs_dbt
-from meltano_dagster.dbt.invocation import PARSE_CACHE
-from meltano_dagster.dbt.transforms import dbt_after, ready_dbt, transformer_of
+from meltano_dagster.dbt.commands import TransformBlock
 from meltano_dagster.errors import ConfigurationError, Location
-from meltano_dagster.operations.prepared import dbt_directory
-from meltano_dagster.operations.run import find_pair, plan, run_command
+from meltano_dagster.load.request import LoadRequest
 from meltano_dagster.orchestration.attributes import (
     job_owners_and_tags,
     report,
@@ -37,7 +34,6 @@ from meltano_dagster.project.entries import Job, Schedule
 from meltano_dagster.project.intervals import PRESETS
 from meltano_dagster.project.pairs import PlannedPair, scheduled_pair
 from meltano_dagster.project.plugin import Plugin
-from meltano_dagster.runtime.context import RunContext
 
 SCHEDULE_TAG = "meltano/schedule"
 
@@ -53,6 +49,8 @@ class Task:
 
 @dataclass(frozen=True)
 class JobBuilder:
+    """The maker of one project's ordered jobs."""
+
     project_assets: ProjectAssets
     names: Names
     graphs: Mapping[str, DbtGraph]
@@ -169,22 +167,8 @@ class JobBuilder:
 
     def _task(self, block: Block) -> Task:
         if isinstance(block, Pair):
-            annotations = block.extractor.annotations
-            return Task(
-                str(block), lambda launch: launch.load(block, launch.state_id(block)), annotations
-            )
-
-        def command(run_context: RunContext) -> None:
-            [locked] = plan(run_context, [str(block)])
-            assert isinstance(locked, CommandBlock)
-            if not runs_dbt(locked.plugin, locked.command):
-                run_command(run_context, locked)
-                return
-            with run_context.logged(str(locked)):
-                cache = dbt_directory(run_context.workspace, locked.plugin.name) / PARSE_CACHE
-                ready_dbt(run_context, locked.plugin).run_reporting([], locked.command, cache)
-
-        return self._reporting(str(block), block.plugin, command)
+            return _load_task(block, None)
+        return self._command_task(block, block.plugin)
 
     def _schedule_tasks(self, schedule: Schedule) -> list[Task]:
         project = self.project_assets.project
@@ -192,33 +176,27 @@ class JobBuilder:
             project.job(schedule.job, schedule.location)
         pair = scheduled_pair(project, schedule)
 
-        def load(launch: Launch) -> Iterator[AssetEvent]:
-            return launch.load(pair, launch.state_id(pair, schedule.name))
-
-        def transform(run_context: RunContext) -> None:
-            locked = find_pair(run_context, pair.extractor.name, pair.loader.name, transform="run")
-            with run_context.logged(schedule.name):
-                dbt = dbt_after(run_context, locked)
-                for command in [*dbt.preamble(), "run"]:
-                    dbt.run_reporting([], command)
-
-        tasks = (
-            []
-            if schedule.transform == "only"
-            else [Task(str(pair), load, pair.extractor.annotations)]
-        )
+        tasks = [] if schedule.transform == "only" else [_load_task(pair, schedule)]
         if schedule.transform != "skip":
-            transformer = transformer_of(project)
-            tasks.append(self._reporting(f"{transformer.name}:run", transformer, transform))
+            block = TransformBlock.after(project, pair)
+            tasks.append(self._command_task(block, block.transformer))
         return tasks
 
-    def _reporting(self, label: str, plugin: Plugin, work: Callable[[RunContext], None]) -> Task:
+    def _command_task(self, block: CommandBlock | TransformBlock, plugin: Plugin) -> Task:
         def report_nodes(launch: Launch) -> Iterator[AssetEvent]:
             graph = self.graphs.get(plugin.name)
-            for ended in launch.run(work):
-                yield from graph.events(ended.event) if graph else ()
+            for node in launch.dbt_nodes(block):
+                yield from graph.events(node) if graph else ()
 
-        return Task(label, report_nodes, plugin.annotations)
+        return Task(str(block), report_nodes, plugin.annotations)
+
+
+def _load_task(pair: Pair, schedule: Schedule | None) -> Task:
+    return Task(
+        str(pair),
+        lambda launch: launch.load(launch.request(pair, schedule)),
+        pair.extractor.annotations,
+    )
 
 
 def _raiser(error: ConfigurationError) -> Callable[[Launch], Iterator[AssetEvent]]:
@@ -231,6 +209,7 @@ def _raiser(error: ConfigurationError) -> Callable[[Launch], Iterator[AssetEvent
 def backfill_job(
     builder: JobBuilder, name: str, planned: PlannedPair, backfill: Backfill
 ) -> dg.JobDefinition:
+    """A partitioned job that loads one window of time, and leaves incremental state alone."""
     extractor = planned.extractor
 
     def load_window(launch: Launch) -> Iterator[AssetEvent]:
@@ -239,10 +218,7 @@ def backfill_job(
             backfill.start_setting: _as_setting(window.start),
             backfill.end_setting: _as_setting(window.end),
         }
-        pair = planned.pair(builder.project_assets.project, launch.mappings.get(extractor.name))
-        windowed = replace(launch, workspace=launch.workspace.with_settings(extractor.name, bounds))
-        # A full refresh also passes over a file that the `state` extra names.
-        return windowed.load(pair, None, full_refresh=True)
+        return launch.load(LoadRequest(launch.pair(planned), None, launch.options, window=bounds))
 
     label = f"{extractor.name} {planned.loader.name}"
     return builder.chain(

@@ -6,6 +6,7 @@ from contextlib import suppress
 import dagster as dg
 
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.load.request import StateKey
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.orchestration.execution.results import PairEvents
 from meltano_dagster.orchestration.execution.step import TRIGGER, as_failure
@@ -37,8 +38,8 @@ def outside_loads_sensor(name: str, project_assets: ProjectAssets) -> dg.SensorD
         name=name,
         default_status=dg.DefaultSensorStatus.RUNNING,  # It launches nothing.
         description=(
-            f"Reports each load of `{project_assets.project.root.name}` that was made outside Dagster, "
-            "such as by Meltano."
+            f"Reports each load of `{project_assets.project.root.name}` that was made outside "
+            "Dagster, such as by Meltano."
         ),
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
@@ -97,7 +98,9 @@ def _events(
     # Meltano counts no rows, and does not say which streams it ran.
     rows = run.details.get("rows") if run.details else dict.fromkeys(events.known)
     streams = {
-        name: StreamResult(name, count, bookmark_of(run.singer_state or {}, name))
+        name: StreamResult(
+            name, count, masker.mask_values(bookmark_of(run.singer_state or {}, name))
+        )
         for name, count in (rows or {}).items()
     }
     ended = run.ended_at or run.started_at
@@ -105,7 +108,7 @@ def _events(
     names = (planned.extractor.name, planned.loader.name)
     load = LoadEnded(" ".join(names), *names, run.state_id, True, seconds, streams)
     description = f"Loaded outside Dagster, by the run {run.run_id} at {ended:%F %T} UTC."
-    yield from events.of_load(load, events.environment, masker.mask_values, description)
+    yield from events.of_load(load, events.environment, description)
 
 
 def _pair_of(project_assets: ProjectAssets, run: Run) -> PlannedPair | None:
@@ -116,9 +119,7 @@ def _pair_of(project_assets: ProjectAssets, run: Run) -> PlannedPair | None:
     if schedule and schedule.extractor and schedule.loader and schedule.transform != "only":
         return project_assets.pairs.get(pair_key(schedule.extractor, schedule.loader))
     for planned in project_assets.pairs.values():
-        extractor, loader = planned.extractor.name, planned.loader.name
-        is_run = run.state_id.split(":")[1:2] == [f"{extractor}-to-{loader}"]
-        if is_run or run.state_id.endswith(f"--{extractor}--{loader}"):
+        if StateKey(run.state_id).names(planned.extractor, planned.loader):
             return planned
     return None
 
@@ -129,4 +130,4 @@ def _ran_in(environment: str | None, run: Run, project_assets: ProjectAssets) ->
         return bool(run.details.get("environment") == environment)
     if schedule := project_assets.project.schedules.get(run.state_id):
         return schedule.env.get("MELTANO_ENVIRONMENT", environment) == environment
-    return ":" not in run.state_id or run.state_id.startswith(f"{environment}:")
+    return StateKey(run.state_id).environment in (None, environment)

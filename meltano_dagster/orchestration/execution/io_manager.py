@@ -1,11 +1,11 @@
-"""Singer state for the steps that load, and a reference to a stream for the assets that read it."""
+"""The IO manager, through which an asset takes a stream as its input."""
 
 from typing import Any
 
 import dagster as dg
 
 from meltano_dagster.load.pipeline import Pipeline
-from meltano_dagster.operations.run import state_id_of
+from meltano_dagster.load.request import StateKey
 from meltano_dagster.orchestration.execution.results import (
     BOOKMARK,
     ENVIRONMENT,
@@ -15,27 +15,20 @@ from meltano_dagster.orchestration.execution.results import (
 )
 from meltano_dagster.orchestration.execution.step import as_failure
 from meltano_dagster.orchestration.project import PairAsset
-from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.state import bookmark_of
-from meltano_dagster.storage.session import StateSession
 
 STATE_KEY = "meltano_state"
 
 
 class MeltanoStateIOManager(dg.ConfigurableIOManager):
-    """Keeps Singer state where Meltano keeps it, and gives assets a reference to a stream.
+    """The IO manager that gives downstream assets a stream's table and stored bookmark.
+
+    State itself never travels as an input, which Dagster would load before any lock is held.
 
     Example:
         >>> resources = {"meltano": MeltanoResource(), "meltano_state": MeltanoStateIOManager()}
     """
-
-    def session(self, workspace: Workspace, state_id: str, **options: Any) -> StateSession:
-        """Lock, read, checkpoint and commit one state ID, just as the command line does.
-
-        State never travels as an input, which Dagster would load before any lock is held.
-        """
-        return workspace.storage.session(state_id, **options)
 
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
         """Record a stream's bookmark with its materialization. The session has stored it."""
@@ -60,9 +53,7 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
             asset.project_assets.workspace(environment).for_schedule(planned.schedule) as workspace,
         ):
             pair = planned.pair(workspace.project, planned.mappings or ())
-            state_id = loaded_id or (
-                planned.schedule.name if planned.schedule else state_id_of(workspace, pair)
-            )
+            state_id = loaded_id or StateKey.of(workspace, pair, planned.schedule).id
             state = workspace.storage.states.get(state_id).get("singer_state", {})
             if stream is None:
                 return StreamReference(None, None, state or None, state_id)

@@ -1,6 +1,6 @@
 """The resource that runs a project's plugins in a step, and whose config is the launchpad."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,10 +11,10 @@ from pydantic import Field
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.discovery import require_selection
-from meltano_dagster.load.load import LoadOptions, load, resolve_pipeline
-from meltano_dagster.operations.run import state_id_of
+from meltano_dagster.load.pipeline import resolve_pipeline
+from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
+from meltano_dagster.operations.run import Runnable, run_block
 from meltano_dagster.orchestration.execution.celery_workers import heartbeat
-from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
 from meltano_dagster.orchestration.execution.overrides import with_overrides
 from meltano_dagster.orchestration.execution.results import (
     AssetEvent,
@@ -27,10 +27,11 @@ from meltano_dagster.orchestration.execution.step import Context, Step, as_failu
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.pairs import PlannedPair
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded
-from meltano_dagster.runtime.installing import install_missing, lock_missing
+from meltano_dagster.runtime.installing import install_missing, with_locks
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Column
 
@@ -39,8 +40,8 @@ _REMOTE_LAUNCHERS = ("K8s", "Docker", "Ecs")
 _HINT = "Set database_uri to a PostgreSQL database, and keep state there or in an object store."
 
 
-def check_that_state_is_shared(context: dg.OpExecutionContext, run_context: RunContext) -> None:
-    if run_context.workspace.storage.is_shared:
+def _check_that_state_is_shared(context: dg.OpExecutionContext, workspace: Workspace) -> None:
+    if workspace.storage.is_shared:
         return
     executor = context.job_def.executor_def.name
     if any(word in executor for word in _DISTRIBUTED_EXECUTORS):
@@ -53,11 +54,13 @@ def check_that_state_is_shared(context: dg.OpExecutionContext, run_context: RunC
     launcher = instance.get_ref().run_launcher_data if instance.is_persistent else None
     if launcher and any(word in launcher.class_name for word in _REMOTE_LAUNCHERS):
         message = "Each run has its own container, so it may not see another's state or locks."
-        run_context.warn(Problem(message, _HINT))
+        context.log.warning(str(Problem(message, _HINT)))
 
 
 @dataclass(frozen=True)
 class Launch:
+    """One step's work on a project, with the launchpad's options."""
+
     context: Context
     project_assets: ProjectAssets
     workspace: Workspace
@@ -65,34 +68,41 @@ class Launch:
     state_id_suffix: str | None
     mappings: Mapping[str, Sequence[str]]
 
-    def run(self, work: Callable[[RunContext], None]) -> Iterator[DbtNodeEnded]:
-        """Do some work that loads nothing, and yield the dbt nodes that end."""
-        events = Step(self.context, self.workspace).run(work)
-        return (event for event in events if isinstance(event, DbtNodeEnded))
+    def request(self, pair: Pair, schedule: Schedule | None = None) -> LoadRequest:
+        """An ordinary load of a pair, under its own state ID or its schedule's."""
+        key = StateKey.of(self.workspace, pair, schedule, self.state_id_suffix)
+        return LoadRequest(pair, key, self.options)
 
-    def load(self, pair: Pair, state_id: str | None, **options: Any) -> Iterator[AssetEvent]:
+    def pair(self, planned: PlannedPair) -> Pair:
+        return planned.pair(self.project_assets.project, self.mappings.get(planned.extractor.name))
+
+    def run(self, block: Runnable) -> Iterator[LoadEnded | DbtNodeEnded]:
+        if isinstance(block, LoadRequest) and block.state_key:
+            _check_that_state_is_shared(op_context(self.context), self.workspace)
+        return Step(self.context, self.workspace).run(partial(run_block, block=block))
+
+    def dbt_nodes(self, block: Runnable) -> Iterator[dict[str, Any]]:
+        """Run a command, and yield dbt's event for each node that ends."""
+        return (ended.event for ended in self.run(block) if isinstance(ended, DbtNodeEnded))
+
+    def load(self, request: LoadRequest) -> Iterator[AssetEvent]:
         """Run a pair, and yield an event for each stream and each of their checks."""
-        return (event for event, _ in self._load(pair, state_id, options))
-
-    def state_id(self, pair: Pair, schedule_name: str | None = None) -> str:
-        if schedule_name is None:
-            return state_id_of(self.workspace, pair, self.state_id_suffix)
-        return ":".join(filter(None, [schedule_name, self.state_id_suffix]))
+        return (event for event, _ in self._load(request))
 
     def materialize(self, asset: PairAsset) -> Iterator[Any]:
         """Run the selected streams of an asset, as the results that its step must yield."""
-        context, planned = op_context(self.context), asset.planned
-        pair = planned.pair(self.project_assets.project, self.mappings.get(planned.extractor.name))
+        context, pair = op_context(self.context), self.pair(asset.planned)
         events = PairEvents(self.project_assets, pair.extractor, pair.loader)
         names = {events.key(stream.id): stream.id for stream in asset.streams}
         selected = {names[key] for key in context.selected_asset_keys if key in names}
         unchecked = set(context.selected_asset_check_keys)
         if context.selected_asset_keys:
-            only = frozenset(selected) if len(selected) < len(names) else None
-            state_id = self.state_id(pair, planned.schedule.name if planned.schedule else None)
-            for event, reference in self._load(
-                pair, state_id, {"only": only, "shard": asset.shard}
-            ):
+            request = replace(
+                self.request(pair, asset.planned.schedule),
+                streams=frozenset(selected) if len(selected) < len(names) else None,
+                shard=asset.shard,
+            )
+            for event, reference in self._load(request):
                 yield as_result(context, event, reference)
                 if isinstance(event, dg.AssetCheckEvaluation):
                     unchecked.discard(event.asset_check_key)
@@ -102,39 +112,21 @@ class Launch:
             for check in self._column_checks(events, now):
                 yield as_result(context, check)
 
-    def _load(
-        self, pair: Pair, state_id: str | None, options: dict[str, Any]
-    ) -> Iterator[tuple[AssetEvent, StreamReference | None]]:
-        context = op_context(self.context)
-        manager = getattr(context.resources, STATE_KEY)
-
-        def work(run_context: RunContext) -> None:
-            locked = _locked(run_context, pair)
-            if state_id:
-                check_that_state_is_shared(context, run_context)
-            open_session = partial(manager.session, run_context.workspace)
-            load(
-                run_context,
-                locked,
-                replace(self.options, state_id=state_id, open_session=open_session, **options),
-            )
-
-        step = Step(self.context, self.workspace)
-        events = PairEvents(self.project_assets, pair.extractor, pair.loader)
-        for ended in step.run(work):
+    def _load(self, request: LoadRequest) -> Iterator[tuple[AssetEvent, StreamReference | None]]:
+        events = PairEvents(self.project_assets, request.pair.extractor, request.pair.loader)
+        for ended in self.run(request):
             if not isinstance(ended, LoadEnded):
                 continue
             now = {name: result.columns for name, result in ended.streams.items()}
             # Before this load's own materializations become the latest.
             checks = self._column_checks(events, now) if ended.succeeded else []
-            mask = step.run_context.masker.mask_values
             references = {
                 events.key(name): StreamReference(
-                    name, result.table, mask(result.bookmark), state_id or ""
+                    name, result.table, result.bookmark, ended.state_id or ""
                 )
                 for name, result in ended.streams.items()
             }
-            for event in events.of_load(ended, self.workspace.environment_name, mask):
+            for event in events.of_load(ended, self.workspace.environment_name):
                 yield event, references.get(event.asset_key)
             yield from ((check, None) for check in checks)
 
@@ -147,23 +139,15 @@ class Launch:
     def _discover_columns(self, pair: Pair) -> dict[str, Sequence[Column]]:
         columns: dict[str, Sequence[Column]] = {}
 
-        def work(run_context: RunContext) -> None:
-            pipeline = resolve_pipeline(run_context, _locked(run_context, pair))
-            install_missing(run_context, [pipeline.pair.extractor])
+        def discover(run_context: RunContext) -> None:
+            run_context, [locked] = with_locks(run_context, [pair])
+            pipeline = resolve_pipeline(run_context, locked)
+            install_missing(run_context, [locked.extractor])
             for stream in require_selection(run_context, pipeline.extractor, refresh=True).chosen:
                 columns[stream.id] = pipeline.loaded_columns(stream)
 
-        list(self.run(work))
+        list(Step(self.context, self.workspace).run(discover))
         return columns
-
-
-def _locked(run_context: RunContext, pair: Pair) -> Pair:
-    """The same pair, once the lock files that it lacked have been fetched."""
-    return (
-        pair.within(run_context.workspace.project)
-        if lock_missing(run_context, pair.plugins)
-        else pair
-    )
 
 
 RESOURCE_KEY = "meltano"
@@ -239,7 +223,6 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
             full_refresh=self.full_refresh,
             force=self.force,
             save_state=not self.no_state_update,
-            reports_tables=True,
             waits=True,
         )
         return Launch(

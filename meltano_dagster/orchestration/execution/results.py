@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,7 +25,6 @@ STATE_ID = "meltano/state_id"
 ENVIRONMENT = "meltano/environment"
 
 AssetEvent = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
-Mask = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,8 @@ def materialization(
 
 @dataclass(frozen=True)
 class PairEvents:
+    """The assets of one pair, and the events that a load gives them."""
+
     project_assets: ProjectAssets
     extractor: Plugin
     loader: Plugin
@@ -79,7 +80,7 @@ class PairEvents:
         return self.project_assets.spec(self.extractor, self.loader, stream).key
 
     def of_load(
-        self, load: LoadEnded, environment: str | None, mask: Mask, description: str | None = None
+        self, load: LoadEnded, environment: str | None, description: str | None = None
     ) -> Iterator[dg.AssetMaterialization | dg.AssetObservation]:
         """Rows that a loader was sent have arrived only if it succeeded."""
         shared = {
@@ -88,7 +89,7 @@ class PairEvents:
             "meltano/duration_seconds": round(load.seconds, 3),
         }
         facts: dict[str | None, dict[str, Any]] = {
-            name: {**_stream_facts(result, mask), **shared} for name, result in load.streams.items()
+            name: {**_stream_facts(result), **shared} for name, result in load.streams.items()
         }
         if not self.known:
             rows = [result.rows for result in load.streams.values()]
@@ -103,11 +104,11 @@ class PairEvents:
                 yield dg.AssetObservation(self.key(name), "The load failed.", metadata)
 
 
-def _stream_facts(result: StreamResult, mask: Mask) -> dict[str, Any]:
+def _stream_facts(result: StreamResult) -> dict[str, Any]:
     return {
         "meltano/rows_sent": result.rows,
         # As text, since Dagster would round a long number.
-        BOOKMARK: None if result.bookmark is None else dump_json(mask(result.bookmark)),
+        BOOKMARK: None if result.bookmark is None else dump_json(result.bookmark),
         TABLE: result.table,
         COLUMN_SCHEMA: column_schema(result.columns) if result.columns else None,
     }

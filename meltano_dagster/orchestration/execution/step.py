@@ -19,7 +19,7 @@ import dagster as dg
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, RunCancelledError
 from meltano_dagster.masking.escapes import plain
-from meltano_dagster.processes.cancellation import POLL_SECONDS
+from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import DbtNodeEnded, Event, LoadEnded, Notice, Output
 from meltano_dagster.runtime.logs import prefixed
@@ -55,14 +55,15 @@ def as_failure() -> Iterator[None]:
 
 
 class Step:
+    """One piece of work in a thread, whose events go to the step's log or to its caller."""
+
     def __init__(self, context: Context, workspace: Workspace) -> None:
         self._context = context
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._lines_left = _MOST_PLUGIN_LINES
         self._error: BaseException | None = None
-        self.run_context = RunContext(
-            workspace, self._listen, run_id=_run_id(context), trigger=TRIGGER
-        )
+        self._workspace = workspace
+        self._cancellation = Cancellation()
 
     def run(self, work: Callable[[RunContext], None]) -> Iterator[LoadEnded | DbtNodeEnded]:
         """Yield results as they come, and then raise whatever the work raised."""
@@ -89,7 +90,7 @@ class Step:
 
     def _stop(self, ended: threading.Event) -> None:
         """Wait for the plugins to end, and tell what went wrong meanwhile, such as saving state."""
-        self.run_context.cancellation.request("Dagster")
+        self._cancellation.request("Dagster")
         ended.wait()
         if self._error and not isinstance(self._error, RunCancelledError):
             self._events.put(Notice("error", str(self._error)))
@@ -98,9 +99,17 @@ class Step:
                 self._log(event)
 
     def _work(self, work: Callable[[RunContext], None], ended: threading.Event) -> None:
+        started = RunContext.start(
+            self._workspace,
+            self._listen,
+            self._cancellation,
+            run_id=_run_id(self._context),
+            trigger=TRIGGER,
+            reports_assets=True,
+        )
         try:
-            with self.run_context, _masked_surprises(self.run_context):
-                work(self.run_context)
+            with started as run_context, _masked_surprises():
+                work(run_context)
         except BaseException as error:  # noqa: BLE001  (Raised again in the step's own thread.)
             self._error = error
         finally:
@@ -126,14 +135,14 @@ class Step:
 
 
 @contextmanager
-def _masked_surprises(run_context: RunContext) -> Iterator[None]:
-    """Dagster stores a traceback as it is, and that of an error not ours may quote a secret."""
+def _masked_surprises() -> Iterator[None]:
+    """Dagster stores a traceback as it is. The run masks our errors, so any other becomes one."""
     try:
         yield
     except MeltanoDagsterError:
         raise
     except Exception:  # noqa: BLE001
-        raise MeltanoDagsterError(run_context.masker.mask(traceback.format_exc())) from None
+        raise MeltanoDagsterError(traceback.format_exc()) from None
 
 
 def _run_id(context: Context) -> uuid.UUID:

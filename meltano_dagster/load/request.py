@@ -1,0 +1,124 @@
+"""A load as it was asked for, and the ID that its state is kept under."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.project.blocks import Pair
+from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.singer.state import StateStrategy
+
+
+class StateKeyKind(Enum):
+    """How a state ID came by its name."""
+
+    PAIR = auto()
+    """`[environment:]extractor-to-loader[:suffix]`, as `run` and Dagster make it."""
+    SCHEDULE = auto()
+    """The name of a schedule of an extractor and a loader."""
+    NAMED = auto()
+    """Whatever `--state-id` says."""
+    GENERATED = auto()
+    """`time--extractor--loader`, for one run of `el` that was given none."""
+
+
+@dataclass(frozen=True)
+class StateKey:
+    """A state ID. Nothing else builds one or takes one apart."""
+
+    id: str
+    kind: StateKeyKind = StateKeyKind.NAMED
+
+    @classmethod
+    def of(
+        cls,
+        workspace: Workspace,
+        pair: Pair,
+        schedule: Schedule | None = None,
+        suffix: str | None = None,
+    ) -> StateKey:
+        """The pair's own ID, or that of a schedule which names the pair rather than a job."""
+        if schedule and not schedule.job:
+            return cls(":".join(filter(None, [schedule.name, suffix])), StateKeyKind.SCHEDULE)
+        suffix = suffix or workspace.resolver.state_id_suffix()
+        parts = [workspace.environment_name, route_of(pair.extractor, pair.loader), suffix]
+        for part in parts:
+            if part and ":" in part:
+                raise ConfigurationError(
+                    f"'{part}' cannot be part of a state ID, whose parts a colon separates."
+                )
+        return cls(":".join(filter(None, parts)), StateKeyKind.PAIR)
+
+    @classmethod
+    def generated(cls, pair: Pair) -> StateKey:
+        now = dt.datetime.now(dt.timezone.utc).strftime("%Y-%m-%dT%H%M%S")
+        return cls(f"{now}--{pair.extractor.name}--{pair.loader.name}", StateKeyKind.GENERATED)
+
+    @property
+    def environment(self) -> str | None:
+        """The environment that it names, if it is of the form that `run` gives."""
+        return self.id.partition(":")[0] if ":" in self.id else None
+
+    def names(self, extractor: Plugin, loader: Plugin) -> bool:
+        """Whether it has one of the forms that say which pair it is for."""
+        is_of_run = self.id.split(":")[1:2] == [route_of(extractor, loader)]
+        return is_of_run or self.id.endswith(f"--{extractor.name}--{loader.name}")
+
+
+def route_of(extractor: Plugin, loader: Plugin) -> str:
+    return f"{extractor.name}-to-{loader.name}"
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The flags of a run, which hold for each of its pairs."""
+
+    full_refresh: bool = False
+    force: bool = False
+    save_state: bool = True
+    strategy: StateStrategy | None = None
+    refresh_catalog: bool = False
+    waits: bool = False
+    """Whether to wait for a state ID that another run holds, rather than fail."""
+
+
+@dataclass(frozen=True)
+class ShardChoice:
+    """One of an extractor's shards, for a caller that runs each as a step of its own."""
+
+    index: int
+    known_streams: Sequence[str]
+    roots: Mapping[str, str]
+    """For each child stream, the ancestor whose shard it shares."""
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """What was asked of one pair. Nothing has been resolved, discovered or checked yet."""
+
+    pair: Pair
+    state_key: StateKey | None
+    """With none, the load neither reads nor writes state."""
+    options: LoadOptions = field(default_factory=LoadOptions)
+    streams: frozenset[str] | None = None
+    """A subset of the selected streams."""
+    shard: ShardChoice | None = None
+    window: Mapping[str, str] | None = None
+    """For a backfill, the extractor's settings that bound its window of time."""
+
+    def __str__(self) -> str:
+        return str(self.pair)
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return self.pair.plugins
+
+    def within(self, project: MeltanoProject) -> LoadRequest:
+        return replace(self, pair=self.pair.within(project))
