@@ -87,6 +87,10 @@ class LoadOptions:
     refresh_catalog: bool = False
     waits: bool = False
     """Whether to wait for a state ID that another run holds, rather than fail."""
+    accept_changes: bool = False
+    """Whether to take the source's streams and columns, as they are now, for the accepted ones."""
+    accept_destination: bool = False
+    """Whether to resume although the destination has changed and cannot be looked into."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,8 @@ class LoadRequest:
     options: LoadOptions = field(default_factory=LoadOptions)
     streams: frozenset[str] | None = None
     """A subset of the selected streams."""
+    resync: frozenset[str] = frozenset()
+    """Streams that start from scratch, while any others resume."""
     shard: ShardChoice | None = None
     window: Mapping[str, str] | None = None
     """For a backfill, the extractor's settings that bound its window of time."""

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meltano_dagster.dbt.commands import dbt_plugins
-from meltano_dagster.dbt.invocation import PARSE_CACHE
-from meltano_dagster.dbt.sources import Source, link_sources, sources_of
+from meltano_dagster.dbt.prepare import PreparedDbt, StreamKey, prepare_dbt
 from meltano_dagster.dbt.transforms import dbt_for_assets
 from meltano_dagster.destinations.destination import Table
 from meltano_dagster.errors import (
@@ -19,14 +17,12 @@ from meltano_dagster.errors import (
     Problem,
     RunCancelledError,
 )
-from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.load.discovery import Selection, select_streams
 from meltano_dagster.load.mappings import catalog_problems
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.subsets import find_ancestors, roots_of
 from meltano_dagster.operations.prepared import (
     Prepared,
-    PreparedDbt,
     PreparedPair,
     read_prepared,
     write_prepared,
@@ -39,9 +35,6 @@ from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import install_plugins, with_locks
-
-# The loader, the extractor, the stream, and its name after the mappings, which may copy it.
-StreamKey = tuple[str, str, str, str]
 
 # Airflow is left alone, and `add` has already copied a file bundle's files.
 _NEVER_RUN = (PluginType.ORCHESTRATORS, PluginType.FILES)
@@ -179,48 +172,5 @@ class _Preparation:
     def _dbt(self, plugin: Plugin) -> PreparedDbt:
         context = self._context.quiet()
         dbt = dbt_for_assets(context, plugin)
-        directory = context.workspace.dbt_directory(plugin.name)
         self._dbt_directories.append(dbt.project_directory)
-        dbt.install_packages()
-        fingerprint = dbt.fingerprint()
-        before = self._before.dbt.get(plugin.name)
-        if not (
-            before and before.fingerprint == fingerprint and (directory / "manifest.json").exists()
-        ):
-            context.inform(f"Parsing the dbt project of '{plugin.name}'.")
-            parsed = dbt.parse()
-            if (parsed / PARSE_CACHE).exists():  # It holds the values of variables.
-                write_atomically(
-                    directory / PARSE_CACHE, (parsed / PARSE_CACHE).read_bytes(), mode=0o600
-                )
-            write_atomically(directory / "manifest.json", (parsed / "manifest.json").read_bytes())
-
-        sources = sources_of(read_json(directory / "manifest.json"))
-        links = link_sources(sources, self._tables)
-        notes = dict(_why_unlinked(sources, set(links.unlinked), self._tables))
-        for source, keys in links.ambiguous.items():
-            streams = " and ".join("/".join(key[:3]) for key in keys)
-            notes[source] = f"It could be loaded by {streams}, so it is linked to neither."
-            hint = "Choose one with `meta: {dagster: {asset_key: [...]}}` on the source's table."
-            context.warn(Problem(f"{source}: {notes[source]}", hint))
-        return PreparedDbt(
-            fingerprint,
-            os.path.relpath(dbt.project_directory, context.workspace.project.root),
-            {source: list(key[:3]) for source, key in links.linked.items()},
-            notes,
-        )
-
-
-def _why_unlinked(
-    sources: Sequence[Source], unlinked: set[str], loaded: Mapping[StreamKey, Sequence[Table]]
-) -> Iterator[tuple[str, str]]:
-    namesakes = {
-        table.name.casefold(): f" '{key[1]}' loads one of its name as {table.schema}.{table.name}."
-        for key, tables in loaded.items()
-        for table in tables[:1]
-        if table.schema
-    }
-    for source in sources:
-        if source.unique_id in unlinked:
-            elsewhere = namesakes.get(source.identifier.casefold(), "")
-            yield source.unique_id, f"No pair of the Meltano project loads this table.{elsewhere}"
+        return prepare_dbt(dbt, self._before.dbt.get(plugin.name), self._tables)

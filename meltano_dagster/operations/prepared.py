@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from meltano_dagster.dbt.prepare import PreparedDbt
 from meltano_dagster.files import write_atomically
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Column, Stream
@@ -23,17 +24,6 @@ class PreparedPair:
     can_subset: bool
     roots: Mapping[str, str] = field(default_factory=dict)
     """For an extractor with shards, the stream that each child stream goes with."""
-
-
-@dataclass(frozen=True)
-class PreparedDbt:
-    fingerprint: str
-    project_directory: str
-    """Relative to the Meltano project, so that a copy of that elsewhere is prepared too."""
-    links: Mapping[str, list[str]] = field(default_factory=dict)
-    """By a source's unique ID: the loader, extractor and stream that load it."""
-    notes: Mapping[str, str] = field(default_factory=dict)
-    """By a source's unique ID: why it is linked to no stream."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from meltano_dagster.project.intervals import is_cron
 
 CADENCES = ("hourly", "daily", "weekly", "monthly")
 AUTOMATIONS = ("eager", "on_missing")
+ON_NEW = ("allow", "warn", "block")
 _EARLIEST_YEAR = 1900
 
 
@@ -29,6 +30,8 @@ class Backfill:
 
 @dataclass(frozen=True)
 class Annotations:
+    """The options of one entry, with those that it inherits."""
+
     group: str | None = None
     owners: tuple[str, ...] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
@@ -40,17 +43,29 @@ class Annotations:
     mappings: tuple[str, ...] | None = None
     shards: int = 1
     backfill: Backfill | None = None
+    independent_streams: bool = False
+    new_columns: str = "warn"
+    new_streams: str = "warn"
+    stall_seconds: int | None = None
+    shared_tables: tuple[str, ...] = ()
     flush_seconds: int = 20
+    emptied_tables: bool = False
+    shared_disk: bool = False
     after: tuple[str, ...] = ()
     on_files: tuple[str, ...] = ()
 
 
 _RETRY_KEYS = ("retries", "retry_seconds")
 _ASSET_KEYS = ("group", "owners", "tags", "automation", *_RETRY_KEYS)
+_LOAD_KEYS = ("new_columns", "new_streams", "stall_seconds")
 KEYS_BY_PLACE = {
-    "project": ("owners", "tags", "timezone", *_RETRY_KEYS),
-    "extractors": (*_ASSET_KEYS, "loaders", "mappings", "shards", "backfill"),
-    "loaders": ("flush_seconds",),
+    "project": ("owners", "tags", "timezone", "shared_disk", *_LOAD_KEYS, *_RETRY_KEYS),
+    "extractors": (
+        *_ASSET_KEYS,
+        *_LOAD_KEYS,
+        *("loaders", "mappings", "shards", "backfill", "independent_streams", "shared_tables"),
+    ),
+    "loaders": ("flush_seconds", "emptied_tables"),
     "transformers": _ASSET_KEYS,
     "utilities": _ASSET_KEYS,
     "job": ("owners", "tags", "after", "on_files", *_RETRY_KEYS),
@@ -119,6 +134,18 @@ def _backfill(outer: Fields, key: str) -> Backfill:
     )
 
 
+def _on_new(fields: Fields, key: str) -> str:
+    if (value := fields.required_text(key)) not in ON_NEW:
+        raise fields.error(key, f"one of {', '.join(ON_NEW)}")
+    return value
+
+
+def _switch(fields: Fields, key: str) -> bool:
+    if not isinstance(value := fields.data[key], bool):
+        raise fields.error(key, "true or false")
+    return value
+
+
 def _number(least: int, most: int) -> Callable[[Fields, str], int | None]:
     return lambda fields, key: fields.whole_number(key, least=least, most=most)
 
@@ -135,6 +162,13 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "mappings": Fields.texts,
     "shards": _number(1, 64),
     "backfill": _backfill,
+    "independent_streams": _switch,
+    "new_columns": _on_new,
+    "new_streams": _on_new,
+    "stall_seconds": _number(1, 604_800),
+    "shared_tables": Fields.texts,
+    "emptied_tables": _switch,
+    "shared_disk": _switch,
     "flush_seconds": _number(0, 86_400),
     "after": Fields.texts,
     "on_files": Fields.texts,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -35,6 +35,19 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Verification:
+    """What a look at the destination found of one stream, after the load."""
+
+    is_verified: bool
+    reason: str | None = None
+    """Why it is not verified."""
+    table: str | None = None
+    """The table's full name."""
+    row_count: int | None = None
+    is_estimate: bool = False
+
+
+@dataclass(frozen=True)
 class StreamResult:
     """What a load did to one stream. `rows` is None if they went as batch files, and not by us."""
 
@@ -43,6 +56,9 @@ class StreamResult:
     bookmark: Any = None
     columns: tuple[Column, ...] = ()
     table: str | None = None
+    verification: Verification | None = None
+    is_silent: bool = False
+    """Whether the extractor was asked for it, and sent nothing of it, not even a schema."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,8 @@ class LoadEnded:
     succeeded: bool
     seconds: float
     streams: Mapping[str, StreamResult] = field(default_factory=dict)
+    drift: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By stream, a sentence for each change at the source that has not been accepted."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from uuid import UUID
 from meltano_dagster.singer.state import Shard, StateStrategy
 from meltano_dagster.storage.backends import StateBackend
 from meltano_dagster.storage.database import SystemDatabase
+from meltano_dagster.storage.ledger import Ledger
 from meltano_dagster.storage.plugin_settings import PluginSettings
 from meltano_dagster.storage.runs import Runs
 from meltano_dagster.storage.session import StateSession
@@ -35,6 +36,7 @@ class Storage:
         self._backend = StateBackend(state_backend, self._database)
         self.plugin_settings = PluginSettings(self._database)
         self.states = States(self._database, self._backend)
+        self.ledger = Ledger(self._database)
         self.runs = Runs(self._database)
 
     @property

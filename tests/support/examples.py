@@ -1,5 +1,6 @@
 """Copies of the example projects, which share one installation of their plugins."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class Example(Project):
         base = tmp_path_factory.getbasetemp()
         # Each xdist worker has a folder of its own inside that of the whole run.
         shared = base.parent if base.name.startswith("popen-") else base
+        shared = Path(os.environ.get("KEEP_PLUGINS_IN") or shared)
         (self.root / ".meltano").mkdir()
         for folder in _PLUGIN_FOLDERS:
             (shared / "plugins" / folder).mkdir(parents=True, exist_ok=True)

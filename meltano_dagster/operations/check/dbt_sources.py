@@ -11,11 +11,12 @@ from typing import Any
 
 from meltano_dagster.dbt.commands import is_dbt
 from meltano_dagster.dbt.invocation import Dbt
+from meltano_dagster.dbt.prepare import PreparedDbt
 from meltano_dagster.dbt.transforms import pipeline_for_assets
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json, read_text
 from meltano_dagster.operations.check.findings import Finding
-from meltano_dagster.operations.prepared import PreparedDbt, read_prepared
+from meltano_dagster.operations.prepared import read_prepared
 from meltano_dagster.runtime.context import RunContext
 
 _HINT = (

@@ -13,10 +13,10 @@ from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings
 from meltano_dagster.dbt import log
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.dbt.manifest import Node, declared_on, has_asset_key, is_built, is_enabled_test
+from meltano_dagster.dbt.prepare import PreparedDbt
 from meltano_dagster.dbt.project import packages_directory, project_name
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json
-from meltano_dagster.operations.prepared import PreparedDbt
 from meltano_dagster.orchestration.attributes import (
     automation_condition,
     code_reference,
