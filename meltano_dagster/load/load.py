@@ -55,7 +55,7 @@ def _load_shards(context: RunContext, plan: LoadPlan) -> None:
 
 
 def _load_part(context: RunContext, plan: LoadPlan, part: Part) -> None:
-    transfer, succeeded = None, False
+    session, transfer, succeeded = None, None, False
     try:
         with ExitStack() as locks:
             session = _open_session(context, plan, part, locks)
@@ -69,14 +69,27 @@ def _load_part(context: RunContext, plan: LoadPlan, part: Part) -> None:
                     stored = session.state
             arguments = _extractor_arguments(context, plan, part, policy.given(stored))
             context.inform(f"Running {part.label}.")
-            transfer = Transfer(context, plan, part, session, policy)
+            transfer = Transfer(context, plan, part)
+            if session:
+                checkpoint = session.checkpoint
+                transfer.on_confirmed = lambda state: checkpoint(policy.saved(state))
+                transfer.on_tick = session.raise_if_failed
             transfer.run(arguments)
+            if shared := policy.shared_keys(transfer.confirmed or {}):
+                context.warn(
+                    Problem(
+                        f"The state's '{shared[0]}' keeps its old value, since it also serves the "
+                        "streams that were left out.",
+                        "These rows are read again until all of the streams run together.",
+                    )
+                )
             if session:
                 session.commit(_details(context, plan, transfer))
         succeeded = True
     finally:
         if transfer:
-            context.emit(transfer.ended(succeeded=succeeded))
+            state = session.state if session else transfer.confirmed or {}
+            context.emit(transfer.ended(succeeded=succeeded, state=state))
 
 
 def _open_session(

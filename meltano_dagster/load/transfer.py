@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from meltano_dagster.errors import Problem
 from meltano_dagster.load.mappings import MappingWatch, streams_seen
 from meltano_dagster.load.plan import LoadPlan, Part
-from meltano_dagster.load.state_policy import StatePolicy
 from meltano_dagster.processes.chain import OnBlock
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import LoadEnded, Progress, StreamResult
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.singer.catalog import Stream, columns_of
 from meltano_dagster.singer.messages import Tally
-from meltano_dagster.singer.state import bookmark_of
-from meltano_dagster.storage.session import StateSession
+from meltano_dagster.singer.state import State, bookmark_of
 
 _PROGRESS_SECONDS = 0.2
 
@@ -27,25 +24,22 @@ _PROGRESS_SECONDS = 0.2
 class Transfer:
     """One part's processes from start to end, and the count of what passed between them."""
 
-    def __init__(
-        self,
-        context: RunContext,
-        plan: LoadPlan,
-        part: Part,
-        session: StateSession | None,
-        policy: StatePolicy,
-    ) -> None:
+    def __init__(self, context: RunContext, plan: LoadPlan, part: Part) -> None:
+        self.on_sent: list[OnBlock] = []
+        """These see each block before the loader does, and may refuse it by raising."""
+        self.on_confirmed: Callable[[State], None] = lambda _: None
+        self.on_tick: Callable[[], None] = lambda: None
+        self.confirmed: State | None = None
+        """The last state that the loader confirmed."""
         self._context = context
+        self._plan = plan
         self._pipeline = pipeline = plan.pipeline
         self._streams = part.streams
-        self._session = session
         self._label = part.label
-        self._policy = policy
         self._mappings = MappingWatch(pipeline, part.streams)
         self._sent = Tally()
         self._extracted = Tally() if pipeline.mappers else self._sent
         self._is_stopping = False
-        self._confirmed: dict[str, Any] | None = None
         self._started = self._reported = time.monotonic()
 
     def run(self, extractor_arguments: Sequence[str]) -> None:
@@ -54,8 +48,8 @@ class Transfer:
             launch_command(context, pipeline.extractor, extractor_arguments),
             *(launch_command(context, member) for member in pipeline.members[1:]),
         ]
-        observers: dict[int, OnBlock] = {len(pipeline.mappers): self._sent.observe}
-        if self._mappings.is_needed:
+        observers: dict[int, OnBlock] = {len(pipeline.mappers): self._observe_sent}
+        if pipeline.mappers:
             observers[0] = self._observe_extractor
         self._chain = context.chain(
             commands,
@@ -67,17 +61,18 @@ class Transfer:
         self._chain.run()
         self._warn_of_what_was_missed()
 
-    def ended(self, *, succeeded: bool) -> LoadEnded:
-        pair = self._pipeline.pair
+    def ended(self, *, succeeded: bool, state: State) -> LoadEnded:
+        """`state` is the one that the next such load would start from."""
+        pair, key = self._pipeline.pair, self._plan.request.state_key
         result = self._with_table if self._context.reports_assets else self._result
         return LoadEnded(
             label=self._label,
             extractor=pair.extractor.name,
             loader=pair.loader.name,
-            state_id=self._session.state_id if self._session else None,
+            state_id=key.id if key else None,
             succeeded=succeeded,
             seconds=time.monotonic() - self._started,
-            streams={name: result(*count) for name, count in self._counts().items()},
+            streams={name: result(*count, state) for name, count in self._counts().items()},
         )
 
     def rows(self) -> dict[str, int | None]:
@@ -117,16 +112,22 @@ class Transfer:
                 counts.setdefault(name, (stream, self._sent.rows[name]))
         return counts
 
-    def _result(self, stream: Stream, rows: int | None) -> StreamResult:
-        state = self._session.state if self._session else self._confirmed
-        return StreamResult(stream.id, rows, bookmark_of(state or {}, stream.id, stream.name))
+    def _result(self, stream: Stream, rows: int | None, state: State) -> StreamResult:
+        return StreamResult(stream.id, rows, bookmark_of(state, stream.id, stream.name))
 
-    def _with_table(self, stream: Stream, rows: int | None) -> StreamResult:
+    def _with_table(self, stream: Stream, rows: int | None, state: State) -> StreamResult:
         return replace(
-            self._result(stream, rows),
+            self._result(stream, rows, state),
             columns=self._pipeline.loaded_columns(stream),
             table=self._pipeline.table_name(stream.id),
         )
+
+    def _observe_sent(self, block: bytes) -> None:
+        self._sent.observe(block)
+        if self._mappings.is_needed and not self._pipeline.mappers:
+            self._mappings.observe(self._extracted)
+        for observer in self.on_sent:
+            observer(block)
 
     def _observe_extractor(self, block: bytes) -> None:
         self._extracted.observe(block)
@@ -136,9 +137,8 @@ class Transfer:
         other = []
         for line in block.splitlines():
             if state := self._sent.confirmed_state(line):
-                self._confirmed = state
-                if self._session:
-                    self._session.checkpoint(self._policy.saved(state))
+                self.confirmed = state
+                self.on_confirmed(state)
             elif line.strip():
                 other.append(line)
         if other:
@@ -153,8 +153,7 @@ class Transfer:
                 f"Stopping. The {loader} has up to {loader.annotations.flush_seconds} s to load "
                 "what it was sent."
             )
-        if self._session:
-            self._session.raise_if_failed()
+        self.on_tick()
         if time.monotonic() - self._reported >= _PROGRESS_SECONDS:
             self._reported = time.monotonic()
             self._context.emit(Progress(self._label, dict(self._sent.rows)))
@@ -162,22 +161,14 @@ class Transfer:
     def _warn_of_what_was_missed(self) -> None:
         pair = self._pipeline.pair
         # A mapper may lose states too, or rework them.
-        is_confirmed = self._extracted.ends_with(self._confirmed) or (
-            self._confirmed is not None and self._sent.ends_with(self._confirmed)
+        is_confirmed = self._extracted.ends_with(self.confirmed) or (
+            self.confirmed is not None and self._sent.ends_with(self.confirmed)
         )
-        if self._session and not is_confirmed:
+        if self._plan.request.state_key and not is_confirmed:
             self._context.warn(
                 Problem(
                     f"The {pair.loader} never confirmed the last state of the {pair.extractor}.",
                     "The next run starts from the last one that it did confirm.",
-                )
-            )
-        if shared := self._policy.shared_keys(self._confirmed or {}):
-            self._context.warn(
-                Problem(
-                    f"The state's '{shared[0]}' keeps its old value, since it also serves the "
-                    "streams that were left out.",
-                    "These rows are read again until all of the streams run together.",
                 )
             )
         self._mappings.finish(self._extracted, self._context.warn)
