@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -72,19 +72,58 @@ def _accepted(
     return {"owners": owners or None, "tags": {**tags, **kinds}}
 
 
-def automation_condition(plugin: Plugin) -> dg.AutomationCondition[Any] | None:
-    automation, timezone = plugin.annotations.automation, plugin.annotations.timezone
-    if automation is None:
+def automation_condition(
+    plugin: Plugin, annotations: Annotations | None = None
+) -> dg.AutomationCondition[Any] | None:
+    """`annotations` are one stream's, where they differ from its extractor's."""
+    annotations = annotations or plugin.annotations
+    if (automation := annotations.automation) is None:
         return None
-    if automation == "eager":
-        return dg.AutomationCondition.eager()
-    if automation == "on_missing":
-        return dg.AutomationCondition.on_missing()
+    if automation in _CONDITIONS:
+        return _CONDITIONS[automation]()
     if cron := dagster_cron(automation):
-        return dg.AutomationCondition.on_cron(cron, timezone or "UTC")
+        return dg.AutomationCondition.on_cron(cron, annotations.timezone or "UTC")
     message = f"Dagster cannot keep the interval '{automation}' of the {plugin}."
     report(Problem(message, location=plugin.location))
     return None
+
+
+def _on_new_rows() -> dg.AutomationCondition[Any]:
+    """`eager`, but a parent counts as updated only when its data version has changed."""
+    condition = dg.AutomationCondition
+    changed = condition.any_deps_match(
+        condition.data_version_changed() & ~condition.executed_with_root_target()
+    )
+    # Whether a stream has new rows is known only once it has loaded.
+    about_to_change = condition.any_deps_match(condition.will_be_requested()).ignore(
+        dg.AssetSelection.kind("meltano")
+    )
+    eager = condition.eager().replace("any_deps_updated", changed | about_to_change)
+    return eager.with_label("on_new_rows")
+
+
+_CONDITIONS: Mapping[str, Callable[[], dg.AutomationCondition[Any]]] = {
+    "eager": dg.AutomationCondition.eager,
+    "on_missing": dg.AutomationCondition.on_missing,
+    "on_new_rows": _on_new_rows,
+}
+
+
+def freshness_policy(annotations: Annotations) -> dg.FreshnessPolicy | None:
+    if freshness := annotations.freshness:
+        return dg.FreshnessPolicy.time_window(freshness.fail_after, freshness.warn_after)
+    return None
+
+
+def annotated_deps(annotations: Annotations) -> list[dg.AssetKey]:
+    return [dg.AssetKey(parts) for parts in annotations.deps]
+
+
+def step_options(*plugins: Plugin) -> dict[str, Any]:
+    """The `pool` and `op_tags` of a step that runs these plugins. The first to say wins."""
+    pools = [plugin.annotations.pool for plugin in plugins if plugin.annotations.pool]
+    tags = {k: v for plugin in reversed(plugins) for k, v in plugin.annotations.op_tags.items()}
+    return {"pool": pools[0] if pools else None, "op_tags": tags}
 
 
 def retry_policy(annotations: Annotations) -> dg.RetryPolicy | None:

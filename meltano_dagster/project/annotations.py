@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -13,9 +15,11 @@ from meltano_dagster.project.fields import Fields
 from meltano_dagster.project.intervals import is_cron
 
 CADENCES = ("hourly", "daily", "weekly", "monthly")
-AUTOMATIONS = ("eager", "on_missing")
+AUTOMATIONS = ("eager", "on_missing", "on_new_rows")
 ON_NEW = ("allow", "warn", "block")
 _EARLIEST_YEAR = 1900
+_MINUTES = {"m": 1, "h": 60, "d": 24 * 60, "w": 7 * 24 * 60}
+_DURATION_PART = re.compile(r"([0-9]{1,5}) *([mhdw]) *")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,16 @@ class Backfill:
     start: dt.datetime
     start_setting: str
     end_setting: str
+    partitioned: bool = False
+    """Whether the streams' assets are themselves partitioned by these windows."""
+
+
+@dataclass(frozen=True)
+class Freshness:
+    """How old an asset's latest materialization may be."""
+
+    fail_after: dt.timedelta
+    warn_after: dt.timedelta | None = None
 
 
 @dataclass(frozen=True)
@@ -53,10 +67,40 @@ class Annotations:
     shared_disk: bool = False
     after: tuple[str, ...] = ()
     on_files: tuple[str, ...] = ()
+    pool: str | None = None
+    op_tags: Mapping[str, Any] = field(default_factory=dict)
+    deps: tuple[tuple[str, ...], ...] = ()
+    """Asset keys, each as its parts."""
+    freshness: Freshness | None = None
+    streams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By glob, the options that the streams which it matches have in place of these."""
+    select: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    def for_stream(self, name: str) -> Annotations:
+        """Every glob that matches applies, and a later one wins."""
+        annotations = self
+        for glob, values in self.streams.items():
+            if matches(name, glob):
+                annotations = annotations.overlaid(values)
+        return annotations
+
+    def overlaid(self, values: Mapping[str, Any]) -> Annotations:
+        """Tags add to those that are here. Any other option replaces its own."""
+        tags = {key: {**getattr(self, key), **values.get(key, {})} for key in ("tags", "op_tags")}
+        return replace(self, **{**values, **tags})
+
+
+def matches(stream: str, glob: str) -> bool:
+    """A stream whose name holds a bracket is still matched by that name."""
+    return stream == glob or fnmatchcase(stream, glob)
 
 
 _RETRY_KEYS = ("retries", "retry_seconds")
-_ASSET_KEYS = ("group", "owners", "tags", "automation", *_RETRY_KEYS)
+_STREAM_KEYS = ("group", "owners", "tags", "automation", "deps", "freshness")
+_STEP_KEYS = ("pool", "op_tags")
+_ASSET_KEYS = (*_STREAM_KEYS, *_STEP_KEYS, *_RETRY_KEYS)
+_DBT_KEYS = (*_ASSET_KEYS, "select", "exclude")
 _LOAD_KEYS = ("new_columns", "new_streams", "stall_seconds")
 KEYS_BY_PLACE = {
     "project": ("owners", "tags", "timezone", "shared_disk", *_LOAD_KEYS, *_RETRY_KEYS),
@@ -64,10 +108,11 @@ KEYS_BY_PLACE = {
         *_ASSET_KEYS,
         *_LOAD_KEYS,
         *("loaders", "mappings", "shards", "backfill", "independent_streams", "shared_tables"),
+        "streams",
     ),
-    "loaders": ("flush_seconds", "emptied_tables"),
-    "transformers": _ASSET_KEYS,
-    "utilities": _ASSET_KEYS,
+    "loaders": ("flush_seconds", "emptied_tables", *_STEP_KEYS),
+    "transformers": _DBT_KEYS,
+    "utilities": _DBT_KEYS,
     "job": ("owners", "tags", "after", "on_files", *_RETRY_KEYS),
     "schedule": ("tags", "timezone"),
 }
@@ -88,19 +133,29 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
     for problem in outer.unknown_keys(["dagster"]):
         if problem.hint:  # Other tools have keys here too, so only a near miss is a slip.
             warn(problem)
-    known = KEYS_BY_PLACE.get(place, ())
+    values = _read_options(fields, KEYS_BY_PLACE.get(place, ()), warn)
+    # A parent's empty list is for itself alone.
+    values.setdefault("loaders", inherited.loaders or None)
+    return inherited.overlaid(values)
+
+
+def _read_options(fields: Fields, known: Collection[str], warn: Warn) -> dict[str, Any]:
     for problem in fields.unknown_keys(known):
         warn(problem)
     values: dict[str, Any] = {}
     for key in filter(fields.__contains__, known):
         try:
-            values[key] = _READERS[key](fields, key)
+            values[key] = _streams(fields, warn) if key == "streams" else _READERS[key](fields, key)
         except ConfigurationError as error:
             warn(error.problem)
-    values["tags"] = {**inherited.tags, **values.get("tags", {})}
-    # A parent's empty list is for itself alone.
-    values.setdefault("loaders", inherited.loaders or None)
-    return replace(inherited, **values)
+    return values
+
+
+def _streams(outer: Fields, warn: Warn) -> dict[str, dict[str, Any]]:
+    globs = outer.section("streams")
+    return {
+        str(glob): _read_options(globs.section(glob), _STREAM_KEYS, warn) for glob in globs.data
+    }
 
 
 def _automation(fields: Fields, key: str) -> str:
@@ -118,9 +173,7 @@ def _timezone(fields: Fields, key: str) -> str:
 
 
 def _backfill(outer: Fields, key: str) -> Backfill:
-    fields = outer.section(key)
-    for problem in fields.unknown_keys(["cadence", "start", "start_setting", "end_setting"]):
-        raise ConfigurationError.of(problem)
+    fields = _section(outer, key, "cadence", "start", "start_setting", "end_setting", "partitioned")
     if (cadence := fields.required_text("cadence")) not in CADENCES:
         raise fields.error("cadence", f"one of {', '.join(CADENCES)}")
     try:
@@ -129,9 +182,59 @@ def _backfill(outer: Fields, key: str) -> Backfill:
         raise fields.error("start", "a date, such as 2024-01-31") from None
     if start.year < _EARLIEST_YEAR:
         raise fields.error("start", f"a date in {_EARLIEST_YEAR} or later")
-    return Backfill(
-        cadence, start, fields.required_text("start_setting"), fields.required_text("end_setting")
-    )
+    settings = fields.required_text("start_setting"), fields.required_text("end_setting")
+    return Backfill(cadence, start, *settings, fields.flag("partitioned"))
+
+
+def _section(outer: Fields, key: str, *known: str) -> Fields:
+    fields = outer.section(key)
+    for problem in fields.unknown_keys(known):
+        raise ConfigurationError.of(problem)
+    return fields
+
+
+def _freshness(outer: Fields, key: str) -> Freshness:
+    fields = _section(outer, key, "warn_after", "fail_after")
+    fail_after = _duration(fields, "fail_after")
+    warn_after = _duration(fields, "warn_after") if "warn_after" in fields else None
+    if warn_after and warn_after >= fail_after:
+        raise fields.error("warn_after", "shorter than 'fail_after'")
+    return Freshness(fail_after, warn_after)
+
+
+def _duration(fields: Fields, key: str) -> dt.timedelta:
+    text = fields.required_text(key).strip().lower()
+    minutes = sum(int(count) * _MINUTES[unit] for count, unit in _DURATION_PART.findall(text))
+    if not minutes or _DURATION_PART.sub("", text):
+        raise fields.error(key, "minutes, hours, days or weeks, such as 90m, 2h, 1d12h or 1w")
+    return dt.timedelta(minutes=minutes)
+
+
+def _asset_keys(fields: Fields, key: str) -> tuple[tuple[str, ...], ...]:
+    """A key is written as Dagster shows it, `a/b`, or as the list of its parts."""
+    value = fields.data[key]
+    keys = [
+        item if isinstance(item, list) else item.split("/") if isinstance(item, str) else [item]
+        for item in ([value] if isinstance(value, str) else fields.items(key))
+    ]
+    parts = [part for each in keys for part in each]
+    if not all(keys) or any(
+        isinstance(part, Mapping | list | None) or part == "" for part in parts
+    ):
+        raise fields.error(key, "a list of asset keys, such as [raw/orders, exchange_rates]")
+    return tuple(tuple(map(str, each)) for each in keys)
+
+
+def _pool(fields: Fields, key: str) -> str:
+    if not re.fullmatch(r"\S+", value := fields.required_text(key)):
+        raise fields.error(key, "a name without spaces")
+    return value
+
+
+def _op_tags(fields: Fields, key: str) -> dict[str, Any]:
+    """A value may be a whole mapping, as that of `dagster-k8s/config` is."""
+    tags = fields.section(key).data
+    return {str(name): value for name, value in tags.items() if value is not None}
 
 
 def _on_new(fields: Fields, key: str) -> str:
@@ -172,4 +275,10 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "flush_seconds": _number(0, 86_400),
     "after": Fields.texts,
     "on_files": Fields.texts,
+    "pool": _pool,
+    "op_tags": _op_tags,
+    "deps": _asset_keys,
+    "freshness": _freshness,
+    "select": Fields.texts,
+    "exclude": Fields.texts,
 }

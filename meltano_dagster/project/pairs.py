@@ -50,26 +50,22 @@ def pair_key(extractor: str, loader: str) -> str:
 
 
 def scheduled_pair(project: MeltanoProject, schedule: Schedule) -> Pair:
-    """For a schedule that names no job."""
-    return Pair(
-        project.plugin(schedule.extractor or "", PluginType.EXTRACTORS, schedule.location),
-        project.plugin(schedule.loader or "", PluginType.LOADERS, schedule.location),
-    )
+    """The pair of a schedule that names no job. It cannot name mappings, so it has the pair's."""
+    extractor = project.plugin(schedule.extractor or "", PluginType.EXTRACTORS, schedule.location)
+    loader = project.plugin(schedule.loader or "", PluginType.LOADERS, schedule.location)
+    planned = PlannedPair(extractor, loader, standing_mappings(project, extractor, loader))
+    return planned.pair(project)
 
 
 def plan_pairs(project: MeltanoProject) -> list[PlannedPair]:
     """The pairs that jobs, schedules and annotations name, then those that are implied."""
-    uses: dict[tuple[Plugin, Plugin], list[tuple[str, ...]]] = defaultdict(list)
-    for block in (block for name in project.jobs for block in valid_blocks(project, name)):
-        if isinstance(block, Pair):
-            uses[block.extractor, block.loader].append(tuple(m.name for m in block.mappings))
-    in_jobs = set(uses)
+    uses = _uses_in_jobs(project)
     schedules: dict[tuple[Plugin, Plugin], list[Schedule]] = defaultdict(list)
     for schedule in project.schedules.values():
         extractor = project.find_plugin(schedule.extractor or "", PluginType.EXTRACTORS)
         loader = project.find_plugin(schedule.loader or "", PluginType.LOADERS)
         if extractor and loader:
-            uses[extractor, loader].append(())
+            uses.setdefault((extractor, loader), [])
             schedules[extractor, loader].append(schedule)
 
     extractors = project.plugins_of(PluginType.EXTRACTORS)
@@ -88,8 +84,10 @@ def plan_pairs(project: MeltanoProject) -> list[PlannedPair]:
     return [
         PlannedPair(
             *plugins,
-            _mappings(project, plugins[0], used),
-            schedules[plugins][0] if plugins not in in_jobs and len(used) == 1 else None,
+            standing_mappings(project, *plugins)
+            if schedules[plugins] and not used
+            else _mappings(project, plugins[0], used),
+            schedules[plugins][0] if not used and len(schedules[plugins]) == 1 else None,
             may_be_template=plugins not in named and plugins[0] in parents,
         )
         for plugins, used in uses.items()
@@ -99,6 +97,27 @@ def plan_pairs(project: MeltanoProject) -> list[PlannedPair]:
 def plan_pair(project: MeltanoProject, extractor: Plugin, loader: Plugin) -> PlannedPair:
     """A pair that the project itself does not make."""
     return PlannedPair(extractor, loader, _mappings(project, extractor, []))
+
+
+def standing_mappings(
+    project: MeltanoProject, extractor: Plugin, loader: Plugin
+) -> tuple[str, ...] | None:
+    """The mappings that the project always gives a pair: all its jobs', or else its annotation's.
+
+    None means that each of its jobs gives it some, and they disagree.
+    """
+    used = _uses_in_jobs(project).get((extractor, loader), [])
+    mappings = _mappings(project, extractor, used)
+    return mappings if used and all(used) else mappings or ()
+
+
+def _uses_in_jobs(project: MeltanoProject) -> dict[tuple[Plugin, Plugin], list[tuple[str, ...]]]:
+    """For each pair, the mappings of each task that runs it."""
+    uses: dict[tuple[Plugin, Plugin], list[tuple[str, ...]]] = defaultdict(list)
+    for block in (block for name in project.jobs for block in valid_blocks(project, name)):
+        if isinstance(block, Pair):
+            uses[block.extractor, block.loader].append(tuple(m.name for m in block.mappings))
+    return uses
 
 
 def _mappings(

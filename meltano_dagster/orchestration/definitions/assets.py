@@ -1,6 +1,6 @@
 """The assets of a pair: one for each stream."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -140,6 +140,10 @@ def multi_asset(
     description: str | None = None,
     can_subset: bool = True,
     io_manager_key: str | None = None,
+    pool: str | None = None,
+    op_tags: Mapping[str, Any] | None = None,
+    backfill_policy: dg.BackfillPolicy | None = None,
+    hooks: Set[dg.HookDefinition] | None = None,
 ) -> Decorator:
     """One step that makes many assets, whose keys may hold any character.
 
@@ -169,6 +173,8 @@ def multi_asset(
                 **{each: dg.Out(dg.Nothing, is_required=False) for each in check_outputs},
             },
             retry_policy=retry_policy,
+            pool=pool,
+            tags=op_tags,
         )(function)
         return dg.AssetsDefinition(
             node_def=op,
@@ -177,6 +183,8 @@ def multi_asset(
             keys_by_output_name={each: key for key, each in own.items()},
             check_specs_by_output_name=check_outputs,
             can_subset=can_subset,
+            backfill_policy=backfill_policy,
+            hook_defs=hooks,
         )
 
     return decorate
