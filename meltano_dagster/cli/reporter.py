@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime as dt
-import json
 import os
 import sys
 from collections.abc import Mapping
@@ -38,8 +37,8 @@ class Reporter:
                 self._log("info", text, plugin)
             case Notice(level, text):
                 self._log(level, text)
-            case Progress(label, rows) if self._is_fancy and self._shows("info"):
-                self._progress.update(label, rows)
+            case Progress() if self._is_fancy and self._shows("info"):
+                self._progress.update(event.label, event.rows)
             case LoadEnded():
                 self._loads.append(event)
                 self._progress.end(event.label)
@@ -96,7 +95,7 @@ class Reporter:
 
     def _write_records(self, level: str, records: list[dict[str, Any]]) -> None:
         common = {"timestamp": dt.datetime.now(dt.timezone.utc).isoformat(), "level": level}
-        render = json.dumps if self._format == "json" else _key_values
+        render = dump_json if self._format == "json" else _key_values
         self._write("".join(f"{render({**common, **record})}\n" for record in records))
 
     def _write(self, text: str) -> None:

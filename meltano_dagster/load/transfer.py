@@ -12,7 +12,7 @@ from meltano_dagster.load.mappings import MappingWatch, streams_seen
 from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.processes.chain import OnBlock
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.events import LoadEnded, Progress, StreamResult
+from meltano_dagster.runtime.events import LoadEnded, Progress, StreamProgress, StreamResult
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.singer.catalog import Stream, columns_of
 from meltano_dagster.singer.messages import Tally
@@ -156,7 +156,9 @@ class Transfer:
         self.on_tick()
         if time.monotonic() - self._reported >= _PROGRESS_SECONDS:
             self._reported = time.monotonic()
-            self._context.emit(Progress(self._label, dict(self._sent.rows)))
+            seconds = self._reported - self._started
+            streams = {name: StreamProgress(n, n / seconds) for name, n in self._sent.rows.items()}
+            self._context.emit(Progress(self._label, seconds, streams))
 
     def _warn_of_what_was_missed(self) -> None:
         pair = self._pipeline.pair

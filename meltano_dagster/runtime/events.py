@@ -27,11 +27,36 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class StreamProgress:
+    """How far one stream has come."""
+
+    rows: int
+    rate: float
+    """Rows a second, over the time in which this stream was being sent."""
+    expected: int | None = None
+    """The rows that the catalog's count or the last run suggests, unless they have been passed."""
+
+    def __str__(self) -> str:
+        if self.expected is None:
+            return f"{self.rows:,} rows, {self.rate:,.0f} a second"
+        text = f"{self.rows:,} of about {self.expected:,} rows, {self.rate:,.0f} a second"
+        if not self.rate or self.rows == self.expected:
+            return text
+        return f"{text}, about {duration((self.expected - self.rows) / self.rate)} left"
+
+
+@dataclass(frozen=True)
 class Progress:
-    """The rows that a pair, or one of its shards, has sent so far."""
+    """What a pair, or one of its shards, has sent so far. It comes several times a second."""
 
     label: str
-    rows: Mapping[str, int]
+    seconds: float
+    streams: Mapping[str, StreamProgress]
+    """Those of which any row has been sent, with the one that moved last at the end."""
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {name: stream.rows for name, stream in self.streams.items()}
 
 
 @dataclass(frozen=True)
@@ -59,11 +84,52 @@ class StreamResult:
     verification: Verification | None = None
     is_silent: bool = False
     """Whether the extractor was asked for it, and sent nothing of it, not even a schema."""
+    seconds: float | None = None
+    """The time in which it was being sent. Streams that are sent together share theirs."""
+    bytes: int | None = None
+    """The size of its records, as the loader got them."""
+    requests: int | None = None
+    """The HTTP requests for it, if the extractor logs Singer metrics."""
+    has_landed: bool = False
+    """Whether, in a load that failed later, all of it had been sent and the loader confirmed so."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one plugin's process used, with the children that it waited for."""
+
+    cpu_seconds: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Where the time of a load went."""
+
+    discovery_seconds: float
+    extractor_seconds: float
+    """Waiting for the extractor, or a mapper, while the loader could have taken more."""
+    loader_seconds: float
+    """Waiting for the loader: while its input was full, and then for it to finish."""
+    usage: Mapping[str, Usage]
+    """By the plugin's name."""
+
+    def __str__(self) -> str:
+        waits = (
+            f"Discovery took {duration(self.discovery_seconds)}, waiting for the extractor "
+            f"{duration(self.extractor_seconds)}, and for the loader "
+            f"{duration(self.loader_seconds)}."
+        )
+        used = (
+            f"{name} used {duration(each.cpu_seconds)} of CPU and {each.peak_bytes / 1e6:,.0f} MB."
+            for name, each in self.usage.items()
+        )
+        return " ".join([waits, *used])
 
 
 @dataclass(frozen=True)
 class LoadEnded:
-    """A pair, or one of its shards, has ended. Only if it `succeeded` have its rows arrived."""
+    """A pair, or one of its shards, has ended. Unless it `succeeded`, see `has_landed`."""
 
     label: str
     extractor: str
@@ -74,6 +140,7 @@ class LoadEnded:
     streams: Mapping[str, StreamResult] = field(default_factory=dict)
     drift: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By stream, a sentence for each change at the source that has not been accepted."""
+    timing: Timing | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +152,13 @@ class DbtNodeEnded:
 
 Event = Output | Notice | Progress | LoadEnded | DbtNodeEnded
 Listener = Callable[[Event], None]
+
+
+def duration(seconds: float) -> str:
+    """A length of time, as a person would say it."""
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def masked(event: Event, masker: Masker) -> Event:

@@ -1,18 +1,48 @@
-"""What a Singer catalog says about its streams."""
+"""The Singer catalog: its shape, and the streams and columns that it describes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypedDict, cast
 
-Catalog = dict[str, Any]
 Json = dict[str, Any]
+
+
+class MetadataEntry(TypedDict):
+    """The metadata of one property or, under an empty breadcrumb, of the stream itself."""
+
+    breadcrumb: list[str]
+    metadata: Json
+
+
+class _Identified(TypedDict):
+    tap_stream_id: str
+
+
+class CatalogEntry(_Identified, total=False):
+    """One stream of a catalog. The keys after `metadata` are where older taps keep the same."""
+
+    stream: str
+    schema: Json
+    metadata: list[MetadataEntry]
+    selected: bool
+    key_properties: list[str]
+    replication_method: str
+    replication_key: str
+
+
+class Catalog(TypedDict):
+    """A catalog as it was parsed, so that keys which we do not know reach the tap unchanged."""
+
+    streams: list[CatalogEntry]
 
 
 @dataclass(frozen=True)
 class Column:
+    """A top-level property of a stream, with its JSON types in words."""
+
     name: str
     type: str
     description: str | None = None
@@ -20,7 +50,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Stream:
-    """`id` is the name that selection and bookmarks use; messages may carry `name` instead."""
+    """A stream of a catalog. Selection and bookmarks use `id`; messages may carry `name`."""
 
     id: str
     name: str
@@ -52,7 +82,7 @@ def validated(catalog: Any) -> Catalog:
         entries = stream.get("metadata") or []
         if not isinstance(entries, list) or not all(map(_is_metadata_entry, entries)):
             raise ValueError(f"the metadata of '{_id(stream)}' is not a list of breadcrumbs")
-    return catalog
+    return cast(Catalog, catalog)
 
 
 def streams_of(
@@ -85,7 +115,7 @@ def selection_of(metadata: Mapping[str, Any]) -> str:
     return "selected" if chosen else "excluded"
 
 
-def metadata_by_path(stream: Json) -> dict[tuple[str, ...], Json]:
+def metadata_by_path(stream: CatalogEntry) -> dict[tuple[str, ...], Json]:
     """A stream's metadata by property path. The stream's own is under the empty path."""
     return {
         tuple(entry["breadcrumb"][1::2]): entry["metadata"]
@@ -93,13 +123,19 @@ def metadata_by_path(stream: Json) -> dict[tuple[str, ...], Json]:
     }
 
 
-def own_metadata(stream: Json) -> Json:
+def own_metadata(stream: CatalogEntry) -> Json:
     """The metadata of the stream itself, rather than of a property."""
     entries = stream.get("metadata") or []
     return next((entry["metadata"] for entry in entries if not entry["breadcrumb"]), {})
 
 
-def _stream(entry: Json, default_method: str | None, with_columns: bool) -> Stream:
+def row_count(stream: CatalogEntry) -> int | None:
+    """The source's own estimate, which some taps of databases give."""
+    count = own_metadata(stream).get("row-count", stream.get("row_count"))
+    return count if type(count) is int and count > 0 else None
+
+
+def _stream(entry: CatalogEntry, default_method: str | None, with_columns: bool) -> Stream:
     own = own_metadata(entry)
     schema = entry.get("schema", {})
     # Older taps read `selected` from the stream or from its schema.
@@ -128,7 +164,7 @@ def _stream(entry: Json, default_method: str | None, with_columns: bool) -> Stre
     )
 
 
-def _sent_columns(entry: Json, is_selected: bool) -> tuple[Column, ...]:
+def _sent_columns(entry: CatalogEntry, is_selected: bool) -> tuple[Column, ...]:
     """Of a stream that is not selected, all of them."""
     metadata, columns = metadata_by_path(entry), columns_of(entry.get("schema"))
     return tuple(c for c in columns if not is_selected or _is_sent(metadata.get((c.name,))))

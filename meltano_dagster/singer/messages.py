@@ -1,4 +1,4 @@
-"""Watching Singer messages go by, without decoding the records."""
+"""The tally of the Singer messages that pass, taken without decoding the records."""
 
 from __future__ import annotations
 
@@ -6,17 +6,18 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
-from meltano_dagster.singer.exact_json import parse_json
+from meltano_dagster.singer.exact_json import dump_json, parse_json
 
 # Nearly every tap starts a record with its type and stream, as the SDK and singer-python do.
 # Any other line is matched whole and parsed, so counts are exact whatever a tap writes.
 _RECORD_PREFIX = rb'\{ ?"type": ?"RECORD", ?"stream": ?"[^"\\\n]*",'
 _LINES = re.compile(rb"(?:(" + _RECORD_PREFIX + rb").*|(.*))\n")
 _FIRST_PREFIX = re.compile(_RECORD_PREFIX)
-# `int` refuses thousands of digits, and no number matters here.
+# This finds what a line is. Its numbers are wrong, since `int` refuses thousands of digits.
 _LENIENT = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
 _MOST_PREFIXES = 6
 _LOG_KEYS = frozenset({"event", "level", "levelname", "message", "msg", "severity"})
@@ -53,9 +54,10 @@ class Tally:
             self._parse(other)
 
     def ends_with(self, state: dict[str, Any] | None) -> bool:
-        """Whether no state was seen, or this is the last one."""
+        """Whether no state was seen, or this is the last one, even if a loader rounded it."""
         try:
-            return not self._last_state or parse_json(self._last_state)["value"] in ({}, state)
+            rounded = json.loads(dump_json(state))
+            return not self._last_state or json.loads(self._last_state)["value"] in ({}, rounded)
         except ValueError:
             return False
 
@@ -108,6 +110,8 @@ class Tally:
         elif kind == "RECORD":
             self.rows[stream] += 1
         elif kind == "SCHEMA":
+            with suppress(ValueError):  # A loader could not read it either.
+                message = parse_json(line.decode(errors="replace"))
             self.schemas[stream] = message.get("schema")
         elif kind == "BATCH":
             self.batched.add(stream)

@@ -1,4 +1,4 @@
-"""Applying the `select`, `select_filter`, `metadata` and `schema` extras to a catalog."""
+"""The rules that shape a catalog: the `select`, `select_filter`, `metadata` and `schema` extras."""
 
 from __future__ import annotations
 
@@ -7,11 +7,18 @@ import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.keys import split_name, unescape
-from meltano_dagster.singer.catalog import Catalog, Json, own_metadata, properties_of
+from meltano_dagster.singer.catalog import (
+    Catalog,
+    CatalogEntry,
+    Json,
+    MetadataEntry,
+    own_metadata,
+    properties_of,
+)
 
 _GLOB_CHARACTERS = re.compile(r"[*?\[]")
 
@@ -34,7 +41,7 @@ class Pattern(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """Set `key` on the properties at `path`, or with no path on the stream itself."""
+    """A value for one key of the metadata: of the properties at `path`, or else of the stream."""
 
     stream: str
     path: tuple[str, ...]
@@ -87,7 +94,7 @@ def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> None:
     for stream in catalog["streams"]:
         matching = rules_by_breadcrumb(numbers_for(stream["tap_stream_id"]))
         for rule in matching():  # Older taps read these from the stream, not from its metadata.
-            stream[rule.key.replace("-", "_")] = rule.value
+            cast(Json, stream)[rule.key.replace("-", "_")] = rule.value
         for entry in _complete_metadata(stream):
             metadata = entry["metadata"]
             for _, _, key, value in matching(*entry["breadcrumb"]):
@@ -170,22 +177,22 @@ def _rules_by_stream(rules: Sequence[Rule]) -> Callable[[str], tuple[int, ...]]:
     return numbers_for
 
 
-def _deselected(stream: Json) -> Json:
+def _deselected(stream: CatalogEntry) -> CatalogEntry:
     entries = stream.get("metadata") or []
     own = own_metadata(stream)
-    metadata = [
+    metadata: list[MetadataEntry] = [
         {"breadcrumb": [], "metadata": {**own, "selected": False}},
         *(entry for entry in entries if entry["breadcrumb"]),
     ]
-    changed = {**stream, "selected": False, "metadata": metadata}
+    changed: CatalogEntry = {**stream, "selected": False, "metadata": metadata}
     if "selected" in stream.get("schema", {}):
         changed["schema"] = {**stream["schema"], "selected": False}
     return changed
 
 
-def _complete_metadata(stream: Json) -> list[Json]:
+def _complete_metadata(stream: CatalogEntry) -> list[MetadataEntry]:
     """Give every property an entry. One that the tap did not describe is always sent."""
-    entries: list[Json] = stream.get("metadata") or []
+    entries = stream.get("metadata") or []
     stream["metadata"] = entries
     described = {tuple(entry["breadcrumb"][1::2]) for entry in entries}
     for path in [(), *_paths(stream.get("schema"))]:

@@ -109,3 +109,19 @@ def test_a_state_that_is_no_object_counts_as_never_confirmed():
 
     assert tally.confirmed_state(b"[1, 2]") is None
     assert not tally.ends_with(None)
+
+
+def test_a_schema_keeps_its_numbers():
+    schema = {"properties": {"code": {"maxLength": 255, "multipleOf": 0.01}}}
+    tally = Tally()
+    tally.observe(json.dumps({"type": "SCHEMA", "stream": "s", "schema": schema}).encode() + b"\n")
+
+    assert tally.schemas == {"s": schema}
+
+
+def test_a_state_that_the_loader_rounded_is_still_the_last():
+    tally = Tally()
+    tally.observe(b'{"type": "STATE", "value": {"at": 1.10}}\n')
+
+    assert tally.ends_with(tally.confirmed_state(b'{"at": 1.1}'))
+    assert not tally.ends_with({"at": 1.2})
