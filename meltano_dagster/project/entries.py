@@ -19,6 +19,8 @@ TRANSFORM_MODES = ("skip", "only", "run")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Environment:
+    """A named layer of variables and plugin settings, such as `dev` or `prod`."""
+
     name: str
     env: YamlMap
     plugins: Mapping[tuple[PluginType, str], Configuration]
@@ -31,11 +33,15 @@ class Environment:
 
 @dataclass(frozen=True)
 class Job:
-    """`tasks` are as written, and `words` are the same as they would follow `run`."""
+    """A named sequence of pairs and commands.
+
+    `tasks` are as written, and `words` are the same as they would follow `run`.
+    """
 
     name: str
     tasks: list[Any]
     words: tuple[str, ...]
+    env: YamlMap
     annotations: Annotations
     location: Location | None
 
@@ -100,13 +106,14 @@ def read_environment(entry: Fields, warn: Warn) -> Environment:
 
 
 def read_job(entry: Fields, inherited: Annotations, warn: Warn) -> Job:
-    for problem in entry.unknown_keys(["name", "tasks", "annotations"]):
+    for problem in entry.unknown_keys(["name", "tasks", "env", "annotations"]):
         warn(problem)
     tasks = entry.data.get("tasks") or []
     return Job(
         name=entry.required_text("name"),
         tasks=tasks if isinstance(tasks, list) else [tasks],
         words=tuple(task_words(tasks, entry.where("tasks"))),
+        env=entry.variables(),
         annotations=read_annotations(entry, "job", inherited, warn),
         location=entry.location,
     )

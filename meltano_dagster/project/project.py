@@ -13,6 +13,7 @@ from meltano_dagster.project.annotations import Annotations, read_annotations
 from meltano_dagster.project.entries import Environment, Job, Schedule
 from meltano_dagster.project.fields import Fields
 from meltano_dagster.project.keys import flatten
+from meltano_dagster.project.misspellings import misspelt_settings
 from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
 from meltano_dagster.project.plugin_reader import PluginReader
 from meltano_dagster.project.setting import PROJECT_SETTINGS
@@ -127,6 +128,9 @@ class MeltanoProject:
             self._plugins_by_name.setdefault(plugin.name, []).append(plugin)
         self._warnings += self._unknown_keys(document)
         self._warnings += self._configured_but_undeclared()
+        for plugin in self.plugins:
+            own = [each.configuration(plugin) for each in self.environments.values()]
+            self._warnings += misspelt_settings(plugin, [plugin.configuration, *own])
         self.warnings: Final = tuple(self._warnings)
 
     def __repr__(self) -> str:

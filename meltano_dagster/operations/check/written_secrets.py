@@ -28,6 +28,7 @@ def check_written_secrets(project: MeltanoProject) -> Iterator[Finding]:
     envs = [project.env]
     envs += [each.env for each in project.environments.values()]
     envs += [each.env for each in project.schedules.values()]
+    envs += [each.env for each in project.jobs.values()]
     for plugin in project.plugins:
         sensitive = set(plugin.sensitive_names)
         variables |= {

@@ -1,0 +1,107 @@
+"""The options of a run: from its flags, and else from the variables that stand for them."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.load.request import LoadOptions
+from meltano_dagster.project.entries import Job, Schedule
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.project.yaml.read import YamlMap, where_in
+from meltano_dagster.singer.state import StateStrategy
+
+STRATEGIES = {"auto": None, "merge": StateStrategy.MERGE, "overwrite": StateStrategy.REPLACE}
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The options of a run. `load` has those that hold for each of its pairs."""
+
+    load: LoadOptions = field(default_factory=LoadOptions)
+    state_id_suffix: str | None = None
+    run_id: uuid.UUID | None = None
+    timeout: float | None = None
+
+
+def run_options(
+    flags: Mapping[str, Any], *variables: Mapping[str, str], is_elt: bool = False
+) -> RunOptions:
+    """Join flags and variables. A flag beats its variable, and later variables beat earlier ones.
+
+    `flags` are named as on the command line, or as fields of `LoadOptions`, and one that is None or
+    False was not given. `is_elt` is for `el`, `elt` and a schedule of an extractor and a loader.
+    """
+    values = {name: flag for name, flag in flags.items() if flag is not None and flag is not False}
+    for name, (variable, read, expected) in _VARIABLES.items():
+        layer = next((each for each in reversed(variables) if variable in each), None)
+        if name in values or layer is None or (is_elt and name in _OF_RUN_ALONE):
+            continue
+        try:
+            if text := layer[variable].strip():  # An empty one undoes those below it.
+                values[name] = read(text)
+        except (KeyError, ValueError):
+            raise ConfigurationError(
+                f"{variable} must be {expected}.", location=where_in(layer, variable)
+            ) from None
+    own = {name: values.pop(name, None) for name in ("state_id_suffix", "run_id", "timeout")}
+    strategy = STRATEGIES[values.pop("state_strategy", "auto")]
+    saves = not values.pop("no_state_update", False)
+    return RunOptions(LoadOptions(strategy=strategy, save_state=saves, **values), **own)
+
+
+def declared_env(job: Job | None, schedule: Schedule | None) -> YamlMap:
+    """What stands in for the shell: a job's `env`, and above it that of the schedule."""
+    merged = YamlMap()
+    for env in (entry.env for entry in (job, schedule) if entry):
+        for name, value in env.items():
+            merged.put(name, value, env.where(name))
+    return merged
+
+
+def split_at_env(
+    project: MeltanoProject, words: Sequence[str]
+) -> Iterator[tuple[Job | None, list[str]]]:
+    """Divide the words after `run`, so that each job that has an `env` stands alone."""
+
+    def job_with_env(word: str) -> Job | None:
+        job = project.jobs.get(word)
+        return job if job and job.env else None
+
+    return ((job, list(group)) for job, group in groupby(words, job_with_env))
+
+
+def _switch(text: str) -> bool:
+    words = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
+    return (words | dict.fromkeys(("0", "false", "f", "no", "n", "off"), False))[text.lower()]
+
+
+def _strategy(text: str) -> str:
+    if text not in STRATEGIES:
+        raise ValueError(text)
+    return text
+
+
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := float(text)) < math.inf:
+        raise ValueError(text)
+    return seconds
+
+
+# By flag: its variable, how that is read, and what it must be.
+_VARIABLES: Mapping[str, tuple[str, Callable[[str], Any], str]] = {
+    "full_refresh": ("MELTANO_RUN_FULL_REFRESH", _switch, "true or false"),
+    "force": ("MELTANO_RUN_FORCE", _switch, "true or false"),
+    "refresh_catalog": ("MELTANO_RUN_REFRESH_CATALOG", _switch, "true or false"),
+    "no_state_update": ("MELTANO_RUN_NO_STATE_UPDATE", _switch, "true or false"),
+    "state_id_suffix": ("MELTANO_RUN_STATE_ID_SUFFIX", str, "text"),
+    "state_strategy": ("MELTANO_RUN_STATE_STRATEGY", _strategy, "auto, merge or overwrite"),
+    "run_id": ("MELTANO_RUN_ID", uuid.UUID, "a UUID"),
+    "timeout": ("MELTANO_RUN_TIMEOUT", _seconds, "a number of seconds above zero"),
+}
+_OF_RUN_ALONE = ("no_state_update", "state_id_suffix")
