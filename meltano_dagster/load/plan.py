@@ -9,7 +9,7 @@ from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.discovery import Selection, select_streams
 from meltano_dagster.load.mappings import catalog_problems
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
-from meltano_dagster.load.request import LoadRequest
+from meltano_dagster.load.request import LoadRequest, StateKeyKind
 from meltano_dagster.load.subsets import Ancestors, chosen_streams, dealt_to_shards, find_ancestors
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing
@@ -35,6 +35,12 @@ class LoadPlan:
     selection: Selection | None
     parts: tuple[Part, ...]
     ancestors: Ancestors
+
+    @property
+    def ledger_key(self) -> str | None:
+        """What to remember things about this load under. None if it keeps no state."""
+        key = self.request.state_key
+        return key.id if key and key.kind is not StateKeyKind.GENERATED else None
 
     def describe(self) -> Iterator[str]:
         """A line for each part, and for each of its streams with the table that it goes to."""

@@ -118,6 +118,12 @@ class LoadRequest:
     shard: ShardChoice | None = None
     window: Mapping[str, str] | None = None
     """For a backfill, the extractor's settings that bound its window of time."""
+    usual: Workspace | None = None
+    """The workspace as it would be without the overrides that were given at launch, if any."""
+    usual_pair: Pair | None = None
+    """The pair as it would be without the mappings that were chosen at launch."""
+    branch: str | None = None
+    """The Dagster+ branch deployment that it runs in."""
 
     def __str__(self) -> str:
         return str(self.pair)
