@@ -12,6 +12,7 @@ from urllib.parse import quote, quote_plus
 
 from meltano_dagster.masking.escapes import plain
 from meltano_dagster.masking.secrets import HIDDEN, hide_url_secrets, secrets_in
+from meltano_dagster.project.project import MeltanoProject
 
 # A shorter piece of a secret is as likely to be ordinary text.
 _DISTINCTIVE_PIECE_LENGTH = 8
@@ -96,16 +97,25 @@ _LONGEST_URL_AUTHORITY = 1024
 
 
 class Masker:
-    """Masks the secrets that it is told of, in the spellings that programs print, and any URL's."""
+    """Masks the secrets that it is told of, in the spellings that programs print, and any URL's.
 
-    def __init__(self, secrets: Iterable[str] = ()) -> None:
+    A secret stays where it is only a part of one of the `public` names: `target-*****` would garble
+    a remedy, and tell every reader that the password is `postgres`.
+    """
+
+    def __init__(self, secrets: Iterable[str] = (), *, public: Iterable[str] = ()) -> None:
         self._secrets: set[str] = set()
         self._spellings: frozenset[str] = frozenset()
+        self._public = frozenset(public)
+        self._spared: frozenset[str] = frozenset()
+        """The public names that hold a secret."""
         self.add(secrets)
 
     def add(self, secrets: Iterable[str]) -> None:
         new = set(secrets) - self._secrets
-        self._spellings = self._spellings.union(*map(spellings, new))
+        added = set().union(*map(spellings, new))
+        self._spared |= {name for name in self._public if any(each in name for each in added)}
+        self._spellings |= added
         self._secrets |= new
 
     def mask(self, text: str) -> str:
@@ -129,7 +139,7 @@ class Masker:
         """How much of an unfinished line can be shown without cutting a secret in two."""
         url = _UNFINISHED_URL.search(text, max(0, len(text) - _LONGEST_URL_AUTHORITY))
         end = url.start() if url else len(text)
-        for spelling in self._spellings:
+        for spelling in self._spellings | self._spared:
             start = text.find(spelling[0], max(0, len(text) - len(spelling)))
             while 0 <= start < end and not spelling.startswith(text[start:]):
                 start = text.find(spelling[0], start + 1)
@@ -146,12 +156,31 @@ class Masker:
 
     def _spans(self, text: str) -> list[tuple[int, int]]:
         # Looking for each is far quicker than one pattern for all, and most text holds none.
-        return sorted(
+        spans = {
             match.span(1)
             for spelling in self._spellings
             if spelling in text
             for match in re.finditer(_pattern(spelling), text)
-        )
+        }
+        for name in self._spared if spans else ():
+            inner = [
+                match.span(1)
+                for spelling in self._spellings
+                if spelling != name and spelling in name
+                for match in re.finditer(f"(?=({re.escape(spelling)}))", name)
+            ]
+            for found in re.finditer(re.escape(name), text):
+                spans -= {(found.start() + start, found.start() + end) for start, end in inner}
+        return sorted(spans)
+
+
+def public_names(project: MeltanoProject) -> set[str]:
+    """The names that a project's files give to things, and that our messages and remedies use."""
+    return {
+        *(name for plugin in project.plugins for name in (plugin.name, plugin.namespace)),
+        *(mapping.name for mapping in project.mappings),
+        *(*project.environments, *project.jobs, *project.schedules),
+    }
 
 
 def _pattern(spelling: str) -> str:

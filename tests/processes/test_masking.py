@@ -44,6 +44,19 @@ def test_a_short_secret_is_masked_only_where_it_stands_alone():
     assert Masker(["12", ""]).mask("pin=12 at 12:00, row 512") == "pin=***** at 12:00, row 512"
 
 
+@pytest.mark.parametrize(
+    ("secret", "text", "shown"),
+    [
+        ("postgres", "run target-postgres as postgres", "run target-postgres as *****"),
+        ("postgres", "dev:tap-a-to-target-postgres", "dev:tap-a-to-target-postgres"),
+        ("target-postgres", "is target-postgres", "is *****"),
+        ("postgres-42", "target-postgres-42", "target-*****"),
+    ],
+)
+def test_a_secret_stays_only_where_it_is_a_part_of_a_public_name(secret, text, shown):
+    assert Masker([secret], public=["target-postgres", "dev"]).mask(text) == shown
+
+
 def test_values_are_masked_as_keys_and_as_numbers():
     masked = Masker(["123456", "token"]).mask_values({"token": [123456, 7, True]})
     assert masked == {"*****": ["*****", 7, True]}
