@@ -108,13 +108,16 @@ class Workspace:
         return replace(self, project=MeltanoProject(self.project.root))
 
     def for_schedule(self, schedule: Schedule | None) -> Workspace:
-        """A schedule's `env` stands in for the shell, as when Meltano runs it."""
-        if schedule is None:
+        return self.with_env(schedule.env) if schedule else self
+
+    def with_env(self, env: Mapping[str, str]) -> Workspace:
+        """A schedule's or a job's `env` stands in for the shell, as when Meltano runs one."""
+        if not env:
             return self
         return replace(
             self,
-            environment=schedule.env.get("MELTANO_ENVIRONMENT") or self.environment,
-            inputs=replace(self.inputs, shell={**self.inputs.shell, **schedule.env}),
+            environment=env.get("MELTANO_ENVIRONMENT") or self.environment,
+            inputs=replace(self.inputs, shell={**self.inputs.shell, **env}),
         )
 
     def with_settings(self, plugin: str, values: Mapping[str, Any]) -> Workspace:
