@@ -10,15 +10,25 @@ POLL_SECONDS = 0.05
 
 
 class Cancellation:
-    """Running code polls this, so that no exception ever lands in the middle of its work.
+    """Whether a run has been asked to stop, and by what.
 
-    It takes no lock: a signal handler that waited for one held by its own thread would hang.
+    Running code polls this, so that no exception ever lands in the middle of its work. It takes no
+    lock: a signal handler that waited for one held by its own thread would hang.
     """
 
     def __init__(self, timeout: float | None = None) -> None:
         self._reason: str | None = None
         self._timeout = timeout
         self._started = time.monotonic()
+        self._outer: Cancellation | None = None
+
+    def limited(self, timeout: float | None, *, elapsed: float = 0.0) -> Cancellation:
+        """For a part of the run that has a timeout of its own, of which `elapsed` has passed."""
+        if timeout is None:
+            return self
+        inner = Cancellation(timeout)
+        inner._outer, inner._started = self, inner._started - elapsed
+        return inner
 
     def request(self, reason: str) -> None:
         """Ask to stop. `reason` completes the sentence "The run was stopped by ..."."""
@@ -28,7 +38,7 @@ class Cancellation:
     def reason(self) -> str | None:
         if self._timeout is not None and time.monotonic() - self._started >= self._timeout:
             self.request(f"its timeout of {self._timeout:g} s")
-        return self._reason
+        return self._reason or (self._outer.reason if self._outer else None)
 
     def raise_if_requested(self) -> None:
         if self.reason:

@@ -167,12 +167,24 @@ def masked(event: Event, masker: Masker) -> Event:
         case Output() | Notice():
             return replace(event, text=masker.mask(event.text))
         case LoadEnded():
-            streams = {
-                name: replace(result, bookmark=masker.mask_values(result.bookmark))
-                for name, result in event.streams.items()
-            }
-            return replace(event, streams=streams)
+            streams = {name: _masked_result(each, masker) for name, each in event.streams.items()}
+            drift = {name: list(map(masker.mask, changes)) for name, changes in event.drift.items()}
+            return replace(event, streams=streams, drift=drift)
         case DbtNodeEnded():
             info = event.event["info"]
             return DbtNodeEnded({**event.event, "info": {**info, "msg": masker.mask(info["msg"])}})
     return event
+
+
+def _masked_result(result: StreamResult, masker: Masker) -> StreamResult:
+    columns = tuple(
+        replace(column, description=masker.mask(column.description))
+        if column.description
+        else column
+        for column in result.columns
+    )
+    verification = result.verification
+    if verification and verification.reason:
+        verification = replace(verification, reason=masker.mask(verification.reason))
+    bookmark = masker.mask_values(result.bookmark)
+    return replace(result, bookmark=bookmark, columns=columns, verification=verification)
