@@ -1,1 +1,1 @@
-"""What we know of loaders: where they write, and how."""
+"""What we know of loaders: where they write, how they load, and how to look inside."""

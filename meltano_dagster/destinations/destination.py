@@ -1,23 +1,61 @@
-"""A loader's destination, and the table in which it stores each stream."""
+"""A loader's destination: where it writes, how it loads, and the table of each stream."""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from meltano_dagster.destinations import folders, pipelinewise, sdk, whole_names
+from meltano_dagster.destinations.family import Family
+from meltano_dagster.destinations.names import FILE_FORMATS, NAMES_A_FORMAT, Table, Url, engine_in
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
-_ENGINES = re.compile(
-    "postgres|redshift|snowflake|bigquery|duckdb|mssql|sqlserver|sqlite|mysql|clickhouse"
-    "|athena|oracle|databricks"
+__all__ = [
+    "FILE_FORMATS",
+    "NAMES_A_FORMAT",
+    "Destination",
+    "Table",
+    "engine_in",
+    "storage_kinds",
+    "tables_for",
+]
+
+# An engine, what the loader's variant or package says, and its family. The first match counts.
+_FAMILIES: tuple[tuple[str | None, str, type[Family]], ...] = (
+    ("duckdb", "target.duckdb", pipelinewise.DuckDb),
+    (None, "pipelinewise|transferwise|jmriego", pipelinewise.Pipelinewise),
+    (None, "datamill|singer-target-postgres", whole_names.Datamill),
+    ("bigquery", "", whole_names.BigQuery),
+    ("sqlite", "^meltano(labs)? |meltano(labs)?[/-]target-sqlite", whole_names.Sqlite),
+    ("postgres", "ticketswap", sdk.Sdk),
+    ("postgres", "meltanolabs", sdk.Postgres),
+    ("snowflake", "meltanolabs", sdk.Snowflake),
+    ("mssql", "storebrand|meltanolabs", sdk.SqlServer),
+    ("mysql", "thkwag|thk-target", sdk.MySql),
+    ("clickhouse", "shaped", sdk.ClickHouse),
 )
-_SAME_ENGINE = {"redshift": "postgres", "sqlserver": "mssql"}
-FILE_FORMATS = ("parquet", "csv", "json")
-NAMES_A_FORMAT = re.compile("|".join(FILE_FORMATS))
+
+# The settings, beside the address, that some loader makes the names of its tables from.
+_NAMING = (
+    *("default_target_schema", "schema", "postgres_schema", "snowflake_schema", "schema_mapping"),
+    *("dataset", "dataset_id", "table_prefix", "table_suffix", "table_name"),
+    *("use_raw_stream_names", "custom_name", "file_naming_scheme", "naming_convention"),
+    *("do_timestamp_file", "streams_in_separate_folder", "stream_maps"),
+)
+
+# Settings that change how fast or as whom a known loader works, and never which rows go where.
+_STAYS_PUT = re.compile(
+    r"batch_size(_rows)?|batch_wait_limit_seconds|max_batch_(age|rows|size)|max_buffer_size"
+    r"|(max_)?parallelism(_max)?|flush_all_streams|use_copy|validate_records|temp_dir|timeout"
+    r"|logging_level|query_tag|warehouse|role|disable_table_cache|no_compression"
+    r"|clean_up_batch_files|remove_s3_files|options\.\w+|ssl\w*|private_key\w*"
+    r"|(postgres_|snowflake_)?(user|username|password)"
+)
 
 # Destinations for which Dagster has an icon.
 _KINDS = re.compile(
@@ -25,20 +63,15 @@ _KINDS = re.compile(
     "|parquet|postgres|redshift|s3|snowflake|sqlite"
 )
 
-# The settings in which loaders name the place that they write to.
-_SCHEMA = ("schema", "postgres_schema", "snowflake_schema", "dataset", "dataset_id")
-_DATABASE = ("database", "dbname", "postgres_database", "snowflake_database")
-_FOLDER = ("destination_path", "output_path", "filepath", "s3_path", "s3_key_prefix", "path")
-
 
 @dataclass(frozen=True)
 class Destination:
-    """A loader as it is set up in one pipeline."""
+    """A loader as it is set up in one pipeline, and all that follows from its settings."""
 
     loader: str  # The Hub's name or the executable, such as "target-postgres".
     variant: str | None
-    pip_url: str
-    config: Mapping[str, Any]
+    pip_url: str = field(repr=False)
+    config: Mapping[str, Any] = field(repr=False)
     target_schema: str | None
 
     @classmethod
@@ -52,128 +85,83 @@ class Destination:
             target_schema=loader.settings.get("_target_schema"),
         )
 
+    @cached_property
+    def family(self) -> Family:
+        package = f"{self.loader} {self.pip_url}".lower()
+        origin = f"{self.variant} {package}".lower()
+        # What is named first counts, since pip_url may go on to pin other packages.
+        file_format = NAMES_A_FORMAT.search(package)
+        if file_format and not engine_in(package[: file_format.start()]):
+            is_sdk_csv = file_format[0] == "csv" and "meltanolabs" in origin
+            return (folders.SdkCsv if is_sdk_csv else folders.Folder)(file_format[0], self.config)
+        url = Url.parse(str(self.config.get("sqlalchemy_url")))
+        engine = engine_in(package) or (engine_in(url.scheme) if url else None)
+        for its_engine, maker, family in _FAMILIES if engine else ():
+            if its_engine in (None, engine) and re.search(maker, origin):
+                return family(engine, self.config)
+        return Family(engine, self.config)
+
+    @property
+    def writes_files(self) -> bool:
+        return isinstance(self.family, folders.Folder)
+
+    @property
+    def address(self) -> str | None:
+        """Its server and database, file or folder, free of secrets. None for an unknown loader."""
+        return self.family.address if self.family.engine else None
+
+    @property
+    def location(self) -> tuple[str, ...] | None:
+        """Equal for two configs that load into the same tables. None for an unknown loader."""
+        if not (self.address and (self.family.is_known or self.writes_files)):
+            return None
+        naming = {name: self.config[name] for name in _NAMING if self.config.get(name)}
+        if isinstance(maps := naming.pop("stream_maps", None), Mapping):
+            naming |= {f"stream_maps.{key}": new for key, m in maps.items() if (new := _renames(m))}
+        return (str(self.family.engine), self.address, json.dumps(naming, sort_keys=True))
+
+    def stays_put(self, changed_settings: Iterable[str]) -> bool:
+        """Whether the same rows are known to reach the same tables after these have changed."""
+        is_known = self.family.is_known or self.writes_files
+        return all(is_known and _STAYS_PUT.fullmatch(name) for name in changed_settings)
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether its settings have it replace any table, so that half a load would lose rows."""
+        return self.family.overwrites(None)
+
+    @property
+    def appends(self) -> bool:
+        """Whether rows that are read again are known to become duplicates, keys or not."""
+        return self.family.appends
+
     @property
     def configured_schema(self) -> str | None:
         """The schema that its settings name for every stream, which dbt is told after `elt`."""
-        return _setting(self.config, "schema", "default_target_schema")
+        return self.family.setting("schema", "default_target_schema")
+
+
+def tables_for(stream: str, destination: Destination) -> tuple[Table, ...]:
+    """Return where a loader may store a stream, likeliest first: nowhere, if it is an API's."""
+    family = destination.family
+    folder = family.folder if isinstance(family, folders.Folder) else None
+    schema = family.schema(stream)
+    if destination.writes_files and not folder:
+        return ()
+    if not (schema or folder or family.engine == "sqlite"):
+        schema = destination.target_schema or None
+    if family.engine is None and schema is None:
+        return ()
+    names = filter(None, dict.fromkeys(family.names(stream)))
+    return tuple(Table(schema, name, family.database, family.engine, folder) for name in names)
 
 
 def storage_kinds(loader: Plugin) -> list[str]:
     return _KINDS.findall(loader.definition.name)[:1]
 
 
-@dataclass(frozen=True)
-class Table:
-    """Where rows lie, with None for what is not known.
-
-    For files, `engine` is their format and `schema` is the name of their folder.
-    """
-
-    schema: str | None
-    name: str
-    database: str | None = None
-    engine: str | None = None
-
-
-def tables_for(stream: str, destination: Destination) -> tuple[Table, ...]:
-    """Return where a loader may store a stream, likeliest first: nowhere, if it is an API's."""
-    config = destination.config
-    package = f"{destination.loader} {destination.pip_url}".lower()
-    # What is named first counts, since pip_url may go on to pin other packages.
-    file_format = NAMES_A_FORMAT.search(package)
-    if file_format and not engine_in(package[: file_format.start()]):
-        folder = PurePosixPath(_setting(config, *_FOLDER) or "").name
-        return (Table(folder, stream, engine=file_format[0]),) if folder else ()
-
-    engine = engine_in(package)
-    origin = f"{destination.variant} {package}"
-    if engine == "duckdb" or re.search("pipelinewise|transferwise|jmriego", origin):
-        schema, names = _as_pipelinewise(stream, config)
-    elif engine in ("bigquery", "sqlite"):
-        schema, names = None, _as_whole_stream(stream, engine, config)
-    else:
-        schema, names = _as_sdk(stream, engine, origin, config)
-
-    schema = schema or _setting(config, *_SCHEMA) or destination.target_schema or None
-    if engine in ("clickhouse", "mysql", "athena"):  # They call a schema a database.
-        schema = _setting(config, "database", "athena_database") or schema
-    if engine is None and schema is None:
-        return ()
-    database = _database(engine, config)
-    return tuple(Table(schema, name, database, engine) for name in dict.fromkeys(names) if name)
-
-
-def _as_pipelinewise(stream: str, config: Mapping[str, Any]) -> tuple[str | None, list[str]]:
-    """A stream is `[[database-]schema-]table`, and its schema only picks a `schema_mapping`."""
-    *qualifiers, table = stream.split("-", 2)
-    mapping = config.get("schema_mapping")
-    mapped = mapping.get(qualifiers[-1]) if qualifiers and isinstance(mapping, Mapping) else None
-    if isinstance(mapped, Mapping):
-        return _setting(mapped, "target_schema"), [_plain(table)]
-    return _setting(config, "default_target_schema"), [_plain(table)]
-
-
-def _as_whole_stream(stream: str, engine: str, config: Mapping[str, Any]) -> list[str]:
-    if engine == "sqlite":
-        return [_snake_case(stream)]
-    prefix, suffix = (_setting(config, key) or "" for key in ("table_prefix", "table_suffix"))
-    name = _plain(f"{prefix}{stream}{suffix}")
-    return [name, f"{name}_view"] if config.get("generate_view") else [name]
-
-
-def _as_sdk(
-    stream: str, engine: str | None, origin: str, config: Mapping[str, Any]
-) -> tuple[str | None, list[str]]:
-    """The last part of a stream is its table, and the one before it the schema if none is set."""
-    parts = ((_setting(config, "table_prefix") or "") + stream).split("-")
-    table = stream if config.get("use_raw_stream_names") else parts[-1]
-    schema = _setting(config, "default_target_schema")
-    if not re.search("meltanolabs|ticketswap|shaped|storebrand", origin):
-        # Perhaps not built on the SDK at all, and older loaders keep the stream's whole name.
-        return schema, [_conformed(table), table, _snake_case(table), _plain(stream)]
-    if engine == "postgres" and "redshift" not in origin:
-        return schema or "melty", [table]
-
-    spell = _snake_case if engine == "mssql" else _conformed
-    if schema is None and len(parts) in (2, 3):
-        schema = "dbo" if (engine, parts[-2]) == ("mssql", "public") else spell(parts[-2])
-    return schema, [_setting(config, "table_name") or spell(table)]
-
-
-def _plain(name: str) -> str:
-    return re.sub("[.-]", "_", name.lower())
-
-
-def _conformed(name: str) -> str:
-    """The SDK drops other characters than these, and turns a leading 0 to 9 into a to j."""
-    kept = _plain(re.sub(r"[^\w\s.-]", "", name, flags=re.ASCII).strip()).replace(" ", "_")
-    return re.sub(r"^\d", lambda digit: "abcdefghij"[int(digit[0])], kept)
-
-
-def _snake_case(name: str) -> str:
-    between_words = r"[^\w]+|(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
-    return re.sub(between_words, "_", name, flags=re.ASCII).lower()
-
-
-def _setting(config: Mapping[str, Any], *names: str) -> str | None:
-    """Return the first of these settings that holds some text."""
-    values = (config.get(name) for name in names)
-    return next((v.strip() for v in values if isinstance(v, str) and v.strip()), None)
-
-
-def engine_in(name: str) -> str | None:
-    found = _ENGINES.search(name)
-    return _SAME_ENGINE.get(found[0], found[0]) if found else None
-
-
-def _database(engine: str | None, config: Mapping[str, Any]) -> str | None:
-    """Return what dbt calls the database, where the two are sure to mean the same."""
-    if engine == "bigquery":
-        return _setting(config, "project", "project_id")
-    if engine == "duckdb":
-        path = (_setting(config, "path", "filepath") or "").partition("?")[0]
-        file = re.sub("^(md|motherduck):", "", path)
-        return _setting(config, *_DATABASE) or PurePosixPath(file).stem or None
-    if engine in ("postgres", "snowflake", "mssql") and not config.get("sqlalchemy_url"):
-        return _setting(config, *_DATABASE)
-    return None
+def _renames(stream_map: Any) -> list[str]:
+    """The part of a stream's map that decides which table it goes to."""
+    if not isinstance(stream_map, Mapping):
+        return [str(stream_map)]
+    return [f"{key} {stream_map[key]}" for key in ("__alias__", "__source__") if key in stream_map]
