@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import click
@@ -71,12 +72,14 @@ installs = click.option(
     help="Whether to install plugins that are missing or outdated. By default, auto_install says.",
 )
 only_install = click.option("--only-install", is_flag=True, help="Install, and run nothing.")
-refresh_catalog = click.option(
+_refresh_catalog = partial(
+    click.option,
     "--refresh-catalog",
     is_flag=True,
-    envvar="MELTANO_RUN_REFRESH_CATALOG",
     help="Discover even if the extractor has use_cached_catalog.",
 )
+refresh_catalog = _refresh_catalog(envvar="MELTANO_RUN_REFRESH_CATALOG")
+refresh_catalog_of_run = _refresh_catalog()  # A run reads its variables through `run_options`.
 text_or_json = click.option(
     "--format", "output_format", type=click.Choice(["text", "json"]), default="text"
 )

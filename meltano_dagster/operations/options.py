@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.request import LoadOptions
+from meltano_dagster.project.blocks import Block, parse_blocks
 from meltano_dagster.project.entries import Job, Schedule
-from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.project.yaml.read import YamlMap, where_in
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.installing import with_locks
 from meltano_dagster.singer.state import StateStrategy
 
 STRATEGIES = {"auto": None, "merge": StateStrategy.MERGE, "overwrite": StateStrategy.REPLACE}
@@ -27,6 +29,11 @@ class RunOptions:
     state_id_suffix: str | None = None
     run_id: uuid.UUID | None = None
     timeout: float | None = None
+
+    def applied_to(self, context: RunContext) -> RunContext:
+        """A context with this run ID, and with this timeout from now on."""
+        cancellation = context.cancellation.limited(self.timeout)
+        return replace(context, cancellation=cancellation, run_id=self.run_id or context.run_id)
 
 
 def run_options(
@@ -64,16 +71,32 @@ def declared_env(job: Job | None, schedule: Schedule | None) -> YamlMap:
     return merged
 
 
-def split_at_env(
-    project: MeltanoProject, words: Sequence[str]
-) -> Iterator[tuple[Job | None, list[str]]]:
-    """Divide the words after `run`, so that each job that has an `env` stands alone."""
+@dataclass(frozen=True)
+class Stage:
+    """Blocks of one `run` that share their variables: a job that has an `env` is one by itself."""
 
-    def job_with_env(word: str) -> Job | None:
-        job = project.jobs.get(word)
-        return job if job and job.env else None
+    context: RunContext
+    options: RunOptions
+    blocks: Sequence[Block]
 
-    return ((job, list(group)) for job, group in groupby(words, job_with_env))
+
+def stages_of(
+    context: RunContext, words: Sequence[str], flags: Mapping[str, Any], schedule: Schedule | None
+) -> list[Stage]:
+    """Parse the words after `run`, and fetch the lock files that their plugins lack."""
+    shell, project = context.workspace.inputs.shell, context.workspace.project
+    # The timeout of the whole run counts from here, and a job's own from when the job starts.
+    context = run_options(flags, shell, declared_env(None, schedule)).applied_to(context)
+    context, _ = with_locks(context, parse_blocks(project, words))
+    project = context.workspace.project
+    with_env = {name: job for name, job in project.jobs.items() if job.env}
+    stages = []
+    for job, own_words in groupby(words, with_env.get):
+        env = declared_env(job, schedule)
+        within = context.within(context.workspace.with_env(env)) if job else context
+        blocks = parse_blocks(project, list(own_words))
+        stages.append(Stage(within, run_options(flags, shell, env), blocks))
+    return stages
 
 
 def _switch(text: str) -> bool:

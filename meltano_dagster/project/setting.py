@@ -136,6 +136,17 @@ PROJECT_SETTINGS = (
     Setting("state_backend.s3.aws_access_key_id", sensitive=True),
     Setting("state_backend.s3.aws_secret_access_key", sensitive=True),
     Setting("state_backend.s3.endpoint_url", env_specific=True),
+    # Ours. They have no default here, where one would be handed to plugins as a variable.
+    Setting(
+        "retention.days",
+        Kind.INTEGER,
+        description="How long old logs and copies of state are kept. Unset, 90.",
+    ),
+    Setting(
+        "retention.megabytes",
+        Kind.INTEGER,
+        description="How much room the copies of one state ID may take. Unset, 100.",
+    ),
     Setting("cli.log_level", Kind.OPTIONS, "info", options=LOG_LEVELS, env_specific=True),
     Setting("cli.log_config", default="logging.yaml"),
     Setting("cli.log_format", Kind.OPTIONS, "colored", options=LOG_FORMATS),
