@@ -5,7 +5,8 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -104,21 +105,30 @@ class Masker:
     """
 
     def __init__(self, secrets: Iterable[str] = (), *, public: Iterable[str] = ()) -> None:
-        self._secrets: set[str] = set()
+        self._secrets: frozenset[str] = frozenset()
         self._spellings: frozenset[str] = frozenset()
         self._public = frozenset(public)
         self._spared: frozenset[str] = frozenset()
         """The public names that hold a secret."""
+        self._sources: list[Callable[[], Iterable[str]]] = []
+        self._lock = threading.Lock()
         self.add(secrets)
 
     def add(self, secrets: Iterable[str]) -> None:
-        new = set(secrets) - self._secrets
+        if not (new := set(secrets) - self._secrets):
+            return
         added = set().union(*map(spellings, new))
-        self._spared |= {name for name in self._public if any(each in name for each in added)}
-        self._spellings |= added
-        self._secrets |= new
+        with self._lock:
+            self._spared |= {name for name in self._public if any(each in name for each in added)}
+            self._spellings |= added
+            self._secrets |= new
+
+    def follow(self, source: Callable[[], Iterable[str]]) -> None:
+        """`source` is asked for further secrets before each text is masked."""
+        self._sources.append(source)
 
     def mask(self, text: str) -> str:
+        self._catch_up()
         masked = self._mask(text)
         # A highlighter may put colours inside a secret, which a reader then sees whole.
         if (bare := plain(masked)) != masked and (masked_bare := self._mask(bare)) != bare:
@@ -137,6 +147,7 @@ class Masker:
 
     def safe_length(self, text: str) -> int:
         """How much of an unfinished line can be shown without cutting a secret in two."""
+        self._catch_up()
         url = _UNFINISHED_URL.search(text, max(0, len(text) - _LONGEST_URL_AUTHORITY))
         end = url.start() if url else len(text)
         for spelling in self._spellings | self._spared:
@@ -145,6 +156,10 @@ class Masker:
                 start = text.find(spelling[0], start + 1)
             end = min(end, start) if start >= 0 else end
         return min((start for start, stop in self._spans(text) if start < end < stop), default=end)
+
+    def _catch_up(self) -> None:
+        for source in self._sources:
+            self.add(source())
 
     def _mask(self, text: str) -> str:
         pieces, position = [], 0

@@ -57,6 +57,14 @@ def test_a_secret_stays_only_where_it_is_a_part_of_a_public_name(secret, text, s
     assert Masker([secret], public=["target-postgres", "dev"]).mask(text) == shown
 
 
+def test_a_secret_that_appears_during_a_run_is_masked_from_then_on():
+    masker, tokens = Masker(), []
+    masker.follow(lambda: tokens)
+    assert masker.mask("got rotated-1") == "got rotated-1"
+    tokens.append("rotated-1")
+    assert masker.mask("got rotated-1") == "got *****"
+
+
 def test_values_are_masked_as_keys_and_as_numbers():
     masked = Masker(["123456", "token"]).mask_values({"token": [123456, 7, True]})
     assert masked == {"*****": ["*****", 7, True]}
