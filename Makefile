@@ -11,7 +11,7 @@ export MELTANO_SEND_ANONYMOUS_USAGE_STATS := false
 
 install: .venv/installed  ## Create the development environment.
 
-peers: .peers/meltano/installed  ## Install Meltano, which tests and benchmarks compare us with.
+peers: .peers/meltano/installed .peers/azurite/installed  ## Install Meltano, which tests compare us with, and Azure's emulator.
 
 demo: install  ## Run the example through Dagster.
 	$(BIN)/meltano-dagster --cwd example prepare
@@ -29,7 +29,7 @@ quick: install  ## Run the tests that are not marked slow.
 chaos: install  ## Kill a process of a run at a random moment, 500 times, and resume.
 	CHAOS_ROUNDS=500 $(BIN)/pytest --numprocesses 2 tests/reliability/test_chaos.py
 
-bench: install peers .peers/dagster-meltano/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
+bench: install .peers/meltano/installed .peers/dagster-meltano/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install  ## Check style, types and layers.
@@ -52,12 +52,16 @@ $(BIN)/uv:
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--constraint constraints.txt --group dev --editable ".[postgres,s3,celery]"
+		--constraint constraints.txt --group dev --editable ".[postgres,s3,gcs,azure,celery]"
 	touch $@
 
 .peers/meltano/installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode "meltano[psycopg2,s3]==4.4.1"
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode "meltano[psycopg2,s3,gcs,azure]==4.4.1"
+	touch $@
+
+.peers/azurite/installed:
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) azurite@3.35.0
 	touch $@
 
 # It needs dagster-shell, whose last release is for Dagster 1.9.

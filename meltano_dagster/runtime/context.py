@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError, Problem
-from meltano_dagster.masking.masker import Masker
+from meltano_dagster.masking.masker import Masker, public_names
 from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.processes.chain import Chain
 from meltano_dagster.processes.guard import Command, Guard
@@ -65,7 +65,7 @@ class RunContext:
         reports_assets: bool = False,
     ) -> Iterator[RunContext]:
         """Leaving the `with` block ends whatever the run started and removes its private files."""
-        masker = Masker(workspace.resolver.secrets())
+        masker = Masker(workspace.resolver.secrets(), public=public_names(workspace.project))
         with ExitStack() as exits:
             exits.enter_context(workspace)
             guard = exits.enter_context(Guard())

@@ -32,17 +32,17 @@ class Storage:
         lock_directory: Path,
         pauses: Sequence[float] = (),
     ) -> None:
-        self._database = SystemDatabase(database_uri, lock_directory, pauses)
-        self._backend = StateBackend(state_backend, self._database)
-        self.plugin_settings = PluginSettings(self._database)
-        self.states = States(self._database, self._backend)
-        self.ledger = Ledger(self._database)
-        self.runs = Runs(self._database)
+        self.database = SystemDatabase(database_uri, lock_directory, pauses)
+        self._backend = StateBackend(state_backend, self.database)
+        self.plugin_settings = PluginSettings(self.database)
+        self.states = States(self.database, self._backend)
+        self.ledger = Ledger(self.database)
+        self.runs = Runs(self.database)
 
     @property
     def is_shared(self) -> bool:
         """Whether runs on different hosts share both state and locks."""
-        return self._database.is_postgres and self._backend.is_shared
+        return self.database.is_postgres and self._backend.is_shared
 
     def session(
         self,
@@ -69,7 +69,7 @@ class Storage:
                 of bookmarks in a state that is not laid out as `bookmarks.<stream>`.
         """
         return StateSession(
-            self._database,
+            self.database,
             self._backend,
             state_id,
             run_id=run_id,
