@@ -1,4 +1,4 @@
-"""`config`."""
+"""The `config` command, which shows and changes settings."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ _store = click.option(
 def print_(app: App, /, output_format: str, extras: bool, safe: bool, **subject: Any) -> None:
     """Print the settings as the plugin gets them."""
     configurator = _configurator(app, **subject)
-    settings, plugin = configurator.settings, configurator.plugin
+    settings, plugin = configurator.current_settings, configurator.plugin
     if output_format == "env":
         for name, value in settings.as_variables(extras=extras, safe=safe).items():
             click.echo(f"{name}={_quoted(value)}")
@@ -106,9 +106,10 @@ def print_(app: App, /, output_format: str, extras: bool, safe: bool, **subject:
 def list_(app: App, /, text: str, extras: bool, safe: bool, **subject: Any) -> None:
     """List each setting with its variables, its value, its source and what that shadows."""
     configurator = _configurator(app, **subject)
-    for setting in configurator.settings.definitions.values():
+    settings = configurator.current_settings
+    for setting in settings.definitions.values():
         if setting.is_extra == extras and text.lower() in setting.name.lower():
-            click.echo(describe(configurator.settings, setting, safe=safe))
+            click.echo(describe(settings, setting, safe=safe))
     _show_warnings(app, configurator)
 
 
@@ -221,7 +222,13 @@ def _set(app: App, configurator: Configurator, name: str, text: str, store: Stor
         )
         try:
             if shadow := after.shadow_of(name, store):
-                app.warn(f"That value is not used, since {shadow} comes before it.")
+                is_rotated = shadow.store is Store.ROTATED
+                app.warn(
+                    f"That value has been replaced by one in {shadow}. To use it all the same, "
+                    "forget that one with `config unset --store=db`."
+                    if is_rotated
+                    else f"That value is not used, since {shadow} comes before it."
+                )
         except ConfigurationError as error:
             app.warn(str(error))
 
@@ -236,7 +243,7 @@ def _ask(
     click.echo("Press Enter to keep a value as it is, or Ctrl-C to stop.")
     for setting in asked:
         configurator = _configurator(app, **subject)
-        click.echo(f"\n{describe(configurator.settings, setting, safe=safe)}")
+        click.echo(f"\n{describe(configurator.current_settings, setting, safe=safe)}")
         hidden = (setting.sensitive or looks_secret(setting.name)) and sys.stdin.isatty()
         while text := click.prompt("New value", "", show_default=False, hide_input=hidden):
             try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from meltano_dagster.project.keys import fill, is_too_deep, is_within, split_nam
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.plugin_reader import PLUGIN_KEYS
 from meltano_dagster.project.setting import Kind, Setting
+from meltano_dagster.runtime.rotation import Credentials
 from meltano_dagster.runtime.workspace import Workspace, settings_namespace
 from meltano_dagster.settings.casting import as_text, cast, post_process
 from meltano_dagster.settings.expansion import without_references
@@ -34,8 +35,16 @@ class Configurator:
 
     @cached_property
     def settings(self) -> Settings:
+        """As the user gives them."""
         resolver = self.workspace.resolver
         return resolver.plugin(self.plugin).settings if self.plugin else resolver.settings
+
+    @cached_property
+    def current_settings(self) -> Settings:
+        """As a run would get them, with the tokens that the plugin has rotated."""
+        if self.plugin is None:
+            return self.settings
+        return self._credentials(self.plugin).current().settings
 
     def set(self, name: str, text: str, store: Store | None = None) -> Store:
         """Return the store that the value went to."""
@@ -65,8 +74,9 @@ class Configurator:
 
     def shadow_of(self, name: str, store: Store) -> Found | None:
         """What still comes before `store` for a setting, and so hides the value there."""
-        setting = self.settings.definition(name)
-        found = next(self.settings.candidates(setting), None) if setting else None
+        settings = self.current_settings
+        setting = settings.definition(name)
+        found = next(settings.candidates(setting), None) if setting else None
         is_above = found and not found.parent and found.store.rank < store.rank
         return found if is_above else None
 
@@ -88,6 +98,13 @@ class Configurator:
             return None
         hint = did_you_mean(name, self.settings.definitions)
         return Problem(f"'{name}' is not a setting that {owner} declares.", hint)
+
+    def _credentials(self, plugin: Plugin) -> Credentials:
+        return Credentials(self.workspace, self.workspace.resolver.plugin(plugin))
+
+    def _forget_tokens(self, plugin: Plugin, names: Sequence[str]) -> None:
+        with suppress(ConfigurationError):  # A value that is wrong must not keep itself in place.
+            self._credentials(plugin).tokens.forget(lambda name: is_within(name, names))
 
     def _refuse_mapping(self) -> None:
         if self.plugin and self.plugin.active_mapping:
@@ -157,6 +174,9 @@ class Configurator:
         stores = [self._own(only)] if only else _WRITABLE
         variables = [name for setting in settings for name in self._variables(setting)]
         names = [name for setting in settings for name in setting.names]
+        # Only when asked by name: other plugins may share a token, and it cannot be got back.
+        if only is Store.DATABASE and self.plugin:
+            self._forget_tokens(self.plugin, names)
         if Store.DOTENV in stores and self.workspace.resolver.inputs.dotenv.keys() & variables:
             self.workspace.raise_if_readonly()
             remove_variables(self.workspace.dotenv_path, variables)

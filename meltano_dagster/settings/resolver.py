@@ -45,6 +45,8 @@ class ResolvedPlugin:
     declared_variables: Mapping[str, str]
     """Those from its own and the environment's `env`, which beat the ones made from settings."""
     mapping: Mapping[str, Any] = field(default_factory=dict)
+    pipeline: Mapping[str, str] = field(default_factory=dict)
+    """Those among its variables that describe the plugins before it."""
 
     def config(self) -> dict[str, Any]:
         if not self.plugin.type.is_singer:
@@ -235,7 +237,7 @@ class Resolver:
             expander=self._level.expander,
             location=plugin.location,
         )
-        return ResolvedPlugin(plugin, settings, visible, values_of(declared))
+        return ResolvedPlugin(plugin, settings, visible, values_of(declared), pipeline=pipeline)
 
     def _declared_env(self, plugin: Plugin, below: Variables) -> Variables:
         """The plugin's `env` extends the environment's, yet yields to it."""

@@ -14,8 +14,9 @@ from meltano_dagster.project.setting import Setting
 
 
 class Store(Enum):
-    """In order of precedence. A parent's stores come between the database and the default."""
+    """A place that holds values, in order of precedence. A parent's come before the default."""
 
+    ROTATED = "the system database, as a rotated token"
     OVERRIDE = "an option of this run"
     ENV = "the environment"
     DOTENV = ".env"
@@ -45,10 +46,12 @@ class Found:
     parent: str | None = None
     generations: int = 0
     """How far up the chain of `inherit_from` that parent is."""
+    note: str | None = None
 
     def __str__(self) -> str:
         place = self.location or self.store.value
         source = f"{self.variable} in {place}" if self.variable else str(place)
+        source = f"{source} {self.note}" if self.note else source
         return f"{source}, through '{self.parent}'" if self.parent else source
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.masking.secrets import HIDDEN, is_named_secret, is_secret, redact, secrets_in
-from meltano_dagster.project.keys import nest, split_name
+from meltano_dagster.project.keys import nest, split_name, unescape
 from meltano_dagster.project.setting import Kind, Setting
 from meltano_dagster.settings.casting import as_text, cast, post_process
 from meltano_dagster.settings.expansion import Expander, Subject, expand, references
@@ -44,7 +44,10 @@ class Value:
 
 
 class Settings:
-    """A value is resolved when first asked for, so one that is wrong keeps no other from use."""
+    """The values of a plugin's settings, or of the project's.
+
+    Each is resolved when first asked for, so one that is wrong keeps no other from use.
+    """
 
     def __init__(
         self,
@@ -148,6 +151,34 @@ class Settings:
                 if not value.is_default:
                     yield from secrets_in({setting.name: value.value}, whole=setting.sensitive)
 
+    def with_secrets(self, secrets: Mapping[str, Found]) -> Settings:
+        """The same, with these values above every store. A name may be of a key in an object."""
+        above = dict(secrets)
+        for name, found in secrets.items():
+            path = split_name(name)
+            for end in range(1, len(path)):
+                # An object that is given whole would hide the settings inside it.
+                outer = ".".join(path[:end])
+                value = self.value_of(outer) if outer in self.definitions else None
+                if value and isinstance(value.value, Mapping) and not value.parts:
+                    whole = above[outer].value if outer in above else value.value
+                    keys = [unescape(part) for part in path[end:]]
+                    above[outer] = replace(found, value=with_leaf(whole, keys, found.value))
+        definitions = dict(self.definitions)
+        for name in secrets:
+            setting = definitions.get(name, Setting(name, custom=True))
+            definitions[name] = replace(setting, sensitive=True)
+        return Settings(
+            owner=self.owner,
+            definitions=list(definitions.values()),
+            layers=[lambda setting: above.get(setting.name), *self._layers],
+            variables=self._variables,
+            read_names=self.read_names,
+            write_prefixes=self._write_prefixes,
+            expander=self._expander,
+            location=self._location,
+        )
+
     def _resolve(self, setting: Setting) -> Value:
         found = next(self.candidates(setting), None)
         if parts := self._parts(setting, found):
@@ -240,3 +271,9 @@ class Settings:
             f"Correct the value that comes from {found}.",
             (found and found.location) or self._location,
         )
+
+
+def with_leaf(tree: Any, path: Sequence[str], value: Any) -> dict[str, Any]:
+    """A copy of nested objects, with `value` at the end of `path`."""
+    branch, (key, *rest) = dict(tree) if isinstance(tree, Mapping) else {}, path
+    return {**branch, key: with_leaf(branch.get(key), rest, value) if rest else value}

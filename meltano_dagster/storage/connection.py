@@ -54,6 +54,10 @@ class Connection(ABC):
         """
 
     @abstractmethod
+    def try_to_hold(self, name: str) -> bool:
+        """Take a lock until this connection is closed, unless another has it. Do no more on it."""
+
+    @abstractmethod
     def show_alive(self, token: str) -> None:
         """Take a lock that ends with this connection or its process, unless we have it still."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -101,6 +101,15 @@ class SystemDatabase:
             if not has_tables(connection):
                 return []
             return connection.execute(statement, *parameters)
+
+    @contextmanager
+    def holding(self, names: Collection[str], wait: Callable[[], None]) -> Iterator[None]:
+        """Keep out all who ask for one of `names`, for however long. Each retry calls `wait`."""
+        with closing(self._open()) as connection:
+            for name in sorted(names):  # The same order everywhere, so that none can deadlock.
+                while not connection.try_to_hold(name):
+                    wait()
+            yield
 
     def _open(self) -> Connection:
         if self._dialect == "sqlite":

@@ -120,6 +120,12 @@ class PostgresConnection(Connection):
             self.execute("SELECT pg_advisory_xact_lock(?)", _key(name))
             yield
 
+    def try_to_hold(self, name: str) -> bool:
+        if not self._in_transaction:  # An idle one that has written nothing holds up no vacuum.
+            self._in_transaction = True
+            self.execute(self.BEGIN)
+        return bool(self.execute("SELECT pg_try_advisory_xact_lock(?)", _key(name))[0][0])
+
     def show_alive(self, token: str) -> None:
         """Behind a pooler the lock may outlive us, which its shared mode tells to others."""
         key = _key(token)

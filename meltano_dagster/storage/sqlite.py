@@ -50,6 +50,7 @@ class SqliteConnection(Connection):
         self.label = f"The system database {path}"
         self._lock_directory = lock_directory
         self._sign_of_life: BinaryIO | None = None
+        self._held = ExitStack()
         with self._explaining():
             path.parent.mkdir(parents=True, exist_ok=True)
             self._sqlite = sqlite3.connect(
@@ -61,6 +62,7 @@ class SqliteConnection(Connection):
             return self._sqlite.execute(statement, parameters).fetchall()
 
     def close(self) -> None:
+        self._held.close()
         if self._sign_of_life:
             self._sign_of_life.close()
         self._sqlite.close()
@@ -85,6 +87,15 @@ class SqliteConnection(Connection):
                 yield
             finally:
                 _remove(path)
+
+    def try_to_hold(self, name: str) -> bool:
+        path = self._lock_path(name)
+        with self._explaining():
+            file = self._lock(path)
+        if file:
+            self._held.enter_context(file)
+            self._held.callback(_remove, path)
+        return file is not None
 
     def show_alive(self, token: str) -> None:
         with self._explaining():

@@ -1,0 +1,119 @@
+"""The tokens that plugins have rotated, kept encrypted in the ledger.
+
+A token is filed under, and encrypted with, what the user gave in its place: its *origin*. So the
+database alone reveals neither, and a token stops being found when the user gives another.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from meltano_dagster.errors import StorageError
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.storage.connection import now
+from meltano_dagster.storage.ledger import Ledger, Record, Topic
+
+if TYPE_CHECKING:
+    from cryptography.fernet import Fernet
+
+_TOPIC = Topic("tokens", 1)
+_STEADY = Topic("steady-tokens", 1)
+_ITERATIONS = 100_000  # An origin may be a password, which must stay slow to guess.
+
+
+@dataclass(frozen=True)
+class KeptToken:
+    """The value that a plugin last wrote for a setting."""
+
+    value: Any = field(repr=False)
+    plugin: str
+    time: datetime
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The kept tokens of one program, such as `tap-xero`, whichever plugins run it."""
+
+    ledger: Ledger
+    program: str
+    origin_of: Callable[[str], str]
+    """Gives the origin of a setting, by its name."""
+
+    def read(self) -> dict[str, KeptToken]:
+        """By setting, those that follow from the origins of this plugin."""
+        record = self.ledger.read(_TOPIC, self.program)
+        if record is None:
+            return {}
+        kept = {}
+        for name, entries in record["settings"].items():
+            token_id, cipher = _derive(record["salt"], name, self.origin_of(name))
+            if entry := entries.get(token_id):
+                value = _decrypt(cipher, name, entry["value"])
+                kept[name] = KeptToken(
+                    value, entry["plugin"], datetime.fromisoformat(entry["time"])
+                )
+        return kept
+
+    def keep(self, name: str, value: Any, plugin: str) -> None:
+        def add(record: Record | None) -> Record:
+            record = record or {"salt": os.urandom(16).hex(), "settings": {}}
+            token_id, cipher = _derive(record["salt"], name, self.origin_of(name))
+            record["settings"].setdefault(name, {})[token_id] = {
+                "value": cipher.encrypt(dump_json(value).encode()).decode(),
+                "plugin": plugin,
+                "time": now().isoformat(timespec="seconds"),
+            }
+            return record
+
+        self.ledger.update(_TOPIC, self.program, add)
+
+    def forget(self, is_meant: Callable[[str], bool]) -> None:
+        """Remove the tokens of the settings whose names `is_meant` picks."""
+
+        def remove(record: Record | None) -> Record | None:
+            if record is None:
+                return None
+            for name in filter(is_meant, record["settings"]):
+                token_id, _ = _derive(record["salt"], name, self.origin_of(name))
+                record["settings"][name].pop(token_id, None)
+            left = {name: entries for name, entries in record["settings"].items() if entries}
+            return {**record, "settings": left} if left else None
+
+        if self.ledger.read(_TOPIC, self.program):  # Otherwise there may be no database to change.
+            self.ledger.update(_TOPIC, self.program, remove)
+
+    def is_known_to_be_steady(self) -> bool:
+        """Whether the program has been seen to sync without replacing its refresh token."""
+        return self.ledger.read(_STEADY, self.program) is not None
+
+    def note_as_steady(self) -> None:
+        self.ledger.update(_STEADY, self.program, lambda _: {})
+
+
+@lru_cache(maxsize=64)
+def _derive(salt: str, name: str, origin: str) -> tuple[str, Fernet]:
+    """The ID and the cipher of the tokens that follow from an origin."""
+    from cryptography.fernet import Fernet  # Slow to import.
+
+    secret = dump_json([name, origin]).encode()
+    digest = hashlib.pbkdf2_hmac("sha512", secret, salt.encode(), _ITERATIONS)
+    return digest[32:].hex(), Fernet(base64.urlsafe_b64encode(digest[:32]))
+
+
+def _decrypt(cipher: Fernet, name: str, text: str) -> Any:
+    from cryptography.fernet import InvalidToken
+
+    try:
+        return parse_json(cipher.decrypt(text))
+    except InvalidToken:
+        raise StorageError(
+            f"The value that the system database keeps for '{name}' is damaged.",
+            f"Remove it with `config unset PLUGIN {name} --store=db`.",
+        ) from None
