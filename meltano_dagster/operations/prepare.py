@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.dbt.prepare import PreparedDbt, StreamKey, prepare_dbt
 from meltano_dagster.dbt.transforms import dbt_for_assets
-from meltano_dagster.destinations.destination import Table
+from meltano_dagster.destinations.names import Table
 from meltano_dagster.errors import (
     MeltanoDagsterError,
     PluginFailedError,
@@ -20,6 +21,8 @@ from meltano_dagster.errors import (
 from meltano_dagster.load.discovery import Selection, select_streams
 from meltano_dagster.load.mappings import catalog_problems
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
+from meltano_dagster.load.request import StateKey, route_of
+from meltano_dagster.load.sent_streams import SentStreams, recall_sent_streams
 from meltano_dagster.load.subsets import find_ancestors, roots_of
 from meltano_dagster.operations.prepared import (
     Prepared,
@@ -29,12 +32,25 @@ from meltano_dagster.operations.prepared import (
 )
 from meltano_dagster.plugins.lock_files import implied_variants
 from meltano_dagster.project.blocks import CommandBlock
-from meltano_dagster.project.pairs import PlannedPair, plan_pairs
+from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.pairs import (
+    PlannedPair,
+    is_template,
+    missing_loaders,
+    pair_key,
+    plan_pairs,
+    unpaired_extractors,
+)
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import install_plugins, with_locks
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.singer.catalog import Stream
+
+T = TypeVar("T")
 
 # Airflow is left alone, and `add` has already copied a file bundle's files.
 _NEVER_RUN = (PluginType.ORCHESTRATORS, PluginType.FILES)
@@ -62,18 +78,63 @@ def is_needed(plugin: Plugin) -> bool:
     return plugin.type not in _NEVER_RUN and plugin.definition.name != "airflow"
 
 
+def pairs_with_state(workspace: Workspace) -> list[str]:
+    """The keys of the pairs that have state in this environment, under whatever suffix."""
+    project, environment = workspace.project, workspace.environment_name
+    extractors = project.plugins_of(PluginType.EXTRACTORS)
+    loaders = project.plugins_of(PluginType.LOADERS)
+    if len(plan_pairs(project)) == len(extractors) * len(loaders):
+        return []  # State could add no pair, and the system database may be far away.
+    stored = set(workspace.storage.states.ids())
+    keys = [key for key in map(StateKey, stored) if environment and key.environment == environment]
+    return [
+        pair_key(extractor.name, loader.name)
+        for extractor in extractors
+        for loader in loaders
+        if any(key.names(extractor, loader) for key in keys)
+        or (not environment and route_of(extractor, loader) in stored)
+    ]
+
+
 class _Preparation:
+    """One `prepare`. What it cannot find out today stays as the last one left it."""
+
     def __init__(self, context: RunContext, discover: bool) -> None:
         self._discover = discover
         self._dbt_directories: list[Path] = []
         self._context = context
         self._before = read_prepared(context.workspace)
         self._errors: dict[str, str] = {}
-        self._of_templates: dict[str, str] = {}
+        self._harmless_errors: dict[str, str] = {}
+        self._has_storage = True
         self._selections: dict[tuple[str, str | None], Selection | None] = {}
         self._tables: dict[StreamKey, Sequence[Table]] = {}
 
     def run(self) -> Outcome:
+        self._lock_and_install()
+        workspace = self._context.workspace
+        project = workspace.project
+        with_state = self._stored(lambda: pairs_with_state(workspace), self._before.with_state)
+        planned = plan_pairs(project, with_state)
+        pairs = {each.key: pair for each in planned if (pair := self._pair(each))}
+        unpaired = {
+            extractor.name: streams
+            for extractor in unpaired_extractors(project, planned)
+            if (streams := self._unpaired(extractor))
+        }
+        for problem in missing_loaders(project, planned):
+            self._context.warn(problem)
+        dbt = {
+            plugin.name: parsed
+            for plugin in dbt_plugins(project.plugins)
+            if not plugin.problem and (parsed := self._dbt(plugin))
+        }
+        errors = self._harmless_errors | self._errors
+        prepared = Prepared(pairs, dbt, errors, with_state, unpaired, self._tables)
+        write_prepared(workspace, prepared)
+        return Outcome(project, prepared, self._dbt_directories, list(self._errors))
+
+    def _lock_and_install(self) -> None:
         for name, plugin_type in [(p.name, p.type) for p in self._plugins()]:
             with self._trying(name):
                 plugin = self._context.workspace.project.plugin(name, plugin_type)
@@ -82,42 +143,119 @@ class _Preparation:
         context = self._context
         for text in implied_variants(context.workspace.project).values():
             context.inform(text)
-        usable = [plugin for plugin in self._plugins() if not plugin.problem]
         if context.installs is not False:
-            failures = install_plugins(context, usable)
+            failures = install_plugins(context, [p for p in self._plugins() if not p.problem])
             self._errors |= {plugin.name: str(error) for plugin, error in failures.items()}
-
-        pairs: dict[str, PreparedPair] = {}
-        for planned in plan_pairs(context.workspace.project):
-            # A source that is down today must not take its assets away.
-            pair = self._before.pairs.get(planned.key)
-            with self._trying(planned.key, planned.extractor):
-                scheduled = context.within(context.workspace.for_schedule(planned.schedule))
-                chosen = planned.pair(context.workspace.project, planned.mappings or ())
-                pipeline = resolve_pipeline(scheduled, chosen)
-                if self._discover or pair is None:
-                    with self._trying(planned.key, planned.extractor), self._if_template(planned):
-                        pair = self._pair(scheduled, planned, pipeline)
-                for stream in pair.streams if pair else ():
-                    key = (planned.loader.name, planned.extractor.name, stream.id)
-                    for name in pipeline.loaded_as(stream.id):
-                        self._tables[(*key, name)] = pipeline.tables_named(name)
-            if pair:
-                pairs[planned.key] = pair
-        projects = {}
-        for plugin in dbt_plugins(context.workspace.project.plugins):
-            if plugin.problem:
-                continue
-            with self._trying(plugin.name, plugin):
-                projects[plugin.name] = self._dbt(plugin)
-        prepared = Prepared(pairs, projects, self._of_templates | self._errors)
-        write_prepared(context.workspace, prepared)
-        return Outcome(
-            context.workspace.project, prepared, self._dbt_directories, list(self._errors)
-        )
 
     def _plugins(self) -> list[Plugin]:
         return list(filter(is_needed, self._context.workspace.project.plugins))
+
+    def _pair(self, planned: PlannedPair) -> PreparedPair | None:
+        pair = self._before.pairs.get(planned.key)
+        with self._trying(planned.key, planned.extractor):
+            workspace = self._context.workspace
+            context = self._context.within(workspace.for_schedule(planned.schedule))
+            chosen = planned.pair(workspace.project, planned.mappings or ())
+            pipeline = resolve_pipeline(context, chosen)
+            if self._discover or pair is None:
+                with self._trying(planned.key, planned.extractor), self._if_template(planned):
+                    pair = self._discovered(context, planned, pipeline, pair)
+            if pair:
+                self._note_tables(pipeline, pair)
+        return pair
+
+    def _discovered(
+        self,
+        context: RunContext,
+        planned: PlannedPair,
+        pipeline: Pipeline,
+        before: PreparedPair | None,
+    ) -> PreparedPair | None:
+        if (selection := self._selection(context, pipeline.extractor, planned.schedule)) is None:
+            return None
+        if before and not selection.streams:
+            return before  # More likely a lost right than a source with nothing in it.
+        for problem, _ in catalog_problems(pipeline, selection.catalog):
+            context.warn(problem)
+        sent = self._stored(
+            lambda: recall_sent_streams(context.workspace, pipeline.pair),
+            SentStreams(before.sent_as, list(before.uncatalogued)) if before else SentStreams(),
+        )
+        catalogued = {stream.id for stream in selection.streams}
+        uncatalogued = tuple(name for name in sent.uncatalogued if name not in catalogued)
+        streams = [
+            replace(stream, columns=pipeline.loaded_columns(stream))
+            for stream in selection.chosen
+            if pipeline.loaded_as(stream.id)
+        ]
+        has_shards = planned.extractor.annotations.shards > 1
+        ancestors = find_ancestors(context, pipeline.extractor, selection) if has_shards else {}
+        return PreparedPair(
+            (*streams, *(Stream(name, name) for name in uncatalogued)),
+            tuple(stream.id for stream in selection.chosen),
+            selection.flag is not None,
+            roots_of(ancestors),
+            uncatalogued,
+            sent.names,
+        )
+
+    def _note_tables(self, pipeline: Pipeline, pair: PreparedPair) -> None:
+        loader, extractor = pipeline.pair.loader.name, pipeline.pair.extractor.name
+        for stream in pair.streams:
+            for name in pipeline.loaded_as(pair.sent_as.get(stream.id, stream.id)):
+                self._tables[loader, extractor, stream.id, name] = pipeline.tables_named(name)
+
+    def _unpaired(self, extractor: Plugin) -> PreparedPair | None:
+        """Nothing runs it yet, so a failure to discover is only a warning."""
+        before = self._before.unpaired.get(extractor.name)
+        if extractor.name in self._errors or (before and not self._discover):
+            return before
+        try:
+            selection = self._selection(self._context, self._context.resolve(extractor), None)
+        except RunCancelledError:
+            raise
+        except MeltanoDagsterError as error:
+            self._harmless_errors[extractor.name] = str(error)
+            if is_template(self._context.workspace.project, extractor):
+                self._warn_of_template(extractor)
+            else:
+                self._context.warn(error.problem)
+            return before
+        if selection is None:
+            return None
+        selected = tuple(stream.id for stream in selection.chosen)
+        return PreparedPair(tuple(selection.chosen), selected, selection.flag is not None)
+
+    def _selection(
+        self, context: RunContext, extractor: ResolvedPlugin, schedule: Schedule | None
+    ) -> Selection | None:
+        key = (extractor.plugin.name, schedule.name if schedule else None)
+        if key not in self._selections:
+            context.inform(f"Discovering the streams of '{extractor.plugin.name}'.")
+            self._selections[key] = select_streams(context.quiet(), extractor, refresh=True)
+        return self._selections[key]
+
+    def _dbt(self, plugin: Plugin) -> PreparedDbt | None:
+        """While dbt does not parse, its last good graph stays."""
+        before = self._before.dbt.get(plugin.name)
+        with self._trying(plugin.name, plugin):
+            dbt = dbt_for_assets(self._context.quiet(), plugin)
+            self._dbt_directories.append(dbt.project_directory)
+            return prepare_dbt(dbt, before, self._tables)
+        return before
+
+    def _stored(self, read: Callable[[], T], before: T) -> T:
+        """An image is often prepared where the system database is out of reach."""
+        if self._has_storage:
+            try:
+                return read()
+            except RunCancelledError:
+                raise
+            except MeltanoDagsterError as error:
+                self._has_storage = False
+                hint = "The assets are prepared without what is stored there."
+                self._context.warn(replace(error.problem, hint=hint))
+        return before
 
     @contextmanager
     def _trying(self, key: str, needs: Plugin | None = None) -> Iterator[None]:
@@ -140,37 +278,10 @@ class _Preparation:
         except PluginFailedError as error:
             if not planned.may_be_template:
                 raise
-            self._of_templates[planned.key] = str(error)
-            message = f"The {planned.extractor}, which others inherit from, has no streams to show."
-            hint = "If it never runs by itself, annotate it with `dagster: {loaders: []}`."
-            self._context.warn(Problem(message, hint, planned.extractor.location))
+            self._harmless_errors[planned.key] = str(error)
+            self._warn_of_template(planned.extractor)
 
-    def _pair(
-        self, context: RunContext, planned: PlannedPair, pipeline: Pipeline
-    ) -> PreparedPair | None:
-        name = planned.extractor.name
-        key = (name, planned.schedule.name if planned.schedule else None)
-        if key not in self._selections:
-            context.inform(f"Discovering the streams of '{name}'.")
-            self._selections[key] = select_streams(
-                context.quiet(), pipeline.extractor, refresh=True
-            )
-        if (selection := self._selections[key]) is None:
-            return None
-        for problem, _ in catalog_problems(pipeline, selection.catalog):
-            context.warn(problem)
-        streams = tuple(
-            replace(stream, columns=pipeline.loaded_columns(stream))
-            for stream in selection.chosen
-            if pipeline.loaded_as(stream.id)
-        )
-        selected = tuple(stream.id for stream in selection.chosen)
-        has_shards = planned.extractor.annotations.shards > 1
-        ancestors = find_ancestors(context, pipeline.extractor, selection) if has_shards else {}
-        return PreparedPair(streams, selected, selection.flag is not None, roots_of(ancestors))
-
-    def _dbt(self, plugin: Plugin) -> PreparedDbt:
-        context = self._context.quiet()
-        dbt = dbt_for_assets(context, plugin)
-        self._dbt_directories.append(dbt.project_directory)
-        return prepare_dbt(dbt, self._before.dbt.get(plugin.name), self._tables)
+    def _warn_of_template(self, extractor: Plugin) -> None:
+        message = f"The {extractor}, which others inherit from, has no streams to show."
+        hint = "If it never runs by itself, annotate it with `dagster: {loaders: []}`."
+        self._context.warn(Problem(message, hint, extractor.location))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from meltano_dagster.dbt.prepare import PreparedDbt
+from meltano_dagster.dbt.prepare import PreparedDbt, StreamKey
+from meltano_dagster.destinations.names import Table
 from meltano_dagster.files import write_atomically
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Column, Stream
@@ -17,6 +18,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class PreparedPair:
+    """The streams of one pair, or of an extractor that has no loader."""
+
     streams: tuple[Stream, ...]
     """Those that reach the loader, with the columns that they have there."""
     selected: tuple[str, ...]
@@ -24,14 +27,26 @@ class PreparedPair:
     can_subset: bool
     roots: Mapping[str, str] = field(default_factory=dict)
     """For an extractor with shards, the stream that each child stream goes with."""
+    uncatalogued: tuple[str, ...] = ()
+    """Those of `streams` that loads have sent, though the catalog lacks them."""
+    sent_as: Mapping[str, str] = field(default_factory=dict)
+    """By a stream's ID, the other name that loads have sent it under."""
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """All that is known of one environment's streams, tables and dbt projects."""
+
     pairs: Mapping[str, PreparedPair] = field(default_factory=dict)
     dbt: Mapping[str, PreparedDbt] = field(default_factory=dict)
     errors: Mapping[str, str] = field(default_factory=dict)
-    """By a pair's key or a dbt plugin's name: why it could not be prepared."""
+    """By a pair's key or a plugin's name: why it could not be prepared."""
+    with_state: Sequence[str] = ()
+    """The keys of the pairs that have state, for `plan_pairs`."""
+    unpaired: Mapping[str, PreparedPair] = field(default_factory=dict)
+    """By the name of an extractor that has no loader."""
+    tables: Mapping[StreamKey, Sequence[Table]] = field(default_factory=dict)
+    """Where each stream may be kept, likeliest first."""
 
 
 def read_prepared(workspace: Workspace) -> Prepared:
@@ -44,14 +59,22 @@ def read_prepared(workspace: Workspace) -> Prepared:
             {key: _pair(pair) for key, pair in data["pairs"].items()},
             {name: PreparedDbt(**dbt) for name, dbt in data["dbt"].items()},
             data["errors"],
+            data.get("with_state", ()),
+            {name: _pair(pair) for name, pair in data.get("unpaired", {}).items()},
+            {
+                tuple(key): [Table(**table) for table in tables]
+                for key, tables in data.get("tables", ())
+            },
         )
     except (OSError, ValueError, KeyError, TypeError):
         return Prepared()
 
 
 def write_prepared(workspace: Workspace, prepared: Prepared) -> None:
-    text = json.dumps({"format": FORMAT, **asdict(prepared)})
-    write_atomically(workspace.prepared_directory / "prepared.json", text)
+    data = {"format": FORMAT, **vars(prepared), "tables": list(prepared.tables.items())}
+    write_atomically(
+        workspace.prepared_directory / "prepared.json", json.dumps(data, default=asdict)
+    )
 
 
 def _pair(data: Mapping[str, Any]) -> PreparedPair:
@@ -65,4 +88,11 @@ def _pair(data: Mapping[str, Any]) -> PreparedPair:
         )
         for stream in data["streams"]
     )
-    return PreparedPair(streams, tuple(data["selected"]), data["can_subset"], data.get("roots", {}))
+    return PreparedPair(
+        streams,
+        tuple(data["selected"]),
+        data["can_subset"],
+        data.get("roots", {}),
+        tuple(data.get("uncatalogued", ())),
+        data.get("sent_as", {}),
+    )

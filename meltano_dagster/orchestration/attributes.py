@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import datetime as dt
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import dagster as dg
 
 from meltano_dagster.errors import Location, Problem
 from meltano_dagster.masking.secrets import hide_url_secrets
 from meltano_dagster.project.annotations import Annotations
+from meltano_dagster.project.intervals import PRESETS
 from meltano_dagster.project.plugin import Plugin
 
 
@@ -124,6 +127,29 @@ def step_options(*plugins: Plugin) -> dict[str, Any]:
     pools = [plugin.annotations.pool for plugin in plugins if plugin.annotations.pool]
     tags = {k: v for plugin in reversed(plugins) for k, v in plugin.annotations.op_tags.items()}
     return {"pool": pools[0] if pools else None, "op_tags": tags}
+
+
+def time_partitions(
+    cadence: str, start: dt.datetime, timezone: str | None
+) -> dg.TimeWindowPartitionsDefinition:
+    """Windows of one cadence, of which the first holds `start`."""
+    timezone = timezone or "UTC"
+    if start.tzinfo:
+        start = start.astimezone(ZoneInfo(timezone)).replace(tzinfo=None)
+    # Dagster leaves out a window that is under way at the start, and with it the first rows.
+    start = start.replace(
+        day=1 if cadence == "monthly" else start.day,
+        hour=start.hour if cadence == "hourly" else 0,
+        minute=0,
+        second=0,
+        microsecond=0,
+    )
+    return dg.TimeWindowPartitionsDefinition(
+        start=start,
+        cron_schedule=(f"0 0 * * {start:%w}" if cadence == "weekly" else PRESETS[f"@{cadence}"]),
+        fmt="%Y-%m-%d-%H:%M" if cadence == "hourly" else "%Y-%m-%d",
+        timezone=timezone,
+    )
 
 
 def retry_policy(annotations: Annotations) -> dg.RetryPolicy | None:

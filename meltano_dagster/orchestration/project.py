@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import dagster as dg
 
@@ -27,6 +27,9 @@ from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Stream
 
+if TYPE_CHECKING:
+    from dagster_dbt import DagsterDbtTranslator
+
 ProjectLike = MeltanoProject | str | os.PathLike[str]
 
 
@@ -42,6 +45,7 @@ class ProjectAssets:
     translator: DagsterMeltanoTranslator = field(default_factory=DagsterMeltanoTranslator)
     prefix: str | None = None
     env_file: Path | None = None
+    dbt_translator: DagsterDbtTranslator | None = None
     _specs: dict[tuple[str, str, str | None], dg.AssetSpec] = field(
         default_factory=dict, init=False
     )
@@ -71,11 +75,13 @@ class ProjectAssets:
 
     @cached_property
     def pairs(self) -> Mapping[str, PlannedPair]:
-        return dict(sorted((planned.key, planned) for planned in plan_pairs(self.project)))
+        pairs = plan_pairs(self.project, self.prepared.with_state)
+        return dict(sorted((planned.key, planned) for planned in pairs))
 
     def prepared_pair(self, extractor: Plugin, loader: Plugin) -> PreparedPair | None:
         """None while the pair is one asset, for want of known streams."""
         known = self.prepared.pairs.get(pair_key(extractor.name, loader.name))
+        known = known or self.prepared.unpaired.get(extractor.name)
         return known if known and known.streams else None
 
     def spec(self, extractor: Plugin, loader: Plugin, stream: Stream | None) -> dg.AssetSpec:

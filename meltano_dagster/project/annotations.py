@@ -12,11 +12,11 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from meltano_dagster.errors import ConfigurationError, Warn
 from meltano_dagster.project.fields import Fields
-from meltano_dagster.project.intervals import is_cron
 
 CADENCES = ("hourly", "daily", "weekly", "monthly")
 AUTOMATIONS = ("eager", "on_missing", "on_new_rows")
 ON_NEW = ("allow", "warn", "block")
+DBT_METADATA = ("row_count", "column_metadata")
 _EARLIEST_YEAR = 1900
 _MINUTES = {"m": 1, "h": 60, "d": 24 * 60, "w": 7 * 24 * 60}
 _DURATION_PART = re.compile(r"([0-9]{1,5}) *([mhdw]) *")
@@ -63,6 +63,7 @@ class Annotations:
     stall_seconds: int | None = None
     shared_tables: tuple[str, ...] = ()
     flush_seconds: int = 20
+    look_seconds: int = 60
     emptied_tables: bool = False
     shared_disk: bool = False
     after: tuple[str, ...] = ()
@@ -76,6 +77,7 @@ class Annotations:
     """By glob, the options that the streams which it matches have in place of these."""
     select: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    include_metadata: tuple[str, ...] = ()
 
     def for_stream(self, name: str) -> Annotations:
         """Every glob that matches applies, and a later one wins."""
@@ -100,7 +102,7 @@ _RETRY_KEYS = ("retries", "retry_seconds")
 _STREAM_KEYS = ("group", "owners", "tags", "automation", "deps", "freshness")
 _STEP_KEYS = ("pool", "op_tags")
 _ASSET_KEYS = (*_STREAM_KEYS, *_STEP_KEYS, *_RETRY_KEYS)
-_DBT_KEYS = (*_ASSET_KEYS, "select", "exclude")
+_DBT_KEYS = (*_ASSET_KEYS, "select", "exclude", "include_metadata")
 _LOAD_KEYS = ("new_columns", "new_streams", "stall_seconds")
 KEYS_BY_PLACE = {
     "project": ("owners", "tags", "timezone", "shared_disk", *_LOAD_KEYS, *_RETRY_KEYS),
@@ -110,7 +112,7 @@ KEYS_BY_PLACE = {
         *("loaders", "mappings", "shards", "backfill", "independent_streams", "shared_tables"),
         "streams",
     ),
-    "loaders": ("flush_seconds", "emptied_tables", *_STEP_KEYS),
+    "loaders": ("flush_seconds", "look_seconds", "emptied_tables", *_STEP_KEYS),
     "transformers": _DBT_KEYS,
     "utilities": _DBT_KEYS,
     "job": ("owners", "tags", "after", "on_files", *_RETRY_KEYS),
@@ -160,7 +162,7 @@ def _streams(outer: Fields, warn: Warn) -> dict[str, dict[str, Any]]:
 
 def _automation(fields: Fields, key: str) -> str:
     value = fields.required_text(key)
-    if value not in AUTOMATIONS and not is_cron(value):
+    if value not in AUTOMATIONS and len(value.split()) != 5:  # Dagster judges the fields.
         raise fields.error(key, f"{', '.join(AUTOMATIONS)} or a cron expression")
     return value
 
@@ -243,6 +245,12 @@ def _on_new(fields: Fields, key: str) -> str:
     return value
 
 
+def _dbt_metadata(fields: Fields, key: str) -> tuple[str, ...]:
+    if not set(values := fields.texts(key)) <= set(DBT_METADATA):
+        raise fields.error(key, f"a list of {' or '.join(DBT_METADATA)}, or of both")
+    return values
+
+
 def _switch(fields: Fields, key: str) -> bool:
     if not isinstance(value := fields.data[key], bool):
         raise fields.error(key, "true or false")
@@ -273,6 +281,7 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "emptied_tables": _switch,
     "shared_disk": _switch,
     "flush_seconds": _number(0, 86_400),
+    "look_seconds": _number(0, 86_400),
     "after": Fields.texts,
     "on_files": Fields.texts,
     "pool": _pool,
@@ -281,4 +290,5 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "freshness": _freshness,
     "select": Fields.texts,
     "exclude": Fields.texts,
+    "include_metadata": _dbt_metadata,
 }

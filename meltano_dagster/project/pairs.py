@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject, find_mapping, unreadable_mapper
 
+_Plugins = tuple[Plugin, Plugin]
+
 
 @dataclass(frozen=True)
 class PlannedPair:
-    """A pair as an asset. `mappings` is None where the project does not settle them."""
+    """A pair that has assets. `mappings` is None where the project does not settle them."""
 
     extractor: Plugin
     loader: Plugin
@@ -49,54 +51,88 @@ def pair_key(extractor: str, loader: str) -> str:
     return f"{loader}/{extractor}"
 
 
+def plan_pairs(project: MeltanoProject, with_state: Collection[str] = ()) -> list[PlannedPair]:
+    """The pairs that the project names, those that have state, and those with its only loader.
+
+    `with_state` holds the keys of the pairs that have state.
+    """
+    in_jobs, schedules = _uses_in_jobs(project), _schedules(project)
+    extractors = [e for e in project.plugins_of(PluginType.EXTRACTORS) if _may_be_paired(e)]
+    loaders = project.plugins_of(PluginType.LOADERS)
+    chosen = dict.fromkeys([*in_jobs, *schedules])
+    for extractor in extractors:
+        for loader in loaders:
+            is_annotated = loader.name in (extractor.annotations.loaders or ())
+            if is_annotated or pair_key(extractor.name, loader.name) in with_state:
+                chosen[extractor, loader] = None
+    planned = [
+        _planned(project, plugins, in_jobs.get(plugins, []), schedules.get(plugins, []))
+        for plugins in chosen
+    ]
+    if only := only_loader(project, planned):
+        paired = {extractor for extractor, _ in chosen}
+        planned += [
+            PlannedPair(e, only, _mappings(project, e, []), may_be_template=_is_parent(project, e))
+            for e in extractors
+            if e not in paired and not is_template(project, e)
+        ]
+    return planned
+
+
+def plan_pair(project: MeltanoProject, extractor: Plugin, loader: Plugin) -> PlannedPair:
+    """A pair that the project itself does not make."""
+    return _planned(project, (extractor, loader), [], [])
+
+
+def only_loader(project: MeltanoProject, pairs: Collection[PlannedPair]) -> Plugin | None:
+    """The project's one loader, not counting a template that none of these pairs uses."""
+    used = {planned.loader for planned in pairs}
+    loaders = project.plugins_of(PluginType.LOADERS)
+    real = [loader for loader in loaders if loader in used or not is_template(project, loader)]
+    return real[0] if len(real) == 1 else None
+
+
+def is_template(project: MeltanoProject, plugin: Plugin) -> bool:
+    """Whether others inherit from a plugin that the project's files give no config of its own."""
+    environments = project.environments.values()
+    layers = [plugin.configuration, *(each.configuration(plugin) for each in environments)]
+    has_config = any(not name.startswith("_") for layer in layers for name in layer.values)
+    return _is_parent(project, plugin) and not has_config
+
+
+def unpaired_extractors(project: MeltanoProject, pairs: Collection[PlannedPair]) -> list[Plugin]:
+    """The extractors whose streams wait for a loader to be chosen."""
+    paired = {planned.extractor for planned in pairs}
+    extractors = project.plugins_of(PluginType.EXTRACTORS)
+    return [each for each in extractors if each not in paired and _may_be_paired(each)]
+
+
+def no_loader(project: MeltanoProject, extractor: Plugin) -> Problem:
+    """What to tell of an unpaired extractor."""
+    loaders = project.plugins_of(PluginType.LOADERS)
+    names = [loader.name for loader in loaders if not is_template(project, loader)]
+    hint = (
+        "Name the pair in a job, or give the extractor "
+        f"`annotations: {{dagster: {{loaders: [NAME]}}}}`, where NAME is {' or '.join(names)}."
+        if names
+        else "Add one with `meltano-dagster add`."
+    )
+    message = f"No loader is chosen for the {extractor}, so Dagster cannot materialize its streams."
+    return Problem(message, hint, extractor.location)
+
+
+def missing_loaders(project: MeltanoProject, pairs: Collection[PlannedPair]) -> list[Problem]:
+    """A problem for each unpaired extractor but the templates, which need no loader."""
+    unpaired = unpaired_extractors(project, pairs)
+    return [no_loader(project, each) for each in unpaired if not is_template(project, each)]
+
+
 def scheduled_pair(project: MeltanoProject, schedule: Schedule) -> Pair:
     """The pair of a schedule that names no job. It cannot name mappings, so it has the pair's."""
     extractor = project.plugin(schedule.extractor or "", PluginType.EXTRACTORS, schedule.location)
     loader = project.plugin(schedule.loader or "", PluginType.LOADERS, schedule.location)
     planned = PlannedPair(extractor, loader, standing_mappings(project, extractor, loader))
     return planned.pair(project)
-
-
-def plan_pairs(project: MeltanoProject) -> list[PlannedPair]:
-    """The pairs that jobs, schedules and annotations name, then those that are implied."""
-    uses = _uses_in_jobs(project)
-    schedules: dict[tuple[Plugin, Plugin], list[Schedule]] = defaultdict(list)
-    for schedule in project.schedules.values():
-        extractor = project.find_plugin(schedule.extractor or "", PluginType.EXTRACTORS)
-        loader = project.find_plugin(schedule.loader or "", PluginType.LOADERS)
-        if extractor and loader:
-            uses.setdefault((extractor, loader), [])
-            schedules[extractor, loader].append(schedule)
-
-    extractors = project.plugins_of(PluginType.EXTRACTORS)
-    for extractor in extractors:
-        for name in extractor.annotations.loaders or ():
-            if loader := project.find_plugin(name, PluginType.LOADERS):
-                uses.setdefault((extractor, loader), [])
-    loaders = project.plugins_of(PluginType.LOADERS)
-    named = set(uses)
-    if len(loaders) == 1 or not uses:
-        paired = {extractor for extractor, _ in uses}
-        free = [e for e in extractors if e not in paired and e.annotations.loaders != ()]
-        uses.update({(extractor, loader): [] for extractor in free for loader in loaders})
-    parents = {extractor.parent for extractor in extractors}
-
-    return [
-        PlannedPair(
-            *plugins,
-            standing_mappings(project, *plugins)
-            if schedules[plugins] and not used
-            else _mappings(project, plugins[0], used),
-            schedules[plugins][0] if not used and len(schedules[plugins]) == 1 else None,
-            may_be_template=plugins not in named and plugins[0] in parents,
-        )
-        for plugins, used in uses.items()
-    ]
-
-
-def plan_pair(project: MeltanoProject, extractor: Plugin, loader: Plugin) -> PlannedPair:
-    """A pair that the project itself does not make."""
-    return PlannedPair(extractor, loader, _mappings(project, extractor, []))
 
 
 def standing_mappings(
@@ -111,13 +147,43 @@ def standing_mappings(
     return mappings if used and all(used) else mappings or ()
 
 
-def _uses_in_jobs(project: MeltanoProject) -> dict[tuple[Plugin, Plugin], list[tuple[str, ...]]]:
+def _planned(
+    project: MeltanoProject,
+    plugins: _Plugins,
+    in_jobs: Sequence[tuple[str, ...]],
+    schedules: Sequence[Schedule],
+) -> PlannedPair:
+    if in_jobs or not schedules:
+        return PlannedPair(*plugins, _mappings(project, plugins[0], in_jobs))
+    schedule = schedules[0] if len(schedules) == 1 else None
+    return PlannedPair(*plugins, standing_mappings(project, *plugins), schedule)
+
+
+def _may_be_paired(extractor: Plugin) -> bool:
+    return extractor.annotations.loaders != ()
+
+
+def _is_parent(project: MeltanoProject, plugin: Plugin) -> bool:
+    return any(other.parent is plugin for other in project.plugins)
+
+
+def _uses_in_jobs(project: MeltanoProject) -> dict[_Plugins, list[tuple[str, ...]]]:
     """For each pair, the mappings of each task that runs it."""
-    uses: dict[tuple[Plugin, Plugin], list[tuple[str, ...]]] = defaultdict(list)
+    uses: dict[_Plugins, list[tuple[str, ...]]] = defaultdict(list)
     for block in (block for name in project.jobs for block in valid_blocks(project, name)):
         if isinstance(block, Pair):
             uses[block.extractor, block.loader].append(tuple(m.name for m in block.mappings))
     return uses
+
+
+def _schedules(project: MeltanoProject) -> dict[_Plugins, list[Schedule]]:
+    schedules: dict[_Plugins, list[Schedule]] = defaultdict(list)
+    for schedule in project.schedules.values():
+        extractor = project.find_plugin(schedule.extractor or "", PluginType.EXTRACTORS)
+        loader = project.find_plugin(schedule.loader or "", PluginType.LOADERS)
+        if extractor and loader:
+            schedules[extractor, loader].append(schedule)
+    return schedules
 
 
 def _mappings(

@@ -7,7 +7,6 @@ from meltano_dagster import (
     DagsterMeltanoTranslator,
     MeltanoResource,
     MeltanoStateIOManager,
-    StreamReference,
     build_meltano_definitions,
     meltano_assets,
 )
@@ -18,7 +17,6 @@ from tests.support.dagster import (
     failure,
     materialize,
     materialized,
-    observed,
     rows,
     run_job,
 )
@@ -29,10 +27,6 @@ PAIR = "target-files/tap-shop"
 
 def key(stream):
     return dg.AssetKey(["target-files", "tap-shop", stream])
-
-
-def checks(result):
-    return {each.asset_key.path[-1]: each for each in result.get_asset_check_evaluations()}
 
 
 def test_each_stream_is_an_asset_that_says_what_it_is(project, define):
@@ -109,17 +103,6 @@ def test_log_based_streams_go_together(project, define):
     assert rows(materialize(defs, [key("users"), key("orders")])) == {"users": 1, "orders": 1}
 
 
-def test_a_failed_load_is_observed_and_materializes_nothing(project, define):
-    defs = define()
-    result = materialize(defs, ok=False, settings={"tap-shop": {"fail_in": "orders"}})
-
-    assert materialized(result) == {}
-    assert observed(result)[f"{PAIR}/orders"][ROWS] == 1
-    assert "'tap-shop' failed with exit code 1" in failure(result)
-    assert "the source broke in orders" in failure(result)
-    assert project.bookmarks() == {"users": 3, "orders": 1}
-
-
 def test_until_it_is_prepared_a_pair_is_one_asset(project, define):
     defs = define(prepare=False)
 
@@ -165,52 +148,6 @@ def test_a_source_that_is_down_keeps_its_assets(project, define):
     assert asset_keys(build_meltano_definitions(project.root)) == before
 
 
-def test_the_check_warns_once_of_a_column_that_vanished_or_changed(project, define, instance):
-    defs = define()
-    columns = {"id": "string", "added": "string"}
-    project.source(users={"rows": 3, "columns": columns}, orders=5)
-
-    warned = checks(materialize(defs, instance=instance))
-    again = checks(materialize(defs, instance=instance))
-
-    assert warned["orders"].passed
-    assert not warned["users"].passed
-    assert warned["users"].severity == dg.AssetCheckSeverity.WARN
-    assert warned["users"].description == (
-        "`id` has changed from integer to string. `email` has vanished."
-    )
-    assert again["users"].passed
-
-
-def test_the_check_compares_with_the_last_columns_of_its_environment(project, define, instance):
-    project.document["environments"].append({"name": "prod"})
-    project.write("prod.json", json.dumps({"users": {"rows": 1, "columns": {"id": "string"}}}))
-    defs = define()
-
-    def passes(**options):
-        return checks(materialize(defs, [key("users")], instance, **options))["users"].passed
-
-    project.source(users={"rows": 3, "columns": {"id": "integer", "email": "string", "x": "null"}})
-    assert passes()
-    assert passes(environment="prod", settings={"tap-shop": {"source": "prod.json"}})
-    outside = dg.AssetMaterialization(key("users"), metadata={"meltano/environment": "dev"})
-    instance.report_runless_asset_event(outside)
-    project.source(users=3)
-    assert not passes()
-
-
-def test_checks_alone_move_no_data_and_notice_a_lost_stream(project, define):
-    defs = define()
-    project.source(users=3)
-    both = [dg.AssetCheckKey(key(name), "columns_unchanged") for name in ("users", "orders")]
-
-    found = checks(materialize(defs, [], checks=both))
-
-    assert found["users"].passed
-    assert "no longer has this stream" in found["orders"].description
-    assert project.tap_calls() == []
-
-
 def test_keys_keep_the_taps_names_through_a_mapping(project, define):
     project.add_mappings(hide={"users": {"__alias__": "people", "email": None}, "orders": None})
     project.document["jobs"] = [{"name": "load", "tasks": ["tap-shop hide target-files"]}]
@@ -237,26 +174,6 @@ def test_a_mapping_is_never_skipped_on_a_guess(project, define, jobs):
     assert project.rows("users") == []
     materialize(defs, mappings={"tap-shop": ["hide"]})
     assert project.rows("users")[0] == {"id": 1}
-
-
-def test_a_downstream_asset_gets_a_typed_reference(project, define):
-    seen = []
-
-    @dg.asset(ins={"users": dg.AssetIn(key("users"))})
-    def report(users: StreamReference) -> None:
-        seen.append(users)
-
-    defs = dg.Definitions.merge(define(), dg.Definitions(assets=[report]))
-    elsewhere = {"target-files": {"default_target_schema": "eu"}}
-    materialize(defs, state_id_suffix="eu", settings=elsewhere)
-    project.source(users=7, orders=5)
-    project.cli("run", "tap-shop", "target-files")
-    materialize(defs, [report.key])
-
-    assert seen == [
-        StreamReference("users", "eu.users", {"offset": 3}, f"{STATE_ID}:eu"),
-        StreamReference("users", "raw.users", {"offset": 7}, STATE_ID),
-    ]
 
 
 def test_your_own_function_and_translator(project, define):

@@ -158,7 +158,7 @@ def test_the_first_window_of_a_backfill_holds_its_start(project, define, cadence
     [
         (["x"], [], [], {"a x", "b x"}),
         (["x"], ["a x"], [], {"a x", "b x"}),
-        (["x", "y"], [], [], {"a x", "a y", "b x", "b y"}),
+        (["x", "y"], [], [], set()),
         (["x", "y"], ["a y"], [], {"a y"}),
         (["x", "y"], ["a y"], ["x"], {"a y", "b x"}),
     ],

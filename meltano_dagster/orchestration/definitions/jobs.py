@@ -8,7 +8,6 @@ import datetime as dt
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import dagster as dg
 
@@ -19,6 +18,7 @@ from meltano_dagster.orchestration.attributes import (
     job_owners_and_tags,
     report,
     retry_policy,
+    time_partitions,
     with_cause,
 )
 from meltano_dagster.orchestration.definitions.dbt_graph import DbtGraph
@@ -31,7 +31,6 @@ from meltano_dagster.orchestration.project import ProjectAssets
 from meltano_dagster.project.annotations import Annotations, Backfill
 from meltano_dagster.project.blocks import Block, CommandBlock, Pair, parse_blocks
 from meltano_dagster.project.entries import Job, Schedule
-from meltano_dagster.project.intervals import PRESETS
 from meltano_dagster.project.pairs import PlannedPair, scheduled_pair
 from meltano_dagster.project.plugin import Plugin
 
@@ -228,31 +227,9 @@ def backfill_job(
         extractor.annotations,
         extractor.location,
         schedule=planned.schedule,
-        partitions_def=_partitions(backfill, extractor.annotations.timezone or "UTC"),
-    )
-
-
-def _partitions(backfill: Backfill, timezone: str) -> dg.TimeWindowPartitionsDefinition:
-    start = backfill.start
-    if start.tzinfo:
-        start = start.astimezone(ZoneInfo(timezone)).replace(tzinfo=None)
-    # Dagster leaves out a window that is under way at the start, and with it the first rows.
-    start = start.replace(
-        day=1 if backfill.cadence == "monthly" else start.day,
-        hour=start.hour if backfill.cadence == "hourly" else 0,
-        minute=0,
-        second=0,
-        microsecond=0,
-    )
-    return dg.TimeWindowPartitionsDefinition(
-        start=start,
-        cron_schedule=(
-            f"0 0 * * {start:%w}"
-            if backfill.cadence == "weekly"
-            else PRESETS[f"@{backfill.cadence}"]
+        partitions_def=time_partitions(
+            backfill.cadence, backfill.start, extractor.annotations.timezone
         ),
-        fmt="%Y-%m-%d-%H:%M" if backfill.cadence == "hourly" else "%Y-%m-%d",
-        timezone=timezone,
     )
 
 
