@@ -23,8 +23,10 @@ from meltano_dagster.operations.manage.install import (
     install_or_upgrade,
     scheduled_plugins,
 )
+from meltano_dagster.plugins.lock_files import package_lock_path
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.setting import Kind
+from meltano_dagster.runtime.installing import installed_version
 
 _FORCE_HELP = "Ignore the versions of Python that the packages ask for."
 _names = options.stacked(
@@ -124,19 +126,32 @@ def remove(app: App, words: tuple[str, ...], plugin_type: PluginType | None) -> 
 
 @click.command()
 @_names
-@click.option("--update", "-u", is_flag=True, help="Fetch the lock files that are there, too.")
+@click.option("--packages", is_flag=True, help="Also pin each plugin's exact packages.")
+@click.option(
+    "--update",
+    "-u",
+    is_flag=True,
+    help="Fetch the definitions anew or, with --packages, take the newest packages instead.",
+)
 @options.ignored_flag("--all")  # Meltano 3 requires it.
 @pass_app
-def lock(app: App, words: tuple[str, ...], plugin_type: PluginType | None, update: bool) -> None:
-    """Save the Hub's definitions of the project's plugins under plugins/."""
-    workspace = app.workspace(use_default_environment=False)
+def lock(
+    app: App, words: tuple[str, ...], plugin_type: PluginType | None, packages: bool, update: bool
+) -> None:
+    """Save the Hub's definitions of the project's plugins, and their packages, under plugins/."""
+    # Packages are locked in the environment in which `install` would expand each pip_url.
+    workspace = app.workspace(use_default_environment=packages)
     plugins = chosen_plugins(workspace.project, *_split(words, plugin_type))
     with app.run_context(workspace) as context:
-        locked, unknown = locking.lock(context, plugins, update=update)
-        if unknown:
-            raise InstallError(f"These could not be locked: {', '.join(unknown)}.")
-        if locked is context:
-            app.inform("There is nothing to lock." + " --update fetches them anew." * (not update))
+        locked, failed = locking.lock(context, plugins, update=update and not packages)
+        if packages:
+            known = [each for each in plugins if each.name not in failed]
+            failed += locking.lock_packages(locked, known, update=update)
+        if failed:
+            raise InstallError(f"These could not be locked: {', '.join(failed)}.")
+        if locked is context and not (packages and any(each.pip_url for each in plugins)):
+            hint = "" if update or packages else " --update fetches them anew."
+            app.inform(f"There is nothing to lock.{hint}")
 
 
 @click.command()
@@ -149,6 +164,7 @@ def lock(app: App, words: tuple[str, ...], plugin_type: PluginType | None, updat
     help="How many to install at once: by default one for each core, and below 1 all.",
 )
 @click.option("--force", "-f", is_flag=True, help=_FORCE_HELP)
+@click.option("--frozen", is_flag=True, help="Install only what `lock --packages` has pinned.")
 @click.option("--schedule", "-s", metavar="NAME", help="Only those that this schedule runs.")
 @_include_related
 @pass_app
@@ -161,7 +177,9 @@ def install(
     parallelism: int | None,
     **flags: bool,
 ) -> None:
-    """Install the project's plugins, and upgrade those that are installed."""
+    """Install the project's plugins, and upgrade those whose packages are not locked."""
+    if flags["frozen"] and flags["include_related"]:
+        raise click.UsageError("--include-related may add plugins, which --frozen forbids.")
     workspace = app.workspace()
     project = workspace.project
     plugins = chosen_plugins(project, *_split(words, plugin_type))
@@ -186,7 +204,8 @@ def plugin() -> None:
 @options.text_or_json
 @pass_app
 def list_(app: App, output_format: str) -> None:
-    """List the project's plugins."""
+    """List the project's plugins, with the version of each that is installed."""
+    workspace = app.workspace(use_default_environment=False)
     listed = [
         {
             "type": each.type.singular,
@@ -195,8 +214,10 @@ def list_(app: App, output_format: str) -> None:
             "inherit_from": (each.parent or each.definition).name if each.inherits else None,
             "custom": each.is_custom and not each.inherits,
             "pip_url": each.pip_url and hide_url_secrets(each.pip_url),
+            "version": installed_version(workspace, each),
+            "packages_locked": package_lock_path(workspace.project.root, each).exists(),
         }
-        for each in app.workspace(use_default_environment=False).project.plugins
+        for each in workspace.project.plugins
     ]
     if output_format == "json":
         print_json(listed)
@@ -207,10 +228,11 @@ def list_(app: App, output_format: str) -> None:
             p["name"],
             "(custom)" if p["custom"] else p["variant"] or "",
             p["inherit_from"] or "",
+            p["version"] or "",
         ]
         for p in listed
     ]
-    print_table(["Type", "Name", "Variant", "Inherits from"], rows)
+    print_table(["Type", "Name", "Variant", "Inherits from", "Version"], rows)
 
 
 _WITH_SETTINGS = (PluginType.EXTRACTORS, PluginType.LOADERS, PluginType.TRANSFORMERS)

@@ -1,4 +1,4 @@
-"""Creating an environment and installing a `pip_url` into it, with uv or else with pip."""
+"""The commands of uv and pip that create an environment, and resolve and install packages."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from meltano_dagster.errors import InstallError
+from meltano_dagster.files import read_text
 
 RunCommand = Callable[[Sequence[str]], None]
 
@@ -18,6 +19,34 @@ _UPGRADE = re.compile(r"--upgrade$|-[qv]*U")
 
 def create_venv(run: RunCommand, venv: Path, python: str) -> None:
     run([_uv(), "venv", "--no-project", f"--python={python}", str(venv)])
+
+
+def python_version(venv: Path) -> list[int]:
+    """The major and minor version of an environment's Python."""
+    settings = re.findall(
+        r"^version(?:_info)? = (\d+)\.(\d+)", read_text(venv / "pyvenv.cfg"), re.M
+    )
+    return [int(number) for number in settings[0]]
+
+
+def resolve(
+    run: RunCommand,
+    venv: Path,
+    requirements: Path,
+    output: Path,
+    options: Sequence[Sequence[str]],
+    *,
+    universal_from: Sequence[int] | None,
+) -> None:
+    """Have uv pin requirements: for every platform and Python from a version on, or for `venv`."""
+    command = [_uv(), "pip", "compile", str(requirements), f"--output-file={output}"]
+    command += ["--quiet", "--generate-hashes", "--no-header", "--no-annotate"]
+    command += [f"--python={venv / 'bin' / 'python'}"]
+    if universal_from:
+        command += ["--universal", f"--python-version={'.'.join(map(str, universal_from))}"]
+    # Some, such as --force-reinstall, are for installing alone.
+    known = [option for option in options if _uv_takes("compile", option)]
+    run([*command, *(word for option in known for word in option)])
 
 
 def install_packages(
@@ -34,14 +63,14 @@ def install_packages(
     arguments = _without_editable_repositories(pip_args)
     if upgrade and not any(map(_UPGRADE.match, arguments)):
         arguments.insert(0, "--upgrade")
-    if not with_pip and _uv_understands(arguments):
+    if not with_pip:
         try:
             _install_with_uv(run, python, arguments)
             return
         except InstallError:
             if not force:  # uv ignores upper limits on Python by itself, but never lower ones.
                 raise
-    _install_with_pip(run, python, ["--ignore-requires-python", *arguments] if force else arguments)
+    install_with_pip(run, venv, ["--ignore-requires-python", *arguments] if force else arguments)
 
 
 def _install_with_uv(run: RunCommand, python: Path, arguments: Sequence[str]) -> None:
@@ -50,7 +79,8 @@ def _install_with_uv(run: RunCommand, python: Path, arguments: Sequence[str]) ->
     run([_uv(), "pip", "install", f"--python={python}", *arguments])
 
 
-def _install_with_pip(run: RunCommand, python: Path, arguments: Sequence[str]) -> None:
+def install_with_pip(run: RunCommand, venv: Path, arguments: Sequence[str]) -> None:
+    python = venv / "bin" / "python"
     try:
         _install_with_uv(run, python, ["pip"])
     except InstallError:  # Only pip may know the index. Some Pythons carry a pip, if an older one.
@@ -58,12 +88,17 @@ def _install_with_pip(run: RunCommand, python: Path, arguments: Sequence[str]) -
     run([str(python), "-m", "pip", "install", *arguments])
 
 
-def _uv_understands(arguments: Sequence[str]) -> bool:
-    """Which of pip's options it has depends on its version. It checks them before it gives help."""
+def uv_understands(pip_args: Sequence[str]) -> bool:
+    arguments = _without_editable_repositories(pip_args)
     if any(found["system"] != "git" for found in map(_REPOSITORY.match, arguments) if found):
         return False
-    command = [_uv(), "pip", "install", *arguments, "--help"]
-    return subprocess.run(command, env={}, capture_output=True).returncode == 0
+    return _uv_takes("install", arguments)
+
+
+def _uv_takes(command: str, arguments: Sequence[str]) -> bool:
+    """Which of pip's options it has depends on its version. It checks them before it gives help."""
+    trial = [_uv(), "pip", command, *arguments, "--help"]
+    return subprocess.run(trial, env={}, capture_output=True).returncode == 0
 
 
 def _without_editable_repositories(pip_args: Sequence[str]) -> list[str]:

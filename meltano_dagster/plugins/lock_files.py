@@ -46,6 +46,11 @@ def lock_path(project_root: Path, plugin_type: str, name: str, variant: str | No
     return project_root / "plugins" / plugin_type / f"{stem}.lock"
 
 
+def package_lock_path(project_root: Path, plugin: Plugin) -> Path:
+    """Where a plugin's packages are pinned. Plugins that share an environment share the file."""
+    return project_root / "plugins" / plugin.type.value / f"{plugin.directory_name}.packages.txt"
+
+
 def lock_text(content: Mapping[str, Any]) -> str:
     """Return the text of a lock file, byte for byte as Meltano formats it."""
     return json.dumps(content, indent=2, default=lambda date: date.isoformat()) + "\n"

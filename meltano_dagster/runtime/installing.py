@@ -6,17 +6,23 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from meltano_dagster.errors import (
     ConfigurationError,
     InstallError,
+    Location,
     MeltanoDagsterError,
     PluginFailedError,
+    Problem,
+    RunCancelledError,
 )
-from meltano_dagster.masking.secrets import url_secrets
+from meltano_dagster.masking.secrets import is_named_secret, url_secrets
 from meltano_dagster.plugins.environments import PluginEnvironment
-from meltano_dagster.plugins.lock_files import save_lock, unlocked_namesakes
+from meltano_dagster.plugins.installer import RunCommand
+from meltano_dagster.plugins.lock_files import package_lock_path, save_lock, unlocked_namesakes
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
 from meltano_dagster.project.plugin_reader import find_lock
@@ -24,11 +30,13 @@ from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.expansion import Subject
+from meltano_dagster.settings.expansion import Subject, references
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
 if TYPE_CHECKING:
     from meltano_dagster.plugins.hub import Hub
+    from meltano_dagster.plugins.package_locks import PackageResolver
+    from meltano_dagster.plugins.requirements import PipUrl
 
 
 class _HasPlugins(Protocol):
@@ -109,14 +117,30 @@ def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | 
             f"The pip_url of {plugin} has a quote that is not closed.", location=plugin.location
         ) from None
     python = plugin.python or resolver.settings["python"]
-    directory = workspace.directory / plugin.type.value / plugin.directory_name
     return PluginEnvironment(
-        directory,
+        _directory_of(workspace, plugin),
         pip_args,
         python and str(python),
         workspace.project.root,
         with_pip=resolver.settings["venv.backend"] == "virtualenv",
+        package_lock=package_lock_path(workspace.project.root, plugin),
     )
+
+
+def installed_version(workspace: Workspace, plugin: Plugin) -> str | None:
+    """Such as `0.8.0`, or with a commit `0.8.0 (1a377d9)`. None if we have not installed it."""
+    folder = _directory_of(workspace, plugin)
+    environment = PluginEnvironment(folder, (), None, workspace.project.root)
+    return environment.version(plugin.executable) if plugin.pip_url else None
+
+
+def pip_url_of(workspace: Workspace, plugin: Plugin, environment: PluginEnvironment) -> PipUrl:
+    from meltano_dagster.plugins.requirements import PipUrl
+
+    variables = _install_variables(workspace, plugin)
+    named = {name: variables.get(name, "") for name in references(plugin.pip_url)}
+    secrets = {name: value for name, value in named.items() if is_named_secret(name, value)}
+    return PipUrl(environment.pip_args, workspace.project.root, secrets)
 
 
 def install(
@@ -126,12 +150,77 @@ def install(
     upgrade: bool = False,
     clean: bool = False,
     force: bool = False,
+    frozen: bool = False,
 ) -> bool:
-    """Make a plugin's environment current, and tell whether that took any work."""
-    workspace = context.workspace
-    environment = environment_of(workspace, plugin)
+    """Make a plugin's environment current, and tell whether that took any work.
+
+    With `frozen`, it gets exactly the packages of its package lock, or is left as it is.
+    """
+    environment = environment_of(context.workspace, plugin)
     if environment is None or (environment.is_current() and not (upgrade or clean)):
         return False
+    if frozen and not environment.is_pinned:
+        raise ConfigurationError(
+            f"The packages of the {plugin} are not locked.", _lock_hint(plugin), plugin.location
+        )
+    context.inform(f"Installing the {plugin}.")
+    pinned = partial(_pinned_arguments, context, plugin, environment, force=force, frozen=frozen)
+    environment.install(
+        _installer(context, plugin, environment, "installed"),
+        upgrade=upgrade,
+        clean=clean,
+        force=force,
+        pinned=pinned if environment.is_pinned else None,
+        wait=context.waiter(f"another install of the {plugin}"),
+    )
+    return True
+
+
+def package_resolver(
+    context: RunContext, plugin: Plugin, environment: PluginEnvironment
+) -> PackageResolver:
+    from meltano_dagster.plugins.package_locks import PackageResolver
+
+    return PackageResolver(
+        environment,
+        pip_url_of(context.workspace, plugin, environment),
+        _installer(context, plugin, environment, "resolved into packages"),
+        context.guard.private_directory(),
+    )
+
+
+def _pinned_arguments(
+    context: RunContext,
+    plugin: Plugin,
+    environment: PluginEnvironment,
+    *,
+    force: bool,
+    frozen: bool,
+) -> list[str]:
+    """Where the lock no longer covers the `pip_url`, as few packages as possible depart from it."""
+    from meltano_dagster.plugins.package_locks import PackageLock
+
+    path = package_lock_path(context.workspace.project.root, plugin)
+    lock, resolver = PackageLock.read(path), package_resolver(context, plugin, environment)
+    needed = resolver.resolve(lock)
+    if changes := needed.changes_from(lock):
+        lines = [f"The package lock does not cover what the {plugin} needs:", *changes]
+        problem = Problem("\n  ".join(lines), _lock_hint(plugin), Location(path))
+        if frozen:
+            raise ConfigurationError.of(problem)
+        context.warn(problem)
+    return resolver.install_arguments(needed, force=force)
+
+
+def _lock_hint(plugin: Plugin) -> str:
+    return f"Run `meltano-dagster lock --packages {shlex.quote(plugin.name)}`, and commit the file."
+
+
+def _installer(
+    context: RunContext, plugin: Plugin, environment: PluginEnvironment, outcome: str
+) -> RunCommand:
+    """What runs uv and pip for a plugin. `outcome` completes "It could not be ..." if they fail."""
+    workspace = context.workspace
     context.masker.add(secret for word in environment.pip_args for secret in url_secrets(word))
     context.warn_of_settings()
     variables = _install_variables(workspace, plugin)
@@ -141,23 +230,47 @@ def install(
         try:
             context.chain([command], log=lambda _, text: context.emit(Notice("debug", text))).run()
         except PluginFailedError as error:
+            of_lock = ", or renew its packages with `meltano-dagster lock --packages --update`"
             raise InstallError(
-                f"The {plugin} could not be installed: {error}",
-                "Check its pip_url and its python.",
+                f"The {plugin} could not be {outcome}: {error}",
+                f"Check its pip_url and its python{of_lock * environment.is_pinned}.",
                 plugin.location,
             ) from None
 
-    context.inform(f"Installing the {plugin}.")
-    wait = context.waiter(f"another install of the {plugin}")
-    environment.install(run, upgrade=upgrade, clean=clean, force=force, wait=wait)
-    return True
+    return run
 
 
 def install_missing(context: RunContext, plugins: Iterable[Plugin]) -> None:
     automatic = context.workspace.resolver.settings["auto_install"]
-    if automatic if context.installs is None else context.installs:
-        for plugin in plugins:
+    for plugin in plugins:
+        if automatic if context.installs is None else context.installs:
             install(context, plugin)
+        elif environment := environment_of(context.workspace, plugin):
+            _use_as_it_is(context, plugin, environment)
+
+
+def _use_as_it_is(context: RunContext, plugin: Plugin, environment: PluginEnvironment) -> None:
+    """With nothing to be installed, what was installed before the project moved must still run."""
+    hint = f"Run `meltano-dagster install {shlex.quote(plugin.name)}` where the project will run."
+    python = environment.bin / "python"
+    if python.is_symlink() and not python.exists():
+        raise InstallError(
+            f"The {plugin} was installed with {python.resolve()}, which is not on this machine.",
+            hint,
+            plugin.location,
+        )
+    try:
+        if environment.adopt_if_moved(context.waiter(f"another install of the {plugin}")):
+            context.inform(f"The {plugin} was installed in another folder, and now runs from here.")
+    except RunCancelledError:
+        raise
+    except MeltanoDagsterError as error:
+        raise InstallError(
+            f"The {plugin} was installed in another folder, and its scripts cannot be pointed at "
+            f"this one. {error.problem.message}",
+            hint,
+            plugin.location,
+        ) from None
 
 
 def ready(context: RunContext, plugin: Plugin) -> ResolvedPlugin:
@@ -174,6 +287,7 @@ def install_plugins(
     upgrade: bool = False,
     clean: bool = False,
     force: bool = False,
+    frozen: bool = False,
     parallelism: int | None = None,
 ) -> dict[Plugin, MeltanoDagsterError]:
     """Install several at once. Report each failure as it happens, and return them all."""
@@ -186,7 +300,7 @@ def install_plugins(
 
     def install_shared(group: list[Plugin]) -> None:
         try:
-            if install(context, group[0], upgrade=upgrade, clean=clean, force=force):
+            if install(context, group[0], upgrade=upgrade, clean=clean, force=force, frozen=frozen):
                 context.inform(f"Installed the {group[0]}.")
         except MeltanoDagsterError as error:
             failures.update(dict.fromkeys(group, error))
@@ -197,6 +311,10 @@ def install_plugins(
         list(pool.map(install_shared, sharing.values()))
     context.cancellation.raise_if_requested()
     return failures
+
+
+def _directory_of(workspace: Workspace, plugin: Plugin) -> Path:
+    return workspace.directory / plugin.type.value / plugin.directory_name
 
 
 def _install_variables(workspace: Workspace, plugin: Plugin) -> dict[str, str]:

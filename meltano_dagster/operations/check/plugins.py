@@ -10,13 +10,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.operations.check.findings import Finding, Level, Usage
 from meltano_dagster.operations.prepare import is_needed
-from meltano_dagster.plugins.lock_files import implied_variants
+from meltano_dagster.plugins.lock_files import implied_variants, package_lock_path
+from meltano_dagster.plugins.package_locks import PackageLock
 from meltano_dagster.project.keys import flatten
 from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
-from meltano_dagster.runtime.installing import environment_of
+from meltano_dagster.runtime.installing import environment_of, pip_url_of
 from meltano_dagster.runtime.launching import command_arguments
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
@@ -31,6 +32,7 @@ class PluginCheck:
         self._workspace = workspace
         self._project = workspace.project
         self._usage = Usage(workspace.project)
+        self._unpinned: list[str] = []
 
     def findings(self) -> Iterator[Finding]:
         for plugin, text in implied_variants(self._project).items():
@@ -47,6 +49,13 @@ class PluginCheck:
             elif is_needed(plugin):
                 yield from self._check(plugin)
         yield from _unset_variables(self._workspace.resolver)
+        if self._unpinned:
+            problem = Problem(
+                f"The packages of {', '.join(self._unpinned)} are not locked, so an install takes "
+                "the newest that fit.",
+                "Run `meltano-dagster lock --packages`, and commit its files.",
+            )
+            yield Finding("note", "unpinned", problem)
 
     def _check(self, plugin: Plugin) -> Iterator[Finding]:
         findings: list[Finding] = []
@@ -64,6 +73,7 @@ class PluginCheck:
         yield from findings
         try:
             yield from self._check_installation(plugin)
+            yield from self._check_package_lock(plugin)
         except ConfigurationError as error:
             self.obstacles[plugin] = "not installed"
             yield Finding("error", "setting", error.problem)
@@ -95,12 +105,15 @@ class PluginCheck:
     def _check_installation(self, plugin: Plugin) -> Iterator[Finding]:
         workspace = self._workspace
         environment = environment_of(workspace, plugin)
+        is_automatic = workspace.resolver.settings["auto_install"]
         if environment and not environment.is_current():
             self.obstacles[plugin] = "not installed"
+            if not is_automatic and environment.is_current(even_if_moved=True):
+                self.obstacles[plugin] = "moved, and not run since"  # Its first run adopts it.
+                return
             if plugin.parent and plugin.parent.directory_name == plugin.directory_name:
                 return
             state = "is out of date" if environment.venv.exists() else "is not installed"
-            is_automatic = workspace.resolver.settings["auto_install"]
             hint = "Run `meltano-dagster install`" + (
                 ", or leave it to the first run." if is_automatic else ", as auto_install is off."
             )
@@ -118,6 +131,29 @@ class PluginCheck:
                 hint = "Check the plugin's `executable` and `pip_url`."
                 problem = Problem(message, hint, plugin.location)
                 yield Finding(self._level(plugin), "not-installed", problem)
+
+    def _check_package_lock(self, plugin: Plugin) -> Iterator[Finding]:
+        environment = environment_of(self._workspace, plugin)
+        if not environment or (
+            plugin.parent and plugin.parent.directory_name == plugin.directory_name
+        ):
+            return
+        path = package_lock_path(self._project.root, plugin)
+        if not path.exists():
+            self._unpinned.append(plugin.name)
+            return
+        try:
+            pip_url = pip_url_of(self._workspace, plugin, environment)
+            if not PackageLock.read(path).was_made_for(pip_url):
+                problem = Problem(
+                    f"The pip_url of the {plugin}, or a file that it names, has changed since its "
+                    "packages were locked.",
+                    "Run `meltano-dagster lock --packages`, and commit its files.",
+                    Location(path),
+                )
+                yield Finding("warning", "package-lock", problem)
+        except ConfigurationError as error:
+            yield Finding("error", "package-lock", error.problem)
 
     def _level(self, plugin: Plugin) -> Level:
         return "error" if self._usage.is_run(plugin) else "warning"

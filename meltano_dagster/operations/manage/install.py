@@ -25,6 +25,7 @@ def install_or_upgrade(
     *,
     clean: bool = False,
     force: bool = False,
+    frozen: bool = False,
     parallelism: int | None = None,
     include_related: bool = False,
 ) -> list[str]:
@@ -39,7 +40,7 @@ def install_or_upgrade(
             failed.extend(names)
             context.report(error)
 
-    if unlocked := [plugin for plugin in plugins if plugin.lacks_lock]:
+    if unlocked := [plugin for plugin in plugins if plugin.lacks_lock and not frozen]:
         with trying():
             context, unknown = lock(context, unlocked)
             failed += unknown
@@ -57,7 +58,13 @@ def install_or_upgrade(
         with trying(*transforms):
             install_transforms(context)
     failures = install_plugins(
-        context, usable, upgrade=True, clean=clean, force=force, parallelism=parallelism
+        context,
+        usable,
+        upgrade=True,
+        clean=clean,
+        force=force,
+        frozen=frozen,
+        parallelism=parallelism,
     )
     return [*failed, *(plugin.name for plugin in usable if plugin in failures)]
 

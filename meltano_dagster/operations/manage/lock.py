@@ -1,17 +1,23 @@
-"""`lock`: saving the Hub's definitions in the project."""
+"""`lock`: saving the Hub's definitions of plugins, and their exact packages, in the project."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.plugins.lock_files import declared_definitions, unlocked_namesakes
+from meltano_dagster.errors import ConfigurationError, InstallError
+from meltano_dagster.plugins.lock_files import (
+    declared_definitions,
+    package_lock_path,
+    unlocked_namesakes,
+)
+from meltano_dagster.plugins.package_locks import ANY_PLATFORM, PackageLock
 from meltano_dagster.project.plugin import DefinitionName, Plugin
 from meltano_dagster.project.plugin_reader import find_lock
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.installing import hub_of, write_lock
+from meltano_dagster.runtime.installing import environment_of, hub_of, package_resolver, write_lock
 
 
 def lock(
@@ -47,3 +53,46 @@ def lock(
     for definition, content in contents.items():
         write_lock(context, definition, content)
     return context.reloaded() if contents else context, unknown
+
+
+def lock_packages(context: RunContext, plugins: Sequence[Plugin], *, update: bool) -> list[str]:
+    """Pin each plugin's packages, and return the names of those that failed.
+
+    Without `update`, a version that is pinned or installed stays for as long as it fits.
+    """
+    failed = []
+    project = context.workspace.project
+    sharing: dict[Path, Plugin] = {}
+    for plugin in (project.plugin(each.name, each.type) for each in plugins):
+        sharing.setdefault(package_lock_path(project.root, plugin), plugin)
+    for plugin in sharing.values():
+        try:
+            _lock_packages(context, plugin, update=update)
+        except (ConfigurationError, InstallError) as error:
+            failed.append(plugin.name)
+            context.report(error)
+    return failed
+
+
+def _lock_packages(context: RunContext, plugin: Plugin, *, update: bool) -> None:
+    workspace = context.workspace
+    plugin.raise_if_broken()
+    if not (environment := environment_of(workspace, plugin)):
+        return
+    path = package_lock_path(workspace.project.root, plugin)
+    try:
+        old = PackageLock.read(path) if path.exists() else None
+    except ConfigurationError:
+        if not update:
+            raise
+        old = None
+    new = package_resolver(context, plugin, environment).resolve(old, keep=not update)
+    if new == old:
+        context.inform(f"The packages of the {plugin} stay as they are locked.")
+        return
+    workspace.raise_if_readonly()
+    new.write(path)
+    count = f"{len(new.pins)} package{'s' * (len(new.pins) != 1)}"
+    only = "" if new.origin.platform == ANY_PLATFORM else f", for {new.origin.platform} only"
+    heading = f"Locked {count} of the {plugin} in {path.relative_to(workspace.project.root)}{only}."
+    context.inform("\n  ".join([heading, *(new.changes_from(old) if old else ())]))

@@ -8,7 +8,7 @@ from pathlib import Path
 from meltano_dagster.errors import ConfigurationError, Location, MeltanoDagsterError, Problem
 from meltano_dagster.operations.editing import edit_file
 from meltano_dagster.plugins.environments import PluginEnvironment
-from meltano_dagster.plugins.lock_files import declared_definitions, is_safe_name
+from meltano_dagster.plugins.lock_files import declared_definitions, is_safe_name, package_lock_path
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.plugin_reader import find_lock
 from meltano_dagster.project.project import MeltanoProject
@@ -59,14 +59,14 @@ def _remove_entries(workspace: Workspace, plugin: Plugin) -> None:
 
 
 def _locks(project: MeltanoProject, plugins: Sequence[Plugin]) -> set[Path]:
-    return {
-        path
+    paths = [
+        find_lock(project.root, definition)
         for plugin, declared in declared_definitions(project).items()
         if plugin in plugins
         for definition in (declared, plugin.definition)
-        if (path := find_lock(project.root, definition))
-        and path.resolve().is_relative_to(project.root)
-    }
+    ]
+    paths += [package_lock_path(project.root, plugin) for plugin in plugins]
+    return {path for path in paths if path and path.resolve().is_relative_to(project.root)}
 
 
 def _folders(workspace: Workspace, plugins: Sequence[Plugin]) -> set[Path]:
