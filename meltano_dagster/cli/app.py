@@ -32,6 +32,8 @@ from meltano_dagster.settings.resolver import Inputs
 
 @dataclass
 class StopSignals:
+    """The handlers that turn a signal into a request to stop."""
+
     first: int | None = None
     """The one that stopped the run, which decides the exit code."""
 
@@ -59,6 +61,8 @@ class StopSignals:
 
 @dataclass
 class App:
+    """One invocation of the command line: its global options, and its reporter."""
+
     cwd: Path = field(default_factory=Path.cwd)
     environment: str | None = None
     env_file: Path | None = None

@@ -1,12 +1,13 @@
-"""Showing a run on standard error: live on a terminal, in plain lines or JSON otherwise."""
+"""The display of a run on standard error: live on a terminal, else in plain lines or JSON."""
 
 from __future__ import annotations
 
 import datetime as dt
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -18,11 +19,17 @@ from meltano_dagster.runtime.events import Event, LoadEnded, Notice, Output, Pro
 from meltano_dagster.runtime.logs import prefixed
 from meltano_dagster.singer.exact_json import dump_json
 
+if TYPE_CHECKING:
+    from rich.live import Live
+
 _COLOURS = {"debug": "blue", "info": "green", "warning": "yellow", "error": "red"}
 _LONGEST_BOOKMARK = 100
+_MOST_STREAMS = 12
 
 
 class Reporter:
+    """The command line's listener: it shows a run's events, and at the end a summary."""
+
     def __init__(self) -> None:
         self._level, self._format = "info", "colored"
         self._loads: list[LoadEnded] = []
@@ -38,7 +45,7 @@ class Reporter:
             case Notice(level, text):
                 self._log(level, text)
             case Progress() if self._is_fancy and self._shows("info"):
-                self._progress.update(event.label, event.rows)
+                self._progress.update(event)
             case LoadEnded():
                 self._loads.append(event)
                 self._progress.end(event.label)
@@ -50,22 +57,19 @@ class Reporter:
             self._write(f"{click.style('Error:', fg='red', bold=True)} {text}\n")
 
     def summarize(self) -> None:
-        """End with each stream's rows and bookmark."""
+        """End with each stream's rows and bookmark, what is amiss, and where the time went."""
         loads, self._loads = self._loads, []
         self._progress.close()
         for load in loads if self._shows("info") else ():
             outcome = "Loaded" if load.succeeded else "Did not finish"
             title = f"{outcome} {load.label} in {load.seconds:.1f} s"
-            streams = [
-                {"stream": s.name, "rows": s.rows, "bookmark": s.bookmark}
-                for s in load.streams.values()
-            ]
             if self._is_for_programs:
-                record = {"event": title, "state_id": load.state_id, "streams": streams}
-                self._write_records("info", [record])
+                self._write_records("info", [{"event": title, **_summary_record(load)}])
             else:
-                rows = [[s["stream"], _count(s["rows"]), _brief(s["bookmark"])] for s in streams]
-                self._write(table(["Stream", "Rows", "Bookmark"], rows, title=title) + "\n")
+                results = load.streams.values()
+                rows = [[s.name, _count(s.rows), _brief(s.bookmark)] for s in results]
+                lines = [table(["Stream", "Rows", "Bookmark"], rows, title=title), *_remarks(load)]
+                self._write("\n  ".join(lines) + "\n")
 
     @property
     def _is_for_programs(self) -> bool:
@@ -113,6 +117,59 @@ class Reporter:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
+def _summary_record(load: LoadEnded) -> dict[str, Any]:
+    streams = [
+        {
+            "stream": each.name,
+            "rows": each.rows,
+            "bookmark": each.bookmark,
+            "seconds": round(each.seconds or 0.0, 3),
+            "bytes": each.bytes,
+            "requests": each.requests,
+            "loaded": (load.succeeded and not each.is_silent) or each.has_landed,
+            "silent": each.is_silent,
+            "verification": each.verification and asdict(each.verification),
+        }
+        for each in load.streams.values()
+    ]
+    return {
+        "state_id": load.state_id,
+        "streams": streams,
+        "drift": {name: list(changes) for name, changes in load.drift.items() if changes},
+        "timing": load.timing and asdict(load.timing),
+    }
+
+
+def _remarks(load: LoadEnded) -> Iterator[str]:
+    """The lines under a load's table."""
+    results = load.streams.values()
+    if landed := [each.name for each in results if each.has_landed]:
+        yield f"Loaded in full before it stopped: {_listed(landed)}."
+    if silent := [each.name for each in results if each.is_silent]:
+        yield f"The extractor sent nothing, not even a schema, of: {_listed(silent)}."
+    verified, reasons = [], dict[str, list[str]]()
+    for each in results:
+        if (found := each.verification) and found.is_verified:
+            about = "about " if found.is_estimate else ""
+            held = "" if found.row_count is None else f" ({about}{found.row_count:,} rows)"
+            verified.append(f"{found.table or each.name}{held}")
+        elif found:
+            reasons.setdefault((found.reason or "").rstrip("."), []).append(each.name)
+    if verified:
+        yield f"Verified in the destination: {_listed(verified)}."
+    for reason, names in reasons.items():
+        yield f"Not verified: {_listed(names)}{f' ({reason})' if reason else ''}."
+    for name, changes in load.drift.items():
+        yield from (f"Changed at the source, in {name}: {change}" for change in changes)
+    if load.timing:
+        yield str(load.timing)
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_STREAMS:,} more" if len(names) > _MOST_STREAMS else ""
+    return ", ".join(names[:_MOST_STREAMS]) + more
+
+
 def _key_values(record: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value!r}" for key, value in record.items())
 
@@ -126,23 +183,19 @@ def _brief(bookmark: Any) -> str:
     return text if len(text) <= _LONGEST_BOOKMARK else f"{text[: _LONGEST_BOOKMARK - 3]}..."
 
 
-if TYPE_CHECKING:
-    from rich.live import Live
-
-_MOST_STREAMS = 12
-
-
 class LiveProgress:
+    """The lines at the foot of a terminal that show how far each running load has come."""
+
     def __init__(self) -> None:
-        self._running: dict[str, Mapping[str, int]] = {}
+        self._running: dict[str, Progress] = {}
         self._live: Live | None = None
 
     @property
     def is_shown(self) -> bool:
         return self._live is not None
 
-    def update(self, label: str, rows: Mapping[str, int]) -> None:
-        self._running[label] = rows
+    def update(self, progress: Progress) -> None:
+        self._running[progress.label] = progress
         self._draw()
 
     def end(self, label: str) -> None:
@@ -179,8 +232,8 @@ class LiveProgress:
             self._live.start()
             console.show_cursor()  # If we are killed, nobody would restore it.
         lines = []
-        for label, rows in sorted(self._running.items()):
-            lines.append(f"{label}: {sum(rows.values()):,} rows")
-            newest = list(rows.items())[-_MOST_STREAMS:]
-            lines += [f"  {stream}  {count:,}" for stream, count in newest]
+        for label, progress in sorted(self._running.items()):
+            lines.append(f"{label}: {sum(progress.rows.values()):,} rows")
+            newest = sorted(list(progress.streams)[-_MOST_STREAMS:])
+            lines += [f"  {name}  {progress.streams[name]}" for name in newest]
         self._spinner.update(text=Text(plain("\n  ".join(lines))))

@@ -4,21 +4,48 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import Problem
-from meltano_dagster.load.mappings import MappingWatch, streams_seen
+from meltano_dagster.load import pace
+from meltano_dagster.load.mappings import MappingWatch
 from meltano_dagster.load.plan import LoadPlan, Part
-from meltano_dagster.processes.chain import OnBlock
+from meltano_dagster.processes.chain import OnBlock, Relay
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.events import LoadEnded, Progress, StreamProgress, StreamResult
+from meltano_dagster.runtime.events import (
+    LoadEnded,
+    Output,
+    Progress,
+    StreamProgress,
+    StreamResult,
+    Timing,
+    Usage,
+)
 from meltano_dagster.runtime.launching import launch_command
-from meltano_dagster.singer.catalog import Stream, columns_of
-from meltano_dagster.singer.messages import Tally
+from meltano_dagster.singer.catalog import Stream, columns_of, own_metadata, row_count
+from meltano_dagster.singer.messages import Flow, RequestCount, Tally, without_activations
 from meltano_dagster.singer.state import State, bookmark_of
 
 _PROGRESS_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class _Count:
+    """What passed of one of the extractor's streams, whatever a mapping calls it."""
+
+    stream: Stream
+    flow: Flow
+    is_batched: bool = False
+    is_silent: bool = False
+    is_joined: bool = False
+    """Whether the loader gets it under the same name as another."""
+
+    @property
+    def rows(self) -> int | None:
+        return None if self.is_batched else self.flow.rows
 
 
 class Transfer:
@@ -39,32 +66,60 @@ class Transfer:
         self._mappings = MappingWatch(pipeline, part.streams)
         self._sent = Tally()
         self._extracted = Tally() if pipeline.mappers else self._sent
-        self._is_stopping = False
+        self._requests = RequestCount()
+        self._chain = context.chain([])
+        self._has_state = self._is_complete = self._is_stopping = False
         self._started = self._reported = time.monotonic()
 
     def run(self, extractor_arguments: Sequence[str]) -> None:
-        context, pipeline = self._context, self._pipeline
+        """Run the plugins until all have ended. This raises unless all ended well."""
+        context, pipeline, pair = self._context, self._pipeline, self._pipeline.pair
+        self._has_state = "--state" in extractor_arguments
         commands = [
             launch_command(context, pipeline.extractor, extractor_arguments),
             *(launch_command(context, member) for member in pipeline.members[1:]),
         ]
-        observers: dict[int, OnBlock] = {len(pipeline.mappers): self._observe_sent}
+        relays = {len(pipeline.mappers): Relay(self._to_loader)}
         if pipeline.mappers:
-            observers[0] = self._observe_extractor
+            relays[0] = Relay(self._from_extractor)
         self._chain = context.chain(
             commands,
+            log=self._log,
             output=self._read_loader,
-            observers=observers,
+            relays=relays,
             tick=self._tick,
-            flush_seconds=pipeline.pair.loader.annotations.flush_seconds,
+            flush_seconds=pair.loader.annotations.flush_seconds,
+            all_or_nothing=pipeline.destination.overwrites,
+            stall_seconds=pair.extractor.annotations.stall_seconds,
         )
-        self._chain.run()
+        try:
+            self._chain.run()
+        finally:
+            if self._chain.was_aborted:
+                context.inform(
+                    f"The {pair.loader} replaces its tables, so it was ended before it could "
+                    "commit a part of the rows."
+                )
+        self._is_complete = True
         self._warn_of_what_was_missed()
+        self._learn_from_pace()
 
     def ended(self, *, succeeded: bool, state: State) -> LoadEnded:
         """`state` is the one that the next such load would start from."""
-        pair, key = self._pipeline.pair, self._plan.request.state_key
-        result = self._with_table if self._context.reports_assets else self._result
+        pair, key, counts = self._pipeline.pair, self._plan.request.state_key, self._counts
+        landed = self._landed()
+        results = {}
+        for name, count in counts.items():
+            stream = count.stream
+            results[name] = replace(
+                self._result(count),
+                bookmark=bookmark_of(state, stream.id, stream.name),
+                has_landed=name in landed,
+            )
+            if self._context.reports_assets:
+                columns = self._pipeline.loaded_columns(stream)
+                table = self._pipeline.table_name(stream.id)
+                results[name] = replace(results[name], columns=columns, table=table)
         return LoadEnded(
             label=self._label,
             extractor=pair.extractor.name,
@@ -72,66 +127,31 @@ class Transfer:
             state_id=key.id if key else None,
             succeeded=succeeded,
             seconds=time.monotonic() - self._started,
-            streams={name: result(*count, state) for name, count in self._counts().items()},
+            streams=results,
+            timing=self._timing() if self._chain.stages else None,
         )
 
     def rows(self) -> dict[str, int | None]:
-        return {name: rows for name, (_, rows) in self._counts().items()}
+        """By stream, once `run` has returned."""
+        return {name: count.rows for name, count in self._counts.items()}
 
-    def _counts(self) -> dict[str, tuple[Stream, int | None]]:
-        """By the extractor's name for each stream, whatever a mapping calls it."""
-        streams, seen = list(self._streams or ()), self._extracted.streams
-        ids = {stream.id for stream in streams}
-        spoken = {}
-        for stream in streams:  # Messages carry a stream's ID or, with older taps, its name.
-            by_id = self._pipeline.extracted_as(stream.id)
-            is_by_id = stream.name in ids or any(name in seen for name in by_id)
-            spoken[stream.id] = by_id if is_by_id else self._pipeline.extracted_as(stream.name)
-        expected = {name for names in spoken.values() for name in names}
-        unexpected = [
-            stream for stream in streams_seen(self._extracted) if stream.id not in expected
-        ]
-        streams += unexpected
-        spoken |= {stream.id: [stream.id] for stream in unexpected}
-        loaded = {key: self._pipeline.mapped_as(names) for key, names in spoken.items()}
-        uses = Counter(name for names in loaded.values() for name in names)
-        counts = {}
-        for stream in streams:
-            if names := loaded[stream.id]:
-                # Streams that a mapping joins can be told apart only before it.
-                tally, name = (
-                    (self._sent, names[0])
-                    if uses[names[0]] == 1
-                    else (self._extracted, spoken[stream.id][0])
-                )
-                rows = None if name in tally.batched else tally.rows[name]
-                counts[stream.id] = (stream, rows)
-        for name in self._sent.streams:  # A mapper may make streams in ways that we cannot read.
-            if name not in uses:
-                stream = Stream(name, name, columns=columns_of(self._sent.schemas.get(name)))
-                counts.setdefault(name, (stream, self._sent.rows[name]))
-        return counts
+    # While the plugins run
 
-    def _result(self, stream: Stream, rows: int | None, state: State) -> StreamResult:
-        return StreamResult(stream.id, rows, bookmark_of(state, stream.id, stream.name))
-
-    def _with_table(self, stream: Stream, rows: int | None, state: State) -> StreamResult:
-        return replace(
-            self._result(stream, rows, state),
-            columns=self._pipeline.loaded_columns(stream),
-            table=self._pipeline.table_name(stream.id),
-        )
-
-    def _observe_sent(self, block: bytes) -> None:
-        self._sent.observe(block)
-        if self._mappings.is_needed and not self._pipeline.mappers:
-            self._mappings.observe(self._extracted)
-        for observer in self.on_sent:
-            observer(block)
-
-    def _observe_extractor(self, block: bytes) -> None:
+    def _from_extractor(self, block: bytes) -> Iterator[bytes]:
         self._extracted.observe(block)
         self._mappings.observe(self._extracted)
+        yield block
+
+    def _to_loader(self, block: bytes) -> Iterator[bytes]:
+        if self._plan.request.window:
+            block = without_activations(block)
+        if block:
+            self._sent.observe(block)
+            if self._mappings.is_needed and not self._pipeline.mappers:
+                self._mappings.observe(self._extracted)
+            for observer in self.on_sent:
+                observer(block)
+            yield block
 
     def _read_loader(self, block: bytes) -> None:
         other = []
@@ -145,20 +165,161 @@ class Transfer:
             text = b"\n".join([*other, b""]).decode(errors="replace")
             self._chain.stages[-1].log_data(text)
 
+    def _log(self, plugin: str, text: str) -> None:
+        if plugin == self._pipeline.pair.extractor.name:
+            self._requests.observe(text)
+        self._context.emit(Output(plugin, text))
+
     def _tick(self) -> None:
         if self._context.cancellation.reason and not self._is_stopping:
             self._is_stopping = True
             loader = self._pipeline.pair.loader
-            self._context.inform(
-                f"Stopping. The {loader} has up to {loader.annotations.flush_seconds} s to load "
-                "what it was sent."
-            )
+            seconds = loader.annotations.flush_seconds
+            flush = f" The {loader} has up to {seconds} s to load what it was sent."
+            self._context.inform(f"Stopping.{'' if self._chain.was_aborted else flush}")
         self.on_tick()
-        if time.monotonic() - self._reported >= _PROGRESS_SECONDS:
-            self._reported = time.monotonic()
-            seconds = self._reported - self._started
-            streams = {name: StreamProgress(n, n / seconds) for name, n in self._sent.rows.items()}
-            self._context.emit(Progress(self._label, seconds, streams))
+        if (now := time.monotonic()) - self._reported >= _PROGRESS_SECONDS:
+            self._reported = now
+            self._context.emit(Progress(self._label, now - self._started, self._progress(now)))
+
+    def _progress(self, now: float) -> dict[str, StreamProgress]:
+        streams, newest = {}, next(reversed(self._sent.rows), None)
+        for name, rows in self._sent.rows.items():
+            flow, expected = self._sent.flows[name], self._expected_rows.get(name, 0)
+            seconds = (now if name == newest else flow.moved_at) - flow.began_at
+            rate = rows / max(seconds, _PROGRESS_SECONDS)
+            streams[name] = StreamProgress(rows, rate, expected if expected >= rows else None)
+        return streams
+
+    @cached_property
+    def _expected_rows(self) -> dict[str, int]:
+        """By each name that the loader may get a stream under."""
+        last = pace.last_pace(self._context.workspace, self._plan.ledger_key)
+        entries = self._plan.selection.catalog["streams"] if self._plan.selection else []
+        in_source = {entry["tap_stream_id"]: row_count(entry) for entry in entries}
+        expected: dict[str, int] = {}
+        for stream in self._streams or [Stream(name, name) for name in last]:
+            is_whole = self._is_read_whole(stream)
+            before = last.get(stream.id, {}).get(pace.rows_field(is_whole=is_whole))
+            if rows := (in_source.get(stream.id) if is_whole else None) or before:
+                names = self._pipeline.loaded_as(stream.id) + self._pipeline.loaded_as(stream.name)
+                expected |= dict.fromkeys(names, rows)
+        return {} if self._plan.request.window else expected
+
+    def _is_read_whole(self, stream: Stream) -> bool:
+        is_fresh = not self._has_state or stream.id in self._plan.request.resync
+        return is_fresh or stream.replication_method == "FULL_TABLE"
+
+    # Once they have ended
+
+    @cached_property
+    def _counts(self) -> dict[str, _Count]:
+        """By the extractor's name for each stream."""
+        extracted, sent = self._extracted, self._sent
+        streams, seen = list(self._streams or ()), extracted.streams
+        ids = {stream.id for stream in streams}
+        spoken = {}
+        for stream in streams:  # Messages carry a stream's ID or, with older taps, its name.
+            by_id = self._pipeline.extracted_as(stream.id)
+            is_by_id = stream.name in ids or any(name in seen for name in by_id)
+            spoken[stream.id] = by_id if is_by_id else self._pipeline.extracted_as(stream.name)
+        expected = {name for names in spoken.values() for name in names}
+        unexpected = list(_streams_in(extracted, (name for name in seen if name not in expected)))
+        streams += unexpected
+        spoken |= {stream.id: [stream.id] for stream in unexpected}
+        loaded = {key: self._pipeline.mapped_as(names) for key, names in spoken.items()}
+        uses = Counter(name for names in loaded.values() for name in names)
+        counts = {}
+        for stream in streams:
+            if names := loaded[stream.id]:
+                # Streams that a mapping joins can be told apart only before it.
+                is_joined = uses[names[0]] > 1
+                tally, name = (extracted, spoken[stream.id][0]) if is_joined else (sent, names[0])
+                counts[stream.id] = _Count(
+                    stream,
+                    tally.flows.get(name) or Flow(name),
+                    is_batched=name in tally.batched,
+                    is_silent=self._is_complete and seen.keys().isdisjoint(spoken[stream.id]),
+                    is_joined=is_joined,
+                )
+        # A mapper may make streams in ways that we cannot read.
+        for stream in _streams_in(sent, (name for name in sent.streams if name not in uses)):
+            counts.setdefault(stream.id, _Count(stream, sent.flows[stream.id]))
+        return counts
+
+    def _result(self, count: _Count) -> StreamResult:
+        stream, flow = count.stream, count.flow
+        return StreamResult(
+            stream.id,
+            count.rows,
+            is_silent=count.is_silent,
+            seconds=flow.seconds,
+            bytes=None if count.is_batched else flow.bytes,
+            # A tap may name only an endpoint, which says whose it is if there is one stream.
+            requests=self._requests.of({stream.id, stream.name} if len(self._counts) > 1 else None),
+        )
+
+    def _landed(self) -> set[str]:
+        """The streams that were finished and confirmed before the plugins failed."""
+        if self._is_complete or not self._chain.stages or self._pipeline.destination.overwrites:
+            return set()
+        loader = self._chain.stages[-1]
+        has_flushed = loader.exit_code == 0 and not loader.was_signalled
+        names = set(self._sent.landed(self.confirmed, has_flushed=has_flushed))
+        landed = {
+            name
+            for name, count in self._counts.items()
+            if count.flow.name in names and not (count.is_joined or count.is_batched)
+        }
+        # A child is read for each record of its parent, so neither ends before the other.
+        entries = self._plan.selection.catalog["streams"] if self._plan.selection else []
+        for entry in entries:
+            if isinstance(parent := own_metadata(entry).get("parent-tap-stream-id"), str):
+                landed -= {entry["tap_stream_id"], parent}
+        return landed
+
+    def _timing(self) -> Timing:
+        *earlier, loader = stages = self._chain.stages
+        return Timing(
+            discovery_seconds=getattr(self._plan, "discovery_seconds", 0.0),
+            extractor_seconds=sum(stage.awaited_seconds for stage in earlier),
+            loader_seconds=loader.awaited_seconds,
+            usage=_usage_by_name((s.name, Usage(s.cpu_seconds, s.peak_bytes)) for s in stages),
+        )
+
+    def _learn_from_pace(self) -> None:
+        """Name the bottleneck of a long load, and keep its figures for the next one."""
+        context, plan = self._context, self._plan
+        timing, counts = self._timing(), self._counts.values()
+        seconds = timing.extractor_seconds + timing.loader_seconds
+        if seconds >= pace.LONG_RUN_SECONDS and (line := self._bottleneck(timing)):
+            context.inform(line)
+        has_news = self._sent.rows or seconds >= 1
+        if plan.ledger_key and has_news and not plan.request.window:
+            results = [(self._result(c), self._is_read_whole(c.stream)) for c in counts]
+            pace.remember_pace(context.workspace, plan.ledger_key, results)
+
+    def _bottleneck(self, timing: Timing) -> str | None:
+        workspace, pipeline, selection = (
+            self._context.workspace,
+            self._pipeline,
+            self._plan.selection,
+        )
+        extractor, destination = pipeline.pair.extractor, pipeline.destination
+        origin = f"{destination.variant} {destination.pip_url}".lower()
+        return pace.bottleneck(
+            timing,
+            str(extractor),
+            str(pipeline.pair.loader),
+            stream_seconds=[count.flow.seconds for count in self._counts.values()],
+            can_shard=extractor.annotations.shards == 1
+            and bool(selection and selection.flag)
+            and not any(stream.is_log_based for stream in self._streams or ()),
+            shares_a_file=bool(files_written(workspace, pipeline.loader, workspace.cwd)),
+            can_copy="meltanolabs" in origin
+            and "target-postgres" in destination.loader
+            and not destination.config.get("use_copy"),
+        )
 
     def _warn_of_what_was_missed(self) -> None:
         pair = self._pipeline.pair
@@ -174,3 +335,19 @@ class Transfer:
                 )
             )
         self._mappings.finish(self._extracted, self._context.warn)
+
+
+def _streams_in(tally: Tally, names: Iterable[str]) -> Iterator[Stream]:
+    """Streams that no catalog describes, by the schemas that were sent."""
+    return (Stream(name, name, columns=columns_of(tally.schemas.get(name))) for name in names)
+
+
+def _usage_by_name(processes: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:
+    """One mapper may run several mappings, each in a process of its own."""
+    usage: dict[str, Usage] = {}
+    for name, each in processes:
+        other = usage.get(name, Usage(0.0, 0))
+        usage[name] = Usage(
+            other.cpu_seconds + each.cpu_seconds, other.peak_bytes + each.peak_bytes
+        )
+    return usage

@@ -7,13 +7,17 @@ loader, and why no process dies of a broken pipe and is blamed for another's fai
 from __future__ import annotations
 
 import math
+import os
 import signal
 import subprocess
+import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.masking.escapes import plain
@@ -26,10 +30,16 @@ KILL_AFTER_SECONDS = 3.0
 _LINGER_SECONDS = 2.0
 _TAIL_LINES = 15
 _TAIL_LINE_LENGTH = 500
+_EXIT_POLL_SECONDS = 0.002
+
+OnBlock = Callable[[bytes], None]
 
 
 class Stage:
-    """`deliver` gets the process's standard output; without it, that is logged like its stderr."""
+    """One process of a chain, with its pipes.
+
+    `deliver` gets the process's standard output. Without it, that is logged like its stderr.
+    """
 
     def __init__(
         self,
@@ -49,6 +59,11 @@ class Stage:
         self.was_signalled = False
         self.was_cut_off = False
         """Whether we stopped waiting for a descendant that could still have sent data."""
+        self.awaited_seconds = 0.0
+        """For how long it was the one that the chain was waiting for."""
+        self.cpu_seconds = 0.0
+        self.peak_bytes = 0
+        self._sampled_at = -math.inf
         self._command = command
         self._masker = masker
         self._log = log
@@ -85,13 +100,32 @@ class Stage:
         self._terminate_at = min(self._terminate_at, time.monotonic() + seconds)
         self._kill_at = min(self._kill_at, self._terminate_at + KILL_AFTER_SECONDS)
 
+    def kill(self) -> None:
+        """End it with no chance to tidy up: on SIGTERM, a loader may commit what it has."""
+        self._kill_at = min(self._kill_at, time.monotonic())
+        self.signal_if_due()
+
     def has_just_ended(self) -> bool:
-        if self._process is None or self.exit_code is not None:
+        process, now = self._process, time.monotonic()
+        if process is None or self.exit_code is not None:
             return False
-        self.exit_code = self._process.poll()
-        if self.exit_code is not None:
-            self._ended_at = time.monotonic()
-        return self.exit_code is not None
+        if now - self._sampled_at >= POLL_SECONDS:
+            self._sampled_at = now
+            self.peak_bytes = max(self.peak_bytes, _peak_bytes(process.pid))
+        try:
+            pid, status, usage = os.wait4(process.pid, os.WNOHANG)
+        except ChildProcessError:  # SIGCHLD is ignored, so the system has kept nothing of it.
+            self.exit_code = process.wait()
+        else:
+            if not pid:
+                return False
+            self.exit_code = process.returncode = os.waitstatus_to_exitcode(status)
+            self.cpu_seconds = usage.ru_utime + usage.ru_stime
+            peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            if peak > _peak_bytes("self"):  # Linux starts a child's count at its parent's size.
+                self.peak_bytes = peak
+        self._ended_at = now
+        return True
 
     def signal_if_due(self) -> None:
         """Its group outlives it if it was only a wrapper, so this goes on after it has ended."""
@@ -106,7 +140,7 @@ class Stage:
         now = time.monotonic()
         if now > self._kill_at + _LINGER_SECONDS and not is_held_back:
             quiet_since = -math.inf
-        elif is_held_back or (self.stdout.is_open and self.stdout.unread_bytes()):
+        elif is_held_back or self.stdout.is_ready:
             return
         else:
             # Data may still come through a child, such as `tee`; chatter must not hold us up.
@@ -154,13 +188,34 @@ def _signal_name(number: int) -> str:
     return f"{name}, perhaps for lack of memory" if number == signal.SIGKILL else name
 
 
-_EXIT_POLL_SECONDS = 0.002
-OnBlock = Callable[[bytes], None]
+def _peak_bytes(process: int | str) -> int:
+    """The most memory that a living process has held, or 0 where /proc does not say."""
+    try:
+        status = Path(f"/proc/{process}/status").read_bytes()
+        return int(status.partition(b"VmHWM:")[2].split(maxsplit=1)[0]) * 1024
+    except (OSError, IndexError):
+        return 0
+
+
+@dataclass(frozen=True)
+class Relay:
+    """What stands between two commands, and decides what the second gets of the first's output.
+
+    Each function gives the blocks to pass on. Once one has raised, nothing more passes.
+    """
+
+    passed: Callable[[bytes], Iterable[bytes]]
+    """Called with each block of whole lines."""
+    rest: Callable[[], Iterable[bytes]] = tuple
+    """Called before the second command's input is closed, if nothing has failed."""
 
 
 @dataclass
 class Chain:
-    """Callbacks run in the caller's thread. If one raises, the chain stops and raises that."""
+    """Commands that run together, each reading the output of the one before.
+
+    Callbacks run in the caller's thread. If one raises, the chain stops and raises that.
+    """
 
     commands: Sequence[Command]
     guard: Guard
@@ -170,43 +225,56 @@ class Chain:
     """Gets a command's name and masked text that it printed."""
     output: OnBlock | None = None
     """Gets the last command's standard output, in whole lines. Without it, that is logged."""
-    observers: Mapping[int, OnBlock] = field(default_factory=dict)
-    """By a command's index: sees its standard output before the next command does."""
+    relays: Mapping[int, Relay] = field(default_factory=dict)
+    """By a command's index: what its standard output goes through on its way to the next."""
     tick: Callable[[], None] = lambda: None
     warn: Callable[[str], None] = lambda _: None
     flush_seconds: float = 0.0
     """How long the commands after one that stopped have to finish what they were sent."""
     keep_descendants: bool = False
     """Leave what a successful command started, such as a tunnel, until the guard ends it."""
+    all_or_nothing: bool = False
+    """Kill the last command, rather than let it see the end of an input that is not whole."""
+    stall_seconds: float | None = None
+    """Fail if no command has written, logged or read anything for so long."""
+    stages: list[Stage] = field(default_factory=list, init=False)
+    was_aborted: bool = field(default=False, init=False)
+    """Whether the last command was killed for the sake of `all_or_nothing`."""
 
     def run(self) -> None:
         self.cancellation.raise_if_requested()
         self._error: Exception | None = None
         self._failed: Stage | None = None
-        self._refused: int | None = None
+        self._finished_relays: set[int] = set()
         self._stopped_through = 0
-        self.stages: list[Stage] = []
-        try:
-            self._start()
-            while not self._step():
-                pass
-        finally:
-            for stage in self.stages:
-                stage.close()
+        self._last_guard = self.guard
+        self._stepped_at = self._moved_at = time.monotonic()
+        self._backlog: list[int] = []
+        with ExitStack() as exits:
+            try:
+                self._start(exits)
+                while not self._step():
+                    pass
+            finally:
+                for stage in self.stages:
+                    stage.close()
         self._warn_of_loose_ends()
         if self._failed:
             raise self._failed.failure()
         if self._error:
             raise self._error
 
-    def _start(self) -> None:
+    def _start(self, exits: ExitStack) -> None:
         last = len(self.commands) - 1
         for index, command in enumerate(self.commands):
             deliver = partial(self._relay, index) if index < last else self.output
             inlet = Inlet() if index else None
             self.stages.append(Stage(command, self.masker, self.log, deliver, inlet))
+        if self.all_or_nothing and (inlet := self.stages[last].inlet):
+            self._last_guard = exits.enter_context(Guard(holding=inlet.writer))
         # The tap goes last, so that it reads nothing from its source if another cannot start.
-        for stage in reversed(self.stages):
+        self.stages[last].start(self._last_guard)
+        for stage in reversed(self.stages[:last]):
             stage.start(self.guard)
 
     def _step(self) -> bool:
@@ -216,12 +284,17 @@ class Chain:
             outlets += [stage.stderr] if self._is_held_back(index) else [stage.stdout, stage.stderr]
         inlets = [stage.inlet for stage in self.stages if stage.inlet and stage.inlet.pending]
         timeout = _EXIT_POLL_SECONDS if any(map(_is_about_to_end, self.stages)) else POLL_SECONDS
+        awaited = self.stages[self._awaited()]
         self._stopping_on_error(
             transfer, [outlet for outlet in outlets if outlet.is_open], inlets, timeout
         )
+        before, self._stepped_at = self._stepped_at, time.monotonic()
+        awaited.awaited_seconds += self._stepped_at - before
         # Before exits are looked at: a signal to a whole container reaches plugins and us alike.
         self._stopping_on_error(self.cancellation.raise_if_requested)
         self._stopping_on_error(self.tick)
+        if self.stall_seconds and not self._is_failing:
+            self._stop_if_stalled(self.stall_seconds)
         for index, stage in enumerate(self.stages):
             if stage.has_just_ended():
                 self._ended(index)
@@ -232,16 +305,19 @@ class Chain:
         return all(stage.is_drained for stage in self.stages)
 
     def _relay(self, index: int, block: bytes) -> None:
+        relay = self.relays.get(index)
+        self._offer(index, lambda: relay.passed(block) if relay else [block])
+
+    def _offer(self, index: int, blocks: Callable[[], Iterable[bytes]]) -> None:
         inlet = self._inlet_after(index)
-        if inlet is None or inlet.abandoned or self._refused == index:
+        if inlet is None or inlet.abandoned or index in self._finished_relays:
             return
         try:
-            if observer := self.observers.get(index):
-                observer(block)
+            for block in blocks():
+                inlet.offer(block)
         except Exception:
-            self._refused = index  # Nothing after a block that was refused may pass either.
+            self._finished_relays.add(index)  # Nothing after what was refused may pass either.
             raise
-        inlet.offer(block)
 
     def _ended(self, index: int) -> None:
         stage = self.stages[index]
@@ -250,7 +326,7 @@ class Chain:
         if inlet:
             inlet.abandon()
         if (stage.exit_code != 0 or left_input) and not stage.was_signalled:
-            if not (self._error or self._failed):
+            if not self._is_failing:
                 self._failed = stage
             self._stop(through=index)
 
@@ -266,12 +342,41 @@ class Chain:
         is_whole = not (stage.exit_code or stage.was_signalled)
         if isinstance(stage.stdout, DataOutlet) and (is_whole or inlet is None):
             stage.stdout.deliver_rest()
-        if inlet and not inlet.pending:
+        if (relay := self.relays.get(index)) and not self._is_failing:
+            self._offer(index, relay.rest)
+            self._finished_relays.add(index)
+        is_last = inlet is self.stages[-1].inlet
+        if inlet and not inlet.pending and not (is_last and self.was_aborted):
             inlet.close_writer()
+            if is_last:
+                self._last_guard.let_go()
+
+    def _awaited(self) -> int:
+        """The last command that is behind with its input, or else the first that still runs."""
+        indexes = range(len(self.stages))
+        behind = (index + 1 for index in reversed(indexes) if self._is_held_back(index))
+        running = (index for index in indexes if not self.stages[index].is_drained)
+        return next(behind, None) or next(running, 0)
+
+    def _stop_if_stalled(self, seconds: float) -> None:
+        inlets = [stage.inlet for stage in self.stages if stage.inlet]
+        backlog = [len(inlet.pending) + inlet.unread_bytes() for inlet in inlets]
+        if backlog != self._backlog:
+            self._backlog, self._moved_at = backlog, self._stepped_at
+        outlets = [outlet for stage in self.stages for outlet in (stage.stdout, stage.stderr)]
+        moved_at = max(self._moved_at, *(outlet.last_read for outlet in outlets))
+        if self._stepped_at - moved_at >= seconds:
+            index = self._awaited()
+            self._error = PluginFailedError(
+                f"The run stalled: nothing moved or was logged for {seconds:g} s, while it waited "
+                f"for '{self.stages[index].name}'.",
+                "If such a silence is usual, raise the annotation `stall_seconds`.",
+            )
+            self._stop(through=index)
 
     def _warn_of_loose_ends(self) -> None:
         for index, stage in enumerate(self.stages):
-            if stage.was_cut_off and not (self._error or self._failed):
+            if stage.was_cut_off and not self._is_failing:
                 self.warn(
                     f"'{stage.name}' ended, but left a process that held its output open and "
                     "sent nothing more, so the run went on without it."
@@ -286,11 +391,21 @@ class Chain:
         try:
             action(*arguments)
         except Exception as error:  # noqa: BLE001  (Raised again once the processes have ended.)
-            if not (self._error or self._failed):
+            if not self._is_failing:
                 self._error = error
             self._stop(through=0)
 
+    @property
+    def _is_failing(self) -> bool:
+        return bool(self._error or self._failed)
+
     def _stop(self, through: int) -> None:
+        last = self.stages[-1]
+        # One that has had the whole of its input is better left to finish its commit.
+        if self.all_or_nothing and last.inlet and last.inlet.writer >= 0:
+            self.was_aborted, through = True, len(self.stages) - 1
+            last.inlet.abandon()
+            last.kill()
         self._stopped_through = max(self._stopped_through, through)
         for index, stage in enumerate(self.stages):
             stage.stop_within(0 if index <= through else self.flush_seconds)

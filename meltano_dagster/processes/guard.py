@@ -32,7 +32,14 @@ class Command:
 
 
 class Guard:
-    """Starts processes and writes files that cannot outlive this `with` block, or this process."""
+    """The owner of processes and files that cannot outlive this `with` block, or this process.
+
+    `holding` is the writing end of a pipe. The guard keeps it open until `let_go`, or else until
+    it has killed its processes, so that not even our death shows them the end of their input.
+    """
+
+    def __init__(self, holding: int | None = None) -> None:
+        self._held = [] if holding is None else [holding]
 
     def __enter__(self) -> Guard:
         try:
@@ -49,6 +56,7 @@ class Guard:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
+            pass_fds=self._held,
             start_new_session=True,  # Out of reach of a signal to our whole group.
         )
         return self
@@ -91,6 +99,10 @@ class Guard:
             signal_group(leader, signal.SIGKILL)
             leader.wait()
             self._tell(f"-{leader.pid}")
+
+    def let_go(self) -> None:
+        while self._held:
+            self._tell(f"!{self._held.pop()}")
 
     def private_directory(self) -> Path:
         try:

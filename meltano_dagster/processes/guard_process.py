@@ -8,6 +8,9 @@ where /proc shows them, every process that inherited MARK or descends from one t
 finds the ones that left their group. Last it removes the run's private directory, and waits for
 what it killed to end.
 
+It may inherit the writing end of a process's input, so that the process is dead before that input
+ends. `!N` tells it to close that descriptor.
+
 It starts with every run, so it imports next to nothing.
 """
 
@@ -24,7 +27,7 @@ def main(mark: str, directory: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager sends it to every process.
     groups: set[int] = set()
     for line in sys.stdin.buffer:
-        (groups.add if line.startswith(b"+") else groups.discard)(int(line[1:]))
+        {b"+": groups.add, b"-": groups.discard, b"!": os.close}[line[:1]](int(line[1:]))
     # Look before killing: a process's children are known by their parent only while it lives.
     doomed = _marked_processes(mark.encode())
     _kill({-group for group in groups} | doomed)

@@ -51,7 +51,7 @@ class Pipe:
 
 
 class Outlet(Pipe):
-    """What a child writes to. Call `read` only when the pipe is ready."""
+    """A pipe that a child writes to. Call `read` only when it is ready."""
 
     def __init__(self, *, large: bool = False) -> None:
         super().__init__(large=large)
@@ -62,6 +62,15 @@ class Outlet(Pipe):
     @property
     def is_open(self) -> bool:
         return self.reader >= 0
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether there is something to read, be it only the end."""
+        if not self.is_open:
+            return False
+        poll = select.poll()
+        poll.register(self.reader, select.POLLIN)
+        return bool(poll.poll(0))
 
     def read(self) -> None:
         self.last_read = time.monotonic()
@@ -78,7 +87,7 @@ class Outlet(Pipe):
 
 
 class DataOutlet(Outlet):
-    """Hands on blocks of whole lines, as bytes. An unfinished last line waits in `rest`."""
+    """An outlet that hands on blocks of whole lines. An unfinished last line waits in `rest`."""
 
     def __init__(self, name: str, deliver: Callable[[bytes], None]) -> None:
         super().__init__(large=True)
@@ -107,7 +116,7 @@ class DataOutlet(Outlet):
 
 
 class TextOutlet(Outlet):
-    """Hands on masked text, in whole lines unless one is endless or `flush` is called."""
+    """An outlet that hands on masked text, in whole lines unless one is endless or flushed."""
 
     def __init__(self, masker: Masker, deliver: Callable[[str], None]) -> None:
         super().__init__()
@@ -138,7 +147,7 @@ class TextOutlet(Outlet):
 
 
 class Inlet(Pipe):
-    """What a child reads from. We keep its reading end too, so no write ever breaks."""
+    """A pipe that a child reads from. We keep its reading end too, so no write ever breaks."""
 
     def __init__(self) -> None:
         super().__init__(large=True)
@@ -147,7 +156,7 @@ class Inlet(Pipe):
         self.abandoned = False
 
     def offer(self, block: bytes) -> None:
-        if not self.abandoned:
+        if block and not self.abandoned:
             self.pending = memoryview(b"".join([self.pending, block]) if self.pending else block)
             self.write()
 
@@ -156,7 +165,7 @@ class Inlet(Pipe):
             self.pending = self.pending[os.write(self.writer, self.pending) :]
 
     def abandon(self) -> None:
-        """The child has gone: drop what is still to come."""
+        """Drop what is still to come, since the child has gone or is about to."""
         self.abandoned = True
         self.pending = memoryview(b"")
 

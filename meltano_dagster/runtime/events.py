@@ -32,7 +32,7 @@ class StreamProgress:
 
     rows: int
     rate: float
-    """Rows a second, over the time in which this stream was being sent."""
+    """Rows a second, since this stream began."""
     expected: int | None = None
     """The rows that the catalog's count or the last run suggests, unless they have been passed."""
 

@@ -113,3 +113,10 @@ def test_blank_lines_do_not_crowd_the_cause_out_of_the_last_lines(project):
     said = project.save().cli(*PAIR, ok=False).stderr
 
     assert "last lines:\n    the cause\n    giving up" in said
+
+
+def test_a_loader_that_is_slow_to_take_a_large_record_raises_no_alarm(project):
+    rewrite(project, "tap", "record(1, filler='x' * 1_100_000)")
+    rewrite(project, "target", "time.sleep(3); target(config)")
+    assert "held its output open" not in project.cli(*PAIR, timeout=30).stderr
+    assert len(project.rows("users")) == 1

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from meltano_dagster.processes.pipes import DataOutlet
-from meltano_dagster.singer.messages import Tally
+from meltano_dagster.singer.messages import RequestCount, Tally, without_activations
 
 STREAMS = ["users", "users2", "a/b", 'quo"te', "back\\slash", "é😀", "tab\t", "", "RECORD"]
 DECOY = {"type": "RECORD", "stream": "users", "record": {}}
@@ -34,7 +34,7 @@ def spelt(value, dice, wildness):
 def test_counts_are_exact_for_any_spelling_and_any_block_boundary(seed):
     dice = random.Random(seed)
     wildness, restlessness = dice.choice([0, 0.02, 0.5]), dice.choice([0.02, 0.9])
-    expected, lines, stream = Counter(), [], "users"
+    expected, sizes, lines, stream = Counter(), Counter(), [], "users"
     for _ in range(300):
         stream = dice.choice(STREAMS) if dice.random() < restlessness else stream
         kind = dice.choice(["RECORD"] * 20 + ["SCHEMA", "STATE", "ACTIVATE_VERSION", "blank"])
@@ -42,6 +42,7 @@ def test_counts_are_exact_for_any_spelling_and_any_block_boundary(seed):
         message = {"type": kind, "stream": stream, "value" if kind == "STATE" else "record": body}
         lines.append("" if kind == "blank" else spelt(message, dice, wildness))
         expected[stream] += kind == "RECORD"
+        sizes[stream] += len(lines[-1].encode()) + 1 if kind == "RECORD" else 0
     data = "\n".join(lines).encode()
 
     tally, passed = Tally(), []
@@ -54,6 +55,7 @@ def test_counts_are_exact_for_any_spelling_and_any_block_boundary(seed):
     outlet.deliver_rest()
     outlet.close()
     assert tally.rows == +expected
+    assert {name: tally.flows[name].bytes for name in tally.rows} == +sizes
     assert b"".join(passed).rstrip(b"\n") == data.rstrip(b"\n")
 
 
@@ -125,3 +127,52 @@ def test_a_state_that_the_loader_rounded_is_still_the_last():
 
     assert tally.ends_with(tally.confirmed_state(b'{"at": 1.1}'))
     assert not tally.ends_with({"at": 1.2})
+
+
+def test_only_activations_are_taken_out_however_they_are_spelt():
+    kept = b'{"type": "RECORD", "stream": "s", "record": {"type": "ACTIVATE_VERSION"}}\nnot JSON\n'
+    spellings = [
+        b'{"type": "ACTIVATE_VERSION", "stream": "s", "version": 1}\n',
+        b'{"version":1,"stream":"s","type":"activate\\u005fversion"}\r\n',
+    ]
+    assert without_activations(kept.join(spellings) + kept) == 2 * kept
+
+
+def test_a_wait_belongs_to_the_stream_that_it_was_for():
+    def message(kind, stream):
+        return json.dumps({"type": kind, "stream": stream, "value": {}}).encode() + b"\n"
+
+    blocks = {
+        100: [("SCHEMA", "a")],
+        103: [("RECORD", "a")],
+        104: [("STATE", None), ("SCHEMA", "b")],
+        110: [("STATE", None)],
+        112: [("SCHEMA", "c"), ("RECORD", "c")],
+        116: [("RECORD", "c"), *[("RECORD", "d")] * 3],
+    }
+    tally = Tally(iter(blocks).__next__)
+    for messages in blocks.values():
+        tally.observe(b"".join(message(*each) for each in messages))
+
+    seconds = {name: flow.seconds for name, flow in tally.flows.items()}
+    assert seconds == {"a": 4, "b": 6, "c": 3, "d": 3}
+
+
+def test_requests_are_counted_once_in_each_form_of_metric():
+    def metric(name, value, **tags):
+        return {"type": "timer", "metric": f"http_request_{name}", "value": value, "tags": tags}
+
+    lines = [
+        *[f"METRIC: {json.dumps(metric('duration', 0.2, endpoint='/x', stream='sdk'))}"] * 2,
+        f"METRIC: {json.dumps(metric('count', 2, stream='sdk'), separators=(',', ':'))}",
+        f"INFO METRIC: {json.dumps(metric('duration', 3, endpoint='classic'))}",
+        f"INFO METRIC: {metric('count', 7, stream='early')}",
+        json.dumps({"event": f"METRIC: {json.dumps(metric('count', 4, stream='nested'))}"}),
+        "the http_request_count is not a metric here",
+    ]
+    requests = RequestCount()
+    requests.observe("\n".join(lines))
+
+    names = ["sdk", "classic", "early", "nested", "other"]
+    assert [requests.of([name]) for name in names] == [2, 1, 7, 4, None]
+    assert requests.of(None) == 14

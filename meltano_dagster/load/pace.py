@@ -1,0 +1,105 @@
+"""The pace of a load: what the last one took, what to expect of this one, and what slows it."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from meltano_dagster.errors import StorageError
+from meltano_dagster.runtime.events import StreamResult, Timing
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.storage.ledger import Record, Topic
+
+PACE = Topic("pace", 1)
+"""By stream: its last `seconds`, and its last `whole_rows` and `resumed_rows`."""
+
+LONG_RUN_SECONDS = 30
+_BOTTLENECK_SHARE = 0.7
+
+
+def last_pace(workspace: Workspace, key: str | None) -> dict[str, dict[str, Any]]:
+    """The record only informs estimates, so one that cannot be read counts as empty."""
+    with suppress(StorageError):
+        return (workspace.storage.ledger.read(PACE, key) if key else None) or {}
+    return {}
+
+
+def last_seconds(workspace: Workspace, key: str | None) -> dict[str, float]:
+    """How long each stream took when it was last loaded."""
+    return {name: float(each["seconds"]) for name, each in last_pace(workspace, key).items()}
+
+
+def rows_field(*, is_whole: bool) -> str:
+    """A stream that resumes sends far fewer rows than one that is read whole."""
+    return "whole_rows" if is_whole else "resumed_rows"
+
+
+def remember_pace(
+    workspace: Workspace, key: str, results: Iterable[tuple[StreamResult, bool]]
+) -> None:
+    """Keep each result, with whether its stream was read whole, beside those of other streams."""
+
+    def updated(record: Record | None) -> Record:
+        streams = dict(record or {})
+        for result, is_whole in results:
+            streams[result.name] = {
+                **streams.get(result.name, {}),
+                "seconds": round(result.seconds or 0.0, 1),
+                rows_field(is_whole=is_whole): result.rows,
+            }
+        return streams
+
+    with suppress(StorageError):  # The rows have landed, and the next run can do without this.
+        workspace.storage.ledger.update(PACE, key, updated)
+
+
+def balanced(
+    known: Iterable[str], roots: Mapping[str, str], shards: int, seconds: Mapping[str, float]
+) -> dict[str, int]:
+    """A shard for each root: the longest first, each to the shard that has the least so far.
+
+    A stream in `roots` adds its time to the one that it must share a shard with, and one that has
+    never run counts as average. With no times at all, this is round-robin by name.
+    """
+    names = sorted(set(known))
+    times = [seconds[name] for name in names if name in seconds]
+    average = sum(times) / len(times) if times else 0.0
+    loads: defaultdict[str, float] = defaultdict(float)
+    for name in names:
+        loads[roots.get(name, name)] += seconds.get(name, average)
+    heap = [(0.0, 0, shard) for shard in range(shards)]
+    dealt = {}
+    for root in sorted(loads, key=lambda root: (-loads[root], root)):
+        total, count, dealt[root] = heap[0]
+        heapq.heapreplace(heap, (total + loads[root], count + 1, dealt[root]))
+    return dealt
+
+
+def bottleneck(
+    timing: Timing,
+    extractor: str,
+    loader: str,
+    *,
+    stream_seconds: Iterable[float],
+    can_shard: bool,
+    shares_a_file: bool,
+    can_copy: bool,
+) -> str | None:
+    """For a long load that mostly waited for one side, a line that names it and what helps."""
+    total = timing.extractor_seconds + timing.loader_seconds
+    share = max(timing.extractor_seconds, timing.loader_seconds) / total if total else 0.0
+    if total < LONG_RUN_SECONDS or share < _BOTTLENECK_SHARE:
+        return None
+    is_loader = timing.loader_seconds > timing.extractor_seconds
+    line = f"The {loader if is_loader else extractor} was the bottleneck, {share:.0%} of the time."
+    if is_loader and can_copy:
+        return f"{line} Its setting `use_copy: true` loads faster."
+    # Shards split streams, and take turns at a loader's one file.
+    times = list(stream_seconds)
+    is_spread = max(times, default=0.0) < _BOTTLENECK_SHARE * sum(times)
+    if can_shard and is_spread and not shares_a_file:
+        return f"{line} The extractor's annotation `shards` runs its streams side by side."
+    return line
