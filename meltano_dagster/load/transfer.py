@@ -13,6 +13,7 @@ from meltano_dagster.errors import Problem
 from meltano_dagster.load import pace
 from meltano_dagster.load.mappings import MappingWatch
 from meltano_dagster.load.plan import LoadPlan, Part
+from meltano_dagster.load.sent_streams import match_sent_names
 from meltano_dagster.processes.chain import OnBlock, Relay
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import (
@@ -110,15 +111,15 @@ class Transfer:
         landed = self._landed()
         results = {}
         for name, count in counts.items():
-            stream = count.stream
+            stream, sent_as = count.stream, self.sent_as.get(name, name)
             results[name] = replace(
                 self._result(count),
-                bookmark=bookmark_of(state, stream.id, stream.name),
+                bookmark=bookmark_of(state, stream.id, stream.name, sent_as),
                 has_landed=name in landed,
             )
             if self._context.reports_assets:
                 columns = self._pipeline.loaded_columns(stream)
-                table = self._pipeline.table_name(stream.id)
+                table = self._pipeline.table_name(sent_as)
                 results[name] = replace(results[name], columns=columns, table=table)
         return LoadEnded(
             label=self._label,
@@ -134,6 +135,24 @@ class Transfer:
     def rows(self) -> dict[str, int | None]:
         """By stream, once `run` has returned."""
         return {name: count.rows for name, count in self._counts.items()}
+
+    @cached_property
+    def sent_as(self) -> dict[str, str]:
+        """By a stream's ID, the other name that its messages carried, once `run` has ended."""
+        seen, extracted_as = self._extracted.streams.keys(), self._pipeline.extracted_as
+        catalog = self._plan.selection.streams if self._plan.selection else []
+        ids, names, silent = {stream.id for stream in catalog}, {}, []
+        for stream in self._streams or ():
+            if (by_id := extracted_as(stream.id)) and seen.isdisjoint(by_id):
+                # Older taps send a stream under its name.
+                if stream.name in ids or seen.isdisjoint(extracted_as(stream.name)):
+                    silent.append(stream)
+                else:
+                    names[stream.id] = stream.name
+        if not silent:
+            return names
+        known = {out for s in catalog for name in {s.id, s.name} for out in extracted_as(name)}
+        return names | match_sent_names(silent, seen - known)
 
     # While the plugins run
 
@@ -217,12 +236,7 @@ class Transfer:
         """By the extractor's name for each stream."""
         extracted, sent = self._extracted, self._sent
         streams, seen = list(self._streams or ()), extracted.streams
-        ids = {stream.id for stream in streams}
-        spoken = {}
-        for stream in streams:  # Messages carry a stream's ID or, with older taps, its name.
-            by_id = self._pipeline.extracted_as(stream.id)
-            is_by_id = stream.name in ids or any(name in seen for name in by_id)
-            spoken[stream.id] = by_id if is_by_id else self._pipeline.extracted_as(stream.name)
+        spoken = {s.id: self._pipeline.extracted_as(self.sent_as.get(s.id, s.id)) for s in streams}
         expected = {name for names in spoken.values() for name in names}
         unexpected = list(_streams_in(extracted, (name for name in seen if name not in expected)))
         streams += unexpected

@@ -150,3 +150,11 @@ def test_a_bottleneck_is_named_with_a_lever_only_where_that_helps(waits, facts, 
     else:
         assert all(word in line for word in words)
         assert ("`" in line) == ("`" in words[1])
+
+
+def test_a_stream_that_is_sent_under_a_shorter_name_is_one_stream(project):
+    project.source({"db-public-users": 1})
+    rewrite(project, "tap", "record(1, 'public-users'); state(**{'public-users': 1})")
+    [stream] = summary(project)["streams"].values()
+    assert (stream["stream"], stream["rows"], stream["silent"]) == ("db-public-users", 1, False)
+    assert stream["bookmark"] == {"offset": 1}
