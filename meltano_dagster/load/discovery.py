@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meltano_dagster.errors import (
@@ -22,7 +22,7 @@ from meltano_dagster.runtime.launching import launch_command, private_json
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.settings.sources import Store
 from meltano_dagster.singer import rules
-from meltano_dagster.singer.catalog import Catalog, Stream, streams_of, validated
+from meltano_dagster.singer.catalog import Catalog, CatalogEntry, Stream, streams_of, validated
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,33 @@ class Selection:
 
     def as_sent(self) -> Catalog:
         return self.narrowed({stream.id for stream in self.chosen})
+
+    def without(
+        self, streams: Collection[str], columns: Mapping[str, Collection[str]]
+    ) -> Selection:
+        """The same, as if `select` had left out these streams, and these columns of others."""
+
+        def reduced(stream: Stream) -> Stream:
+            kept = tuple(c for c in stream.columns if c.name not in columns.get(stream.id, ()))
+            selected = stream.selected and stream.id not in streams
+            return replace(stream, selected=selected, columns=kept)
+
+        catalog = rules.narrowed(self.catalog, {s.id for s in self.streams} - set(streams))
+        # A tap cannot do without the column that it resumes by.
+        cursors = {stream.id: stream.replication_key for stream in self.streams}
+        catalog["streams"] = [
+            _deselecting(entry, set(columns[name]) - {cursors[name]})
+            if (name := entry["tap_stream_id"]) in columns
+            else entry
+            for entry in catalog["streams"]
+        ]
+        return replace(
+            self,
+            catalog=catalog,
+            streams=list(map(reduced, self.streams)),
+            chosen=[reduced(stream) for stream in self.chosen if stream.id not in streams],
+            usual=[reduced(stream) for stream in self.usual if stream.id not in streams],
+        )
 
     def arguments(self, context: RunContext, names: Collection[str]) -> list[str]:
         if self.flag is None:
@@ -134,6 +161,17 @@ def nothing_selected(extractor: ResolvedPlugin) -> Problem:
     )
 
 
+def _deselecting(entry: CatalogEntry, columns: Collection[str]) -> CatalogEntry:
+    changed = entry.copy()
+    changed["metadata"] = [
+        {**each, "metadata": {**each["metadata"], "selected": False}}
+        if any(name in columns for name in each["breadcrumb"][1:2])
+        else each
+        for each in entry.get("metadata") or []
+    ]
+    return changed
+
+
 def _patterns(extractor: ResolvedPlugin, extra: str) -> list[str]:
     patterns = extractor.settings[f"_{extra}"] or []
     # Written as a mapping, it would be taken for other extras, and all would be selected.
@@ -186,7 +224,9 @@ def _discovered(context: RunContext, extractor: ResolvedPlugin, *, refresh: bool
         with suppress(OSError, ValueError):  # A missing or damaged copy is discovered again.
             return validated(json.loads(cache.read_bytes()))
     blocks: list[bytes] = []
-    context.chain([launch_command(context, extractor, ["--discover"])], output=blocks.append).run()
+    command = launch_command(context, extractor, ["--discover"])
+    stall_seconds = extractor.plugin.annotations.stall_seconds
+    context.chain([command], output=blocks.append, stall_seconds=stall_seconds).run()
     output = b"".join(blocks)
     try:
         catalog = validated(json.loads(output))

@@ -1,110 +1,295 @@
-"""The check of a pair's `stream_maps`: against the catalog, and as streams appear."""
+"""The check of all the `stream_maps` that a pair's streams go through, in their order."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Problem, Warn
+from meltano_dagster.errors import ConfigurationError, Location, Problem, Warn
 from meltano_dagster.load.pipeline import Pipeline
-from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.project.blocks import Pair, valid_blocks
+from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.project.yaml.read import where_in
+from meltano_dagster.runtime.installing import environment_of
+from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Catalog, Stream, columns_of, streams_of
-from meltano_dagster.singer.mapping_check import Fault, after, faults, misnamed
+from meltano_dagster.singer.likeness import is_alike
+from meltano_dagster.singer.mapping_check import Fault, MappingCheck, Matches, malformed
 from meltano_dagster.singer.messages import Tally
-from meltano_dagster.singer.stream_maps import StreamMaps
+from meltano_dagster.singer.stream_maps import Shape, StreamMaps
+
+Remembered = Mapping[str, Mapping[str, Any]]
+"""By stage, a `digest` of its maps and their `matches` in the last load."""
+
+_FIRST_SDK_WITH_GLOBS = (0, 37)
 
 
-def catalog_problems(pipeline: Pipeline, catalog: Catalog) -> list[tuple[Problem, bool]]:
-    """Each problem, and whether it is fatal. A key for a stream that is left out is no slip."""
-    own, last = pipeline.extractor_maps, pipeline.loader_maps
-    if not (pipeline.mappers or own.is_given or last.is_given):
-        return []
-    pairs = zip(streams_of(catalog, with_columns=False), catalog["streams"], strict=True)
-    streams = [replace(s, columns=columns_of(entry.get("schema"))) for s, entry in pairs]
-    problems = _inline_slips(pipeline.pair.extractor, own, streams)
-    streams = after(own, streams) if own.is_given else streams
-    found = faults(pipeline.stream_maps, streams)
-    problems += [(_problem(pipeline, fault), fault.advice is not None) for fault in found]
-    for maps in pipeline.stream_maps if last.is_given else ():
-        streams = after(maps, streams)
-    return problems + _inline_slips(pipeline.pair.loader, last, streams)
+@dataclass(frozen=True)
+class Finding:
+    """A fault of a pair's maps, in words."""
+
+    problem: Problem
+    is_fatal: bool = True
+    is_loss: bool = False
+    """Whether accepting the source's changes settles it."""
 
 
-class MappingWatch:
-    """The part of the check that only the extractor's messages allow, before they are passed on.
+@dataclass(frozen=True)
+class _Stage:
+    """One plugin's maps. Its `id` names those before it too, since they shape what it gets."""
 
-    `streams` are those that the extractor was asked for, or None if it has no catalog.
+    id: str
+    title: str
+    plugin: Plugin
+    check: MappingCheck
+
+    @property
+    def maps(self) -> StreamMaps:
+        return self.check.maps
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it is a mapper of another kind, whose work we cannot foresee."""
+        is_mapper = self.plugin.type is PluginType.MAPPERS
+        return is_mapper and "stream_maps" not in self.maps.config
+
+    @cached_property
+    def digest(self) -> str:
+        text = json.dumps(self.maps.config.get("stream_maps"), default=str)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def where(self, fault: Fault) -> Location | None:
+        setting = self.maps.config.get("stream_maps") or {}
+        definition = setting.get(fault.key)
+        rule = where_in(definition, fault.rule) if fault.rule and definition else None
+        return rule or where_in(setting, fault.key) or self.plugin.location
+
+
+class PipelineCheck:
+    """The check of a pair's maps: `add` each stream, and then ask for the `verdict`.
+
+    Streams that come from messages have been through the extractor's own maps, and are `sent`.
     """
 
-    def __init__(self, pipeline: Pipeline, streams: Sequence[Stream] | None) -> None:
-        self._pipeline = pipeline
-        self._streams = streams
-        self._judged: set[str] = set()
+    def __init__(
+        self, pipeline: Pipeline, before: Remembered | None = None, *, sent: bool = False
+    ) -> None:
+        self._extractor = pipeline.pair.extractor
+        self._before = before or {}
+        self._stages = list(_stages(pipeline, self._before))[1 if sent else 0 :]
+        while self._stages and not self._stages[-1].maps.is_given:
+            self._stages.pop()
+        for number, stage in enumerate(self._stages):
+            stage.check.is_sure = not any(each.is_opaque for each in self._stages[:number])
 
     @property
     def is_needed(self) -> bool:
-        return bool(self._pipeline.mappers) or self._pipeline.extractor_maps.is_given
+        return bool(self._stages)
+
+    @property
+    def is_as_before(self) -> bool:
+        """Whether the last load had the very same maps."""
+        return all(self._before.get(s.id, {}).get("digest") == s.digest for s in self._mapping)
+
+    @property
+    def remembered(self) -> Remembered:
+        return {s.id: {"digest": s.digest, "matches": s.check.matches} for s in self._mapping}
+
+    def add(self, shape: Shape, *, is_last: bool = False) -> list[Finding]:
+        """What a stream shows, whatever others follow. `is_last` closes the case of its own key."""
+        findings, shapes = [], [shape]
+        for number, stage in enumerate(self._stages, 1):
+            shapes = list(map(stage.check.named, shapes))
+            if stage.maps.is_given:
+                findings += self._found(stage, (f for s in shapes for f in stage.check.add(s)))
+            for each in shapes if is_last else ():
+                findings += self._found(stage, stage.check.missed_columns(each.name))
+            if later := self._stages[number:]:
+                expected = sum(len(stage.maps.applied(each.name)) for each in shapes)
+                shapes = [output for each in shapes for output in stage.maps.shapes(each)]
+                for after in later if len(shapes) < expected else ():  # An alias we cannot read.
+                    after.check.is_sure = False
+        return findings
+
+    def near_misses(self) -> list[Finding]:
+        return [f for stage in self._mapping for f in self._found(stage, stage.check.near_misses())]
+
+    def verdict(self) -> list[Finding]:
+        """What holds if no other stream follows."""
+        return [f for stage in self._mapping for f in self._found(stage, stage.check.verdict())]
+
+    @property
+    def _mapping(self) -> list[_Stage]:
+        return [stage for stage in self._stages if stage.maps.is_given]
+
+    def _found(self, stage: _Stage, faults: Iterable[Fault]) -> list[Finding]:
+        return [_finding(self._extractor, stage, fault) for fault in faults]
+
+
+def catalog_problems(pipeline: Pipeline, catalog: Catalog) -> list[tuple[Problem, bool]]:
+    """Each problem that a catalog shows with nothing remembered, and whether it is fatal."""
+    findings = config_findings(pipeline)
+    if not findings and (check := PipelineCheck(pipeline)).is_needed:
+        findings = [f for shape in shapes_of(catalog) for f in check.add(shape)] + check.verdict()
+    return [(finding.problem, finding.is_fatal) for finding in findings]
+
+
+def shapes_of(catalog: Catalog) -> Iterator[Shape]:
+    """With all their columns, selected or not: a rule for one that is left out is no slip."""
+    streams = streams_of(catalog, with_columns=False)
+    ids = {stream.id for stream in streams}
+    for stream, entry in zip(streams, catalog["streams"], strict=True):
+        other = None if stream.name in ids else stream.name
+        yield Shape.of(
+            stream.id, entry.get("schema"), other_name=other, is_selected=stream.selected
+        )
+
+
+def config_findings(pipeline: Pipeline) -> list[Finding]:
+    """What shows in the settings alone."""
+    extractor, findings = pipeline.pair.extractor, []
+    for stage in _stages(pipeline, {}):
+        findings += [_finding(extractor, stage, fault) for fault in malformed(stage.maps)]
+        for name, value in stage.maps.config.items():
+            if name == "stream_maps" and not isinstance(value, Mapping | None):
+                message = f"The `stream_maps` of the {stage.plugin} is not a mapping."
+                hint = "Write it as stream_maps: {STREAM: {COLUMN: RULE}}."
+            elif name != "stream_maps" and value and is_alike(name, "stream_maps"):
+                message = f"The {stage.plugin} is given `{name}`, which maps nothing."
+                hint = (
+                    "Did you mean `stream_maps`? As it stands, the data would be loaded unchanged."
+                )
+            else:
+                continue
+            findings.append(Finding(Problem(message, hint, stage.plugin.location)))
+    return findings
+
+
+def ignored_maps(workspace: Workspace, pipeline: Pipeline) -> Iterator[Problem]:
+    """A plugin that is not built on the SDK ignores `stream_maps`, and an old SDK ignores globs."""
+    for stage in _stages(pipeline, {}):
+        plugin = stage.plugin
+        environment = environment_of(workspace, plugin) if stage.maps.is_given else None
+        if not (environment and environment.venv.is_dir()):
+            continue
+        sdks = environment.venv.glob("lib/*/site-packages/*singer_sdk-*.dist-info")
+        found = re.search(r"^singer_sdk-(\d+)\.(\d+)", sdk := next((p.name for p in sdks), ""))
+        glob = next((entry.key for entry in stage.maps.entries if entry.is_glob), None)
+        if found and glob and (int(found[1]), int(found[2])) < _FIRST_SDK_WITH_GLOBS:
+            yield Problem(
+                f"The key '{glob}' of {stage.title} would match nothing: the {plugin} has version "
+                f"{found[1]}.{found[2]} of the Singer SDK, and globs came with 0.37.",
+                "Upgrade the plugin, or give each stream a key of its own.",
+                plugin.location,
+            )
+        is_own = plugin.type is not PluginType.MAPPERS
+        if is_own and not sdk and "stream-maps" not in plugin.capabilities:
+            yield Problem(
+                f"The {plugin} is not built on the Singer SDK, so it would ignore its "
+                "`stream_maps` and load the data unchanged.",
+                "Move them to a mapping of a mapper. If it does apply them, add `stream-maps` to "
+                "its capabilities.",
+                plugin.location,
+            )
+
+
+def unmapped_batch(pipeline: Pipeline, sent: str, sources: Iterable[str]) -> Problem | None:
+    """The SDK hands on a `BATCH` file as it is, whatever the maps say about its rows.
+
+    `sources` are the streams that the extractor's own maps send under this name.
+    """
+    names = list(sources)
+    for stage in _stages(pipeline, {}):
+        entries = [e for n in names for e in (stage.maps.primary(n), *stage.maps.applied(n))]
+        if any(entry.changes_rows for entry in entries):
+            return Problem(
+                f"The {pipeline.pair.extractor} sends '{sent}' as batch files, to which "
+                f"{stage.title} cannot be applied.",
+                "Remove the extractor's `batch_config`, or the data would be loaded unchanged.",
+                pipeline.pair.extractor.location,
+            )
+        is_first = stage.plugin.type is PluginType.EXTRACTORS
+        names = [sent] if is_first else [out for name in names for out in stage.maps.outputs(name)]
+    return None
+
+
+class MappingWatch:
+    """The check of a pair's maps against the streams that an extractor with no catalog sends."""
+
+    def __init__(self, pipeline: Pipeline, streams: Sequence[Stream] | None) -> None:
+        self._check = PipelineCheck(pipeline, sent=True)
+        self._pipeline, self._streams = pipeline, streams
+        self._judged: set[str] = set()
+        self.is_needed = self._check.is_needed or pipeline.extractor_maps.is_given
 
     def observe(self, extracted: Tally) -> None:
-        """Raise if what the extractor has sent so far would defeat a mapping."""
-        self._refuse_unmapped_batches(extracted.batched)
-        if not (new := extracted.streams.keys() - self._judged):
-            return
-        self._judged |= new
-        maps = self._pipeline.stream_maps
-        if self._streams is None:
-            self._refuse(faults(maps, streams_seen(extracted), is_complete=False))
-        ids = {stream.id for stream in self._streams or ()}
-        for stream in self._streams or ():
-            for name in new & {stream.id, stream.id if stream.name in ids else stream.name}:
-                for other in {stream.id, stream.name} - {name}:
-                    self._refuse(misnamed(maps, name, other))
+        problems = [unmapped_batch(self._pipeline, name, [name]) for name in extracted.batched]
+        for name in extracted.streams.keys() - self._judged if self._streams is None else ():
+            self._judged.add(name)
+            shape = Shape.of(name, extracted.schemas.get(name), is_sent=True)
+            findings = self._check.add(shape, is_last=True) + self._check.near_misses()
+            problems += [finding.problem for finding in findings if finding.is_fatal]
+        for problem in filter(None, problems):
+            raise ConfigurationError.of(problem)
 
     def finish(self, extracted: Tally, warn: Warn) -> None:
-        """Without a catalog, only the end shows that a key matched nothing."""
-        if self._streams is None:
-            for fault in faults(self._pipeline.stream_maps, streams_seen(extracted)):
-                warn(_problem(self._pipeline, fault))
-
-    def _refuse_unmapped_batches(self, batched: Iterable[str]) -> None:
-        """The SDK writes the rows of a batch file as it read them, whatever its maps say."""
-        extractor = self._pipeline.pair.extractor
-        for name in batched:
-            for entry in self._pipeline.extractor_maps.entries:
-                is_meant = name == entry.alias or entry.matches(name)
-                if is_meant and (entry.expressions or entry.drops_other_columns):
-                    raise ConfigurationError(
-                        f"The {extractor} sends '{name}' as batch files, to which its "
-                        "`stream_maps` do not apply.",
-                        "Remove its `batch_config`, or the data would be loaded unchanged.",
-                        extractor.location,
-                    )
-
-    def _refuse(self, found: Iterable[Fault]) -> None:
-        for fault in found:
-            raise ConfigurationError.of(_problem(self._pipeline, fault))
+        for finding in self._check.verdict() if self._streams is None else ():
+            warn(finding.problem)
 
 
 def streams_seen(tally: Tally) -> list[Stream]:
     return [Stream(n, n, columns=columns_of(tally.schemas.get(n))) for n in tally.streams]
 
 
-def _problem(pipeline: Pipeline, fault: Fault) -> Problem:
-    mapping = pipeline.pair.mappings[fault.mapping]
-    return Problem(
-        f"For the {pipeline.pair.extractor}, the key '{fault.key}' of the mapping "
-        f"'{mapping.name}' {fault.what}.",
-        fault.advice,
-        getattr(mapping.config.get("stream_maps"), "location", mapping.mapper.location),
+def _stages(pipeline: Pipeline, before: Remembered) -> Iterator[_Stage]:
+    pair = pipeline.pair
+
+    def stage(key: str, title: str, plugin: Plugin, maps: StreamMaps, **options: bool) -> _Stage:
+        matches: Matches | None = before.get(key, {}).get("matches")
+        return _Stage(key, title, plugin, MappingCheck(maps, matches, **options))
+
+    # What an extractor inherits was written for its siblings too.
+    is_child = pair.extractor.parent is not None
+    yield stage(
+        *("extractor", "its own `stream_maps`", pair.extractor, pipeline.extractor_maps),
+        is_shared=is_child,
+        may_idle=is_child,
+    )
+    path = "extractor"
+    for mapping, maps in zip(pair.mappings, pipeline.stream_maps, strict=True):
+        path += f" {mapping.name}"
+        is_shared = _serves_others(pipeline, mapping.name)
+        yield stage(
+            path, f"the mapping '{mapping.name}'", mapping.mapper, maps, is_shared=is_shared
+        )
+    yield stage(
+        *(f"{path} > {pair.loader.name}", f"the `stream_maps` of the {pair.loader}"),
+        *(pair.loader, pipeline.loader_maps),
+        is_shared=(is_shared := len(pipeline.project.plugins_of(PluginType.EXTRACTORS)) > 1),
+        may_idle=is_shared,
     )
 
 
-def _inline_slips(
-    plugin: Plugin, maps: StreamMaps, streams: Sequence[Stream]
-) -> list[tuple[Problem, bool]]:
-    """A plugin's own maps serve every pair that it is in, so only a near miss is a slip."""
-    slips = []
-    for fault in faults([maps], streams, is_complete=False) if maps.is_given else ():
-        message = f"In the `stream_maps` of the {plugin}, the key '{fault.key}' {fault.what}."
-        slips.append((Problem(message, fault.advice, plugin.location), True))
-    return slips
+def _serves_others(pipeline: Pipeline, mapping: str) -> bool:
+    project = pipeline.project
+    blocks = (block for name in project.jobs for block in valid_blocks(project, name))
+    pairs = (block for block in blocks if isinstance(block, Pair))
+    users = {pair.extractor for pair in pairs if any(m.name == mapping for m in pair.mappings)}
+    users |= {p for p in project.plugins if mapping in (p.annotations.mappings or ())}
+    return bool(users - {pipeline.pair.extractor})
+
+
+def _finding(extractor: Plugin, stage: _Stage, fault: Fault) -> Finding:
+    subject = f"the key '{fault.key}'"
+    if fault.rule is not None:
+        subject = f"the rule '{fault.rule}' under '{fault.key}'"
+    message = f"For the {extractor}, {subject} of {stage.title} {fault.what}."
+    problem = Problem(message, fault.advice, stage.where(fault))
+    return Finding(
+        problem if fault.is_fatal else replace(problem, hint=None), fault.is_fatal, fault.is_loss
+    )

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from meltano_dagster.destinations.destination import Destination, Table, tables_for
 from meltano_dagster.project.blocks import Pair
+from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
 from meltano_dagster.singer.catalog import Column, Stream
@@ -21,6 +22,7 @@ class Pipeline:
     extractor: ResolvedPlugin
     mappers: tuple[ResolvedPlugin, ...]
     loader: ResolvedPlugin
+    project: MeltanoProject
 
     @classmethod
     def resolve(cls, resolver: Resolver, pair: Pair) -> Pipeline:
@@ -31,6 +33,7 @@ class Pipeline:
             extractor,
             mappers,
             resolver.plugin(pair.loader, _pipeline_variables(extractor, *mappers)),
+            resolver.project,
         )
 
     @property

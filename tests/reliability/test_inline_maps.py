@@ -33,9 +33,11 @@ def test_a_mapping_may_go_by_the_alias_that_the_tap_gives(project):
     assert project.rows("people")[0] == {"id": 1}
 
 
-def test_a_near_miss_stops_the_run_and_a_key_for_another_source_does_not(project):
+def test_an_idle_key_stops_the_run_unless_it_is_inherited_and_a_near_miss_always(project):
     project.tap["config"]["stream_maps"] = {"invoices": {"email": None}}
-    assert summary(project, PAIR) == {"users": 3, "orders": 5}
+    assert "matches no stream" in project.save().cli(*PAIR, ok=False).stderr
+    project.document["plugins"]["extractors"].append({"name": "child", "inherit_from": "tap-shop"})
+    assert summary(project, ("run", "child", "target-files")) == {"users": 3, "orders": 5}
 
     project.tap["config"]["stream_maps"] = {"usres": {"email": None}}
     assert "Did you mean 'users'?" in project.save().cli(*PAIR, ok=False).stderr

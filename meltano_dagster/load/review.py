@@ -1,0 +1,362 @@
+"""The review of a source before a load: what has changed there, and whether the maps still hold.
+
+It stores nothing. `SourceReview.commit` does, once the load has succeeded or the user accepts.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.load.discovery import Selection, select_streams
+from meltano_dagster.load.drift import Change, Memory, Source, after_load, compare, source_of
+from meltano_dagster.load.mappings import (
+    Finding,
+    PipelineCheck,
+    Remembered,
+    config_findings,
+    ignored_maps,
+    shapes_of,
+)
+from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
+from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind
+from meltano_dagster.project.annotations import Annotations
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.installing import install_missing
+from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.settings.sources import Store
+from meltano_dagster.singer import rules
+from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.state import bookmark_of, bookmarks_in
+
+_MOST_LINES = 20
+
+
+@dataclass(frozen=True)
+class SourceReview:
+    """A source as it is, beside what was last accepted of it for a state ID and destination."""
+
+    request: LoadRequest
+    pipeline: Pipeline
+    discovered: Selection | None
+    memory: Memory
+    accepted: Source | None
+    """None before the first load."""
+    remembered: Remembered
+    accept_command: str
+    is_overridden: bool = False
+    """Whether the source was set up at launch for this load alone, so that nothing is stored."""
+
+    @cached_property
+    def check(self) -> PipelineCheck:
+        """The check of the maps against the catalog."""
+        return PipelineCheck(self.pipeline, self.remembered)
+
+    @cached_property
+    def source(self) -> Source:
+        return source_of(self.discovered.catalog) if self.discovered else {}
+
+    @cached_property
+    def drift(self) -> Mapping[str, Change]:
+        """Every change, whether or not this load accepts it."""
+        if self.discovered is None:
+            return {}
+        changes = compare(self.accepted, self.source)
+        passing = rules.filtered(changes, self._patterns("select_filter"))
+        return {name: change for name, change in changes.items() if name in passing}
+
+    @cached_property
+    def scope(self) -> frozenset[str]:
+        """The streams that the load is about. One of all that are known is about new ones too."""
+        chosen = {stream.id for stream in self.discovered.chosen} if self.discovered else set()
+        known = {name for name in chosen if not self.drift.get(name, Change()).is_new}
+        asked = self.request.streams
+        if asked is not None and not (known and asked >= known):
+            return asked
+        return frozenset({*chosen, *self.drift})
+
+    @cached_property
+    def unaccepted(self) -> Mapping[str, Change]:
+        accepted = self.scope if self.accepts else ()
+        return {name: change for name, change in self.drift.items() if name not in accepted}
+
+    @property
+    def accepts(self) -> bool:
+        return self.request.options.accept_changes
+
+    @property
+    def policy(self) -> Annotations:
+        return self.request.pair.extractor.annotations
+
+    @cached_property
+    def blocked_streams(self) -> frozenset[str]:
+        is_on = self.policy.new_streams == "block"
+        return frozenset(name for name, each in self.unaccepted.items() if each.is_new and is_on)
+
+    @cached_property
+    def blocked_columns(self) -> Mapping[str, frozenset[str]]:
+        is_on = self.policy.new_columns == "block"
+        return {n: frozenset(c.added) for n, c in self.unaccepted.items() if c.added and is_on}
+
+    @cached_property
+    def absent(self) -> frozenset[str]:
+        """Streams that may be asked for, and cannot be loaded: vanished ones and blocked ones."""
+        return self.blocked_streams | {name for name, each in self.drift.items() if each.is_gone}
+
+    @cached_property
+    def selection(self) -> Selection | None:
+        """What was discovered, less what is blocked."""
+        if self.discovered and (self.blocked_streams or self.blocked_columns):
+            return self.discovered.without(self.blocked_streams, self.blocked_columns)
+        return self.discovered
+
+    def sentences(self, changes: Mapping[str, Change]) -> dict[str, list[str]]:
+        """By stream, what waits for the user to accept it."""
+        found = {}
+        for name, change in changes.items():
+            lines = list(change.losses())
+            if change.is_new and self.policy.new_streams == "block":
+                lines.append("It is new, and is left out.")
+            if self.policy.new_columns == "block":
+                lines += [f"`{column}` is new, and is left out." for column in change.added]
+            if lines:
+                found[name] = lines
+        return found
+
+    def report(self, context: RunContext, changes: Mapping[str, Change]) -> None:
+        """Warn of what waits to be accepted and of what is new, or say what this load accepts."""
+        extractor = self.request.pair.extractor
+        if self.accepts and (
+            taken := {n: c for n, c in changes.items() if n not in self.unaccepted}
+        ):
+            said = {n: [*c.losses(), *_additions(c, True, True)] for n, c in taken.items()}
+            context.inform(f"Accepting these changes of the {extractor}:{_listed(said)}")
+            changes = {name: change for name, change in changes.items() if name not in taken}
+        if waiting := self.sentences(changes):
+            message = f"The source of the {extractor} has changed:{_listed(waiting)}"
+            context.warn(Problem(message, f"If that is right, {self.remedy}"))
+        warned = (self.policy.new_streams == "warn", self.policy.new_columns == "warn")
+        if new := {n: lines for n, c in changes.items() if (lines := _additions(c, *warned))}:
+            context.warn(
+                Problem(
+                    f"The source of the {extractor} has grown:{_listed(new)}",
+                    "The annotations `new_columns: block` and `new_streams: block` hold back what "
+                    "is new until you accept it.",
+                )
+            )
+
+    @property
+    def remedy(self) -> str:
+        """It completes "If that is right, ..."."""
+        how = "--accept-changes (in Dagster's launchpad, `accept_changes`)."
+        if self.discovered is None or self.is_overridden:
+            return f"run it with {how}"
+        return f"run `{self.accept_command}`, or load with {how}"
+
+    def raise_for(self, context: RunContext, findings: Iterable[Finding]) -> None:
+        """Stop at the first fatal finding of the maps, and otherwise warn of the others."""
+        findings = [each for each in findings if not (each.is_loss and self.accepts)]
+        for finding in sorted(findings, key=lambda each: each.is_loss):
+            if finding.is_fatal:
+                hint = f"Remove it. If it is still needed elsewhere, {self.remedy}"
+                problem = finding.problem
+                raise ConfigurationError.of(
+                    replace(problem, hint=hint) if finding.is_loss else problem
+                )
+        for finding in findings[:_MOST_LINES]:
+            context.warn(finding.problem)
+        if len(findings) > _MOST_LINES:
+            more = len(findings) - _MOST_LINES
+            context.warn(Problem(f"`meltano-dagster check` lists {more} more like these."))
+
+    def commit(self, source: Source, scope: Iterable[str], matches: Remembered) -> None:
+        """Remember the source, after a load of `scope` or as the user accepts it."""
+        if self.is_overridden or self.request.branch or not (source or self.accepts):
+            return
+        names = frozenset(scope)
+
+        def change(accepted: Source | None) -> Source:
+            if self.accepts and accepted is not None:
+                accepted = {n: each for n, each in accepted.items() if n not in names}
+                accepted |= {n: each for n, each in source.items() if n in names}
+            return after_load(accepted, source, names, self.policy)
+
+        self.memory.update(change, matches)
+
+    def refusals(self, context: RunContext) -> Iterator[str]:
+        """Why the catalog is more likely to be broken than changed."""
+        if self.discovered is None:
+            return
+        gone = [name for name, change in self.unaccepted.items() if change.is_gone]
+        if self.accepted is None and not self.accepts:
+            gone = self._gone_since_bookmarked(context)
+        is_unknown = not (self.is_overridden or self.source.keys() & (self.accepted or ()))
+        if gone and (not self.source or (self.accepted and is_unknown)):
+            yield "has lost all of its streams"
+        for name in sorted(self._named_outright().intersection(gone)):
+            if name in self.scope or self.accepted is None:
+                yield f"has lost the stream '{name}', which its `select` names"
+        for name in sorted(() if self.accepts else self.scope - self.absent):
+            outline, change = self.source.get(name), self.drift.get(name, Change())
+            if change.lost_key:
+                yield f"has lost the key of '{name}' ({', '.join(change.lost_key)})"
+            elif outline and outline.is_hollow and name not in (self.accepted or ()):
+                yield f"has no columns for '{name}', not even its key"
+            elif outline and (
+                new := self.blocked_columns.get(name, frozenset()) & set(outline.key)
+            ):
+                yield f"has a key for '{name}' that needs the blocked column '{min(new)}'"
+        if self.blocked_streams and not self.discovered.flag:
+            yield f"has the new stream '{min(self.blocked_streams)}', and no way to leave it out"
+
+    def _gone_since_bookmarked(self, context: RunContext) -> list[str]:
+        """State that Meltano or an earlier release left is the only sign of what there was."""
+        missing = self._named_outright() - self.source.keys()
+        if not (key := self.request.state_key) or (self.source and not missing):
+            return []
+        state = context.workspace.storage.states.get(key.id).get("singer_state") or {}
+        names = missing if self.source else bookmarks_in(state)
+        passing = rules.filtered(names, self._patterns("select_filter"))
+        return [name for name in passing if bookmark_of(state, name) is not None]
+
+    def _named_outright(self) -> set[str]:
+        patterns = map(rules.Pattern.parse, self._patterns("select"))
+        return {p.stream for p in patterns if not p.excludes and not set(p.stream) & set("*?[")}
+
+    def _patterns(self, extra: str) -> Sequence[str]:
+        is_used = self.discovered and self.discovered.flag
+        return (self.pipeline.extractor.settings[f"_{extra}"] or []) if is_used else []
+
+
+def review_source(
+    context: RunContext, request: LoadRequest, pipeline: Pipeline, selection: Selection | None
+) -> SourceReview:
+    """Compare before loading. This raises for a broken catalog, and for maps that would miss."""
+    review = _compared(context, request, pipeline, selection)
+    extractor = request.pair.extractor
+    review.raise_for(context, config_findings(pipeline))
+    review.raise_for(context, map(Finding, ignored_maps(context.workspace, pipeline)))
+    if selection is None:
+        if pipeline.extractor_maps.is_given:
+            raise ConfigurationError(
+                f"The {extractor} has no catalog to check its own `stream_maps` against.",
+                "Add `discover` and `catalog` to its capabilities: a tap that takes `stream_maps` "
+                "has both.",
+                extractor.location,
+            )
+        return review
+    for reason in review.refusals(context):
+        raise ConfigurationError(
+            f"The catalog of the {extractor} {reason}.",
+            f"Check its config and its rights at the source. If that is right, {review.remedy}",
+            extractor.location,
+        )
+    if (check := review.check).is_needed:
+        findings = []
+        for shape in shapes_of(selection.catalog):
+            change = review.drift.get(shape.name, Change())
+            marked = replace(shape, is_new=change.is_new, new_columns=frozenset(change.added))
+            findings += check.add(marked)
+        review.raise_for(context, findings + check.verdict())
+    asked = request.streams
+    if asked and asked <= review.absent and not (request.shard or review.accepts):
+        lines = _listed(review.sentences({name: review.drift[name] for name in sorted(asked)}))
+        message = f"The {extractor} has none of the streams that were asked for:{lines}"
+        raise ConfigurationError(message, f"If that is right, {review.remedy}")
+    shown = review.scope | review.absent
+    review.report(context, {name: each for name, each in review.drift.items() if name in shown})
+    return review
+
+
+def source_changes(context: RunContext, request: LoadRequest) -> Mapping[str, Sequence[str]]:
+    """By stream, a sentence for each change that is not accepted. Nothing is loaded or stored."""
+    pipeline = resolve_pipeline(context, request.pair)
+    install_missing(context, [request.pair.extractor])
+    selection = select_streams(context, pipeline.extractor, refresh=True, with_columns=False)
+    review = _compared(context, request, pipeline, selection)
+    return review.sentences(review.drift)
+
+
+def streams_to_keep(
+    context: RunContext, pipeline: Pipeline, state_key: StateKey | None, selection: Selection
+) -> list[Stream]:
+    """The streams that are assets: not the blocked ones, but vanished ones until it is accepted."""
+    review = _compared(context, LoadRequest(pipeline.pair, state_key), pipeline, selection)
+    if waiting := review.sentences(review.drift):
+        message = f"The source of the {pipeline.pair.extractor} has changed:{_listed(waiting)}"
+        context.warn(Problem(message, f"If that is right, run `{review.accept_command}`."))
+    accepted = review.accepted or {}
+    gone = [accepted[name].as_stream(name) for name, each in review.drift.items() if each.is_gone]
+    mask = context.masker.mask
+    return [
+        replace(
+            stream,
+            columns=tuple(
+                replace(column, description=mask(column.description))
+                if column.description
+                else column
+                for column in stream.columns
+            ),
+        )
+        for stream in [*(review.selection or selection).chosen, *gone]
+    ]
+
+
+def _compared(
+    context: RunContext, request: LoadRequest, pipeline: Pipeline, selection: Selection | None
+) -> SourceReview:
+    """A load that keeps no state is compared with the pair's own record: it may not slip by."""
+    workspace, pair, key = context.workspace, request.pair, request.state_key
+    own = StateKey.of(workspace, pair)
+    if key is None or key.kind is StateKeyKind.GENERATED:
+        key = own
+    location = pipeline.destination.location
+    memory = Memory.of(workspace.storage.ledger, key.id, pair.extractor.name, location)
+    words = ["accept", *str(pair).split(" ")] + ([] if key.id == own.id else ["--state-id", key.id])
+    if key.kind is StateKeyKind.SCHEDULE and key.id in workspace.project.schedules:
+        words = ["accept", key.id]
+    if (environment := workspace.environment_name) != workspace.resolver.default_environment:
+        words.insert(0, f"--environment={environment}" if environment else "--no-environment")
+    return SourceReview(
+        *(request, pipeline, selection, memory, *memory.read()),
+        accept_command=shlex.join(["meltano-dagster", *words]),
+        is_overridden=_is_overridden(request, pipeline),
+    )
+
+
+def _is_overridden(request: LoadRequest, pipeline: Pipeline) -> bool:
+    catalog = pipeline.extractor.settings.value_of("_catalog").source
+    if catalog and catalog.store is Store.OVERRIDE:
+        return True
+    if request.usual is None:
+        return False
+    usual = Pipeline.resolve(request.usual.resolver, request.pair)
+
+    def values(plugin: ResolvedPlugin) -> dict[str, object]:
+        narrowing = ("_select_filter", *(request.window or ()))
+        return {
+            each.setting.name: each.value
+            for each in plugin.settings.values(extras=None)
+            if not (each.setting.sensitive or each.setting.name in narrowing)
+        }
+
+    # A known destination has a record of its own, and any other would share the usual one.
+    compared = slice(None) if pipeline.destination.location is None else slice(-1)
+    return list(map(values, usual.members[compared])) != list(
+        map(values, pipeline.members[compared])
+    )
+
+
+def _additions(change: Change, streams: bool, columns: bool) -> list[str]:
+    lines = ["It is new."] if change.is_new and streams else []
+    return lines + [f"`{name}` is new." for name in change.added if columns]
+
+
+def _listed(sentences: Mapping[str, Sequence[str]]) -> str:
+    lines = [f"{name}: {line}" for name, each in sentences.items() for line in each]
+    if len(lines) > _MOST_LINES + 1:
+        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more."]
+    return "".join(f"\n  {line}" for line in lines)

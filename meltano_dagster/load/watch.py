@@ -1,0 +1,307 @@
+"""The watch on an extractor's messages: the part of the review that no catalog allows.
+
+A tap may have no catalog, or send other names, columns or kinds of message than its catalog says.
+Each block is seen here before a mapper or the loader gets it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.load.drift import Change, Outline, change_of
+from meltano_dagster.load.mappings import (
+    Finding,
+    PipelineCheck,
+    Remembered,
+    shapes_of,
+    unmapped_batch,
+)
+from meltano_dagster.load.review import SourceReview
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.singer.catalog import Stream, columns_of
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.messages import Tally
+from meltano_dagster.singer.stream_maps import Shape
+
+MOST_HELD_BYTES = 128 * 2**20
+
+
+class SourceWatch:
+    """What stands between the extractor and the rest of one part of a load.
+
+    `streams` are those that the extractor was asked for, or None if it has no catalog.
+    """
+
+    def __init__(
+        self, context: RunContext, review: SourceReview, streams: Sequence[Stream] | None
+    ) -> None:
+        self._context = context
+        self._review = review
+        self._pipeline = review.pipeline
+        self._extractor = review.pipeline.pair.extractor
+        self._streams = streams
+        before = review.remembered if streams is None else review.check.remembered
+        self._check = PipelineCheck(review.pipeline, before, sent=True)
+        self._announced = 0
+        self._seen: set[str] = set()
+        self._with_rows: set[str] = set()
+        self._batched: set[str] = set()
+        self._stripped: dict[str, frozenset[str]] = {}
+        """By the name that a stream is sent under, the blocked columns to take out of it."""
+        # The rest is for an extractor with no catalog.
+        self._source: dict[str, Outline] = {}
+        self._drift: dict[str, Change] = {}
+        self._is_familiar = review.accepted is not None and self._check.is_as_before
+        self._unproven: Problem | None = None
+        self._held = bytearray()
+        self._held_streams: dict[str, None] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        review = self._review
+        is_mapped = self._check.is_needed or self._pipeline.extractor_maps.is_given
+        is_blocking = bool(review.blocked_columns or review.blocked_streams)
+        return self._streams is None or is_mapped or is_blocking
+
+    @property
+    def changes(self) -> Mapping[str, Sequence[str]]:
+        """By stream, a sentence for each change that has not been accepted."""
+        review = self._review
+        if self._streams is None:
+            return {} if review.accepts else review.sentences(self._drift)
+        own = review.absent | {stream.id for stream in self._streams}
+        return review.sentences({n: c for n, c in review.unaccepted.items() if n in own})
+
+    def passed(self, block: bytes, extracted: Tally) -> bytes:
+        """What may go on, now that the tally has seen this block. Raise to stop the load."""
+        if news := list(self._news(extracted)):
+            for name, schema, key in news:
+                self._admit(name, schema, key)
+            if self._streams is None and not self._is_familiar:
+                fatal = (f for f in self._check.verdict() if f.is_fatal and not f.is_loss)
+                self._unproven = next((finding.problem for finding in fatal), None)
+        for name in extracted.batched - self._batched:
+            self._batched.add(name)
+            self._refuse_batch(name)
+        if len(extracted.rows) > len(self._with_rows):
+            first = extracted.rows.keys() - self._with_rows
+            self._with_rows |= first
+            self._refuse_ignored_drops(block, first)
+        if self._stripped:
+            block = self._without_blocked(block)
+        return self._held_back(block) if self._unproven or self._held else block
+
+    def rest(self, extracted: Tally) -> bytes:
+        """What was held back, once the extractor has ended well. Raise to withhold it for good."""
+        if self._streams is not None:
+            return b""
+        review = self._review
+        findings = self._check.verdict() if self._seen else []
+        if not self._unproven:  # All that passed was as safe as in the last load.
+            findings = [replace(f, is_fatal=False) for f in findings]
+        review.raise_for(self._context, findings)
+        gone = [name for name in review.accepted or () if name not in self._source]
+        self._drift |= dict.fromkeys(gone, Change(is_gone=True))
+        review.report(self._context, self._drift)
+        return bytes(self._held)
+
+    def commit(self) -> None:
+        """Remember the source, now that the load has succeeded."""
+        review = self._review
+        if self._streams is None:
+            review.commit(self._source, {*self._source, *self._drift}, self._matches())
+        else:
+            review.commit(review.source, review.scope, review.check.remembered)
+
+    def _news(self, extracted: Tally) -> Iterator[tuple[str, Any, Any]]:
+        """Each schema since the last block, and each stream that has begun without one."""
+        for message in extracted.schema_messages[self._announced :]:
+            self._announced += 1
+            yield message["stream"], message.get("schema"), message.get("key_properties")
+        if len(extracted.rows) > len(self._with_rows) or extracted.batched - self._batched:
+            unannounced = {*extracted.rows, *extracted.batched} - extracted.schemas.keys()
+            yield from ((name, None, None) for name in sorted(unannounced - self._seen))
+
+    def _admit(self, name: str, schema: Any, key: Any) -> None:
+        self._seen.add(name)
+        shape = Shape.of(name, schema, is_sent=True)
+        if self._streams is None:
+            self._admit_uncatalogued(shape, schema, key)
+            return
+        origins, review = self._expected.get(name, []), self._review
+        if origins and all(stream in review.blocked_streams for stream, _ in origins):
+            self._refuse(f"sends the new stream '{name}' although it was left out")
+        if blocked := [
+            review.blocked_columns[s] for s, _ in origins if s in review.blocked_columns
+        ]:
+            self._stripped[name] = frozenset().union(*blocked)
+        for stream, listed in origins:
+            # Against the catalog, the review has checked the columns that it lists.
+            more = {c for c in shape.properties.keys() - listed.properties if c[:5] != "_sdc_"}
+            if more:
+                unsent = review.source[stream].unsent if stream in review.source else ()
+                removed = listed.removed | {*unsent}
+                listed = replace(shape, other_name=listed.other_name, removed=removed)
+            sent = replace(listed, is_sent=True, new_columns=frozenset(more))
+            self._raise_if_fatal(self._check.add(sent))
+            self._raise_if_fatal(self._unlisted.add(sent, is_last=True) if more else ())
+        if not origins:
+            self._raise_if_fatal(self._unlisted.add(shape, is_last=True))
+            self._raise_if_fatal(self._unlisted.near_misses())
+
+    @cached_property
+    def _unlisted(self) -> PipelineCheck:
+        """For what the catalog did not foretell. That a key matches the catalog is no excuse."""
+        return PipelineCheck(self._pipeline, sent=True)
+
+    def _raise_if_fatal(self, findings: Iterable[Finding]) -> None:
+        self._review.raise_for(self._context, [finding for finding in findings if finding.is_fatal])
+
+    def _admit_uncatalogued(self, shape: Shape, schema: Any, key: Any) -> None:
+        review, name = self._review, shape.name
+        keys = tuple(map(str, key)) if isinstance(key, list) else ()
+        outline = Outline.of(Stream(name, name, columns=columns_of(schema), key_properties=keys))
+        if earlier := self._source.get(name):
+            outline = replace(outline, columns={**earlier.columns, **outline.columns})
+        self._source[name] = outline
+        accepted = review.accepted
+        change = Change() if accepted is None else change_of(accepted.get(name), outline)
+        self._drift[name] = change
+        self._is_familiar = self._is_familiar and not (change.is_new or change.added)
+        self._held_streams[name] = None
+        marked = replace(shape, is_new=change.is_new, new_columns=frozenset(change.added))
+        self._raise_if_fatal(self._check.add(marked))
+        if review.accepts:
+            return
+        if change.lost_key:
+            self._refuse(f"has lost the key of '{name}' ({', '.join(change.lost_key)})")
+        if change.is_new and review.policy.new_streams == "block":
+            # Dropping its rows would let its bookmark move on without them.
+            self._refuse(f"sends the new stream '{name}', and takes no catalog to leave it out by")
+        if change.added and review.policy.new_columns == "block":
+            self._stripped[name] = frozenset(change.added)
+
+    @cached_property
+    def _expected(self) -> Mapping[str, list[tuple[str, Shape]]]:
+        """By each name that the extractor may send, the catalog's streams and their shapes then."""
+        expected = defaultdict(list)
+        discovered, maps = self._review.discovered, self._pipeline.extractor_maps
+        for shape in shapes_of(discovered.catalog) if discovered else ():
+            forms = [replace(shape, is_selected=True)]  # What is sent is selected.
+            if shape.other_name:
+                forms.append(replace(forms[0], name=shape.other_name, other_name=shape.name))
+            for sent in (sent for form in forms for sent in maps.shapes(form)):
+                expected[sent.name].append((shape.name, sent))
+        asked = {stream.id for stream in self._streams or ()}
+        return {n: [e for e in each if e[0] in asked] or each for n, each in expected.items()}
+
+    def _sources_of(self, name: str) -> list[str]:
+        origins = self._expected.get(name, [])
+        is_aliased = name not in self._pipeline.extractor_maps.outputs(name) or any(
+            stream != name and shape.other_name is None for stream, shape in origins
+        )
+        return [stream for stream, _ in origins] if origins and is_aliased else [name]
+
+    def _refuse_batch(self, name: str) -> None:
+        if problem := unmapped_batch(self._pipeline, name, self._sources_of(name)):
+            raise ConfigurationError.of(problem)
+        blocked = self._review.blocked_columns
+        if name in self._stripped or any(s in blocked for s, _ in self._expected.get(name, ())):
+            self._refuse(f"sends '{name}' as batch files, out of which no new column can be left")
+
+    def _refuse_ignored_drops(self, block: bytes, streams: Iterable[str]) -> None:
+        """A stream's first rows show whether the extractor has applied its own maps."""
+        maps = self._pipeline.extractor_maps
+        dropped = {
+            name: columns
+            for name in streams
+            if len(applied := maps.applied(name)) == 1 and self._sources_of(name) == [name]
+            if (columns := {c for c, rule in applied[0].rules.items() if rule.drops})
+        }
+        for _, message in _messages(block, set().union(*dropped.values())):
+            record = message.get("record")
+            columns = dropped.get(str(message.get("stream")), set())
+            if isinstance(record, dict) and (left := columns & record.keys()):
+                raise ConfigurationError(
+                    f"The {self._extractor} sends the column '{min(left)}' of "
+                    f"'{message['stream']}', which its own `stream_maps` drop.",
+                    "It seems to ignore them. Move them to a mapping of a mapper.",
+                    self._extractor.location,
+                )
+
+    def _without_blocked(self, block: bytes) -> bytes:
+        """A tap need not heed a catalog's choice of columns, and many do not."""
+        changed = {}
+        for number, message in _messages(block, set().union(*self._stripped.values())):
+            if not (columns := self._stripped.get(str(message.get("stream")))):
+                continue
+            schema = message["schema"] if isinstance(message.get("schema"), dict) else {}
+            for holder, part in ((message, "record"), (schema, "properties")):
+                if isinstance(whole := holder.get(part), dict):
+                    holder[part] = {k: v for k, v in whole.items() if k not in columns}
+            if isinstance(schema.get("required"), list):
+                schema["required"] = [name for name in schema["required"] if name not in columns]
+            changed[number] = dump_json(message).encode()
+        if not changed:
+            return block
+        return b"\n".join(changed.get(n, line) for n, line in enumerate(block.split(b"\n")))
+
+    def _held_back(self, block: bytes) -> bytes:
+        """With no catalog, only a later stream can show that a key or a rule is no slip."""
+        self._held += block
+        if self._unproven is None:
+            released, self._held = bytes(self._held), bytearray()
+            self._held_streams.clear()
+            return released
+        if len(self._held) > MOST_HELD_BYTES:
+            last = next(reversed(self._held_streams))
+            hint = (
+                f"The extractor has no catalog, and no more than {MOST_HELD_BYTES >> 20} MiB can "
+                "wait for a stream that it does match. If one follows, give the streams that come "
+                f"first keys of their own, such as `{last}: {{}}`."
+            )
+            raise ConfigurationError.of(replace(self._unproven, hint=hint))
+        return b""
+
+    def _matches(self) -> Remembered:
+        """A stream that had nothing to send this time has not stopped matching."""
+        merged = {}
+        for stage, now in self._check.remembered.items():
+            before = {} if self._review.accepts else self._review.remembered.get(stage, {})
+            matches = now["matches"]
+            for key, rules in before.get("matches", {}).items():
+                for rule, streams in rules.items():
+                    own = matches.setdefault(key, {})
+                    own[rule] = sorted({*own.get(rule, ()), *streams})
+            merged[stage] = now
+        return merged
+
+    def _refuse(self, reason: str) -> None:
+        hint = f"If that is right, {self._review.remedy}"
+        raise ConfigurationError(f"The {self._extractor} {reason}.", hint, self._extractor.location)
+
+
+def _messages(block: bytes, columns: set[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The messages that may name one of these columns, each with the number of its line."""
+    # JSON has several spellings of any other name, and all of them have a backslash.
+    signs = {f'"{column}"'.encode(errors="replace") for column in columns}
+    if not all(column.isascii() and column.replace("_", "").isalnum() for column in columns):
+        signs.add(b"\\")
+    if not any(sign in block for sign in signs):
+        return
+    for number, line in enumerate(block.split(b"\n")):
+        if any(sign in line for sign in signs):
+            try:
+                message = parse_json(line)
+            except ValueError:
+                raise ConfigurationError(
+                    "The extractor sent a line that is not JSON, and may hold a column that must "
+                    "be left out."
+                ) from None
+            if isinstance(message, dict):
+                yield number, message
