@@ -11,7 +11,7 @@ from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.operations import prepare as operations
 from meltano_dagster.operations.dev import DevServer
 from meltano_dagster.operations.prepared import Prepared
-from meltano_dagster.project.pairs import plan_pairs
+from meltano_dagster.project.pairs import plan_pairs, unpaired_extractors
 from meltano_dagster.project.project import MeltanoProject
 
 
@@ -48,12 +48,14 @@ def dev(app: App, host: str, port: int, installs: bool | None) -> None:
 
 def _summarize(project: MeltanoProject, prepared: Prepared) -> None:
     rows = []
-    for pair in plan_pairs(project):
+    pairs = plan_pairs(project, prepared.with_state)
+    for pair in pairs:
         count = len(known.streams) if (known := prepared.pairs.get(pair.key)) else 0
         assets = f"{count} stream{'' if count == 1 else 's'}" if count else "one asset"
         if known and not known.selected:
             assets = "one asset, with no stream selected"
         rows.append([f"{pair.extractor.name} to {pair.loader.name}", assets])
+    rows += [[each.name, "no loader chosen"] for each in unpaired_extractors(project, pairs)]
     for name, dbt in prepared.dbt.items():
         sources = len(dbt.links) + len(dbt.notes)
         rows.append([name, f"models, with {len(dbt.links)} of {sources} sources linked to streams"])

@@ -8,7 +8,7 @@ import dagster as dg
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.masking.masker import Masker
-from meltano_dagster.orchestration.execution.results import PairEvents
+from meltano_dagster.orchestration.execution.results import ENVIRONMENT, PairEvents
 from meltano_dagster.orchestration.execution.step import TRIGGER, as_failure
 from meltano_dagster.orchestration.names import digest
 from meltano_dagster.orchestration.project import ProjectAssets
@@ -108,7 +108,7 @@ def _events(
     names = (planned.extractor.name, planned.loader.name)
     load = LoadEnded(" ".join(names), *names, run.state_id, True, seconds, streams)
     description = f"Loaded outside Dagster, by the run {run.run_id} at {ended:%F %T} UTC."
-    yield from events.of_load(load, events.environment, description)
+    yield from events.of_load(load, {ENVIRONMENT: events.environment}, description)
 
 
 def _pair_of(project_assets: ProjectAssets, run: Run) -> PlannedPair | None:

@@ -7,15 +7,14 @@ import dagster as dg
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.orchestration.execution.results import (
-    BOOKMARK,
     ENVIRONMENT,
+    FULL_TABLE,
     STATE_ID,
     TABLE,
     StreamReference,
 )
 from meltano_dagster.orchestration.execution.step import as_failure
 from meltano_dagster.orchestration.project import PairAsset
-from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.state import bookmark_of
 
 STATE_KEY = "meltano_state"
@@ -25,15 +24,10 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
     """The IO manager that gives downstream assets a stream's table and stored bookmark.
 
     State itself never travels as an input, which Dagster would load before any lock is held.
-
-    Example:
-        >>> resources = {"meltano": MeltanoResource(), "meltano_state": MeltanoStateIOManager()}
     """
 
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
-        """Record a stream's bookmark with its materialization. The session has stored it."""
-        if isinstance(obj, StreamReference) and obj.bookmark is not None:
-            context.add_output_metadata({BOOKMARK: dump_json(obj.bookmark)})
+        """There is nothing to store: the load has saved its state, and its rows are elsewhere."""
 
     def load_input(self, context: dg.InputContext) -> StreamReference:
         upstream = context.upstream_output
@@ -43,9 +37,9 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
         facts = (
             event.asset_materialization.metadata if event and event.asset_materialization else {}
         )
-        environment, loaded_id, table = (
+        environment, loaded_id, table, full_table = (
             str(facts[key].value) if key in facts else None
-            for key in (ENVIRONMENT, STATE_ID, TABLE)
+            for key in (ENVIRONMENT, STATE_ID, TABLE, FULL_TABLE)
         )
         planned = asset.planned
         with (
@@ -54,9 +48,12 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
         ):
             pair = planned.pair(workspace.project, planned.mappings or ())
             state_id = loaded_id or StateKey.of(workspace, pair, planned.schedule).id
-            state = workspace.storage.states.get(state_id).get("singer_state", {})
+            # A partition is a window of its own, which no bookmark describes.
+            stored = {} if context.has_asset_partitions else workspace.storage.states.get(state_id)
+            state = stored.get("singer_state", {})
             if stream is None:
                 return StreamReference(None, None, state or None, state_id)
+            table = table or full_table
             table = table or Pipeline.resolve(workspace.resolver, pair).table_name(stream.id)
         return StreamReference(
             stream.id, table, bookmark_of(state, stream.id, stream.name), state_id

@@ -1,63 +1,278 @@
-"""The launchpad's overrides. Dagster stores run config, so a secret comes by a variable's name."""
+"""Overrides: the options, settings and variables that a step is given beside the project's files.
+
+Where one was given decides what it may hold, and what it may do to state. Dagster stores a run's
+config, so a secret may not be written out there. What is given at launch is for one run, while
+what the user's code gives is as ordinary as meltano.yml.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError
+import dagster as dg
+
+from meltano_dagster.errors import ConfigurationError, Problem, Warn
 from meltano_dagster.masking.secrets import looks_secret, secrets_in
-from meltano_dagster.project.keys import flatten, values_of
+from meltano_dagster.project.keys import flatten, is_within, values_of, variable_name
+from meltano_dagster.project.misspellings import SettingNames
+from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.expansion import expand, references, without_references
 from meltano_dagster.settings.resolver import Resolver
 
 _SWITCHES = ("true", "false", "0", "1")  # As in USE_PASSWORD=true.
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d(?:[T -]\d\d:\d\d[\d:.+Z-]*)?")
+_PUBLIC_NAME = re.compile(r"^_|(?:^|_)(?:schema|dataset|dbname)$", re.IGNORECASE)
+_SHORTEST_SECRET = 6
+_BY_PLUGIN = ("mappings", "resync")
 
 
-def with_overrides(
-    workspace: Workspace, env: Mapping[str, str], settings: Mapping[str, Mapping[str, Any]]
-) -> Workspace:
-    if not (env or settings):
-        return workspace
-    if "MELTANO_ENVIRONMENT" in env:  # Plugins would see one environment, and state another.
-        raise ConfigurationError(
-            "The launchpad's `env` cannot set MELTANO_ENVIRONMENT.", "Give it as `environment`."
+class Origin(IntEnum):
+    """Where an override was given. A later one beats an earlier."""
+
+    RESOURCE = auto()
+    """`MeltanoResource(...)`, in the user's code."""
+    JOB = auto()
+    """The `config` of a job, in the user's code, which Dagster stores with each run."""
+    CALL = auto()
+    """The arguments of `MeltanoResource.run`, which may come from a vault."""
+    LAUNCH = auto()
+    """The run's config, as from the launchpad."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A `dg.EnvVar`: a value that is read from the environment when the step runs."""
+
+    name: str
+    is_integer: bool = False
+
+
+@dataclass(frozen=True)
+class Override:
+    """One value. Its path is `(option,)`, `("env", variable)` or `("settings", plugin, name)`."""
+
+    path: tuple[str, ...]
+    value: Any = field(repr=False)
+    origin: Origin
+
+
+def overrides_in(config: Mapping[str, Any], origin: Origin) -> Iterator[Override]:
+    """Take the resource's config apart, so that one value can be laid over another."""
+    for option, value in config.items():
+        if option == "settings":
+            for plugin, values in (value or {}).items():
+                parsed = {name: _with_variables(each) for name, each in values.items()}
+                for name, written in flatten(parsed):
+                    yield Override((option, plugin, name), written.value, origin)
+        elif option in ("env", *_BY_PLUGIN):
+            for name, each in (value or {}).items():
+                yield Override((option, name), _with_variables(each), origin)
+        else:
+            yield Override((option,), _with_variables(value), origin)
+
+
+def as_config(value: Any) -> Any:
+    """Dagster writes any `dg.EnvVar` as `{env: NAME}`, which loses that one is an integer."""
+    if isinstance(value, int) and (name := getattr(value, "env_var_name", None)):
+        return {"env": name, "type": "integer"}
+    if isinstance(value, Mapping):
+        return {key: as_config(item) for key, item in value.items()}
+    return [as_config(item) for item in value] if isinstance(value, list) else value
+
+
+def _with_variables(value: Any) -> Any:
+    match value:
+        case dg.EnvVar() | int() if hasattr(value, "env_var_name"):
+            return Variable(value.env_var_name, isinstance(value, int))
+        case {"env": str(name), **rest} if rest in ({}, {"type": "integer"}):
+            return Variable(name, bool(rest))
+        case Mapping():
+            return {key: _with_variables(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_with_variables(item) for item in value]
+    return value
+
+
+class Overrides:
+    """Those that hold for a step: for each path, the one from the latest origin."""
+
+    def __init__(self, given: Iterable[Override]) -> None:
+        self._given = sorted(given, key=lambda each: each.origin)
+        self._by_path = {each.path: each for each in self._given}
+
+    def launched(self) -> set[str]:
+        """The options of which anything was given at launch."""
+        return {each.path[0] for each in self._given if each.origin is Origin.LAUNCH}
+
+    def without_launched(self, options: Sequence[str]) -> Overrides:
+        return Overrides(
+            each
+            for each in self._given
+            if each.origin is not Origin.LAUNCH or each.path[0] not in options
         )
-    resolver, project = workspace.resolver, workspace.project
-    outside = {**values_of(resolver.inputs.dotenv), **workspace.inputs.shell}
-    secret_variables = set(_secret_variables(resolver))
 
-    def resolved(name: str, value: Any, *, is_sensitive: bool) -> Any:
-        def unset(variable: str) -> None:
+    def option(self, name: str, workspace: Workspace) -> Any:
+        override = self._by_path.get((name,))
+        return override and _read(override, workspace, expands=False)
+
+    def by_plugin(self, option: str, workspace: Workspace) -> dict[str, list[str]]:
+        return {each.path[1]: _read(each, workspace, expands=False) for each in self._of(option)}
+
+    def secrets(self, workspace: Workspace) -> Iterator[str]:
+        """What `run` was given, since a vault's value may have any name.
+
+        Dates, extras and the parts of a table's name are known to be none, and are worth showing.
+        """
+        for each in self._given:
+            if each.origin is Origin.CALL and not _PUBLIC_NAME.search(each.path[-1]):
+                for text in secrets_in(_read(each, workspace, expands=False), whole=True):
+                    if len(text) >= _SHORTEST_SECRET and not _MOMENT.fullmatch(text):
+                        yield text
+
+    def passed_to(self, extractor: Plugin, workspace: Workspace) -> dict[tuple[str, ...], Any]:
+        """What `run` was given for an extractor, but for secrets: what may carry a partition."""
+        names = [member.name for member in extractor.lineage()]
+        is_secret = _SecretTest(workspace)
+        return {
+            each.path: _read(each, workspace, expands=False)
+            for each in self._given
+            if each.origin is Origin.CALL
+            and (each.path[0] == "env" or (each.path[0] == "settings" and each.path[1] in names))
+            and not is_secret(each)
+        }
+
+    def applied(self, workspace: Workspace) -> Workspace:
+        """The workspace with their environment, variables and settings."""
+        environment = self.option("environment", workspace)
+        workspace = replace(workspace, environment=environment or workspace.environment)
+        if ("env", "MELTANO_ENVIRONMENT") in self._by_path:
+            # Plugins would see one environment, and state another.
             raise ConfigurationError(
-                f"The override of {name} refers to ${variable}, which is not set."
+                "An override in `env` cannot set MELTANO_ENVIRONMENT.", "Give it as `environment`."
             )
+        is_secret = _SecretTest(workspace)
 
+        def read(each: Override) -> Any:
+            has_secret = is_secret(each)
+            if has_secret and each.origin in (Origin.JOB, Origin.LAUNCH):
+                raise ConfigurationError(
+                    f"The override of {each.path[-1]} holds a secret, and Dagster stores run "
+                    "config.",
+                    "Give the name of a variable instead, as $NAME. Then change that secret, and "
+                    "delete this run.",
+                )
+            expands = each.origin is not Origin.CALL
+            return _read(each, workspace, expands=expands, has_secret=has_secret)
+
+        forced = {each.path[1]: _as_text(each, read(each)) for each in self._of("env")}
+        settings: dict[str, dict[str, Any]] = {}
+        for each in self._of("settings"):
+            settings.setdefault(each.path[1], {})[each.path[2]] = read(each)
+        inputs = replace(workspace.inputs, forced_env=forced, forced_settings=settings)
+        return replace(workspace, inputs=inputs)
+
+    def refuse_misspellings(self, workspace: Workspace, warn: Warn) -> None:
+        """A plugin ignores a setting that it does not know, and so does its usual work."""
+        project = workspace.project
+        known: dict[str, SettingNames] = {}
+        for each in self._of("settings"):
+            plugin, name = project.plugin(each.path[1]), each.path[2]
+            written = _written_names(workspace, plugin)
+            if plugin.name not in known:
+                extras = [setting.name for setting in plugin.settings if setting.is_extra]
+                known[plugin.name] = SettingNames(plugin, [*written, *extras])
+            if miss := known[plugin.name].near_miss(name):
+                raise ConfigurationError(
+                    f"The {plugin} has no setting '{miss[0]}' to override.",
+                    f"Did you mean '{miss[1]}'? If not, declare it under the plugin's `settings`.",
+                )
+            declared = [n for setting in plugin.settings for n in setting.names]
+            related = [other.partition(".")[0] for other in (*declared, *written)]
+            if not (plugin.is_custom or plugin.problem or is_within(name, related)):
+                warn(Problem(f"The {plugin} declares no setting '{name}', and may ignore it."))
+        for each in self._of("env"):
+            _refuse_misspelt_variable(each.path[1], workspace)
+
+    def _of(self, option: str) -> list[Override]:
+        return [each for path, each in self._by_path.items() if path[0] == option]
+
+
+def _read(
+    override: Override, workspace: Workspace, *, expands: bool, has_secret: bool = False
+) -> Any:
+    """Its value, with each `dg.EnvVar` read and, if it `expands`, each `$NAME` too."""
+    name = override.path[-1]
+
+    def outside() -> dict[str, str]:
+        return {**values_of(workspace.resolver.inputs.dotenv), **workspace.inputs.shell}
+
+    def unset(variable: str) -> None:
+        # A dollar sign in a password reads as a variable, whose name is then part of the secret.
+        named = "a variable" if has_secret else f"${variable}"
+        raise ConfigurationError(
+            f"The override of {name} refers to {named}, which is not set.",
+            "Set it where the step runs, or in .env.",
+        )
+
+    def walk(value: Any) -> Any:
+        match value:
+            case Variable(variable, is_integer):
+                text = workspace.inputs.shell.get(variable)
+                if text is None and (text := outside().get(variable)) is None:
+                    return unset(variable)
+                try:
+                    return int(text) if is_integer else text
+                except ValueError:
+                    message = f"The override of {name} needs a whole number in ${variable}."
+                    raise ConfigurationError(message) from None
+            case str() if expands and "$" in value:
+                return expand(value, outside(), unset)
+            case Mapping():
+                return {key: walk(item) for key, item in value.items()}
+            case list():
+                return [walk(item) for item in value]
+        return value
+
+    return walk(override.value)
+
+
+def _as_text(override: Override, value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str | int | float):
+        raise ConfigurationError(
+            f"The override of {override.path[-1]} is a variable, so it must be text or a number.",
+            "Put quotes around it.",
+        )
+    return str(value)
+
+
+class _SecretTest:
+    """Tells whether an override holds a secret itself, rather than the name of one."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._variables: set[str] | None = None
+
+    def __call__(self, override: Override) -> bool:
+        name, value = override.path[-1], override.value
+        if override.path[0] == "settings":
+            is_sensitive = self._workspace.project.plugin(override.path[1]).is_sensitive(name)
+        else:
+            if self._variables is None:
+                self._variables = set(_secret_variables(self._workspace.resolver))
+            is_sensitive = name in self._variables
         is_text = isinstance(value, str) and value.lower() not in _SWITCHES
         whole = is_sensitive or (is_text and looks_secret(name))
-        if any(without_references(text) for text in secrets_in(value, whole=whole)):
-            raise ConfigurationError(
-                f"The override of {name} holds a secret, and Dagster stores run config.",
-                "Give the name of a variable instead, as $NAME. Then change that secret, and "
-                "delete this run.",
-            )
-        return expand(value, outside, unset)
-
-    forced = {k: resolved(k, v, is_sensitive=k in secret_variables) for k, v in env.items()}
-    result = replace(workspace, inputs=replace(workspace.inputs, forced_env=forced))
-    for plugin_name, values in settings.items():
-        plugin = project.plugin(plugin_name)
-        result = result.with_settings(
-            plugin_name,
-            {
-                name: resolved(name, written.value, is_sensitive=plugin.is_sensitive(name))
-                for name, written in flatten(values)
-            },
-        )
-    return result
+        if override.origin is Origin.CALL:
+            return whole or any(secrets_in(value, whole=False))
+        return any(without_references(text) for text in secrets_in(value, whole=whole))
 
 
 def _secret_variables(resolver: Resolver) -> Iterator[str]:
@@ -72,3 +287,38 @@ def _secret_variables(resolver: Resolver) -> Iterator[str]:
                 for found in settings.candidates(setting):
                     for text in secrets_in(found.value, whole=True):
                         yield from () if without_references(text) else references(text)
+
+
+def _written_names(workspace: Workspace, plugin: Plugin) -> list[str]:
+    """The settings that the project's files give a plugin, which it need not declare."""
+    return [
+        name
+        for member in plugin.lineage()
+        for given in (member.configuration, workspace.resolver.in_environment(member))
+        for name in given.values
+    ]
+
+
+def _refuse_misspelt_variable(variable: str, workspace: Workspace) -> None:
+    """One that starts as a plugin's variables do, and then just misses one of its settings."""
+    project, meant = workspace.project, None
+    for plugin in project.plugins:
+        for prefix in {f"{variable_name(each)}_" for each in (plugin.name, plugin.namespace)}:
+            if not variable.startswith(prefix):
+                continue
+            declared = [name for setting in plugin.settings for name in setting.names]
+            names = {
+                variable_name(name).lower()
+                for name in (*declared, *_written_names(workspace, plugin))
+            }
+            if (rest := variable.removeprefix(prefix).lower()) in names:
+                return
+            miss = SettingNames(plugin, sorted(names)).near_miss(rest)
+            meant = meant or (miss and f"{prefix}{variable_name(miss[1])}")
+    if meant and meant != variable:
+        texts = (path.read_text(errors="replace") for path in project.files)
+        if not any(re.search(rf"\b{re.escape(variable)}\b", text) for text in texts):
+            raise ConfigurationError(
+                f"No setting is read from {variable}, and the project does not mention it.",
+                f"Did you mean {meant}? If not, name it under `env` in meltano.yml.",
+            )

@@ -1,170 +1,79 @@
 """The resource that runs a project's plugins in a step, and whose config is the launchpad."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import datetime as dt
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import dagster as dg
 from pydantic import Field
 
 from meltano_dagster.errors import ConfigurationError, Problem
-from meltano_dagster.load.discovery import require_selection
-from meltano_dagster.load.pipeline import resolve_pipeline
+from meltano_dagster.load.plan import plan_load
 from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
+from meltano_dagster.operations.options import RunOptions, declared_env, run_options
 from meltano_dagster.operations.run import Runnable, run_block
 from meltano_dagster.orchestration.execution.celery_workers import heartbeat
-from meltano_dagster.orchestration.execution.overrides import with_overrides
-from meltano_dagster.orchestration.execution.results import (
-    AssetEvent,
-    PairEvents,
-    StreamReference,
-    as_result,
-    column_checks,
+from meltano_dagster.orchestration.execution.overrides import (
+    Origin,
+    Override,
+    Overrides,
+    as_config,
+    overrides_in,
 )
-from meltano_dagster.orchestration.execution.step import Context, Step, as_failure, op_context
+from meltano_dagster.orchestration.execution.results import (
+    ENVIRONMENT,
+    AssetEvent,
+    DataVersions,
+    PairEvents,
+    as_result,
+)
+from meltano_dagster.orchestration.execution.step import (
+    Context,
+    Step,
+    as_failure,
+    op_context,
+    refuse_state_that_would_be_lost,
+    run_id_of,
+)
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets
 from meltano_dagster.project.blocks import Pair
-from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.entries import Job, Schedule
+from meltano_dagster.project.misspellings import misspelt_settings
 from meltano_dagster.project.pairs import PlannedPair
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded
-from meltano_dagster.runtime.installing import install_missing, with_locks
+from meltano_dagster.runtime.installing import installed_version
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.singer.catalog import Column
-
-_DISTRIBUTED_EXECUTORS = ("celery", "k8s", "docker", "dask", "ecs")
-_REMOTE_LAUNCHERS = ("K8s", "Docker", "Ecs")
-_HINT = "Set database_uri to a PostgreSQL database, and keep state there or in an object store."
-
-
-def _check_that_state_is_shared(context: dg.OpExecutionContext, workspace: Workspace) -> None:
-    if workspace.storage.is_shared:
-        return
-    executor = context.job_def.executor_def.name
-    if any(word in executor for word in _DISTRIBUTED_EXECUTORS):
-        raise ConfigurationError(
-            f"The {executor} executor runs steps on several machines, which cannot share "
-            "this project's state and locks.",
-            _HINT,
-        )
-    instance = context.instance
-    launcher = instance.get_ref().run_launcher_data if instance.is_persistent else None
-    if launcher and any(word in launcher.class_name for word in _REMOTE_LAUNCHERS):
-        message = "Each run has its own container, so it may not see another's state or locks."
-        context.log.warning(str(Problem(message, _HINT)))
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One step's work on a project, with the launchpad's options."""
-
-    context: Context
-    project_assets: ProjectAssets
-    workspace: Workspace
-    options: LoadOptions
-    state_id_suffix: str | None
-    mappings: Mapping[str, Sequence[str]]
-
-    def request(self, pair: Pair, schedule: Schedule | None = None) -> LoadRequest:
-        """An ordinary load of a pair, under its own state ID or its schedule's."""
-        key = StateKey.of(self.workspace, pair, schedule, self.state_id_suffix)
-        return LoadRequest(pair, key, self.options)
-
-    def pair(self, planned: PlannedPair) -> Pair:
-        return planned.pair(self.project_assets.project, self.mappings.get(planned.extractor.name))
-
-    def run(self, block: Runnable) -> Iterator[LoadEnded | DbtNodeEnded]:
-        if isinstance(block, LoadRequest) and block.state_key:
-            _check_that_state_is_shared(op_context(self.context), self.workspace)
-        return Step(self.context, self.workspace).run(partial(run_block, block=block))
-
-    def dbt_nodes(self, block: Runnable) -> Iterator[dict[str, Any]]:
-        """Run a command, and yield dbt's event for each node that ends."""
-        return (ended.event for ended in self.run(block) if isinstance(ended, DbtNodeEnded))
-
-    def load(self, request: LoadRequest) -> Iterator[AssetEvent]:
-        """Run a pair, and yield an event for each stream and each of their checks."""
-        return (event for event, _ in self._load(request))
-
-    def materialize(self, asset: PairAsset) -> Iterator[Any]:
-        """Run the selected streams of an asset, as the results that its step must yield."""
-        context, pair = op_context(self.context), self.pair(asset.planned)
-        events = PairEvents(self.project_assets, pair.extractor, pair.loader)
-        names = {events.key(stream.id): stream.id for stream in asset.streams}
-        selected = {names[key] for key in context.selected_asset_keys if key in names}
-        unchecked = set(context.selected_asset_check_keys)
-        if context.selected_asset_keys:
-            request = replace(
-                self.request(pair, asset.planned.schedule),
-                streams=frozenset(selected) if len(selected) < len(names) else None,
-                shard=asset.shard,
-            )
-            for event, reference in self._load(request):
-                yield as_result(context, event, reference)
-                if isinstance(event, dg.AssetCheckEvaluation):
-                    unchecked.discard(event.asset_check_key)
-        if unchecked:
-            found = self._discover_columns(pair)
-            now = {names[key.asset_key]: found.get(names[key.asset_key]) for key in unchecked}
-            for check in self._column_checks(events, now):
-                yield as_result(context, check)
-
-    def _load(self, request: LoadRequest) -> Iterator[tuple[AssetEvent, StreamReference | None]]:
-        events = PairEvents(self.project_assets, request.pair.extractor, request.pair.loader)
-        for ended in self.run(request):
-            if not isinstance(ended, LoadEnded):
-                continue
-            now = {name: result.columns for name, result in ended.streams.items()}
-            # Before this load's own materializations become the latest.
-            checks = self._column_checks(events, now) if ended.succeeded else []
-            references = {
-                events.key(name): StreamReference(
-                    name, result.table, result.bookmark, ended.state_id or ""
-                )
-                for name, result in ended.streams.items()
-            }
-            for event in events.of_load(ended, self.workspace.environment_name):
-                yield event, references.get(event.asset_key)
-            yield from ((check, None) for check in checks)
-
-    def _column_checks(
-        self, events: PairEvents, now: Mapping[str, Sequence[Column] | None]
-    ) -> list[dg.AssetCheckEvaluation]:
-        environment = self.workspace.environment_name
-        return list(column_checks(events, self.context.instance, environment, now))
-
-    def _discover_columns(self, pair: Pair) -> dict[str, Sequence[Column]]:
-        columns: dict[str, Sequence[Column]] = {}
-
-        def discover(run_context: RunContext) -> None:
-            run_context, [locked] = with_locks(run_context, [pair])
-            pipeline = resolve_pipeline(run_context, locked)
-            install_missing(run_context, [locked.extractor])
-            for stream in require_selection(run_context, pipeline.extractor, refresh=True).chosen:
-                columns[stream.id] = pipeline.loaded_columns(stream)
-
-        list(Step(self.context, self.workspace).run(discover))
-        return columns
-
+from meltano_dagster.singer.catalog import Stream
 
 RESOURCE_KEY = "meltano"
 
+_FLAGS = (
+    *("full_refresh", "force", "no_state_update", "state_id_suffix"),
+    *("accept_changes", "accept_destination"),
+)
+# The overrides that may change what is loaded or where, with those that may name a state ID last.
+_CONFIG = ("settings", "env", "environment")
+
 
 class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
-    """Runs a Meltano project's plugins. Its config holds the options of a run.
-
-    Example:
-        >>> resources = {"meltano": MeltanoResource(environment="prod", state_id_suffix="eu")}
-    """
+    """Runs a Meltano project's plugins. Its config holds the options of a run."""
 
     environment: str | None = Field(
         default=None, description="The Meltano environment, in place of the definitions' own."
     )
     full_refresh: bool = Field(
         default=False, description="Load from scratch, ignoring the stored state."
+    )
+    resync: dict[str, list[str]] = Field(
+        default={},
+        description="By extractor, streams to load from scratch while the others resume.",
     )
     force: bool = Field(
         default=False, description="Start even while another run holds the state ID."
@@ -175,11 +84,19 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     no_state_update: bool = Field(
         default=False, description="Start from the stored state, but save none."
     )
+    accept_changes: bool = Field(
+        default=False, description="Accept the source's streams and columns as they are now."
+    )
+    accept_destination: bool = Field(
+        default=False,
+        description="Resume although the destination has changed and cannot be looked into.",
+    )
     mappings: dict[str, list[str]] = Field(
         default={},
         description="By extractor, the mappings that its assets run with. An empty list is none.",
     )
-    env: dict[str, str] = Field(
+    # Not `str`, for which Dagster would read a `dg.EnvVar` and leave no sign that it had.
+    env: dict[str, Any] = Field(
         default={},
         description="Variables that beat all others. Give a secret as $NAME, never as itself.",
     )
@@ -187,49 +104,350 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         default={},
         description="By plugin, settings that beat all others. Give a secret as $NAME.",
     )
+    keep_usual_state: bool = Field(
+        default=False,
+        description="Let this run move the usual bookmarks, although it was launched with "
+        "overrides. Otherwise its progress is kept aside.",
+    )
+
+    if not TYPE_CHECKING:  # Type checkers keep the signature that the fields give.
+
+        def __init__(self, **fields: Any) -> None:
+            if "settings" in fields:
+                fields["settings"] = as_config(fields["settings"])
+            super().__init__(**fields)
 
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Any]:
         with heartbeat(), super().yield_for_execution(context) as resource:
             yield resource
 
-    def run(self, context: dg.AssetExecutionContext) -> Iterator[Any]:
+    def run(
+        self,
+        context: dg.AssetExecutionContext,
+        *,
+        settings: Mapping[str, Mapping[str, Any]] | None = None,
+        env: Mapping[str, Any] | None = None,
+        full_refresh: bool = False,
+    ) -> Iterator[Any]:
         """Load the selected streams of a `@meltano_assets`, and yield their results.
+
+        The values of `settings` and `env` are taken as they are, with no `$NAME` expanded. They are
+        masked in what the run prints, and never stored, so they may come from a vault.
+
+        Args:
+            context: The step's context.
+            settings: By plugin, settings that beat the project's and the resource's.
+            env: Variables that beat the project's and the resource's.
+            full_refresh: Load from scratch, ignoring the stored state.
 
         Example:
             >>> @meltano_assets(
             ...     project="example", extractor="tap-spreadsheets", loader="target-duckdb"
             ... )
             ... def shop(context: dg.AssetExecutionContext, meltano: MeltanoResource):
-            ...     yield from meltano.run(context=context)
+            ...     schema = {"target-duckdb": {"default_target_schema": "shop"}}
+            ...     yield from meltano.run(context=context, settings=schema)
         """
-        definition = context.assets_def
         # A step that runs only checks has no selected asset to ask.
-        asset, _ = PairAsset.of(next(iter(definition.op.output_defs)).metadata)
+        asset, _ = PairAsset.of(next(iter(context.assets_def.op.output_defs)).metadata)
+        given = {"settings": settings, "env": env, "full_refresh": full_refresh}
         with as_failure():
-            yield from self.launch(
-                context, asset.project_assets, asset.planned.schedule
-            ).materialize(asset)
+            called = overrides_in({k: v for k, v in given.items() if v}, Origin.CALL)
+            overrides = Overrides([*self._overrides(op_context(context)), *called])
+            launch = Launch.checked(
+                context, asset.project_assets, overrides, asset.planned.schedule
+            )
+            yield from launch.materialize(asset)
 
     def launch(
-        self, context: Context, project_assets: ProjectAssets, schedule: Schedule | None = None
-    ) -> Launch:
+        self,
+        context: Context,
+        project_assets: ProjectAssets,
+        schedule: Schedule | None = None,
+        job: Job | None = None,
+    ) -> "Launch":
         """One step's work on a project, with this resource's options."""
-        workspace = project_assets.workspace().for_schedule(schedule)
-        workspace = replace(workspace, environment=self.environment or workspace.environment)
-        for name in self.mappings:
-            project_assets.project.plugin(name, PluginType.EXTRACTORS)
-        options = LoadOptions(
-            full_refresh=self.full_refresh,
-            force=self.force,
-            save_state=not self.no_state_update,
-            waits=True,
+        overrides = Overrides(self._overrides(op_context(context)))
+        return Launch.checked(context, project_assets, overrides, schedule, job)
+
+    def _overrides(self, context: dg.OpExecutionContext) -> Iterator[Override]:
+        """Its config, by where each value was given.
+
+        Once a run has any config for a resource, Dagster drops all that the code gave it. So that
+        is taken from the resource's definition, where it stands as the default.
+        """
+        resources = context.resources.original_resource_dict
+        key = next((key for key, resource in resources.items() if resource is self), None)
+        schema = key and context.job_def.resource_defs[key].config_schema
+        coded = schema.default_value if schema and schema.default_provided else {}
+
+        def values(config: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+            return {each.path: each.value for each in overrides_in(config, Origin.RESOURCE)}
+
+        def of_run(run_config: Mapping[str, Any] | None) -> dict[tuple[str, ...], Any]:
+            entry = ((run_config or {}).get("resources") or {}).get(key or RESOURCE_KEY)
+            return values((entry or {}).get("config") or {})
+
+        in_code, in_run = values(coded), of_run(context.run.run_config)
+        in_job = of_run(context.job_def.run_config) if key else {}
+        defaults = {(name,): each.default for name, each in MeltanoResource.model_fields.items()}
+        yield from (Override(path, value, Origin.RESOURCE) for path, value in in_code.items())
+        for path, value in in_job.items():
+            if value != in_code.get(path):
+                yield Override(path, value, Origin.JOB)
+        ordinary = {**in_code, **in_job}
+        own = values({name: getattr(self, name) for name in MeltanoResource.model_fields})
+        for path, value in own.items():
+            if path in in_run:
+                # The launchpad starts out filled with what the code gives.
+                if path not in ordinary or in_run[path] != ordinary[path]:
+                    yield Override(path, value, Origin.LAUNCH)
+            elif path not in in_job and (path not in defaults or value != defaults[path]):
+                yield Override(path, value, Origin.RESOURCE)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One step's work on a project: from its options to requests, and from their ends to events."""
+
+    context: Context
+    project_assets: ProjectAssets
+    overrides: Overrides
+    schedule: Schedule | None = None
+    job: Job | None = None
+
+    @classmethod
+    def checked(cls, context: Context, *arguments: Any) -> "Launch":
+        """A launch whose overrides name only what the project has."""
+        launch = cls(context, *arguments)
+        launch.overrides.refuse_misspellings(launch.workspace, launch._warn)
+        for name in (*launch._by_extractor("mappings"), *launch._by_extractor("resync")):
+            launch.project_assets.project.plugin(name, PluginType.EXTRACTORS)
+        return launch
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        return self.overrides.applied(self.project_assets.workspace().with_env(self._env))
+
+    @property
+    def options(self) -> LoadOptions:
+        return self._run_options.load
+
+    def pair(self, planned: PlannedPair) -> Pair:
+        chosen = self._by_extractor("mappings").get(planned.extractor.name)
+        return planned.pair(self.project_assets.project, chosen)
+
+    def request(self, pair: Pair, schedule: Schedule | None = None) -> LoadRequest:
+        """An ordinary load of a pair, under its own state ID or its schedule's."""
+        key = self._state_key(pair, schedule)
+        is_branch = os.environ.get("DAGSTER_CLOUD_IS_BRANCH_DEPLOYMENT") == "1"
+        usual = self._usual(pair, schedule, key)
+        return LoadRequest(
+            pair,
+            key,
+            self.options,
+            resync=frozenset(self._by_extractor("resync").get(pair.extractor.name, ())),
+            usual=usual.workspace if usual and usual is not self else None,
+            branch=os.environ.get("DAGSTER_CLOUD_DEPLOYMENT_NAME", "branch") if is_branch else None,
         )
-        return Launch(
-            context,
-            project_assets,
-            with_overrides(workspace, self.env, self.settings),
-            options,
-            self.state_id_suffix,
-            self.mappings,
+
+    def window_request(self, planned: PlannedPair) -> LoadRequest:
+        """A load of the run's partition, or range of them, which neither reads nor writes state."""
+        context, extractor = op_context(self.context), planned.extractor
+        if not (context.has_partition_key or context.has_partition_key_range):
+            raise ConfigurationError(
+                f"The assets of the {extractor} are partitioned, and this run has no partition.",
+                "Choose one, or a range of them.",
+            )
+        passed = self.overrides.passed_to(extractor, self.workspace)
+        backfill, window = extractor.annotations.backfill, {}
+        owner = context.assets_def if context.has_assets_def else None
+        partitions = (owner and owner.partitions_def) or context.job_def.partitions_def
+        if backfill and isinstance(partitions, dg.TimeWindowPartitionsDefinition):
+            times = context.partition_time_window
+            bounds = {backfill.start_setting: times.start, backfill.end_setting: times.end}
+            # `run` may give a bound itself, in the form that its tap wants.
+            window = {
+                name: passed.get(("settings", extractor.name, name), _as_setting(moment))
+                for name, moment in bounds.items()
+            }
+        elif not passed:
+            raise ConfigurationError(
+                f"The assets of the {extractor} are partitioned, but nothing tells it which "
+                "partition to load.",
+                "For windows of time, name its start and end settings in its `backfill` "
+                "annotation. Or pass the partition yourself: `meltano.run(context, settings=...)`.",
+                extractor.location,
+            )
+        return LoadRequest(self.pair(planned), None, self.options, window=window)
+
+    def run(self, block: Runnable) -> Iterator[LoadEnded | DbtNodeEnded]:
+        if isinstance(block, LoadRequest) and block.state_key:
+            refuse_state_that_would_be_lost(op_context(self.context), self.workspace, self._warn)
+        for plugin in {member: None for each in block.plugins for member in each.lineage()}:
+            written = [plugin.configuration, self.workspace.resolver.in_environment(plugin)]
+            for problem in misspelt_settings(plugin, written):
+                self._warn(problem)
+        return self._step().run(partial(run_block, block=block))
+
+    def dbt_nodes(self, block: Runnable) -> Iterator[dict[str, Any]]:
+        """Run a command, and yield dbt's event for each node that ends."""
+        return (ended.event for ended in self.run(block) if isinstance(ended, DbtNodeEnded))
+
+    def load(self, request: LoadRequest) -> Iterator[AssetEvent]:
+        """Run a pair, and yield an event for each stream and each of their checks."""
+        return self._load(request, (), frozenset())
+
+    def materialize(self, asset: PairAsset) -> Iterator[Any]:
+        """Run the selected streams of an asset, as the results that its step must yield."""
+        context, pair = op_context(self.context), self.pair(asset.planned)
+        events = PairEvents(self.project_assets, pair.extractor, pair.loader)
+        names = {events.key(stream.id): stream.id for stream in asset.streams}
+        specs, selected = context.assets_def.specs_by_key, context.selected_asset_keys
+        partitioned = frozenset(key for key in selected if specs[key].partitions_def)
+        unchecked = set(context.selected_asset_check_keys)
+        # A translator may partition some of a pair's streams, and leave the others incremental.
+        for keys in filter(None, (selected - partitioned, partitioned)):
+            is_window = keys is partitioned
+            request = (
+                self.window_request(asset.planned) if is_window else self._asset_request(asset)
+            )
+            streams = frozenset(names[key] for key in keys if key in names)
+            request = replace(
+                request,
+                streams=streams if len(streams) < len(names) else None,
+                resync=self._resync_within(request.resync, streams, asset),
+                shard=asset.shard,
+            )
+            for event in self._load(request, asset.streams, keys if is_window else frozenset()):
+                if isinstance(event, dg.AssetCheckEvaluation):
+                    unchecked.discard(event.asset_check_key)
+                    yield event
+                else:
+                    yield as_result(context, event)
+        if unchecked:
+            changes = self._source_changes(self._asset_request(asset))
+            yield from events.column_checks([names[key.asset_key] for key in unchecked], changes)
+
+    def _load(
+        self, request: LoadRequest, order: Sequence[Stream], partitioned: Set[dg.AssetKey]
+    ) -> Iterator[AssetEvent]:
+        """`partitioned` are the assets whose partitions this load fills."""
+        context, pair = op_context(self.context), request.pair
+        events = PairEvents(self.project_assets, pair.extractor, pair.loader)
+        versions = DataVersions(context.instance, self.workspace, self._run_id)
+        partition = context.partition_key if partitioned and context.has_partition_key else None
+        is_new = request.options.full_refresh or (partitioned and partition is None)
+        changes: dict[str, Sequence[str]] = {}
+        loaded: set[str] = set()
+        for ended in self.run(request):
+            if not isinstance(ended, LoadEnded):
+                continue
+            # Dagster wants a stream after those that it depends on.
+            first = {each.id: ended.streams[each.id] for each in order if each.id in ended.streams}
+            ended = replace(ended, streams={**first, **ended.streams})
+            facts = {
+                ENVIRONMENT: self.workspace.environment_name,
+                "meltano/extractor_version": installed_version(self.workspace, pair.extractor),
+                "meltano/loader_version": installed_version(self.workspace, pair.loader),
+            }
+            results = events.of_load(ended, facts, partitioned=partitioned)
+            if not is_new:
+                streams = events.streams_by_key(ended.streams.keys() - request.resync)
+                results = versions.kept(results, ended.state_id, streams, partition)
+            yield from results
+            checked = [name for name in ended.streams if ended.succeeded or name in ended.drift]
+            yield from events.column_checks(checked, ended.drift)
+            loaded.update(ended.streams)
+            changes.update(ended.drift)
+        yield from events.column_checks([name for name in changes if name not in loaded], changes)
+
+    @cached_property
+    def _env(self) -> Mapping[str, str]:
+        jobs, schedule = self.project_assets.project.jobs, self.schedule
+        return declared_env(self.job or jobs.get((schedule and schedule.job) or ""), schedule)
+
+    @cached_property
+    def _run_options(self) -> RunOptions:
+        """The variables of Dagster's own process are left out, or one would hold for every run."""
+        return run_options(
+            {
+                "waits": True,
+                **{name: self.overrides.option(name, self.workspace) for name in _FLAGS},
+            },
+            *(self._env, self.workspace.inputs.forced_env),
+            is_elt=bool(self.schedule and not self.schedule.job),
         )
+
+    @property
+    def _run_id(self) -> uuid.UUID:
+        return self._run_options.run_id or run_id_of(self.context)
+
+    def _by_extractor(self, option: str) -> dict[str, list[str]]:
+        return self.overrides.by_plugin(option, self.workspace)
+
+    def _state_key(self, pair: Pair, schedule: Schedule | None) -> StateKey:
+        return StateKey.of(self.workspace, pair, schedule, self._run_options.state_id_suffix)
+
+    def _usual(self, pair: Pair, schedule: Schedule | None, key: StateKey) -> "Launch | None":
+        """The launch that ordinarily runs under this state ID, if this one is to leave that alone.
+
+        An override that chooses the ID, as `environment` mostly does, is a part of what is usual
+        for that ID. An ID that only a suffix given at launch leads to has no usual run.
+        """
+        if self.overrides.option("keep_usual_state", self.workspace):
+            return None
+        if not self.overrides.launched() & {*_CONFIG, "state_id_suffix"}:
+            return self
+        for count in range(len(_CONFIG), 0, -1):
+            ordinary = self.overrides.without_launched([*_CONFIG[:count], "state_id_suffix"])
+            usual = replace(self, overrides=ordinary)
+            with suppress(ConfigurationError):  # Such a run could not start.
+                if usual._state_key(pair, schedule) == key:
+                    return usual if self.overrides.launched() & {*_CONFIG[:count]} else self
+        return None
+
+    def _asset_request(self, asset: PairAsset) -> LoadRequest:
+        """The launchpad chooses the mappings of assets only. A job's tasks name their own."""
+        planned = asset.planned
+        request = self.request(self.pair(planned), planned.schedule)
+        key = self._state_key(request.pair, planned.schedule)
+        if "mappings" in self.overrides.launched() and self._usual(
+            request.pair, planned.schedule, key
+        ):
+            ordinary = replace(self, overrides=self.overrides.without_launched(["mappings"]))
+            with suppress(ConfigurationError):  # The project leaves the choice to each launch.
+                return replace(request, usual_pair=ordinary.pair(planned))
+        return request
+
+    def _resync_within(
+        self, named: frozenset[str], streams: frozenset[str], asset: PairAsset
+    ) -> frozenset[str]:
+        """Leave out those of other steps. An unknown name stays, for the plan to refuse."""
+        planned = asset.planned
+        known = PairEvents(self.project_assets, planned.extractor, planned.loader).known
+        if unselected := sorted(named & {stream.id for stream in asset.streams} - streams):
+            message = f"{', '.join(unselected)} is not resynced, since this run does not select it."
+            self._warn(Problem(message))
+        return frozenset(name for name in named if name in streams or name not in known)
+
+    def _source_changes(self, request: LoadRequest) -> Mapping[str, Sequence[str]]:
+        changes: dict[str, Sequence[str]] = {}
+
+        def compare(run_context: RunContext) -> None:
+            plan_load(run_context, request)
+
+        list(self._step().run(compare))
+        return changes
+
+    def _step(self) -> Step:
+        secrets = list(self.overrides.secrets(self.workspace))
+        return Step(self.context, self.workspace, self._run_id, secrets, self._run_options.timeout)
+
+    def _warn(self, problem: Problem) -> None:
+        self.context.log.warning(str(problem))
+
+
+def _as_setting(moment: dt.datetime) -> str:
+    return moment.astimezone(dt.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,9 +1,9 @@
-"""What a load did to each stream, as Dagster's events, checks and results."""
+"""Results: what a load did to each stream, as Dagster's events, checks and data versions."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,15 +16,26 @@ from meltano_dagster.orchestration.translator import COLUMN_SCHEMA, column_schem
 from meltano_dagster.project.pairs import pair_key
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
-from meltano_dagster.singer.catalog import Column, Stream
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.exact_json import dump_json
+from meltano_dagster.storage.runs import Run, RunState
 
-TABLE = "dagster/table_name"
+ROWS_SENT = "meltano/rows_sent"
+ROW_COUNT = "dagster/row_count"
+FULL_TABLE = "dagster/table_name"
+TABLE = "meltano/table"
 BOOKMARK = "meltano/bookmark"
 STATE_ID = "meltano/state_id"
 ENVIRONMENT = "meltano/environment"
+COLUMNS_CHECK = "columns_unchanged"
+
+_IS_ESTIMATE = "meltano/row_count_is_estimate"
+_DATA_VERSION = "dagster/data_version"
+_MOST_RUNS_BACK = 256
 
 AssetEvent = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
+StreamEvent = dg.AssetMaterialization | dg.AssetObservation
 
 
 @dataclass(frozen=True)
@@ -47,11 +58,22 @@ class StreamReference:
 
 
 def materialization(
-    key: dg.AssetKey, metadata: Mapping[str, Any], description: str | None = None
+    key: dg.AssetKey,
+    metadata: Mapping[str, Any],
+    description: str | None = None,
+    data_version: str | None = None,
 ) -> dg.AssetMaterialization:
     """Without a data version, nothing downstream would count as out of date."""
-    tags = {"dagster/data_version": uuid.uuid4().hex}
+    tags = {_DATA_VERSION: data_version or uuid.uuid4().hex}
     return dg.AssetMaterialization(key, description, metadata, tags=tags)
+
+
+def column_check_spec(key: dg.AssetKey) -> dg.AssetCheckSpec:
+    return CheckSpec(
+        COLUMNS_CHECK,
+        asset=key,
+        description="Warns of a change at the source, such as a lost column, until it is accepted.",
+    )
 
 
 @dataclass(frozen=True)
@@ -76,128 +98,201 @@ class PairEvents:
         return env.get("MELTANO_ENVIRONMENT") or self.project_assets.environment_name
 
     def key(self, name: str | None) -> dg.AssetKey:
-        stream = None if name is None else self.known.get(name, Stream(name, name))
-        return self.project_assets.spec(self.extractor, self.loader, stream).key
+        return self._spec(name).key
+
+    def streams_by_key(self, names: Iterable[str]) -> dict[dg.AssetKey, str | None]:
+        """With None for the whole pair, while that is one asset."""
+        return {self.key(name): name for name in [*names, *([] if self.known else [None])]}
 
     def of_load(
-        self, load: LoadEnded, environment: str | None, description: str | None = None
-    ) -> Iterator[dg.AssetMaterialization | dg.AssetObservation]:
-        """Rows that a loader was sent have arrived only if it succeeded."""
+        self,
+        load: LoadEnded,
+        facts: Mapping[str, Any],
+        description: str | None = None,
+        partitioned: Collection[dg.AssetKey] = (),
+    ) -> Iterator[StreamEvent]:
+        """A materialization for each stream that has landed, and an observation for any other.
+
+        `facts` go on each event. `partitioned` are the assets whose partitions the load fills.
+        """
         shared = {
             STATE_ID: load.state_id,
-            ENVIRONMENT: environment,
+            **facts,
             "meltano/duration_seconds": round(load.seconds, 3),
         }
-        facts: dict[str | None, dict[str, Any]] = {
-            name: {**_stream_facts(result), **shared} for name, result in load.streams.items()
-        }
+        results: dict[str | None, StreamResult] = dict(load.streams.items())
         if not self.known:
             rows = [result.rows for result in load.streams.values()]
-            total = None if None in rows else sum(filter(None, rows))
-            facts[None] = {"meltano/rows_sent": total, **shared}
-        for name, values in facts.items():
+            results[None] = StreamResult("", None if None in rows else sum(filter(None, rows)))
+        for name, result in results.items():
+            spec = self._spec(name)
+            values = {**_stream_facts(result), **shared}
+            if load.state_id is None:  # What the tap last said of a window is stored nowhere.
+                del values[BOOKMARK]
             metadata = {key: value for key, value in values.items() if value is not None}
-            if load.succeeded:
-                yield materialization(self.key(name), metadata, description)
-            else:
+            if not (load.succeeded or result.has_landed):
                 metadata.pop(COLUMN_SCHEMA, None)
-                yield dg.AssetObservation(self.key(name), "The load failed.", metadata)
+                yield dg.AssetObservation(spec.key, "The load failed.", metadata)
+            elif spec.partitions_def and spec.key not in partitioned:
+                yield dg.AssetObservation(spec.key, "Loaded outside its partitions.", metadata)
+            else:
+                yield materialization(spec.key, metadata, description)
+
+    def column_checks(
+        self, names: Iterable[str], changes: Mapping[str, Sequence[str]]
+    ) -> Iterator[dg.AssetCheckEvaluation]:
+        """For each of these streams that is an asset. `changes` are those not yet accepted."""
+        for name in filter(self.known.__contains__, names):
+            found = changes.get(name, ())
+            advice = "To accept that, run with `accept_changes: true` in the launchpad."
+            yield dg.AssetCheckEvaluation(
+                asset_key=self.key(name),
+                check_name=COLUMNS_CHECK,
+                passed=not found,
+                severity=dg.AssetCheckSeverity.WARN,
+                description=(
+                    " ".join([*found, advice])
+                    if found
+                    else "No column has vanished or changed its type."
+                ),
+            )
+
+    def _spec(self, name: str | None) -> dg.AssetSpec:
+        stream = None if name is None else self.known.get(name) or Stream(name, name)
+        return self.project_assets.spec(self.extractor, self.loader, stream)
 
 
 def _stream_facts(result: StreamResult) -> dict[str, Any]:
-    return {
-        "meltano/rows_sent": result.rows,
+    facts = {
+        ROWS_SENT: result.rows,
         # As text, since Dagster would round a long number.
         BOOKMARK: None if result.bookmark is None else dump_json(result.bookmark),
-        TABLE: result.table,
+        FULL_TABLE: result.table,
         COLUMN_SCHEMA: column_schema(result.columns) if result.columns else None,
+        "meltano/stream_seconds": result.seconds and round(result.seconds, 3),
+        "meltano/bytes_sent": result.bytes,
+        "meltano/http_requests": result.requests,
     }
+    if result.is_silent:
+        facts["meltano/silent"] = "The extractor sent nothing of this stream, not even its schema."
+    if seen := result.verification:
+        facts |= {
+            ROW_COUNT: seen.row_count,
+            _IS_ESTIMATE: seen.is_estimate or None,
+            "meltano/verified": seen.is_verified,
+            "meltano/why_unverified": None if seen.is_verified else seen.reason,
+        }
+        if seen.table and seen.table != result.table:
+            facts |= {FULL_TABLE: seen.table, TABLE: result.table}
+    return facts
 
 
-COLUMNS_CHECK = "columns_unchanged"
+class DataVersions:
+    """Carries a stream's data version over a load that left its table as it was."""
 
-_MOST_LOADS_BACK = 100
+    def __init__(
+        self, instance: dg.DagsterInstance, workspace: Workspace, run_id: uuid.UUID | None
+    ):
+        self._instance, self._workspace, self._run_id = instance, workspace, run_id
+        self._runs: dict[str, tuple[int, list[Run]]] = {}
+
+    def kept(
+        self,
+        events: Iterable[StreamEvent],
+        state_id: str | None,
+        streams: Mapping[dg.AssetKey, str | None],
+        partition: str | None = None,
+    ) -> Iterator[StreamEvent]:
+        """The events, where those with no rows have the version of the last materialization.
+
+        Only the assets of `streams` may keep theirs.
+        """
+        events = list(events)
+        idle = [
+            event.asset_key
+            for event in events
+            if isinstance(event, dg.AssetMaterialization)
+            and event.asset_key in streams
+            and _value(event, ROWS_SENT) == 0
+        ]
+        latest = self._latest(idle, partition)
+        for event in events:
+            key, entry = event.asset_key, latest.get(event.asset_key)
+            before = entry.asset_materialization if entry else None
+            if entry and before and self._is_same(event, before, entry, state_id, streams[key]):
+                version = (before.tags or {}).get(_DATA_VERSION)
+                yield materialization(key, event.metadata, event.description, version)
+            else:
+                yield event
+
+    def _latest(
+        self, keys: Sequence[dg.AssetKey], partition: str | None
+    ) -> Mapping[dg.AssetKey, dg.EventLogEntry | None]:
+        if partition is None:
+            return self._instance.get_latest_materialization_events(keys) if keys else {}
+        return {
+            key: record.event_log_entry
+            for key in keys
+            for record in self._instance.fetch_materializations(
+                dg.AssetRecordsFilter(key, asset_partitions=[partition]), limit=1
+            ).records
+        }
+
+    def _is_same(
+        self,
+        event: StreamEvent,
+        before: dg.AssetMaterialization,
+        entry: dg.EventLogEntry,
+        state_id: str | None,
+        stream: str | None,
+    ) -> bool:
+        counts = [_value(each, ROW_COUNT) for each in (event, before)]
+        is_exact = not any(_IS_ESTIMATE in each.metadata for each in (event, before))
+        if is_exact and None not in counts and counts[0] != counts[1]:
+            return False  # A loader may delete the rows that a tap no longer sends.
+        bookmark = _value(event, BOOKMARK)
+        if state_id is None or (bookmark and bookmark == _value(before, BOOKMARK)):
+            return True
+        # A run that failed, or that Dagster has not heard of, may have loaded the rows already.
+        runs = self._runs_since(state_id, entry.timestamp)
+        return runs is not None and not any(self._may_have_sent(run, stream) for run in runs)
+
+    def _runs_since(self, state_id: str, since: float) -> list[Run] | None:
+        """None if they are too many to read."""
+        limit, runs = self._runs.get(state_id, (0, []))
+        while len(runs) == limit and not (runs and runs[-1].started_at.timestamp() < since):
+            if limit >= _MOST_RUNS_BACK:
+                return None
+            limit = max(limit, 1) * 4
+            runs = self._workspace.storage.runs.latest(state_id, limit=limit)
+            self._runs[state_id] = limit, runs
+        return [run for run in runs if run.started_at.timestamp() >= since]
+
+    def _may_have_sent(self, run: Run, stream: str | None) -> bool:
+        if run.state is RunState.RUNNING and run.run_id == self._run_id:  # Another shard.
+            return False
+        if run.state is not RunState.SUCCESS or (rows := run.details.get("rows")) is None:
+            return True
+        counts = rows.values() if stream is None else [rows.get(stream, 0)]
+        return any(count != 0 for count in counts)
 
 
-def column_check_spec(key: dg.AssetKey) -> dg.AssetCheckSpec:
-    return CheckSpec(
-        COLUMNS_CHECK,
-        asset=key,
-        description="Warns when a column has vanished or changed its type since the last load.",
-    )
+def _value(event: StreamEvent, key: str) -> Any:
+    return event.metadata[key].value if key in event.metadata else None
 
 
-def column_checks(
-    pair: PairEvents,
-    instance: dg.DagsterInstance,
-    environment: str | None,
-    now: Mapping[str, Sequence[Column] | None],
-) -> Iterator[dg.AssetCheckEvaluation]:
-    """Compare with this environment's last load, or else with `prepare`. None is a lost stream."""
-    keys = {name: pair.key(name) for name in now if name in pair.known}
-    latest = instance.get_latest_materialization_events(keys.values())
-    for name, key in keys.items():
-        event = latest.get(key)
-        before = _recorded_types(_loads(instance, key, event), environment) if event else None
-        if before is None and environment == pair.environment:
-            before = {column.name: column.type for column in pair.known[name].columns}
-        changes = _changes(before or {}, now[name])
-        yield dg.AssetCheckEvaluation(
-            asset_key=key,
-            check_name=COLUMNS_CHECK,
-            passed=not changes,
-            severity=dg.AssetCheckSeverity.WARN,
-            description=" ".join(changes) or "No column has vanished or changed its type.",
-        )
-
-
-def _loads(
-    instance: dg.DagsterInstance, key: dg.AssetKey, latest: dg.EventLogEntry
-) -> Iterator[dg.AssetMaterialization | None]:
-    """Newest first. The latest will mostly do, which saves a query for each stream."""
-    yield latest.asset_materialization
-    for record in instance.fetch_materializations(key, limit=_MOST_LOADS_BACK).records:
-        yield record.asset_materialization
-
-
-def _recorded_types(
-    loads: Iterable[dg.AssetMaterialization | None], environment: str | None
-) -> dict[str, str] | None:
-    """A load made outside Dagster has no columns on record."""
-    for load in filter(None, loads):
-        schema, where = load.metadata.get(COLUMN_SCHEMA), load.metadata.get(ENVIRONMENT)
-        is_here = (where.value if where else None) == environment
-        if is_here and isinstance(schema, dg.TableSchemaMetadataValue):
-            return {column.name: column.type for column in schema.schema.columns}
-    return None
-
-
-def _changes(before: Mapping[str, str], now: Sequence[Column] | None) -> list[str]:
-    if now is None:
-        return ["The extractor no longer has this stream."]
-    types = {column.name: column.type for column in now}
-    return [
-        f"`{name}` has changed from {old} to {types[name]}."
-        if name in types
-        else f"`{name}` has vanished."
-        for name, old in before.items()
-        if types.get(name) != old
-    ]
-
-
-def as_result(
-    context: dg.OpExecutionContext, event: AssetEvent, reference: StreamReference | None = None
-) -> Any:
+def as_result(context: dg.OpExecutionContext, event: AssetEvent) -> Any:
     """What the step was selected to give is a result; anything else that it touched is an event."""
     if (
         isinstance(event, dg.AssetMaterialization)
         and event.asset_key in context.selected_asset_keys
     ):
-        if reference is None:
-            return dg.MaterializeResult(asset_key=event.asset_key, metadata=event.metadata)
-        # The IO manager, which is called only for a result with a value, adds the bookmark.
-        metadata = {key: value for key, value in event.metadata.items() if key != BOOKMARK}
-        return dg.MaterializeResult(asset_key=event.asset_key, metadata=metadata, value=reference)
+        version = (event.tags or {}).get(_DATA_VERSION)
+        return dg.MaterializeResult(
+            asset_key=event.asset_key,
+            metadata=event.metadata,
+            data_version=dg.DataVersion(version) if version else None,
+        )
     if (
         isinstance(event, dg.AssetCheckEvaluation)
         and event.asset_check_key in context.selected_asset_check_keys

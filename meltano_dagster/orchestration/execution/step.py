@@ -1,4 +1,4 @@
-"""Running the runtime inside a Dagster step.
+"""The step: a run's work inside Dagster, with its log, its progress and its stopping.
 
 The work runs in a thread of its own. Dagster terminates a step by raising in its main thread at
 any point, and that must become an orderly stop rather than land in the middle of saving state.
@@ -6,24 +6,41 @@ any point, and that must become an orderly stop rather than land in the middle o
 
 from __future__ import annotations
 
+import os
 import queue
 import re
 import sys
 import threading
+import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import dagster as dg
 
-from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, RunCancelledError
+from meltano_dagster.errors import (
+    ConfigurationError,
+    MeltanoDagsterError,
+    Problem,
+    RunCancelledError,
+    Warn,
+)
 from meltano_dagster.masking.escapes import plain
 from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.events import DbtNodeEnded, Event, LoadEnded, Notice, Output
+from meltano_dagster.runtime.events import (
+    DbtNodeEnded,
+    Event,
+    LoadEnded,
+    Notice,
+    Output,
+    Progress,
+    duration,
+)
 from meltano_dagster.runtime.logs import prefixed
 from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.storage.buckets import SCHEMES
 
 TRIGGER = "dagster"
 Context = dg.OpExecutionContext | dg.AssetExecutionContext
@@ -34,6 +51,14 @@ _LONGEST_LINE = 2000
 _SERIOUS_LINE = re.compile(
     r"^.{0,80}?\b(?:WARN(?:ING)?|(ERROR|CRITICAL|FATAL))\b(?!=).*", re.MULTILINE
 )
+# Each report of progress waits a quarter of the time so far: 20 in five minutes, and 46 in a day.
+_PROGRESS_GROWTH = 1.25
+_LEAST_PROGRESS_SECONDS = 2
+_MOST_PROGRESS_STREAMS = 10
+
+# These run everything on the machine of the code location.
+_LOCAL_LAUNCHERS = ("DefaultRunLauncher", "SyncInMemoryRunLauncher")
+_LOCAL_EXECUTORS = dg.in_process_executor.executor_creation_fn.__module__
 
 
 class DagsterExecutionInterruptedError(dg.DagsterError, dg.DagsterExecutionInterruptedError):
@@ -54,16 +79,63 @@ def as_failure() -> Iterator[None]:
         raise dg.Failure(str(error), allow_retries=retries) from None
 
 
+def refuse_state_that_would_be_lost(
+    context: dg.OpExecutionContext, workspace: Workspace, warn: Warn
+) -> None:
+    """State on a disk is safe only where every step of every run is known to see that disk."""
+    if workspace.storage.is_shared or workspace.project.annotations.shared_disk:
+        return
+    hint = (
+        "Set database_uri to a PostgreSQL database, and keep state there or in an object store. "
+        "If they do all see one disk, say so at the top of meltano.yml: "
+        "`annotations: {dagster: {shared_disk: true}}`."
+    )
+    executor = context.job_def.executor_def
+    if executor.executor_creation_fn.__module__ != _LOCAL_EXECUTORS:
+        raise ConfigurationError(
+            f"The {executor.name} executor may run steps on several machines, which cannot share "
+            "this project's state and locks.",
+            hint,
+        )
+    if not (platform := _platform_with_own_disks(context.instance)):
+        return
+    cause = f"{platform} may give each run a disk of its own"
+    if str(workspace.resolver.state_backend().get("uri")).partition("://")[0] not in SCHEMES:
+        raise ConfigurationError(f"{cause}, on which this project's state would be lost.", hint)
+    warn(Problem(f"{cause}, so that runs share their state, but no locks or history.", hint))
+
+
+def _platform_with_own_disks(instance: dg.DagsterInstance) -> str | None:
+    if os.environ.get("DAGSTER_CLOUD_DEPLOYMENT_NAME"):
+        return "Dagster+"
+    launcher = instance.get_ref().run_launcher_data if instance.is_persistent else None
+    if launcher and launcher.class_name not in _LOCAL_LAUNCHERS:
+        return f"The {launcher.class_name}"
+    return None
+
+
 class Step:
     """One piece of work in a thread, whose events go to the step's log or to its caller."""
 
-    def __init__(self, context: Context, workspace: Workspace) -> None:
+    def __init__(
+        self,
+        context: Context,
+        workspace: Workspace,
+        run_id: uuid.UUID,
+        secrets: Sequence[str],
+        timeout: float | None,
+    ) -> None:
+        """`secrets` are masked beside the workspace's own. `timeout` is for the whole run."""
         self._context = context
+        self._run_id = run_id
+        self._secrets = secrets
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._lines_left = _MOST_PLUGIN_LINES
         self._error: BaseException | None = None
         self._workspace = workspace
-        self._cancellation = Cancellation()
+        self._progress: dict[str, tuple[float, dict[str, int]]] = {}
+        elapsed = _seconds_running(op_context(context)) if timeout else 0
+        self._cancellation = Cancellation().limited(timeout, elapsed=elapsed)
 
     def run(self, work: Callable[[RunContext], None]) -> Iterator[LoadEnded | DbtNodeEnded]:
         """Yield results as they come, and then raise whatever the work raised."""
@@ -103,12 +175,13 @@ class Step:
             self._workspace,
             self._listen,
             self._cancellation,
-            run_id=_run_id(self._context),
+            run_id=self._run_id,
             trigger=TRIGGER,
             reports_assets=True,
         )
         try:
             with started as run_context, _masked_surprises():
+                run_context.masker.add(self._secrets)
                 work(run_context)
         except BaseException as error:  # noqa: BLE001  (Raised again in the step's own thread.)
             self._error = error
@@ -121,8 +194,25 @@ class Step:
             sys.stderr.write(prefixed(f"{output.plugin} | ", output.text))
             sys.stderr.flush()
             self._pass_on_serious_lines(output)
+        elif isinstance(event, Progress):
+            self._pass_on_progress(event)
         elif not (isinstance(event, Notice) and event.level == "debug"):
+            if isinstance(event, LoadEnded) and event.timing:
+                self._events.put(Notice("info", f"{event.label}: {event.timing}"))
             self._events.put(event)
+
+    def _pass_on_progress(self, progress: Progress) -> None:
+        last, rows = self._progress.get(progress.label, (0.0, {}))
+        due = max(last + _LEAST_PROGRESS_SECONDS, last * _PROGRESS_GROWTH)
+        if progress.seconds < due or progress.rows == rows:
+            return
+        self._progress[progress.label] = progress.seconds, progress.rows
+        moved = [name for name, each in progress.streams.items() if each.rows != rows.get(name)]
+        lines = [f"{name}: {progress.streams[name]}" for name in moved[-_MOST_PROGRESS_STREAMS:]]
+        if more := len(moved) - len(lines):
+            lines.append(f"and {more:,} more streams")
+        total = f"{sum(progress.rows.values()):,} rows in {duration(progress.seconds)}"
+        self._events.put(Notice("info", "\n".join([f"{progress.label} has sent {total}.", *lines])))
 
     def _pass_on_serious_lines(self, output: Output) -> None:
         for match in _SERIOUS_LINE.finditer(output.text) if self._lines_left > 0 else ():
@@ -145,7 +235,12 @@ def _masked_surprises() -> Iterator[None]:
         raise MeltanoDagsterError(traceback.format_exc()) from None
 
 
-def _run_id(context: Context) -> uuid.UUID:
+def _seconds_running(context: dg.OpExecutionContext) -> float:
+    record = context.instance.get_run_record_by_id(context.run_id)
+    return time.time() - record.start_time if record and record.start_time else 0
+
+
+def run_id_of(context: Context) -> uuid.UUID:
     """The same for every step of a run, which is how its shards know each other."""
     name = op_context(context).run_id
     with suppress(ValueError):
