@@ -1,0 +1,223 @@
+"""Matching the keys that a loader was sent with those that a table holds.
+
+A loader turns a JSON value into a value of the column's type, and each does so in its own way. So
+a key is looked for in its likeliest spelling, and then in the others that some loader would give.
+"""
+
+from __future__ import annotations
+
+import datetime as dt
+import itertools
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import ROUND_HALF_UP, Context, Decimal
+from typing import Any
+
+UTC = dt.timezone.utc
+
+# The first pattern that a type's name matches gives its kind. The keys of any other are not read.
+_KINDS = (
+    ("other", r"\[\]|array|interval|point|json|binary"),
+    ("boolean", "^bool|^bit$"),
+    ("uuid", "uuid|uniqueidentifier"),
+    ("instant", "timestamp.* with time zone|timestamp_?l?tz|datetimeoffset"),
+    ("timestamp", "timestamp|datetime"),
+    ("date", "date"),
+    ("time", r"^time(\(\d\))?( without time zone)?$"),
+    ("decimal", "int|numeric|decimal|number"),
+    ("float", "double|float|real"),
+    ("text", "char|text|string|clob"),
+)
+_CLOCK = r"(\d\d):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?"
+_TIME = re.compile(_CLOCK)
+_TIMESTAMP = re.compile(rf"(\d{{4}})-(\d\d)-(\d\d)(?:[Tt ]{_CLOCK} ?([Zz]|[+-]\d\d(?::?\d\d)?)?)?")
+_UUID = re.compile(r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}")
+_ESCAPES = {8: r"\b", 9: r"\t", 10: r"\n", 12: r"\f", 13: r"\r"}
+_AS_IN_JSON = {code: _ESCAPES.get(code, f"\\u{code:04x}") for code in range(32)}
+_EXACT = Context(prec=1000)
+_MOST_SPELLINGS = 64
+
+
+class CannotLookError(Exception):
+    """Its text completes the sentence "It is not verified, because ..."."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of a table, with what its type does to a value."""
+
+    name: str
+    type: str
+    kind: str
+    digits: int | None
+    """How many it keeps after the point, if the type says."""
+    is_padded: bool
+
+    @classmethod
+    def of(cls, name: str, type_name: str) -> Column:
+        lower = type_name.lower()
+        kind = next((kind for kind, pattern in _KINDS if re.search(pattern, lower)), "other")
+        scale = re.search(r"\(\d+, ?(\d+)\)" if kind == "decimal" else r"\((\d)\)", lower)
+        digits = int(scale[1]) if scale else 0 if "int" in lower else None
+        return cls(name, type_name, kind, digits, bool(re.match(r"n?char(acter)?\(", lower)))
+
+    def canonical(self, value: Any) -> str:
+        """One text for a value, whether we spelt it or the database returned it."""
+        if isinstance(value, str):
+            if self.kind == "uuid":
+                return value.lower().replace("-", "")
+            return value.rstrip(" ") if self.is_padded else value
+        if isinstance(value, int):
+            return str(int(value))
+        if isinstance(value, float):  # Databases differ in the last digits of a double.
+            value = Decimal(value if value.is_integer() else f"{value:.15g}")
+        if isinstance(value, Decimal):
+            return f"{value.normalize(_EXACT):f}" if value else "0"
+        if isinstance(value, dt.datetime) and value.tzinfo:
+            return str(value.astimezone(UTC))
+        return value.hex if isinstance(value, uuid.UUID) else str(value)
+
+
+Key = Sequence[Any]
+Lookup = Callable[[Sequence[Key]], Iterable[Key]]
+"""Takes keys in the types of the columns, and returns those of the table's rows that match."""
+
+
+def canonical(columns: Sequence[Column], key: Key) -> str:
+    return "\x1f".join(map(Column.canonical, columns, key))
+
+
+class Speller:
+    """Spells keys as a loader would store them in some columns.
+
+    `zone` is the one that it moves a time to before it drops the offset, or None if it moves none.
+    SQLite, which `is_untyped`, keeps a time or a UUID as whatever text it was given.
+    """
+
+    def __init__(self, columns: Sequence[Column], zone: dt.tzinfo | None, is_untyped: bool) -> None:
+        self.columns = columns
+        self.depends_on_zone = False
+        self.unreadable = 0
+        """How many keys were passed over: one with a null, or with a value of the wrong kind."""
+        self._zone = zone
+        self._is_untyped = is_untyped
+
+    def missing(self, keys: Iterable[Key], lookup: Lookup) -> list[Key]:
+        """Those of the keys that are in the table in no spelling."""
+        likeliest = []
+        for key in keys:
+            try:
+                likeliest.append((key, [tuple(map(next, map(self._spell, self.columns, key)))]))
+            except (ValueError, TypeError, ArithmeticError):
+                self.unreadable += 1
+        absent = self._absent(likeliest, lookup)
+        return self._absent([(key, self._other_spellings(key)) for key in absent], lookup)
+
+    def _other_spellings(self, key: Key) -> list[Key]:
+        each = (dict.fromkeys(values) for values in map(self._spell, self.columns, key))
+        return list(itertools.islice(itertools.product(*each), 1, _MOST_SPELLINGS))
+
+    def _absent(self, spelt: Sequence[tuple[Key, Sequence[Key]]], lookup: Lookup) -> list[Key]:
+        wanted = [spelling for _, spellings in spelt for spelling in spellings]
+        found = {canonical(self.columns, row) for row in (lookup(wanted) if wanted else ())}
+        texts = [(key, [canonical(self.columns, s) for s in spellings]) for key, spellings in spelt]
+        # A row that nobody asked for shows a collation that takes two texts for the same.
+        alike = {_folded(text) for text in found.difference(*(each for _, each in texts))}
+        return [
+            key
+            for key, each in texts
+            if found.isdisjoint(each) and not (alike and alike.intersection(map(_folded, each)))
+        ]
+
+    def _spell(self, column: Column, value: Any) -> Iterator[Any]:
+        if value is None or isinstance(value, (dict, list)):
+            raise TypeError("it is no key")
+        if column.kind in ("decimal", "float"):
+            return self._as_number(column, Decimal(value))
+        if column.kind == "boolean":
+            return iter([str(value).lower() in ("true", "t", "1")])
+        if column.kind == "text" or self._is_untyped:
+            return self._as_text(column, value)
+        if column.kind == "uuid":
+            return iter([str(uuid.UUID(str(value)))])
+        if column.kind == "time":
+            return iter([moment.time() for moment in _moments(f"2000-01-01T{value}", column)])
+        if column.kind == "date":
+            return iter([_moments(value, column)[0].date()])
+        return iter([self._in_zone(moment, column) for moment in _moments(value, column)])
+
+    def _as_number(self, column: Column, number: Decimal) -> Iterator[Any]:
+        whole = int(number)
+        if column.kind == "float":
+            yield float(number)
+        elif self._is_untyped:
+            yield whole if whole == number and abs(whole) < 2**63 else float(number)
+            yield from (float(number), str(number))
+        elif whole == number:
+            yield from (whole, Decimal(repr(float(number))))
+        else:
+            for each in (number, Decimal(repr(float(number)))):
+                step = each if column.digits is None else Decimal(10) ** -column.digits
+                yield each.quantize(step, ROUND_HALF_UP, _EXACT)
+
+    def _as_text(self, column: Column, value: Any) -> Iterator[str]:
+        text = str(value)
+        yield text.replace("\0", "\ufffd")
+        if isinstance(value, bool):
+            yield from (text.lower(), str(int(value)))
+        elif isinstance(value, Decimal):
+            yield repr(float(value))
+        elif _UUID.fullmatch(text) and self._is_untyped:
+            yield from (uuid.UUID(text).hex, str(uuid.UUID(text)))
+        elif _TIME.fullmatch(text) and self._is_untyped:
+            yield from (f"{text}.000000", text.ljust(15, "0"))
+        elif _TIMESTAMP.fullmatch(text):
+            yield from self._times_as_text(column, text)
+        else:  # PipelineWise writes each value as JSON, and then has it read as CSV.
+            yield text.translate(_AS_IN_JSON)
+
+    def _times_as_text(self, column: Column, text: str) -> Iterator[str]:
+        """The Singer SDK parses a time before it is stored, even in a column of text."""
+        try:
+            moment = _moments(text, column)[0]
+        except ValueError:
+            return
+        naive = self._in_zone(moment, column).replace(tzinfo=None)
+        aware = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        yield naive.isoformat(" ", "microseconds")
+        for each in (aware, naive):
+            yield from (each.isoformat(" "), each.isoformat())
+        yield re.sub(":00$", "", aware.isoformat(" "))
+        if column.kind == "date":
+            yield text[:10]
+
+    def _in_zone(self, moment: dt.datetime, column: Column) -> dt.datetime:
+        self.depends_on_zone = True
+        if column.kind == "instant":
+            return moment if moment.tzinfo else moment.replace(tzinfo=self._zone or UTC)
+        moved = moment.astimezone(self._zone) if moment.tzinfo and self._zone else moment
+        return moved.replace(tzinfo=None)
+
+
+def _moments(text: str, column: Column) -> list[dt.datetime]:
+    """A time, with the digits that the column lacks cut off, and then with them rounded."""
+    if not (parts := _TIMESTAMP.fullmatch(text)):
+        raise ValueError("it is no time")
+    *fields, fraction, offset = parts.groups("")
+    year, month, day, hour, minute, second = (int(field or 0) for field in fields)
+    zone = None
+    if offset:
+        digits = offset[1:].replace(":", "").ljust(4, "0")
+        ahead = dt.timedelta(hours=int(digits[:2]), minutes=int(digits[2:]))
+        zone = dt.timezone(-ahead if offset[0] == "-" else ahead)
+    whole = dt.datetime(year, month, day, hour, minute, second, tzinfo=zone)
+    kept = 6 if column.digits is None or column.kind == "text" else min(column.digits, 6)
+    step = dt.timedelta(microseconds=10 ** (6 - kept))
+    cut = whole + step * int(fraction[:kept].ljust(kept, "0") or 0)
+    return [cut, cut + step] if fraction[kept:] >= "5" else [cut]
+
+
+def _folded(text: str) -> str:
+    return "\x1f".join(part.rstrip(" ") for part in text.casefold().split("\x1f"))

@@ -1,0 +1,343 @@
+"""The keys of the records that a loader is sent: all of them, or a sample of each stream's."""
+
+from __future__ import annotations
+
+import sqlite3
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from meltano_dagster.destinations.inspector import Expectation
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.state import State
+
+SAMPLE_SIZE = 10_000
+
+_SAMPLE_BYTES = 32_000_000
+_STATE_BYTES = 4_000_000
+_FEWEST_STATES = 16
+_FIRST = -sys.maxsize - 1
+_DELETED_AT = "_sdc_deleted_at"
+_NOTHING = (None, msgspec.Raw(b"null"), msgspec.Raw(b'""'))
+
+Record = dict[str, msgspec.Raw]
+
+
+class _Message(msgspec.Struct, gc=False):
+    """A Singer message, of whose values only the names are decoded."""
+
+    type: str
+    stream: str = ""
+    record: Record | None = None
+    version: Any = None
+    key_properties: list[str] | str | None = None
+    schema: msgspec.Raw = msgspec.Raw(b"{}")
+    value: msgspec.Raw = msgspec.Raw(b"null")
+
+
+_DECODER = msgspec.json.Decoder(_Message)
+_encode = msgspec.json.Encoder().encode
+_kind = attrgetter("type", "stream")
+
+
+@dataclass
+class SentStream:
+    """One stream as the loader gets it. A position counts the records of all streams."""
+
+    name: str
+    number: int
+    key_properties: tuple[str, ...] = ()
+    schema: str | None = None
+    """As JSON, if the loader's own maps change which keys it stores. Whole records are kept."""
+    is_filtered: bool = False
+    may_have_no_key: bool = False
+    rows: int = 0
+    deletions: int = 0
+    is_versioned: bool = False
+    """Whether it had an ACTIVATE_VERSION message, at which a loader may delete older rows."""
+    is_batched: bool = False
+    version: Any = None
+    cutoff: int = sys.maxsize
+    """The highest hash of a key that is in the sample."""
+    added: int = 0
+    last: tuple[bytes, int, bytes | None] | None = None
+    rows_at: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=1000))
+    """How many of its rows had been sent at the position of each state."""
+
+
+class SentKeys:
+    """Reads the blocks of messages that a loader is sent, and keeps their keys in a file.
+
+    The sample is the keys with the lowest hashes, so a key that is repeated or deleted is always
+    the same one to it. With no `size`, every key is kept.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        loader_maps: Any,
+        on_schema: Callable[[SentStream], None] = lambda _: None,
+        size: int | None = SAMPLE_SIZE,
+    ) -> None:
+        self.streams: dict[str, SentStream] = {}
+        self.states = SentStates()
+        self._maps = loader_maps if isinstance(loader_maps, Mapping) else {}
+        self._on_schema = on_schema
+        self._size = size
+        self._position = 0
+        self._moved: dict[str, SentStream] = {}
+        self._file = sqlite3.connect(path, check_same_thread=False)
+        self._file.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; "
+            "CREATE TABLE sent (stream INTEGER, key BLOB, hash INTEGER, position INTEGER, "
+            "record BLOB, PRIMARY KEY (stream, key)) WITHOUT ROWID"
+        )
+
+    def close(self) -> None:
+        with suppress(sqlite3.Error):
+            self._file.commit()
+        self._file.close()
+
+    def observe(self, block: bytes) -> None:
+        """Take in whole lines. This raises `sqlite3.Error` if the disk is full."""
+        try:
+            messages = _DECODER.decode_lines(block)
+        except (ValueError, RecursionError):
+            messages = [message for line in block.split(b"\n") if (message := _leniently(line))]
+        for (kind, name), group in groupby(messages, _kind):
+            if kind.upper() == "RECORD":
+                self._add(self._stream(name), list(group))
+            else:
+                for message in group:
+                    self._note(kind.upper(), message)
+
+    def expectation(
+        self, stream: SentStream, *, before: int | None = None, size: int | None = None
+    ) -> Expectation:
+        """What the stream's tables must hold of the records sent `before` a position, or of all."""
+        rows, size = stream.rows, size or SAMPLE_SIZE
+        if before is not None:
+            rows = max((rows for position, rows in stream.rows_at if position <= before), default=0)
+        limit = self._position if before is None else before
+        records = {}
+        if stream.last and stream.last[1] < limit:
+            records[stream.last[0]] = stream.last[2] or stream.last[0]
+        kept = self._file.execute(
+            "SELECT key, coalesce(record, key) FROM sent WHERE stream = ? AND position < ? "
+            "ORDER BY hash LIMIT ?",
+            (stream.number, limit, size + 1),
+        )
+        room, is_sample = _SAMPLE_BYTES, stream.cutoff < sys.maxsize
+        for key, record in kept:
+            if key in records or (len(records) < size and (room := room - len(record)) > 0):
+                records[key] = record
+            else:
+                is_sample = True
+        return Expectation(
+            stream.name,
+            list(stream.key_properties),
+            max(rows - stream.deletions, 0),
+            [record.decode(errors="replace") for record in records.values()],
+            stream.schema,
+            stream.is_filtered,
+            is_sample,
+        )
+
+    def _stream(self, name: str) -> SentStream:
+        if name not in self.streams:
+            self.streams[name] = SentStream(name, len(self.streams))
+        return self.streams[name]
+
+    def _note(self, kind: str, message: _Message) -> None:
+        if kind == "STATE":
+            for stream in self._moved.values():
+                stream.rows_at.append((self._position, stream.rows))
+            self._moved.clear()
+            self.states.add(bytes(message.value), self._position)
+        elif kind == "SCHEMA":
+            self._describe(self._stream(message.stream), message)
+        elif kind == "BATCH":
+            self._stream(message.stream).is_batched = True
+        elif kind == "ACTIVATE_VERSION":
+            stream = self._stream(message.stream)
+            stream.is_versioned = True
+            if stream.version not in (None, message.version):
+                self._start_again(stream, message.version)
+
+    def _describe(self, stream: SentStream, message: _Message) -> None:
+        given = message.key_properties or ()
+        keys = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+        if stream.rows and keys != stream.key_properties:
+            self._start_again(stream, stream.version)
+        applied = [
+            each
+            for key, each in self._maps.items()
+            if isinstance(each, Mapping)
+            and (source := str(each.get("__source__", key)))
+            and (source == stream.name or fnmatchcase(stream.name, source))
+        ]
+        named = {name for each in applied for name in each}
+        stream.key_properties = keys
+        stream.is_filtered = "__filter__" in named
+        stream.may_have_no_key = not keys or "__key_properties__" in named
+        is_reshaped = named & {"__filter__", "__key_properties__", *keys}
+        stream.schema = bytes(message.schema).decode(errors="replace") if is_reshaped else None
+        self._on_schema(stream)
+
+    def _start_again(self, stream: SentStream, version: Any) -> None:
+        """What was sent so far has another key, or is of a version that the loader may delete."""
+        self._file.execute("DELETE FROM sent WHERE stream = ?", (stream.number,))
+        stream.rows = stream.deletions = stream.added = 0
+        stream.version, stream.last, stream.cutoff = version, None, sys.maxsize
+        stream.rows_at.clear()
+
+    def _add(self, stream: SentStream, messages: Sequence[_Message]) -> None:
+        if stream.is_versioned and stream.version not in (None, messages[-1].version):
+            self._start_again(stream, None)
+        stream.version = messages[-1].version
+        records = [message.record for message in messages if message.record is not None]
+        self._moved[stream.name] = stream
+        for is_kept, group in groupby(records, _is_kept):
+            some = list(group)
+            keys = self._keys(stream, some)
+            if is_kept:
+                self._keep(stream, keys, some)
+            else:
+                stream.deletions += len(some)
+                gone = ((stream.number, key) for key in keys)
+                self._file.executemany("DELETE FROM sent WHERE stream = ? AND key = ?", gone)
+                stream.last = None if stream.last and stream.last[0] in keys else stream.last
+            stream.rows += len(some)
+            self._position += len(some)
+
+    def _keys(self, stream: SentStream, records: Sequence[Record]) -> list[bytes]:
+        """Each key as a JSON object. A record with no key is told apart by its position."""
+        names, start = stream.key_properties, self._position
+        if len(names) == 1:
+            name = names[0]
+            return [_encode({name: record.get(name)}) for record in records]
+        if names:
+            return [_encode({name: record.get(name) for name in names}) for record in records]
+        if stream.schema is None and self._size:  # Its count is all that will be needed.
+            return []
+        return [b'{"":%d}' % position for position in range(start, start + len(records))]
+
+    def _keep(self, stream: SentStream, keys: Sequence[bytes], records: Sequence[Record]) -> None:
+        if not keys:
+            return
+        start, cutoff, is_whole = self._position, stream.cutoff, stream.schema is not None
+        hashes = list(map(hash, keys))
+        if stream.rows == stream.deletions:
+            hashes[0] = _FIRST
+        chosen = [
+            (stream.number, keys[i], each, start + i, _encode(records[i]) if is_whole else None)
+            for i, each in enumerate(hashes)
+            if each <= cutoff
+        ]
+        self._file.executemany(
+            "INSERT INTO sent VALUES (?, ?, ?, ?, ?) ON CONFLICT (stream, key) "
+            "DO UPDATE SET record = excluded.record WHERE record IS NOT NULL",
+            chosen,
+        )
+        stream.last = (keys[-1], start + len(keys) - 1, _encode(records[-1]) if is_whole else None)
+        stream.added += len(chosen)
+        if self._size and stream.added > 2 * self._size:
+            self._thin(stream, self._size)
+
+    def _thin(self, stream: SentStream, size: int) -> None:
+        stream.added = size
+        sql = "SELECT hash FROM sent WHERE stream = ? ORDER BY hash LIMIT 1 OFFSET ?"
+        if beyond := self._file.execute(sql, (stream.number, size)).fetchone():
+            stream.cutoff = beyond[0]
+            sql = "DELETE FROM sent WHERE stream = ? AND hash > ?"
+            self._file.execute(sql, (stream.number, stream.cutoff))
+
+
+class SentStates:
+    """The last states that the loader was sent, which tell what a confirmed one vouches for."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[bytes, int]] = deque()
+        self._bytes = 0
+        self._earlier = b"{}"
+        """The state that was sent before the oldest of the recent ones."""
+        self._all_before = 0
+        self._own_before: dict[str, int] = {}
+
+    def add(self, state: bytes, position: int) -> None:
+        self._recent.append((state, position))
+        self._bytes += len(state)
+        while self._bytes > _STATE_BYTES and len(self._recent) > _FEWEST_STATES:
+            self._forget_oldest()
+
+    def confirm(self, state: State) -> None:
+        """A PipelineWise loader confirms a mix of states: each bookmark moves as it flushes."""
+        confirmed = _loosely(dump_json(state).encode())
+        wanted = _bookmarks(confirmed)
+        earlier = _loosely(self._earlier)
+        if earlier == confirmed:
+            return
+        # Where a bookmark was first sent is not known, if that was before the recent states.
+        waiting = {name for name, mark in wanted.items() if _bookmarks(earlier).get(name) != mark}
+        for text, position in self._recent:
+            if (sent := _loosely(text)) == confirmed:
+                self._all_before = position
+                while self._forget_oldest() is not text:
+                    pass
+                return
+            marks = _bookmarks(sent)
+            for name in [name for name in waiting if marks.get(name) == wanted[name]]:
+                self._own_before[name] = position
+                waiting.remove(name)
+
+    def vouched_for(self, stream: str) -> int:
+        """The position before which the loader has said that it stored the stream's records."""
+        return max(self._all_before, self._own_before.get(stream, 0))
+
+    def _forget_oldest(self) -> bytes:
+        self._earlier, _ = self._recent.popleft()
+        self._bytes -= len(self._earlier)
+        return self._earlier
+
+
+def _is_kept(record: Record) -> bool:
+    return _DELETED_AT not in record or record[_DELETED_AT] in _NOTHING
+
+
+def _leniently(line: bytes) -> _Message | None:
+    """Python's own parser, which loaders use, also takes NaN and half a surrogate pair."""
+    with suppress(ValueError, RecursionError):
+        return _DECODER.decode(line)
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        message = parse_json(line.decode(errors="replace"))
+        record = message.pop("record", None)
+        raw = {name: _raw(message.pop(name)) for name in ("schema", "value") if name in message}
+        values = None if record is None else {name: _raw(value) for name, value in record.items()}
+        return msgspec.structs.replace(msgspec.convert(message, _Message), record=values, **raw)
+    return None  # The loader decides what to make of it.
+
+
+def _raw(value: Any) -> msgspec.Raw:
+    return msgspec.Raw(dump_json(value).encode())
+
+
+def _loosely(state: bytes) -> Any:
+    """With floats for decimals, as a loader may have read it."""
+    try:
+        return msgspec.json.decode(state)
+    except (ValueError, RecursionError):
+        return object()
+
+
+def _bookmarks(state: Any) -> Mapping[str, Any]:
+    bookmarks = state.get("bookmarks") if isinstance(state, dict) else None
+    return bookmarks if isinstance(bookmarks, dict) else {}
