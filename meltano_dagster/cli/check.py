@@ -26,7 +26,8 @@ _COLOURS = {"error": "red", "warning": "yellow", "note": "blue"}
 @click.option(
     "--discover/--no-discover",
     default=True,
-    help="Whether to ask installed extractors for their catalogs. Without, no plugin is started.",
+    help="Whether to ask installed extractors for their catalogs. Without, no plugin is started "
+    "and no state is read.",
 )
 @options.database_uri
 @pass_app
@@ -37,7 +38,7 @@ def check(app: App, output_format: str, strict: bool, discover: bool) -> None:
         if workspace.resolver.settings["cli.log_level"] != "debug":
             app.reporter.configure("error", None)  # Its warnings would repeat the findings.
         with app.run_context(workspace, installs=False) as context:
-            findings = check_project(context, discover=discover)
+            findings = check_project(context, options.is_cron, discover=discover)
     except RunCancelledError:
         raise
     except MeltanoDagsterError as error:

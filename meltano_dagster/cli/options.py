@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -35,6 +36,15 @@ def file_text(ctx: click.Context, _: click.Parameter, name: str | None) -> str |
         return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ConfigurationError("The input is not UTF-8 text.", "Convert it to UTF-8.") from None
+
+
+def is_cron(expression: str) -> bool:
+    """Whether Dagster, which keeps the time, takes a cron expression."""
+    from meltano_dagster.orchestration.attributes import dagster_cron  # Slow to import.
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They would name a schedule that is only a trial.
+        return dagster_cron(expression) is not None
 
 
 def ignored_flag(name: str) -> Callable[[F], F]:

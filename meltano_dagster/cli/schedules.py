@@ -143,6 +143,6 @@ def _as_json(workspace: Workspace, schedule: Schedule) -> dict[str, Any]:
 def _edit(app: App, edit: Callable[..., None], name: str, fields: dict[str, str | None]) -> None:
     workspace = app.workspace(use_default_environment=False)
     given = {key: value for key in _KEYS if (value := fields[key]) is not None}
-    edit(workspace, name, given)
+    edit(workspace, name, given, options.is_cron)
     if problem := entries.missing_from(workspace.project, given):
         app.warn(str(problem))

@@ -38,19 +38,23 @@ def remove_job(workspace: Workspace, name: str) -> None:
     _remove(workspace, "jobs", name, workspace.project.job(name).location)
 
 
-def add_schedule(workspace: Workspace, name: str, fields: Mapping[str, str]) -> None:
+def add_schedule(
+    workspace: Workspace, name: str, fields: Mapping[str, str], is_cron: intervals.IsCron
+) -> None:
     """`fields` has `interval`, and `job` or else `extractor`, `loader` and perhaps `transform`."""
     if "job" not in fields:
         fields = {**fields, "transform": fields.get("transform", "skip")}
     elif fields.get("transform") == "skip":
         fields = {key: value for key, value in fields.items() if key != "transform"}
-    _check_schedule(fields, has_job="job" in fields)
+    _check_schedule(fields, is_cron, has_job="job" in fields)
     _add(workspace, "schedules", {"name": name, **fields})
 
 
-def set_schedule(workspace: Workspace, name: str, fields: Mapping[str, str]) -> None:
+def set_schedule(
+    workspace: Workspace, name: str, fields: Mapping[str, str], is_cron: intervals.IsCron
+) -> None:
     schedule = workspace.project.schedule(name)
-    _check_schedule(fields, has_job=schedule.job is not None)
+    _check_schedule(fields, is_cron, has_job=schedule.job is not None)
     with edit_file(workspace, schedule.location) as file:
         entry = file.require(["schedules"], name)
         for key, value in fields.items():
@@ -112,7 +116,7 @@ def _checked_tasks(project: MeltanoProject, text: str) -> list[Any]:
     return tasks if isinstance(tasks, list) else [tasks]
 
 
-def _check_schedule(fields: Mapping[str, str], *, has_job: bool) -> None:
+def _check_schedule(fields: Mapping[str, str], is_cron: intervals.IsCron, *, has_job: bool) -> None:
     if any(key in fields for key in (_PAIR_KEYS if has_job else ["job"])):
         raise ConfigurationError(
             "A schedule runs a job, or else an extractor and a loader, and never both.",
@@ -120,5 +124,5 @@ def _check_schedule(fields: Mapping[str, str], *, has_job: bool) -> None:
         )
     if empty := [key for key, value in fields.items() if not value.strip()]:
         raise ConfigurationError(f"--{empty[0]} is empty.")
-    if not intervals.is_interval(fields.get("interval")):
+    if not intervals.is_interval(fields.get("interval"), is_cron):
         raise ConfigurationError(f"'{fields['interval']}' is not an interval.", intervals.HINT)

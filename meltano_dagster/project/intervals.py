@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
+
+IsCron = Callable[[str], bool]
+"""Dagster's judgement of a cron expression. It is passed in, since Dagster is slow to import."""
 
 MANUAL = ("@once", "@manual", "@none")
 PRESETS = {
@@ -18,17 +21,6 @@ HINT = (
     f"Write five cron fields, such as '30 4 * * 1-5', or one of {', '.join([*PRESETS, *MANUAL])}."
 )
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_DAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
-_FIELDS: tuple[tuple[range, tuple[str, ...]], ...] = (
-    (range(60), ()),
-    (range(24), ()),
-    (range(1, 32), ("?", "l")),
-    (range(1, 13), _MONTHS),
-    (range(8), ("?", *_DAYS)),
-)
-_PART = re.compile(r"(?:\*|([\w?]+)(?:-(\w+))?)(?:/0*[1-9]\d*)?", re.ASCII)
-
 
 def cron_of(interval: str | None) -> str | None:
     """The interval as a cron expression, or None for one that is only ever run by hand."""
@@ -36,23 +28,6 @@ def cron_of(interval: str | None) -> str | None:
     return None if word in MANUAL else PRESETS.get(word, " ".join((interval or "").split()))
 
 
-def is_cron(expression: str) -> bool:
-    fields = expression.lower().split()
-    return len(fields) == len(_FIELDS) and all(
-        _is_part(part, numbers, names)
-        for field, (numbers, names) in zip(fields, _FIELDS, strict=True)
-        for part in field.split(",")
-    )
-
-
-def is_interval(interval: str | None) -> bool:
+def is_interval(interval: str | None, is_cron: IsCron) -> bool:
     cron = cron_of(interval)
-    return cron is None or is_cron(cron)
-
-
-def _is_part(part: str, numbers: range, names: tuple[str, ...]) -> bool:
-    match = _PART.fullmatch(part)
-    return match is not None and all(
-        bound in names or (bound.isdigit() and int(bound) in numbers)
-        for bound in filter(None, match.groups())
-    )
+    return cron is None or cron in PRESETS.values() or is_cron(cron)

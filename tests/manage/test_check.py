@@ -176,7 +176,123 @@ def test_a_catalog_that_cannot_be_had_is_said_to_be_unchecked(project):
     assert "gone.json" in warning
     assert "hunter22" not in warning
     project.tap["pip_url"] = "./absent"
-    assert messages(report(project.save())["notes"])[0].endswith("tap-shop: not installed.")
+    assert messages(report(project.save())["notes"])[-1].endswith("tap-shop: not installed.")
+
+
+def test_intervals_are_those_that_dagster_keeps(project):
+    crons = ["0 0 * * 1#2", "0 0 31 2 *", "*/90 * * * *", "0 0 * * * *", "0 0 L * ?", "@WEEKLY"]
+    schedules = [{"name": f"s{n}", "job": "j", "interval": cron} for n, cron in enumerate(crons)]
+    project.tap["annotations"] = {"dagster": {"automation": "0 25 * * *"}}
+    found = report(project.save(jobs=[{"name": "j", "tasks": "tool:one"}], schedules=schedules))
+    assert [text.split("'")[1] for text in messages(found["errors"])] == [crons[1], crons[3]]
+    assert "'0 25 * * *'" in messages(found["warnings"])[0]
+    project.cli("schedule", "set", "s1", "--interval", crons[0])
+    project.cli("schedule", "add", "new", "--job=j", "--interval", crons[1], ok=False)
+
+
+@pytest.mark.parametrize(
+    ("select", "overruled"),
+    [
+        (["*.*", "!users.e*", "users.email"], ["users.email"]),
+        (["users.em*", "orders.*", "!*.e*"], ["users.em*"]),
+        (
+            ["users.profile.phone", "!users.profile", "orders.*", "!ord*"],
+            ["users.profile.phone", "orders.*"],
+        ),
+        (["*.*", "users.*", "users.e*", "!users.e?", "!users.email", "!orders.*"], []),
+        (["users.profile", "!users.profile.phone"], []),
+    ],
+)
+def test_a_pattern_that_an_exclusion_overrules(project, select, overruled):
+    project.tap["select"] = select
+    found = report(project.save(), "--no-discover")
+    assert [text.split("'")[1] for text in messages(found["warnings"])] == overruled
+
+
+def from_the_hub(project, plugin_type, name, variant, **entry):
+    """Add a plugin with its published definition, which the stand-in then runs as."""
+    lines = (shared("hub") / "definitions.jsonl").read_text().splitlines()
+    found = (json.loads(line)["definition"] for line in lines if f'"{name}"' in line)
+    definition = next(d for d in found if (d["name"], d["variant"]) == (name, variant))
+    project.write(f"plugins/{plugin_type}/{name}--{variant}.lock", json.dumps(definition))
+    executable = "bin/tap" if plugin_type == "extractors" else "bin/target"
+    entry = {"name": name, "variant": variant, "pip_url": "", "executable": executable, **entry}
+    project.document["plugins"][plugin_type] = [entry]
+    return project.save()
+
+
+LOGIN = {"host": "db", "user": "me", "password": "$P", "database": "shop"}
+
+
+@pytest.mark.parametrize(
+    ("name", "variant", "config", "missing"),
+    [
+        ("tap-postgres", "meltanolabs", LOGIN, None),
+        ("tap-postgres", "meltanolabs", {}, "sqlalchemy_url"),
+        ("tap-mysql", "meltanolabs", LOGIN, None),
+        ("tap-mysql", "meltanolabs", {"ssh_tunnel": {"host": "gate"}}, "ssh_tunnel.private_key"),
+        ("tap-amplitude", "airbyte", {"airbyte_config": {"start_date": "2024-01-01"}}, None),
+        ("tap-postgres", "airbyte", {}, "airbyte_config.host"),
+    ],
+)
+def test_the_hub_is_not_believed_where_it_requires_too_much(
+    project, name, variant, config, missing
+):
+    from_the_hub(project, "extractors", name, variant, config=config)
+    errors = messages(report(project, env={"P": "hunter22"})["errors"])
+    assert [missing in text for text in errors] == [True] if missing else errors == []
+
+
+def test_mappings_are_checked_although_a_setting_is_said_to_be_missing(project):
+    project.tap["settings_group_validation"] = [["token"]]
+    project.add_mappings(hide={"users": {"emial": None}})
+    found = report(project.save(jobs=[{"name": "sync", "tasks": "tap-shop hide target-files"}]))
+    assert [code for _, code in places(found["errors"])] == ["missing-setting", "mapping"]
+
+
+@pytest.mark.parametrize(
+    ("name", "variant", "config", "level"),
+    [
+        ("target-snowflake", "meltanolabs", {}, "warnings"),
+        ("target-snowflake", "meltanolabs", {"load_method": "append-only"}, "notes"),
+        ("target-snowflake", "meltanolabs", {"load_method": "upsert"}, None),
+        ("target-bigquery", "z3z1ma", {"project": "p", "dataset": "d"}, "warnings"),
+        ("target-postgres", "meltanolabs", {}, None),
+        ("target-jsonl", "andyh1203", {}, None),
+    ],
+)
+def test_a_loader_that_appends_to_tables(project, name, variant, config, level):
+    found = report(from_the_hub(project, "loaders", name, variant, config=config))
+    levels = [k for k in ("warnings", "notes") for _, code in places(found[k]) if code == "appends"]
+    assert levels == ([level] if level else [])
+
+
+def test_an_extractor_needs_a_loader_chosen_unless_it_has_state(project):
+    project.document["plugins"]["loaders"].append(project.loader("target-other"))
+    [warning] = report(project.save())["warnings"]
+    assert warning["code"] == "no-loader"
+    assert not (project.root / ".meltano").exists()
+    project.cli("run", "tap-shop", "target-other")
+    assert report(project, "--strict")["ok"]
+
+
+def test_a_jobs_env_gives_settings_and_must_fit_its_options(project):
+    project.tap |= {"settings": [{"name": "region"}], "settings_group_validation": [["region"]]}
+    job = {"name": "sync", "tasks": "tap-shop target-files", "env": {"TAP_SHOP_REGION": "eu"}}
+    assert report(project.save(jobs=[job]), "--strict")["ok"]
+    job["env"]["MELTANO_RUN_TIMEOUT"] = "soon"
+    assert places(report(project.save())["errors"]) == [(len(project.lines("meltano.yml")), "job")]
+
+
+def test_a_misspelt_setting_is_a_warning_here_and_in_the_run(project):
+    own = {"name": "target-files", "config": {"default_target_shema": "scratch"}}
+    project.save(environments=[{"name": "dev", "config": {"plugins": {"loaders": [own]}}}])
+    [warning] = report(project)["warnings"]
+    assert warning["hint"].startswith("Did you mean 'default_target_schema'?")
+    assert "default_target_shema" in project.lines("meltano.yml")[warning["line"] - 1]
+    assert warning["message"] in project.cli("run", "tap-shop", "target-files").stderr
+    project.target["settings"] = [{"name": "default_target_shema"}]
+    assert report(project.save(), "--strict")["ok"]
 
 
 # The errors and the warnings, but for what is not installed. The copies hold no dbt projects.
@@ -185,12 +301,13 @@ REAL_FINDINGS = {
     "AutoIDM+shopify2athena": ("6:unlocked", ""),
     "Barsik-sus+nba-monte-carlo": (
         "32:unlocked 82:unlocked 105:schedule",
-        "20:unsettled-mappings 20:missing-setting 44:dbt-project",
+        "20:no-loader 20:missing-setting 44:dbt-project",
     ),
     "DouweM+pixbyt": ("", "17:unset-variable"),
     "EJOOSTEROP+mimodast": (
         "16:unlocked 143:unlocked 175:unlocked 182:unlocked 193:unlocked 198:unlocked",
-        "59:unset-variable 61:unset-variable 118:unset-variable 167:unlocked 171:unlocked",
+        "16:no-loader 54:no-loader 59:unset-variable 61:unset-variable 113:no-loader "
+        "118:unset-variable 167:unlocked 171:unlocked",
     ),
     "GendarmerieNationale+barometre-numerique-etl": (
         "6:unlocked 195:unlocked 203:unlocked 207:unlocked 218:unlocked",

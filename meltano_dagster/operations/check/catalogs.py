@@ -1,10 +1,11 @@
-"""`select` patterns and mappings that match nothing in an extractor's catalog."""
+"""`select` patterns that have no effect, and mappings that miss the extractor's catalog."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
@@ -18,13 +19,17 @@ from meltano_dagster.project.keys import values_of
 from meltano_dagster.project.pairs import plan_pairs
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.settings.resolver import Resolver
+from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
 from meltano_dagster.settings.sources import is_stream_map_entry
 from meltano_dagster.singer.rules import Pattern
 
 
 def check_catalogs(
-    context: RunContext, obstacles: Mapping[Plugin, str], *, discover: bool
+    context: RunContext,
+    obstacles: Mapping[Plugin, str],
+    incomplete: Collection[Plugin],
+    *,
+    discover: bool,
 ) -> Iterator[Finding]:
     """An extractor is started only if it has patterns or mappings to check."""
     workspace = context.workspace
@@ -43,6 +48,9 @@ def check_catalogs(
             scheduled = context.within(workspace.for_schedule(schedules.get(extractor)))
             findings = list(_check_extractor(scheduled, extractor, mapped[extractor]))
         except PluginFailedError as error:
+            if extractor in incomplete:
+                unchecked["settings not in order"].append(extractor.name)
+                continue
             message = f"The catalog of the {extractor} was not checked. {error.problem.message}"
             findings = [Finding("warning", "discovery", Problem(message, None, extractor.location))]
         except ConfigurationError as error:
@@ -51,6 +59,44 @@ def check_catalogs(
     for reason, names in unchecked.items():
         message = f"Patterns and mappings were not checked for {', '.join(names)}: {reason}."
         yield Finding("note", "not-checked", Problem(message))
+
+
+def check_overruled_patterns(extractor: ResolvedPlugin) -> Iterator[Finding]:
+    """Patterns that select only what an exclusion leaves out. That takes no catalog to see."""
+    try:
+        patterns = {text: Pattern.parse(text) for text in extractor.settings["_select"] or []}
+    except (ConfigurationError, TypeError):  # That is a finding of its own.
+        return
+    exclusions: dict[str | None, list[str]] = defaultdict(list)
+    for text, pattern in patterns.items():
+        if pattern.excludes:
+            exclusions[None if _is_glob(pattern.stream) else pattern.stream].append(text)
+    for text, pattern in patterns.items():
+        candidates = () if pattern.excludes else (*exclusions[pattern.stream], *exclusions[None])
+        if by := next((each for each in candidates if _overrules(patterns[each], pattern)), None):
+            problem = Problem(
+                f"The select pattern '{text}' of the {extractor.plugin} does not bring back what "
+                f"'{by}' leaves out: an exclusion wins wherever it stands.",
+                f"Narrow '{by}', or list what is wanted in place of it.",
+                extractor.settings.where("_select"),
+            )
+            yield Finding("warning", "select", problem)
+
+
+def _overrules(exclusion: Pattern, inclusion: Pattern) -> bool:
+    """Whether the one leaves out all that the other names, or an object that holds it."""
+    excluded, included = ((each.stream, *each.path) for each in (exclusion, inclusion))
+    return len(excluded) <= len(included) and all(map(_covers, excluded, included))
+
+
+def _covers(glob: str, other: str) -> bool:
+    """Whether a glob is sure to match every name that another does."""
+    is_comparable = not _is_glob(other) or not set("?[").intersection(glob + other)
+    return glob in ("*", other) or (is_comparable and fnmatchcase(other, glob))
+
+
+def _is_glob(text: str) -> bool:
+    return bool(set("*?[").intersection(text))
 
 
 def _written(resolver: Resolver, plugin: Plugin) -> Iterator[tuple[str, Any]]:

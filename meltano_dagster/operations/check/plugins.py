@@ -10,25 +10,33 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from meltano_dagster.destinations.destination import Destination
 from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.operations.check.catalogs import check_overruled_patterns
 from meltano_dagster.operations.check.findings import Finding, Level, Usage
 from meltano_dagster.operations.prepare import is_needed
 from meltano_dagster.plugins.lock_files import implied_variants, package_lock_path
 from meltano_dagster.plugins.package_locks import PackageLock
-from meltano_dagster.project.keys import flatten
+from meltano_dagster.project.keys import flatten, is_within
 from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
 from meltano_dagster.runtime.installing import environment_of, pip_url_of
 from meltano_dagster.runtime.launching import command_arguments
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
+from meltano_dagster.settings.sources import Store
 from meltano_dagster.settings.values import Value
 
 
 class PluginCheck:
-    """Once `findings` has been read, `obstacles` says why a plugin cannot be started."""
+    """The checks of each plugin by itself.
+
+    Once `findings` has been read, `obstacles` says why a plugin cannot be started, and `incomplete`
+    has those that lack a setting which their definition requires.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self.obstacles: dict[Plugin, str] = {}
+        self.incomplete: set[Plugin] = set()
         self._workspace = workspace
         self._project = workspace.project
         self._usage = Usage(workspace.project)
@@ -59,16 +67,19 @@ class PluginCheck:
 
     def _check(self, plugin: Plugin) -> Iterator[Finding]:
         findings: list[Finding] = []
-        for schedule in self._usage.schedules(plugin):
-            workspace = self._workspace.for_schedule(schedule)
+        for env in self._usage.envs(plugin):
+            workspace = self._workspace.with_env(env)
             try:
                 findings += self._check_settings(workspace.resolver, plugin)
             except ConfigurationError as error:
                 findings.append(Finding("error", "setting", error.problem))
-            if schedule:
+            if env:
                 with workspace, suppress(ConfigurationError):
                     yield from _unset_variables(workspace.resolver)
-        if findings:
+        codes = {finding.code for finding in findings}
+        if "missing-setting" in codes:  # The definition may be wrong, so it is tried all the same.
+            self.incomplete.add(plugin)
+        if codes & {"setting", "unset-variable"}:
             self.obstacles[plugin] = "settings not in order"
         yield from findings
         try:
@@ -96,6 +107,10 @@ class PluginCheck:
         is_template = self._usage.is_template(plugin)
         faults = list(check_values(resolved, str(plugin), None if is_template else level))
         yield from faults
+        if not (is_template or any(fault.code == "setting" for fault in faults)):
+            yield from _check_appending(resolved) if plugin.type is PluginType.LOADERS else ()
+        if plugin.type is PluginType.EXTRACTORS:
+            yield from check_overruled_patterns(resolved)
         for command in () if faults else self._usage.commands(plugin):
             try:
                 command_arguments(plugin, command, resolved.process_variables())
@@ -197,12 +212,66 @@ def _check_required(
     given.update(name[:i] for name in list(given) for i, mark in enumerate(name) if mark == ".")
     gaps = {
         tuple(name for name in group if name not in given): len(group)
-        for group in resolved.plugin.required_groups
+        for group in _required_groups(resolved)
     }
     if gaps and all(gaps):
         # First the group that the user has begun to fill in, then the one that takes least.
         ranked = sorted(gaps, key=lambda gap: (len(gap) - gaps[gap], len(gap)))
         yield Finding(level, "missing-setting", _missing(resolved, subject, ranked))
+
+
+def _required_groups(resolved: ResolvedPlugin) -> Iterator[list[str]]:
+    """The groups of `settings_group_validation`, less what the Hub is known to require wrongly."""
+    plugin, settings = resolved.plugin, resolved.settings
+    declared = {name for setting in plugin.settings for name in setting.names}
+
+    def is_written(name: str) -> bool:
+        """Whether the user has given this setting, or one inside it."""
+        inside = (each for each in settings.definitions.values() if is_within(each.name, [name]))
+        sources = (next(settings.candidates(each), None) for each in inside)
+        return any(source and source.store is not Store.DEFAULT for source in sources)
+
+    def is_required(name: str) -> bool:
+        outer = name.rpartition(".")[0]
+        if not any(is_within(name, [each]) or is_within(each, [name]) for each in declared):
+            return False  # Such as `connector_config.*`, which the Airbyte wrapper once had.
+        if name == "sqlalchemy_url":
+            return not ("host" in declared and is_written("host"))
+        # The keys of an optional object, such as `ssh_tunnel`, are listed as if always needed.
+        is_always = all(name in group for group in plugin.required_groups)
+        return not is_always or outer in ("", "airbyte_config") or is_written(outer)
+
+    for group in plugin.required_groups:
+        with suppress(ConfigurationError):  # That is the finding of one of its settings.
+            yield [name for name in group if plugin.is_custom or is_required(name)]
+
+
+# What makes a loader that appends merge rows by their key instead, where anything does.
+_UPSERTS: Mapping[str, Any] = {"load_method": "upsert", "upsert": True}
+
+
+def _check_appending(loader: ResolvedPlugin) -> Iterator[Finding]:
+    """Files are appended to by their nature. A table is only worth a warning by default."""
+    destination = Destination.of(loader)
+    if destination.writes_files or not destination.appends:
+        return
+    message = (
+        f"The {loader.plugin} only appends, so rows that are read again, as after a failure or in "
+        "a full refresh, become duplicates."
+    )
+    for name, value in _UPSERTS.items():
+        is_chosen = (
+            name in loader.settings.definitions and not loader.settings.value_of(name).is_default
+        )
+        upserting = replace(destination, config={**destination.config, name: value})
+        if not (is_chosen or upserting.appends):
+            hint = (
+                f"Set `{name}: {str(value).lower()}` to merge them by their key, or state the "
+                f"`{name}` that you mean."
+            )
+            yield Finding("warning", "appends", Problem(message, hint, loader.plugin.location))
+            return
+    yield Finding("note", "appends", Problem(message, None, loader.plugin.location))
 
 
 def _is_given(value: Value) -> bool:

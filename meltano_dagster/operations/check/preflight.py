@@ -1,27 +1,49 @@
-"""Running every check."""
+"""Running every check, and those of jobs, schedules, annotations and pairs."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from meltano_dagster.dbt.commands import transformer_of
+from meltano_dagster.errors import ConfigurationError, Location, Problem, StorageError
 from meltano_dagster.operations.check.catalogs import check_catalogs
 from meltano_dagster.operations.check.dbt_sources import check_dbt_sources
-from meltano_dagster.operations.check.findings import LEVELS, Finding
+from meltano_dagster.operations.check.findings import LEVELS, Finding, Level
 from meltano_dagster.operations.check.plugins import PluginCheck
-from meltano_dagster.operations.check.references import check_references
 from meltano_dagster.operations.check.written_secrets import check_written_secrets
+from meltano_dagster.operations.options import run_options
+from meltano_dagster.operations.prepare import pairs_with_state
+from meltano_dagster.operations.prepared import read_prepared
+from meltano_dagster.project import intervals
+from meltano_dagster.project.annotations import AUTOMATIONS
+from meltano_dagster.project.blocks import scan_blocks
+from meltano_dagster.project.entries import Job, Schedule, endless_circle
+from meltano_dagster.project.pairs import PlannedPair, missing_loaders, plan_pairs
+from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.project.project import MeltanoProject, find_mapping
 from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.workspace import Workspace
 
 
-def check_project(context: RunContext, *, discover: bool = True) -> list[Finding]:
+def check_project(
+    context: RunContext, is_cron: intervals.IsCron, *, discover: bool = True
+) -> list[Finding]:
     """Check the project in the active environment. Errors come first, in the order of the files."""
     project = context.workspace.project
     plugins = PluginCheck(context.workspace)
+    pairs = _planned_pairs(context.workspace, reads_state=discover)
     findings = [
         *(Finding("warning", "project", problem) for problem in project.warnings),
-        *check_references(project),
+        *_check_references(project, is_cron),
+        *_unsettled_mappings(project, pairs),
+        *(Finding("warning", "no-loader", problem) for problem in missing_loaders(project, pairs)),
         *check_written_secrets(project),
         *plugins.findings(),
     ]
-    findings += check_catalogs(context, plugins.obstacles, discover=discover)
+    findings += check_catalogs(context, plugins.obstacles, plugins.incomplete, discover=discover)
     findings += check_dbt_sources(context)
     # Of a dollar sign in a password, one finding says enough.
     in_secrets = {f.problem.location for f in findings if f.code == "dollar-in-secret"}
@@ -33,6 +55,15 @@ def check_project(context: RunContext, *, discover: bool = True) -> list[Finding
     return sorted(kept.values(), key=_place)
 
 
+def _planned_pairs(workspace: Workspace, *, reads_state: bool) -> list[PlannedPair]:
+    """The pairs with state are read where state is kept, or else from what `prepare` found."""
+    project = workspace.project
+    if reads_state and missing_loaders(project, plan_pairs(project)):
+        with suppress(ConfigurationError, StorageError):
+            return plan_pairs(project, pairs_with_state(workspace))
+    return plan_pairs(project, read_prepared(workspace).with_state)
+
+
 def _is_unset_variable(finding: Finding) -> bool:
     return (finding.level, finding.code) == ("warning", "unset-variable")
 
@@ -41,3 +72,105 @@ def _place(finding: Finding) -> tuple[int, bool, str, int]:
     location = finding.problem.location
     path, line = (str(location.path), location.line or 0) if location else ("", 0)
     return LEVELS.index(finding.level), location is None, path, line
+
+
+def _check_references(project: MeltanoProject, is_cron: intervals.IsCron) -> Iterator[Finding]:
+    """Whether jobs, schedules and annotations name things that the project has."""
+    for job in project.jobs.values():
+        yield from _check_job(project, job)
+    for schedule in project.schedules.values():
+        yield from _check_schedule(project, schedule, is_cron)
+    for extractor in project.plugins_of(PluginType.EXTRACTORS):
+        look = partial(
+            _look_up, f"annotations of the {extractor}", extractor.location, "annotation"
+        )
+        for name in extractor.annotations.loaders or ():
+            yield from look(partial(project.plugin, name, PluginType.LOADERS), "warning")
+        for name in extractor.annotations.mappings or ():
+            yield from look(partial(find_mapping, project, name))
+    for plugin in project.plugins:
+        cron = plugin.annotations.automation
+        if cron and cron not in AUTOMATIONS and not is_cron(cron):
+            message = f"The automation '{cron}' of the {plugin} is no cron that Dagster can keep."
+            yield Finding("warning", "interval", Problem(message, None, plugin.location))
+
+
+def _check_job(project: MeltanoProject, job: Job) -> Iterator[Finding]:
+    subject = f"job '{job.name}'"
+    if not job.words:
+        yield Finding("warning", "job", Problem(f"The {subject} has no tasks.", None, job.location))
+    for block in scan_blocks(project, [job.name]):
+        if isinstance(block, ConfigurationError):
+            yield Finding("error", "job", _within(subject, job.location, block.problem))
+    yield from _check_options(subject, "job", job.env, is_elt=False)
+    if circle := endless_circle(job, project.jobs):
+        yield Finding("warning", "annotation", circle)
+    for name in job.annotations.after:
+        look = partial(project.job, name)
+        yield from _look_up(
+            f"`after` of the {subject}", job.location, "annotation", look, "warning"
+        )
+
+
+def _check_schedule(
+    project: MeltanoProject, schedule: Schedule, is_cron: intervals.IsCron
+) -> Iterator[Finding]:
+    subject = f"schedule '{schedule.name}'"
+    if not intervals.is_interval(schedule.interval, is_cron):
+        message = (
+            f"'{schedule.interval}' of the {subject} is not an interval that Dagster can keep."
+        )
+        yield Finding("error", "interval", Problem(message, intervals.HINT, schedule.location))
+    look = partial(_look_up, subject, schedule.location, "schedule")
+    yield from _check_options(subject, "schedule", schedule.env, is_elt=not schedule.job)
+    if schedule.job:
+        yield from look(partial(project.job, schedule.job))
+        return
+    yield from look(partial(project.plugin, schedule.extractor or "", PluginType.EXTRACTORS))
+    yield from look(partial(project.plugin, schedule.loader or "", PluginType.LOADERS))
+    if schedule.transform != "skip":
+        yield from look(partial(transformer_of, project))
+
+
+def _unsettled_mappings(project: MeltanoProject, pairs: Sequence[PlannedPair]) -> Iterator[Finding]:
+    loaders: dict[str, list[str]] = {}
+    for pair in pairs:
+        if pair.mappings is None and project.mappings:
+            loaders.setdefault(pair.extractor.name, []).append(f"'{pair.loader.name}'")
+    for name, unsettled in loaders.items():
+        problem = Problem(
+            f"The project does not say which mappings go between '{name}' and "
+            f"{' or '.join(unsettled)}, so Dagster will not launch the pair without a choice.",
+            "List them under the extractor's `annotations: {dagster: {mappings: [...]}}`. "
+            "An empty list means none.",
+            project.plugin(name, PluginType.EXTRACTORS).location,
+        )
+        yield Finding("warning", "unsettled-mappings", problem)
+
+
+def _check_options(
+    subject: str, code: str, env: Mapping[str, str], *, is_elt: bool
+) -> Iterator[Finding]:
+    try:
+        run_options({}, env, is_elt=is_elt)
+    except ConfigurationError as error:
+        message = f"In the `env` of the {subject}: {error.problem.message}"
+        yield Finding("error", code, replace(error.problem, message=message))
+
+
+def _look_up(
+    subject: str,
+    location: Location | None,
+    code: str,
+    find: Callable[[], object],
+    level: Level = "error",
+) -> Iterator[Finding]:
+    try:
+        find()
+    except ConfigurationError as error:
+        yield Finding(level, code, _within(subject, location, error.problem))
+
+
+def _within(subject: str, location: Location | None, problem: Problem) -> Problem:
+    message = f"In the {subject}: {problem.message[0].lower()}{problem.message[1:]}"
+    return replace(problem, message=message, location=location)
