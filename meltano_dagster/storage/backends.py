@@ -1,4 +1,4 @@
-"""From Meltano's `state_backend.*` settings to a state store."""
+"""The state backend that Meltano's `state_backend.*` settings choose."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _SYSTEM_DATABASE = "systemdb"
 
 
 class StateBackend:
+    """Where a project keeps its state: the system database, a folder or a bucket."""
+
     def __init__(self, settings: Mapping[str, Any], database: SystemDatabase) -> None:
         self._settings = settings
         self._database = database
@@ -43,7 +45,7 @@ class StateBackend:
         )
 
     def close(self) -> None:
-        self._files = None  # fsspec closes a file system's connections when it is released.
+        self._files = None  # Its connections close once no thread is using it.
 
     def _open_files(self) -> Files:
         if self._scheme in SCHEMES:

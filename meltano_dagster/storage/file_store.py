@@ -1,4 +1,4 @@
-"""State as `<state ID>/state.json`, in a directory or a bucket."""
+"""The store that keeps state as `<state ID>/state.json`, in a folder or a bucket."""
 
 from __future__ import annotations
 
@@ -22,8 +22,6 @@ class Files(Protocol):
     """Small files under one root, by relative names. Every fault is a StorageError."""
 
     label: str
-    reserved: tuple[str, ...]
-    """Text at which the library would cut a name short."""
 
     def read(self, name: str) -> bytes | None: ...
 
@@ -39,6 +37,8 @@ class Files(Protocol):
 
 
 class FileStore(StateStore):
+    """A state store with a folder for each state ID, laid out and locked as Meltano's."""
+
     def __init__(self, files: Files, *, lock_timeout: float, lock_retry: float) -> None:
         self.label = files.label
         self._files = files
@@ -48,10 +48,6 @@ class FileStore(StateStore):
     def check_id(self, state_id: str) -> None:
         super().check_id(state_id)
         parts = state_id.split("/")
-        if reserved := [text for text in self._files.reserved if text in state_id]:
-            raise ConfigurationError(
-                f"The state ID '{state_id}' has '{reserved[0]}', which {self.label} cannot take."
-            )
         too_long = any(len(part.encode()) > _MAX_NAME_BYTES for part in parts)
         if too_long or {"", ".", ".."} & set(parts) or {_STATE, _LOCK} & set(parts[1:]):
             raise ConfigurationError(
@@ -106,7 +102,7 @@ class FileStore(StateStore):
 
 
 class LocalFiles:
-    reserved: tuple[str, ...] = ()
+    """The files of a `file://` state backend."""
 
     def __init__(self, root: Path) -> None:
         self.label = str(root)

@@ -31,7 +31,7 @@ def test_a_run_on_sqlite_imports_no_heavy_library(sqlite):
     script = """
 with session() as run:
     run.commit()
-print(sorted({"sqlalchemy", "fsspec", "asyncio"} & sys.modules.keys()))
+print(sorted({"sqlalchemy", "botocore", "cryptography", "asyncio"} & sys.modules.keys()))
 """
     with sqlite.process(script) as process:
         assert process.stdout.read() == "[]\n"
