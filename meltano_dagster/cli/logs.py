@@ -1,4 +1,4 @@
-"""`logs`."""
+"""The `logs` command, which lists runs and shows what they logged."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.runtime.logs import logs_directory, logs_of_run
-from meltano_dagster.storage.runs import Run
+from meltano_dagster.storage.runs import RunSummary
 
 
 @click.group()
@@ -28,7 +28,7 @@ def logs() -> None:
 @pass_app
 def list_(app: App, limit: int, output_format: str) -> None:
     """List the latest runs, Meltano's among them."""
-    runs = [_as_json(run) for run in app.workspace().storage.runs.latest(limit=limit)]
+    runs = [_as_json(run) for run in app.workspace().storage.runs.summaries(limit)]
     if output_format == "json":
         print_json({"runs": runs, "total": len(runs)})
         return
@@ -52,10 +52,13 @@ def show(app: App, log_id: UUID, tail: int | None, output_format: str) -> None:
     if not paths:
         raise ConfigurationError(
             f"The run {log_id} has no log here." if runs else f"There is no run {log_id}.",
-            "Meltano keeps its own logs." if runs else "`meltano-dagster logs list` lists them.",
+            "A log stays on the machine that ran it, for `retention.days`."
+            if runs
+            else "`meltano-dagster logs list` lists them.",
         )
     if output_format == "json" and runs:
-        print_json(_as_json(runs[-1]))
+        last = [run for run in runs if run.state_id == runs[-1].state_id]
+        print_json(_as_json(RunSummary.of(last)))
     for path in paths:
         with path.open(encoding="utf-8", errors="replace") as file:
             for line in deque(file, maxlen=tail) if tail else file:
@@ -69,7 +72,7 @@ def directory(app: App) -> None:
     click.echo(logs_directory(app.workspace().directory))
 
 
-def _as_json(run: Run) -> dict[str, Any]:
+def _as_json(run: RunSummary) -> dict[str, Any]:
     return {
         "log_id": str(run.run_id),
         "job_name": run.state_id,

@@ -20,7 +20,7 @@ def import_states(states: States, export: Any) -> Iterator[str]:
     """Yield each ID as it is set. If any part of the export is faulty, none is."""
     payloads = _payloads(export)
     for state_id in payloads:
-        states.history(state_id)  # Refuses an ID that cannot be stored.
+        states.check_id(state_id)
     for state_id, payload in payloads.items():
         states.set(state_id, payload)
         yield state_id

@@ -1,10 +1,12 @@
-"""The elt.log of each run."""
+"""The log of each run, `elt.log`: where it lies, writing it, and removing old ones."""
 
 from __future__ import annotations
 
 import datetime as dt
 import hashlib
 import os
+import re
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
@@ -13,6 +15,9 @@ from meltano_dagster.masking.escapes import plain
 from meltano_dagster.runtime.events import Event, Notice, Output
 
 _LONGEST_NAME_BYTES = 200
+_OUR_FIRST_LINE = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]{12}\+00:00 .* \| ")
+_MANY_LOGS = 500
+_SECONDS_BETWEEN_LONG_SWEEPS = 24 * 60 * 60
 
 
 def logs_directory(system_directory: Path) -> Path:
@@ -29,6 +34,29 @@ def logs_of_run(system_directory: Path, run_id: str) -> list[Path]:
     return sorted(paths, key=lambda path: path.stat().st_mtime_ns)
 
 
+def remove_logs_before(system_directory: Path, cutoff: dt.datetime) -> None:
+    """Remove the logs that we last wrote to before then. Meltano's lie among them, and stay."""
+    stamp = system_directory / "logs" / ".swept"
+    with suppress(OSError):
+        if 0 <= time.time() - stamp.stat().st_mtime < _SECONDS_BETWEEN_LONG_SWEEPS:
+            return
+    paths = list(logs_directory(system_directory).glob("*/*/elt.log"))
+    for path in paths:
+        with suppress(OSError):  # Another run may be sweeping too.
+            if path.stat().st_mtime < cutoff.timestamp() and _is_ours(path):
+                path.unlink()
+                path.parent.rmdir()
+                path.parent.parent.rmdir()
+    if len(paths) > _MANY_LOGS:  # Then not every run should pay for looking at them.
+        with suppress(OSError):
+            stamp.touch()
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _OUR_FIRST_LINE.match(file.read(1000)) is not None
+
+
 def folder_name(text: str) -> str:
     """The user's text as one step of a path."""
     name = text.replace("%", "%25").replace("/", "%2F").replace("\0", "%00")
@@ -43,7 +71,7 @@ def prefixed(prefix: str, text: str) -> str:
 
 
 class RunLog:
-    """A log that cannot be written is given up on, since the load matters more."""
+    """One run's elt.log. If it cannot be written it is given up on, as the load matters more."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

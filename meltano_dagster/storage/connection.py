@@ -1,4 +1,4 @@
-"""What we need of a database: a few plain statements, and two kinds of lock.
+"""A connection to the system database: a few plain statements, and locks.
 
 The drivers are used directly, because importing SQLAlchemy would take longer than all the
 rest of an empty run's storage work.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime, timezone
 from typing import Any, ClassVar
@@ -16,6 +16,8 @@ from typing import Any, ClassVar
 from meltano_dagster.errors import ConfigurationError, StorageError
 
 Row = tuple[Any, ...]
+Query = Callable[..., list[Row]]
+"""Runs a statement with its parameters, as `Connection.execute` does."""
 
 BUSY_SECONDS = 60
 
@@ -25,6 +27,9 @@ class Connection(ABC):
 
     BEGIN: ClassVar[str]
     LIST_TABLES: ClassVar[str]
+    LIST_INDEXES: ClassVar[str]
+    MAY_INDEX: ClassVar[str]
+    """Gives a row if this user may add an index to `runs`."""
     COLUMN_TYPES: ClassVar[Mapping[str, str]]
     SECONDS_TO_RETURN: ClassVar[float]
     """How long a live holder may be without its `show_alive` lock."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from meltano_dagster.errors import ConfigurationError, StorageError
-from meltano_dagster.storage.connection import Connection, Row
+from meltano_dagster.storage.connection import Connection, Query, Row
 from meltano_dagster.storage.sqlite import SqliteConnection, sqlite_path
 
 # Meltano 3.9 and 4 both accept this revision. Without a stamp they would build the tables anew.
@@ -34,6 +34,13 @@ _TABLES = {
     "plugin_settings": """
         label VARCHAR(255), description TEXT, name VARCHAR(255) NOT NULL, namespace VARCHAR(255),
         value {bytes}, enabled BOOLEAN, PRIMARY KEY (name, namespace)""",
+}
+
+# Meltano makes none, and passes over ours. Without them each query reads the whole history.
+_INDEXES = {
+    "meltano_dagster_runs_by_job": "job_name, id, run_id",
+    "meltano_dagster_runs_by_state": "state, job_name",
+    "meltano_dagster_runs_by_run": "run_id",
 }
 
 
@@ -71,8 +78,17 @@ def create_tables(connection: Connection) -> None:
             connection.execute("INSERT INTO alembic_version VALUES (?)", REVISION)
 
 
+def create_indexes(connection: Connection) -> None:
+    """Pipelines run without them too, as for a user who does not own the table."""
+    missing = _INDEXES.keys() - {name for (name,) in connection.execute(connection.LIST_INDEXES)}
+    if missing and connection.execute(connection.MAY_INDEX):
+        with suppress(StorageError), connection.mutex("schema"):
+            for name in sorted(missing):
+                connection.execute(f"CREATE INDEX IF NOT EXISTS {name} ON runs ({_INDEXES[name]})")
+
+
 class SystemDatabase:
-    """Opens a connection for each use, so that any thread may use it at any time."""
+    """The system database. Each use opens a connection, so any thread may use it at any time."""
 
     def __init__(self, uri: str, lock_directory: Path, pauses: Sequence[float] = ()) -> None:
         self._uri = uri.strip()
@@ -91,16 +107,22 @@ class SystemDatabase:
         with closing(self._open()) as connection:
             if not has_tables(connection):
                 create_tables(connection)
+            create_indexes(connection)
             yield connection
 
-    def query(self, statement: str, *parameters: object) -> list[Row]:
-        """Run a statement without creating anything: a database not yet made has no rows."""
+    @contextmanager
+    def session(self) -> Iterator[Query]:
+        """Run statements without creating anything: a database not yet made has no rows."""
         if self._dialect == "sqlite" and _is_absent(sqlite_path(self._uri)):
-            return []
+            yield _no_rows
+            return
         with closing(self._open()) as connection:
-            if not has_tables(connection):
-                return []
-            return connection.execute(statement, *parameters)
+            yield connection.execute if has_tables(connection) else _no_rows
+
+    def query(self, statement: str, *parameters: object) -> list[Row]:
+        """A session of one statement."""
+        with self.session() as query:
+            return query(statement, *parameters)
 
     @contextmanager
     def holding(self, names: Collection[str], wait: Callable[[], None]) -> Iterator[None]:
@@ -122,6 +144,10 @@ class SystemDatabase:
         raise ConfigurationError(
             f"`database_uri` {found}.", "Use a sqlite:/// or a postgresql:// URI."
         )
+
+
+def _no_rows(*_: object) -> list[Row]:
+    return []
 
 
 def _is_absent(path: Path) -> bool:

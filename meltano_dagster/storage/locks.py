@@ -1,4 +1,4 @@
-"""Holding a state ID, and leaving a record of what happened to it, as rows of `runs`.
+"""The lock on a state ID, and the record of what happened under it, both as rows of `runs`.
 
 A RUNNING row is the lock that Meltano knows. Ours also names a lock that dies with its process,
 by which we tell a dead holder from a live one without waiting for its heartbeat to go stale.
@@ -19,6 +19,7 @@ from meltano_dagster.errors import StorageError
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.state import Shard, State
 from meltano_dagster.storage.connection import Connection, now, to_column
+from meltano_dagster.storage.history import FOUND, last_recorded
 from meltano_dagster.storage.runs import (
     NOTES_FORMAT,
     NOTES_KEY,
@@ -26,7 +27,6 @@ from meltano_dagster.storage.runs import (
     WHOLE_STATE,
     Run,
     RunState,
-    read_payload,
 )
 from meltano_dagster.storage.stores import StateStore
 
@@ -36,8 +36,6 @@ _STALE_WITHOUT_HEARTBEAT_AFTER = timedelta(hours=24)
 
 # The id alone could come to mean another run's row: after a failover, or once ours is deleted.
 _OWN_ROW = "id = ? AND started_at = ?"
-
-FOUND = "found"
 
 
 def state_mutex(connection: Connection, state_id: str) -> AbstractContextManager[None]:
@@ -110,7 +108,7 @@ def describe(holder: Run) -> str:
 
 
 class RunLock:
-    """Our own RUNNING row."""
+    """The lock of one of our runs on a state ID: its RUNNING row, which becomes its record."""
 
     def __init__(
         self,
@@ -191,12 +189,7 @@ def record_edit(
 
 def record_if_unknown(connection: Connection, state_id: str, state: State) -> None:
     """Put a stored state that no row accounts for into the history, before it is replaced."""
-    rows = connection.execute(
-        "SELECT payload FROM runs WHERE id = (SELECT id FROM runs WHERE job_name = ? "
-        "AND payload_flags <> 0 ORDER BY COALESCE(ended_at, started_at) DESC, id DESC LIMIT 1)",
-        state_id,
-    )
-    if state != (read_payload(rows[0][0]).get("singer_state") if rows else {}):
+    if state != last_recorded(connection.execute, state_id):
         record_edit(connection, state_id, FOUND, state)
 
 

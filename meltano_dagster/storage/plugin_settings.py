@@ -13,6 +13,8 @@ from meltano_dagster.storage.database import SystemDatabase
 
 
 class _PlainDataUnpickler(pickle.Unpickler):
+    """An unpickler that imports nothing, so a row of the database cannot run code."""
+
     def find_class(self, module: str, name: str) -> type[Decimal]:
         if (module, name) == ("decimal", "Decimal"):  # Meltano's settings of kind `decimal`.
             return Decimal
@@ -20,6 +22,8 @@ class _PlainDataUnpickler(pickle.Unpickler):
 
 
 class PluginSettings:
+    """The values that `config set --store=db` has put in the table `plugin_settings`."""
+
     def __init__(self, database: SystemDatabase) -> None:
         self._database = database
 

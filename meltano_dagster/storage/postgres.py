@@ -42,6 +42,7 @@ _TRANSACTION_SETTINGS = (
     f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{BUSY_SECONDS}s'; "
     "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0"
 )
+_SINCE_17 = "; SET LOCAL transaction_timeout = 0"
 # Trying the lock would not do: that succeeds on the server connection that holds it.
 _FROM_LOCKS = (
     "FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 "
@@ -50,12 +51,32 @@ _FROM_LOCKS = (
 _RECONNECT_SECONDS = 10
 # psycopg2 has no error code for a failure to connect. One that this misses only takes longer.
 _LASTING_REFUSAL = re.compile("authentication failed|no password supplied|does not exist")
+_OWN_SCHEMA = (
+    "give it a schema of its own with CREATE SCHEMA AUTHORIZATION <user>, or name one in "
+    "`database_uri` with ?options=-csearch_path%3D<schema>."
+)
+# By SQLSTATE: insufficient_privilege, and invalid_schema_name.
+_REMEDIES = {
+    "42501": "Grant the user of `database_uri` what is named. If that is a schema, as `public` is "
+    f"closed since PostgreSQL 15, run GRANT CREATE ON SCHEMA public TO <user>, {_OWN_SCHEMA}",
+    "3F000": f"The user of `database_uri` can see no schema. Grant it one, {_OWN_SCHEMA}",
+}
 
 
 class PostgresConnection(Connection):
-    BEGIN = f"BEGIN; {_TRANSACTION_SETTINGS}"
+    """A connection to a PostgreSQL server, or to a pooler in front of one."""
+
+    BEGIN = "BEGIN"
     LIST_TABLES = (
         "SELECT relname FROM pg_class WHERE relkind IN ('r', 'p') AND pg_table_is_visible(oid)"
+    )
+    LIST_INDEXES = (
+        "SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid "
+        "WHERE indrelid = 'runs'::regclass"
+    )
+    MAY_INDEX = (
+        "SELECT 1 FROM pg_class WHERE oid = 'runs'::regclass AND pg_has_role(relowner, 'USAGE') "
+        "AND has_schema_privilege(relnamespace, 'CREATE') AND NOT pg_is_in_recovery()"
     )
     COLUMN_TYPES: ClassVar[Mapping[str, str]] = {
         "serial": "SERIAL",
@@ -86,6 +107,8 @@ class PostgresConnection(Connection):
         with self._explaining():
             self._postgres = self._driver.connect(**self._arguments)
             self._postgres.autocommit = True
+        is_17 = self._postgres.info.server_version >= 170000
+        self._settings = _TRANSACTION_SETTINGS + (_SINCE_17 if is_17 else "")
         # A pooler makes up the process ID that it gives to its client.
         [(process_id,)] = self.execute("SELECT pg_backend_pid()")
         self._is_pooled = process_id != self._postgres.info.backend_pid
@@ -93,8 +116,10 @@ class PostgresConnection(Connection):
             self.execute(_SERVER_KEEPALIVES)
 
     def execute(self, statement: str, *parameters: object) -> list[Row]:
-        if not self._in_transaction:  # Statements that are sent together are one transaction.
-            statement = f"{_TRANSACTION_SETTINGS}; {statement}"
+        if statement == self.BEGIN:
+            statement = f"{statement}; {self._settings}"
+        elif not self._in_transaction:  # Statements that are sent together are one transaction.
+            statement = f"{self._settings}; {statement}"
         with self._explaining(), self._postgres.cursor() as cursor:
             cursor.execute(statement.replace("?", "%s"), parameters)
             return list(cursor) if cursor.description else []
@@ -154,7 +179,8 @@ class PostgresConnection(Connection):
         except self._driver.Error as error:
             # The first line names the server and the cause; later ones may quote stored values.
             reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise StorageError(f"{self.label} cannot be used: {reason}.") from None
+            remedy = _REMEDIES.get(error.pgcode)
+            raise StorageError(f"{self.label} cannot be used: {reason}.", remedy) from None
 
 
 def _connection_arguments(uri: str) -> Mapping[str, Any]:

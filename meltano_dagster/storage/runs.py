@@ -1,23 +1,24 @@
-"""Meltano's `runs` table, and a cursor in it that misses no run and repeats none.
+"""Meltano's `runs` table: its rows, queries, and a cursor that misses no run and repeats none.
 
-Neither the highest id nor the latest end time can do that: runs end in any order, hosts' clocks
+Neither the highest id nor the latest end time would do: runs end in any order, hosts' clocks
 differ, and PostgreSQL may show a row before one with a lower id.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from enum import Enum
+from functools import cached_property
 from typing import Any
 from uuid import UUID
 
 from meltano_dagster.errors import StorageError
 from meltano_dagster.singer.exact_json import parse_json
 from meltano_dagster.singer.state import Shard, State
-from meltano_dagster.storage.connection import Row, from_column, now, to_column
+from meltano_dagster.storage.connection import Query, Row, from_column, now, to_column
 from meltano_dagster.storage.database import SystemDatabase
 
 _FORMAT = 1
@@ -25,12 +26,16 @@ _UNFINISHED = ("IDLE", "RUNNING")
 _MAX_GAP = 500  # How far behind the newest row an insert may still be uncommitted.
 _GAP_CLOSES_WITHIN = timedelta(minutes=10)
 _ABANDONED_AFTER = timedelta(days=7)
+_ROWS_AT_ONCE = 5
+_MOST_PAYLOAD_CHARACTERS = 10_000_000
 
 _SELECT = "SELECT id, state, started_at, last_heartbeat_at FROM runs"
 
 
 @dataclass
 class RunCursor:
+    """A place in the `runs` table: the last row passed, and the earlier ones still awaited."""
+
     last_id: int = 0
     last_started: str | None = None
     """When row `last_id` started, by which we know that the id still means that row."""
@@ -55,7 +60,8 @@ class RunCursor:
     @classmethod
     def at_end(cls, database: SystemDatabase) -> RunCursor:
         rows = database.query(
-            f"{_SELECT} WHERE state IN (?, ?) OR id = (SELECT MAX(id) FROM runs) ORDER BY id",
+            f"{_SELECT} WHERE state IN (?, ?) "
+            f"UNION {_SELECT} WHERE id = (SELECT MAX(id) FROM runs) ORDER BY id",
             *_UNFINISHED,
         )
         cursor = cls()
@@ -63,14 +69,12 @@ class RunCursor:
             cursor._pass(row)
         return cursor
 
-    def advance(self, database: SystemDatabase, limit: int) -> list[int]:
+    def advance(self, query: Query, limit: int) -> list[int]:
         """Move on, and return the ids of the runs that have succeeded since the last call."""
-        self._find_place(database)
+        self._find_place(query)
         marks = ", ".join("?" * (len(self.pending) + 1))
-        rows = database.query(
-            f"{_SELECT} WHERE id > ? OR id IN ({marks}) ORDER BY id LIMIT ?",
-            *(self.last_id, -1, *self.pending, limit + len(self.pending)),
-        )
+        rows = query(f"{_SELECT} WHERE id IN ({marks}) ORDER BY id", -1, *self.pending)
+        rows += query(f"{_SELECT} WHERE id > ? ORDER BY id LIMIT ?", self.last_id, limit)
         moment = now()
         expired = (moment - _GAP_CLOSES_WITHIN).timestamp()
         gaps = {number: seen for number, seen in self.pending.items() if seen > expired}
@@ -93,13 +97,13 @@ class RunCursor:
             self.last_id = number
             self.last_started = to_column(started_at) if started_at else None
 
-    def _find_place(self, database: SystemDatabase) -> None:
+    def _find_place(self, query: Query) -> None:
         """Go by time if our row is gone: SQLite then uses its id again, as a new database does."""
-        if self.last_started is None or database.query(
+        if self.last_started is None or query(
             "SELECT 1 FROM runs WHERE id = ? AND started_at = ?", self.last_id, self.last_started
         ):
             return
-        rows = database.query(
+        rows = query(
             "SELECT MAX(id) FROM runs WHERE id <= ? AND started_at <= ?",
             *(self.last_id, self.last_started),
         )
@@ -111,7 +115,8 @@ class RunCursor:
 NOTES_KEY = "meltano_dagster"
 NOTES_FORMAT = 1
 
-# The values of `payload_flags` for a whole state, and for one to merge into the one before.
+# The values of `payload_flags` for no state, a whole one, and one to merge into the one before.
+NO_STATE = 0
 WHOLE_STATE = 1
 PARTIAL_STATE = 2
 
@@ -119,9 +124,12 @@ SELECT_RUNS = (
     'SELECT id, run_id, job_name, state, started_at, ended_at, last_heartbeat_at, "trigger", '
     "payload, payload_flags FROM runs"
 )
+_SELECT_LOADS = f"{SELECT_RUNS} WHERE state <> 'STATE_EDIT'"
 
 
 class RunState(str, Enum):
+    """How a run stands or ended, in Meltano's words."""
+
     IDLE = "IDLE"
     RUNNING = "RUNNING"
     SUCCESS = "SUCCESS"
@@ -145,12 +153,22 @@ class Run:
     ended_at: datetime | None
     last_heartbeat_at: datetime | None
     trigger: str | None
-    singer_state: State | None
-    """The state that it ended on, or None if its row has none."""
     is_partial: bool
     """Whether `singer_state` is only the part that Meltano merged into the stored state."""
     notes: Mapping[str, Any] = field(repr=False)
     """What we keep in the row for ourselves; empty for Meltano's runs."""
+    payload: str | None = field(repr=False)
+
+    @cached_property
+    def singer_state(self) -> State | None:
+        """The state that it ended on, or None if its row has none."""
+        state = _read_object(self.payload or "{}").get("singer_state")
+        return state if isinstance(state, dict) else None
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether retention has taken its state."""
+        return "pruned_at" in self.notes
 
     @property
     def details(self) -> Mapping[str, Any]:
@@ -166,8 +184,6 @@ class Run:
     @classmethod
     def from_row(cls, row: Row) -> Run:
         number, run_id, state_id, state, started, ended, heartbeat, trigger, text, flags = row
-        payload = read_payload(text)
-        singer_state = payload.get("singer_state")
         return cls(
             id=number,
             # Rows from before Meltano had run IDs may lack one.
@@ -178,43 +194,92 @@ class Run:
             ended_at=from_column(ended),
             last_heartbeat_at=from_column(heartbeat),
             trigger=trigger,
-            singer_state=singer_state if isinstance(singer_state, dict) else None,
             is_partial=flags == PARTIAL_STATE,
-            notes=payload.get(NOTES_KEY) or {},
+            notes=read_notes(text),
+            payload=text,
         )
 
 
-def read_payload(text: str | None) -> dict[str, Any]:
+def read_notes(payload: str | None) -> dict[str, Any]:
+    """Our part of a payload. We write it last, so the state before it need not be parsed."""
+    text = payload or ""
+    end = len(text)
+    while (end := text.rfind(f'"{NOTES_KEY}"', 0, end)) >= 0:
+        # From a key of that name at any other depth, the braces would not match.
+        if isinstance(notes := _read_object("{" + text[end:]).get(NOTES_KEY), dict):
+            return notes
+    return {}
+
+
+def _read_object(text: str) -> dict[str, Any]:
     """A damaged payload counts as empty: no run starts from one, and it must not hide the rest."""
     try:
-        payload = parse_json(text or "{}")
+        payload = parse_json(text)
     except ValueError:
         return {}
     return payload if isinstance(payload, dict) else {}
 
 
+@dataclass(frozen=True)
+class RunSummary:
+    """What one run did under one state ID, with all of its shards and tries taken together."""
+
+    run_id: UUID
+    state_id: str
+    state: RunState
+    started_at: datetime
+    ended_at: datetime | None
+    trigger: str | None
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> RunSummary:
+        """`runs` are its rows, oldest first. It succeeded if the last try of each shard did."""
+        last = runs[-1]
+        states = {run.shard and run.shard.index: run.state for run in runs}.values()
+        state = next((each for each in states if each is not RunState.SUCCESS), last.state)
+        ended = max((run.ended_at for run in runs if run.ended_at), default=None)
+        if RunState.RUNNING in states:
+            state, ended = RunState.RUNNING, None
+        started = min(run.started_at for run in runs)
+        return cls(last.run_id, last.state_id, state, started, ended, last.trigger)
+
+
 class Runs:
-    """Queries that leave out manual edits of state, and create no database."""
+    """The runs in the `runs` table, without the manual edits. Reading creates no database."""
 
     def __init__(self, database: SystemDatabase) -> None:
         self._database = database
 
     def latest(self, state_id: str | None = None, *, limit: int = 10) -> list[Run]:
-        """The runs that started last, newest first."""
-        return self._select(
-            "job_name = COALESCE(?, job_name) ORDER BY id DESC LIMIT ?", state_id, limit
-        )
+        """The rows that started last, newest first."""
+        if state_id is None:
+            return self._select("1 = 1 ORDER BY id DESC LIMIT ?", limit)
+        return self._select("job_name = ? ORDER BY id DESC LIMIT ?", state_id, limit)
 
     def with_run_id(self, run_id: UUID) -> list[Run]:
         return self._select("run_id = ? ORDER BY id", run_id.hex)
 
     def last_success(self, state_id: str) -> Run | None:
         found = self._select(
-            "job_name = ? AND state = 'SUCCESS' AND ended_at IS NOT NULL "
-            "ORDER BY ended_at DESC LIMIT 1",
+            "job_name = ? AND state = 'SUCCESS' AND ended_at IS NOT NULL ORDER BY id DESC LIMIT 1",
             state_id,
         )
         return found[0] if found else None
+
+    def summaries(self, limit: int) -> list[RunSummary]:
+        """The loads that started last, newest first."""
+        loads: dict[tuple[UUID, str], RunSummary] = {}
+        with self._database.session() as query:
+            rows = query(f"{_SELECT_LOADS} ORDER BY id DESC LIMIT 1")
+            while rows and len(loads) < limit:
+                run = Run.from_row(rows[0])
+                if (run.run_id, run.state_id) not in loads:
+                    statement = f"{_SELECT_LOADS} AND run_id = ? AND id < ? ORDER BY id"
+                    earlier = map(Run.from_row, query(statement, run.run_id.hex, run.id))
+                    own = [each for each in earlier if each.state_id == run.state_id]
+                    loads[run.run_id, run.state_id] = RunSummary.of([*own, run])
+                rows = query(f"{_SELECT_LOADS} AND id < ? ORDER BY id DESC LIMIT 1", run.id)
+        return list(loads.values())
 
     def cursor_at_end(self) -> str:
         """A cursor for `successes_since` that passes over the runs that have already ended."""
@@ -224,14 +289,22 @@ class Runs:
         """Return the runs that succeeded since `cursor`, by end time, and the next cursor.
 
         Each is returned once, in whatever order runs end. None starts at the first run ever.
-        A call looks at about `limit` new rows, and leaves the rest to the next.
+        A call looks at about `limit` new rows, or fewer if their states are large, and leaves the
+        rest to the next.
         """
-        position = RunCursor.load(cursor)
-        numbers = position.advance(self._database, limit)
-        marks = ", ".join("?" * len(numbers))
-        runs = self._select(f"id IN ({marks}) ORDER BY ended_at, id", *numbers) if numbers else []
-        return runs, position.dump()
+        position, runs, size = RunCursor.load(cursor), list[Run](), 0
+        with self._database.session() as query:
+            while limit > 0 and size < _MOST_PAYLOAD_CHARACTERS:
+                before = position.last_id
+                for number in position.advance(query, min(limit, _ROWS_AT_ONCE)):
+                    for run in map(Run.from_row, query(f"{SELECT_RUNS} WHERE id = ?", number)):
+                        runs.append(run)
+                        size += len(run.payload or "")
+                limit = limit - _ROWS_AT_ONCE if position.last_id != before else 0
+        return sorted(
+            runs, key=lambda run: (run.ended_at or run.started_at, run.id)
+        ), position.dump()
 
     def _select(self, condition: str, *parameters: object) -> list[Run]:
-        statement = f"{SELECT_RUNS} WHERE state <> 'STATE_EDIT' AND {condition}"
+        statement = f"{_SELECT_LOADS} AND {condition}"
         return [Run.from_row(row) for row in self._database.query(statement, *parameters)]

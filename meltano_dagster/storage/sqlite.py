@@ -36,8 +36,12 @@ def sqlite_path(uri: str) -> Path:
 
 
 class SqliteConnection(Connection):
+    """A connection to a SQLite file, whose locks are files in `lock_directory`."""
+
     BEGIN = "BEGIN IMMEDIATE"
     LIST_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table'"
+    LIST_INDEXES = "SELECT name FROM sqlite_master WHERE type = 'index' AND tbl_name = 'runs'"
+    MAY_INDEX = "SELECT 1"
     COLUMN_TYPES: ClassVar[Mapping[str, str]] = {
         "serial": "INTEGER",
         "time": "DATETIME",

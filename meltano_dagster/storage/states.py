@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 from uuid import UUID
 
@@ -13,13 +14,11 @@ from meltano_dagster.errors import ConfigurationError, StateLockedError, suggest
 from meltano_dagster.singer.state import State, merge_deeply
 from meltano_dagster.storage import locks
 from meltano_dagster.storage.backends import StateBackend
-from meltano_dagster.storage.connection import Connection
+from meltano_dagster.storage.connection import Connection, Query
 from meltano_dagster.storage.database import SystemDatabase
-from meltano_dagster.storage.history import StateVersion, version_before, versions
-from meltano_dagster.storage.runs import SELECT_RUNS
+from meltano_dagster.storage.history import StateVersion, version_before, version_of_run, versions
+from meltano_dagster.storage.retention import Retention, prune_states
 from meltano_dagster.storage.stores import DamagedStateError, Payload, StateStore, check_payload
-
-_SELECT_HISTORY = f"{SELECT_RUNS} WHERE job_name = ?"
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,10 @@ class _Editor:
 
 
 class States:
-    """Payloads are Meltano's, `{"singer_state": ...}`. Edits raise StateLockedError in a run."""
+    """The stored states, to read and to edit by hand.
+
+    Payloads are Meltano's, `{"singer_state": ...}`. An edit raises StateLockedError during a run.
+    """
 
     def __init__(self, database: SystemDatabase, backend: StateBackend) -> None:
         self._database = database
@@ -68,7 +70,7 @@ class States:
         return sorted(state_id for state_id in known if fnmatchcase(state_id, pattern or "*"))
 
     def get(self, state_id: str) -> Payload:
-        self._check_id(state_id)
+        self.check_id(state_id)
         return self._backend.store().read(state_id)
 
     def set(self, state_id: str, payload: Any) -> None:
@@ -84,7 +86,7 @@ class States:
 
     def copy(self, src: str, dst: str) -> None:
         _require_different(src, dst)
-        self._check_id(src)
+        self.check_id(src)
         with self._editing(dst) as editor:
             editor.put(dst, _existing(editor.store, src), "copy")
 
@@ -98,19 +100,23 @@ class States:
         with self._editing(state_id) as editor:
             editor.put(state_id, {}, "clear")
 
-    def history(self, state_id: str) -> list[StateVersion]:
+    def history(self, state_id: str, limit: int | None = None) -> list[StateVersion]:
         """The state after each run and edit, newest first."""
-        self._check_id(state_id)
-        return versions(self._database.query(_SELECT_HISTORY, state_id))
+        self.check_id(state_id)
+        with self._database.session() as query:
+            return list(islice(versions(query, state_id), limit))
+
+    def prune(self, state_id: str, retention: Retention) -> None:
+        prune_states(self._database, state_id, retention)
 
     def rollback(self, state_id: str, run_id: str | None = None) -> StateVersion:
         """Restore the state after `run_id`, or else the one before the current, and return it."""
         with self._editing(state_id) as editor:
-            history = versions(editor.connection.execute(_SELECT_HISTORY, state_id))
+            query = editor.connection.execute
             if run_id is None:
-                version = version_before(history, editor.current(state_id))
+                version = version_before(versions(query, state_id), editor.current(state_id))
             else:
-                version = _version_of_run(history, run_id)
+                version = _version_of_run(query, state_id, run_id)
             if version is None:
                 wanted = "earlier state" if run_id is None else f"run '{run_id}'"
                 raise ConfigurationError(
@@ -121,14 +127,14 @@ class States:
             editor.put(state_id, payload, "rollback", restored=version.run_id.hex)
             return version
 
-    def _check_id(self, state_id: str) -> None:
+    def check_id(self, state_id: str) -> None:
         self._backend.store().check_id(state_id)
 
     @contextmanager
     def _editing(self, *state_ids: str) -> Iterator[_Editor]:
         ordered = sorted(state_ids)  # The same order in every process, so none can deadlock.
         for state_id in ordered:
-            self._check_id(state_id)
+            self.check_id(state_id)
         with self._database.connect() as connection:
             editor = _Editor(connection, self._backend.store(connection))
             for state_id in ordered:
@@ -165,9 +171,9 @@ def _existing(store: StateStore, state_id: str) -> Payload:
     )
 
 
-def _version_of_run(history: list[StateVersion], run_id: str) -> StateVersion | None:
+def _version_of_run(query: Query, state_id: str, run_id: str) -> StateVersion | None:
     try:
         wanted = UUID(run_id.strip())
     except ValueError:
         return None
-    return next((version for version in history if version.run_id == wanted), None)
+    return version_of_run(query, state_id, wanted)

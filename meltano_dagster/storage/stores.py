@@ -1,4 +1,4 @@
-"""What every state backend offers, and the one that keeps state in the system database."""
+"""State stores: what each one offers, and the one that is the system database."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _MAX_ID_LENGTH = 900  # The width of Meltano's column.
 
 
 class DamagedStateError(StorageError):
-    """What is stored cannot be understood. Replacing or clearing it still works."""
+    """A stored state that cannot be understood. Replacing or clearing it still works."""
 
 
 class StateStore(ABC):
-    """Keeps Meltano's payload, `{"singer_state": ...}`, as a completed and a partial half."""
+    """A place for Meltano's payloads, `{"singer_state": ...}`, each in two halves."""
 
     label: str
 

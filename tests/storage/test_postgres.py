@@ -83,7 +83,7 @@ def pooled_sql(place, monkeypatch):
     turn = threading.Condition()
 
     class Client:
-        info = SimpleNamespace(backend_pid=0)
+        info = SimpleNamespace(backend_pid=0, server_version=server.info.server_version)
         in_transaction = None
 
         @contextmanager
