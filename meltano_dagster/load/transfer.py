@@ -5,19 +5,22 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from meltano_dagster.destinations.files import files_written
-from meltano_dagster.errors import Problem
+from meltano_dagster.errors import PluginFailedError, Problem
 from meltano_dagster.load import pace
 from meltano_dagster.load.mappings import MappingWatch
 from meltano_dagster.load.plan import LoadPlan, Part
+from meltano_dagster.load.sdk_loader import SETTING, sdk_rules
 from meltano_dagster.load.sent_streams import match_sent_names
 from meltano_dagster.processes.chain import OnBlock, Relay
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import (
     LoadEnded,
+    Notice,
     Output,
     Progress,
     StreamProgress,
@@ -29,6 +32,9 @@ from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.singer.catalog import Stream, columns_of, own_metadata, row_count
 from meltano_dagster.singer.messages import Flow, RequestCount, Tally, without_activations
 from meltano_dagster.singer.state import State, bookmark_of
+
+if TYPE_CHECKING:
+    from meltano_dagster.singer.validation import RecordValidator
 
 _PROGRESS_SECONDS = 0.2
 
@@ -68,6 +74,8 @@ class Transfer:
         self._sent = Tally()
         self._extracted = Tally() if pipeline.mappers else self._sent
         self._requests = RequestCount()
+        self._rules = sdk_rules(context.workspace, pipeline.loader)
+        self._validator: RecordValidator | None = None
         self._chain = context.chain([])
         self._has_state = self._is_complete = self._is_stopping = False
         self._started = self._reported = time.monotonic()
@@ -76,9 +84,13 @@ class Transfer:
         """Run the plugins until all have ended. This raises unless all ended well."""
         context, pipeline, pair = self._context, self._pipeline, self._pipeline.pair
         self._has_state = "--state" in extractor_arguments
+        loader = pipeline.loader
+        if self._rules:
+            loader = replace(loader, mapping={SETTING: False})
+            context.emit(Notice("debug", f"Records are validated here, for the {pair.loader}."))
         commands = [
             launch_command(context, pipeline.extractor, extractor_arguments),
-            *(launch_command(context, member) for member in pipeline.members[1:]),
+            *(launch_command(context, member) for member in (*pipeline.mappers, loader)),
         ]
         relays = {len(pipeline.mappers): Relay(self._to_loader)}
         if pipeline.mappers:
@@ -164,13 +176,35 @@ class Transfer:
     def _to_loader(self, block: bytes) -> Iterator[bytes]:
         if self._plan.request.window:
             block = without_activations(block)
-        if block:
-            self._sent.observe(block)
+        for part in filter(None, self._validated(block) if self._rules else [block]):
+            self._sent.observe(part)
             if self._mappings.is_needed and not self._pipeline.mappers:
                 self._mappings.observe(self._extracted)
             for observer in self.on_sent:
-                observer(block)
-            yield block
+                observer(part)
+            yield part
+
+    def _validated(self, block: bytes) -> Iterator[bytes]:
+        from meltano_dagster.singer.validation import InvalidMessageError
+
+        self._prepare_validator()
+        assert self._validator is not None
+        try:
+            yield from self._validator.valid_part(block)
+        except InvalidMessageError as error:
+            loader = self._pipeline.pair.loader
+            raise PluginFailedError(
+                f"{error} The {loader} would refuse it, so it was not sent.",
+                "Correct the source, or the column's type with the extractor's `schema`. To load "
+                f"such records unchecked, set `{SETTING}: false` for the loader.",
+            ) from None
+
+    def _prepare_validator(self) -> None:
+        """Its libraries are slow to import, so that is done while the plugins start."""
+        if self._rules and not self._validator:
+            from meltano_dagster.singer.validation import RecordValidator
+
+            self._validator = RecordValidator(**asdict(self._rules))
 
     def _read_loader(self, block: bytes) -> None:
         other = []
@@ -196,6 +230,7 @@ class Transfer:
             seconds = loader.annotations.flush_seconds
             flush = f" The {loader} has up to {seconds} s to load what it was sent."
             self._context.inform(f"Stopping.{'' if self._chain.was_aborted else flush}")
+        self._prepare_validator()
         self.on_tick()
         if (now := time.monotonic()) - self._reported >= _PROGRESS_SECONDS:
             self._reported = now
