@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from meltano_dagster.errors import ConfigurationError
@@ -88,6 +88,10 @@ def builds(arguments: Sequence[str]) -> bool:
     return subcommand(arguments) in _BUILDS
 
 
+def checks_freshness(arguments: Sequence[str]) -> bool:
+    return subcommand(arguments) == "source"
+
+
 def may_connect(arguments: Sequence[str]) -> bool:
     """Whether it may open the warehouse."""
     return subcommand(arguments) not in _NEVER_CONNECTS and not _serves_docs(arguments)
@@ -108,8 +112,15 @@ def ends_by_itself(plugin: Plugin, command: str) -> bool:
 
 def project_options(plugin: Plugin) -> dict[str, str]:
     """The options by which the plugin's own `build` or `run` says which project it means."""
-    words = _words(plugin, "build" if "build" in plugin.commands else "run")
-    return {flag: value for flag, value in flags(words).items() if flag in _PROJECT_OPTIONS}
+    return project_flags(_words(plugin, "build" if "build" in plugin.commands else "run"))
+
+
+def project_flags(arguments: Sequence[str]) -> dict[str, str]:
+    return {flag: value for flag, value in flags(arguments).items() if flag in _PROJECT_OPTIONS}
+
+
+def as_words(options: Mapping[str, str]) -> list[str]:
+    return [word for flag, value in options.items() if value for word in (flag, value)]
 
 
 def subcommand(arguments: Sequence[str]) -> str | None:
@@ -179,10 +190,13 @@ class TransformBlock:
 
 @dataclass(frozen=True)
 class DbtBuild:
-    """`dbt build` of some nodes, as materializing their assets asks for."""
+    """A call of dbt for some nodes, as materializing or checking their assets asks for."""
 
     plugin: Plugin
     selection: Sequence[str]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Values for `var()`, beside those that the plugin's own `build` gives."""
+    subcommand: Sequence[str] = ("build",)
 
     def __str__(self) -> str:
         return self.plugin.name

@@ -4,22 +4,44 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
+import re
 import shutil
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from meltano_dagster.dbt import commands, fingerprints
+from meltano_dagster.dbt.builds import record_results
 from meltano_dagster.dbt.commands import option, with_options
 from meltano_dagster.dbt.fingerprints import packages_fingerprint
-from meltano_dagster.dbt.log import LogReader
+from meltano_dagster.dbt.log import LogReader, node_of, was_built
 from meltano_dagster.dbt.manifest import without_secrets
 from meltano_dagster.dbt.project import DbtPaths, is_writable
+from meltano_dagster.dbt.results import (
+    FRESHNESS,
+    MANIFEST,
+    RUN_RESULTS,
+    LogEvent,
+    read_artifact,
+    read_results,
+)
+from meltano_dagster.dbt.secrets import PARSE_CACHE, GivenSecrets
+from meltano_dagster.dbt.selection import Selections
 from meltano_dagster.destinations.files import files_written
-from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, PluginFailedError
+from meltano_dagster.errors import (
+    ConfigurationError,
+    MeltanoDagsterError,
+    PluginFailedError,
+    Problem,
+)
 from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.runtime.context import RunContext
@@ -35,6 +57,8 @@ _MARKER = ".meltano-dagster-packages"
 
 @dataclass(frozen=True)
 class DbtPackages:
+    """The packages that a dbt project declares, and whether they are the ones installed."""
+
     paths: DbtPaths
 
     def are_current(self) -> bool:
@@ -61,17 +85,19 @@ class DbtPackages:
         return declared and "\n".join([declared, *self.installed(), ""])
 
 
-PARSE_CACHE = "partial_parse.msgpack"
-_MANIFEST = "manifest.json"
-_FRESHNESS = "sources.json"
 _SKIP_PRE_INVOKE = "DBT_EXT_SKIP_PRE_INVOKE"
-_RUN_RESULTS = "run_results.json"
 # Raise it when what `parse` keeps changes, so that the next `prepare` parses again.
-_KEPT_FORMAT = "2"
+_KEPT_FORMAT = "3"
+# A file system may round the time of a change down by as much.
+_CLOCK_SLACK_SECONDS = 2
+_AUDIBLE = {"log_format": "json", "log_level": "info", "quiet": "false", "write_json": "false"}
+_LISTED = re.compile(r'\{"unique_id": (".*")\}')
 
 
 @dataclass(frozen=True)
 class Dbt:
+    """One dbt plugin, ready to be run."""
+
     context: RunContext
     resolved: ResolvedPlugin
 
@@ -83,8 +109,20 @@ class Dbt:
     def project_arguments(self) -> list[str]:
         """What our own calls of dbt need, to mean the same project as the plugin's commands."""
         options = commands.project_options(self.resolved.plugin)
-        expanded = expand(options, self.variables, lambda _: None)
-        return [word for flag, value in expanded.items() if value for word in (flag, value)]
+        return commands.as_words(expand(options, self.variables, lambda _: None))
+
+    def arguments_with(self, variables: Mapping[str, str]) -> list[str]:
+        """The project's arguments, with more values for `var()`. dbt takes only one `--vars`."""
+        options = commands.project_flags(self.project_arguments)
+        with suppress(yaml.YAMLError, TypeError):  # dbt says what is wrong with the user's own.
+            if variables:
+                merged = {**yaml.safe_load(options.get("--vars", "{}")), **variables}
+                options["--vars"] = yaml.safe_dump(merged, default_flow_style=True, width=math.inf)
+        return commands.as_words(options)
+
+    @cached_property
+    def selections(self) -> Selections:
+        return Selections.of(self.context.workspace.project, self.resolved.plugin, self.variables)
 
     @cached_property
     def paths(self) -> DbtPaths:
@@ -110,6 +148,7 @@ class Dbt:
         words = [
             _KEPT_FORMAT,
             files,
+            repr(self.selections),
             *self.project_arguments,
             *sorted(path.stem for path in packages),
         ]
@@ -136,9 +175,32 @@ class Dbt:
             self._run_reporting(arguments, name)
             return
         command = self.command(arguments, name)
-        with holding(self.context, self.files(command)):
+        with self.running(command):
             self.context.chain([command]).run()
         self._note_packages(command)
+
+    @contextmanager
+    def running(self, command: Command) -> Iterator[None]:
+        """The turn of a command outside Dagster, after which its results are kept for Dagster."""
+        results = self._results_file(command, self._target(command))
+        with holding(self.context, self.files(command)):
+            before = _modified(results)
+            try:
+                with self._cleaning(command, self._target(command)):
+                    yield
+            finally:
+                if results and _modified(results) != before:
+                    self._record(command, results)
+
+    def _record(self, command: Command, results: Path) -> None:
+        built_in = self._paths_of(command).warehouse(command.argv[1:])
+        if built_in != self.paths.warehouse(self.project_arguments):
+            return  # These are not the tables that the assets stand for.
+        events = list(map(self._masked, read_results(results)))
+        try:
+            record_results(self.context, self.resolved.plugin.name, events)
+        except MeltanoDagsterError as error:
+            self.context.warn(Problem(f"Dagster will not hear of what dbt has built. {error}"))
 
     def _run_reporting(self, arguments: Sequence[str], name: str | None) -> None:
         """Run with a JSON log, and emit an event for each node that ends."""
@@ -146,26 +208,120 @@ class Dbt:
         if commands.needs_packages(command.argv[1:]):
             self._before_reporting()
         command = _given(command, log_format="json")
-        # dbt hides these in its log, but not always in its results.
-        secrets = (v for k, v in command.env.items() if k.startswith(fingerprints.SECRET_PREFIX))
-        self.context.masker.add(filter(str.strip, secrets))
-        usual, private = self.paths.target(command.argv[1:]), None
-        if commands.builds(command.argv[1:]):
+        usual = target = self._target(command)
+        if self._results_file(command, usual):
             # Two steps at once must not write each other's compiled SQL and results.
-            private = self._private_target()
-            command = _redirected(command, usual, private)
-        reader = LogReader(lambda e: self.context.emit(DbtNodeEnded(e)))
-        chain = self.context.chain([command])
-        chain.output = lambda block: chain.stages[0].log_data(reader.read(block))
+            target = self._private_target()
+            command = _redirected(command, usual, target)
+        # A model's metadata is known only once dbt has ended, and its checks come after it.
+        held: list[LogEvent] = []
+        surveys = self.resolved.plugin.annotations.include_metadata
+        reader = LogReader(held.append if surveys else self._emit)
         try:
-            with holding(self.context, self.files(command)), _finishing(reader, private, usual):
-                chain.run()
-        except PluginFailedError:
-            if not reader.faults():  # They say more than dbt's last lines do.
-                raise
-        if faults := reader.faults():  # dbt 1.9.0 exits with 0 when only some batches fail.
+            with holding(self.context, self.files(command)):
+                failure = self._run_reading(command, reader, target, usual)
+                if built := list(filter(was_built, held)):
+                    self._survey(command, target, built)
+        finally:
+            for event in held:
+                self._emit(event)
+        # They say more than dbt's last lines, and dbt 1.9.0 exits with 0 when only batches fail.
+        if faults := reader.faults():
             raise PluginFailedError(f"'{command.name}' failed in these nodes.\n{faults}")
+        if failure:
+            raise failure
         self._note_packages(command)
+
+    def _run_reading(
+        self, command: Command, reader: LogReader, target: Path, usual: Path
+    ) -> PluginFailedError | None:
+        """Leave the results where `dbt retry`, or the next task of a job, looks for them."""
+        results = self._results_file(command, target)
+        before = _modified(results)
+        try:
+            self._run_plainly(command, target, reader.read)
+        except PluginFailedError as error:
+            return error
+        finally:
+            reader.finish(results if _modified(results) != before else None)
+            if results and results.parent == target:
+                with suppress(OSError, MeltanoDagsterError):
+                    for name in (results.name, MANIFEST):
+                        write_atomically(usual / name, (target / name).read_bytes())
+        return None
+
+    def _survey(self, command: Command, target: Path, built: Sequence[LogEvent]) -> None:
+        """Add the row counts, columns and lineage that the plugin asks for. No fault is fatal."""
+        from meltano_dagster.dbt.columns import Survey  # Slow to import.
+
+        wanted = self.resolved.plugin.annotations.include_metadata
+        survey = Survey(read_artifact(target / MANIFEST), list(map(node_of, built)), wanted)
+        options = commands.as_words(commands.project_flags(command.argv[1:]))
+        quiet = replace(self, context=self.context.quiet())
+        try:
+            for template in survey.templates():
+                asking = self._direct(["compile", *options, "--inline", template], None)
+                asking = _given(asking, target_path=target, **_AUDIBLE)
+                quiet._run_plainly(asking, target, survey.read)
+        except PluginFailedError as error:
+            self.context.warn(Problem(f"Some models' metadata could not be fetched. {error}"))
+        for event in built:
+            event["data"] |= survey.facts(node_of(event))
+            try:
+                event["data"]["lineage"] = survey.lineage(node_of(event))
+            except ValueError as error:
+                self.context.warn(Problem(f"{node_of(event)} has no column lineage: {error}"))
+
+    def _emit(self, event: LogEvent) -> None:
+        self.context.emit(DbtNodeEnded(self._masked(event)))
+
+    def _masked(self, event: LogEvent) -> LogEvent:
+        for part, key in (("info", "msg"), ("data", "query"), ("data", "relation_name")):
+            if event[part].get(key):
+                event[part][key] = self.context.masker.mask(str(event[part][key]))
+        return event
+
+    def _run_plainly(
+        self,
+        command: Command,
+        target: Path | None = None,
+        read: Callable[[bytes], str] | None = None,
+    ) -> None:
+        """`read` is given dbt's standard output, and returns the text of it to show."""
+        chain = self.context.chain([command])
+        if read:
+            chain.output = lambda block: chain.stages[0].log_data(read(block))
+        with self._cleaning(command, target):
+            chain.run()
+
+    @contextmanager
+    def _cleaning(self, command: Command, target: Path | None) -> Iterator[None]:
+        """However dbt ends, take the secrets that it was given out of its log and `target`."""
+        since = time.time() - _CLOCK_SLACK_SECONDS
+        try:
+            yield
+        finally:
+            secrets = GivenSecrets.of(self.context.masker, command.argv[1:], command.env)
+            try:
+                secrets.clean_logs(self._paths_of(command).logs(command.argv[1:]), since)
+                if target:
+                    secrets.clean_target(target, since)
+            except (OSError, MeltanoDagsterError) as error:
+                self.context.warn(Problem(f"dbt's log or target may still hold secrets: {error}"))
+
+    def _paths_of(self, command: Command) -> DbtPaths:
+        return replace(self.paths, project_arguments=command.argv[1:])
+
+    def _target(self, command: Command) -> Path:
+        return self._paths_of(command).target(command.argv[1:])
+
+    @staticmethod
+    def _results_file(command: Command, target: Path) -> Path | None:
+        arguments = command.argv[1:]
+        if commands.checks_freshness(arguments):
+            named = commands.flags(arguments).get("-o") or option("output", arguments, {})
+            return command.cwd / named if named else target / FRESHNESS
+        return target / RUN_RESULTS if commands.builds(arguments) else None
 
     def _private_target(self) -> Path:
         target = self.context.guard.private_directory()
@@ -180,26 +336,47 @@ class Dbt:
         """dbt's cache has the whole path of each seed, so ours begins with where it was made."""
         return b"1\0%s\0" % os.fsencode(self.project_directory)
 
-    def parse(self) -> Path:
-        """Return a private folder that holds the manifest, masked, and the next parse cache."""
-        target = self._private_target()
+    def parse(self) -> tuple[dict[str, Any], bytes | None]:
+        """Return the manifest, masked, and the next parse cache unless it holds a secret."""
+        target = self._scratch
         # Before 1.5, `dbt parse` writes no manifest, and `dbt ls` does.
         for arguments in (["parse"], ["--quiet", "ls"]):
             command = self._direct([*arguments, *self.project_arguments], None)
             command = _given(command, target_path=target, write_json="true", use_colors="false")
-            self.context.chain([command]).run()
-            if (target / _MANIFEST).exists():
+            self._run_plainly(command)
+            if (target / MANIFEST).exists():
                 break
         else:
             raise ConfigurationError(
                 f"The {self.resolved.plugin} wrote no manifest.",
                 "Use dbt 1.2 or later, and no `target-path` that overrides DBT_TARGET_PATH.",
             )
-        manifest = without_secrets(read_json(target / _MANIFEST), self.context.masker.mask)
-        write_atomically(target / _MANIFEST, json.dumps(manifest))
-        if (cache := target / PARSE_CACHE).exists():
-            write_atomically(cache, self._cache_header + cache.read_bytes())
-        return target
+        manifest = without_secrets(read_json(target / MANIFEST), self.context.masker.mask)
+        secrets = GivenSecrets.of(self.context.masker, command.argv[1:], command.env)
+        with suppress(FileNotFoundError):
+            if not secrets.are_in_cache(cache := (target / PARSE_CACHE).read_bytes()):
+                return manifest, self._cache_header + cache
+        return manifest, None
+
+    def list_nodes(self, selection: Sequence[str]) -> set[str]:
+        """The unique IDs that `dbt ls` gives for these arguments."""
+        found: set[str] = set()
+
+        def read(block: bytes) -> str:
+            text = block.decode(errors="replace")
+            found.update(map(json.loads, _LISTED.findall(text)))
+            return _LISTED.sub("", text)
+
+        output = ["--output", "json", "--output-keys", "unique_id"]
+        command = self._direct(["ls", *self.project_arguments, *output, *selection], None)
+        options = {"log_format": "text", "use_colors": "false", "write_json": "false"}
+        self._run_plainly(_given(command, target_path=self._scratch, **options), None, read)
+        return found
+
+    @cached_property
+    def _scratch(self) -> Path:
+        """One target for `parse` and `ls`, so that the project is parsed only once."""
+        return self._private_target()
 
     def install_packages(self) -> None:
         """Run `dbt deps`, but only if the packages have changed or are missing."""
@@ -210,7 +387,7 @@ class Dbt:
         with holding(self.context, [self.paths.packages]):
             if not self._packages.are_current():
                 command = self._direct(["deps", *self.project_arguments], None)
-                self.context.chain([command]).run()
+                self._run_plainly(command)
                 self._note_packages(command)
 
     def _note_packages(self, command: Command) -> None:
@@ -223,9 +400,7 @@ class Dbt:
             self.install_packages()
         elif not skips:
             for subcommand in ("clean", "deps"):
-                self.context.chain(
-                    [self._direct([subcommand, *self.project_arguments], None)]
-                ).run()
+                self._run_plainly(self._direct([subcommand, *self.project_arguments], None))
 
     def _user_skips(self) -> bool | None:
         """What the user set `skip_pre_invoke` to, if anything."""
@@ -250,6 +425,9 @@ class Dbt:
 
     def _launch(self, arguments: Sequence[str], name: str | None) -> Command:
         command = launch_command(self.context, self.resolved, arguments, command=name)
+        # dbt hides these in its log, but not always in its results.
+        secrets = (v for k, v in command.env.items() if k.startswith(fingerprints.SECRET_PREFIX))
+        self.context.masker.add(filter(str.strip, secrets))
         return _given(command, **self.paths.spare_folders(command.argv[1:]))
 
     def files(self, command: Command) -> list[Path]:
@@ -266,8 +444,9 @@ def _given(command: Command, **options: object) -> Command:
 def _redirected(command: Command, usual: Path, private: Path) -> Command:
     """Have dbt write to a private target, and still find what earlier commands left for it."""
     arguments = command.argv[1:]
-    with suppress(OSError):  # `source_status:fresher` selects by it.
-        shutil.copyfile(usual / _FRESHNESS, private / _FRESHNESS)
+    if commands.builds(arguments):
+        with suppress(OSError):  # `source_status:fresher` selects by it.
+            shutil.copyfile(usual / FRESHNESS, private / FRESHNESS)
     if commands.subcommand(arguments) == "retry" and not option("state", arguments, command.env):
         command = _given(command, state=usual)
     if option("target-path", arguments, {}):
@@ -275,14 +454,7 @@ def _redirected(command: Command, usual: Path, private: Path) -> Command:
     return _given(command, target_path=private)
 
 
-@contextmanager
-def _finishing(reader: LogReader, private: Path | None, usual: Path) -> Iterator[None]:
-    """Read the results, and leave them where `dbt retry` or the next task of a job looks."""
-    try:
-        yield
-    finally:
-        reader.finish(private and private / _RUN_RESULTS)
-        if private:
-            with suppress(OSError, MeltanoDagsterError):
-                for name in (_RUN_RESULTS, _MANIFEST):
-                    write_atomically(usual / name, (private / name).read_bytes())
+def _modified(path: Path | None) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_mtime_ns if path else None
+    return None

@@ -1,27 +1,26 @@
-"""What a run of dbt says of each node: in its JSON log as it goes, and in run_results.json."""
+"""dbt's JSON log, which says how each node has ended as the run goes."""
 
 from __future__ import annotations
 
 import json
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-LogEvent = dict[str, Any]
+from meltano_dagster.dbt.results import LogEvent, read_results
 
-_RESULTS = frozenset({"LogModelResult", "LogSeedResult", "LogSnapshotResult", "LogTestResult"})
-_FAULTS = frozenset({"error", "fail", "partial success"})
+_RESULT = re.compile("Log(Model|Seed|Snapshot|Test|Freshness)Result")
+_FAULTS = frozenset({"error", "fail", "partial success", "runtime error"})
 _MOST_FAULTS_SHOWN = 10
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class LogReader:
-    """Turns the log into text, and reports each node once.
+    """A reader that turns the log into text, and reports each node once.
 
-    A node that went wrong is reported at the end, since only run_results.json says why. So is a
-    node that the log leaves out, as it does with `--quiet` and before dbt 1.4.
+    A source, and a node that went wrong, is reported at the end, since only the file of results
+    says why. So is a node that the log leaves out, as it does with `--quiet` and before dbt 1.4.
     """
 
     def __init__(self, report: Callable[[LogEvent], None]) -> None:
@@ -35,15 +34,12 @@ class LogReader:
         for line in block.splitlines():
             event = _parsed(line)
             lines.append(message_of(event) if event else line.decode(errors="replace"))
-            if event and event["info"].get("name") in _RESULTS and node_of(event):
-                if went_wrong(event):
-                    self._waiting[node_of(event)] = event
-                else:
-                    self._end(event)
+            if event and node_of(event):
+                self._note(event)
         return "\n".join([*lines, ""])
 
-    def finish(self, run_results: Path | None) -> None:
-        for event in [*(_results(run_results) if run_results else ()), *self._waiting.values()]:
+    def finish(self, results: Path | None) -> None:
+        for event in [*(read_results(results) if results else ()), *self._waiting.values()]:
             self._end(event)
 
     def faults(self) -> str:
@@ -51,11 +47,21 @@ class LogReader:
         shown, more = self._faults[:_MOST_FAULTS_SHOWN], len(self._faults) - _MOST_FAULTS_SHOWN
         return "\n".join([*shown, f"And {more} more."] if more > 0 else shown)
 
+    def _note(self, event: LogEvent) -> None:
+        node, name = node_of(event), str(event["info"].get("name"))
+        if name == "RunResultError" and node in self._waiting:
+            # sources.json leaves out a source that could not be read.
+            self._waiting[node]["info"]["msg"] = message_of(event).strip()
+        elif _RESULT.fullmatch(name) and (went_wrong(event) or node.startswith("source.")):
+            self._waiting[node] = event
+        elif _RESULT.fullmatch(name):
+            self._end(event)
+
     def _end(self, event: LogEvent) -> None:
         if node_of(event) not in self._reported:
             self._reported.add(node_of(event))
             event["info"]["msg"] = message_of(event)
-            if status_of(event) in _FAULTS:
+            if has_failed(event):
                 message = textwrap.indent(message_of(event).strip(), "    ")
                 self._faults.append(f"{node_of(event)}:\n{message}")
             self._report(event)
@@ -76,9 +82,20 @@ def status_of(event: LogEvent) -> str:
     return str(status).lower()
 
 
+def has_failed(event: LogEvent) -> bool:
+    return status_of(event) in _FAULTS
+
+
 def went_wrong(event: LogEvent) -> bool:
-    status = status_of(event)
-    return status in _FAULTS or (status == "warn" and node_of(event).startswith("test."))
+    """A model that warns has been built, but a test or a source that warns has not passed."""
+    is_check = node_of(event).startswith(("test.", "source."))
+    return has_failed(event) or (is_check and status_of(event) == "warn")
+
+
+def was_built(event: LogEvent) -> bool:
+    """With `no-op` and `reused`, dbt found the table as it should be."""
+    is_table = node_of(event).startswith(("model.", "seed.", "snapshot."))
+    return is_table and status_of(event) in ("success", "warn", "no-op", "reused")
 
 
 def _parsed(line: bytes) -> LogEvent | None:
@@ -92,29 +109,3 @@ def _parsed(line: bytes) -> LogEvent | None:
     if "log_version" in event and "msg" in event:  # Before dbt 1.4.
         return {"info": {"msg": event["msg"]}, "data": {}}
     return event if all(isinstance(event.get(part), dict) for part in ("info", "data")) else None
-
-
-def _results(path: Path) -> Iterator[LogEvent]:
-    """The results in the shape that the log gives them. dbt writes none if it is cut short."""
-    try:
-        run = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return
-    if run.get("args", {}).get("which") in ("compile", "generate"):  # `retry` may repeat these.
-        return
-    for result in run["results"]:
-        if result["status"] == "skipped":
-            continue
-        is_test = result["unique_id"].startswith("test.")
-        yield {
-            "info": {
-                "name": "LogTestResult" if is_test else "LogModelResult",
-                "msg": result.get("message"),
-                "invocation_id": run["metadata"].get("invocation_id"),
-            },
-            "data": {
-                "node_info": {"unique_id": result["unique_id"], "node_status": result["status"]},
-                "execution_time": result.get("execution_time"),
-                "num_failures": result.get("failures"),
-            },
-        }

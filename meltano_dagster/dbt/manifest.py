@@ -41,15 +41,54 @@ def is_built(node: Node) -> bool:
     )
 
 
+def is_microbatch(node: Node) -> bool:
+    config = node.get("config") or {}
+    kind = config.get("materialized"), config.get("incremental_strategy")
+    return kind == ("incremental", "microbatch")
+
+
+def has_freshness(source: Node) -> bool:
+    """Whether `dbt source freshness` looks at it."""
+    limits = ((source.get("freshness") or {}).get(key) for key in ("warn_after", "error_after"))
+    return any(limit and limit.get("count") is not None and limit.get("period") for limit in limits)
+
+
+def runnable_nodes(manifest: Mapping[str, Any]) -> dict[str, Node]:
+    """All that a command can build, test or check, by unique ID."""
+    parts = ("nodes", "sources", "unit_tests", "functions")
+    return {name: node for part in parts for name, node in (manifest.get(part) or {}).items()}
+
+
+def parents_of(node: Node) -> list[str]:
+    return list((node.get("depends_on") or {}).get("nodes", ()))
+
+
+def upstream_of(nodes: Mapping[str, Node], unique_id: str) -> list[str]:
+    """The tables and views that a node reads, even through ephemeral models and functions."""
+    found, seen, pending = [], set(), parents_of(nodes[unique_id])
+    for parent in pending:
+        if parent in nodes and parent not in seen:
+            seen.add(parent)
+            if parent.startswith("source.") or is_built(nodes[parent]):
+                found.append(parent)
+            else:
+                pending += parents_of(nodes[parent])
+    return found
+
+
 def is_enabled_test(node: Node) -> bool:
     """A test that reads a disabled node is disabled too, but stays among the enabled nodes."""
     return node["resource_type"] == "test" and node["config"].get("enabled") is not False
 
 
-def has_asset_key(node: Node) -> bool:
+def dagster_meta(node: Node) -> Mapping[str, Any]:
     # As dagster-dbt reads it: `config.meta` hides `meta`.
     dagster = ((node.get("config") or {}).get("meta") or node.get("meta") or {}).get("dagster")
-    return isinstance(dagster, Mapping) and bool(dagster.get("asset_key"))
+    return dagster if isinstance(dagster, Mapping) else {}
+
+
+def has_asset_key(node: Node) -> bool:
+    return bool(dagster_meta(node).get("asset_key"))
 
 
 def declared_on(test: Node) -> str | None:
@@ -66,20 +105,17 @@ def declared_on(test: Node) -> str | None:
 EVERYTHING = ("--select", "fqn:*")
 
 
-def selection_arguments(
-    manifest: Mapping[str, Any], chosen: Collection[str], optional_tests: Collection[str]
-) -> list[str]:
-    """Select nodes by unique ID. Of `optional_tests`, those that are not chosen do not run.
+def selection_arguments(manifest: Mapping[str, Any], chosen: Collection[str]) -> list[str]:
+    """Select nodes by unique ID, and no test but those among them."""
+    nodes = runnable_nodes(manifest)
 
-    Other tests, such as unit tests, run when all that they read is chosen.
-    """
-    nodes = manifest["nodes"]
-
-    def comes_along(test: str) -> bool:
-        return all(parent in chosen for parent in nodes[test]["depends_on"]["nodes"])
+    def comes_along(node: Node) -> bool:
+        is_test = is_enabled_test(node) or node["resource_type"] == "unit_test"
+        parents = parents_of(node)
+        return is_test and bool(parents) and all(parent in chosen for parent in parents)
 
     # dbt goes through every node for each selector, so name no more than it needs.
-    implied = {test for test in optional_tests if comes_along(test)}
+    implied = {unique_id for unique_id, node in nodes.items() if comes_along(node)}
     selectors = _Selectors(manifest)
     named = ({*chosen} - implied) | _functions_called(manifest, chosen)
     selected = set(map(selectors.of, named))
@@ -92,27 +128,31 @@ def selection_arguments(
     return arguments
 
 
+def source_arguments(manifest: Mapping[str, Any], chosen: Collection[str]) -> list[str]:
+    """Select sources by unique ID."""
+    return ["--select", *sorted(map(_Selectors(manifest).of, chosen))]
+
+
 def _functions_called(manifest: Mapping[str, Any], chosen: Collection[str]) -> set[str]:
     """A function is no asset, so it is built with what calls it, even through ephemeral models."""
-    nodes, functions = _nodes(manifest), manifest.get("functions", {})
+    nodes, functions = runnable_nodes(manifest), manifest.get("functions", {})
     seen, pending = set(chosen), list(chosen)
     while pending:
-        for parent in nodes[pending.pop()]["depends_on"].get("nodes", ()):
+        for parent in parents_of(nodes[pending.pop()]):
             if parent in nodes and parent not in seen and not is_built(nodes[parent]):
                 seen.add(parent)
                 pending.append(parent)
     return seen.intersection(functions)
 
 
-def _nodes(manifest: Mapping[str, Any]) -> dict[str, Node]:
-    return {**manifest["nodes"], **manifest.get("functions", {})}
-
-
 class _Selectors:
+    """For each node, the words that select it and no other."""
+
     def __init__(self, manifest: Mapping[str, Any]) -> None:
-        self._nodes, self._sources = _nodes(manifest), manifest["sources"]
+        self._nodes, self._sources = runnable_nodes(manifest), manifest["sources"]
         # A dotted name selects all that start with it, with or without their package's name.
-        names = [".".join(node["fqn"]).split(".") for node in self._nodes.values()]
+        named = (node for name, node in self._nodes.items() if name not in self._sources)
+        names = [".".join(node["fqn"]).split(".") for node in named]
         self._matches = Counter(
             ".".join(name[start : end + 1])
             for name in names

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from meltano_dagster.dbt.invocation import PARSE_CACHE, Dbt
-from meltano_dagster.dbt.sources import Source, link_sources, sources_of
+from meltano_dagster.dbt.invocation import Dbt
+from meltano_dagster.dbt.manifest import is_built
+from meltano_dagster.dbt.results import MANIFEST
+from meltano_dagster.dbt.secrets import PARSE_CACHE
+from meltano_dagster.dbt.sources import link_sources, sources_of
 from meltano_dagster.destinations.destination import Table
-from meltano_dagster.errors import (
-    Problem,
-)
+from meltano_dagster.errors import Problem
 from meltano_dagster.files import read_json, write_atomically
 
 # The loader, the extractor, the stream, and its name after the mappings, which may copy it.
@@ -26,55 +29,72 @@ class PreparedDbt:
     project_directory: str
     """Relative to the Meltano project, so that a copy of that elsewhere is prepared too."""
     links: Mapping[str, list[str]] = field(default_factory=dict)
-    """By a source's unique ID: the loader, extractor and stream that load it."""
+    """By a source's unique ID: the loader, extractor and stream of each that fills it, in turn."""
     notes: Mapping[str, str] = field(default_factory=dict)
     """By a source's unique ID: why it is linked to no stream."""
+    selected: Sequence[str] | None = None
+    """The unique IDs that the plugin's annotations or default selector choose. None is all."""
+    plans: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By command: the unique IDs that it runs, where that is known beforehand."""
+
+    def streams_of(self, source: str) -> list[tuple[str, ...]]:
+        names = self.links.get(source, [])
+        return [tuple(names[start : start + 3]) for start in range(0, len(names), 3)]
 
 
 def prepare_dbt(
     dbt: Dbt, before: PreparedDbt | None, loaded: Mapping[StreamKey, Sequence[Table]]
 ) -> PreparedDbt:
-    context, plugin = dbt.context, dbt.resolved.plugin
-    directory = context.workspace.dbt_directory(plugin.name)
+    """If this fails, the manifest that goes with `before` is still there."""
+    workspace = dbt.context.workspace
+    path = workspace.dbt_directory(dbt.resolved.plugin.name) / MANIFEST
     dbt.install_packages()
     fingerprint = dbt.fingerprint()
-    if not (
-        before and before.fingerprint == fingerprint and (directory / "manifest.json").exists()
-    ):
-        context.inform(f"Parsing the dbt project of '{plugin.name}'.")
-        parsed = dbt.parse()
-        if (parsed / PARSE_CACHE).exists():  # It holds the values of variables.
-            write_atomically(
-                directory / PARSE_CACHE, (parsed / PARSE_CACHE).read_bytes(), mode=0o600
-            )
-        write_atomically(directory / "manifest.json", (parsed / "manifest.json").read_bytes())
+    if before and before.fingerprint == fingerprint and path.exists():
+        prepared, manifest = before, read_json(path)
+    else:
+        prepared, manifest = _parsed(dbt, fingerprint)
 
-    sources = sources_of(read_json(directory / "manifest.json"))
+    sources = sources_of(manifest)
     links = link_sources(sources, loaded)
-    notes = dict(_why_unlinked(sources, set(links.unlinked), loaded))
-    for source, keys in links.ambiguous.items():
-        streams = " and ".join("/".join(key[:3]) for key in keys)
-        notes[source] = f"It could be loaded by {streams}, so it is linked to neither."
-        hint = "Choose one with `meta: {dagster: {asset_key: [...]}}` on the source's table."
-        context.warn(Problem(f"{source}: {notes[source]}", hint))
-    return PreparedDbt(
-        fingerprint,
-        os.path.relpath(dbt.project_directory, context.workspace.project.root),
-        {source: list(key[:3]) for source, key in links.linked.items()},
-        notes,
-    )
-
-
-def _why_unlinked(
-    sources: Sequence[Source], unlinked: set[str], loaded: Mapping[StreamKey, Sequence[Table]]
-) -> Iterator[tuple[str, str]]:
     namesakes = {
         table.name.casefold(): f" '{key[1]}' loads one of its name as {table.schema}.{table.name}."
         for key, tables in loaded.items()
         for table in tables[:1]
         if table.schema
     }
-    for source in sources:
-        if source.unique_id in unlinked:
-            elsewhere = namesakes.get(source.identifier.casefold(), "")
-            yield source.unique_id, f"No pair of the Meltano project loads this table.{elsewhere}"
+    return replace(
+        prepared,
+        project_directory=os.path.relpath(dbt.project_directory, workspace.project.root),
+        links={
+            source: [name for stream in sorted({key[:3] for key in keys}) for name in stream]
+            for source, keys in links.items()
+            if keys
+        },
+        notes={
+            source.unique_id: "No pair of the Meltano project loads this table."
+            + namesakes.get(source.identifier.casefold(), "")
+            for source in sources
+            if links.get(source.unique_id) == []
+        },
+    )
+
+
+def _parsed(dbt: Dbt, fingerprint: str) -> tuple[PreparedDbt, dict[str, Any]]:
+    context, plugin = dbt.context, dbt.resolved.plugin
+    context.inform(f"Parsing the dbt project of '{plugin.name}'.")
+    manifest, cache = dbt.parse()
+    selected, plans = dbt.selections.resolve(manifest, dbt.list_nodes)
+    built = {unique_id for unique_id, node in manifest["nodes"].items() if is_built(node)}
+    if built and selected is not None and built.isdisjoint(selected):
+        message = f"The {plugin} selects no model, seed or snapshot, so it has no assets."
+        hint = "Check its `select` and `exclude` annotations, and dbt's default selector."
+        context.warn(Problem(message, hint, plugin.location))
+
+    directory = context.workspace.dbt_directory(plugin.name)
+    if cache:  # It holds the values of variables.
+        write_atomically(directory / PARSE_CACHE, cache, mode=0o600)
+    else:
+        (directory / PARSE_CACHE).unlink(missing_ok=True)
+    write_atomically(directory / MANIFEST, json.dumps(manifest))
+    return PreparedDbt(fingerprint, "", selected=selected, plans=plans), manifest

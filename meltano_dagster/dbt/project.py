@@ -88,6 +88,8 @@ def lenient_text(path: Path) -> str:
 
 @dataclass(frozen=True)
 class DbtPaths:
+    """The folders of one dbt plugin, for a command with these arguments."""
+
     workspace: Workspace
     resolved: ResolvedPlugin
     variables: Mapping[str, str]
@@ -124,17 +126,33 @@ class DbtPaths:
         """The folder for a command's artifacts."""
         return self.spare_folders(arguments).get("target_path") or self._usual_target(arguments)
 
+    def logs(self, arguments: Sequence[str]) -> Path:
+        return self.spare_folders(arguments).get("log_path") or self._usual_logs(arguments)
+
+    def warehouse(self, arguments: Sequence[str]) -> tuple[object, ...]:
+        """The project, profile and target that a command builds with, however it names them."""
+        profile = option("profile", arguments, self.variables)
+        profile = profile or rendered_path(
+            project_settings(self.project).get("profile"), self.variables
+        )
+        declared = (read_mapping(self.profiles_in_use / "profiles.yml") or {}).get(profile or "")
+        default = declared.get("target", "default") if isinstance(declared, dict) else None
+        target = commands.flags(arguments).get("-t") or option("target", arguments, self.variables)
+        return self.project, profile, target or rendered_path(default, self.variables)
+
     def spare_folders(self, arguments: Sequence[str]) -> dict[str, Path]:
         """By option, a folder of ours for each of dbt's that cannot be written."""
-        named = option("log-path", arguments, self.variables)
-        logs = self._start / named if named else log_directory(self.project, self.variables)
-        usual = {"log": logs}
+        usual = {"log": self._usual_logs(arguments)}
         if commands.subcommand(arguments) != "clean":  # It refuses a target outside the project.
             usual["target"] = self._usual_target(arguments)
         spare = (
             self.workspace.directory / self.resolved.plugin.type.value / self.resolved.plugin.name
         )
         return {f"{k}_path": spare / k for k, folder in usual.items() if not is_writable(folder)}
+
+    def _usual_logs(self, arguments: Sequence[str]) -> Path:
+        named = option("log-path", arguments, self.variables)
+        return self._start / named if named else log_directory(self.project, self.variables)
 
     def _usual_target(self, arguments: Sequence[str]) -> Path:
         named = option("target-path", arguments, self.variables)

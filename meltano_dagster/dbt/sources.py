@@ -1,4 +1,4 @@
-"""dbt's sources, and the stream that loads each. In doubt, a source is linked to none."""
+"""dbt's sources, and the streams and nodes that fill the table of each."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from meltano_dagster.dbt.manifest import has_asset_key
+from meltano_dagster.dbt.manifest import Node, has_asset_key, is_built, parents_of, runnable_nodes
 from meltano_dagster.destinations.destination import FILE_FORMATS, NAMES_A_FORMAT, Table, engine_in
 
 
@@ -23,6 +23,8 @@ class Source:
     database: str | None = None
     engine: str | None = None
     has_asset_key: bool = False
+    folder: str | None = None
+    """The name of the folder whose every file it reads, as `out/*.parquet` does."""
 
 
 def sources_of(manifest: Mapping[str, Any]) -> list[Source]:
@@ -57,29 +59,24 @@ def _reading_files(source: Source, relation: str) -> Source:
     file = re.sub(r"(\.(parquet|csv|jsonl?|gz))+$", "", path.name)
     parts = (part.partition("*")[0].rstrip("-_.") for part in (*path.parent.parts, file))
     names = [name for name in parts if name]
-    if file_format is None or len(names) < 2:
+    if file_format is None or not names:
         return replace(source, schema=None)
-    folder, name = names[-2:]
-    return replace(source, schema=folder, identifier=name, database=None, engine=file_format[0])
+    folder, name = [None, *names][-2], names[-1]
+    whole = name.casefold() if not file.strip("*-_.") else None
+    return Source(source.unique_id, folder, name, None, file_format[0], source.has_asset_key, whole)
 
 
 K = TypeVar("K", bound=Hashable)
 
 
-@dataclass(frozen=True)
-class Links(Generic[K]):
-    """Each source is in one of the three, unless the user gave it an asset key."""
+def link_sources(
+    sources: Iterable[Source], loaded: Mapping[K, Sequence[Table]]
+) -> dict[str, list[K]]:
+    """For each source that the user gave no asset key, the streams in `loaded` that fill it.
 
-    linked: dict[str, K]
-    ambiguous: dict[str, tuple[K, ...]]
-    unlinked: tuple[str, ...]
-
-
-def link_sources(sources: Iterable[Source], loaded: Mapping[K, Sequence[Table]]) -> Links[K]:
-    """Match sources with the streams in `loaded`, given the tables that each may lie in.
-
-    A stream fills one table, the likeliest that a source reads. A stream whose schema is unknown
-    takes only a table that no other stream matches exactly, and only if just one has its name.
+    `loaded` gives the tables that each stream may lie in. A stream fills one table, the likeliest
+    that a source reads. A stream whose schema is unknown takes only a table that no other stream
+    matches exactly, and only if just one has its name.
     """
     read = {
         source: _folded(Table(source.schema, source.identifier, source.database, source.engine))
@@ -96,13 +93,55 @@ def link_sources(sources: Iterable[Source], loaded: Mapping[K, Sequence[Table]])
                 claims[place].append(key)
                 del waiting[key]
 
-    rivals = {place: tuple(keys) for place, keys in claims.items()}
-    found = {s.unique_id: rivals.get(t, ()) for s, t in read.items() if not s.has_asset_key}
-    return Links(
-        linked={unique_id: keys[0] for unique_id, keys in found.items() if len(keys) == 1},
-        ambiguous={unique_id: keys for unique_id, keys in found.items() if len(keys) > 1},
-        unlinked=tuple(unique_id for unique_id, keys in found.items() if not keys),
-    )
+    in_folder: dict[tuple[str, str | None], list[K]] = defaultdict(list)
+    for key in loaded:
+        for table in map(_folded, loaded[key]):
+            if table.schema and table.engine in FILE_FORMATS:
+                in_folder[table.schema, table.engine].append(key)
+    return {
+        source.unique_id: claims.get(table) or in_folder[source.folder or "", source.engine]
+        for source, table in read.items()
+        if not source.has_asset_key
+    }
+
+
+def built_sources(manifests: Mapping[K, Mapping[str, Any]]) -> dict[tuple[K, str], tuple[K, str]]:
+    """For each source whose table is a seed, snapshot or model of these projects, that node.
+
+    A source is also how a model reads what the last run made of it, so no link makes a cycle.
+    """
+    parents: dict[tuple[K, str], list[tuple[K, str]]] = defaultdict(list)
+    builders: dict[tuple[str, ...], list[tuple[K, str]]] = defaultdict(list)
+    for project, manifest in manifests.items():
+        for unique_id, node in runnable_nodes(manifest).items():
+            parents[project, unique_id] = [(project, parent) for parent in parents_of(node)]
+            if is_built(node) and node.get("alias"):
+                builders[_place(manifest, node, node["alias"])].append((project, unique_id))
+    links = {}
+    for project, manifest in manifests.items():
+        for source in sorted(sources_of(manifest), key=lambda each: each.unique_id):
+            if source.has_asset_key or not source.schema or source.engine in FILE_FORMATS:
+                continue
+            place = _place(manifest, manifest["sources"][source.unique_id], source.identifier)
+            own = project, source.unique_id
+            builder = min(builders[place], key=lambda each: each[0] != project, default=None)
+            if builder and own not in _ancestors(parents, builder):
+                parents[own], links[own] = [builder], builder
+    return links
+
+
+def _place(manifest: Mapping[str, Any], node: Node, name: str) -> tuple[str, ...]:
+    parts = manifest["metadata"].get("adapter_type"), node.get("database"), node["schema"], name
+    return tuple((part or "").strip('"`').casefold() for part in parts)
+
+
+def _ancestors(parents: Mapping[K, Sequence[K]], node: K) -> set[K]:
+    found, pending = set(), [node]
+    while pending:
+        new = [parent for parent in parents.get(pending.pop(), ()) if parent not in found]
+        found.update(new)
+        pending += new
+    return found
 
 
 def _folded(table: Table) -> Table:

@@ -29,7 +29,7 @@ _REVISION = re.compile(r"(?P<git>(?:\w+://[^/]*/|[^/:]+:(?!//)|\.{0,2}/)[^@]+)@(
 def run_dbt(context: RunContext, block: CommandBlock | TransformBlock | DbtBuild) -> None:
     if isinstance(block, DbtBuild):
         dbt = dbt_for_assets(context, block.plugin)
-        dbt.run(["build", *dbt.project_arguments, *block.selection], None)
+        dbt.run([*block.subcommand, *dbt.arguments_with(block.variables), *block.selection], None)
         return
     if isinstance(block, TransformBlock):
         dbt = dbt_after(context, block)

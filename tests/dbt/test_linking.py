@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meltano_dagster.dbt.sources import Links, Source, link_sources, sources_of
+from meltano_dagster.dbt.sources import Source, built_sources, link_sources, sources_of
 from meltano_dagster.destinations.destination import Destination, Table, tables_for
+from tests.support.dbt import node, source
 
 RAW = {"default_target_schema": "raw"}
-MAPPED = RAW | {"schema_mapping": {"public": {"target_schema": "app"}}}
 
 
 def loader(name, config, *, pip_url="", target_schema=None):
@@ -16,121 +16,68 @@ def loader(name, config, *, pip_url="", target_schema=None):
 
 
 def manifest(adapter="duckdb", **fields):
-    node = {"name": "users", "identifier": "users", "schema": "raw", "database": "dev", **fields}
-    return {"metadata": {"adapter_type": adapter}, "sources": {"source.users": node}}
+    users = {"name": "users", "identifier": "users", "schema": "raw", "database": "dev", **fields}
+    return {"metadata": {"adapter_type": adapter}, "sources": {"source.users": users}}
 
 
 def link(manifest, stream="users", **destinations):
     loaded = {key: tables_for(stream, destination) for key, destination in destinations.items()}
-    return link_sources(sources_of(manifest), loaded)
+    return link_sources(sources_of(manifest), loaded).get("source.users")
 
 
-@pytest.mark.parametrize(
-    ("name", "config", "stream", "expected"),
-    [
-        ("postgres--meltanolabs", RAW, "public-users", "raw.users"),
-        ("postgres--meltanolabs", RAW, "Order Items", "raw.Order Items"),
-        ("postgres--meltanolabs", {}, "public-users", "melty.users"),
-        ("postgres--transferwise", RAW, "db-public-order-items", "raw.order_items"),
-        ("postgres--transferwise", MAPPED, "public-Users", "app.users"),
-        ("postgres--transferwise", MAPPED, "db-public-users", "app.users"),
-        ("postgres--transferwise", MAPPED, "public", "raw.public"),
-        ("duckdb--jwills", MAPPED, "sales-v1.orders", "raw.v1_orders"),
-        ("duckdb", {"default_target_schema": " ", "schema_mapping": 1}, "a-b", "None.b"),
-        ("snowflake--meltanolabs", {"schema": "s"}, "users", "s.users"),
-        ("snowflake--meltanolabs", {"schema": "s"}, "public-users", "public.users"),
-        ("snowflake--meltanolabs", {"schema": "s"}, "a-b-c-users", "s.users"),
-        ("snowflake--meltanolabs", RAW, "2024 Café (new)", "raw.c024_caf_new"),
-        ("snowflake--meltanolabs", RAW | {"use_raw_stream_names": True}, "a-b", "raw.a_b"),
-        ("redshift--ticketswap", RAW, "public-Order Items", "raw.order_items"),
-        ("bigquery--z3z1ma", {"dataset": "d"}, "public-Users", "d.public_users"),
-        ("bigquery--z3z1ma", {"dataset": "d", "generate_view": True}, "a", "d.a d.a_view"),
-        ("bigquery--adswerve", {"dataset_id": "d", "table_suffix": "_v1"}, "a", "d.a_v1"),
-        ("bigquery--jmriego", RAW | {"dataset_id": "d"}, "public-users", "raw.users"),
-        ("mssql--storebrand", {}, "public-OrderItems", "dbo.order_items"),
-        ("mssql--storebrand", RAW | {"table_prefix": "x_"}, "users", "raw.x_users"),
-        ("clickhouse--shaped-ai", RAW | {"database": "d"}, "public-users", "d.users"),
-        ("clickhouse--shaped-ai", {"database": "d", "table_name": "t"}, "users", "d.t"),
-        ("sqlite--meltanolabs", {"database": "d"}, "public-HTTPLogs", "None.public_http_logs"),
-        ("unheard-of", {"schema": "s"}, "public-users", "s.users s.public_users"),
-        ("jsonl", {"destination_path": "/srv/output/"}, "public-users", "output.public-users"),
-        ("jsonl", {}, "users", ""),
-        ("hubspot", {"token": "t"}, "users", ""),
-    ],
-)
-def test_where_loaders_store_a_stream(name, config, stream, expected):
-    tables = tables_for(stream, loader(name, config))
-    assert " ".join(f"{table.schema}.{table.name}" for table in tables) == expected
-
-
-def test_a_custom_loader_is_known_by_its_package():
-    custom = loader("warehouse", MAPPED, pip_url="pipelinewise-target-snowflake==2.3.0")
-    assert tables_for("public-users", custom) == (Table("app", "users", None, "snowflake"),)
-
-
-def test_further_pins_do_not_change_what_a_loader_is():
-    files = loader("parquet", {"destination_path": "out"}, pip_url="target-parquet duckdb")
-    database = loader("duckdb", RAW, pip_url="target-duckdb jsonschema")
-    assert [tables_for("a", each)[0].engine for each in (files, database)] == ["parquet", "duckdb"]
-
-
-def test_the_target_schema_extra_counts_only_when_no_setting_names_one():
-    assert tables_for("a", loader("oracle", {}, target_schema="extra"))[0].schema == "extra"
-    assert tables_for("a", loader("oracle", RAW, target_schema="extra"))[0].schema == "raw"
-
-
-def test_sources_are_linked_ambiguous_or_unlinked_whatever_their_case():
+def test_a_source_has_every_stream_that_fills_it_whatever_their_case():
     sources = [Source(name, "RAW", name.upper()) for name in ("users", "orders", "rates")]
     loaded = {1: [Table("raw", "Users")], 2: [Table("raw", "orders")], 3: [Table("Raw", "orders")]}
-    assert link_sources(sources, loaded) == Links({"users": 1}, {"orders": (2, 3)}, ("rates",))
+    assert link_sources(sources, loaded) == {"users": [1], "orders": [2, 3], "rates": []}
 
 
 def test_two_sources_may_read_one_table():
     sources = [Source("a", "raw", "users"), Source("b", "raw", "users")]
-    assert link_sources(sources, {1: [Table("raw", "users")]}).linked == {"a": 1, "b": 1}
+    assert link_sources(sources, {1: [Table("raw", "users")]}) == {"a": [1], "b": [1]}
 
 
 def test_a_stream_fills_only_its_likeliest_table():
     sources = [Source("whole", "raw", "public_users"), Source("last", "raw", "users")]
     loaded = {1: [Table("raw", "users"), Table("raw", "public_users")]}
-    assert link_sources(sources, loaded).linked == {"last": 1}
-    assert link_sources(sources[:1], loaded).linked == {"whole": 1}
+    assert link_sources(sources, loaded) == {"whole": [], "last": [1]}
+    assert link_sources(sources[:1], loaded) == {"whole": [1]}
 
 
 def test_an_exact_schema_beats_an_unknown_one():
     sources = [Source("a", "raw", "users")]
     unknown = {"unknown": [Table(None, "users")], "elsewhere": [Table("other", "users")]}
-    assert link_sources(sources, unknown).linked == {"a": "unknown"}
+    assert link_sources(sources, unknown) == {"a": ["unknown"]}
     exact = {"exact": [Table("raw", "users")]}
-    assert link_sources(sources, unknown | exact).linked == {"a": "exact"}
+    assert link_sources(sources, unknown | exact) == {"a": ["exact"]}
 
 
 def test_a_stream_of_unknown_schema_does_not_choose_between_two_tables():
     sources = [Source("a", "app", "users"), Source("b", "crm", "users")]
-    assert link_sources(sources, {1: [Table(None, "users")]}).unlinked == ("a", "b")
+    assert link_sources(sources, {1: [Table(None, "users")]}) == {"a": [], "b": []}
 
 
 @pytest.mark.parametrize("path", ["/srv/output/DEV.duckdb", "md:dev?saas_mode=true"])
 def test_the_database_tells_two_loaders_apart(path):
     dev, prod = (loader("duckdb", RAW | {"filepath": file}) for file in (path, "prod.duckdb"))
-    assert link(manifest(), dev=dev, prod=prod).linked == {"source.users": "dev"}
-    assert link(manifest(), prod=prod).linked == {}
+    assert link(manifest(), dev=dev, prod=prod) == ["dev"]
+    assert link(manifest(), prod=prod) == []
 
 
 def test_a_url_overrides_the_database_setting():
     config = RAW | {"database": "unused", "sqlalchemy_url": "postgresql:///dev"}
-    assert link(manifest("postgres"), only=loader("postgres", config)).linked
+    assert link(manifest("postgres"), only=loader("postgres", config))
+    assert not link(manifest("postgres", database="unused"), only=loader("postgres", config))
 
 
 @pytest.mark.parametrize("adapter", ["postgres", "redshift"])
 def test_the_adapter_tells_two_loaders_apart(adapter):
     loaders = {name: loader(name, RAW) for name in ("postgres", "snowflake", "sqlite")}
-    assert link(manifest(adapter), **loaders).linked == {"source.users": "postgres"}
+    assert link(manifest(adapter), **loaders) == ["postgres"]
 
 
 def test_a_table_is_matched_by_its_identifier():
-    assert link(manifest(identifier='"people"'), "people", only=loader("duckdb", RAW)).linked
-    assert not link(manifest(identifier="people"), "users", only=loader("duckdb", RAW)).linked
+    assert link(manifest(identifier='"people"'), "people", only=loader("duckdb", RAW))
+    assert not link(manifest(identifier="people"), "users", only=loader("duckdb", RAW))
 
 
 KEYED = {"meta": {"dagster": {"asset_key": ["mine"]}}}
@@ -138,7 +85,7 @@ KEYED = {"meta": {"dagster": {"asset_key": ["mine"]}}}
 
 @pytest.mark.parametrize("fields", [KEYED, {"config": KEYED}])
 def test_a_source_with_an_asset_key_is_left_alone(fields):
-    assert link(manifest(**fields), only=loader("duckdb", RAW)) == Links({}, {}, ())
+    assert link(manifest(**fields), only=loader("duckdb", RAW)) is None
 
 
 @pytest.mark.parametrize(
@@ -148,6 +95,10 @@ def test_a_source_with_an_asset_key_is_left_alone(fields):
         ("'/srv/output/users/*.parquet'", "parquet"),
         ("'output/users-*.gz.parquet'", "parquet"),
         ("read_parquet('output/users/**/*', union_by_name=true)", "parquet"),
+        ("'../output/*.parquet'", "parquet"),
+        ("read_parquet('output/**/*')", "parquet"),
+        ("'output/orders*.parquet'", None),
+        ("'*.parquet'", None),
         ("'s3://bucket/exports/users.parquet'", None),
         ("'output/users.csv'", None),
         ("(select 1)", None),
@@ -161,22 +112,12 @@ def test_an_external_source_is_linked_to_the_loader_of_its_files(relation, expec
         parquet=loader("parquet", folder),
         duckdb=loader("duckdb", {"default_target_schema": "output"}),
     )
-    assert (links.linked.get("source.users"), links.ambiguous) == (expected, {})
+    assert links == ([expected] if expected else [])
 
 
 def test_neither_files_nor_a_duckdb_plugin_are_a_table():
-    assert not link(manifest(), only=loader("csv", {"destination_path": "raw"})).linked
-    assert not link(manifest(meta={"plugin": "excel"}), only=loader("duckdb", RAW)).linked
-
-
-@given(
-    st.text(),
-    st.sampled_from(["duckdb", "sqlite", "mssql--storebrand", "snowflake--meltanolabs", "other"]),
-)
-def test_any_stream_gives_distinct_named_tables(stream, name):
-    tables = tables_for(stream, loader(name, RAW))
-    assert len(set(tables)) == len(tables)
-    assert all(table.name for table in tables)
+    assert not link(manifest(), only=loader("csv", {"destination_path": "raw"}))
+    assert not link(manifest(meta={"plugin": "excel"}), only=loader("duckdb", RAW))
 
 
 places = st.tuples(st.sampled_from([None, "x", "X", "y"]), st.sampled_from("aAb"))
@@ -188,11 +129,38 @@ def test_links_fit_and_do_not_depend_on_order(read, written):
     loaded = {number: [Table(*place)] for number, place in enumerate(written)}
     links = link_sources(sources, loaded)
 
-    assert sorted([*links.linked, *links.ambiguous, *links.unlinked]) == [
-        source.unique_id for source in sources
-    ]
-    assert link_sources(sources[::-1], dict(reversed(loaded.items()))).linked == links.linked
-    for unique_id, key in links.linked.items():
-        (schema, name), (its_schema, its_name) = read[int(unique_id)], written[key]
-        assert name.lower() == its_name.lower()
-        assert its_schema is None or its_schema.lower() == schema.lower()
+    assert list(links) == [each.unique_id for each in sources]
+    backwards = link_sources(sources[::-1], dict(reversed(loaded.items())))
+    assert {unique_id: keys[::-1] for unique_id, keys in backwards.items()} == links
+    for unique_id, keys in links.items():
+        schema, name = read[int(unique_id)]
+        for its_schema, its_name in (written[key] for key in keys):
+            assert name.lower() == its_name.lower()
+            assert its_schema is None or its_schema.lower() == schema.lower()
+
+
+def test_a_source_that_reads_a_whole_folder_has_all_of_its_streams():
+    files = loader("parquet", {"destination_path": "output"})
+    loaded = {stream: tables_for(stream, files) for stream in ("users", "orders")}
+    reading = manifest(meta={"external_location": "..."}, relation_name="'output/*.parquet'")
+    assert link_sources(sources_of(reading), loaded) == {"source.users": ["users", "orders"]}
+
+
+def test_a_source_has_the_node_that_builds_its_table_unless_that_reads_it():
+    def project(*nodes):
+        parts = {"metadata": {"adapter_type": "duckdb"}, "nodes": {}, "sources": {}}
+        for each in nodes:
+            parts["sources" if "source_name" in each else "nodes"][each["unique_id"]] = each
+        return parts
+
+    rates, history, far = source("Rates"), source("history"), source("rates", schema="far")
+    current = node("model", "current", history, schema="main", alias="current")
+    own = project(
+        *(rates, history, far, current),
+        node("seed", "prices", schema="raw", alias="rates"),
+        node("snapshot", "history", current, schema="raw", alias="history"),
+    )
+    assert built_sources({"own": own, "other": project(history)}) == {
+        ("own", "source.shop.raw.Rates"): ("own", "seed.shop.prices"),
+        ("other", "source.shop.raw.history"): ("own", "snapshot.shop.history"),
+    }

@@ -12,7 +12,7 @@ import pytest
 from meltano_dagster import build_meltano_definitions
 from tests.support.dagster import asset_keys, failure, materialize, materialized, run_job
 from tests.support.dbt import STREAM, DbtProject, asset, checked, parents
-from tests.support.environment import CLI, program
+from tests.support.environment import CLI, REPOSITORY, program
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real-dbt")]
 
@@ -114,7 +114,6 @@ models:
 - name: both
   config: {meta: {dagster: {asset_key: [my, both]}}}
 """
-SELECTORS = "selectors: [{name: few, default: true, definition: 'fqn:tariff'}]"
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +135,6 @@ def prepared(tmp_path_factory, real_dbt):
     project.write("transform/models/properties.yml", PROPERTIES)
     project.write("transform/snapshots/history.sql", SNAPSHOT)
     project.write("transform/seeds/colours.csv", "name\nred\n")
-    project.write("transform/selectors.yml", SELECTORS)
     project.write("transform/macros/all.sql", MACROS)
     project.write("transform/functions/same.sql", "x")
     project.write("transform/functions/properties.yml", FUNCTIONS)
@@ -186,7 +184,7 @@ def test_models_are_described_assets_downstream_of_their_streams(prepared):
 def test_the_manifest_that_is_kept_holds_no_secret(prepared):
     [manifest] = prepared.root.glob(".meltano/**/manifest.json")
     assert "use *****" in manifest.read_text()
-    assert SECRET not in manifest.read_text()
+    assert prepared.files_with(SECRET) == {".env"}
 
 
 def test_everything_is_reported_in_spite_of_failures_and_no_secret(shop, capfd):
@@ -215,8 +213,13 @@ def test_everything_is_reported_in_spite_of_failures_and_no_secret(shop, capfd):
         "target-files/tap-shop/order items:source_not_null_shop_items_id": True,
     }
     failed, warned = checks["twins:unique_twins_id"], checks["twins:not_null_twins_nickname"]
-    assert failed.description == "Got 1 result, configured to fail if != 0"
-    assert warned.description == "Got 1 result, configured to warn if != 0"
+    assert failed.description == (
+        "`*****.id` has 1 value in more than one row. Got 1 result, configured to fail if != 0. "
+        "The test is in models/properties.yml."
+    )
+    assert warned.description.startswith("`*****.nickname` is null in 1 row. Got 1 result")
+    assert "having count(*) > 1" in failed.metadata["meltano/failing_rows"].value
+    assert "has 1 value in more than one row" in failure(result)
     assert (failed.severity.value, warned.severity.value) == ("ERROR", "WARN")
     seen = [e.event_specific_data.asset_observation for e in result.get_asset_observation_events()]
     causes = {each.asset_key.to_user_string(): each.description for each in seen}
@@ -231,6 +234,7 @@ def test_everything_is_reported_in_spite_of_failures_and_no_secret(shop, capfd):
     shown = printed + logs + "".join(map(dg.serialize_value, result.all_events))
     assert SECRET not in shown
     assert DBT_SECRET not in shown
+    assert shop.files_with(SECRET) == {".env"}
 
 
 def test_a_selection_builds_just_that(shop):
@@ -299,12 +303,11 @@ def test_plugins_projects_and_packages_keep_apart_even_when_moved(tmp_path, real
     shop.write("finance/models/tariff_v1.sql", "select 1 as id")
     for folder in ("finance", "finance/dbt_packages/other"):
         shop.write(f"{folder}/models/tariff.yml", "models: [{name: tariff, versions: [{v: 1}]}]")
-    warnings = shop.cli("prepare").stderr
+    shop.cli("prepare")
     defs = build_meltano_definitions(shop.root.rename(tmp_path / "after"))
 
-    assert "source.shop.raw.users" in warnings
-    assert "source.shop.raw.orders" not in warnings
-    assert parents(defs, "my/both") == {"raw/users", "target-files/tap-crm/orders"}
+    streams = ("tap-shop/users", "tap-crm/users", "tap-crm/orders")
+    assert parents(defs, "my/both") == {f"target-files/{stream}" for stream in streams}
     chosen = {"my/both", "dbt-finance/people", "rates", "tariff_v1"}
     assert set(materialized(materialize(defs, [key.split("/") for key in chosen]))) == chosen
 
@@ -331,12 +334,24 @@ def test_a_read_only_project_needs_only_a_system_directory(tmp_path, real_dbt):
     assert (written / "log/dbt.log").exists()
 
 
-def test_a_project_that_does_not_parse_shows_why_and_leaves_the_pairs_usable(shop):
+def test_a_broken_edit_keeps_the_graph_and_its_run_is_re_executed_once_mended(shop, tmp_path):
     shop.write("transform/models/people.sql", "select * from {{ ref('nobody') }}")
     assert "named 'nobody' which was not found" in shop.cli("prepare", ok=False).stderr
 
     defs = build_meltano_definitions(shop.root)
-    assert "named 'nobody' which was not found" in asset(defs, "dbt-duckdb").description
-    assert "target-files/tap-shop/users" in parents(defs, "dbt-duckdb")
-    materialize(defs, [[*STREAM, "users"]])
-    assert len(shop.rows("users")) == 2
+    assert "named 'nobody' which was not found" in asset(defs, "vips").description
+    assert parents(defs, "people") == {"target-files/tap-shop/users"}
+    job = dg.build_reconstructable_job(
+        "tests.support.dbt", "job_of", (str(shop.root), "people", "vips"), None, str(REPOSITORY)
+    )
+    with dg.instance_for_test(temp_dir=str(tmp_path)) as instance:
+        with dg.execute_job(job, instance) as broken:
+            assert "named 'nobody' which was not found" in failure(broken)
+
+        shop.write("transform/models/people.sql", MODELS["people"])
+        shop.cli("prepare")
+        again = dg.ReexecutionOptions.from_failure(broken.run_id, instance)
+        with dg.execute_job(job, instance, reexecution_options=again) as mended:
+            assert mended.success
+            assert set(materialized(mended)) == {"people", "vips"}
+    assert "nobody" not in asset(build_meltano_definitions(shop.root), "vips").description

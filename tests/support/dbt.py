@@ -5,6 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import dagster as dg
 import duckdb
 
 from meltano_dagster import build_meltano_definitions
@@ -84,9 +85,20 @@ class DbtProject(Project):
     def subcommands(self):
         return [line.split()[0] for line in self.calls()]
 
+    def files_with(self, text):
+        files = (path for path in self.root.rglob("*") if path.is_file())
+        return {str(p.relative_to(self.root)) for p in files if text.encode() in p.read_bytes()}
+
     def query(self, sql):
         with duckdb.connect(self.root / "warehouse.duckdb") as connection:
             return connection.execute(sql).fetchall()
+
+
+def job_of(root, *keys):
+    """A job of some assets, as a code location that is loaded again would give it."""
+    job = dg.define_asset_job("some", list(keys), executor_def=dg.in_process_executor)
+    defs = dg.Definitions.merge(build_meltano_definitions(root), dg.Definitions(jobs=[job]))
+    return defs.resolve_job_def("some")
 
 
 def node(kind, name, *parents, package="shop", **keys):

@@ -20,6 +20,8 @@ if arguments[0] in ("clean", "deps"):
     shutil.rmtree("dbt_packages", ignore_errors=True)
 if arguments[0] == "deps":
     Path("dbt_packages/utils").mkdir(parents=True)
+if arguments[0] == "parse" and not manifest.exists():
+    sys.exit("There is no project.")
 if arguments[0] == "parse":
     shutil.copy(manifest, target / "manifest.json")
 if arguments[0] in ("build", "run", "run-operation") and (hold := os.environ.get("HOLD")):

@@ -1,4 +1,4 @@
-"""dbt sources that no stream loads, as `prepare` last found them."""
+"""The check for dbt sources that nothing fills, as `prepare` last found them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from typing import Any
 from meltano_dagster.dbt.commands import is_dbt
 from meltano_dagster.dbt.invocation import Dbt
 from meltano_dagster.dbt.prepare import PreparedDbt
+from meltano_dagster.dbt.results import MANIFEST, read_artifact
+from meltano_dagster.dbt.sources import built_sources
 from meltano_dagster.dbt.transforms import pipeline_for_assets
 from meltano_dagster.errors import ConfigurationError, Location, Problem
-from meltano_dagster.files import read_json, read_text
+from meltano_dagster.files import read_text
 from meltano_dagster.operations.check.findings import Finding
 from meltano_dagster.operations.prepared import read_prepared
 from meltano_dagster.runtime.context import RunContext
@@ -28,6 +30,9 @@ _HINT = (
 def check_dbt_sources(context: RunContext) -> Iterator[Finding]:
     workspace = context.workspace
     prepared = read_prepared(workspace)
+    paths = {name: workspace.dbt_directory(name) / MANIFEST for name in prepared.dbt}
+    manifests = {name: each for name, path in paths.items() if (each := read_artifact(path))}
+    built = built_sources(manifests)
     for plugin in filter(is_dbt, workspace.project.plugins):
         if plugin.problem:
             continue
@@ -37,8 +42,7 @@ def check_dbt_sources(context: RunContext) -> Iterator[Finding]:
             has_project = (dbt.project_directory / "dbt_project.yml").exists()
             known = prepared.dbt.get(plugin.name)
             is_current = has_project and known and known.fingerprint == dbt.fingerprint()
-            manifest = workspace.dbt_directory(plugin.name) / "manifest.json"
-            sources = read_json(manifest)["sources"] if is_current and manifest.exists() else None
+            sources = manifests.get(plugin.name, {}).get("sources") if is_current else None
         except ConfigurationError:  # That is a finding about the plugin.
             has_project, known, sources = True, None, None
         if not has_project:
@@ -49,7 +53,8 @@ def check_dbt_sources(context: RunContext) -> Iterator[Finding]:
             )
             yield Finding("warning", "dbt-project", Problem(message, hint, plugin.location))
         elif known and sources is not None:
-            yield from _unlinked(known, sources, dbt.project_directory)
+            others = {key: each for key, each in sources.items() if (plugin.name, key) not in built}
+            yield from _unlinked(known, others, dbt.project_directory)
         else:
             cause = "has changed since it was prepared" if known else "has not been prepared"
             message = f"The sources of the {plugin} were not checked: it {cause}."

@@ -1,247 +1,178 @@
-"""A dbt plugin's manifest as asset specs, with its sources joined to the streams that load them."""
+"""A dbt project as asset specs and checks, with each source joined to the assets that fill it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 import dagster as dg
-from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings
+from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings, DbtProject
 
 from meltano_dagster.dbt import log
-from meltano_dagster.dbt.commands import dbt_plugins
-from meltano_dagster.dbt.manifest import Node, declared_on, has_asset_key, is_built, is_enabled_test
+from meltano_dagster.dbt.commands import TransformBlock, dbt_plugins
+from meltano_dagster.dbt.manifest import (
+    Node,
+    declared_on,
+    has_asset_key,
+    has_freshness,
+    is_built,
+    is_enabled_test,
+    parents_of,
+    runnable_nodes,
+    upstream_of,
+)
 from meltano_dagster.dbt.prepare import PreparedDbt
 from meltano_dagster.dbt.project import packages_directory, project_name
+from meltano_dagster.dbt.results import MANIFEST, LogEvent
+from meltano_dagster.dbt.sources import built_sources
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json
 from meltano_dagster.orchestration.attributes import (
+    annotated_deps,
     automation_condition,
     code_reference,
+    freshness_policy,
     owners_and_tags,
     report,
+    with_cause,
 )
+from meltano_dagster.orchestration.definitions.dbt_events import (
+    evaluation,
+    result_facts,
+    table_facts,
+)
+from meltano_dagster.orchestration.definitions.dbt_partitions import partitions_of_model
+from meltano_dagster.orchestration.definitions.dbt_translator import stream_assets
 from meltano_dagster.orchestration.execution.results import (
     COLUMNS_CHECK,
     AssetEvent,
-    PairEvents,
     materialization,
 )
-from meltano_dagster.orchestration.internals import DbtCoreCliEventMessage
 from meltano_dagster.orchestration.names import CheckSpec
 from meltano_dagster.orchestration.project import ProjectAssets
 from meltano_dagster.orchestration.translator import group_name
-from meltano_dagster.project.pairs import pair_key
+from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.plugin import Plugin
 
-
-class NodeTranslator(DagsterDbtTranslator):
-    """dagster-dbt's own specs, but for their keys and for the plugin's annotations."""
-
-    def __init__(self, plugin: Plugin, keys: Mapping[str, dg.AssetKey], directory: Path) -> None:
-        super().__init__(DagsterDbtTranslatorSettings(enable_source_metadata=False))
-        self._plugin, self._keys = plugin, keys
-        self._own_folder = {project_name(directory): directory}
-        self._packages = packages_directory(directory)
-        self._attributes = owners_and_tags(plugin.annotations, plugin.location)
-        self._automation = automation_condition(plugin)
-
-    def get_asset_key(self, dbt_resource_props: Node) -> dg.AssetKey:
-        known = self._keys.get(dbt_resource_props["unique_id"])
-        return known or super().get_asset_key(dbt_resource_props)
-
-    def get_metadata(self, dbt_resource_props: Node) -> Mapping[str, Any]:
-        package = dbt_resource_props["package_name"]
-        folder = self._own_folder.get(package, self._packages / package)
-        path = (folder / dbt_resource_props["original_file_path"]).resolve()
-        reference = code_reference(Location(path, 1)) if path.is_file() else {}
-        return {**super().get_metadata(dbt_resource_props), **reference}
-
-    def get_group_name(self, dbt_resource_props: Node) -> str | None:
-        own = super().get_group_name(dbt_resource_props)
-        return group_name(own or self._plugin.annotations.group or self._plugin.name)
-
-    def get_owners(self, dbt_resource_props: Node) -> list[str]:
-        return list(super().get_owners(dbt_resource_props) or self._attributes["owners"] or ())
-
-    def get_tags(self, dbt_resource_props: Node) -> Mapping[str, str]:
-        return {**self._attributes["tags"], **super().get_tags(dbt_resource_props)}
-
-    def get_automation_condition(
-        self, dbt_resource_props: Node
-    ) -> dg.AutomationCondition[Any] | None:
-        return super().get_automation_condition(dbt_resource_props) or self._automation
-
-
 WHY_UNLINKED = "meltano/why_unlinked"
+FRESHNESS_CHECK = "source_freshness"
+_KIND = "dagster/kind/"
 
 
 @dataclass(frozen=True, eq=False)
 class DbtGraph:
-    """`plugin` builds its assets. Other plugins on the same dbt project report to them too."""
+    """One dbt project in Dagster, as one of the plugins on it sees it. All is by unique ID."""
 
     plugin: Plugin
     manifest: Mapping[str, Any] = field(default_factory=lambda: {"nodes": {}})
-    translator: DagsterDbtTranslator = field(default_factory=DagsterDbtTranslator)
+    keys: Mapping[str, Sequence[dg.AssetKey]] = field(default_factory=dict)
+    """A node has one. A source has that of each asset that fills its table."""
     specs: Mapping[str, dg.AssetSpec] = field(default_factory=dict)
-    checks: Mapping[str, dg.AssetCheckSpec] = field(default_factory=dict)
-    """Both are by unique ID."""
+    checks: Mapping[str, Sequence[dg.AssetCheckSpec]] = field(default_factory=dict)
+    """Those of each test, and of each source whose freshness is checked."""
+    own: Set[str] = frozenset()
+    """The nodes that this plugin's steps run. Another plugin on the project may have the rest."""
+    plans: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By command, the nodes that it runs."""
+    stream_columns: Mapping[dg.AssetKey, Sequence[str]] = field(default_factory=dict)
     error: str | None = None
     """Why it has no assets, though dbt has parsed it."""
 
-    def events(self, raw: log.LogEvent) -> Iterator[AssetEvent]:
+    def planned(
+        self, block: CommandBlock | TransformBlock
+    ) -> tuple[list[dg.AssetKey], list[dg.AssetCheckKey]]:
+        """What a command is expected to build and check: nothing, if only running it can tell."""
+        nodes = self.plans.get(block.command or "", ())
+        return (
+            [self.specs[node].key for node in nodes if node in self.specs],
+            [check.key for node in nodes for check in self.checks.get(node, ())],
+        )
+
+    def events(self, raw: LogEvent) -> Iterator[AssetEvent]:
+        """A node that is no asset, or was added after the last `prepare`, has none."""
         node, message = log.node_of(raw), log.message_of(raw)
-        if node not in self.manifest["nodes"]:  # It was added after the last `prepare`.
+        if log.status_of(raw) == "skipped":
             return
-        parsed = DbtCoreCliEventMessage(raw_event=raw, event_history_metadata={})
-        for event in parsed.to_default_asset_events(self.manifest, self.translator):
-            if isinstance(event, dg.AssetMaterialization):
-                yield materialization(event.asset_key, event.metadata)
-            elif isinstance(event, dg.AssetCheckEvaluation) and node in self.checks:
-                yield dg.AssetCheckEvaluation(
-                    asset_key=event.asset_key,
-                    check_name=event.check_name,
-                    passed=event.passed,
-                    severity=event.severity,
-                    metadata=event.metadata,
-                    description=None if event.passed else message,
-                )
-            elif isinstance(event, dg.AssetObservation):
-                yield dg.AssetObservation(event.asset_key, message or None, event.metadata)
-        if node in self.specs and log.went_wrong(raw):
+        if node in self.specs and log.was_built(raw):
+            documented = self.manifest["nodes"][node].get("columns", {})
+            facts = table_facts(raw, documented, self.keys, self.stream_columns)
+            yield materialization(self.specs[node].key, result_facts(raw) | facts)
+        elif node in self.specs:
             yield dg.AssetObservation(self.specs[node].key, message, {"status": log.status_of(raw)})
+        elif node in self.checks:
+            yield from (evaluation(check, raw) for check in self.checks[node])
+        elif node.startswith("test.") and node in self.manifest["nodes"]:
+            for parent in parents_of(self.manifest["nodes"][node]):
+                if parent in self.specs or parent in self.manifest["sources"]:
+                    for key in self.keys[parent]:
+                        yield dg.AssetObservation(key, message or None, result_facts(raw))
 
 
 def dbt_graphs(project_assets: ProjectAssets) -> dict[str, DbtGraph]:
     """By plugin name, for the plugins whose dbt project has been parsed."""
-    by_directory: dict[str, DbtGraph] = {}
-    builder = _GraphBuilder(project_assets)
-    graphs = {}
+    by_directory: dict[str, list[Plugin]] = defaultdict(list)
     for plugin in dbt_plugins(project_assets.project.plugins):
-        if plugin.problem or not (prepared := project_assets.prepared.dbt.get(plugin.name)):
-            continue
-        if prepared.project_directory not in by_directory:
-            try:
-                graph = builder.build(plugin, prepared)
-            except Exception as error:  # noqa: BLE001  (`meta.dagster` may hold anything at all.)
-                message = f"The models of the {plugin} cannot be made assets: {error}"
-                report(Problem(message, location=plugin.location))
-                graph = DbtGraph(plugin, error=message)
-            by_directory[prepared.project_directory] = graph
-        graphs[plugin.name] = by_directory[prepared.project_directory]
+        if not plugin.problem and (prepared := project_assets.prepared.dbt.get(plugin.name)):
+            by_directory[prepared.project_directory].append(plugin)
+    if not by_directory:
+        return {}
+    shared, graphs = _Shared(project_assets), dict[str, DbtGraph]()
+
+    @contextmanager
+    def trying(plugins: Sequence[Plugin]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001  (`meta.dagster` may hold anything at all.)
+            message = f"The models of the {plugins[0]} cannot be made assets: {error}"
+            report(Problem(message, location=plugins[0].location))
+            graphs.update((each.name, DbtGraph(plugins[0], error=message)) for each in plugins)
+
+    # Every project's keys come first, since a source of one may be a table of another.
+    projects: list[_Project] = []
+    for plugins in by_directory.values():
+        with trying(plugins):
+            projects.append(_Project(shared, plugins))
+    builders = built_sources({project: project.manifest for project in projects})
+    for (project, source), (other, node) in builders.items():
+        project.keys[source] += other.keys[node]
+    for project in projects:
+        with trying(project.plugins):
+            graphs |= project.graphs()
     return graphs
 
 
-class _GraphBuilder:
-    """Keeps each dbt project's keys apart from those of the streams and the projects before it."""
+@dataclass
+class _Shared:
+    """What the dbt projects must agree on: the streams, and the keys that are taken."""
 
-    def __init__(self, project_assets: ProjectAssets) -> None:
-        self._project_assets = project_assets
-        self._pairs = {
-            key: PairEvents(project_assets, planned.extractor, planned.loader)
-            for key, planned in project_assets.pairs.items()
+    project_assets: ProjectAssets
+    unlinked: dict[dg.AssetKey, Mapping[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.streams = stream_assets(self.project_assets)
+        self.columns = {
+            spec.key: [column.name for column in stream.columns]
+            for spec, stream in self.streams.values()
         }
-        self._taken = {
-            key for p in self._pairs.values() for key in project_assets.keys(p.extractor, p.loader)
+        self.windows = {
+            spec.key: {spec.partitions_def}
+            for spec, _ in self.streams.values()
+            if spec.partitions_def
         }
-        self._checks = {dg.AssetCheckKey(key, COLUMNS_CHECK) for key in self._taken}
-        self._unlinked: dict[dg.AssetKey, Mapping[str, Any]] = {}
-
-    def build(self, plugin: Plugin, prepared: PreparedDbt) -> DbtGraph:
-        manifest = read_json(
-            self._project_assets.workspace().dbt_directory(plugin.name) / "manifest.json"
-        )
-        directory = Path(self._project_assets.project.root, prepared.project_directory).resolve()
-        own_package = project_name(directory)
-        built = sorted(
-            filter(is_built, manifest["nodes"].values()),
-            # Who asks first has the plain key.
-            key=lambda n: (not has_asset_key(n), n["package_name"] != own_package, n["unique_id"]),
-        )
-        keys = self._keys(plugin, built, manifest["sources"], prepared)
-        translator = NodeTranslator(plugin, keys, directory)
-        for source, note in prepared.notes.items():
-            if node := manifest["sources"].get(source):
-                self._unlinked.setdefault(keys[source], _facts_of_source(translator, node, note))
-        specs = {
-            node["unique_id"]: self._spec(translator, manifest, node["unique_id"]) for node in built
+        self.taken = {
+            key
+            for planned in self.project_assets.pairs.values()
+            for key in self.project_assets.keys(planned.extractor, planned.loader)
         }
-        # Dagster validates owners and the like only here.
-        dg.AssetsDefinition(specs=list(specs.values()))
-        checks = dict(self._check_specs(translator, manifest, specs))
-        self._taken.update(spec.key for spec in specs.values())
-        return DbtGraph(plugin, manifest, translator, specs, checks)
+        self._checks = {dg.AssetCheckKey(key, COLUMNS_CHECK) for key in self.taken}
 
-    def _keys(
-        self, plugin: Plugin, built: list[Node], sources: Mapping[str, Node], prepared: PreparedDbt
-    ) -> dict[str, dg.AssetKey]:
-        default = DagsterDbtTranslator().get_asset_key
-        owners: dict[dg.AssetKey, str] = {}
-
-        def first_free(node: Node, prefixes: list[list[str]], *, shared: bool) -> dg.AssetKey:
-            key = default(node)
-            choices = [
-                self._project_assets.prefixed(key.with_prefix(prefix)) for prefix in prefixes
-            ]
-            for choice in [key] if has_asset_key(node) else choices:
-                if choice not in owners and (shared or choice not in self._taken):
-                    return choice
-            raise ConfigurationError(
-                f"{node['unique_id']} would have the key {key.to_user_string()} of another asset.",
-                "Give it another with `meta: {dagster: {asset_key: [...]}}`.",
-            )
-
-        for node in built:
-            prefixes = [[], [plugin.name], [plugin.name, node["package_name"]]]
-            owners[first_free(node, prefixes, shared=False)] = node["unique_id"]
-        keys = {unique_id: key for key, unique_id in owners.items()}
-        for unique_id, node in sources.items():
-            link = prepared.links.get(unique_id)
-            if link and (pair := self._pairs.get(pair_key(link[1], link[0]))):
-                keys[unique_id] = pair.key(link[2])
-            else:
-                keys[unique_id] = first_free(node, [[], ["sources"]], shared=True)
-        return keys
-
-    def _spec(self, translator: NodeTranslator, manifest: Node, unique_id: str) -> dg.AssetSpec:
-        """An unlinked source is only depended on, so that the user can define an asset for it."""
-        spec = translator.get_asset_spec(manifest, unique_id, None)
-        keys = sorted(dep.asset_key for dep in spec.deps)
-        return spec.replace_attributes(
-            deps=[dg.AssetDep(key, metadata=self._unlinked.get(key)) for key in keys]
-        )
-
-    def _check_specs(
-        self, translator: NodeTranslator, manifest: Node, specs: Mapping[str, dg.AssetSpec]
-    ) -> Iterator[tuple[str, dg.AssetCheckSpec]]:
-        in_graph = {spec.key for spec in specs.values()}
-        in_graph.update(dep.asset_key for spec in specs.values() for dep in spec.deps)
-        for unique_id, test in sorted(manifest["nodes"].items()):
-            if not is_enabled_test(test):
-                continue
-            test["attached_node"] = declared_on(test)  # dagster-dbt goes by this.
-            for parent in test["depends_on"]["nodes"]:
-                if parent not in specs and parent not in manifest["sources"]:
-                    continue
-                tested = translator.get_asset_spec(manifest, parent, None)
-                if not (spec := translator.get_asset_check_spec(tested, manifest, unique_id, None)):
-                    continue
-                test["name"] = self._free_name(tested.key, spec.name)
-                check = CheckSpec(
-                    test["name"],
-                    asset=tested.key,
-                    description=spec.description or test.get("description") or None,
-                    additional_deps=sorted({d.asset_key for d in spec.additional_deps} & in_graph),
-                    # Otherwise all else that reads the source would wait for this dbt project.
-                    blocking=spec.blocking and parent in specs,
-                    metadata=spec.metadata,
-                )
-                yield unique_id, check
-                break
-
-    def _free_name(self, key: dg.AssetKey, wanted: str) -> str:
+    def free_check_name(self, key: dg.AssetKey, wanted: str) -> str:
         """Two dbt projects may test one stream alike."""
         name, number = wanted, 1
         while dg.AssetCheckKey(key, name) in self._checks:
@@ -250,6 +181,246 @@ class _GraphBuilder:
         return name
 
 
-def _facts_of_source(translator: NodeTranslator, node: Node, note: str) -> dict[str, Any]:
-    described = {"description": node["description"]} if node.get("description") else {}
-    return {**translator.get_metadata(node), **described, WHY_UNLINKED: note}
+class _FinalKeys(DagsterDbtTranslator):
+    """The translator in each spec's metadata, from which dagster-dbt's helpers take keys."""
+
+    def __init__(self, keys: Mapping[str, Sequence[dg.AssetKey]]) -> None:
+        super().__init__(DagsterDbtTranslatorSettings(enable_source_metadata=False))
+        self._keys = keys
+
+    def get_asset_key(self, dbt_resource_props: Node) -> dg.AssetKey:
+        known = self._keys.get(dbt_resource_props["unique_id"])
+        return known[0] if known else super().get_asset_key(dbt_resource_props)
+
+
+class _Project:
+    """One dbt project. A node belongs to the first of the plugins on it that selects the node."""
+
+    def __init__(self, shared: _Shared, plugins: Sequence[Plugin]) -> None:
+        self._shared, self.plugins = shared, plugins
+        self._assets = assets = shared.project_assets
+        self.manifest = read_json(assets.workspace().dbt_directory(plugins[0].name) / MANIFEST)
+        self._nodes = runnable_nodes(self.manifest)
+        self._directory = Path(assets.project.root, self._prepared().project_directory).resolve()
+        self._own_package = project_name(self._directory)
+        self._translator = assets.dbt_translator or _FinalKeys({})
+        self._owners: dict[str, Plugin] = {}
+        for plugin in reversed(plugins):
+            selected = self._prepared(plugin).selected
+            chosen = self._nodes if selected is None else self._nodes.keys() & selected
+            self._owners |= dict.fromkeys(chosen, plugin)
+
+        self._by_key: dict[dg.AssetKey, str] = {}
+        for node in sorted(filter(is_built, self._nodes.values()), key=self._claim_order):
+            prefixes = [[], [plugins[0].name], [plugins[0].name, node["package_name"]]]
+            self._by_key[self._first_free(node, prefixes, shared.taken)] = node["unique_id"]
+        shared.taken.update(self._by_key)
+        self.keys = {unique_id: [key] for key, unique_id in self._by_key.items()}
+        for source in self.manifest["sources"]:
+            streams = filter(None, map(shared.streams.get, self._prepared().streams_of(source)))
+            self.keys[source] = [spec.key for spec, _ in streams]
+
+    def graphs(self) -> dict[str, DbtGraph]:
+        for unique_id, source in self.manifest["sources"].items():
+            if not self.keys[unique_id]:
+                self.keys[unique_id] = [self._unlinked_key(source)]
+        specs = self._specs()
+        # Dagster validates owners and the like only here.
+        dg.AssetsDefinition(
+            specs=[s.replace_attributes(partitions_def=None) for s in specs.values()]
+        )
+        checks = dict(self._checks(specs))
+        return {
+            plugin.name: DbtGraph(
+                *(plugin, self.manifest, self.keys, specs, checks),
+                own={unique_id for unique_id, owner in self._owners.items() if owner is plugin},
+                plans=self._prepared(plugin).plans,
+                stream_columns=self._shared.columns,
+            )
+            for plugin in self.plugins
+        }
+
+    def _prepared(self, plugin: Plugin | None = None) -> PreparedDbt:
+        return self._assets.prepared.dbt[(plugin or self.plugins[0]).name]
+
+    def _translated(self, unique_id: str) -> dg.AssetSpec:
+        return self._translator.get_asset_spec(self.manifest, unique_id, self._dbt_project)
+
+    @cached_property
+    def _dbt_project(self) -> DbtProject | None:
+        needed = self._translator.settings.enable_code_references
+        return DbtProject(self._directory) if needed else None
+
+    def _claim_order(self, node: Node) -> tuple[bool, bool, str]:
+        """Who asks first has the plain key."""
+        return not has_asset_key(node), node["package_name"] != self._own_package, node["unique_id"]
+
+    def _first_free(
+        self, node: Node, prefixes: list[list[str]], taken: Collection[dg.AssetKey]
+    ) -> dg.AssetKey:
+        key = self._translated(node["unique_id"]).key
+        choices = [self._assets.prefixed(key.with_prefix(prefix)) for prefix in prefixes]
+        for choice in [key] if has_asset_key(node) else choices:
+            if choice not in self._by_key and choice not in taken:
+                return choice
+        raise ConfigurationError(
+            f"{node['unique_id']} would have the key {key.to_user_string()} of another asset.",
+            "Give it another with `meta: {dagster: {asset_key: [...]}}`.",
+        )
+
+    def _unlinked_key(self, source: Node) -> dg.AssetKey:
+        """An unlinked source is only depended on, so that the user can define an asset for it."""
+        if has_asset_key(source):
+            return self._translated(source["unique_id"]).key
+        key = self._first_free(source, [[], ["sources"]], ())
+        if note := self._prepared().notes.get(source["unique_id"]):
+            facts = {**self._translator.get_metadata(source), **self._code_reference(source)}
+            described = {"description": source["description"]} if source.get("description") else {}
+            self._shared.unlinked.setdefault(key, {**facts, **described, WHY_UNLINKED: note})
+        return key
+
+    def _specs(self) -> dict[str, dg.AssetSpec]:
+        """Parents come first, since a model may take its partitions from them."""
+        deps = {unique_id: self._deps(unique_id) for unique_id in self._by_key.values()}
+        parents = {
+            unique_id: {self._by_key.get(dep.asset_key, unique_id) for dep in each} - {unique_id}
+            for unique_id, each in deps.items()
+        }
+        specs, windows = {}, self._shared.windows
+        for unique_id in TopologicalSorter(parents).static_order():
+            above = {each for dep in deps[unique_id] for each in windows.get(dep.asset_key, ())}
+            if plugin := self._owners.get(unique_id):
+                is_root = all(self._owners.get(each) is not plugin for each in parents[unique_id])
+                spec = specs[unique_id] = self._spec(
+                    unique_id, plugin, deps[unique_id], above, is_root
+                )
+                above = {spec.partitions_def} if spec.partitions_def else above
+            windows[self.keys[unique_id][0]] = above
+        return dict(sorted(specs.items()))
+
+    def _deps(self, unique_id: str) -> list[dg.AssetDep]:
+        """The translator's, with its keys for nodes and sources replaced by the final ones."""
+        final: dict[dg.AssetKey, list[dg.AssetKey]] = defaultdict(list)
+        for parent in upstream_of(self._nodes, unique_id):
+            final[self._translated(parent).key] += self.keys[parent]
+        spec = self._translated(unique_id)
+        final.setdefault(spec.key, self.keys[unique_id])
+        mappings = {
+            key: dep.partition_mapping
+            for dep in spec.deps
+            for key in final.get(dep.asset_key, [dep.asset_key])
+        }
+        return [
+            dg.AssetDep(
+                key, partition_mapping=mappings[key], metadata=self._shared.unlinked.get(key)
+            )
+            for key in sorted(mappings)
+        ]
+
+    def _spec(
+        self,
+        unique_id: str,
+        plugin: Plugin,
+        deps: Sequence[dg.AssetDep],
+        partitions_above: Collection[dg.PartitionsDefinition],
+        is_root: bool,
+    ) -> dg.AssetSpec:
+        """The plugin's annotations fill in what dbt and the translator leave open."""
+        node, spec = self._nodes[unique_id], self._translated(unique_id)
+        annotations, defaults = plugin.annotations, self._defaults[plugin.name]
+        more = {*annotated_deps(annotations)} - {dep.asset_key for dep in deps} if is_root else ()
+        tags = {**defaults["tags"], **spec.tags}
+        spec = spec.replace_attributes(
+            key=self.keys[unique_id][0],
+            deps=[*deps, *sorted(more)],
+            description=f"{defaults['remark']}{spec.description or ''}" or None,
+            group_name=group_name(spec.group_name or annotations.group or plugin.name),
+            owners=spec.owners or defaults["owners"],
+            tags={key: value for key, value in tags.items() if not key.startswith(_KIND)},
+            kinds={key.removeprefix(_KIND) for key in tags if key.startswith(_KIND)},
+            automation_condition=spec.automation_condition or defaults["automation"],
+            freshness_policy=spec.freshness_policy or freshness_policy(annotations),
+            partitions_def=partitions_of_model(
+                self.manifest, node, spec.partitions_def, partitions_above, plugin
+            ),
+        )
+        translator = {"dagster_dbt/translator": self._final_keys}
+        return spec.merge_attributes(metadata={**self._code_reference(node), **translator})
+
+    @cached_property
+    def _final_keys(self) -> _FinalKeys:
+        return _FinalKeys(self.keys)
+
+    @cached_property
+    def _defaults(self) -> dict[str, dict[str, Any]]:
+        def remark(plugin: Plugin) -> str:
+            error = self._assets.prepared.errors.get(plugin.name)
+            heading = "This is the model as last prepared. Its dbt project has since failed"
+            return f"{with_cause(heading, error)}\n\n---\n\n" if error else ""
+
+        return {
+            plugin.name: {
+                **owners_and_tags(plugin.annotations, plugin.location),
+                "automation": automation_condition(plugin),
+                "remark": remark(plugin),
+            }
+            for plugin in self.plugins
+        }
+
+    def _code_reference(self, node: Node) -> dict[str, Any]:
+        package = node["package_name"]
+        folder = self._directory if package == self._own_package else self._packages / package
+        path = (folder / node["original_file_path"]).resolve()
+        return code_reference(Location(path, 1)) if path.is_file() else {}
+
+    @cached_property
+    def _packages(self) -> Path:
+        return packages_directory(self._directory)
+
+    def _checks(
+        self, specs: Mapping[str, dg.AssetSpec]
+    ) -> Iterator[tuple[str, list[dg.AssetCheckSpec]]]:
+        in_graph = {spec.key for spec in specs.values()}
+        in_graph.update(dep.asset_key for spec in specs.values() for dep in spec.deps)
+        for unique_id in sorted(self._owners):
+            node = self._nodes[unique_id]
+            if is_enabled_test(node):
+                if checks := self._test_checks(node, specs, in_graph):
+                    yield unique_id, checks
+            elif has_freshness(node) and self._translator.settings.enable_asset_checks:
+                yield unique_id, [self._freshness_check(node, key) for key in self.keys[unique_id]]
+
+    def _test_checks(
+        self, test: Any, specs: Collection[str], in_graph: set[dg.AssetKey]
+    ) -> list[dg.AssetCheckSpec]:
+        test["attached_node"] = declared_on(test)  # dagster-dbt goes by this.
+        read = {key for parent in parents_of(test) for key in self.keys.get(parent, ())}
+        for parent in parents_of(test):
+            if parent not in specs and parent not in self.manifest["sources"]:
+                continue
+            spec = self._translator.get_asset_check_spec(
+                self._translated(parent), self.manifest, test["unique_id"], self._dbt_project
+            )
+            if spec:
+                return [
+                    CheckSpec(
+                        self._shared.free_check_name(key, spec.name),
+                        asset=key,
+                        description=spec.description or test.get("description") or None,
+                        additional_deps=sorted(read & in_graph - {key}),
+                        # Otherwise all else that reads the source would wait for this dbt project.
+                        blocking=spec.blocking and parent in specs,
+                        metadata=spec.metadata,
+                        automation_condition=spec.automation_condition,
+                    )
+                    for key in self.keys[parent]
+                ]
+        return []
+
+    def _freshness_check(self, source: Node, key: dg.AssetKey) -> dg.AssetCheckSpec:
+        name = f"{source['source_name']}.{source['name']}"
+        return CheckSpec(
+            self._shared.free_check_name(key, FRESHNESS_CHECK),
+            asset=key,
+            description=f"Whether the dbt source `{name}` is as fresh as its `freshness` asks.",
+        )

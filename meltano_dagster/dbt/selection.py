@@ -1,0 +1,111 @@
+"""Which nodes a dbt plugin and its commands select. Only dbt can tell, so `prepare` asks it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from meltano_dagster.dbt import commands
+from meltano_dagster.dbt.manifest import runnable_nodes
+from meltano_dagster.errors import ConfigurationError, PluginFailedError
+from meltano_dagster.project.blocks import CommandBlock, valid_blocks
+from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.launching import command_arguments
+
+Arguments = tuple[str, ...]
+
+_KINDS_RUN_BY = {
+    "build": ("model", "seed", "snapshot", "test"),
+    "clone": ("model", "seed", "snapshot"),
+    "run": ("model",),
+    "seed": ("seed",),
+    "snapshot": ("snapshot",),
+    "test": ("test",),
+    "source": ("source",),
+}
+# `dbt ls --models` lists no tests, though `dbt test --models` runs them.
+_SELECT = ("-s", "--select", "-m", "--model", "--models")
+_SELECTS = re.compile(r"--(select|exclude|selector|indirect-selection|(exclude-)?resource-types?)")
+# These methods select by what an earlier run left, so they differ from one run to the next.
+_CHANGES = re.compile(r"\b(state|result|source_status):")
+
+
+@dataclass(frozen=True)
+class Selections:
+    """The selections of one plugin: that of its assets, and that of each command."""
+
+    select: Arguments
+    exclude: Arguments
+    by_command: Mapping[str, tuple[str, Arguments]]
+    """A command's subcommand, and those of its arguments that select."""
+    in_jobs: Arguments
+    """The commands whose nodes are worth a call of dbt."""
+
+    @classmethod
+    def of(cls, project: MeltanoProject, plugin: Plugin, variables: dict[str, str]) -> Selections:
+        by_command = {}
+        for name in sorted(plugin.commands):
+            with suppress(ConfigurationError):  # It is reported when the command is started.
+                arguments = command_arguments(plugin, name, variables)
+                subcommand = commands.subcommand(arguments) or ""
+                if commands.runs_dbt(plugin, name) and subcommand in _KINDS_RUN_BY:
+                    by_command[name] = subcommand, _selecting(arguments)
+        used = _used_in_jobs(project, plugin)
+        in_jobs = tuple(name for name, (_, words) in by_command.items() if words and name in used)
+        return cls(plugin.annotations.select, plugin.annotations.exclude, by_command, in_jobs)
+
+    def resolve(
+        self, manifest: Mapping[str, Any], ask_dbt: Callable[[Arguments], set[str]]
+    ) -> tuple[list[str] | None, dict[str, list[str]]]:
+        """The nodes that are assets, or None for all; and those of each command that has some."""
+        has_default = any(each.get("default") for each in manifest.get("selectors", {}).values())
+        everything = set(runnable_nodes(manifest))
+
+        @cache
+        def listed(arguments: Arguments) -> set[str]:
+            return ask_dbt(arguments) & everything if arguments or has_default else everything
+
+        if self.select or not has_default:
+            selected = listed(annotated_selection(self.select, self.exclude))
+        else:  # `--exclude` would set the default selector aside, and so bring models back.
+            selected = listed(()) - (listed(("--select", *self.exclude)) if self.exclude else set())
+        plans = {}
+        for name, (subcommand, arguments) in self.by_command.items():
+            if (arguments and name not in self.in_jobs) or _CHANGES.search(" ".join(arguments)):
+                continue
+            with suppress(PluginFailedError):  # The command will say why.
+                kinds = _KINDS_RUN_BY[subcommand]
+                plans[name] = sorted(n for n in listed(arguments) if n.partition(".")[0] in kinds)
+        is_narrowed = self.select or self.exclude or has_default
+        return sorted(selected) if is_narrowed else None, plans
+
+
+def annotated_selection(select: Sequence[str], exclude: Sequence[str]) -> Arguments:
+    flagged = (("--select", select), ("--exclude", exclude))
+    return tuple(word for flag, words in flagged if words for word in (flag, *words))
+
+
+def _selecting(arguments: Sequence[str]) -> Arguments:
+    kept, is_selecting = list[str](), False
+    for word in arguments:
+        if word.startswith("-"):
+            flag, _, value = word.partition("=")
+            flag = "--select" if flag in _SELECT else flag
+            if is_selecting := _SELECTS.fullmatch(flag) is not None:
+                kept += filter(None, [flag, value])
+        elif is_selecting:
+            kept.append(word)
+    return tuple(kept)
+
+
+def _used_in_jobs(project: MeltanoProject, plugin: Plugin) -> set[str | None]:
+    blocks = (block for job in project.jobs for block in valid_blocks(project, job))
+    used = {b.command for b in blocks if isinstance(b, CommandBlock) and b.plugin is plugin}
+    if any(not each.job and each.transform != "skip" for each in project.schedules.values()):
+        used.add("run")
+    return used
