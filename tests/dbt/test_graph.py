@@ -2,6 +2,7 @@
 
 import dagster as dg
 import pytest
+from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings, get_asset_key_for_model
 
 from meltano_dagster import build_meltano_definitions
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
@@ -44,20 +45,18 @@ def test_a_source_in_the_wrong_schema_is_told_where_its_stream_lands(shop):
     assert why.endswith("'tap-shop' loads one of its name as raw.users.")
 
 
-def test_an_ambiguous_source_is_linked_to_neither_until_the_user_chooses(shop):
+def test_a_table_that_two_pairs_fill_depends_on_both_unless_the_user_chooses(shop):
     shop.document["plugins"]["extractors"].append(shop.extractor("tap-crm"))
     users, orders = source("users"), source("orders", **keyed("target-files", "tap-crm", "orders"))
-    shop.write_manifest(users, orders, node("model", "both", users, orders, **keyed("my", "€ 1")))
-    warnings = shop.save().cli("prepare").stderr
-    defs = build_meltano_definitions(shop.root)
+    both = node("model", "both", users, orders, **keyed("my", "€ 1"))
+    shop.write_manifest(users, orders, both, node("test", "has_ids", users))
+    defs = shop.define()
 
-    assert "source.shop.raw.users" in warnings
-    assert "source.shop.raw.orders" not in warnings
-    assert parents(defs, "my/€ 1") == {"raw/users", "target-files/tap-crm/orders"}
-    why = asset(defs, "raw/users").metadata["meltano/why_unlinked"]
-    assert USERS in why
-    assert "target-files/tap-crm/users" in why
-    assert "my/€ 1" in materialized(materialize(defs, [["my", "€ 1"]]))
+    of_crm = {"target-files/tap-crm/users", "target-files/tap-crm/orders"}
+    assert parents(defs, "my/€ 1") == {USERS, *of_crm}
+    result = materialize(defs)
+    assert list(materialized(result))[-1] == "my/€ 1"
+    assert {f"{USERS}:has_ids", "target-files/tap-crm/users:has_ids"} < set(checked(result))
 
 
 def test_the_users_own_asset_takes_the_place_of_an_unlinked_source(shop):
@@ -198,3 +197,88 @@ def test_what_dagster_refuses_in_dbt_hides_nothing_else(shop, dagster, cause):
 
     assert cause in asset(defs, "dbt-duckdb").description
     assert {USERS, "dbt-duckdb"} < set(materialized(materialize(defs)))
+
+
+def test_a_project_that_has_never_parsed_is_one_asset_that_keeps_to_its_selection(shop):
+    shop.dbt["annotations"] = {"dagster": {"select": "marts", "exclude": ["old", "tag:slow"]}}
+    shop.save(jobs=[{"name": "all", "tasks": ["tap-shop target-files", "dbt-duckdb:build"]}])
+    shop.cli("prepare", ok=False)
+    defs = build_meltano_definitions(shop.root)
+
+    assert "It could not be prepared" in asset(defs, "dbt-duckdb").description
+    assert USERS in parents(defs, "dbt-duckdb")
+    materialize(defs, ["dbt-duckdb"])
+    assert shop.calls()[-1] == "build --select marts --exclude old tag:slow"
+
+
+def test_a_source_comes_after_the_seed_of_another_dbt_project(shop):
+    shop.add_dbt("dbt-finance", "finance")
+    rates = source("rates")
+    shop.write_manifest(rates, node("model", "prices", rates))
+    shop.write_manifest(node("seed", "rates", schema="raw", alias="rates"), folder="finance")
+    defs = shop.define()
+
+    assert parents(defs, "prices") == {"rates"}
+    assert list(materialized(materialize(defs, ["prices", "rates"]))) == ["rates", "prices"]
+    assert "raw.rates" not in shop.cli("check", ok=None).stdout
+
+
+class ByLayer(DagsterDbtTranslator):
+    def get_asset_key(self, dbt_resource_props):
+        return super().get_asset_key(dbt_resource_props).with_prefix("warehouse")
+
+    def get_asset_spec(self, manifest, unique_id, project):
+        spec = super().get_asset_spec(manifest, unique_id, project)
+        if unique_id != "model.shop.people":
+            return spec
+        return spec.replace_attributes(group_name="staging").merge_attributes(deps=["consent"])
+
+
+def test_a_translator_changes_the_models_and_the_annotations_fill_in_the_rest(shop):
+    annotations = {"group": "marts", "pool": "warehouse", "op_tags": {"size": "large"}}
+    annotations |= {"deps": ["exchange/rates"], "freshness": {"fail_after": "1d"}}
+    shop.dbt["annotations"] = {"dagster": {**annotations, "tags": {"dagster/kind/sql": ""}}}
+    users, weather = source("users"), source("weather")
+    people = node("model", "people", users, weather)
+    shop.write_manifest(
+        *(users, weather, people, node("model", "vips", people), node("test", "has_ids", people))
+    )
+    settings = DagsterDbtTranslatorSettings(enable_code_references=True)
+    defs = shop.define(dbt_translator=ByLayer(settings))
+
+    read = {USERS, "warehouse/raw/weather", "consent", "exchange/rates"}
+    assert parents(defs, "warehouse/people") == read
+    assert parents(defs, "warehouse/vips") == {"warehouse/people"}
+    assert asset(defs, "warehouse/people").group_name == "staging"
+    vips = asset(defs, "warehouse/vips")
+    assert (vips.group_name, vips.kinds) == ("marts", {"dbt", "duckdb", "sql"})
+    assert vips.freshness_policy.fail_window.days == 1
+    assert (vips.assets_def.op.pool, vips.assets_def.op.tags["size"]) == ("warehouse", "large")
+    assert get_asset_key_for_model([vips.assets_def], "vips") == vips.key
+    result = materialize(defs, [["warehouse", "people"], ["warehouse", "vips"]])
+    assert list(materialized(result)) == ["warehouse/people", "warehouse/vips"]
+    assert list(checked(result)) == ["warehouse/people:has_ids"]
+
+
+WINDOWS = {"cadence": "daily", "start": "2024-01-01"}
+FILTERED = "select 1 where day >= '{{ var(\"window_start\") }}'"
+
+
+@pytest.mark.parametrize(
+    ("materialized_as", "sql", "partitioned", "cause"),
+    [
+        ("incremental", "select 1", WINDOWS, "It would ignore the partition's window"),
+        ("table", FILTERED, WINDOWS, "Each window would replace all the others"),
+        ("incremental", FILTERED, True, "Nothing upstream is partitioned"),
+        ("incremental", FILTERED, {**WINDOWS, "start": "soon"}, "'soon' is no date"),
+        ("incremental", FILTERED, {"cadence": "daily"}, "is not understood"),
+    ],
+)
+def test_a_model_that_cannot_take_a_window_is_not_partitioned(
+    shop, materialized_as, sql, partitioned, cause
+):
+    config = {"materialized": materialized_as, "meta": {"dagster": {"partitioned": partitioned}}}
+    shop.write_manifest(node("model", "days", config=config, raw_code=sql))
+    with pytest.warns(MeltanoProjectWarning, match=cause):
+        defs = shop.define()
+    assert asset(defs, "days").partitions_def is None
