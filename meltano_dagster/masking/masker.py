@@ -7,12 +7,11 @@ import json
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, quote_plus
 
 from meltano_dagster.masking.escapes import plain
-from meltano_dagster.masking.secrets import HIDDEN, hide_url_secrets, secrets_in
+from meltano_dagster.masking.secrets import HIDDEN, evident_spans, hide, inner_secrets
 from meltano_dagster.project.project import MeltanoProject
 
 # A shorter piece of a secret is as likely to be ordinary text.
@@ -39,7 +38,8 @@ _URL_SAFE = ("", "/", " +", "!*'()", "!#$%&'()*+,/:;=?@[]~")
 
 def spellings(secret: str) -> set[str]:
     found: set[str] = set()
-    for piece in _pieces(secret.strip()):
+    # A plugin takes a service account's key or a connection string apart, and may print a part.
+    for piece in {p for each in (secret, *inner_secrets(secret)) for p in _pieces(each.strip())}:
         found.update([piece], _in_base64(piece.encode(errors="replace")))
         if not (piece.isascii() and piece.isalnum()):
             once = {*_quoted(piece), *_escaped(piece)}
@@ -53,10 +53,8 @@ def _pieces(secret: str) -> Iterator[str]:
     if "\n" in secret:  # Output is masked a line at a time.
         lines = (line.strip() for line in secret.splitlines())
         yield from (line for line in lines if len(line) >= _DISTINCTIVE_PIECE_LENGTH)
-    if secret.startswith("{"):  # Such as a service account's key, which the plugin takes apart.
-        with suppress(ValueError, RecursionError):
-            for inner in secrets_in(json.loads(secret), whole=False):
-                yield from _pieces(inner.strip())
+    if "\\n" in secret:  # A key that is written on one line, and that the plugin unfolds.
+        yield from _pieces(secret.replace("\\n", "\n"))
 
 
 def _quoted(text: str) -> list[str]:
@@ -98,7 +96,7 @@ _LONGEST_URL_AUTHORITY = 1024
 
 
 class Masker:
-    """Masks the secrets that it is told of, in the spellings that programs print, and any URL's.
+    """Masks the secrets that it is told of, in the spellings that programs print, and evident ones.
 
     A secret stays where it is only a part of one of the `public` names: `target-*****` would garble
     a remedy, and tell every reader that the password is `postgres`.
@@ -162,12 +160,7 @@ class Masker:
             self.add(source())
 
     def _mask(self, text: str) -> str:
-        pieces, position = [], 0
-        for start, end in self._spans(text):  # Secrets may overlap.
-            if start >= position:
-                pieces += [text[position:start], HIDDEN]
-            position = max(position, end)
-        return hide_url_secrets("".join([*pieces, text[position:]]))
+        return hide(text, [*self._spans(text), *evident_spans(text)])
 
     def _spans(self, text: str) -> list[tuple[int, int]]:
         # Looking for each is far quicker than one pattern for all, and most text holds none.

@@ -1,9 +1,17 @@
-"""Which values are secret."""
+"""Which values are secret: by a setting's definition, by their names, or by what they hold.
+
+A value that nothing declares may still hold a secret, as a URL, a connection string, JSON text or
+a header does.
+"""
 
 from __future__ import annotations
 
+import base64
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,76 +19,79 @@ from meltano_dagster.project.setting import Setting
 
 HIDDEN = "*****"
 
-# The password of a URL, or a user name that stands alone and is long enough to be a token.
-# It runs to the last `@` before the path, since people leave that character unescaped.
-_URL_SECRET = re.compile(r"(://[^\s:/@]*:)([^\s/]+)(?=@)|(https?://)([^\s:/@]{16,})(?=@)")
-# libpq, JDBC and many APIs take theirs in the query.
-_QUERY = re.compile(r"://(?<=\w://)[^\s?]{0,2000}\?\S+")  # A literal start is found quickly.
-_PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+=)([^\s&;#'\"]+)")
+Span = tuple[int, int]
+
 _WORD_BREAK = re.compile(r"(?<=[a-z\d])(?=[A-Z][a-z])")
 _SECRET_NAME = re.compile(
-    r"^dbt_env_secret|(?:passw(?:or)?ds?|.[_.-]pwd|(?:^|[_.-])(?:pass(?:wrd|phrase)?|secrets?"
-    r"|tokens?|credentials|authorization|connection_string|(?:api|private|secret|access)[_-]?keys?))"
-    r"(?:[_-]?\d+|[_-](?:prod|production|staging|stage|dev|test|live|b64|base64|json))?$",
+    r"^dbt_env_secret|(?:passw(?:or)?ds?|.[_.-]pwd|(?-i:^pwd)|(?:^|[_.-])(?:"
+    r"pass(?:wrd|phrase|code)?|secrets?|tokens?|credentials|authorization|cookie|connection_string|"
+    r"(?:api|private|secret|access|account|shared|signing|encryption|subscription|master|license|"
+    r"auth|app|application)[_-]?keys?))"
+    r"(?:[_-]?\d+|[_-](?:prod|production|staging|stage|dev|test|live|b64|base64|json|pem))?$",
     re.IGNORECASE,
 )
+_PASSWORD_NAME = re.compile(r"(?:passw(?:or)?d|^pwd)$", re.IGNORECASE)
+# These say secret only in a URL or a connection string: a setting called `key` names a column.
+_SIGNATURE_NAME = re.compile(r"^sig$|signature$", re.IGNORECASE)
 _SHORTEST_GUESS = 6
+_SHORTEST_KEY_IN_URL = 20
+
+# People leave `@` and `/` in a password unescaped, so it runs to the last `@` that may end it.
+_LOGINS = [
+    re.compile(pattern)
+    for pattern in (
+        r"://[^\s:/]{0,256}:([^\s/]{1,2000})(?=@)",
+        # In a web address, a number is a port, and a later `@` belongs to the path.
+        r"://(?:(?<=http://)|(?<=https://))[^\s:/@\[]{1,256}:(?!\d+\b)([^\s@,'\"]{1,2000})(?=@)",
+        r"://(?<!http://)(?<!https://)[^\s:/@\[]{0,256}:((?:(?![?;]\w+=|://)[^\s,'\"]){1,2000})(?=@)",
+        # A user name that stands alone, and is long enough to be a token.
+        r"://(?:(?<=http://)|(?<=https://))([^\s:/@]{16,2000})(?=@)",
+    )
+]
+_QUERY = re.compile(r"://(?<=\w://)[^\s?;]{0,2000}[?;]\S+")  # A literal start is found quickly.
+_PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+)=([^\s&;#'\"]+)")
+_BEARER = re.compile(r"Bearer +(?=[\w.~+/=-]{0,64}\d)([\w.~+/=-]{12,})")
+
+_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)( *= *)")
+_QUOTED = re.compile(r"'((?:\\.|''|[^'\\])*)'|\"((?:\\.|\"\"|[^\"\\])*)\"|\{((?:\}\}|[^}])*)\}")
+# What ends a bare value: in ODBC and JDBC, in a query, and in libpq or at the start of any of them.
+_BARE = {
+    ";": re.compile(r"[^;\n]*[^;\s]"),
+    "&": re.compile(r"[^&#\s]+"),
+    "": re.compile(r"(?:(?![;&][\w .-]{1,64}=|;(?:\s|$))(?:\\.|\S))+"),
+}
+_OTHER_FORMS = [
+    re.compile(pattern, re.MULTILINE)
+    for pattern in (
+        r"(?:^|[\"'])[ \t]*(?P<name>[\w-]+): *[\"']?(?P<value>[^\s\"'][^\r\n\"']*)",  # A header
+        r"\"(?P<name>[\w.-]+)\": *\"(?P<value>(?:\\.|[^\"\\])+)\"",  # JSON among other text
+        r"'(?P<name>[\w.-]+)': *'(?P<value>(?:\\.|[^'\\])+)'",
+        r"(?<!\S)--(?P<name>[\w-]+) +[\"']?(?P<value>[^\s\"'-][^\s\"']*)",
+    )
+]
+_UNNAMED_FORMS = [
+    re.compile(pattern)
+    for pattern in (
+        r"^(?:Bearer|Basic) +([\w.~+/=-]{12,})$",
+        r"^jdbc:oracle:\w+:[^\s/@]+/(\S+)(?=@)",
+        r"^[\w.-]+:(\S+)(?=@(?:tcp|unix)\()",  # Go's MySQL driver
+        r"(?s)^\s*(-----BEGIN [A-Z ]*PRIVATE KEY-----.+)",
+    )
+]
+_SCHEME = re.compile(r"([A-Za-z][\w-]{1,20}) +(\S{6,})")
 
 
+@lru_cache(maxsize=4096)
 def looks_secret(name: str) -> bool:
     """Whether a name says secret, for the settings and variables that nothing declares."""
+    if name.startswith("stream_maps."):  # It is a column's, such as a `password` that is dropped.
+        return False
     return _SECRET_NAME.search(_WORD_BREAK.sub("_", name)) is not None
 
 
 def is_secret(setting: Setting, value: Any) -> bool:
     """A declared setting is taken at its word. Any other is judged by its name."""
     return setting.sensitive or (setting.custom and is_named_secret(setting.name, value))
-
-
-def url_secrets(text: str) -> Iterator[str]:
-    for match in _URL_SECRET.finditer(text):
-        yield match[2] or match[4]
-        yield unquote(match[2] or match[4])
-    for url in _QUERY.findall(text):
-        for key, value in _PARAMETER.findall(url):
-            if is_named_secret(key[:-1], value):
-                yield from (value, unquote(value))
-
-
-def hide_url_secrets(text: str) -> str:
-    if "://" not in text:
-        return text
-    text = _URL_SECRET.sub(lambda match: f"{match[1] or match[3]}{HIDDEN}", text)
-    return _QUERY.sub(lambda url: _PARAMETER.sub(_hidden_parameter, url[0]), text)
-
-
-def _hidden_parameter(match: re.Match[str]) -> str:
-    return f"{match[1]}{HIDDEN}" if looks_secret(match[1][:-1]) else match[0]
-
-
-def secrets_in(value: Any, *, whole: bool) -> Iterator[str]:
-    """All the text in a value that is secret as a whole; in any other, what a key or URL shows."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from secrets_in(item, whole=whole or is_named_secret(str(key), item))
-    elif isinstance(value, list):
-        for item in value:
-            yield from secrets_in(item, whole=whole)
-    elif isinstance(value, str | int) and not isinstance(value, bool):
-        yield from url_secrets(str(value))
-        if whole:
-            yield str(value)
-
-
-def redact(value: Any, *, whole: bool) -> Any:
-    """The value with its secrets hidden, for a user who asked to see it."""
-    if whole and value:
-        return HIDDEN
-    if isinstance(value, Mapping):
-        return {k: redact(item, whole=is_named_secret(str(k), item)) for k, item in value.items()}
-    if isinstance(value, list):
-        return [redact(item, whole=False) for item in value]
-    return hide_url_secrets(value) if isinstance(value, str) else value
 
 
 def is_named_secret(name: str, value: Any) -> bool:
@@ -90,3 +101,157 @@ def is_named_secret(name: str, value: Any) -> bool:
     items = value if isinstance(value, list) else [value]
     is_long = any(type(item) in (str, int) and len(str(item)) >= _SHORTEST_GUESS for item in items)
     return is_long and looks_secret(name)
+
+
+def secrets_in(value: Any, *, whole: bool) -> Iterator[str]:
+    """All the text in a value that is secret as a `whole`, and in any value the secrets inside."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            if whole or key != "stream_maps":
+                yield from secrets_in(item, whole=whole or _is_secret_entry(value, key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from secrets_in(item, whole=whole)
+    elif isinstance(value, str | int) and not isinstance(value, bool):
+        yield from inner_secrets(str(value))
+        if whole:
+            yield from (str(value), *_credentials(str(value)))
+
+
+def redact(value: Any, *, whole: bool) -> Any:
+    """The value with its secrets hidden, for a user who asked to see it."""
+    if whole and value:
+        return HIDDEN
+    if isinstance(value, Mapping):
+        return {
+            key: item if key == "stream_maps" else redact(item, whole=_is_secret_entry(value, key))
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [redact(item, whole=False) for item in value]
+    if not isinstance(value, str):
+        return value
+    if (parsed := _as_json(value)) is not None:
+        hidden = redact(parsed, whole=False)
+        return value if hidden == parsed else json.dumps(hidden, ensure_ascii=False)
+    return hide(value, _spans_in_setting(value))
+
+
+def inner_secrets(text: str) -> Iterator[str]:
+    """The secrets inside a setting's text, as they are written and as a program reads them."""
+    if text.isalnum():
+        return
+    if (parsed := _as_json(text)) is not None:
+        yield from secrets_in(parsed, whole=False)
+        return
+    for start, end in _spans_in_setting(text):
+        written = text[start:end]
+        unescaped = re.sub(r"\\(.)|(['\"}])\2", lambda match: match[1] or match[2], written)
+        yield from dict.fromkeys([written, unquote(written), unescaped, *_credentials(written)])
+
+
+def url_secrets(text: str) -> Iterator[str]:
+    for start, end in _spans_in_urls(text):
+        yield from (text[start:end], unquote(text[start:end]))
+
+
+def hide_url_secrets(text: str) -> str:
+    return hide(text, _spans_in_urls(text))
+
+
+def evident_spans(text: str) -> list[Span]:
+    """Where any text, such as a log line, shows a secret that nobody has told us of."""
+    bearers = _BEARER.finditer(text) if "Bearer " in text else ()
+    return [*_spans_in_urls(text), *(match.span(1) for match in bearers)]
+
+
+def hide(text: str, spans: Iterable[Span]) -> str:
+    pieces, position = [], 0
+    for start, end in sorted(spans):  # They may overlap.
+        if start >= position:
+            pieces += [text[position:start], HIDDEN]
+        position = max(position, end)
+    return "".join([*pieces, text[position:]])
+
+
+def _is_secret_entry(mapping: Mapping[Any, Any], key: Any) -> bool:
+    """Headers are often listed as `{name: X-Api-Key, value: ...}`."""
+    name = mapping.get("name", mapping.get("key", key)) if key == "value" else key
+    return is_named_secret(str(name), mapping[key])
+
+
+def _as_json(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False) if text.lstrip()[:1] in ("{", "[") else None
+    return None
+
+
+def _credentials(secret: str) -> Iterator[str]:
+    """The token of `Bearer TOKEN`, the password in `Basic`, and each value of a cookie."""
+    if match := _SCHEME.fullmatch(secret.strip()):
+        is_known = match[1].lower() in ("bearer", "basic", "token", "apikey", "sso-key")
+        if is_known or len(match[2]) >= _SHORTEST_KEY_IN_URL:
+            yield match[2]
+        with suppress(ValueError):
+            if match[1].lower() == "basic":
+                user, _, password = base64.b64decode(match[2]).decode().partition(":")
+                yield max(user, password, key=len) if len(password) <= 1 else password
+    if re.match(r"[\w.-]*(?:sess|sid)[\w.-]*=", secret, re.IGNORECASE):
+        yield from re.findall(r"=([^\s;]{12,})", secret)
+
+
+def _spans_in_urls(text: str) -> Iterator[Span]:
+    if "://" not in text:
+        return
+    for pattern in _LOGINS if "@" in text else ():
+        yield from (match.span(1) for match in pattern.finditer(text))
+    for url in _QUERY.finditer(text):
+        for match in _PARAMETER.finditer(text, *url.span()):
+            is_key = match[1] in ("key", "code") and len(match[2]) >= _SHORTEST_KEY_IN_URL
+            if is_key or _is_secret_parameter(match[1], match[2]):
+                yield match.span(2)
+
+
+def _is_secret_parameter(name: str, value: str) -> bool:
+    if _PASSWORD_NAME.search(name):
+        return value.lower() not in ("", "true", "false", "yes", "no")
+    is_signature = len(value) >= _SHORTEST_GUESS and _SIGNATURE_NAME.search(name) is not None
+    return is_signature or is_named_secret(name, value)
+
+
+def _spans_in_setting(text: str) -> Iterator[Span]:
+    yield from evident_spans(text)
+    yield from _assigned_spans(text) if "=" in text else ()
+    for pattern in _OTHER_FORMS if ":" in text or "--" in text else ():
+        for match in pattern.finditer(text):
+            if is_named_secret(match["name"], match["value"]) and match["value"][:2] != "//":
+                yield match.span("value")
+    for pattern in _UNNAMED_FORMS:
+        if found := pattern.match(text):
+            yield found.span(1)
+
+
+def _assigned_spans(text: str) -> Iterator[Span]:
+    """`name=value`, as libpq, ODBC, JDBC, Azure and the query of a URL write it."""
+    position = 0
+    while match := _ASSIGNMENT.search(text, position):
+        name, start = match[1], match.end()
+        position = start
+        if not (_is_secret_parameter(name, "a secret") and text[start : start + 1] != "="):
+            continue
+        # With spaces it is as likely to be SQL, and with no `;` PWD is the working directory.
+        if (match[2] != "=" and not _PASSWORD_NAME.search(name)) or (
+            name == "PWD" and ";" not in text
+        ):
+            continue
+        if match[2].endswith(" ") and _ASSIGNMENT.match(text, start):
+            continue  # The value is empty.
+        if quoted := _QUOTED.match(text, start):
+            span = quoted.span(quoted.lastindex or 0)
+        else:
+            before = text[max(0, match.start() - 8) : match.start()].rstrip()[-1:]
+            bare = _BARE.get(before.replace("?", "&"), _BARE[""]).match(text, start)
+            span = bare.span() if bare else (start, start)
+        position = span[1]
+        if _is_secret_parameter(name, text[slice(*span)]):
+            yield span
