@@ -9,7 +9,7 @@ import dagster as dg
 import duckdb
 
 from meltano_dagster import MeltanoProject
-from meltano_dagster.operations.dev import SERVED_MODULE, dagster_home
+from meltano_dagster.operations.dev import CODE_LOCATION_MODULE, dagster_home
 from meltano_dagster.runtime.workspace import Workspace
 
 EXAMPLE = Path(__file__).resolve().parent
@@ -29,7 +29,7 @@ def main() -> None:
                 "asset",
                 "materialize",
                 "-m",
-                SERVED_MODULE,
+                CODE_LOCATION_MODULE,
                 "--select",
                 "*",
             ],

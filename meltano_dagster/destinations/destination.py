@@ -89,9 +89,11 @@ class Destination:
     def family(self) -> Family:
         package = f"{self.loader} {self.pip_url}".lower()
         origin = f"{self.variant} {package}".lower()
-        # What is named first counts, since pip_url may go on to pin other packages.
-        file_format = NAMES_A_FORMAT.search(package)
-        if file_format and not engine_in(package[: file_format.start()]):
+        # Only the first package counts, since pip_url may go on to pin others.
+        first = next((word for word in self.pip_url.split() if not word.startswith("-")), "")
+        names = f"{self.loader} {first.rstrip('/').rpartition('/')[2]}".lower()
+        file_format = NAMES_A_FORMAT.search(names)
+        if file_format and not engine_in(names[: file_format.start()]):
             is_sdk_csv = file_format[0] == "csv" and "meltanolabs" in origin
             return (folders.SdkCsv if is_sdk_csv else folders.Folder)(file_format[0], self.config)
         url = Url.parse(str(self.config.get("sqlalchemy_url")))

@@ -53,6 +53,8 @@ class Place:
     """The name that the extractor's messages give it, which is usually its ID."""
     filled: list[str] | None = None
     """The outputs whose tables had rows, or None if they have never been seen."""
+    rows: Mapping[str, int] = field(default_factory=dict)
+    """By output, where they were counted. After a move, these tell a table from an old copy."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,9 @@ class Landing:
         self._has_sent = False
         self._has_noted_places = False
         self._noted_keys: dict[str, int] = {}
-        self._note_keys_at = 0.0
+        self._started = time.monotonic()
+        self._noting_seconds = 0.0
+        self._unseen_before: dict[str, str] = {}
 
     # Before the load.
 
@@ -133,8 +137,9 @@ class Landing:
             has_moved = place is not None and self._has_moved(stream, place)
             names = self._names(stream) if place else self._possible_names(stream)
             try:
-                sightings = self._look(names, counts=self._context.reports_assets)
+                sightings = self._look(names, counts=has_moved or self._context.reports_assets)
             except CannotLookError as error:
+                self._unseen_before[stream] = str(error)
                 if has_moved and not self._pipeline.destination.writes_files:
                     unseen[stream] = str(error)
                 continue
@@ -142,6 +147,8 @@ class Landing:
                 state = "is empty" if lacking.exists else "does not exist"
                 is_sure = place is not None and (has_moved or place.filled)
                 (gone if is_sure else unknown)[stream] = f"{lacking.table} {state}"
+            elif place and has_moved and (fewer := self._fewer_rows(sightings, place)):
+                gone[stream] = fewer
         if gone:
             raise self._gone(gone)
         if unseen:
@@ -168,6 +175,13 @@ class Landing:
         if any(each.output in (filled or ()) for each in sightings):
             return next((each for each in lacking if each.output in (filled or ())), None)
         return lacking[0] if lacking and len(lacking) == len(sightings) else None
+
+    def _fewer_rows(self, sightings: Sequence[Sighting], place: Place) -> str | None:
+        for each in () if self._loader.annotations.emptied_tables else sightings:
+            had = place.rows.get(each.output, 0)
+            if each.row_count is not None and not each.is_estimate and each.row_count < had:
+                return f"{each.table} has {each.row_count:,} of the {had:,} rows"
+        return None
 
     def _refuse_unchecked_losses(self) -> None:
         """A run that was killed has saved the states that the loader confirmed, with no check."""
@@ -229,9 +243,13 @@ class Landing:
         if self._keys is None or self._why_not:
             return
         self._keys.states.confirm(state)
-        if self._plan.ledger_key is None or time.monotonic() < self._note_keys_at:
-            return
         started, vouched_for = time.monotonic(), self._keys.states.vouched_for
+        # A loader that confirms each row must not be held up by this.
+        if (
+            self._plan.ledger_key is None
+            or self._noting_seconds > 1 + (started - self._started) / 20
+        ):
+            return
         # Whole records are not stored, as the loader's own maps have yet to mask them.
         streams = [each for each in self._keys.streams.values() if each.rows and not each.schema]
         size = max(_UNCHECKED_KEYS // max(len(streams), 1), 2)
@@ -241,8 +259,7 @@ class Landing:
                 self._noted_keys[each.name] = position
                 notes[each.name] = vars(self._expectation(each, position, size))
         self._update(_UNCHECKED, notes)
-        # A loader that confirms each row must not be held up by this.
-        self._note_keys_at = time.monotonic() + 10 * (time.monotonic() - started)
+        self._noting_seconds += time.monotonic() - started
 
     # After the load.
 
@@ -268,7 +285,7 @@ class Landing:
         streams += [name for name in self._sent if name not in claimed and name not in streams]
         verifications, lost, places = {}, {}, {}
         for stream in streams:
-            names, sightings, reason = self._names(stream), None, self._why_not
+            names, sightings, reason = self._names(stream), None, self._unseen_before.get(stream)
             try:
                 if losses := self._check(names, completed):
                     reason = lost[stream] = losses
@@ -279,7 +296,7 @@ class Landing:
                 sightings = self._look(names, counts=was_sent or self._context.reports_assets)
             except CannotLookError as error:
                 reason = reason or str(error)
-            verifications[stream] = self._verification(stream, sightings, reason)
+            verifications[stream] = self._verification(stream, sightings, self._why_not or reason)
             places[stream] = self._place(stream, sightings)
         if completed or self._has_sent:
             self._remember(places)
@@ -356,7 +373,11 @@ class Landing:
         address = self._pipeline.destination.address
         if address is None and filled is None and earlier is None:
             return None
-        return Place(address, self._tables(stream), self._sent_as(stream), filled)
+        counted = (each for each in sightings or () if not each.is_estimate)
+        rows = {each.output: each.row_count for each in counted if each.row_count}
+        if earlier and resumes and not any(each.rows or each.is_versioned for each in sent):
+            rows = {**earlier.rows, **rows}
+        return Place(address, self._tables(stream), self._sent_as(stream), filled, rows)
 
     def _has_moved(self, stream: str, place: Place) -> bool:
         """A mapping's new copy of a stream has not moved what was there."""
@@ -431,7 +452,7 @@ class Landing:
             cause = (
                 f"{self._move(first)} These streams would resume there without their earlier rows"
             )
-            other = "If the change was a slip, undo it."
+            other = f"If the change was a slip, undo it. To go on without those rows, {_ACCEPT}"
         else:
             cause = "These streams would resume from a bookmark, but their earlier rows are gone"
             other = (

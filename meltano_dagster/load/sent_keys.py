@@ -46,7 +46,7 @@ class _Message(msgspec.Struct, gc=False):
 
 _DECODER = msgspec.json.Decoder(_Message)
 _encode = msgspec.json.Encoder().encode
-_kind = attrgetter("type", "stream")
+_stream_of = attrgetter("stream")
 
 
 @dataclass
@@ -113,9 +113,10 @@ class SentKeys:
             messages = _DECODER.decode_lines(block)
         except (ValueError, RecursionError):
             messages = [message for line in block.split(b"\n") if (message := _leniently(line))]
-        for (kind, name), group in groupby(messages, _kind):
+        for kind, group in groupby(messages, attrgetter("type")):
             if kind.upper() == "RECORD":
-                self._add(self._stream(name), list(group))
+                for name, records in groupby(sorted(group, key=_stream_of), _stream_of):
+                    self._add(self._stream(name), list(records))
             else:
                 for message in group:
                     self._note(kind.upper(), message)

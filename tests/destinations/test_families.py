@@ -75,6 +75,7 @@ def test_a_custom_loader_is_known_by_its_package():
 def test_further_pins_do_not_change_what_a_loader_is():
     files = loader("parquet", {"destination_path": "out"}, pip_url="target-parquet duckdb")
     database = loader("duckdb", RAW, pip_url="target-duckdb jsonschema")
+    assert not loader("own", {}, pip_url="-e ./loader orjson").writes_files
     assert [tables_for("a", each)[0].engine for each in (files, database)] == ["parquet", "duckdb"]
 
 

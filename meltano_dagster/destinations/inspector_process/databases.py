@@ -43,6 +43,10 @@ class Database(ABC):
         """The zones to which a loader may move a time as it drops the offset."""
         return [UTC, None]
 
+    def rest(self) -> None:
+        """End any transaction, and so give up its locks on the tables that were read."""
+        return
+
     def estimate(self, table: TableName) -> int | None:
         """About how many rows it has, where that takes no reading."""
         return None
@@ -151,11 +155,12 @@ class Postgres(DbApi):
 
     def __init__(self, connection: Any, seconds: int) -> None:
         super().__init__(connection, "postgresql")
-        # For this transaction only, as a pooler may pass the session on. Without row security, a
-        # policy that would hide rows raises an error.
-        self._run("SET TRANSACTION READ ONLY")
-        self._run("SET LOCAL row_security = off")
-        self._run(f"SET LOCAL statement_timeout = {seconds * 1000:d}")
+        self._seconds = seconds
+        self._is_in_transaction = False
+
+    def rest(self) -> None:
+        self._connection.rollback()
+        self._is_in_transaction = False
 
     def zones(self) -> list[dt.tzinfo | None]:
         [(name,)] = self._run("SHOW TimeZone").fetchall()
@@ -210,6 +215,18 @@ class Postgres(DbApi):
         while rows := self._run(f"FETCH {_FETCHED_ROWS} FROM keys").fetchall():
             yield from rows
         self._run("CLOSE keys")
+
+    def _run(self, sql: str, *values: Any) -> Any:
+        if not self._is_in_transaction:
+            self._is_in_transaction = True
+            # For this transaction only, as a pooler may pass the session on. Without row security,
+            # a policy that would hide rows raises an error.
+            super()._run(
+                "SELECT set_config('transaction_read_only', 'on', true), "
+                "set_config('row_security', 'off', true), set_config('statement_timeout', %s, true)",
+                f"{self._seconds}s",
+            )
+        return super()._run(sql, *values)
 
     def _given(self, columns: Sequence[Column]) -> str:
         types = (column.type.replace("%", "%%") for column in columns)
@@ -322,6 +339,10 @@ class Alchemy(Database):
         yield from self._connection.execute(
             query.where(rows.c[unless.name].is_(None)) if unless else query
         )
+
+    def rest(self) -> None:
+        if transaction := self._connection.get_transaction():
+            transaction.rollback()
 
     def close(self) -> None:
         self._connection.close()

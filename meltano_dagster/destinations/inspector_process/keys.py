@@ -33,6 +33,7 @@ _KINDS = (
 _CLOCK = r"(\d\d):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?"
 _TIME = re.compile(_CLOCK)
 _TIMESTAMP = re.compile(rf"(\d{{4}})-(\d\d)-(\d\d)(?:[Tt ]{_CLOCK} ?([Zz]|[+-]\d\d(?::?\d\d)?)?)?")
+_NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?\s*")
 _UUID = re.compile(r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}")
 _ESCAPES = {8: r"\b", 9: r"\t", 10: r"\n", 12: r"\f", 13: r"\r"}
 _AS_IN_JSON = {code: _ESCAPES.get(code, f"\\u{code:04x}") for code in range(32)}
@@ -93,7 +94,7 @@ class Speller:
     """Spells keys as a loader would store them in some columns.
 
     `zone` is the one that it moves a time to before it drops the offset, or None if it moves none.
-    SQLite, which `is_untyped`, keeps a time or a UUID as whatever text it was given.
+    SQLite, which `is_untyped`, keeps any text that is no number as it was given, in any column.
     """
 
     def __init__(self, columns: Sequence[Column], zone: dt.tzinfo | None, is_untyped: bool) -> None:
@@ -134,7 +135,8 @@ class Speller:
     def _spell(self, column: Column, value: Any) -> Iterator[Any]:
         if value is None or isinstance(value, (dict, list)):
             raise TypeError("it is no key")
-        if column.kind in ("decimal", "float"):
+        is_text = self._is_untyped and isinstance(value, str) and not _NUMBER.fullmatch(value)
+        if column.kind in ("decimal", "float") and not is_text:
             return self._as_number(column, Decimal(value))
         if column.kind == "boolean":
             return iter([str(value).lower() in ("true", "t", "1")])

@@ -20,7 +20,7 @@ from .keys import CannotLookError, Column, Key, Speller, canonical
 from .loaders import Json, Loader, Output, find_loader
 
 # Rows that are quick to count, and to read through where the key has no index.
-_FEW_ROWS = 100_000
+_FEW_ROWS = 500_000
 _SCANNED_ROWS = 1_000_000
 # Rows that are worth counting twice, for a stream with no key.
 _COUNTED_ROWS = 20_000_000
@@ -35,12 +35,18 @@ class UnreachableError(CannotLookError):
 
 
 class Server:
-    """Each public method is a request. `stream` is a name under which the loader gets records."""
+    """A request names a public method. `stream` is a name under which the loader gets records."""
 
     def __init__(self, loader: Loader, seconds: int) -> None:
         self._loader = loader
         self._seconds = seconds
         self._connected: Database | None = None
+
+    def answer(self, request: str, arguments: Sequence[Any]) -> Any:
+        value = getattr(self, request)(*arguments)
+        if self._connected:
+            self._connected.rest()
+        return value
 
     def connect(self) -> str:
         return self._database.dialect
@@ -81,7 +87,8 @@ class Server:
         """All the keys in a `SentKeys` file against all those of a table that the streams fill."""
         import sqlite3
 
-        self._seconds = 0
+        self.release()
+        self._seconds = 0  # It takes as long as the table is large.
         scratch = sqlite3.connect(file)
         try:
             return self._compare(table, streams, scratch)
@@ -100,23 +107,27 @@ class Server:
     def _look(self, output: str, counts: bool) -> Json:
         database, table = self._database, self._loader.table(output)
         exists = bool(database.columns(table))
-        rows, is_estimate = None, False
-        if not (exists and counts):
-            has_rows = exists and database.count(table, 1) > 0
-        else:
-            rows = database.count(table, _FEW_ROWS + 1 if database.is_row_store else None)
-            has_rows = rows > 0
-            if database.is_row_store and rows > _FEW_ROWS:
-                estimate = database.estimate(table)
-                rows, is_estimate = estimate and max(estimate, rows), estimate is not None
+        has_rows = exists and database.count(table, 1) > 0
+        rows, is_estimate = self._size(table) if has_rows and counts else (None, False)
         return {
             "output": output,
             "table": str(table),
             "exists": exists,
             "has_rows": has_rows,
-            "row_count": rows,
+            "row_count": rows if has_rows or not exists else 0,
             "is_estimate": is_estimate,
         }
+
+    def _size(self, table: TableName) -> tuple[int | None, bool]:
+        """Its rows, if that is cheap to know, and whether the number is an estimate."""
+        database = self._database
+        if not database.is_row_store:
+            return database.count(table), False
+        estimate = database.estimate(table)
+        if (estimate or 0) > _FEW_ROWS // 2:
+            return estimate, True
+        rows = database.count(table, _FEW_ROWS)
+        return (rows if rows < _FEW_ROWS else None), False
 
     def _count(self, table: TableName) -> int:
         database = self._database
@@ -335,7 +346,7 @@ def main() -> None:
     for line in requests:
         name, arguments = json.loads(line)
         try:
-            answer(value=getattr(server, name)(*arguments))
+            answer(value=server.answer(name, arguments))
         except (Exception, SystemExit) as error:  # noqa: BLE001
             with suppress(Exception):  # A transaction may refuse all else after an error.
                 server.release()
