@@ -223,7 +223,8 @@ class Postgres(DbApi):
             # a policy that would hide rows raises an error.
             super()._run(
                 "SELECT set_config('transaction_read_only', 'on', true), "
-                "set_config('row_security', 'off', true), set_config('statement_timeout', %s, true)",
+                "set_config('row_security', 'off', true), "
+                "set_config('statement_timeout', %s, true)",
                 f"{self._seconds}s",
             )
         return super()._run(sql, *values)
