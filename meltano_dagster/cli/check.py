@@ -1,4 +1,4 @@
-"""`check`."""
+"""The command `check`, and its report as text or JSON."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where the process starts."""
+"""The entry point of the process, which sets up the garbage collector for a short life."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""`invoke` and `test`."""
+"""The commands `invoke` and `test`."""
 
 from __future__ import annotations
 

@@ -1,9 +1,11 @@
-"""`add`, `remove`, `lock`, `install` and `plugin list`."""
+"""The commands that make a project, search the Hub, and add, lock, install and list plugins."""
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,21 +14,123 @@ import click
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
-from meltano_dagster.errors import InstallError, suggest
+from meltano_dagster.errors import ConfigurationError, InstallError, suggest
 from meltano_dagster.masking.secrets import hide_url_secrets
 from meltano_dagster.operations.manage import add as adding
-from meltano_dagster.operations.manage import lock as locking
 from meltano_dagster.operations.manage import remove as removing
-from meltano_dagster.operations.manage.additions import Request, read_reference, type_by_prefix
+from meltano_dagster.operations.manage import scaffolding
+from meltano_dagster.operations.manage.add import Request, read_reference, type_by_prefix
 from meltano_dagster.operations.manage.install import (
     chosen_plugins,
     install_or_upgrade,
+    lock_definitions,
+    lock_packages,
     scheduled_plugins,
 )
+from meltano_dagster.plugins.hub import Hub, HubEntry
 from meltano_dagster.plugins.lock_files import package_lock_path
 from meltano_dagster.project.plugin import PluginType
-from meltano_dagster.project.setting import Kind
-from meltano_dagster.runtime.installing import installed_version
+from meltano_dagster.project.project import find_root
+from meltano_dagster.project.setting import PROJECT_SETTINGS, Kind
+from meltano_dagster.runtime.installing import hub_of, installed_version
+
+
+@click.command()
+@click.argument("folder", required=False)
+@click.option("--force", is_flag=True, help="Replace a meltano.yml that is there.")
+@options.ignored_flag("--no-usage-stats")  # Always so.
+@options.database_uri
+@pass_app
+def init(app: App, folder: str | None, force: bool) -> None:
+    """Make a new project in FOLDER, which may be `.`."""
+    name: str = folder or click.prompt("The folder for the new project")
+    root = (app.cwd / name).resolve()
+    scaffolding.init(root, force=force)
+    steps = [
+        *([] if root == app.cwd else [f"cd {shlex.quote(name)}"]),
+        "meltano-dagster discover extractors",
+        "meltano-dagster add extractor NAME",
+        "meltano-dagster add loader NAME",
+        "meltano-dagster dev",
+    ]
+    click.echo("\n  ".join([f"Made a project in {root}. Next:\n", *steps]))
+
+
+def _hub(app: App) -> Hub:
+    """A newcomer looks at the Hub before making a project."""
+    try:
+        find_root(app.cwd, os.environ)
+    except ConfigurationError:
+        default = next(each.default for each in PROJECT_SETTINGS if each.name == "hub_url")
+        return Hub(
+            os.environ.get("MELTANO_HUB_URL") or default,
+            auth=os.environ.get("MELTANO_HUB_URL_AUTH"),
+            api_root=os.environ.get("MELTANO_HUB_API_ROOT"),
+        )
+    return hub_of(app.workspace(warn=False))
+
+
+def _entries(app: App, plugin_type: PluginType | None) -> Iterator[tuple[str, HubEntry]]:
+    client = _hub(app)
+    for each in [plugin_type] if plugin_type else PluginType:
+        yield from ((each.singular, entry) for entry in client.index(each.value))
+
+
+@click.command()
+@click.argument("word", metavar="[TYPE]", default="all")
+@options.text_or_json
+@pass_app
+def discover(app: App, word: str, output_format: str) -> None:
+    """List the Hub's plugins and their variants, the default first."""
+    plugin_type = PluginType.named(word)
+    if not plugin_type and word != "all":
+        raise ConfigurationError(
+            f"'{word}' is not a type of plugin.", suggest(word, [each.value for each in PluginType])
+        )
+    entries = list(_entries(app, plugin_type))
+    if output_format == "json":
+        print_json([{"type": t, "name": e.name, "variants": list(e.variants)} for t, e in entries])
+    else:
+        rows = [[kind, entry.name, ", ".join(entry.variants)] for kind, entry in entries]
+        print_table(["Type", "Name", "Variants, the default first"], rows)
+
+
+@click.group()
+def hub() -> None:
+    """Search the Hub, or see whether it answers."""
+
+
+@hub.command("list")
+@click.argument("pattern", default="")
+@options.plugin_type
+@click.option("--all", "every_variant", is_flag=True, help="Every variant, not only the default.")
+@options.ignored_flag("--refresh")  # We keep no cache.
+@options.text_or_json
+@pass_app
+def list_hub(
+    app: App, pattern: str, plugin_type: PluginType | None, every_variant: bool, output_format: str
+) -> None:
+    """List the Hub's plugins, or those with PATTERN in their name or variant."""
+    listed = [
+        {"type": kind, "name": entry.name, "variant": v, "default": v == entry.default_variant}
+        for kind, entry in _entries(app, plugin_type)
+        for v in (entry.variants if every_variant else [entry.default_variant])
+        if any(pattern.casefold() in word.casefold() for word in (entry.name, v))
+    ]
+    if output_format == "json":
+        print_json(listed)
+    else:
+        rows = [[p["type"], p["name"], p["variant"], "yes" if p["default"] else ""] for p in listed]
+        print_table(["Type", "Name", "Variant", "Default"], rows)
+
+
+@hub.command()
+@pass_app
+def ping(app: App) -> None:
+    """Fail unless the Hub answers."""
+    _hub(app).index(PluginType.ORCHESTRATORS.value)  # The smallest.
+    click.echo("The Hub answers.")
+
 
 _FORCE_HELP = "Ignore the versions of Python that the packages ask for."
 _names = options.stacked(
@@ -143,10 +247,10 @@ def lock(
     workspace = app.workspace(use_default_environment=packages)
     plugins = chosen_plugins(workspace.project, *_split(words, plugin_type))
     with app.run_context(workspace) as context:
-        locked, failed = locking.lock(context, plugins, update=update and not packages)
+        locked, failed = lock_definitions(context, plugins, update=update and not packages)
         if packages:
             known = [each for each in plugins if each.name not in failed]
-            failed += locking.lock_packages(locked, known, update=update)
+            failed += lock_packages(locked, known, update=update)
         if failed:
             raise InstallError(f"These could not be locked: {', '.join(failed)}.")
         if locked is context and not (packages and any(each.pip_url for each in plugins)):
@@ -203,7 +307,7 @@ def plugin() -> None:
 @plugin.command("list")
 @options.text_or_json
 @pass_app
-def list_(app: App, output_format: str) -> None:
+def list_plugins(app: App, output_format: str) -> None:
     """List the project's plugins, with the version of each that is installed."""
     workspace = app.workspace(use_default_environment=False)
     listed = [

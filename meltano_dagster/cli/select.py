@@ -1,4 +1,4 @@
-"""`select`."""
+"""The command `select`."""
 
 from __future__ import annotations
 

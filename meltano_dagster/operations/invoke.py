@@ -103,7 +103,8 @@ def try_extractor(context: RunContext, plugin: Plugin) -> None:
 
 
 class _SeenEnoughError(Exception):
-    pass
+    """The end of a test of an extractor, once that has sent a record."""
+
 
 
 def _catalog_arguments(

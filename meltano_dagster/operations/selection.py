@@ -20,6 +20,8 @@ _MARKS = ("excluded", "automatic", "unsupported", "selected")
 
 @dataclass(frozen=True, order=True)
 class SelectedProperty:
+    """A line of `select --list`: a property of a stream, and whether it is sent."""
+
     stream: str
     property: str
     selection: str

@@ -39,7 +39,7 @@ _ASIDE_PREFIX = ".venv-"
 
 @dataclass(frozen=True, repr=False)  # A repr would show the credentials in `pip_args`.
 class PluginEnvironment:
-    """The environment in `directory`, which is `.meltano/<type>/<name>`.
+    """A plugin's virtual environment. `directory` is `.meltano/<type>/<name>`.
 
     `pip_args` is the expanded and split `pip_url`. Without `python`, the project's
     `.python-version` chooses the interpreter, and without that the running one is used.

@@ -100,7 +100,7 @@ class PackageLock:
 
 
 class PackageResolver:
-    """What works out a plugin's exact packages, and how to install those.
+    """The resolver of one plugin's exact packages, which also says how to install those.
 
     `scratch` is a private folder, since the files that the installer reads hold credentials.
     """

@@ -16,6 +16,8 @@ from meltano_dagster.project.yaml.read import YamlMap
 
 
 class PluginType(str, Enum):
+    """A type of plugin, named as its key under `plugins`."""
+
     EXTRACTORS = "extractors"
     LOADERS = "loaders"
     TRANSFORMS = "transforms"
@@ -51,6 +53,8 @@ class PluginType(str, Enum):
 
 @dataclass(frozen=True)
 class PluginCommand:
+    """A named way to run a plugin, as in `dbt:build`."""
+
     args: str
     executable: str | None = None
     description: str | None = None

@@ -87,7 +87,7 @@ PLUGIN_KEYS = (
 
 
 class PluginReader:
-    """Reads the plugins of one type. A fault in one marks it and its children, and no other."""
+    """The reader of one type's plugins. A fault in one marks it and its children, and no other."""
 
     def __init__(
         self,

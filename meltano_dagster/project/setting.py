@@ -14,6 +14,8 @@ PROCESSORS = ("nest_object", "parse_date", "stringify", "upcase_string")
 
 
 class Kind(str, Enum):
+    """The type of a setting's value, which decides how text is cast to it."""
+
     STRING = "string"
     INTEGER = "integer"
     BOOLEAN = "boolean"

@@ -1,4 +1,4 @@
-"""One editor at a time for a project's files, with no lock file left among them."""
+"""Editing a project's text file: one editor at a time, with no lock file left behind."""
 
 from __future__ import annotations
 

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 
 class _HasPlugins(Protocol):
+    """A block or a request: it names plugins, and can find them again in a reloaded project."""
+
     @property
     def plugins(self) -> list[Plugin]: ...
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from meltano_dagster.errors import ConfigurationError, InstallError
-from meltano_dagster.plugins.downloads import MAX_BYTES
-from meltano_dagster.plugins.hub import Hub, fetch_reference
+from meltano_dagster.plugins.hub import MAX_BYTES, Hub, fetch_reference
 from meltano_dagster.plugins.lock_files import lock_content, lock_path, lock_text
 from tests.support.environment import free_port, meltano
 from tests.support.hub import API, StandInHub, hub_entry, real_entries

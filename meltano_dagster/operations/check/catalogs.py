@@ -1,4 +1,4 @@
-"""`select` patterns that have no effect, and mappings that miss the extractor's catalog."""
+"""The checks of `select` patterns and of mappings, against each extractor's catalog."""
 
 from __future__ import annotations
 

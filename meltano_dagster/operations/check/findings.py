@@ -1,4 +1,4 @@
-"""What a check reports, and how the project runs each plugin, which decides how gravely."""
+"""The findings of `check`, and the use of each plugin, which decides how grave they are."""
 
 from __future__ import annotations
 

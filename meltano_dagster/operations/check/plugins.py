@@ -1,4 +1,4 @@
-"""Whether each plugin is locked and installed, and has the settings that it needs."""
+"""The checks of each plugin: its definition, its packages, and the settings that it needs."""
 
 from __future__ import annotations
 

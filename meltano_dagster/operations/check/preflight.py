@@ -1,4 +1,4 @@
-"""Running every check, and those of jobs, schedules, annotations and pairs."""
+"""The whole of `check`, with its checks of jobs, schedules, annotations and pairs."""
 
 from __future__ import annotations
 

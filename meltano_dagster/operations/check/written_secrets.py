@@ -1,4 +1,4 @@
-"""Secrets that stand in the project's files, in whichever environment."""
+"""The check for secrets that stand in the project's files, in whichever environment."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`remove`: a plugin's entries, and whatever only that plugin was using."""
+"""The `remove` command: it deletes a plugin's entries, and whatever only that plugin used."""
 
 from __future__ import annotations
 

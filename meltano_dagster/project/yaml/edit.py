@@ -37,7 +37,7 @@ def edit_yaml(path: Path) -> Iterator[YamlDocument]:
 
 
 class YamlDocument:
-    """The document of `edit_yaml`. An edit that raises has changed nothing."""
+    """A YAML document that is being edited. An edit that raises has changed nothing."""
 
     _source: YamlText
 

@@ -94,6 +94,8 @@ def parse_yaml(text: str, path: Path) -> Any:
 
 
 class _Builder:
+    """The maker of plain data from the parser's events, within the limits above."""
+
     def __init__(self, text: str, path: Path) -> None:
         self._path = path
         self._yaml = YAML(typ="safe", pure=True)

@@ -26,7 +26,7 @@ class Verbatim:
 
 @dataclass(frozen=True)
 class Indentation:
-    """Columns from a key to the keys below it, from a key to its dashes, and from dash to item."""
+    """A file's indents: from a key to its keys, from a key to its dashes, and from dash to item."""
 
     mapping: int = 2
     sequence: int = 0

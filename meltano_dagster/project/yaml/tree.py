@@ -96,6 +96,8 @@ def parse_tree(text: str) -> YamlNode:
 
 
 class _Builder:
+    """The maker of a tree from the parser's events."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._events = YAML(typ="safe", pure=True).parse(text)

@@ -1,25 +1,77 @@
-"""The dbt project that a newly added dbt plugin starts with."""
+"""The files that a new project and a new dbt plugin start with. None that is there is touched."""
 
 from __future__ import annotations
 
 import json
+import os
 import re
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from meltano_dagster.dbt.invocation import Dbt
-from meltano_dagster.errors import Problem
-from meltano_dagster.operations.manage.new_project import create_file, create_output_folder
+from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.files import write_atomically
 from meltano_dagster.project.keys import variable_name
 from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
+from meltano_dagster.project.project import PROJECT_FILE
 from meltano_dagster.project.setting import Kind
+from meltano_dagster.project.text_edit import edit_text
 from meltano_dagster.project.yaml.read import read_yaml
 from meltano_dagster.runtime.context import RunContext
 
+_PROJECT = """\
+# A Meltano project. `meltano-dagster add` puts plugins here, and `meltano-dagster dev` opens it
+# in Dagster. Secrets belong in .env, which git ignores.
+project_id: {project_id}
+send_anonymous_usage_stats: false
+
+# Each environment has its own settings and state. Choose one with --environment.
+default_environment: dev
+environments:
+- name: dev
+- name: staging
+- name: prod
+"""
+_IGNORED = (".meltano", ".env", ".venv")
+
+
+def init(root: Path, *, force: bool = False) -> None:
+    """`force` replaces meltano.yml. No other file is ever replaced."""
+    if (root / PROJECT_FILE).exists() and not force:
+        raise ConfigurationError(
+            "There is a project here already.",
+            "Choose another folder, or replace this file with --force.",
+            Location(root / PROJECT_FILE),
+        )
+    with edit_text(root / ".gitignore") as draft:
+        present = {line.strip().strip("/") for line in draft.text.splitlines()}
+        if missing := [name for name in _IGNORED if name not in present]:
+            if draft.text and not draft.text.endswith("\n"):
+                draft.text += draft.newline
+            draft.text += "".join(name + draft.newline for name in missing)
+    create_output_folder(root)
+    write_atomically(root / PROJECT_FILE, _PROJECT.format(project_id=uuid.uuid4()))
+
+
+def create_output_folder(root: Path) -> None:
+    """The Hub's file loaders and DuckDB write there by default, and not all of them create it."""
+    if not (root / "output").exists():
+        create_file(root, root / "output" / ".gitignore", "*\n!.gitignore\n")
+
+
+def create_file(root: Path, path: Path, content: str | bytes, *, mode: int | None = None) -> bool:
+    """Write a file, unless something is in its place or a link leads it out of the project."""
+    if os.path.lexists(path) or not path.resolve().is_relative_to(root.resolve()):
+        return False
+    write_atomically(path, content, mode=mode)
+    return True
+
+
 _PROFILE = "meltano"
 # The Hub's `dbt` transformer selects models by this project's name.
-_PROJECT = f"""\
+_DBT_PROJECT = f"""\
 name: my_meltano_project
 version: '1.0'
 config-version: 2
@@ -31,7 +83,7 @@ clean-targets: [dbt_packages]
 _FLAGS = "\nflags:\n  send_anonymous_usage_stats: false\n"
 _PIN_BEFORE_FLAGS = re.compile(r"\bdbt-core[~=]=1\.[0-7]\.")
 _OUTDATED_PIN = re.compile(r"(\bdbt-[a-z]+)~=1\.[0-3]\.\d+")
-_IGNORED = "target/\ndbt_packages/\nlogs/\n.user.yml\n"
+_DBT_IGNORED = "target/\ndbt_packages/\nlogs/\n.user.yml\n"
 
 
 def is_replaced_bundle(required: DefinitionName) -> bool:
@@ -62,9 +114,9 @@ def create_dbt_project(context: RunContext, plugin: Plugin) -> None:
         profile = str((isinstance(document, dict) and document.get("profile")) or profile)
     else:
         has_flags = not _PIN_BEFORE_FLAGS.search(plugin.pip_url or "")
-        files[project_file] = _PROJECT + _FLAGS * has_flags
+        files[project_file] = _DBT_PROJECT + _FLAGS * has_flags
         files[folder / "models" / ".gitkeep"] = ""
-        files[folder / ".gitignore"] = _IGNORED
+        files[folder / ".gitignore"] = _DBT_IGNORED
     profiles = dbt.paths.profiles / "profiles.yml"
     if text := profiles_text(plugin, profile):
         files[profiles] = text
