@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from meltano_dagster.dbt.commands import runs_dbt
 from meltano_dagster.dbt.transforms import ready_dbt
@@ -14,7 +14,6 @@ from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import find_plugin_or_mapping
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import lock_missing, ready
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.settings.resolver import ResolvedPlugin
@@ -42,17 +41,18 @@ def invoke(
     refresh_catalog: bool = False,
 ) -> int:
     """Run a plugin on the user's own input and output, and return its exit code."""
-    plugin, files = block.plugin, []
+    plugin = block.plugin
+    around: AbstractContextManager[object] = nullcontext()
     if runs_dbt(plugin, block.command):
         dbt = ready_dbt(context, plugin)
         command = dbt.command(arguments, block.command)
-        files = dbt.files(command)
+        around = dbt.running(command)
     else:
         resolved = ready(context, plugin)
         if plugin.type is PluginType.EXTRACTORS and not (arguments or block.command):
             arguments = _catalog_arguments(context, resolved, refresh=refresh_catalog)
         command = launch_command(context, resolved, arguments, command=block.command)
-    with holding(context, files):
+    with around:
         return run_attached(
             command, context.guard, context.masker, context.cancellation, write_stderr
         )
@@ -104,7 +104,6 @@ def try_extractor(context: RunContext, plugin: Plugin) -> None:
 
 class _SeenEnoughError(Exception):
     """The end of a test of an extractor, once that has sent a record."""
-
 
 
 def _catalog_arguments(
