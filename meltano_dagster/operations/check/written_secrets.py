@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from meltano_dagster.errors import Location, Problem
-from meltano_dagster.masking.secrets import looks_secret, url_secrets
+from meltano_dagster.masking.secrets import inner_secrets, looks_secret
 from meltano_dagster.operations.check.findings import Finding
 from meltano_dagster.project.keys import Written, flatten, is_within, variable_name
 from meltano_dagster.project.plugin import Plugin
@@ -78,7 +78,7 @@ def _judge(
     elif isinstance(value, str | int) and not isinstance(value, bool):
         text = str(value)
         is_secret = (is_declared or looks_secret(key)) and not _NO_SECRET.search(key)
-        for secret in [text] if is_secret else url_secrets(text):
+        for secret in [text] if is_secret else inner_secrets(text):
             literal = without_references(secret)
             if literal and _DOLLAR_IN_WORD.search(secret):
                 message = f"The {what} holds a secret, in which a dollar sign starts a variable."
