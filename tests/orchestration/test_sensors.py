@@ -1,5 +1,8 @@
+import json
 import os
+import sqlite3
 import subprocess
+from contextlib import closing
 
 import dagster as dg
 import pytest
@@ -9,6 +12,7 @@ from tests.support.dagster import ROWS, materialize, run_job
 from tests.support.environment import meltano
 
 USERS = dg.AssetKey(["target-files", "tap-shop", "users"])
+VERSION = "dagster/data_version"
 OUTSIDE_LOADS = "outside_loads_c7e1674c"
 
 
@@ -23,6 +27,12 @@ class Ticks:
         result = self.defs.resolve_sensor_def(self.name).evaluate_tick(context)
         self.cursor = result.cursor
         return result
+
+    def stored(self):
+        events = self().asset_events
+        for event in events:
+            self.instance.report_runless_asset_event(event)
+        return events
 
 
 def reported(tick):
@@ -69,6 +79,65 @@ def test_a_first_tick_reports_no_load_that_a_later_one_has_overtaken(project, de
     materialize(defs, [USERS], instance)
 
     assert reported(Ticks(defs, OUTSIDE_LOADS, instance)()) == [("orders", 5)]
+
+
+def test_a_load_that_dagster_has_overtaken_makes_nothing_out_of_date(project, define, instance):
+    defs = define()
+    tick = Ticks(defs, OUTSIDE_LOADS, instance)
+    tick()
+    project.cli("run", "tap-shop", "target-files")
+    materialize(defs, instance=instance)
+    own = instance.get_latest_materialization_event(USERS).asset_materialization
+
+    users, _ = tick().asset_events
+
+    assert users.tags[VERSION] == own.tags[VERSION]
+
+
+def test_an_outside_load_with_no_rows_keeps_the_data_version(project, define, instance):
+    tick, versions = Ticks(define(), OUTSIDE_LOADS, instance), []
+    for users in (3, 3, 4):
+        project.source(users=users)
+        project.cli("run", "tap-shop", "target-files")
+        [event] = tick.stored()
+        versions.append(event.tags[VERSION])
+
+    assert versions[0] == versions[1] != versions[2]
+
+
+def repeat_last_run(project, times):
+    with closing(sqlite3.connect(project.root / ".meltano/meltano.db")) as database, database:
+        columns = 'job_name, run_id, state, started_at, ended_at, payload, payload_flags, "trigger"'
+        for _ in range(times):
+            database.execute(
+                f"INSERT INTO runs ({columns}) SELECT {columns} FROM runs ORDER BY id DESC LIMIT 1"
+            )
+
+
+def test_a_tick_does_bounded_work_and_the_next_goes_on(project, define, instance):
+    project.source({f"s{number}": 1 for number in range(300)})
+    tick = Ticks(define(), OUTSIDE_LOADS, instance)
+    project.cli("run", "tap-shop", "target-files")
+    repeat_last_run(project, 19)
+
+    assert len(tick().asset_events) == 300
+    repeat_last_run(project, 20)
+    counts = [len(tick().asset_events) for _ in range(7)]
+
+    assert max(counts) < 2000
+    assert (sum(counts), counts[-1]) == (20 * 300, 0)
+
+
+def test_the_sensor_keeps_the_name_and_the_cursor_that_it_had(project, define, instance):
+    project.document["plugins"]["loaders"].append(project.loader("target-other"))
+    project.save().cli("run", "tap-shop", "target-other")
+    project.cli("run", "tap-shop", "target-other")
+    with closing(sqlite3.connect(project.root / ".meltano/meltano.db")) as database:
+        [(started,)] = database.execute("SELECT started_at FROM runs WHERE id = 1")
+    tick = Ticks(define(), OUTSIDE_LOADS, instance)
+    tick.cursor = json.dumps([1, 1, started, []])
+
+    assert reported(tick()) == [("users", 0), ("orders", 0)]
 
 
 def test_a_schedules_load_is_reported_with_its_environment_and_no_secret(project, define, instance):
@@ -133,8 +202,7 @@ def test_automation_downstream_fires_however_a_stream_was_loaded(
             run_job(defs, "load", instance)
         else:
             project.cli("run", "tap-shop", "target-files")
-            for event in tick().asset_events:
-                instance.report_runless_asset_event(event)
+            tick.stored()
         after = dg.evaluate_automation_conditions(defs, instance, cursor=before.cursor)
         materialize(defs, [report.key], instance)
         cursor = after.cursor

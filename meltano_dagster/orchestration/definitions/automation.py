@@ -12,16 +12,9 @@ import dagster as dg
 from meltano_dagster.errors import Problem, suggest
 from meltano_dagster.orchestration.attributes import dagster_cron, job_owners_and_tags, report
 from meltano_dagster.orchestration.definitions.jobs import SCHEDULE_TAG
+from meltano_dagster.orchestration.execution.dev_runs import UNFINISHED
 from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import Job, Schedule, endless_circle
-
-_UNFINISHED = [
-    dg.DagsterRunStatus.QUEUED,
-    dg.DagsterRunStatus.NOT_STARTED,
-    dg.DagsterRunStatus.STARTING,
-    dg.DagsterRunStatus.STARTED,
-    dg.DagsterRunStatus.CANCELING,
-]
 
 
 def usable_cron(schedule: Schedule) -> str | None:
@@ -54,13 +47,13 @@ def build_schedule(
         cron_schedule=cron,
         execution_timezone=schedule.annotations.timezone or "UTC",
         execution_fn=tick,
-        description=f"The Meltano schedule `{schedule.name}`.",
+        description=f"The Meltano schedule '{schedule.name}'.",
         metadata={SCHEDULE_TAG: schedule.name},
     )
 
 
 def unfinished_runs(instance: dg.DagsterInstance, job_name: str) -> list[dg.DagsterRun]:
-    return list(instance.get_runs(dg.RunsFilter(job_name=job_name, statuses=_UNFINISHED)))
+    return list(instance.get_runs(dg.RunsFilter(job_name=job_name, statuses=UNFINISHED)))
 
 
 def after_sensor(
@@ -83,7 +76,7 @@ def after_sensor(
         run_status=dg.DagsterRunStatus.SUCCESS,
         monitored_jobs=watched,
         request_job=built[job.name][0],
-        description=f"Starts `{job.name}` when `{'` or `'.join(job.annotations.after)}` succeeds.",
+        description=f"Starts '{job.name}' when {_either(job.annotations.after)} succeeds.",
     )
     def sensor(context: dg.RunStatusSensorContext) -> dg.RunRequest:
         return dg.RunRequest(run_key=context.dagster_run.run_id)
@@ -93,12 +86,11 @@ def after_sensor(
 
 def files_sensor(name: str, job: Job, target: dg.JobDefinition, root: Path) -> dg.SensorDefinition:
     patterns = job.annotations.on_files
-    listed = "` or `".join(patterns)
 
     @dg.sensor(
         name=name,
         job=target,
-        description=f"Starts `{job.name}` when a file in `{listed}` is new or changed.",
+        description=f"Starts '{job.name}' when a file in {_either(patterns)} is new or changed.",
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         present = set(_versions(root, patterns))
@@ -109,6 +101,11 @@ def files_sensor(name: str, job: Job, target: dg.JobDefinition, root: Path) -> d
         return dg.RunRequest() if arrived else dg.SkipReason("No file is new or changed.")
 
     return sensor
+
+
+def _either(names: Sequence[str]) -> str:
+    """In quotes, since Dagster shows the descriptions of schedules and sensors as plain text."""
+    return " or ".join(f"'{name}'" for name in names)
 
 
 def _versions(root: Path, patterns: Sequence[str]) -> Iterator[str]:

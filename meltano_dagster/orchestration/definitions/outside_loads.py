@@ -1,133 +1,278 @@
-"""The sensor that reports loads made by Meltano, or by our command line, as materializations."""
+"""The sensor of outside runs, which reports what Meltano or our command line loaded and built."""
 
-from collections.abc import Iterator
+import datetime as dt
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice, takewhile
 
 import dagster as dg
 
-from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.dbt.commands import dbt_plugins
+from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.masking.masker import Masker
-from meltano_dagster.orchestration.execution.results import ENVIRONMENT, PairEvents
+from meltano_dagster.orchestration.definitions.dbt_graph import DbtGraph
+from meltano_dagster.orchestration.definitions.dbt_outside import outside_builds
+from meltano_dagster.orchestration.execution.results import (
+    ENVIRONMENT,
+    ROWS_SENT,
+    AssetEvent,
+    DataVersions,
+    PairEvents,
+    with_version_of,
+)
 from meltano_dagster.orchestration.execution.step import TRIGGER, as_failure
 from meltano_dagster.orchestration.names import digest
 from meltano_dagster.orchestration.project import ProjectAssets
+from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.pairs import PlannedPair, pair_key
+from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.state import bookmark_of
-from meltano_dagster.storage.runs import Run, Runs, RunState
+from meltano_dagster.storage.runs import Run, RunCursor, RunState
 
 _FIRST_RUNS = 20
+# A tick has a minute, and Dagster takes about 10 ms to store an event.
+_EVENTS_PER_TICK = 1000
+_RUNS_PER_TICK = 200
+_CURSOR_FORMAT = 2
 
 
 def outside_loads_name(project_assets: ProjectAssets) -> str:
-    """After the pair that is declared first, which no other project in a code location can have.
+    """After a pair, which no other project in a code location can have.
 
     A folder's name would not do: two projects may share one, and each release may have another.
+    Dagster keeps the cursor by this name, so it depends on the project's files alone.
     """
-    position = {plugin: number for number, plugin in enumerate(project_assets.project.plugins)}
-    first = min(
-        project_assets.pairs.values(), key=lambda p: (position[p.extractor], position[p.loader])
+    project = project_assets.project
+    first = _first_pair(project) or next((p.name for p in dbt_plugins(project.plugins)), "")
+    return f"outside_loads_{digest(first)}"
+
+
+def _first_pair(project: MeltanoProject) -> str | None:
+    """The first that the project names. With one loader or no name, each extractor counts."""
+    extractors, loaders = (
+        [plugin.name for plugin in project.plugins_of(kind)]
+        for kind in (PluginType.EXTRACTORS, PluginType.LOADERS)
     )
-    return f"outside_loads_{digest(first.key)}"
+    blocks = (block for job in project.jobs for block in valid_blocks(project, job))
+    named = {(each.extractor.name, each.loader.name) for each in blocks if isinstance(each, Pair)}
+    named.update((each.extractor or "", each.loader or "") for each in project.schedules.values())
+    wishes = {p.name: p.annotations.loaders for p in project.plugins_of(PluginType.EXTRACTORS)}
+    named.update((name, loader) for name, chosen in wishes.items() for loader in chosen or ())
+    pairs = [(extractor, loader) for extractor in extractors for loader in loaders]
+    found = [pair for pair in pairs if pair in named]
+    if len(loaders) == 1 or not found:
+        found = [pair for pair in pairs if pair in named or wishes[pair[0]] != ()]
+    return pair_key(*found[0]) if found else None
 
 
-def outside_loads_sensor(name: str, project_assets: ProjectAssets) -> dg.SensorDefinition:
+def outside_loads_sensor(
+    name: str, project_assets: ProjectAssets, graphs: Mapping[str, DbtGraph] | None = None
+) -> dg.SensorDefinition:
     @dg.sensor(
         name=name,
         default_status=dg.DefaultSensorStatus.RUNNING,  # It launches nothing.
         description=(
-            f"Reports each load of `{project_assets.project.root.name}` that was made outside "
-            "Dagster, such as by Meltano."
+            f"Reports the loads and dbt builds of '{project_assets.project.root.name}' that were "
+            "made outside Dagster, such as by Meltano."
         ),
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         with as_failure(), project_assets.workspace() as workspace:
-            stored = workspace.storage.runs
-            runs, cursor = (
-                stored.successes_since(context.cursor) if context.cursor else _first(stored)
-            )
-            # Meltano takes any trigger from MELTANO_JOB_TRIGGER, but writes no notes.
-            outside = [run for run in runs if not (run.trigger == TRIGGER and run.notes)]
-            masker = Masker(_secrets(workspace) if outside else ())
-        events = [
-            event
-            for run in outside
-            for event in _events(project_assets, run, masker)
-            if context.cursor or _is_news(context.instance, event.asset_key, run)
-        ]
+            tick = _Tick(project_assets, graphs or {}, workspace, context.instance)
+            events, cursor = tick.run(_Cursor.load(context.cursor))
         if not events:
-            return dg.SensorResult(skip_reason="Nothing was loaded outside Dagster.", cursor=cursor)
-        return dg.SensorResult(asset_events=[*events], cursor=cursor)
+            reason = "Nothing was loaded or built outside Dagster."
+            return dg.SensorResult(skip_reason=reason, cursor=cursor.dump())
+        return dg.SensorResult(asset_events=events, cursor=cursor.dump())
 
     return sensor
 
 
-def _first(stored: Runs) -> tuple[list[Run], str]:
-    """Of a history that may be years long, only the latest runs are news."""
-    cursor = stored.cursor_at_end()
-    latest = stored.latest(limit=_FIRST_RUNS)
-    # One that has ended meanwhile is in both, and is still reported once.
-    later, cursor = stored.successes_since(cursor)
-    runs = {run.id: run for run in [*latest, *later] if run.state is RunState.SUCCESS}
-    return [runs[number] for number in sorted(runs)], cursor
+@dataclass(frozen=True)
+class _Cursor:
+    """How far the sensor has come in the loads, and in dbt's builds. None is before any tick."""
+
+    loads: str | None = None
+    builds: str | None = None
+
+    @classmethod
+    def load(cls, text: str | None) -> "_Cursor":
+        if not (text and text.startswith("{")):
+            return cls(text or None)
+        with suppress(ValueError, KeyError):
+            if (stored := json.loads(text))["format"] == _CURSOR_FORMAT:
+                return cls(stored["loads"], stored["builds"])
+        raise StorageError("The cursor is not one that this version wrote.", "Reset it.")
+
+    def dump(self) -> str | None:
+        if self.builds is None:
+            return self.loads
+        return json.dumps({"format": _CURSOR_FORMAT, "loads": self.loads, "builds": self.builds})
 
 
-def _is_news(instance: dg.DagsterInstance, key: dg.AssetKey, run: Run) -> bool:
-    """With no cursor, a load may have been reported before, or overtaken by one of Dagster's."""
-    latest = instance.get_latest_materialization_event(key)
-    return latest is None or latest.timestamp < (run.ended_at or run.started_at).timestamp()
+@dataclass(frozen=True)
+class _Report:
+    """One event, and when it happened."""
+
+    at: dt.datetime
+    event: AssetEvent
+    is_build: bool = False
+
+
+@dataclass(frozen=True)
+class _Tick:
+    """One evaluation of the sensor. What exceeds its share of work is left to the next."""
+
+    project_assets: ProjectAssets
+    graphs: Mapping[str, DbtGraph]
+    workspace: Workspace
+    instance: dg.DagsterInstance
+
+    def run(self, before: _Cursor) -> tuple[list[AssetEvent], _Cursor]:
+        # Read first, so that no build is seen without the loads that came before it.
+        builds = outside_builds(self.graphs, self.workspace, before.builds)
+        built = list(islice(builds, _EVENTS_PER_TICK))
+        loads, position, horizon = self._next(before.loads) if before.loads else self._first()
+        built = list(takewhile(lambda each: not horizon or each.at <= horizon, built))
+        reports = [*self._reports(loads), *(_Report(each.at, each.event, True) for each in built)]
+        # Dagster calls a model out of date if its parent's event was stored after its own.
+        reports.sort(key=lambda report: report.at)
+        after = _Cursor(position, built[-1].cursor if built else before.builds)
+        return list(self._news(reports, before)), after
+
+    def _first(self) -> tuple[list[tuple[Run, LoadEnded]], str, None]:
+        """Of a history that may be years long, only the latest runs are news."""
+        stored = self.workspace.storage.runs
+        cursor = stored.cursor_at_end()
+        latest = stored.latest(limit=_FIRST_RUNS)
+        # One that has ended meanwhile is in both, and is still reported once.
+        later, cursor = stored.successes_since(cursor, limit=_FIRST_RUNS)
+        runs = {run.id: run for run in [*latest, *later] if run.state is RunState.SUCCESS}
+        loads = list(self._loads(runs[number] for number in sorted(runs)))
+        if sum(len(load.streams) for _, load in loads) <= _EVENTS_PER_TICK:
+            return loads, cursor, None
+        last = {(load.label, name): load for _, load in loads for name in load.streams}
+        trimmed = []
+        for run, load in loads:
+            own = {name: s for name, s in load.streams.items() if last[load.label, name] is load}
+            trimmed += [(run, replace(load, streams=own))] if own or not load.streams else []
+        return trimmed, cursor, None
+
+    def _next(self, cursor: str) -> tuple[list[tuple[Run, LoadEnded]], str, dt.datetime | None]:
+        """The loads since the cursor, the next cursor, and how far that is if more are waiting."""
+        pairs = self.project_assets.prepared.pairs.values()
+        widest = max((len(pair.streams) for pair in pairs), default=0)
+        page = min(max(_EVENTS_PER_TICK // (widest + 1), 1), _FIRST_RUNS)
+        loads: list[tuple[Run, LoadEnded]] = []
+        horizon = dt.datetime.fromtimestamp(0, dt.timezone.utc)
+        for _ in range(_RUNS_PER_TICK // page):
+            last_id = RunCursor.load(cursor).last_id
+            runs, cursor = self.workspace.storage.runs.successes_since(cursor, limit=page)
+            loads += self._loads(runs)
+            if RunCursor.load(cursor).last_id == last_id:
+                return loads, cursor, None
+            horizon = max([horizon, *map(_end_of, runs)])
+            if sum(len(load.streams) for _, load in loads) >= _EVENTS_PER_TICK:
+                break
+        return loads, cursor, horizon
+
+    def _loads(self, runs: Iterable[Run]) -> Iterator[tuple[Run, LoadEnded]]:
+        """Those that were made outside Dagster, of a pair that has assets, in its environment."""
+        for run in runs:
+            # Meltano takes any trigger from MELTANO_JOB_TRIGGER, but writes no notes.
+            if (run.trigger == TRIGGER and run.notes) or not (planned := self._pair_of(run)):
+                continue
+            events = self._pairs[planned.key]
+            if not self._ran_in(events.environment, run):
+                continue
+            # Meltano counts no rows, and does not say which streams it ran.
+            rows = run.details.get("rows") if run.details else dict.fromkeys(events.known)
+            streams = {name: StreamResult(name, count) for name, count in (rows or {}).items()}
+            seconds = (_end_of(run) - run.started_at).total_seconds()
+            names = (planned.extractor.name, planned.loader.name)
+            yield run, LoadEnded(planned.key, *names, run.state_id, True, seconds, streams)
+
+    def _reports(self, loads: Sequence[tuple[Run, LoadEnded]]) -> Iterator[_Report]:
+        masker = Masker(_secrets(self.workspace) if loads else ())
+        versions = DataVersions(self.instance, self.workspace, None)
+        changed: set[tuple[str, str | None]] = set()
+        for run, load in loads:
+            state, events = run.singer_state or {}, self._pairs[load.label]
+            streams = {
+                name: replace(result, bookmark=masker.mask_values(bookmark_of(state, name)))
+                for name, result in load.streams.items()
+            }
+            at = _end_of(run)
+            description = f"Loaded outside Dagster, by the run {run.run_id} at {at:%F %T} UTC."
+            facts = {ENVIRONMENT: events.environment, **({} if run.details else {ROWS_SENT: None})}
+            results = events.of_load(replace(load, streams=streams), facts, description)
+            # Dagster has yet to store this tick's versions, so an older one must not come back.
+            busy = [name for name, result in streams.items() if result.rows != 0]
+            changed.update((load.label, name) for name in [*busy, *([None] if busy else [])])
+            idle = {
+                key: name
+                for key, name in events.streams_by_key(streams).items()
+                if (load.label, name) not in changed
+            }
+            yield from (_Report(at, each) for each in versions.kept(results, run.state_id, idle))
+
+    def _news(self, reports: Sequence[_Report], cursor: _Cursor) -> Iterator[AssetEvent]:
+        """Leave out what has been overtaken, or with no cursor may have been reported before."""
+        keys = {report.event.asset_key for report in reports}
+        latest = self.instance.get_latest_materialization_events(keys) if keys else {}
+        for report in reports:
+            event, entry = report.event, latest.get(report.event.asset_key)
+            if not entry or entry.timestamp < report.at.timestamp():
+                yield event
+            elif not (cursor.builds if report.is_build else cursor.loads):
+                continue
+            elif not entry.run_id:  # The later event is this sensor's, of an earlier run.
+                yield event
+            elif not report.is_build:  # Dagster's own later load has told of these rows.
+                yield with_version_of(entry, event)
+
+    @cached_property
+    def _pairs(self) -> Mapping[str, PairEvents]:
+        return {
+            key: PairEvents(self.project_assets, planned.extractor, planned.loader)
+            for key, planned in self.project_assets.pairs.items()
+        }
+
+    def _pair_of(self, run: Run) -> PlannedPair | None:
+        """Our own runs say which pair they were. Meltano's are told by their state ID."""
+        pairs = self.project_assets.pairs
+        if details := run.details:
+            return pairs.get(pair_key(details["extractor"], details["loader"]))
+        schedule = self.workspace.project.schedules.get(run.state_id)
+        if schedule and schedule.extractor and schedule.loader and schedule.transform != "only":
+            return pairs.get(pair_key(schedule.extractor, schedule.loader))
+        key = StateKey(run.state_id)
+        return next((p for p in pairs.values() if key.names(p.extractor, p.loader)), None)
+
+    def _ran_in(self, environment: str | None, run: Run) -> bool:
+        """Meltano records the environment only in the state ID of its `run`."""
+        if run.details:
+            return bool(run.details.get("environment") == environment)
+        if schedule := self.workspace.project.schedules.get(run.state_id):
+            return schedule.env.get("MELTANO_ENVIRONMENT", environment) == environment
+        return StateKey(run.state_id).environment in (None, environment)
+
+
+def _end_of(run: Run) -> dt.datetime:
+    return run.ended_at or run.started_at
 
 
 def _secrets(workspace: Workspace) -> Iterator[str]:
     yield from workspace.resolver.secrets()
-    for schedule in workspace.project.schedules.values():
-        with suppress(ConfigurationError):  # Such a schedule has not run.
-            yield from workspace.for_schedule(schedule).resolver.secrets() if schedule.env else ()
-
-
-def _events(
-    project_assets: ProjectAssets, run: Run, masker: Masker
-) -> Iterator[dg.AssetMaterialization | dg.AssetObservation]:
-    if not (planned := _pair_of(project_assets, run)):
-        return
-    events = PairEvents(project_assets, planned.extractor, planned.loader)
-    if not _ran_in(events.environment, run, project_assets):
-        return
-    # Meltano counts no rows, and does not say which streams it ran.
-    rows = run.details.get("rows") if run.details else dict.fromkeys(events.known)
-    streams = {
-        name: StreamResult(
-            name, count, masker.mask_values(bookmark_of(run.singer_state or {}, name))
-        )
-        for name, count in (rows or {}).items()
-    }
-    ended = run.ended_at or run.started_at
-    seconds = (ended - run.started_at).total_seconds()
-    names = (planned.extractor.name, planned.loader.name)
-    load = LoadEnded(" ".join(names), *names, run.state_id, True, seconds, streams)
-    description = f"Loaded outside Dagster, by the run {run.run_id} at {ended:%F %T} UTC."
-    yield from events.of_load(load, {ENVIRONMENT: events.environment}, description)
-
-
-def _pair_of(project_assets: ProjectAssets, run: Run) -> PlannedPair | None:
-    """Our own runs say which pair they were. Meltano's are told by their state ID."""
-    if details := run.details:
-        return project_assets.pairs.get(pair_key(details["extractor"], details["loader"]))
-    schedule = project_assets.project.schedules.get(run.state_id)
-    if schedule and schedule.extractor and schedule.loader and schedule.transform != "only":
-        return project_assets.pairs.get(pair_key(schedule.extractor, schedule.loader))
-    for planned in project_assets.pairs.values():
-        if StateKey(run.state_id).names(planned.extractor, planned.loader):
-            return planned
-    return None
-
-
-def _ran_in(environment: str | None, run: Run, project_assets: ProjectAssets) -> bool:
-    """Meltano records the environment only in the state ID of its `run`."""
-    if run.details:
-        return bool(run.details.get("environment") == environment)
-    if schedule := project_assets.project.schedules.get(run.state_id):
-        return schedule.env.get("MELTANO_ENVIRONMENT", environment) == environment
-    return StateKey(run.state_id).environment in (None, environment)
+    project = workspace.project
+    envs = [each.env for each in project.schedules.values()]
+    for env in filter(None, [*envs, *(job.env for job in project.jobs.values())]):
+        with suppress(ConfigurationError):  # Such a schedule or job has not run.
+            yield from workspace.with_env(env).resolver.secrets()

@@ -183,8 +183,8 @@ class Overrides:
         known: dict[str, SettingNames] = {}
         for each in self._of("settings"):
             plugin, name = project.plugin(each.path[1]), each.path[2]
-            written = _written_names(workspace, plugin)
             if plugin.name not in known:
+                written = _written_names(workspace, plugin)
                 extras = [setting.name for setting in plugin.settings if setting.is_extra]
                 known[plugin.name] = SettingNames(plugin, [*written, *extras])
             if miss := known[plugin.name].near_miss(name):
@@ -192,9 +192,7 @@ class Overrides:
                     f"The {plugin} has no setting '{miss[0]}' to override.",
                     f"Did you mean '{miss[1]}'? If not, declare it under the plugin's `settings`.",
                 )
-            declared = [n for setting in plugin.settings for n in setting.names]
-            related = [other.partition(".")[0] for other in (*declared, *written)]
-            if not (plugin.is_custom or plugin.problem or is_within(name, related)):
+            if _is_unknown(workspace, plugin, name):
                 warn(Problem(f"The {plugin} declares no setting '{name}', and may ignore it."))
         for each in self._of("env"):
             _refuse_misspelt_variable(each.path[1], workspace)
@@ -287,6 +285,26 @@ def _secret_variables(resolver: Resolver) -> Iterator[str]:
                 for found in settings.candidates(setting):
                     for text in secrets_in(found.value, whole=True):
                         yield from () if without_references(text) else references(text)
+
+
+def refuse_unknown_settings(workspace: Workspace, extractor: Plugin, names: Iterable[str]) -> None:
+    """A tap that ignores the bounds of a window loads everything, and that is no partition."""
+    for name in names:
+        if _is_unknown(workspace, extractor, name):
+            raise ConfigurationError(
+                f"The {extractor} declares no setting '{name}', so it may ignore its window.",
+                "Correct the `backfill` annotation. If the tap does have that setting, declare it "
+                "under the plugin's `settings`.",
+                extractor.location,
+            )
+
+
+def _is_unknown(workspace: Workspace, plugin: Plugin, name: str) -> bool:
+    """Of a plugin that the project defines itself, any setting may be undeclared."""
+    declared = [each for setting in plugin.settings for each in setting.names]
+    known = [each.partition(".")[0] for each in (*declared, *_written_names(workspace, plugin))]
+    is_custom = any(member.is_custom for member in plugin.lineage())
+    return not (is_custom or plugin.problem or is_within(name, known))
 
 
 def _written_names(workspace: Workspace, plugin: Plugin) -> list[str]:

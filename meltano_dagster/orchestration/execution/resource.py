@@ -3,18 +3,18 @@
 import datetime as dt
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import dagster as dg
 from pydantic import Field
 
 from meltano_dagster.errors import ConfigurationError, Problem
-from meltano_dagster.load.plan import plan_load
 from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
+from meltano_dagster.load.review import source_changes
 from meltano_dagster.operations.options import RunOptions, declared_env, run_options
 from meltano_dagster.operations.run import Runnable, run_block
 from meltano_dagster.orchestration.execution.celery_workers import heartbeat
@@ -24,6 +24,7 @@ from meltano_dagster.orchestration.execution.overrides import (
     Overrides,
     as_config,
     overrides_in,
+    refuse_unknown_settings,
 )
 from meltano_dagster.orchestration.execution.results import (
     ENVIRONMENT,
@@ -48,12 +49,13 @@ from meltano_dagster.project.pairs import PlannedPair
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded
-from meltano_dagster.runtime.installing import installed_version
+from meltano_dagster.runtime.installing import installed_version, with_locks
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Stream
 
 RESOURCE_KEY = "meltano"
 
+_T = TypeVar("_T")
 _FLAGS = (
     *("full_refresh", "force", "no_state_update", "state_id_suffix"),
     *("accept_changes", "accept_destination"),
@@ -267,6 +269,8 @@ class Launch:
         if backfill and isinstance(partitions, dg.TimeWindowPartitionsDefinition):
             times = context.partition_time_window
             bounds = {backfill.start_setting: times.start, backfill.end_setting: times.end}
+            if owner and owner.partitions_def:
+                refuse_unknown_settings(self.workspace, extractor, bounds)
             # `run` may give a bound itself, in the form that its tap wants.
             window = {
                 name: passed.get(("settings", extractor.name, name), _as_setting(moment))
@@ -290,6 +294,12 @@ class Launch:
             for problem in misspelt_settings(plugin, written):
                 self._warn(problem)
         return self._step().run(partial(run_block, block=block))
+
+    def call(self, work: Callable[[RunContext], _T]) -> _T:
+        """Do any other work of a run, which reports nothing of assets, and return its value."""
+        values = []
+        list(self._step().run(lambda run_context: values.append(work(run_context))))
+        return values[0]
 
     def dbt_nodes(self, block: Runnable) -> Iterator[dict[str, Any]]:
         """Run a command, and yield dbt's event for each node that ends."""
@@ -327,7 +337,7 @@ class Launch:
                 else:
                     yield as_result(context, event)
         if unchecked:
-            changes = self._source_changes(self._asset_request(asset))
+            changes = self.call(partial(_source_changes, request=self._asset_request(asset)))
             yield from events.column_checks([names[key.asset_key] for key in unchecked], changes)
 
     def _load(
@@ -432,21 +442,17 @@ class Launch:
             self._warn(Problem(message))
         return frozenset(name for name in named if name in streams or name not in known)
 
-    def _source_changes(self, request: LoadRequest) -> Mapping[str, Sequence[str]]:
-        changes: dict[str, Sequence[str]] = {}
-
-        def compare(run_context: RunContext) -> None:
-            plan_load(run_context, request)
-
-        list(self._step().run(compare))
-        return changes
-
     def _step(self) -> Step:
         secrets = list(self.overrides.secrets(self.workspace))
         return Step(self.context, self.workspace, self._run_id, secrets, self._run_options.timeout)
 
     def _warn(self, problem: Problem) -> None:
         self.context.log.warning(str(problem))
+
+
+def _source_changes(context: RunContext, request: LoadRequest) -> Mapping[str, Sequence[str]]:
+    context, [request] = with_locks(context, [request])
+    return source_changes(context, request)
 
 
 def _as_setting(moment: dt.datetime) -> str:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import dagster as dg
 
@@ -36,6 +36,7 @@ _MOST_RUNS_BACK = 256
 
 AssetEvent = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
 StreamEvent = dg.AssetMaterialization | dg.AssetObservation
+_Event = TypeVar("_Event", bound=AssetEvent)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,14 @@ def materialization(
     """Without a data version, nothing downstream would count as out of date."""
     tags = {_DATA_VERSION: data_version or uuid.uuid4().hex}
     return dg.AssetMaterialization(key, description, metadata, tags=tags)
+
+
+def with_version_of(entry: dg.EventLogEntry, event: _Event) -> _Event | dg.AssetMaterialization:
+    """The event, with the data version of a stored materialization if it is one itself."""
+    if not (isinstance(event, dg.AssetMaterialization) and entry.asset_materialization):
+        return event
+    version = (entry.asset_materialization.tags or {}).get(_DATA_VERSION)
+    return materialization(event.asset_key, event.metadata, event.description, version)
 
 
 def column_check_spec(key: dg.AssetKey) -> dg.AssetCheckSpec:
@@ -220,8 +229,7 @@ class DataVersions:
             key, entry = event.asset_key, latest.get(event.asset_key)
             before = entry.asset_materialization if entry else None
             if entry and before and self._is_same(event, before, entry, state_id, streams[key]):
-                version = (before.tags or {}).get(_DATA_VERSION)
-                yield materialization(key, event.metadata, event.description, version)
+                yield with_version_of(entry, event)
             else:
                 yield event
 

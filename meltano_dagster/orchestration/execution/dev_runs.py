@@ -1,0 +1,108 @@
+"""The runs of `dev`: stopping them with it, and closing those that an earlier one left behind.
+
+Dagster leaves a run whose process has gone as "Started" for ever, and its schedule waits for it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import dagster as dg
+
+from meltano_dagster.errors import ConfigurationError
+
+UNFINISHED = [
+    dg.DagsterRunStatus.QUEUED,
+    dg.DagsterRunStatus.NOT_STARTED,
+    dg.DagsterRunStatus.STARTING,
+    dg.DagsterRunStatus.STARTED,
+    dg.DagsterRunStatus.CANCELING,
+]
+_SERVER_TAG = ".dagster/grpc_info"
+
+
+class DevRuns:
+    """The unfinished runs in a Dagster home. Unless it `is_private`, others may have runs there."""
+
+    def __init__(self, home: Path, *, is_private: bool) -> None:
+        try:
+            self._instance = dg.DagsterInstance.from_config(str(home))
+        except (dg.DagsterError, OSError) as error:
+            raise ConfigurationError(
+                f"Dagster cannot use its home, {home}: {error}",
+                "Correct DAGSTER_HOME, or the dagster.yaml in that folder.",
+            ) from None
+        self._is_private = is_private
+        self._interrupted: set[str] = set()
+
+    def close(self) -> None:
+        self._instance.dispose()
+
+    def interrupt(self, session: int) -> bool:
+        """Stop the runs in a session of processes, as the UI would. Tell whether any is left."""
+        is_any_left = False
+        for run in self._unfinished():
+            with suppress(ProcessLookupError, PermissionError):
+                if not (pid := self._process_of(run)) or os.getsid(pid) != session:
+                    continue
+                is_any_left = True
+                # A second interrupt would land in the middle of its orderly stop.
+                if run.run_id not in self._interrupted:
+                    self._interrupted.add(run.run_id)
+                    if run.status is not dg.DagsterRunStatus.CANCELING:
+                        self._instance.report_run_canceling(run, "`dev` is stopping.")
+                        os.kill(pid, signal.SIGINT)
+        return is_any_left
+
+    def end_abandoned(self, *, as_failed: bool) -> list[str]:
+        """End each run whose process is gone, and return their jobs' names."""
+        instance = self._instance
+        abandoned = [run for run in self._unfinished() if not self._is_alive(run)]
+        for run in abandoned:
+            if as_failed:
+                instance.report_run_failed(run, "Its process was gone when `dev` started.")
+            else:
+                instance.report_run_canceled(run, "`dev` has stopped.")
+            if instance.event_log_storage.supports_global_concurrency_limits:
+                instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
+        return [run.job_name for run in abandoned]
+
+    def _unfinished(self) -> list[dg.DagsterRun]:
+        runs = self._instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))
+        return [run for run in runs if self._is_private or _is_of_dev(run)]
+
+    def _process_of(self, run: dg.DagsterRun) -> int | None:
+        started = self._instance.all_logs(run.run_id, of_type=dg.DagsterEventType.RUN_START)
+        return started[-1].get_dagster_event().pid if started else None
+
+    def _is_alive(self, run: dg.DagsterRun) -> bool:
+        """By its code server, where it has one: after a restart, a stranger may have its pid."""
+        try:
+            if path := _server_socket(run):
+                with socket.socket(socket.AF_UNIX) as probe:
+                    probe.connect(path)
+            elif pid := self._process_of(run):
+                os.kill(pid, 0)
+            else:
+                return False
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return True
+
+
+def _is_of_dev(run: dg.DagsterRun) -> bool:
+    pointer = run.job_code_origin and run.job_code_origin.repository_origin.code_pointer
+    return str(getattr(pointer, "module", "")).startswith("meltano_dagster.")
+
+
+def _server_socket(run: dg.DagsterRun) -> str | None:
+    """That of the server which launched it or, while it waits, of the one that it came from."""
+    if _SERVER_TAG in run.tags:
+        return str(json.loads(run.tags[_SERVER_TAG]).get("socket") or "")
+    origin = run.remote_job_origin and run.remote_job_origin.repository_origin
+    return getattr(origin and origin.code_location_origin, "socket", None)
