@@ -1,6 +1,8 @@
-"""`prepare` and `dev`."""
+"""The commands that make a project ready for Dagster, and serve it: `prepare` and `dev`."""
 
 from __future__ import annotations
+
+from contextlib import closing
 
 import click
 
@@ -9,7 +11,7 @@ from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_table
 from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.operations import prepare as operations
-from meltano_dagster.operations.dev import DevServer
+from meltano_dagster.operations.dev import DevServer, dagster_home
 from meltano_dagster.operations.prepared import Prepared
 from meltano_dagster.project.pairs import plan_pairs, unpaired_extractors
 from meltano_dagster.project.project import MeltanoProject
@@ -38,12 +40,17 @@ def prepare(app: App, installs: bool | None) -> None:
 @pass_app
 def dev(app: App, host: str, port: int, installs: bool | None) -> None:
     """Prepare the project and open it in Dagster, which then follows each edit."""
-    with app.run_context(app.workspace(), installs=installs) as context:
-        server = DevServer(context, host, port)
+    from meltano_dagster.orchestration.execution.dev_runs import DevRuns  # Slow to import.
+
+    workspace = app.workspace()
+    with app.run_context(workspace, installs=installs) as context:
+        server = DevServer(context, host, port, shown=set(map(str, workspace.project.warnings)))
         server.raise_if_port_is_taken()
         outcome = operations.prepare(context)
         _summarize(outcome.project, outcome.prepared)
-        server.serve(outcome.dbt_directories)
+        is_private = not workspace.inputs.shell.get("DAGSTER_HOME")
+        with closing(DevRuns(dagster_home(workspace), is_private=is_private)) as runs:
+            server.serve(outcome.dbt_directories, runs)
 
 
 def _summarize(project: MeltanoProject, prepared: Prepared) -> None:

@@ -10,25 +10,51 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Protocol
 
-from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, RunCancelledError
-from meltano_dagster.files import write_atomically
+from meltano_dagster.errors import (
+    ConfigurationError,
+    MeltanoDagsterError,
+    Problem,
+    RunCancelledError,
+)
+from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.operations.prepare import prepare
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.workspace import Workspace
+
+CODE_LOCATION_MODULE = "meltano_dagster.orchestration.definitions.code_location"
+ENV_FILE_VARIABLE = "MELTANO_DAGSTER_ENV_FILE"
+PROBLEMS_VARIABLE = "MELTANO_DAGSTER_PROBLEMS_FILE"
+
+_PROBLEMS_FILE = "problems.json"
+_WATCH_SECONDS = 1.0
+_STOP_POLL_SECONDS = 0.25
+_SHUTDOWN_SECONDS = 60
+_RELOAD_SECONDS = 600
+
+_ERROR = "... on PythonError { message errorChain { error { message } } }"
+_OUTCOME = (
+    f"{_ERROR} ... on Workspace "
+    f"{{ locationEntries {{ loadStatus locationOrLoadError {{ {_ERROR} }} }} }}"
+)
+_STATUS = f"{{ workspaceOrError {{ {_OUTCOME} }} }}"
+_RELOAD = f"mutation {{ reloadWorkspace {{ {_OUTCOME} }} }}"
 
 _DBT_SUFFIXES = (".sql", ".yml", ".yaml", ".py", ".csv", ".md")
 _NOT_DBT_SOURCE = ("target", "logs", "dbt_packages", "node_modules", "venv", "__pycache__")
 
+Process = subprocess.Popen[bytes]
 Versions = dict[Path, tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The size and time of each file. Two are equal while nothing has changed."""
+    """The size and time of each watched file. Two are equal while nothing has changed."""
 
     project: Versions
     dbt: Versions
@@ -62,14 +88,6 @@ def _versions(paths: Iterable[Path]) -> Versions:
     return versions
 
 
-ENV_FILE_VARIABLE = "MELTANO_DAGSTER_ENV_FILE"
-CODE_LOCATION_MODULE = "meltano_dagster.orchestration.definitions.code_location"
-
-_WATCH_SECONDS = 1.0
-_STARTUP_SECONDS = 60
-_SHUTDOWN_SECONDS = 60
-
-
 def dagster_home(workspace: Workspace) -> Path:
     """DAGSTER_HOME, or else a folder under `.meltano`, so that runs outlast a restart."""
     if named := workspace.inputs.shell.get("DAGSTER_HOME"):
@@ -82,15 +100,28 @@ def dagster_home(workspace: Workspace) -> Path:
     return home
 
 
-@dataclass(frozen=True)
+class DevRuns(Protocol):
+    """The runs in Dagster's home, which only the layer above can open."""
+
+    def interrupt(self, session: int) -> bool: ...
+
+    def end_abandoned(self, *, as_failed: bool) -> list[str]: ...
+
+
+@dataclass
 class DevServer:
+    """`dagster dev` on a project, and the watch on the project's files."""
+
     context: RunContext
     host: str
     port: int
+    shown: set[str] = field(default_factory=set)
+    """The project's problems that the user has been told of."""
 
     def raise_if_port_is_taken(self) -> None:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
-            socket.create_server((self.host, self.port), family=self._family).close()
+            socket.create_server((self.host, self.port), family=family).close()
         except OSError as error:
             raise ConfigurationError(
                 f"Dagster cannot listen on {self.url}: {error.strerror}.",
@@ -101,49 +132,51 @@ class DevServer:
     def url(self) -> str:
         return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
 
-    def serve(self, dbt_directories: Sequence[Path]) -> None:
-        """Run until cancelled."""
+    def serve(self, dbt_directories: Sequence[Path], runs: DevRuns) -> None:
+        """Run until cancelled, and leave no run unfinished."""
         context = self.context
+        if jobs := runs.end_abandoned(as_failed=True):
+            context.warn(
+                Problem(
+                    f"These runs had lost their process, and are marked as failed: "
+                    f"{', '.join(jobs)}.",
+                    "Launch them again, and they resume from the saved state.",
+                )
+            )
+        # Dagster would load the .env of the folder that it starts in, over the shell.
+        directory = context.guard.private_directory()
         process = context.guard.start(
-            self._command(), stdin=subprocess.DEVNULL, stdout=None, stderr=None
+            self._command(directory), stdin=subprocess.DEVNULL, stdout=None, stderr=None
         )
         context.inform(f"Dagster is starting at {self.url}. Press Ctrl-C to stop it.")
         try:
-            self._watch(process, dbt_directories)
-        except RunCancelledError:
-            process.send_signal(signal.SIGINT)
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_SHUTDOWN_SECONDS)
+            with suppress(RunCancelledError):
+                self._watch(process, dbt_directories, directory / _PROBLEMS_FILE)
+        finally:
+            self._stop(process, runs)
 
-    @property
-    def _family(self) -> socket.AddressFamily:
-        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
-
-    def _command(self) -> Command:
+    def _command(self, directory: Path) -> Command:
         workspace = self.context.workspace
-        variables = {
-            **workspace.inputs.shell,
-            "DAGSTER_HOME": str(dagster_home(workspace)),
-            "MELTANO_PROJECT_ROOT": str(workspace.project.root),
-        }
         given = {
+            "DAGSTER_HOME": dagster_home(workspace),
+            "MELTANO_PROJECT_ROOT": workspace.project.root,
             "MELTANO_ENVIRONMENT": workspace.environment,
             "MELTANO_DATABASE_URI": workspace.inputs.options.get("database_uri"),
             ENV_FILE_VARIABLE: workspace.env_file,
+            PROBLEMS_VARIABLE: directory / _PROBLEMS_FILE,
         }
-        variables |= {name: str(value) for name, value in given.items() if value}
-        # Dagster would load the .env of the folder that it starts in, over the shell.
-        directory = self.context.guard.private_directory()
+        variables = {name: str(value) for name, value in given.items() if value}
         location = f"{{module_name: {CODE_LOCATION_MODULE}, location_name: meltano}}"
         write_atomically(directory / "workspace.yaml", f"load_from: [python_module: {location}]\n")
         # It would advise `dg dev`, which needs a project of Python files.
         program = [sys.executable, "-W", "ignore:Function `dev_command`", "-m", "dagster", "dev"]
         argv = [*program, "--host", self.host, "--port", str(self.port)]
-        return Command("dagster", argv, variables, directory)
+        return Command("dagster", argv, {**workspace.inputs.shell, **variables}, directory)
 
-    def _watch(self, process: subprocess.Popen[bytes], dbt_directories: Sequence[Path]) -> None:
+    def _watch(self, process: Process, dbt_directories: Sequence[Path], problems: Path) -> None:
         context = self.context
         now = Snapshot.take(context.workspace, dbt_directories)
+        self._load(process, _STATUS, f"Dagster is ready at {self.url}.", problems)
         while process.poll() is None:
             context.cancellation.sleep(_WATCH_SECONDS)
             before, now = now, Snapshot.take(context.workspace, dbt_directories)
@@ -160,17 +193,63 @@ class DevServer:
                 context.inform("Dagster shows the project as it was, until that is mended.")
                 continue
             dbt_directories = outcome.dbt_directories
-            self._reload()
+            self._load(process, _RELOAD, "Dagster has reloaded the definitions.", problems)
         raise MeltanoDagsterError(f"Dagster stopped with exit code {process.returncode}.")
 
-    def _reload(self) -> None:
+    def _load(self, process: Process, query: str, success: str, problems: Path) -> None:
+        """Have Dagster load the definitions, and tell what came of it."""
+        context = self.context
+        while (reply := self._ask(query)) is None and process.poll() is None:
+            context.cancellation.sleep(_WATCH_SECONDS)  # It is still starting, or loading.
+        if reply is None:
+            return
+        entries = reply.get("locationEntries", [{"locationOrLoadError": reply}])
+        errors = [error for each in entries if (error := each["locationOrLoadError"])]
+        for error in errors:
+            cause = (error.get("errorChain") or [{"error": error}])[-1]["error"]["message"]
+            message = f"Dagster could not load the definitions: {cause.strip()}"
+            context.report(Problem(message, "It tries again when you next edit the project."))
+        if not errors:
+            found = read_json(problems) if problems.exists() else []
+            for text in dict.fromkeys(text for text in found if text not in self.shown):
+                context.emit(Notice("warning", text))
+            self.shown = set(found)
+            context.inform(success)
+
+    def _ask(self, query: str) -> dict[str, Any] | None:
+        """The workspace or an error, or None while there is neither."""
         import httpx
 
-        query = {"query": "mutation { reloadWorkspace { __typename } }"}
-        deadline = time.monotonic() + _STARTUP_SECONDS
-        while time.monotonic() < deadline:  # It may still be starting.
-            with suppress(httpx.HTTPError):
-                httpx.post(f"{self.url}/graphql", json=query, timeout=120, trust_env=False)
-                self.context.inform("Dagster has reloaded the definitions.")
-                return
-            self.context.cancellation.sleep(_WATCH_SECONDS)
+        try:
+            response = httpx.post(
+                f"{self.url}/graphql",
+                json={"query": query},
+                timeout=_RELOAD_SECONDS,
+                trust_env=False,
+            )
+        except httpx.TransportError:
+            return None
+        if not response.is_success:
+            return {"message": f"{response.status_code} {response.text}"}
+        [reply] = response.json()["data"].values()
+        entries = reply.get("locationEntries", ())
+        return None if any(each["loadStatus"] == "LOADING" for each in entries) else dict(reply)
+
+    def _stop(self, process: Process, runs: DevRuns) -> None:
+        """Give the runs time to save their state, while Dagster stops and so starts no more."""
+        context = self.context
+        process.send_signal(signal.SIGINT)
+        flushes = (plugin.annotations.flush_seconds for plugin in context.workspace.project.plugins)
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS + max(flushes, default=0)
+        is_announced = False
+        while time.monotonic() < deadline:
+            has_stopped = process.poll() is not None
+            if runs.interrupt(session=process.pid):
+                if not is_announced:
+                    context.inform("Stopping the runs. Press Ctrl-C again to end them at once.")
+                is_announced = True
+            elif has_stopped:
+                break
+            time.sleep(_STOP_POLL_SECONDS)
+        context.guard.release(process, keep_descendants=False)
+        runs.end_abandoned(as_failed=False)

@@ -1,18 +1,37 @@
 """The code location that `meltano-dagster dev` serves."""
 
+import json
 import os
+import warnings
 from pathlib import Path
 
-from meltano_dagster.operations.dev import ENV_FILE_VARIABLE
+import dagster as dg
+
+from meltano_dagster.files import write_atomically
+from meltano_dagster.operations.dev import ENV_FILE_VARIABLE, PROBLEMS_VARIABLE
+from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.orchestration.definitions.build import definitions_of
 from meltano_dagster.orchestration.project import ProjectAssets
 from meltano_dagster.project.project import MeltanoProject
 
-_env_file = os.environ.get(ENV_FILE_VARIABLE)
 
-defs = definitions_of(
-    ProjectAssets(
-        MeltanoProject(os.environ["MELTANO_PROJECT_ROOT"]),
-        env_file=Path(_env_file) if _env_file else None,
-    )
-)
+def _load() -> dg.Definitions:
+    env_file, problems_file = map(os.environ.get, (ENV_FILE_VARIABLE, PROBLEMS_VARIABLE))
+    # No code here is the user's, so there is nothing that they could do about these.
+    for category in (dg.BetaWarning, dg.PreviewWarning, dg.SupersessionWarning):
+        warnings.simplefilter("ignore", category)
+    with warnings.catch_warnings(record=bool(problems_file)) as caught:
+        warnings.simplefilter("always", MeltanoProjectWarning)
+        project = MeltanoProject(os.environ["MELTANO_PROJECT_ROOT"])
+        definitions = definitions_of(
+            ProjectAssets(project, env_file=Path(env_file) if env_file else None)
+        )
+    if problems_file:  # Each run loads this module again, and `dev` tells of a problem once.
+        ours = [
+            str(each.message) for each in caught or () if each.category is MeltanoProjectWarning
+        ]
+        write_atomically(Path(problems_file), json.dumps(ours))
+    return definitions
+
+
+defs = _load()
