@@ -105,7 +105,7 @@ class Survey:
         dialect = _DIALECTS.get(adapter, adapter if sqlglot.Dialect.get(adapter) else None)
         try:
             origins = column_origins(node["compiled_code"], tables, dialect)
-        except (SqlglotError, RecursionError) as error:
+        except Exception as error:  # noqa: BLE001  (Odd SQL makes sqlglot raise anything.)
             raise ValueError(str(error).partition("\n")[0]) from None
         return {
             name: [

@@ -47,8 +47,11 @@ def is_microbatch(node: Node) -> bool:
     return kind == ("incremental", "microbatch")
 
 
-def has_freshness(source: Node) -> bool:
-    """Whether `dbt source freshness` looks at it."""
+def has_freshness(manifest: Mapping[str, Any], source: Node) -> bool:
+    """Whether `dbt source freshness` looks at it. Before 1.7, that takes a `loaded_at_field`."""
+    version = manifest["metadata"].get("dbt_version") or ""
+    if re.match(r"1\.[0-6]\.", version) and not source.get("loaded_at_field"):
+        return False
     limits = ((source.get("freshness") or {}).get(key) for key in ("warn_after", "error_after"))
     return any(limit and limit.get("count") is not None and limit.get("period") for limit in limits)
 

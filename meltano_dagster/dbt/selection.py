@@ -10,7 +10,13 @@ from functools import cache
 from typing import Any
 
 from meltano_dagster.dbt import commands
-from meltano_dagster.dbt.manifest import runnable_nodes
+from meltano_dagster.dbt.manifest import (
+    is_built,
+    is_enabled_test,
+    parents_of,
+    runnable_nodes,
+    upstream_of,
+)
 from meltano_dagster.errors import ConfigurationError, PluginFailedError
 from meltano_dagster.project.blocks import CommandBlock, valid_blocks
 from meltano_dagster.project.plugin import Plugin
@@ -70,10 +76,10 @@ class Selections:
         def listed(arguments: Arguments) -> set[str]:
             return ask_dbt(arguments) & everything if arguments or has_default else everything
 
-        if self.select or not has_default:
-            selected = listed(annotated_selection(self.select, self.exclude))
-        else:  # `--exclude` would set the default selector aside, and so bring models back.
-            selected = listed(()) - (listed(("--select", *self.exclude)) if self.exclude else set())
+        selected = listed(annotated_selection(self.select, ()))
+        selected = selected | _of_their_sources(manifest, selected, with_tests=bool(self.select))
+        # Apart, since with `--exclude` dbt sets the default selector aside.
+        selected -= listed(("--select", *self.exclude)) if self.exclude else set()
         plans = {}
         for name, (subcommand, arguments) in self.by_command.items():
             if (arguments and name not in self.in_jobs) or _CHANGES.search(" ".join(arguments)):
@@ -88,6 +94,22 @@ class Selections:
 def annotated_selection(select: Sequence[str], exclude: Sequence[str]) -> Arguments:
     flagged = (("--select", select), ("--exclude", exclude))
     return tuple(word for flag, words in flagged if words for word in (flag, *words))
+
+
+def _of_their_sources(
+    manifest: Mapping[str, Any], selected: set[str], *, with_tests: bool
+) -> set[str]:
+    """A selection that names no source still needs the checks on those that its models read."""
+    if not selected.isdisjoint(manifest["sources"]):
+        return set()
+    nodes = runnable_nodes(manifest)
+    read = {
+        parent for name in selected if is_built(nodes[name]) for parent in upstream_of(nodes, name)
+    }
+    sources = read.intersection(manifest["sources"])
+    tests = {name: parents_of(node) for name, node in nodes.items() if is_enabled_test(node)}
+    guards = {name for name, tested in tests.items() if tested and sources.issuperset(tested)}
+    return sources | guards if with_tests else sources
 
 
 def _selecting(arguments: Sequence[str]) -> Arguments:

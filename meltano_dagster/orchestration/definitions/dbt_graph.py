@@ -387,7 +387,9 @@ class _Project:
             if is_enabled_test(node):
                 if checks := self._test_checks(node, specs, in_graph):
                     yield unique_id, checks
-            elif has_freshness(node) and self._translator.settings.enable_asset_checks:
+            elif (
+                has_freshness(self.manifest, node) and self._translator.settings.enable_asset_checks
+            ):
                 yield unique_id, [self._freshness_check(node, key) for key in self.keys[unique_id]]
 
     def _test_checks(
