@@ -6,8 +6,10 @@ template that logs what it finds.
 
 from __future__ import annotations
 
+import glob
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import sqlglot
@@ -18,7 +20,9 @@ from sqlglot.optimizer.qualify import qualify
 from sqlglot.optimizer.scope import build_scope
 
 from meltano_dagster.dbt.log import LogReader
-from meltano_dagster.dbt.manifest import Node, runnable_nodes, upstream_of
+from meltano_dagster.dbt.manifest import Node, is_microbatch, runnable_nodes, upstream_of
+from meltano_dagster.dbt.project import lenient_text
+from meltano_dagster.dbt.results import MANIFEST, read_artifact
 
 # Each column's name and type.
 Columns = Sequence[Sequence[str]]
@@ -51,10 +55,9 @@ _DIALECTS = {"sqlserver": "tsql", "synapse": "tsql", "glue": "spark"}
 class Survey:
     """What to ask the warehouse about some built nodes, and what it has answered."""
 
-    def __init__(
-        self, manifest: Mapping[str, Any], built: Collection[str], wanted: Collection[str]
-    ) -> None:
-        self._manifest, self._nodes = manifest, runnable_nodes(manifest)
+    def __init__(self, target: Path, built: Collection[str], wanted: Collection[str]) -> None:
+        self._target, self._manifest = target, read_artifact(target / MANIFEST)
+        self._nodes = runnable_nodes(self._manifest)
         self._built = [unique_id for unique_id in built if unique_id in self._nodes]
         self._wanted, self._log = wanted, LogReader(lambda _: None)
         self._found: dict[str, dict[str, Any]] = {}
@@ -97,14 +100,14 @@ class Survey:
             ValueError: sqlglot does not understand the SQL.
         """
         node, columns = self._nodes.get(unique_id, {}), self._columns(unique_id)
-        if not (columns and node.get("compiled_code") and node.get("language", "sql") == "sql"):
+        if not (columns and node.get("language") == "sql" and (sql := self._compiled(node))):
             return None
         parents = [self._nodes[parent] for parent in upstream_of(self._nodes, unique_id)]
         tables = [(each, self._columns(each["unique_id"])) for each in (*parents, node)]
         adapter = self._manifest["metadata"].get("adapter_type") or ""
         dialect = _DIALECTS.get(adapter, adapter if sqlglot.Dialect.get(adapter) else None)
         try:
-            origins = column_origins(node["compiled_code"], tables, dialect)
+            origins = column_origins(sql, tables, dialect)
         except Exception as error:  # noqa: BLE001  (Odd SQL makes sqlglot raise anything.)
             raise ValueError(str(error).partition("\n")[0]) from None
         return {
@@ -113,6 +116,14 @@ class Survey:
             ]
             for name, _ in columns
         }
+
+    def _compiled(self, node: Node) -> str | None:
+        """The manifest has no SQL for a microbatch model, but each of its batches has a file."""
+        if not is_microbatch(node):
+            return node.get("compiled_code")
+        path = self._target / "compiled" / node["package_name"] / node["original_file_path"]
+        batches = path.with_suffix("").glob(f"{glob.escape(path.stem)}_[0-9]*.sql")
+        return next(map(lenient_text, batches), None)
 
     def _columns(self, unique_id: str) -> Columns:
         columns: Columns = self._found.get(unique_id, {}).get("columns", ())

@@ -30,7 +30,6 @@ from meltano_dagster.dbt.results import (
     MANIFEST,
     RUN_RESULTS,
     LogEvent,
-    read_artifact,
     read_results,
 )
 from meltano_dagster.dbt.secrets import PARSE_CACHE, GivenSecrets
@@ -255,7 +254,7 @@ class Dbt:
         from meltano_dagster.dbt.columns import Survey  # Slow to import.
 
         wanted = self.resolved.plugin.annotations.include_metadata
-        survey = Survey(read_artifact(target / MANIFEST), list(map(node_of, built)), wanted)
+        survey = Survey(target, list(map(node_of, built)), wanted)
         options = commands.as_words(commands.project_flags(command.argv[1:]))
         quiet = replace(self, context=self.context.quiet())
         try:

@@ -12,6 +12,7 @@ from meltano_dagster.dbt.results import LogEvent, read_results
 
 _RESULT = re.compile("Log(Model|Seed|Snapshot|Test|Freshness)Result")
 _FAULTS = frozenset({"error", "fail", "partial success", "runtime error"})
+_BATCH_SUMMARY = re.compile(r"ERROR|PARTIAL SUCCESS \(.*\)")
 _MOST_FAULTS_SHOWN = 10
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
@@ -28,6 +29,7 @@ class LogReader:
         self._reported: set[str] = set()
         self._waiting: dict[str, LogEvent] = {}
         self._faults: list[str] = []
+        self._batch_errors: dict[str, str] = {}
 
     def read(self, block: bytes) -> str:
         lines = []
@@ -49,7 +51,9 @@ class LogReader:
 
     def _note(self, event: LogEvent) -> None:
         node, name = node_of(event), str(event["info"].get("name"))
-        if name == "RunResultError" and node in self._waiting:
+        if name == "GenericExceptionOnRun":  # The result says only "PARTIAL SUCCESS (2/3)".
+            self._batch_errors.setdefault(node, message_of(event))
+        elif name == "RunResultError" and node in self._waiting:
             # sources.json leaves out a source that could not be read.
             self._waiting[node]["info"]["msg"] = message_of(event).strip()
         elif _RESULT.fullmatch(name) and (went_wrong(event) or node.startswith("source.")):
@@ -61,6 +65,8 @@ class LogReader:
         if node_of(event) not in self._reported:
             self._reported.add(node_of(event))
             event["info"]["msg"] = message_of(event)
+            if _BATCH_SUMMARY.fullmatch(message_of(event)) and node_of(event) in self._batch_errors:
+                event["info"]["msg"] += f"\n{self._batch_errors[node_of(event)]}"
             if has_failed(event):
                 message = textwrap.indent(message_of(event).strip(), "    ")
                 self._faults.append(f"{node_of(event)}:\n{message}")

@@ -74,3 +74,11 @@ def test_other_lines_and_those_of_an_old_dbt_are_text():
         [],
         [],
     )
+
+
+def test_a_model_whose_batch_failed_says_why(tmp_path):
+    lines = [logged("GenericExceptionOnRun", "model.a.days", "executing", "No such column")]
+    result = {"unique_id": "model.a.days", "status": "partial success"}
+    results = [{**result, "message": "PARTIAL SUCCESS (1/2)"}]
+    [(_, _, message)] = read(lines, results, tmp_path / "run_results.json")[2]
+    assert message == "PARTIAL SUCCESS (1/2)\nNo such column"
