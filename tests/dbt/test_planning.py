@@ -1,4 +1,4 @@
-"""What is worked out from a manifest alone: selections, the order of a build, and a query's lineage."""
+"""What is worked out from a manifest alone: selections, the order of a build, and lineage."""
 
 import random
 
