@@ -18,29 +18,32 @@ from meltano_dagster.project.setting import LOG_FORMATS, LOG_LEVELS
 
 # A command's module is imported only when it is used, which keeps every start quick.
 _MODULES = {
+    "accept": "accept",
     "add": "plugins",
     "check": "check",
     "config": "config",
     "dev": "prepare",
-    "discover": "hub",
+    "discover": "plugins",
     "el": "run",
     "elt": "run",
-    "environment": "environments",
-    "hub": "hub",
-    "init": "init",
+    "environment": "entries",
+    "hub": "plugins",
+    "init": "plugins",
     "install": "plugins",
     "invoke": "invoke",
-    "job": "jobs",
+    "job": "entries",
     "lock": "plugins",
     "logs": "logs",
     "plugin": "plugins",
     "prepare": "prepare",
     "remove": "plugins",
+    "resync": "run",
     "run": "run",
-    "schedule": "schedules",
+    "schedule": "entries",
     "select": "select",
     "state": "state",
     "test": "invoke",
+    "verify": "verify",
 }
 
 

@@ -1,9 +1,9 @@
-"""`run`, `el` and `elt`."""
+"""The commands that load: `run`, `el`, `elt` and `resync`."""
 
 from __future__ import annotations
 
 import math
-import uuid
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -11,15 +11,14 @@ import click
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json
-from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
+from meltano_dagster.load.request import LoadRequest, StateKey
 from meltano_dagster.operations import run as run_operations
+from meltano_dagster.operations.options import STRATEGIES, declared_env, run_options
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.entries import TRANSFORM_MODES
+from meltano_dagster.project.pairs import plan_pair, plan_pairs
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.installing import install_missing, with_locks
-from meltano_dagster.singer.state import StateStrategy
-
-_STRATEGIES = {"auto": None, "merge": StateStrategy.MERGE, "overwrite": StateStrategy.REPLACE}
 
 
 def _positive(_ctx: click.Context, _param: click.Parameter, seconds: float | None) -> float | None:
@@ -28,42 +27,56 @@ def _positive(_ctx: click.Context, _param: click.Parameter, seconds: float | Non
     return seconds
 
 
-_shared_options = options.stacked(
+_load_options = options.stacked(
     click.option(
-        "--full-refresh",
+        "--skip-mappings",
         is_flag=True,
-        envvar="MELTANO_RUN_FULL_REFRESH",
-        help="Start from scratch, ignoring the stored state.",
+        help="Load without the mappings that the project always gives the pair.",
+    ),
+    click.option(
+        "--accept-changes",
+        is_flag=True,
+        help="Accept the source's streams and columns as they are now.",
+    ),
+    click.option(
+        "--accept-destination",
+        is_flag=True,
+        help="Resume although the destination has changed and cannot be looked into.",
     ),
     click.option(
         "--force",
         "-f",
         is_flag=True,
-        envvar="MELTANO_RUN_FORCE",
         help="Run even if another run holds the state ID.",
     ),
-    click.option(
-        "--state-strategy",
-        type=click.Choice(list(_STRATEGIES)),
-        default="auto",
-        envvar="MELTANO_RUN_STATE_STRATEGY",
-        help="Whether a successful run keeps bookmarks that it does not mention. With auto, only "
-        "a full refresh or a subset does.",
-    ),
-    click.option("--merge-state", is_flag=True, help="The same as --state-strategy=merge."),
-    click.option("--run-id", type=click.UUID, envvar="MELTANO_RUN_ID", help="Name the run."),
+    click.option("--run-id", type=click.UUID, help="Name the run."),
     click.option(
         "--timeout",
         type=float,
         callback=_positive,
         metavar="SECONDS",
-        envvar="MELTANO_RUN_TIMEOUT",
         help="Stop the run after so long, saving the state that the loader confirmed.",
     ),
-    options.refresh_catalog,
+    options.refresh_catalog_of_run,
     options.installs,
-    options.only_install,
     options.database_uri,
+)
+_shared_options = options.stacked(
+    click.option(
+        "--full-refresh", is_flag=True, help="Start from scratch, ignoring the stored state."
+    ),
+    click.option(
+        "--state-strategy",
+        type=click.Choice(list(STRATEGIES)),
+        help="Whether a successful run keeps bookmarks that it does not mention. With auto, only "
+        "a full refresh or a subset does.",
+    ),
+    click.option("--merge-state", is_flag=True, help="The same as --state-strategy=merge."),
+    _load_options,
+    options.only_install,
+)
+_state_id_suffix = click.option(
+    "--state-id-suffix", help="End each state ID with this, in place of the environment's suffix."
 )
 
 
@@ -73,14 +86,9 @@ _shared_options = options.stacked(
 @click.option(
     "--no-state-update",
     is_flag=True,
-    envvar="MELTANO_RUN_NO_STATE_UPDATE",
     help="Start from the stored state, but save none.",
 )
-@click.option(
-    "--state-id-suffix",
-    envvar="MELTANO_RUN_STATE_ID_SUFFIX",
-    help="End each state ID with this, in place of the environment's suffix.",
-)
+@_state_id_suffix
 @_shared_options
 @pass_app
 def run(
@@ -88,9 +96,9 @@ def run(
     /,
     blocks: tuple[str, ...],
     dry_run: bool,
-    no_state_update: bool,
-    state_id_suffix: str | None,
+    skip_mappings: bool,
     only_install: bool,
+    installs: bool | None,
     **shared: Any,
 ) -> None:
     """Run pairs, commands and jobs from left to right, stopping at the first failure.
@@ -98,15 +106,16 @@ def run(
     \b
     meltano-dagster run tap-csv hash-emails target-duckdb dbt-duckdb:build
     """
-    load_options, context_options = _split(only_install, save_state=not no_state_update, **shared)
-    with app.run_context(app.workspace(), **context_options) as context:
+    flags = _flags(**shared)
+    with app.run_context(app.workspace(), installs=only_install or installs) as context:
         run_operations.run(
             context,
             blocks,
-            load_options,
-            state_id_suffix=state_id_suffix,
+            flags,
+            app.schedule,
             dry_run=dry_run,
             only_install=only_install,
+            skip_mappings=skip_mappings,
         )
 
 
@@ -165,19 +174,24 @@ def _run_pair(
     state: str | None,
     dump: str | None,
     dry: bool,
+    skip_mappings: bool,
     only_install: bool,
+    installs: bool | None,
     **shared: Any,
 ) -> None:
-    load_options, context_options = _split(only_install, **shared)
     select_filter = [*select, *(f"!{stream}" for stream in exclude)]
     extras = {"_select_filter": select_filter, "_catalog": catalog, "_state": state}
     workspace = app.workspace().with_settings(extractor, {k: v for k, v in extras.items() if v})
-    with app.run_context(workspace, **context_options) as context:
+    env = declared_env(None, app.schedule)
+    given = run_options(_flags(**shared), workspace.inputs.shell, env, is_elt=True)
+    with app.run_context(workspace, installs=only_install or installs) as context:
+        context = given.applied_to(context)
         pair = Pair(
             workspace.project.plugin(extractor, PluginType.EXTRACTORS),
             workspace.project.plugin(loader, PluginType.LOADERS),
         )
-        request = LoadRequest(pair, StateKey(state_id) if state_id else None, load_options)
+        pair = pair if skip_mappings else run_operations.mapped(context, pair)
+        request = LoadRequest(pair, StateKey(state_id) if state_id else None, given.load)
         if only_install:
             context, [pair] = with_locks(context, [pair])
             install_missing(context, pair.plugins)
@@ -187,21 +201,46 @@ def _run_pair(
             run_operations.elt(context, request, transform=transform, dry=dry)
 
 
-def _split(
-    only_install: bool,
-    *,
-    state_strategy: str,
-    merge_state: bool,
-    run_id: uuid.UUID | None,
-    timeout: float | None,
+@click.command()
+@click.argument("extractor")
+@click.argument("loader")
+@click.argument("streams", nargs=-1, required=True, metavar="STREAM...")
+@click.option("--mapping", "mappings", multiple=True, help="Use this in place of the pair's own.")
+@click.option("--state-id", help="The state ID, if it is not the pair's own.")
+@_state_id_suffix
+@_load_options
+@pass_app
+def resync(
+    app: App,
+    /,
+    extractor: str,
+    loader: str,
+    streams: tuple[str, ...],
+    mappings: tuple[str, ...],
+    skip_mappings: bool,
+    state_id: str | None,
     installs: bool | None,
-    **load: Any,
-) -> tuple[LoadOptions, dict[str, Any]]:
-    """Tell the options of a load from those of its context."""
+    **flags: Any,
+) -> None:
+    """Load some streams again from scratch, through their pair's mappings."""
+    workspace = app.workspace()
+    project = workspace.project
+    plugins = (
+        project.plugin(extractor, PluginType.EXTRACTORS),
+        project.plugin(loader, PluginType.LOADERS),
+    )
+    named = (each for each in plan_pairs(project) if (each.extractor, each.loader) == plugins)
+    planned = next(named, None) or plan_pair(project, *plugins)
+    if mappings or skip_mappings:
+        planned = replace(planned, mappings=mappings)
+    given = run_options(flags, workspace.inputs.shell, declared_env(None, planned.schedule))
+    with app.run_context(workspace, installs=installs) as context:
+        run_operations.resync(given.applied_to(context), planned, streams, given, state_id)
+
+
+def _flags(*, state_strategy: str | None, merge_state: bool, **flags: Any) -> dict[str, Any]:
     if merge_state and state_strategy == "overwrite":
         raise click.UsageError(
             "--merge-state and --state-strategy=overwrite contradict each other."
         )
-    strategy = _STRATEGIES["merge" if merge_state else state_strategy]
-    context = {"run_id": run_id, "timeout": timeout, "installs": only_install or installs}
-    return LoadOptions(strategy=strategy, **load), context
+    return {**flags, "state_strategy": "merge" if merge_state else state_strategy}

@@ -1,25 +1,38 @@
-"""A load from end to end: plan it, and for each part lock, transfer and commit."""
+"""A load from end to end: plan it, and then for each part lock, transfer, verify and commit."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.destinations.files import files_written
-from meltano_dagster.errors import ConfigurationError, Location, MeltanoDagsterError, Problem
+from meltano_dagster.destinations.inspector import Inspector
+from meltano_dagster.errors import (
+    ConfigurationError,
+    Location,
+    MeltanoDagsterError,
+    PluginFailedError,
+    Problem,
+)
 from meltano_dagster.files import read_json, read_text
+from meltano_dagster.load.landing import Landing, Outcome
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.load.plan import LoadPlan, Part, plan_load
 from meltano_dagster.load.request import LoadRequest, StateKeyKind, route_of
-from meltano_dagster.load.state_policy import StatePolicy, policy_for
-from meltano_dagster.load.subsets import own_names, refuse_split_log
+from meltano_dagster.load.resuming import Resumption
+from meltano_dagster.load.sent_streams import remember_sent_streams
+from meltano_dagster.load.slots import reserve_slot
+from meltano_dagster.load.subsets import refuse_split_log
 from meltano_dagster.load.transfer import Transfer
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.launching import private_json
 from meltano_dagster.singer.exact_json import dump_json, parse_json
-from meltano_dagster.singer.state import Shard, State, StateStrategy
+from meltano_dagster.singer.state import State
+from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage.session import StateSession
 
 
@@ -29,20 +42,27 @@ def load(context: RunContext, request: LoadRequest) -> None:
     if request.window:
         windowed = context.workspace.with_settings(pair.extractor.name, request.window)
         context = context.within(windowed)
-    with context.logged(key.id if key else route_of(pair.extractor, pair.loader)):
-        plan = plan_load(context, request)
-        if len(plan.parts) == 1:
-            _load_part(context, plan, plan.parts[0])
+    name = key.id if key else route_of(pair.extractor, pair.loader)
+    with context.logged(name), Inspector(context) as inspector:
+        plan = plan_load(context, request, inspector)
+        if plan.one_off and key:
+            context.inform(
+                f"With {plan.one_off.description}, this run keeps its progress aside, and leaves "
+                f"the bookmarks of '{key.id}' as they are."
+            )
+        parts = [_PartLoad(context, plan, part, inspector) for part in plan.parts]
+        if len(parts) == 1:
+            parts[0].run()
         else:
-            _load_shards(context, plan)
+            _run_at_once(context, parts)
 
 
-def _load_shards(context: RunContext, plan: LoadPlan) -> None:
-    """One that fails leaves the others to finish and to save their work."""
+def _run_at_once(context: RunContext, shards: Sequence[_PartLoad]) -> None:
+    """A shard that fails leaves the others to finish and to save their work."""
     from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
-    with ThreadPoolExecutor(max(len(plan.parts), 1)) as pool:
-        outcomes = {part.label: pool.submit(_load_part, context, plan, part) for part in plan.parts}
+    with ThreadPoolExecutor(max(len(shards), 1)) as pool:
+        outcomes = {shard.label: pool.submit(shard.run) for shard in shards}
     errors = {label: error for label, done in outcomes.items() if (error := done.exception())}
     if (first := next(iter(errors.values()), None)) is None:
         return
@@ -54,91 +74,152 @@ def _load_shards(context: RunContext, plan: LoadPlan) -> None:
     raise first
 
 
-def _load_part(context: RunContext, plan: LoadPlan, part: Part) -> None:
-    session, transfer, succeeded = None, None, False
-    try:
-        with ExitStack() as locks:
-            session = _open_session(context, plan, part, locks)
-            # Always second, so that two runs cannot wait for each other.
-            files = files_written(context.workspace, plan.pipeline.loader, context.workspace.cwd)
-            locks.enter_context(holding(context, files))
-            policy, stored = StatePolicy({}), {}
-            if session and plan.request.state_key:
-                policy = policy_for(plan, part, session.state, context.warn)
-                if plan.request.state_key.kind is not StateKeyKind.GENERATED:
-                    stored = session.state
-            arguments = _extractor_arguments(context, plan, part, policy.given(stored))
-            context.inform(f"Running {part.label}.")
-            transfer = Transfer(context, plan, part)
-            if session:
-                checkpoint = session.checkpoint
-                transfer.on_confirmed = lambda state: checkpoint(policy.saved(state))
-                transfer.on_tick = session.raise_if_failed
-            transfer.run(arguments)
-            if shared := policy.shared_keys(transfer.confirmed or {}):
-                context.warn(
-                    Problem(
-                        f"The state's '{shared[0]}' keeps its old value, since it also serves the "
-                        "streams that were left out.",
-                        "These rows are read again until all of the streams run together.",
-                    )
-                )
-            if session:
-                session.commit(_details(context, plan, transfer))
-        succeeded = True
-    finally:
-        if transfer:
-            state = session.state if session else transfer.confirmed or {}
-            context.emit(transfer.ended(succeeded=succeeded, state=state))
+class _PartLoad:
+    """One part of a plan on its way. A load that keeps no state has no session."""
 
+    def __init__(
+        self, context: RunContext, plan: LoadPlan, part: Part, inspector: Inspector
+    ) -> None:
+        self.label = part.label
+        self._context, self._plan, self._part = context, plan, part
+        self._resumption = Resumption(context, plan, part)
+        self._landing = Landing(context, plan, part, inspector)
+        self._outcome = Outcome()
+        self._session: StateSession | None = None
+        self._transfer: Transfer | None = None
+        self._has_sent = False
 
-def _open_session(
-    context: RunContext, plan: LoadPlan, part: Part, locks: ExitStack
-) -> StateSession | None:
-    key, options, selection = plan.request.state_key, plan.request.options, plan.selection
-    if key is None:
-        return None
-    catalog = selection.streams if selection else []
-    is_whole = part.shard is None and (not selection or selection.is_all(part.streams))
-    replaces = is_whole and not options.full_refresh
-    own = own_names(part.streams or (), catalog)
-    session = context.workspace.storage.session(
-        key.id,
-        run_id=context.run_id,
-        trigger=context.trigger,
-        # Another run may have generated the same ID in the same second.
-        force=options.force or key.kind is StateKeyKind.GENERATED,
-        wait=context.waiter(f"the run that holds '{key.id}'") if options.waits else None,
-        save=options.save_state,
-        strategy=options.strategy or (StateStrategy.REPLACE if replaces else StateStrategy.MERGE),
-        shard=None if part.shard is None else Shard(str(context.run_id), part.shard, own),
-        streams={name for stream in catalog for name in (stream.id, stream.name)},
-    )
-    return locks.enter_context(session)
+    def run(self) -> None:
+        context, plan, succeeded = self._context, self._plan, False
+        try:
+            with ExitStack() as locks:
+                self._session = session = self._lock_state(locks)
+                # Always second, so that two runs cannot wait for each other.
+                workspace = context.workspace
+                files = files_written(workspace, plan.pipeline.loader, workspace.cwd)
+                locks.enter_context(holding(context, files))
+                policy = session.policy if session else self._resumption.policy(StoredState())
 
+                arguments = self._extractor_arguments(policy)
+                reserve_slot(context, plan, self._part, policy)
+                self._landing.before(self._resumption.resuming(policy))
+                context.inform(f"Running {self.label}.")
+                self._transfer = transfer = self._wired(Transfer(context, plan, self._part))
+                try:
+                    transfer.run(arguments)
+                except PluginFailedError:
+                    if lost := self._verify(transfer, completed=False):
+                        context.report(lost)
+                    raise
+                if lost := self._verify(transfer, completed=True):
+                    raise lost
+                self._commit(transfer)
+            succeeded = True
+        finally:
+            if self._transfer:
+                self._report(self._transfer, succeeded=succeeded)
 
-def _extractor_arguments(
-    context: RunContext, plan: LoadPlan, part: Part, stored: State
-) -> list[str]:
-    request, extractor = plan.request, plan.request.pair.extractor
-    arguments = []
-    if plan.selection:
-        refuse_split_log(plan.selection, stored, context.warn)
-        arguments += plan.selection.arguments(context, {stream.id for stream in part.streams or ()})
-    is_fresh = request.options.full_refresh or request.window
-    state = {} if is_fresh else starting_state(context, plan.pipeline, stored)
-    if state and "state" in extractor.capabilities:
-        arguments += ["--state", private_json(context, "state", dump_json(state))]
-    elif state:
-        context.warn(
-            Problem(
-                f"There is state for the {extractor}, but it does not declare the `state` "
-                "capability, so it starts from scratch.",
-                "If it can resume, add `state` to its capabilities.",
-                extractor.location,
-            )
+    def _lock_state(self, locks: ExitStack) -> StateSession | None:
+        context, key, options = (
+            self._context,
+            self._plan.request.state_key,
+            self._plan.request.options,
         )
-    return arguments
+        if key is None:
+            return None
+        session = context.workspace.storage.session(
+            key.id,
+            run_id=context.run_id,
+            trigger=context.trigger,
+            # Another run may have generated the same ID in the same second.
+            force=options.force or key.kind is StateKeyKind.GENERATED,
+            wait=context.waiter(f"the run that holds '{key.id}'") if options.waits else None,
+            save=options.save_state,
+            policy_for=self._resumption.policy,
+            shard=self._resumption.shard,
+        )
+        return locks.enter_context(session)
+
+    def _extractor_arguments(self, policy: StatePolicy) -> list[str]:
+        context, plan, extractor = self._context, self._plan, self._plan.request.pair.extractor
+        arguments = []
+        if plan.selection:
+            refuse_split_log(plan.selection, policy.stored.state, context.warn)
+            arguments += plan.selection.arguments(context, policy.running)
+        state = policy.given()
+        if not policy.is_refresh:
+            state = starting_state(context, plan.pipeline, state)
+        if state and "state" in extractor.capabilities:
+            arguments += ["--state", private_json(context, "state", dump_json(state))]
+        elif state:
+            context.warn(
+                Problem(
+                    f"There is state for the {extractor}, but it does not declare the `state` "
+                    "capability, so it starts from scratch.",
+                    "If it can resume, add `state` to its capabilities.",
+                    extractor.location,
+                )
+            )
+        return arguments
+
+    def _wired(self, transfer: Transfer) -> Transfer:
+        transfer.on_sent += [self._landing.observe, self._before_sending]
+        transfer.on_confirmed = self._checkpoint
+        if self._session:
+            transfer.on_tick = self._session.raise_if_failed
+        return transfer
+
+    def _checkpoint(self, state: State) -> None:
+        self._landing.confirmed(state)
+        if self._session:
+            self._session.checkpoint(state)
+
+    def _before_sending(self, _block: bytes) -> None:
+        if self._session and not self._has_sent:
+            self._has_sent = True
+            self._session.before_sending()
+            self._resumption.note_that_it_runs(self._session.policy)
+
+    def _verify(self, transfer: Transfer, *, completed: bool) -> MeltanoDagsterError | None:
+        """Look for the rows at the destination, and put back the bookmarks of lost ones."""
+        self._outcome = self._landing.after(transfer.rows(), transfer.sent_as, completed=completed)
+        if self._session and self._outcome.lost:
+            policy = self._resumption.with_lineage(self._session.policy)
+            self._session.revert(self._outcome.lost, policy)
+        return self._outcome.error
+
+    def _commit(self, transfer: Transfer) -> None:
+        context, session, pair = self._context, self._session, self._plan.request.pair
+        if session is None:
+            return
+        rows = transfer.rows()
+        details: dict[str, Any] = {
+            "extractor": pair.extractor.name,
+            "loader": pair.loader.name,
+            "environment": context.workspace.environment_name,
+            "rows": rows,
+        }
+        session.commit(details, sent=rows)
+        remember_sent_streams(context.workspace, self._plan, rows, transfer.sent_as)
+        if problem := session.why_aside():
+            if self._part.shard is None or self._plan.request.streams is not None:
+                context.warn(problem)
+            else:
+                context.inform(f"The bookmarks of {self.label} wait for every shard to succeed.")
+
+    def _report(self, transfer: Transfer, *, succeeded: bool) -> None:
+        session = self._session
+        state = session.state if session else transfer.confirmed
+        ended, outcome = transfer.ended(succeeded=succeeded, state=state or {}), self._outcome
+        streams = {
+            name: replace(
+                result,
+                verification=outcome.verifications.get(name),
+                has_landed=result.has_landed and name not in outcome.lost,
+            )
+            for name, result in ended.streams.items()
+        }
+        self._context.emit(replace(ended, streams=streams))
 
 
 def starting_state(context: RunContext, pipeline: Pipeline, stored: State) -> State:
@@ -149,12 +230,3 @@ def starting_state(context: RunContext, pipeline: Pipeline, stored: State) -> St
     if not isinstance(read_json(path), dict):
         raise ConfigurationError("The state must be a JSON object.", location=Location(path))
     return dict(parse_json(read_text(path)))
-
-
-def _details(context: RunContext, plan: LoadPlan, transfer: Transfer) -> dict[str, Any]:
-    return {
-        "extractor": plan.request.pair.extractor.name,
-        "loader": plan.request.pair.loader.name,
-        "environment": context.workspace.environment_name,
-        "rows": transfer.rows(),
-    }

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.destinations.inspector import Inspector
+from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.load.discovery import Selection, select_streams
-from meltano_dagster.load.mappings import catalog_problems
+from meltano_dagster.load.one_off import one_off_of
+from meltano_dagster.load.pace import last_seconds
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.request import LoadRequest, StateKeyKind
-from meltano_dagster.load.subsets import Ancestors, chosen_streams, dealt_to_shards, find_ancestors
+from meltano_dagster.load.review import SourceReview, review_source
+from meltano_dagster.load.shared_tables import refuse_shared_tables
+from meltano_dagster.load.subsets import chosen_streams, dealt_to_shards, find_lineage
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.state_policy import Lineage, OneOff
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,19 @@ class LoadPlan:
     pipeline: Pipeline
     selection: Selection | None
     parts: tuple[Part, ...]
-    ancestors: Ancestors
+    review: SourceReview
+    one_off: OneOff | None = None
+    discovery_seconds: float = 0.0
+    lineage: Lineage | None = None
+    """Known for shards. Any other load finds it out only if its state calls for it."""
 
     @property
     def ledger_key(self) -> str | None:
         """What to remember things about this load under. None if it keeps no state."""
         key = self.request.state_key
-        return key.id if key and key.kind is not StateKeyKind.GENERATED else None
+        if key is None or key.kind is StateKeyKind.GENERATED:
+            return None
+        return f"{key.id}~{self.one_off.digest}" if self.one_off else key.id
 
     def describe(self) -> Iterator[str]:
         """A line for each part, and for each of its streams with the table that it goes to."""
@@ -55,28 +67,62 @@ class LoadPlan:
                 yield f"    {stream.id}{f' -> {table}' if table else ''}"
 
 
-def plan_load(context: RunContext, request: LoadRequest) -> LoadPlan:
+def plan_load(
+    context: RunContext, request: LoadRequest, inspector: Inspector | None = None
+) -> LoadPlan:
     """Resolve, install and discover. This raises for whatever is known to make the load unsafe."""
     pair = request.pair
     pipeline = resolve_pipeline(context, pair)
     install_missing(context, pair.plugins)
-    selection = select_streams(
+    if inspector:
+        inspector.start(pipeline.loader)
+    started = time.monotonic()
+    discovered = select_streams(
         context,
         pipeline.extractor,
         refresh=request.options.refresh_catalog,
         with_columns=context.reports_assets,
     )
-    for problem, is_fatal in catalog_problems(pipeline, selection.catalog) if selection else ():
-        if is_fatal:
-            raise ConfigurationError.of(problem)
-        context.warn(problem)
-    streams = chosen_streams(pair.extractor, selection, request.streams)
-    shards = pair.extractor.annotations.shards
-    ancestors: Ancestors = {}
-    if selection and request.state_key and (shards > 1 or not selection.is_all(streams)):
-        ancestors = find_ancestors(context, pipeline.extractor, selection)
-    parts = [Part(str(pair), streams)]
-    if shards > 1:
-        dealt = dealt_to_shards(pair.extractor, selection, streams, request.shard, ancestors)
-        parts = [Part(f"{pair} (shard {i + 1} of {shards})", dealt[i], i) for i in sorted(dealt)]
-    return LoadPlan(request, pipeline, selection, tuple(parts), ancestors)
+    discovery_seconds = time.monotonic() - started
+
+    review = review_source(context, request, pipeline, discovered)
+    selection, asked = review.selection, _asked_for(request, review)
+    streams = chosen_streams(pair.extractor, selection, asked and asked - review.absent)
+    if selection:
+        refuse_shared_tables(pipeline, selection.streams, streams)
+    one_off = one_off_of(context.workspace, request, pipeline)
+    whole = Part(str(pair), streams)
+    plan = LoadPlan(request, pipeline, selection, (whole,), review, one_off, discovery_seconds)
+    return plan if pair.extractor.annotations.shards == 1 else _in_shards(context, plan)
+
+
+def _in_shards(context: RunContext, plan: LoadPlan) -> LoadPlan:
+    request, selection, [whole] = plan.request, plan.selection, plan.parts
+    extractor = request.pair.extractor
+    lineage = find_lineage(context, plan.pipeline.extractor, selection) if selection else Lineage()
+    seconds = {} if request.shard else last_seconds(context.workspace, plan.ledger_key)
+    dealt = dealt_to_shards(extractor, selection, whole.streams, request.shard, lineage, seconds)
+    count = extractor.annotations.shards
+    parts = (Part(f"{whole.label} (shard {i + 1} of {count})", dealt[i], i) for i in sorted(dealt))
+    return replace(plan, parts=tuple(parts), lineage=lineage)
+
+
+def _asked_for(request: LoadRequest, review: SourceReview) -> frozenset[str] | None:
+    if not request.resync:
+        return request.streams
+    extractor, selection = request.pair.extractor, review.selection
+    if not (selection and selection.flag):
+        raise ConfigurationError(
+            f"The {extractor} takes no catalog, so it cannot resync some streams alone.",
+            "Run it with a full refresh.",
+        )
+    known = [stream.id for stream in selection.chosen]
+    for name in sorted(request.resync.difference(known)):
+        raise ConfigurationError(
+            f"The {extractor} has no selected stream '{name}' to resync.", suggest(name, known)
+        )
+    # The other log-based streams must go along, each from its own bookmark.
+    log_based = {stream.id for stream in selection.chosen if stream.is_log_based}
+    if request.streams is not None and log_based & request.resync & request.streams:
+        return request.streams | log_based
+    return request.streams

@@ -66,6 +66,12 @@ class StateKey:
         """The environment that it names, if it is of the form that `run` gives."""
         return self.id.partition(":")[0] if ":" in self.id else None
 
+    def is_beside(self, other: StateKey | None, extractor: Plugin) -> bool:
+        """Whether it is another ID that `run` gives this extractor in the same environment."""
+        route = self.id.split(":")[1] if self.environment else self.id
+        is_other = other is None or (other.id != self.id and other.environment == self.environment)
+        return is_other and route.startswith(f"{extractor.name}-to-")
+
     def names(self, extractor: Plugin, loader: Plugin) -> bool:
         """Whether it has one of the forms that say which pair it is for."""
         is_of_run = self.id.split(":")[1:2] == [route_of(extractor, loader)]
@@ -73,6 +79,7 @@ class StateKey:
 
 
 def route_of(extractor: Plugin, loader: Plugin) -> str:
+    """A pair as one word, for state IDs and the names of jobs."""
     return f"{extractor.name}-to-{loader.name}"
 
 
@@ -101,6 +108,8 @@ class ShardChoice:
     known_streams: Sequence[str]
     roots: Mapping[str, str]
     """For each child stream, the ancestor whose shard it shares."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """How long each stream last took, as every step must see it."""
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,18 @@
-"""Prints which streams of a tap on the Singer SDK are children of which, as no catalog shows that.
+"""Prints each stream of a tap on the Singer SDK with its parents, which its catalog leaves out.
 
-Usage: python sdk_probe.py EXECUTABLE
+Usage: python sdk_probe.py EXECUTABLE --config FILE --discover
 
-It runs in the tap's own environment, on whatever Python that has. It imports the tap's code and
-looks at the classes, so it needs no config and reaches no source.
+It runs in the tap's own environment, on whatever Python that has. It lets the tap discover, and
+looks at the streams that it made on the way, since their classes may be made or named only then.
 """
 
 import contextlib
 import json
+import os
 import runpy
 import sys
 from pathlib import Path
+from typing import Any
 
 
 def main(executable: str) -> None:
@@ -23,18 +25,31 @@ def main(executable: str) -> None:
         print("{}")
         return
 
-    sys.argv = [executable, "--version"]  # For a script that starts as soon as it is imported.
-    with contextlib.suppress(SystemExit), contextlib.redirect_stdout(sys.stderr):
-        namespace = runpy.run_path(executable)  # noqa: F841  (It keeps the classes alive.)
-    parents = {}
-    classes = [Stream]
-    for each in classes:  # The list grows as it is walked.
-        classes += each.__subclasses__()
-        parent = getattr(each, "parent_stream_type", None)
-        names = getattr(each, "name", None), getattr(parent, "name", None)
-        if all(isinstance(name, str) for name in names):
-            parents[names[0]] = names[1]
-    print(json.dumps(parents))
+    streams, initialize = [], Stream.__init__
+
+    def noting(stream: Any, *arguments: Any, **options: Any) -> None:
+        initialize(stream, *arguments, **options)
+        streams.append(stream)
+
+    Stream.__init__ = noting
+    with os.fdopen(os.dup(1), "w") as output:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # The catalog.
+        sys.argv = sys.argv[1:]
+        with contextlib.suppress(SystemExit):
+            runpy.run_path(executable, run_name="__main__")
+        json.dump(parents_of(streams), output)
+
+
+def parents_of(streams: Any) -> Any:
+    parents: Any = {stream.tap_stream_id: set() for stream in streams}
+    by_class: Any = {}
+    for stream in streams:
+        by_class.setdefault(type(stream), []).append(stream.tap_stream_id)
+    for stream in streams:
+        parents[stream.tap_stream_id].update(by_class.get(stream.parent_stream_type, ()))
+        for child in stream.child_streams:
+            parents.setdefault(child.tap_stream_id, set()).add(stream.tap_stream_id)
+    return {name: sorted(each) for name, each in parents.items()}
 
 
 if __name__ == "__main__":

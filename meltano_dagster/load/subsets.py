@@ -18,36 +18,16 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, Warn
 from meltano_dagster.load.discovery import Selection
+from meltano_dagster.load.pace import balanced
 from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.plugins.environments import interpreter_of
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.settings.resolver import ResolvedPlugin
-from meltano_dagster.singer.catalog import Catalog, Stream, own_metadata
+from meltano_dagster.singer.catalog import Stream, own_metadata
 from meltano_dagster.singer.state import bookmarks_in
-
-
-def declared_parents(catalog: Catalog) -> dict[str, str]:
-    """Each child's parent, by their IDs, where the catalog says."""
-    return {
-        entry["tap_stream_id"]: parent
-        for entry in catalog["streams"]
-        if isinstance(parent := own_metadata(entry).get("parent-tap-stream-id"), str)
-    }
-
-
-def resumed_from(streams: Iterable[Stream], parents: Mapping[str, str]) -> dict[str, list[str]]:
-    """For each child, its selected ancestors that have a bookmark to move, nearest first."""
-    resuming = {stream.id for stream in streams if stream.selected and stream.resumes}
-    found = {}
-    for child in parents:
-        line = [child]
-        while (parent := parents.get(line[-1])) and parent not in line:
-            line.append(parent)
-        if ancestors := [name for name in line[1:] if name in resuming]:
-            found[child] = ancestors
-    return found
+from meltano_dagster.singer.state_policy import Lineage
 
 
 def log_based_left_out(streams: Sequence[Stream], chosen: Collection[str]) -> list[str]:
@@ -60,24 +40,29 @@ def log_based_left_out(streams: Sequence[Stream], chosen: Collection[str]) -> li
     return left_out if len(left_out) < len(log_based) else []
 
 
-def dealer(known: Iterable[str], roots: Mapping[str, str], shards: int) -> Callable[[str], int]:
-    """Deal the sorted, known streams round-robin; a new one goes where its name says.
+def dealer(
+    known: Iterable[str],
+    roots: Mapping[str, str],
+    shards: int,
+    seconds: Mapping[str, float] | None = None,
+) -> Callable[[str], int]:
+    """Deal the known streams by how long they last took. A new one goes where its name says.
 
-    A stream in `roots` goes with the one that it resumes from.
+    A stream in `roots` goes with the one that it is tied to.
     """
-    turns = {name: turn for turn, name in enumerate(sorted({roots.get(s, s) for s in known}))}
+    dealt = balanced(known, roots, shards, seconds or {})
 
     def shard_of(stream: str) -> int:
         root = roots.get(stream, stream)
-        return turns.get(root, zlib.crc32(root.encode())) % shards
+        return dealt.get(root, zlib.crc32(root.encode()) % shards)
 
     return shard_of
 
 
-def own_names(streams: Iterable[Stream], catalog: Iterable[Stream]) -> frozenset[str]:
-    """What a shard's bookmarks may be called. Tables in two schemas share a name, not an ID."""
+def bookmark_names(catalog: Collection[Stream]) -> dict[str, str]:
+    """A stream's ID by each name that its bookmark may have. Tables in two schemas share a name."""
     uses = Counter(name for stream in catalog for name in {stream.id, stream.name})
-    return frozenset(n for s in streams for n in (s.id, s.name) if n == s.id or uses[n] == 1)
+    return {n: s.id for s in catalog for n in (s.id, s.name) if n == s.id or uses[n] == 1}
 
 
 def refuse_log_based_shards(streams: Iterable[Stream], extractor: str) -> None:
@@ -89,38 +74,74 @@ def refuse_log_based_shards(streams: Iterable[Stream], extractor: str) -> None:
         )
 
 
-Ancestors = dict[str, list[str]]
-
 _PROBE = Path(__file__).with_name("sdk_probe.py")
+_OF_A_DATABASE = ("schema-name", "database-name", "is-view")
 
 
-def find_ancestors(
-    context: RunContext, extractor: ResolvedPlugin, selection: Selection
-) -> Ancestors:
-    """For each child stream, the selected ancestors that it resumes from, nearest first."""
-    if not any(stream.selected and stream.resumes for stream in selection.streams):
-        return {}
-    parents = {**_parents_in_sdk(context, extractor), **declared_parents(selection.catalog)}
-    return resumed_from(selection.streams, parents)
+def find_lineage(context: RunContext, extractor: ResolvedPlugin, selection: Selection) -> Lineage:
+    """What the catalog, the annotation or an SDK tap's own streams say of who leans on whom."""
+    metadata = {
+        entry["tap_stream_id"]: own_metadata(entry) for entry in selection.catalog["streams"]
+    }
+    parents = {
+        stream: [parent]
+        for stream, own in metadata.items()
+        if isinstance(parent := own.get("parent-tap-stream-id"), str)
+    }
+    known = {stream for stream, own in metadata.items() if any(k in own for k in _OF_A_DATABASE)}
+    if not parents and len(known) < len(metadata):
+        parents = _parents_in_sdk(context, extractor)
+        known.update(parents)
+    elif parents:
+        known.update(metadata)
+    if extractor.plugin.annotations.independent_streams:
+        known.update(metadata)
+    return Lineage(ancestors_of(parents), frozenset(known))
 
 
-def roots_of(ancestors: Ancestors) -> dict[str, str]:
-    """For each child, the furthest of those ancestors, which it must share a shard with."""
-    return {child: ancestors[-1] for child, ancestors in ancestors.items()}
+def ancestors_of(parents: Mapping[str, Sequence[str]]) -> dict[str, frozenset[str]]:
+    found = {}
+    for child, nearest in parents.items():
+        line = [child]
+        for stream in line:  # The list grows as it is walked.
+            line += [parent for parent in parents.get(stream, ()) if parent not in line]
+        if nearest:
+            found[child] = frozenset(line[1:])
+    return found
 
 
-def _parents_in_sdk(context: RunContext, extractor: ResolvedPlugin) -> dict[str, str]:
-    tap = launch_command(context, extractor)
+def roots_of(lineage: Any) -> dict[str, str]:
+    """For each stream that is tied to others, the one whose shard all of them share."""
+    lineage = lineage or Lineage()
+    families: dict[str, set[str]] = {}
+    for child, ancestors in lineage.ancestors.items():
+        family = {child, *ancestors}
+        family = family.union(*(families.get(member, ()) for member in family))
+        families |= dict.fromkeys(family, family)
+    return {
+        stream: root
+        for stream, family in families.items()
+        if (root := min(family, key=lambda each: (each in lineage.ancestors, each))) != stream
+    }
+
+
+def _parents_in_sdk(context: RunContext, extractor: ResolvedPlugin) -> dict[str, list[str]]:
+    """Each stream of a tap on the Singer SDK with its parents. Of any other tap, nothing."""
+    tap = launch_command(context, extractor, ["--discover"])
     script = shutil.which(tap.argv[0], path=tap.env.get("PATH"))
     blocks: list[bytes] = []
     # A tap that cannot be imported says why when it is run.
     with suppress(PluginFailedError, OSError, ValueError):
         python = interpreter_of(Path(script)) if script else []
         if script and any(Path(word).name.startswith("python") for word in python):
-            probe = replace(tap, argv=[*python, str(_PROBE), script])
+            probe = replace(tap, argv=[*python, str(_PROBE), script, *tap.argv[1:]])
             context.quiet().chain([probe], output=blocks.append).run()
             return dict(json.loads(b"".join(blocks)))
     return {}
+
+
+def find_ancestors(context: RunContext, extractor: ResolvedPlugin, selection: Selection) -> Any:
+    return find_lineage(context, extractor, selection)
 
 
 def chosen_streams(
@@ -149,7 +170,8 @@ def dealt_to_shards(
     selection: Selection | None,
     streams: list[Stream] | None,
     choice: ShardChoice | None,
-    ancestors: Ancestors,
+    lineage: Lineage,
+    seconds: Mapping[str, float],
 ) -> dict[int, list[Stream]]:
     if streams is None or not (selection and selection.flag):
         raise ConfigurationError(
@@ -159,8 +181,10 @@ def dealt_to_shards(
         )
     refuse_log_based_shards(selection.chosen, extractor.name)
     known = choice.known_streams if choice else [stream.id for stream in selection.chosen]
-    roots = choice.roots if choice else roots_of(ancestors)
-    shard_of = dealer(known, roots, extractor.annotations.shards)
+    roots = choice.roots if choice else roots_of(lineage)
+    shard_of = dealer(
+        known, roots, extractor.annotations.shards, choice.seconds if choice else seconds
+    )
     parts: dict[int, list[Stream]] = {}
     for stream in streams:
         index = shard_of(stream.id)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,12 @@ from meltano_dagster.load.discovery import require_selection
 from meltano_dagster.load.load import load, starting_state
 from meltano_dagster.load.pipeline import resolve_pipeline
 from meltano_dagster.load.plan import plan_load
-from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
-from meltano_dagster.project.blocks import CommandBlock, Pair, parse_blocks
+from meltano_dagster.load.request import LoadRequest, StateKey
+from meltano_dagster.operations.options import RunOptions, Stage, stages_of
+from meltano_dagster.project.blocks import Block, CommandBlock, Pair, valid_blocks
+from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.pairs import PlannedPair, standing_mappings
+from meltano_dagster.project.project import find_mapping
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing, ready, with_locks
 from meltano_dagster.runtime.launching import launch_command
@@ -43,30 +47,71 @@ def run_block(context: RunContext, block: Runnable) -> None:
 def run(
     context: RunContext,
     words: Sequence[str],
-    options: LoadOptions,
+    flags: Mapping[str, Any],
+    schedule: Schedule | None = None,
     *,
-    state_id_suffix: str | None = None,
     dry_run: bool = False,
     only_install: bool = False,
+    skip_mappings: bool = False,
 ) -> None:
     """`run`: pairs, commands and jobs from left to right. All are checked before any starts."""
-    context, blocks = with_locks(context, parse_blocks(context.workspace.project, words))
-    runnables: list[Runnable] = []
-    for block in blocks:
-        if isinstance(block, Pair):
-            resolve_pipeline(context, block)
-            key = _state_key(context, block, state_id_suffix)
-            runnables.append(LoadRequest(block, key, options))
-        else:
-            context.resolve(block.plugin)
-            runnables.append(block)
+    stages = stages_of(context, words, flags, schedule)
+    stages = stages if skip_mappings else [_with_mappings(stage, words) for stage in stages]
+    checked = [(stage, [_checked(stage, block) for block in stage.blocks]) for stage in stages]
     if dry_run:
-        for number, runnable in enumerate(runnables, 1):
-            _describe(context, f"step {number} would run {runnable}", runnable)
+        steps = [(stage, runnable) for stage, runnables in checked for runnable in runnables]
+        for number, (stage, runnable) in enumerate(steps, 1):
+            _describe(stage.context, f"step {number} would run {runnable}", runnable)
         return
-    install_missing(context, dict.fromkeys(plugin for block in blocks for plugin in block.plugins))
-    for runnable in () if only_install else runnables:
-        run_block(context, runnable)
+    for stage in stages:
+        install_missing(stage.context, dict.fromkeys(p for b in stage.blocks for p in b.plugins))
+    for stage, runnables in () if only_install else checked:
+        context = stage.options.applied_to(stage.context)
+        for runnable in runnables:
+            run_block(context, runnable)
+
+
+def _with_mappings(stage: Stage, words: Sequence[str]) -> Stage:
+    """A job's tasks run as they are written, since that is what the project says."""
+    project = stage.context.workspace.project
+    of_jobs = {
+        block for word in words if word in project.jobs for block in valid_blocks(project, word)
+    }
+    blocks = [
+        mapped(stage.context, block) if isinstance(block, Pair) and block not in of_jobs else block
+        for block in stage.blocks
+    ]
+    context, blocks = with_locks(stage.context, blocks)
+    return replace(stage, context=context, blocks=blocks)
+
+
+def mapped(context: RunContext, pair: Pair) -> Pair:
+    """The pair with the mappings that the project always gives it, which may mask personal data."""
+    project, given = context.workspace.project, [mapping.name for mapping in pair.mappings]
+    standing = standing_mappings(project, pair.extractor, pair.loader)
+    if standing is None and not given:
+        raise ConfigurationError(
+            f"Each job gives `{pair}` mappings, but not the same ones, and this run names none.",
+            "Name them between the two in `run`, or load without them with --skip-mappings.",
+        )
+    if not (missing := [name for name in standing or () if name not in given]):
+        return pair
+    if given:
+        raise ConfigurationError(
+            f"The project always gives this pair the mapping '{missing[0]}', which `{pair}` lacks.",
+            "Add it, or load without it with --skip-mappings.",
+        )
+    context.inform(f"Applying {', '.join(missing)}, as the project always does to `{pair}`.")
+    return replace(pair, mappings=tuple(find_mapping(project, name) for name in missing))
+
+
+def _checked(stage: Stage, block: Block) -> Runnable:
+    if not isinstance(block, Pair):
+        stage.context.resolve(block.plugin)
+        return block
+    resolve_pipeline(stage.context, block)
+    key = _state_key(stage.context, block, stage.options.state_id_suffix)
+    return LoadRequest(block, key, stage.options.load)
 
 
 def elt(context: RunContext, request: LoadRequest, *, transform: str, dry: bool = False) -> None:
@@ -89,6 +134,27 @@ def elt(context: RunContext, request: LoadRequest, *, transform: str, dry: bool 
                 _describe(context, f"{block} would run", block)
             else:
                 run_block(context, block)
+
+
+def resync(
+    context: RunContext,
+    planned: PlannedPair,
+    streams: Collection[str],
+    options: RunOptions,
+    state_id: str | None = None,
+) -> None:
+    """`resync`: load some streams from scratch, as their pair would, and under its state ID."""
+    context = context.within(context.workspace.for_schedule(planned.schedule))
+    if planned.mappings is None:
+        raise ConfigurationError(
+            f"The project does not say which mappings go between '{planned.extractor.name}' and "
+            f"'{planned.loader.name}'.",
+            "Name each with --mapping, or load without any with --skip-mappings.",
+        )
+    pair, chosen = planned.pair(context.workspace.project), frozenset(streams)
+    key = StateKey.of(context.workspace, pair, planned.schedule, options.state_id_suffix)
+    key = StateKey(state_id) if state_id else key
+    run_block(context, LoadRequest(pair, key, options.load, streams=chosen, resync=chosen))
 
 
 def dump(context: RunContext, request: LoadRequest, what: str) -> Any:

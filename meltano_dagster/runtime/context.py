@@ -17,6 +17,7 @@ from meltano_dagster.processes.guard import Command, Guard
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import Event, Listener, Notice, Output, masked
 from meltano_dagster.runtime.logs import RunLog, log_path
+from meltano_dagster.runtime.rotation import ConfigFiles
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
@@ -40,6 +41,7 @@ class RunContext:
     workspace: Workspace
     masker: Masker
     guard: Guard
+    configs: ConfigFiles
     cancellation: Cancellation
     run_id: uuid.UUID
     trigger: str
@@ -69,11 +71,15 @@ class RunContext:
         with ExitStack() as exits:
             exits.enter_context(workspace)
             guard = exits.enter_context(Guard())
+            # It ends before the guard removes its files.
+            configs = exits.enter_context(ConfigFiles(guard, lambda event: context.emit(event)))
+            masker.follow(configs.secrets)
+            context: RunContext = cls(
+                *(workspace, masker, guard, configs, cancellation, run_id, trigger),
+                *(_Audience(listener), exits, installs, reports_assets),
+            )
             try:
-                yield cls(
-                    *(workspace, masker, guard, cancellation, run_id, trigger),
-                    *(_Audience(listener), exits, installs, reports_assets),
-                )
+                yield context
             except MeltanoDagsterError as error:
                 error.mask(masker.mask)
                 raise

@@ -1,21 +1,29 @@
-"""How two Singer states combine.
+"""Singer state: where each stream's bookmark lies in it, and how two states combine.
 
 No function here changes its arguments, but a result may share nested values with them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError
-
 State = dict[str, Any]
+Path = tuple[str, ...]
 
 BOOKMARKS = "bookmarks"
 CURRENTLY_SYNCING = "currently_syncing"
+# tap-airbyte-wrapper resumes from this list alone. The keys beside it copy its newest entry.
+AIRBYTE = "airbyte_state"
+
+_DEEPEST_BOOKMARK = 4
+# What the SDK, singer-python and pipelinewise write for streams that are read in full each time.
+_BOOKKEEPING = {
+    *("context", "replication_key", "starting_replication_value"),
+    *("version", "initial_full_table_complete", "last_replication_method"),
+}
 
 
 class StateStrategy(Enum):
@@ -34,6 +42,114 @@ class Shard:
     streams: frozenset[str]
 
 
+@dataclass(frozen=True)
+class Positions:
+    """A state taken apart: each bookmark by its path, and the rest."""
+
+    bookmarks: Mapping[Path, Any]
+    rest: State
+
+    @property
+    def shared(self) -> State:
+        """What the rest says of where to resume, which may hold for any stream."""
+        rest = {AIRBYTE: self.rest[AIRBYTE]} if _is_airbyte(self.rest) else self.rest
+        return {k: v for k, v in _pruned(rest).items() if k != CURRENTLY_SYNCING}
+
+    def joined(self) -> State:
+        """The state that these are the parts of."""
+        state = dict(self.rest)
+        copied: dict[Path, State] = {(): state}
+        entries = []
+        for path, bookmark in self.bookmarks.items():
+            if path[0] == AIRBYTE and len(path) == 3:
+                entries.append(bookmark)
+                continue
+            for depth in range(1, len(path)):
+                if path[:depth] not in copied:
+                    outer = copied[path[: depth - 1]]
+                    inner = outer.get(key := path[depth - 1])
+                    outer[key] = copied[path[:depth]] = {**inner} if isinstance(inner, dict) else {}
+            copied[path[:-1]][path[-1]] = bookmark
+        if entries:
+            state[AIRBYTE] = [*(state[AIRBYTE] if _is_airbyte(state) else ()), *entries]
+        return {} if state.get(AIRBYTE) == [] else state
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """The way to find a tap's bookmarks: an entry of `bookmarks`, or a key that names a stream."""
+
+    names: Mapping[str, str]
+    """A stream's ID, by each name that its bookmark may have. Empty without a catalog."""
+
+    def owner(self, path: Path) -> str | None:
+        """The stream whose bookmark this is. One that has none may be any stream's position."""
+        return self.names.get(path[-1])
+
+    def split(self, state: Mapping[str, Any]) -> Positions:
+        bookmarks: dict[Path, Any] = {}
+        if not _is_airbyte(state):
+            return Positions(bookmarks, self._without_bookmarks(state, (), bookmarks))
+        others = []
+        for entry in state[AIRBYTE]:
+            if path := _airbyte_path(entry):
+                bookmarks[path] = entry
+            else:
+                others.append(entry)
+        return Positions(bookmarks, {**state, AIRBYTE: others})
+
+    def merge(self, stored: Mapping[str, Any], update: Mapping[str, Any]) -> State:
+        """`update`, with the stored bookmarks that it does not mention.
+
+        Nothing else is carried over, and no bookmark is combined with its older self: a page
+        offset that the tap has dropped would make its next run skip rows.
+        """
+        old, new = self.split(stored), self.split(update)
+        if not (new.bookmarks or new.shared):
+            rest = {k: v for k, v in old.rest.items() if k != CURRENTLY_SYNCING}
+            return Positions(old.bookmarks, {**rest, **_pruned(new.rest)}).joined()
+        kept = old.bookmarks
+        if any(self._is_loose(*item) for item in new.bookmarks.items()):
+            kept = {path: mark for path, mark in kept.items() if not self._is_loose(path, mark)}
+        return Positions({**kept, **new.bookmarks}, new.rest).joined()
+
+    def _is_loose(self, path: Path, bookmark: Any) -> bool:
+        """Whether it is one value of a position that the tap spreads over `bookmarks`."""
+        return bool(self.names) and not isinstance(bookmark, dict) and self.owner(path) is None
+
+    def _without_bookmarks(
+        self, node: Mapping[str, Any], outer: Path, found: dict[Path, Any]
+    ) -> State:
+        rest = {}
+        for key, value in node.items():
+            path, before = (*outer, key), len(found)
+            if key in self.names and path not in ((BOOKMARKS,), (CURRENTLY_SYNCING,)):
+                found[path] = value
+                continue
+            is_open = isinstance(value, dict) and len(path) < _DEEPEST_BOOKMARK
+            inner = self._without_bookmarks(value, path, found) if is_open else value
+            if outer == (BOOKMARKS,) and len(found) == before:
+                found[path] = value
+            else:
+                rest[key] = inner
+        return rest
+
+
+def container_of(path: Path) -> Path:
+    """What a bookmark has in common with those of the streams beside it."""
+    return path[:1] if path[0] == AIRBYTE else path[:-1]
+
+
+def is_position(value: Any) -> bool:
+    """Whether a bookmark says where to resume, and is not only a tap's note on a stream."""
+    if not isinstance(value, dict):
+        return value not in (None, [])
+    partitions = value.get("partitions")
+    if isinstance(partitions, list) and not any(map(is_position, partitions)):
+        value = {**value, "partitions": None}
+    return not _pruned(value).keys() <= _BOOKKEEPING
+
+
 def bookmarks_in(state: Mapping[str, Any]) -> State:
     """What is under `bookmarks`, or nothing if that is not an object."""
     bookmarks = state.get(BOOKMARKS)
@@ -44,6 +160,9 @@ def bookmark_of(state: Mapping[str, Any], *names: str) -> Any:
     """A stream's part of a state, by any of its names. Some taps have no `bookmarks` above it."""
     bookmarks = state.get(BOOKMARKS)
     entries = bookmarks if isinstance(bookmarks, dict) else state
+    if _is_airbyte(state):
+        paths = ((_airbyte_path(entry), entry) for entry in state[AIRBYTE])
+        entries = {path[-1]: entry["stream"].get("stream_state") for path, entry in paths if path}
     return next((entries[name] for name in names if name in entries), None)
 
 
@@ -57,83 +176,21 @@ def merge_deeply(stored: Mapping[str, Any], update: Mapping[str, Any]) -> State:
     return merged
 
 
-def merge_bookmarks(
-    stored: Mapping[str, Any], update: Mapping[str, Any], streams: Collection[str] = ()
-) -> State:
-    """Replace each bookmark that `update` mentions, whole, and remove none.
-
-    Whole, because a page offset that the tap has dropped would make its next run skip rows.
-    A bookmark is an entry of `bookmarks`, or an entry anywhere that is named after one of
-    `streams`. Any other object may hold the positions of several streams, so its keys combine.
-    """
-    merged = _merge_entries(stored, update, streams, are_bookmarks=False)
-    if update.get(BOOKMARKS) is None and BOOKMARKS in stored:
-        merged[BOOKMARKS] = stored[BOOKMARKS]
-    if CURRENTLY_SYNCING not in update:
-        # Left behind, it would make some taps skip the streams that come before it.
-        merged.pop(CURRENTLY_SYNCING, None)
-    return merged
+def _is_airbyte(state: Mapping[str, Any]) -> bool:
+    return isinstance(state.get(AIRBYTE), list)
 
 
-def _merge_entries(
-    stored: Mapping[str, Any],
-    update: Mapping[str, Any],
-    streams: Collection[str],
-    *,
-    are_bookmarks: bool,
-) -> State:
-    merged = {**stored, **update}
-    for key, value in update.items():
-        old = stored.get(key)
-        if not (isinstance(old, dict) and isinstance(value, dict)):
-            continue
-        if key == BOOKMARKS and not are_bookmarks:
-            merged[key] = _merge_entries(old, value, streams, are_bookmarks=True)
-        elif key not in streams and (not are_bookmarks or any(name in streams for name in old)):
-            merged[key] = _merge_entries(old, value, streams, are_bookmarks=are_bookmarks)
-    return merged
+def _airbyte_path(entry: Any) -> Path | None:
+    """None for a GLOBAL or LEGACY entry, which is one position for every stream."""
+    match entry:
+        case {"stream": {"stream_descriptor": {"name": str(name), **more}}}:
+            return AIRBYTE, str(more.get("namespace") or ""), name
+    return None
 
 
-def merge_shard(
-    stored: Mapping[str, Any], update: Mapping[str, Any], shard: Shard, strategy: StateStrategy
-) -> State:
-    """Take only the shard's own bookmarks from `update`: a tap echoes the others' stale ones."""
-    bookmarks = _stream_bookmarks(stored)
-    own = {name: mark for name, mark in _stream_bookmarks(update).items() if name in shard.streams}
-    if strategy is StateStrategy.REPLACE:
-        bookmarks = {name: mark for name, mark in bookmarks.items() if name not in shard.streams}
-    return {**state_for_shards(stored), BOOKMARKS: {**bookmarks, **own}}
-
-
-def state_for_shards(state: Mapping[str, Any]) -> State:
-    """Return `state` as shards can share it, or refuse it if it is not per stream."""
-    _stream_bookmarks(state)
-    return {key: value for key, value in state.items() if key != CURRENTLY_SYNCING}
-
-
-def require_own_bookmarks(
-    start: Mapping[str, Any], end: Mapping[str, Any], shard: Shard, streams: Collection[str]
-) -> None:
-    """Refuse a shard that moved only bookmarks of no stream, as it would never save progress."""
-    before, after = _stream_bookmarks(start), _stream_bookmarks(end)
-    if shard.streams.isdisjoint(after):
-        for name, mark in after.items():
-            if mark and name not in streams and mark != before.get(name):
-                raise _not_per_stream(f"the bookmark '{name}' is not named after a stream")
-
-
-def _stream_bookmarks(state: Mapping[str, Any]) -> State:
-    for key, value in state.items():
-        if key not in (BOOKMARKS, CURRENTLY_SYNCING) and value not in (None, {}, []):
-            raise _not_per_stream(f"it has the key '{key}' outside '{BOOKMARKS}'")
-    bookmarks = state.get(BOOKMARKS) or {}
-    if not isinstance(bookmarks, dict):
-        raise _not_per_stream(f"its '{BOOKMARKS}' is not an object")
-    return bookmarks
-
-
-def _not_per_stream(reason: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"The extractor cannot run in shards, because its state is not per stream: {reason}.",
-        "Remove `shards` from the extractor's annotations.",
+def _pruned(node: Mapping[str, Any], depth: int = _DEEPEST_BOOKMARK) -> State:
+    inner = (
+        (key, _pruned(value, depth - 1) if depth and isinstance(value, dict) else value)
+        for key, value in node.items()
     )
+    return {key: value for key, value in inner if value not in (None, {}, [])}

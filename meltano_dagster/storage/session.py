@@ -1,4 +1,4 @@
-"""One run's hold on a state ID, from reading its state to writing it."""
+"""A state session: one run's lock on a state ID, from reading its state to writing it."""
 
 from __future__ import annotations
 
@@ -10,17 +10,11 @@ from types import TracebackType
 from typing import Any, TypeVar
 from uuid import UUID
 
-from meltano_dagster.errors import MeltanoDagsterError, StateLockedError, StorageError
-from meltano_dagster.singer.state import (
-    Shard,
-    State,
-    StateStrategy,
-    merge_bookmarks,
-    merge_shard,
-    require_own_bookmarks,
-    state_for_shards,
-)
+from meltano_dagster.errors import MeltanoDagsterError, Problem, StateLockedError, StorageError
+from meltano_dagster.singer.state import AIRBYTE, Shard, State
+from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage import locks
+from meltano_dagster.storage.aside import read_aside, write_aside
 from meltano_dagster.storage.backends import StateBackend
 from meltano_dagster.storage.database import SystemDatabase
 from meltano_dagster.storage.runs import Run, RunState
@@ -36,7 +30,10 @@ def _pause_after_save(seconds: float) -> float:
 
 
 class StateSession:
-    """Made by `Storage.session`, which describes the arguments. Use it once, in `with`."""
+    """The lock on a state ID, and the thread that saves what its policy allows.
+
+    `Storage.session` makes one and describes the arguments. Use it once, in `with`.
+    """
 
     def __init__(
         self,
@@ -49,13 +46,12 @@ class StateSession:
         force: bool,
         wait: Callable[[], None] | None,
         save: bool,
-        strategy: StateStrategy,
+        policy_for: Callable[[StoredState], StatePolicy],
         shard: Shard | None,
-        streams: Collection[str],
     ) -> None:
         self.state_id = state_id
-        self.state: State = {}
-        """The Singer state read under the lock; once the run has ended, what is now stored."""
+        self.stored = StoredState()
+        """What was read under the lock; once the run has ended, what is now stored."""
 
         self._database = database
         self._backend = backend
@@ -64,15 +60,14 @@ class StateSession:
         self._force = force
         self._wait = wait
         self._save = save
-        self._strategy = strategy
+        self._policy_for = policy_for
         self._shard = shard
-        self._streams = frozenset(streams)
 
-        # Each checkpoint binds these to new objects, so the saver reads them without a lock.
-        self._newest: State = {}
-        self._confirmed: State = {}  # Every checkpoint, merged: taps may not repeat a bookmark.
-        self._saved = self._confirmed
-
+        self._last: State = {}
+        # Each checkpoint binds this to a new object, so the saver reads it without a lock.
+        self._unsaved: State | None = None
+        self._saved: State | None = None
+        self._connection_lock = threading.Lock()
         self._wake = threading.Event()
         self._stopping = threading.Event()
         self._saver = threading.Thread(target=self._keep_saving, name="state", daemon=True)
@@ -90,29 +85,63 @@ class StateSession:
                 self._wait()
             self._saver.start()
             self._resources = stack.pop_all()
+        with ExitStack() as stack:
+            stack.push(self.__exit__)
+            self.policy = self._policy_for(self.stored)
+            self._reached = self.policy.start
+            if self._shard:
+                self.policy.require_bookmarks_for_shards(self._reached)
+            stack.pop_all()
         return self
+
+    @property
+    def state(self) -> State:
+        """What a run of this kind resumes from: before this one has ended, and then after it."""
+        return self.policy.resumed_next(self.stored)
+
+    def before_sending(self) -> None:
+        """Let a refresh forget its old positions, now that the loader may empty its tables."""
+        if self.policy.is_refresh and self._save:
+            self._unsaved = self.policy.start
+            self._reconnecting(self._save_progress)
 
     def checkpoint(self, singer_state: State) -> None:
         """Hand over a state that the loader confirmed, from one thread. Do not change it after."""
-        if singer_state and self._save:
-            self._confirmed = merge_bookmarks(self._confirmed, singer_state, self._streams)
-            self._newest = singer_state
+        if not (singer_state and self._save):
+            return
+        reached = self.policy.layout.merge(self._reached, singer_state)
+        if self._shard:
+            self.policy.require_bookmarks_for_shards(reached)
+        self._reached, self._last = reached, singer_state
+        # An Airbyte tap sends a state while that state's records still wait in its queues.
+        if self.policy.saves_early and AIRBYTE not in singer_state:
+            self._unsaved = reached
             self._wake.set()
 
+    def revert(self, streams: Collection[str], policy: StatePolicy) -> None:
+        """Have these streams resume from where they started, since their rows are not all there."""
+        if self._unsaved is not None:
+            self._unsaved = policy.reverted(self._unsaved, streams)
+
     def raise_if_failed(self) -> None:
-        """Raise if a save failed, the lock was lost, or a shard's state is not per stream."""
+        """Raise if a save failed, or the lock was lost."""
         if self._failure is not None:
             raise self._failure
 
-    def commit(self, details: Mapping[str, Any] | None = None) -> None:
-        """End a successful run. With no checkpoint, the stored state stays as it is."""
+    def commit(self, details: Mapping[str, Any] | None = None, sent: Collection[str] = ()) -> None:
+        """End a successful run. `sent` names the streams, for an extractor that has no catalog."""
         self._stop_saver()
         self.raise_if_failed()
-        if self._shard:
-            require_own_bookmarks(self.state, self._confirmed, self._shard, self._streams)
-        self.state = self._reconnecting(lambda: self._succeed(details))
+        if not self.policy.layout.names and self._last:
+            self.policy = self.policy.knowing(sent)
+            self._reached = self.policy.layout.merge(self._reached, self._last)
+        self.stored = self._reconnecting(lambda: self._succeed(details))
         self._committed = True
         self._lock.forget()
+
+    def why_aside(self) -> Problem | None:
+        """After `commit`, why an ordinary run will read this one's rows again, if it will."""
+        return self.policy.why_aside(self.stored, self._reached)
 
     def __exit__(
         self,
@@ -136,12 +165,13 @@ class StateSession:
 
     def _reconnecting(self, step: Callable[[], _Result]) -> _Result:
         """Take a step, and take it once more if the connection broke under it."""
-        try:
+        with self._connection_lock:
+            try:
+                return step()
+            except StorageError:
+                if not self._connection.reconnect_if_broken():
+                    raise
             return step()
-        except StorageError:
-            if not self._connection.reconnect_if_broken():
-                raise
-        return step()
 
     def _try_to_lock(self) -> str | None:
         """Take the state ID and read its state, or say who holds it."""
@@ -153,8 +183,8 @@ class StateSession:
                 return blocker
             # Taking the backend's lock shows that it can be written, before any row moves.
             with store.writing(state_id) if self._save else nullcontext():
-                stored = store.read_singer_state(state_id)
-            self.state = state_for_shards(stored) if self._shard else stored
+                self.stored = self._read()
+            stored = self.stored.state
             with connection.transaction():
                 # Meltano does not know our mutex, and may have started during that read.
                 if blocker := self._blocker(locks.holders(connection, state_id)):
@@ -179,11 +209,11 @@ class StateSession:
         try:
             while not self._stopping.is_set():
                 self._wake.clear()
-                if self._confirmed is self._saved:
+                if self._unsaved is self._saved:
                     self._reconnecting(self._lock.renew)
                 else:
                     started = time.monotonic()
-                    self._reconnecting(self._merge)
+                    self._reconnecting(self._save_progress)
                     self._stopping.wait(_pause_after_save(time.monotonic() - started))
                 if not self._stopping.is_set():
                     self._wake.wait(_HEARTBEAT_SECONDS)
@@ -206,39 +236,47 @@ class StateSession:
             self._lock.renew()
             yield
 
-    def _merge(self) -> State:
-        confirmed = self._confirmed
+    def _save_progress(self) -> StoredState:
+        reached = self._unsaved
+        assert reached is not None
         with self._writing():
-            state = self._write(confirmed, StateStrategy.MERGE)
-        self._saved = confirmed  # Not before: the write can still fail as it is committed.
-        return state
+            stored = self._write(lambda current: self.policy.in_progress(current, reached))
+        self._saved = reached  # Not before: the write can still fail as it is committed.
+        return stored
 
-    def _succeed(self, details: Mapping[str, Any] | None) -> State:
-        update = self._newest if self._strategy is StateStrategy.REPLACE else self._confirmed
+    def _succeed(self, details: Mapping[str, Any] | None) -> StoredState:
+        def change(current: StoredState) -> StoredState:
+            is_unchanged = not (self._last or self.policy.is_refresh or self._shard)
+            if is_unchanged or not self._save:
+                return current
+            return self.policy.after_success(current, self._reached, self._last)
+
         with self._writing():
-            state = self._write(update, self._strategy)
+            stored = self._write(change)
             self._lock.finish(RunState.SUCCESS, details)
-        return state
+        return stored
 
-    def _write(self, update: State, strategy: StateStrategy) -> State:
-        """Combine a checkpoint with what is stored now, which other shards may have changed."""
-        state = self._store.read_singer_state(self.state_id)
-        if update:
-            if self._shard:
-                state = merge_shard(state, update, self._shard, strategy)
-            elif strategy is StateStrategy.MERGE:
-                state = merge_bookmarks(state, update, self._streams)
-            else:
-                state = update
-            self._store.write(self.state_id, {"singer_state": state})
-        self._lock.record(state)
-        return state
+    def _read(self) -> StoredState:
+        store, state_id = self._store, self.state_id
+        return StoredState(store.read_singer_state(state_id), read_aside(store, state_id))
+
+    def _write(self, change: Callable[[StoredState], StoredState]) -> StoredState:
+        """Change what is stored now, which other shards may have changed since we read it."""
+        current = self._read()
+        stored = change(current)
+        # First, since progress aside is void unless the state is the one that it was written for.
+        if stored.aside != current.aside:
+            write_aside(self._store, self.state_id, stored.aside)
+        if stored.state != current.state:
+            self._store.write(self.state_id, {"singer_state": stored.state})
+        self._lock.record(stored.state)
+        return stored
 
     def _end_as_failed(self) -> None:
         self._connection.reconnect_if_broken()
         try:
-            if self._confirmed:
-                self.state = self._merge()
+            if self._unsaved is not None:
+                self.stored = self._save_progress()
         finally:
             self._lock.finish(RunState.FAIL)
             self._lock.forget()

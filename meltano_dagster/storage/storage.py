@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from meltano_dagster.singer.state import Shard, StateStrategy
+from meltano_dagster.singer.state import Shard
+from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage.backends import StateBackend
 from meltano_dagster.storage.database import SystemDatabase
 from meltano_dagster.storage.ledger import Ledger
@@ -53,9 +54,8 @@ class Storage:
         force: bool = False,
         wait: Callable[[], None] | None = None,
         save: bool = True,
-        strategy: StateStrategy,
+        policy_for: Callable[[StoredState], StatePolicy] = StatePolicy,
         shard: Shard | None = None,
-        streams: Collection[str] = (),
     ) -> StateSession:
         """Return a context manager that holds `state_id` for one run.
 
@@ -63,10 +63,8 @@ class Storage:
             force: Start even if another run holds the ID.
             wait: Called between tries while the ID is held. Without it, StateLockedError.
             save: False reads state and records the run, but never writes state.
-            strategy: How `commit` combines the run's last state with the stored one.
+            policy_for: Gives the run's policy, from what is stored once the lock is held.
             shard: Share the ID with the other shards of the same group.
-            streams: All of the tap's stream names, if known. They tell a bookmark from a group
-                of bookmarks in a state that is not laid out as `bookmarks.<stream>`.
         """
         return StateSession(
             self.database,
@@ -77,9 +75,8 @@ class Storage:
             force=force,
             wait=wait,
             save=save,
-            strategy=strategy,
+            policy_for=policy_for,
             shard=shard,
-            streams=streams,
         )
 
     def close(self) -> None:

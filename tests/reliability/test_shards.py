@@ -51,6 +51,8 @@ def test_a_shard_does_not_write_back_the_stale_bookmarks_that_its_tap_echoes(pro
 
 
 def test_shards_that_fail_are_all_reported_and_leave_the_others_work_saved(project):
+    project.tap["annotations"]["dagster"]["independent_streams"] = True
+    project.save()
     body = "if 'c' not in chosen: sys.exit('no ' + min(chosen))\ntime.sleep(0.5); tap(config)"
     rewrite(project, "tap", CHOSEN + body)
     stderr = project.cli(*PAIR, ok=False).stderr

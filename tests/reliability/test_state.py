@@ -56,10 +56,10 @@ def test_state_is_saved_while_the_run_goes_on(project):
     ("ending", "arguments"),
     [
         ("sys.exit(1)", PAIR),
-        ("", (*PAIR, "--full-refresh")),
+        ("", ("el", *PAIR[1:], "--state-id", STATE_ID, "--select", "users", "--full-refresh")),
         ("", ("el", *PAIR[1:], "--state-id", STATE_ID, "--select", "users")),
     ],
-    ids=["failure", "full refresh", "subset"],
+    ids=["failure", "refresh of a subset", "subset"],
 )
 def test_a_partial_run_removes_no_other_bookmark(project, ending, arguments):
     project.cli(*PAIR)
@@ -67,6 +67,13 @@ def test_a_partial_run_removes_no_other_bookmark(project, ending, arguments):
     result = project.cli(*arguments, ok=not ending)
     assert project.bookmarks() == {"users": 4, "orders": 5}
     assert '{"offset": 4}' in result.stderr
+
+
+def test_a_full_refresh_forgets_the_bookmark_of_each_stream_that_it_covers(project):
+    project.cli(*PAIR)
+    rewrite(project, "tap", "state(users=4)")
+    project.cli(*PAIR, "--full-refresh")
+    assert project.bookmarks() == {"users": 4}
 
 
 def test_a_whole_run_replaces_the_state(project):

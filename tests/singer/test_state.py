@@ -6,17 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.singer.exact_json import dump_json, parse_json
-from meltano_dagster.singer.state import (
-    Shard,
-    StateStrategy,
-    merge_bookmarks,
-    merge_deeply,
-    merge_shard,
-    require_own_bookmarks,
-    state_for_shards,
-)
+from meltano_dagster.singer.state import StateLayout, bookmark_of, is_position, merge_deeply
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5),
@@ -24,7 +15,18 @@ VALUES = st.recursive(
     max_leaves=8,
 )
 BOOKMARKS = st.dictionaries(st.sampled_from("abcd"), VALUES)
-USERS = Shard("group", 0, frozenset({"users"}))
+
+
+def merge(stored, update, streams=()):
+    return StateLayout({name: name for name in streams}).merge(stored, update)
+
+
+def airbyte(**positions):
+    def entry(name, at):
+        stream = {"stream_descriptor": {"name": name}, "stream_state": {"at": at}}
+        return {"type": "STREAM", "stream": stream}
+
+    return {"airbyte_state": [entry(*position) for position in positions.items()]}
 
 
 @pytest.mark.parametrize(
@@ -61,77 +63,52 @@ def test_deep_merge_combines_objects_and_replaces_the_rest():
     }
 
 
-@given(BOOKMARKS, BOOKMARKS)
-def test_mentioned_bookmarks_are_replaced_whole_and_none_is_removed(old, new):
+@given(BOOKMARKS, BOOKMARKS, st.sampled_from(["", "abcd"]))
+def test_mentioned_bookmarks_are_replaced_whole_and_none_is_removed(old, new, streams):
     stored, update = {"bookmarks": old}, {"bookmarks": new}
     before = copy.deepcopy((stored, update))
-    assert merge_bookmarks(stored, update) == {"bookmarks": {**old, **new}}
+    assert merge(stored, update, streams) == {"bookmarks": {**old, **new}}
     assert (stored, update) == before
 
 
+@given(st.dictionaries(st.sampled_from(["a", "b", "bookmarks"]), VALUES | BOOKMARKS))
+def test_a_state_is_the_sum_of_its_parts(state):
+    assert StateLayout({"a": "a"}).split(state).joined() == state
+
+
 @pytest.mark.parametrize("update", [{"currently_syncing": None}, {"bookmarks": None}])
-def test_a_state_without_bookmarks_removes_none(update):
-    assert merge_bookmarks({"bookmarks": {"users": 1}}, update)["bookmarks"] == {"users": 1}
+def test_a_state_without_positions_removes_none(update):
+    stored = {"bookmarks": {"users": 1}, "lsn": 5}
+    assert merge({**stored, "currently_syncing": "users"}, update) == stored
 
 
-def test_only_currently_syncing_is_dropped_when_the_tap_stops_mentioning_it():
-    stored = {"bookmarks": {}, "currently_syncing": "users", "lsn": 5, "versions": {"users": 1}}
-    assert merge_bookmarks(stored, {"bookmarks": {}, "versions": {"orders": 2}}) == {
-        "bookmarks": {},
-        "lsn": 5,
-        "versions": {"users": 1, "orders": 2},
-    }
+@pytest.mark.parametrize("outer", [None, "bookmarks", "cursor"])
+def test_an_offset_that_the_tap_has_dropped_does_not_survive(outer):
+    paused, done = ({outer: s} if outer else s for s in ({"since": 0, "offset": 2}, {"since": 2}))
+    assert merge(paused, done, ["users"]) == done
 
 
-@pytest.mark.parametrize("streams", [(), {"users", "orders"}])
-def test_other_layouts_lose_nothing(streams):
-    assert merge_bookmarks({"users": 1, "orders": 1}, {"users": 2}, streams) == {
-        "users": 2,
-        "orders": 1,
-    }
-    stored = {"cursors": {"users": 1, "orders": 1}}
-    assert merge_bookmarks(stored, {"cursors": {"users": 2}}, streams) == {
-        "cursors": {"users": 2, "orders": 1}
-    }
+def test_a_bookmark_is_found_by_its_streams_name_at_any_depth():
+    streams, paused, done = ["users", "orders"], {"since": 1, "offset": 500}, {"since": 2}
+    for nested in (lambda s: s, lambda s: {"cursors": s}, lambda s: {"bookmarks": {"tenant": s}}):
+        merged = merge(nested({"users": paused, "orders": 1}), nested({"users": done}), streams)
+        assert merged == nested({"users": done, "orders": 1})
 
 
-def test_stream_names_tell_bookmarks_from_groups_of_them():
-    streams = {"users", "orders"}
-    paused = {"since": 1, "offset": 500}
-    assert merge_bookmarks({"users": paused}, {"users": {"since": 2}}, streams) == {
-        "users": {"since": 2}
-    }
-    stored = {"bookmarks": {"tenant": {"users": paused, "orders": 1}}}
-    update = {"bookmarks": {"tenant": {"users": {"since": 2}}}}
-    assert merge_bookmarks(stored, update, streams) == {
-        "bookmarks": {"tenant": {"users": {"since": 2}, "orders": 1}}
-    }
-
-
-@given(BOOKMARKS, BOOKMARKS, st.frozensets(st.sampled_from("abcd")), st.sampled_from(StateStrategy))
-def test_a_shard_changes_only_its_own_bookmarks(old, new, own, strategy):
-    merged = merge_shard({"bookmarks": old}, {"bookmarks": new}, Shard("g", 0, own), strategy)
-    for name in "abcd":
-        replaced = name in own and (name in new or strategy is StateStrategy.REPLACE)
-        assert merged["bookmarks"].get(name, ...) == (new if replaced else old).get(name, ...)
-
-
-def test_shards_are_not_told_which_stream_another_run_was_syncing():
-    assert state_for_shards({"bookmarks": {}, "currently_syncing": "orders"}) == {"bookmarks": {}}
+def test_airbyte_states_merge_by_stream_descriptor():
+    merged = merge(airbyte(a=1, b=1), {"stream_state": 2, **airbyte(a=2)}, "ab")
+    assert merged == {"stream_state": 2, **airbyte(a=2, b=1)}
+    assert bookmark_of(merged, "b") == {"at": 1}
 
 
 @pytest.mark.parametrize(
-    ("state", "reason"),
-    [({"bookmarks": {}, "lsn": 0}, "the key 'lsn'"), ({"bookmarks": [1]}, "not an object")],
+    ("bookmark", "expected"),
+    [
+        *[(each, False) for each in (None, {}, [], {"version": 1}, {"a": {"b": None}})],
+        ({"partitions": [{"context": {"id": 1}}]}, False),
+        ({"partitions": [{"context": {"id": 1}, "replication_key_value": 2}]}, True),
+        *[(each, True) for each in (0, "", {"version": 1, "lsn": 0})],
+    ],
 )
-def test_state_that_is_not_per_stream_cannot_be_sharded(state, reason):
-    with pytest.raises(ConfigurationError, match=reason):
-        merge_shard({}, state, USERS, StateStrategy.MERGE)
-
-
-def test_a_shard_that_moves_only_bookmarks_of_no_stream_is_refused():
-    start = {"bookmarks": {"tenant": 1}}
-    require_own_bookmarks(start, start, USERS, ())
-    require_own_bookmarks(start, {"bookmarks": {"orders": 2}}, USERS, {"users", "orders"})
-    with pytest.raises(ConfigurationError, match="'tenant' is not named after a stream"):
-        require_own_bookmarks(start, {"bookmarks": {"tenant": 2}}, USERS, {"users", "orders"})
+def test_a_taps_notes_on_a_stream_are_no_position(bookmark, expected):
+    assert is_position(bookmark) is expected

@@ -1,5 +1,12 @@
-from meltano_dagster.load.subsets import dealer, log_based_left_out, own_names
+from meltano_dagster.load.subsets import (
+    ancestors_of,
+    bookmark_names,
+    dealer,
+    log_based_left_out,
+    roots_of,
+)
 from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.state_policy import Lineage
 
 
 def test_a_subset_holds_all_of_the_log_based_streams_or_none():
@@ -16,10 +23,29 @@ def test_a_new_stream_has_one_shard_whoever_asks():
     assert dealer("a", {}, 3)("new") == dealer("ab", {}, 3)("new")
 
 
-def test_a_child_goes_with_its_head_and_takes_no_turn():
+def test_a_child_goes_with_its_root_and_takes_no_turn():
     assert list(map(dealer("abcd", {"a": "c", "new": "d"}, 3), [*"abcd", "new"])) == [1, 0, 1, 2, 2]
 
 
 def test_a_shard_owns_no_name_that_another_stream_has_too():
     catalog = [Stream("a-users", "users"), Stream("a-orders", "orders"), Stream("b-users", "users")]
-    assert own_names(catalog[:2], catalog) == {"a-users", "a-orders", "orders"}
+    assert bookmark_names(catalog) == {**{s.id: s.id for s in catalog}, "orders": "a-orders"}
+
+
+def test_ancestors_are_followed_through_several_parents_and_round_a_circle_once():
+    parents = {
+        "notes": ["cards", "tags"],
+        "cards": ["boards"],
+        "boards": [],
+        "a": ["b"],
+        "b": ["a"],
+    }
+    ancestors = ancestors_of(parents)
+    assert ancestors == {
+        "notes": {"cards", "tags", "boards"},
+        "cards": {"boards"},
+        "a": {"b"},
+        "b": {"a"},
+    }
+    family = dict.fromkeys(["notes", "cards", "tags"], "boards")
+    assert roots_of(Lineage(ancestors)) == {**family, "b": "a"}

@@ -7,10 +7,12 @@ import sys
 import time
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
-from meltano_dagster.singer.state import StateStrategy
+from meltano_dagster.singer.state import StateLayout, StateStrategy
+from meltano_dagster.singer.state_policy import Lineage, StatePolicy
 from meltano_dagster.storage.storage import Storage
 from tests.support.environment import REPOSITORY
 
@@ -20,13 +22,31 @@ _PRELUDE = """
 import json, sys, time
 from pathlib import Path
 from uuid import uuid4
-from meltano_dagster.singer.state import Shard, StateStrategy
+from meltano_dagster.singer.state import Shard
 from meltano_dagster.storage.storage import Storage
+from tests.storage.places import policy_for
 uri, backend, locks, ID, *arguments = json.loads(sys.argv[1])
 storage = Storage(uri, state_backend=backend, lock_directory=Path(locks))
 def session(**options):
-    return storage.session(ID, run_id=uuid4(), strategy=StateStrategy.REPLACE, **options)
+    return storage.session(ID, run_id=uuid4(), policy_for=policy_for(**options), **options)
 """
+
+
+def policy_for(strategy=StateStrategy.REPLACE, shard=None, **_):
+    """That of an ordinary run or, with `shard`, of one whose tap's streams are independent."""
+    if shard is None:
+        return partial(StatePolicy, strategy=strategy)
+    streams = frozenset({"users", "orders", "s0", "s1", "s2", *shard.streams})
+    return partial(
+        StatePolicy,
+        layout=StateLayout({name: name for name in streams}),
+        running=shard.streams,
+        left_out=streams - shard.streams,
+        lineage=Lineage(known=streams),
+        is_shard=True,
+        run_id=shard.group,
+        strategy=StateStrategy.MERGE,
+    )
 
 
 @dataclass
@@ -47,8 +67,8 @@ class Place:
     def states(self):
         return self.storage.states
 
-    def session(self, state_id=ID, **options):
-        defaults = {"run_id": uuid4(), "strategy": StateStrategy.REPLACE}
+    def session(self, state_id=ID, strategy=StateStrategy.REPLACE, **options):
+        defaults = {"run_id": uuid4(), "policy_for": policy_for(strategy, **options)}
         return self.storage.session(state_id, **{**defaults, **options})
 
     def run(self, state, state_id=ID, **options):

@@ -1,0 +1,41 @@
+"""Progress aside as it is stored: beside its state ID, in whichever backend holds that."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+
+from meltano_dagster.singer.state_policy import Aside
+from meltano_dagster.storage.stores import DamagedStateError, StateStore
+
+SUFFIX = "~aside"
+
+_KEY = "meltano_dagster"
+_FORMAT = 1
+_LONGEST_ID_BYTES = 200
+
+
+def aside_id(state_id: str) -> str:
+    """To Meltano this is another ID, whose Singer state is empty."""
+    if len(state_id.encode()) > _LONGEST_ID_BYTES:
+        state_id = hashlib.sha256(state_id.encode()).hexdigest()
+    return state_id + SUFFIX
+
+
+def read_aside(store: StateStore, state_id: str) -> dict[str, Aside]:
+    """What cannot be understood counts as none, which only has rows read again."""
+    with suppress(DamagedStateError, KeyError, TypeError, AttributeError):
+        document = store.read(aside_id(state_id))[_KEY]
+        if document["format"] == _FORMAT:
+            return {kind: Aside(**fields) for kind, fields in document["aside"].items()}
+    return {}
+
+
+def write_aside(store: StateStore, state_id: str, asides: Mapping[str, Aside]) -> None:
+    """The caller holds the state ID's own write lock."""
+    if not asides:
+        store.delete(aside_id(state_id))
+        return
+    document = {"format": _FORMAT, "aside": {kind: vars(each) for kind, each in asides.items()}}
+    store.write(aside_id(state_id), {"singer_state": {}, _KEY: document})

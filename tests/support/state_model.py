@@ -1,0 +1,169 @@
+"""Two ways to run a load of the styled tap: on `StatePolicy` alone, and with real processes."""
+
+import json
+import shlex
+import sys
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
+from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
+from meltano_dagster.operations.run import run_block
+from meltano_dagster.processes.cancellation import Cancellation
+from meltano_dagster.project.blocks import parse_blocks
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.singer.state import AIRBYTE, StateLayout, StateStrategy
+from meltano_dagster.singer.state_policy import Lineage, OneOff, StatePolicy, StoredState
+from tests.support import styled_tap
+from tests.support.styled_tap import STREAMS
+
+EVERYTHING = frozenset(STREAMS)
+
+
+@dataclass(frozen=True)
+class Load:
+    streams: frozenset = EVERYTHING
+    is_sharded: bool = False
+    override: str | None = None
+    """`even` narrows the source, and `scratch` is another destination."""
+    full_refresh: bool = False
+    resync: frozenset = frozenset()
+    fail: tuple | None = None
+    """A stream, and after how many messages the tap that runs it fails."""
+
+    @property
+    def emptied(self):
+        """The worst that a loader may do on a refresh."""
+        refreshed = self.streams if self.full_refresh else self.resync & self.streams
+        return frozenset() if self.override == "even" else refreshed
+
+    @property
+    def place(self):
+        return "scratch" if self.override == "scratch" else "usual"
+
+
+class OnPolicy:
+    """Plays the state session's part. Shards all start before any ends, and end in any order."""
+
+    def __init__(self, style):
+        self.style, self.stored = style, StoredState()
+        self.tables = {place: {s: set() for s in STREAMS} for place in ("usual", "scratch")}
+
+    def rows(self, place):
+        return self.tables[place]
+
+    def run(self, load, source, order=sorted):
+        """Return the records that were sent, and whether the load succeeded."""
+        parts = [[stream] for stream in order(load.streams)] if load.is_sharded else [load.streams]
+        if load.is_sharded and self.style == "declared child":
+            parts = filter(None, [load.streams - {"date"}, load.streams & {"date"}])
+        run_id, self._sent = uuid.uuid4().hex, []
+        runs = [self._part(load, frozenset(streams), source, run_id) for streams in parts]
+        for run in runs * 2:  # Each takes the lock, and then each sends its first message.
+            next(run, None)
+        outcomes = [list(run) == ["succeeded"] for run in runs]
+        return self._sent, all(outcomes)
+
+    def _part(self, load, streams, source, run_id):
+        policy = self._policy(load, streams, run_id)
+        reached, last = policy.start, {}
+        with suppress(ConfigurationError):
+            if load.is_sharded:
+                policy.require_bookmarks_for_shards(reached)
+            yield "locked"
+            if policy.is_refresh:
+                self.stored = policy.in_progress(self.stored, reached)
+            for stream in load.emptied & streams:
+                self.tables[load.place][stream] = set()
+            yield "sending"
+            source = styled_tap.only_even(source) if load.override == "even" else source
+            sent = styled_tap.messages(self.style, policy.given(), streams, source)
+            fails = load.fail and load.fail[0] in streams
+            for message in sent[: load.fail[1]] if fails else sent:
+                if isinstance(message, tuple):
+                    self.tables[load.place][message[0]].add(message[1])
+                    self._sent.append(message)
+                    continue
+                merged = policy.layout.merge(reached, message)
+                if load.is_sharded:
+                    policy.require_bookmarks_for_shards(merged)
+                reached, last = merged, message
+                if AIRBYTE not in message:
+                    self.stored = policy.in_progress(self.stored, reached)
+            if not fails:
+                self.stored = policy.after_success(self.stored, reached, last)
+                yield "succeeded"
+
+    def _policy(self, load, streams, run_id):
+        known = self.style in ("database", "declared child")
+        parents = {"users": frozenset({"orders"})} if self.style == "declared child" else {}
+        replaces = streams == EVERYTHING and not (load.full_refresh or load.is_sharded)
+        return StatePolicy(
+            self.stored,
+            StateLayout({stream: stream for stream in STREAMS}),
+            streams,
+            EVERYTHING - streams,
+            Lineage(parents, EVERYTHING if known else frozenset()),
+            load.full_refresh,
+            load.resync & streams,
+            load.override and OneOff(load.override, load.override, load.override == "scratch"),
+            load.is_sharded,
+            run_id,
+            StateStrategy.REPLACE if replaces else StateStrategy.MERGE,
+        )
+
+
+class OnProcesses:
+    """The same through `run_block`, which is what both Dagster and the command line call."""
+
+    def __init__(self, style, project):
+        self.style, self.project, self.events = style, project, []
+        for role in ("tap", "target"):
+            command = shlex.join([sys.executable, "-IS", styled_tap.__file__, role])
+            project.write(f"bin/{role}", f'#!/bin/sh\nexec {command} "$@"\n')
+        project.target["config"] = {"destination": "usual"}
+        project.save()
+
+    def rows(self, place):
+        return {s: set(map(int, self.project.lines(f"{place}/{s}"))) for s in STREAMS}
+
+    def set_world(self, source, **more):
+        self.project.write(
+            "world.json", json.dumps({"style": self.style, "source": source, **more})
+        )
+        for path in Path(self.project.root).glob("sent-*"):
+            path.unlink()
+
+    def sent(self):
+        return [(s, int(row)) for s in STREAMS for row in self.project.lines(f"sent-{s}")]
+
+    def run(self, load, source, order=None):
+        self.set_world(source, fail=load.fail, emptied=sorted(load.emptied))
+        self.project.tap["annotations"] = {"dagster": {"shards": 3 if load.is_sharded else 1}}
+        usual = workspace = Workspace(MeltanoProject(self.project.save().root))
+        if load.override == "even":
+            workspace = usual.with_settings("tap-shop", {"even": True})
+        elif load.override:
+            workspace = usual.with_settings("target-files", {"destination": "scratch"})
+        [pair] = parse_blocks(usual.project, ["tap-shop", "target-files"])
+        request = LoadRequest(pair, StateKey.of(usual, pair), LoadOptions(load.full_refresh))
+        request = replace(
+            request,
+            streams=None if load.streams == EVERYTHING else load.streams,
+            resync=load.resync & load.streams,
+            usual=usual if load.override else None,
+        )
+        try:
+            with RunContext.start(
+                workspace, self.events.append, Cancellation(), run_id=uuid.uuid4(), trigger="test"
+            ) as context:
+                run_block(context, request)
+        except MeltanoDagsterError as error:
+            if not (load.fail or "not per stream" in str(error)):
+                raise
+            return self.sent(), False
+        return self.sent(), True
