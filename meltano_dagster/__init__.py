@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     from meltano_dagster.orchestration.definitions.assets import meltano_assets
     from meltano_dagster.orchestration.definitions.build import build_meltano_definitions
     from meltano_dagster.orchestration.definitions.component import MeltanoProjectComponent
-    from meltano_dagster.orchestration.execution.io_manager import (
-        MeltanoStateIOManager,
-    )
+    from meltano_dagster.orchestration.definitions.dbt_translator import MeltanoDbtTranslator
+    from meltano_dagster.orchestration.execution.io_manager import MeltanoStateIOManager
     from meltano_dagster.orchestration.execution.resource import MeltanoResource
     from meltano_dagster.orchestration.execution.results import StreamReference
     from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, MeltanoStreamData
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DagsterMeltanoTranslator",
+    "MeltanoDbtTranslator",
     "MeltanoProject",
     "MeltanoProjectComponent",
     "MeltanoResource",
@@ -37,6 +37,7 @@ __all__ = [
 # Imported when first used, so that the command line never waits for Dagster to load.
 _MODULES = {
     "DagsterMeltanoTranslator": "orchestration.translator",
+    "MeltanoDbtTranslator": "orchestration.definitions.dbt_translator",
     "MeltanoProject": "project.project",
     "MeltanoProjectComponent": "orchestration.definitions.component",
     "MeltanoResource": "orchestration.execution.resource",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from meltano_dagster.load.discovery import Selection, select_streams
 from meltano_dagster.load.mappings import catalog_problems
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.request import StateKey, route_of
+from meltano_dagster.load.review import streams_to_keep
 from meltano_dagster.load.sent_streams import SentStreams, recall_sent_streams
 from meltano_dagster.load.subsets import find_ancestors, roots_of
 from meltano_dagster.operations.prepared import (
@@ -30,9 +31,9 @@ from meltano_dagster.operations.prepared import (
     read_prepared,
     write_prepared,
 )
+from meltano_dagster.operations.verify import can_verify
 from meltano_dagster.plugins.lock_files import implied_variants
 from meltano_dagster.project.blocks import CommandBlock
-from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.pairs import (
     PlannedPair,
     is_template,
@@ -107,7 +108,7 @@ class _Preparation:
         self._errors: dict[str, str] = {}
         self._harmless_errors: dict[str, str] = {}
         self._has_storage = True
-        self._selections: dict[tuple[str, str | None], Selection | None] = {}
+        self._selections: dict[tuple[str, frozenset[tuple[str, str]]], Selection | None] = {}
         self._tables: dict[StreamKey, Sequence[Table]] = {}
 
     def run(self) -> Outcome:
@@ -154,7 +155,7 @@ class _Preparation:
         pair = self._before.pairs.get(planned.key)
         with self._trying(planned.key, planned.extractor):
             workspace = self._context.workspace
-            context = self._context.within(workspace.for_schedule(planned.schedule))
+            context = self._context.within(workspace.with_env(planned.env))
             chosen = planned.pair(workspace.project, planned.mappings or ())
             pipeline = resolve_pipeline(context, chosen)
             if self._discover or pair is None:
@@ -171,10 +172,15 @@ class _Preparation:
         pipeline: Pipeline,
         before: PreparedPair | None,
     ) -> PreparedPair | None:
-        if (selection := self._selection(context, pipeline.extractor, planned.schedule)) is None:
+        if (selection := self._selection(context, pipeline.extractor, planned.env)) is None:
             return None
-        if before and not selection.streams:
-            return before  # More likely a lost right than a source with nothing in it.
+        if before and before.streams and not selection.streams:
+            # More likely a lost right than a source with nothing in it.
+            message = (
+                f"The {planned.extractor} has found no stream, so its assets stay as they are."
+            )
+            context.warn(Problem(message, "Check what its credentials may read."))
+            return before
         for problem, _ in catalog_problems(pipeline, selection.catalog):
             context.warn(problem)
         sent = self._stored(
@@ -183,11 +189,18 @@ class _Preparation:
         )
         catalogued = {stream.id for stream in selection.streams}
         uncatalogued = tuple(name for name in sent.uncatalogued if name not in catalogued)
+        key = StateKey.of(context.workspace, pipeline.pair, planned.schedule)
+        kept = self._stored(
+            lambda: streams_to_keep(context, pipeline, key, selection), selection.chosen
+        )
         streams = [
             replace(stream, columns=pipeline.loaded_columns(stream))
-            for stream in selection.chosen
-            if pipeline.loaded_as(stream.id)
+            for stream in kept
+            if pipeline.loaded_as(stream.id) and stream.id not in uncatalogued
         ]
+        if before and not self._has_storage:  # Only it knows whether a loss has been accepted.
+            known = catalogued.union(uncatalogued)
+            streams += [stream for stream in before.streams if stream.id not in known]
         has_shards = planned.extractor.annotations.shards > 1
         ancestors = find_ancestors(context, pipeline.extractor, selection) if has_shards else {}
         return PreparedPair(
@@ -197,6 +210,7 @@ class _Preparation:
             roots_of(ancestors),
             uncatalogued,
             sent.names,
+            can_verify(pipeline.destination),
         )
 
     def _note_tables(self, pipeline: Pipeline, pair: PreparedPair) -> None:
@@ -211,7 +225,7 @@ class _Preparation:
         if extractor.name in self._errors or (before and not self._discover):
             return before
         try:
-            selection = self._selection(self._context, self._context.resolve(extractor), None)
+            selection = self._selection(self._context, self._context.resolve(extractor), {})
         except RunCancelledError:
             raise
         except MeltanoDagsterError as error:
@@ -227,9 +241,9 @@ class _Preparation:
         return PreparedPair(tuple(selection.chosen), selected, selection.flag is not None)
 
     def _selection(
-        self, context: RunContext, extractor: ResolvedPlugin, schedule: Schedule | None
+        self, context: RunContext, extractor: ResolvedPlugin, env: Mapping[str, str]
     ) -> Selection | None:
-        key = (extractor.plugin.name, schedule.name if schedule else None)
+        key = (extractor.plugin.name, frozenset(env.items()))
         if key not in self._selections:
             context.inform(f"Discovering the streams of '{extractor.plugin.name}'.")
             self._selections[key] = select_streams(context.quiet(), extractor, refresh=True)

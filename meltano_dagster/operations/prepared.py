@@ -31,6 +31,8 @@ class PreparedPair:
     """Those of `streams` that loads have sent, though the catalog lacks them."""
     sent_as: Mapping[str, str] = field(default_factory=dict)
     """By a stream's ID, the other name that loads have sent it under."""
+    can_verify: bool = False
+    """Whether its destination may be one that can be looked into."""
 
 
 @dataclass(frozen=True)
@@ -95,4 +97,5 @@ def _pair(data: Mapping[str, Any]) -> PreparedPair:
         data.get("roots", {}),
         tuple(data.get("uncatalogued", ())),
         data.get("sent_as", {}),
+        data.get("can_verify", False),
     )

@@ -1,4 +1,8 @@
-"""Annotations as the attributes of Dagster's definitions, and faults that stop none loading."""
+"""The attributes of Dagster's definitions that annotations give: owners, tags, policies and pools.
+
+An annotation that Dagster would refuse is reported as a warning and left out, so that one slip
+does not stop a whole code location loading.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import datetime as dt
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -17,6 +22,9 @@ from meltano_dagster.masking.secrets import hide_url_secrets
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.intervals import PRESETS
 from meltano_dagster.project.plugin import Plugin
+
+# Such as `dagster-k8s/config` and `dagster-celery/queue`, which mean nothing on an asset.
+_EXECUTOR_TAG = "dagster-"
 
 
 class MeltanoProjectWarning(UserWarning):
@@ -43,7 +51,9 @@ def without_beta_warnings() -> Iterator[None]:
 
 def owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
     """An asset's. Dagster limits its kinds, of which the integration itself gives it two."""
-    return _accepted(annotations, location, partial(dg.AssetSpec, kinds={"_tool", "_storage"}))
+    tags = {k: v for k, v in annotations.tags.items() if not k.startswith(_EXECUTOR_TAG)}
+    define = partial(dg.AssetSpec, kinds={"_tool", "_storage"})
+    return _accepted(replace(annotations, tags=tags), location, define)
 
 
 def job_owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
@@ -124,11 +134,40 @@ def annotated_deps(annotations: Annotations) -> list[dg.AssetKey]:
 
 def step_options(*plugins: Plugin) -> dict[str, Any]:
     """The `pool` and `op_tags` of a step that runs these plugins. The first to say wins."""
-    pools = [plugin.annotations.pool for plugin in plugins if plugin.annotations.pool]
-    tags = {k: v for plugin in reversed(plugins) for k, v in plugin.annotations.op_tags.items()}
-    return {"pool": pools[0] if pools else None, "op_tags": tags}
+    pooled = [plugin for plugin in plugins if plugin.annotations.pool]
+    pool = pooled[0].annotations.pool if pooled else None
+    for other in pooled:
+        if other.annotations.pool != pool:
+            message = (
+                f"A step has one pool, so with the {pooled[0]} the {other} runs in '{pool}', "
+                f"and not in '{other.annotations.pool}'."
+            )
+            report(Problem(message, "Give both the same pool, or only one.", other.location))
+    tags = {k: v for plugin in reversed(plugins) for k, v in _op_tags(plugin, pool).items()}
+    return {"pool": pool, "op_tags": tags}
 
 
+def _op_tags(plugin: Plugin, pool: str | None) -> dict[str, Any]:
+    annotations = plugin.annotations
+    given = {k: v for k, v in annotations.tags.items() if k.startswith(_EXECUTOR_TAG)}
+    tags = {}
+    for key, value in {**given, **annotations.op_tags}.items():
+        try:
+            dg.op(name="annotated", tags={key: value}, pool=pool)(lambda: None)
+        except dg.DagsterInvalidDefinitionError as error:
+            report(Problem(f"Dagster refuses an annotation: {error}", location=plugin.location))
+        else:
+            tags[key] = value
+    return tags
+
+
+def stream_partitions(annotations: Annotations) -> dg.TimeWindowPartitionsDefinition | None:
+    if (backfill := annotations.backfill) and backfill.partitioned:
+        return time_partitions(backfill.cadence, backfill.start, annotations.timezone)
+    return None
+
+
+@cache
 def time_partitions(
     cadence: str, start: dt.datetime, timezone: str | None
 ) -> dg.TimeWindowPartitionsDefinition:

@@ -1,9 +1,9 @@
-"""What one project's definitions are built from, and the asset that each of its streams is."""
+"""A project as Dagster sees it: its pairs, and the asset that each of their streams is."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -35,7 +35,7 @@ ProjectLike = MeltanoProject | str | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProjectAssets:
-    """A project as Dagster sees it: its pairs and their assets, from its files alone.
+    """One project's pairs and their assets, read from its files alone.
 
     Settings are resolved by each run, with that run's variables.
     """
@@ -58,9 +58,11 @@ class ProjectAssets:
         environment: str | None = None,
         translator: DagsterMeltanoTranslator | None = None,
         prefix: str | None = None,
+        dbt_translator: DagsterDbtTranslator | None = None,
     ) -> ProjectAssets:
         loaded = project if isinstance(project, MeltanoProject) else MeltanoProject(project)
-        return cls(loaded, environment, translator or DagsterMeltanoTranslator(), prefix)
+        translator = translator or DagsterMeltanoTranslator()
+        return cls(loaded, environment, translator, prefix, dbt_translator=dbt_translator)
 
     def workspace(self, environment: str | None = None) -> Workspace:
         return Workspace(self.project, environment or self.environment, env_file=self.env_file)
@@ -81,8 +83,13 @@ class ProjectAssets:
     def prepared_pair(self, extractor: Plugin, loader: Plugin) -> PreparedPair | None:
         """None while the pair is one asset, for want of known streams."""
         known = self.prepared.pairs.get(pair_key(extractor.name, loader.name))
+        # `@meltano_assets` may choose the loader that the project does not.
         known = known or self.prepared.unpaired.get(extractor.name)
         return known if known and known.streams else None
+
+    def pair_asset(self, planned: PlannedPair) -> PairAsset:
+        known = self.prepared_pair(planned.extractor, planned.loader)
+        return PairAsset(self, planned, known.streams if known else ())
 
     def spec(self, extractor: Plugin, loader: Plugin, stream: Stream | None) -> dg.AssetSpec:
         identity = (extractor.name, loader.name, stream.id if stream else None)
@@ -117,12 +124,36 @@ _KEY = "meltano/pair"
 
 @dataclass(frozen=True, eq=False)
 class PairAsset:
-    """A pair, or one of its shards. It has no `streams` while it is a single asset."""
+    """The assets that one step loads: a pair's, or those of one of its shards.
+
+    It has no `streams` while the pair is a single asset.
+    """
 
     project_assets: ProjectAssets
     planned: PlannedPair
     streams: tuple[Stream, ...]
     shard: ShardChoice | None = None
+
+    @property
+    def prepared(self) -> PreparedPair | None:
+        return self.project_assets.prepared_pair(self.planned.extractor, self.planned.loader)
+
+    @property
+    def can_subset(self) -> bool:
+        return bool(self.prepared and self.prepared.can_subset)
+
+    def specs(self) -> list[dg.AssetSpec]:
+        """In the order of `streams`, as the translator gives them."""
+        extractor, loader = self.planned.extractor, self.planned.loader
+        return [
+            self.project_assets.spec(extractor, loader, each) for each in self.streams or [None]
+        ]
+
+    def subset(self, ids: Collection[str]) -> frozenset[str] | None:
+        """What to ask the extractor for, to load these streams. None is all of them."""
+        chosen, known = frozenset(ids), self.prepared
+        can_ask = known and known.can_subset and chosen.isdisjoint(known.uncatalogued)
+        return chosen if can_ask and len(chosen) < len(self.streams) else None
 
     def metadata(self, stream: Stream | None) -> dict[str, Any]:
         """In the UI this shows as the pair's words; in a step it gives this object back."""

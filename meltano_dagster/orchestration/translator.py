@@ -1,4 +1,4 @@
-"""From a stream to the spec of its asset: the one place to change how assets look."""
+"""The translator, which makes a stream's `AssetSpec`: the one place to change how assets look."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ import dagster as dg
 
 from meltano_dagster.destinations.destination import storage_kinds
 from meltano_dagster.orchestration.attributes import (
+    annotated_deps,
     automation_condition,
     code_reference,
+    freshness_policy,
     owners_and_tags,
+    stream_partitions,
 )
 from meltano_dagster.orchestration.names import sanitized
+from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.singer.catalog import Column, Stream
 
@@ -31,7 +35,9 @@ class MeltanoStreamData:
 
 
 class DagsterMeltanoTranslator:
-    """Subclass it to change keys, groups or anything else. dbt's sources follow the new keys.
+    """The maker of each stream's `AssetSpec`.
+
+    Subclass it to change keys, groups or anything else. dbt's sources follow the new keys.
 
     Example:
         >>> class ByStream(DagsterMeltanoTranslator):
@@ -42,7 +48,7 @@ class DagsterMeltanoTranslator:
 
     def get_asset_spec(self, data: MeltanoStreamData) -> dg.AssetSpec:
         extractor, loader, stream = data.extractor, data.loader, data.stream
-        annotations = extractor.annotations
+        annotations = _annotations(extractor, stream)
         route = f"from `{extractor.name}` into `{loader.name}`"
         return dg.AssetSpec(
             key=default_key(data),
@@ -51,15 +57,30 @@ class DagsterMeltanoTranslator:
                 if stream
                 else f"Every stream, loaded {route}."
             ),
-            group_name=group_name(annotations.group or extractor.name),
             kinds={"meltano", *storage_kinds(loader)},
-            automation_condition=automation_condition(extractor),
-            metadata={
-                **(_stream_metadata(stream) if stream else {}),
-                **code_reference(extractor.location),
-            },
-            **owners_and_tags(annotations, extractor.location),
+            deps=annotated_deps(annotations),
+            automation_condition=automation_condition(extractor, annotations),
+            freshness_policy=freshness_policy(annotations),
+            partitions_def=stream_partitions(annotations),
+            **stream_attributes(extractor, stream),
         )
+
+
+def stream_attributes(extractor: Plugin, stream: Stream | None) -> dict[str, Any]:
+    """Those of a stream's attributes that it has with any loader, and with none."""
+    annotations = _annotations(extractor, stream)
+    return {
+        "group_name": group_name(annotations.group or extractor.name),
+        "metadata": {
+            **(_stream_metadata(stream) if stream else {}),
+            **code_reference(extractor.location),
+        },
+        **owners_and_tags(annotations, extractor.location),
+    }
+
+
+def _annotations(extractor: Plugin, stream: Stream | None) -> Annotations:
+    return extractor.annotations.for_stream(stream.id) if stream else extractor.annotations
 
 
 def default_key(data: MeltanoStreamData) -> dg.AssetKey:

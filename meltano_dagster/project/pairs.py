@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.project.blocks import Pair, valid_blocks
-from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.entries import Job, Schedule
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject, find_mapping, unreadable_mapper
 
@@ -26,6 +26,13 @@ class PlannedPair:
     """The one schedule that the pair is known from, which gives it its state ID and `env`."""
     may_be_template: bool = False
     """Whether nothing names the pair, and its extractor may be there only to be inherited from."""
+    job: Job | None = None
+    """A job whose `env` all of the pair's jobs have, and which its assets therefore have too."""
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        source = self.schedule or self.job
+        return source.env if source else {}
 
     @property
     def key(self) -> str:
@@ -45,6 +52,14 @@ class PlannedPair:
             )
         mappings = tuple(find_mapping(project, name, self.extractor.location) for name in names)
         return Pair(self.extractor, self.loader, mappings)
+
+
+@dataclass(frozen=True)
+class _Use:
+    """One task of a job that runs a pair."""
+
+    job: Job
+    mappings: tuple[str, ...]
 
 
 def pair_key(extractor: str, loader: str) -> str:
@@ -142,7 +157,7 @@ def standing_mappings(
 
     None means that each of its jobs gives it some, and they disagree.
     """
-    used = _uses_in_jobs(project).get((extractor, loader), [])
+    used = [use.mappings for use in _uses_in_jobs(project).get((extractor, loader), [])]
     mappings = _mappings(project, extractor, used)
     return mappings if used and all(used) else mappings or ()
 
@@ -150,11 +165,14 @@ def standing_mappings(
 def _planned(
     project: MeltanoProject,
     plugins: _Plugins,
-    in_jobs: Sequence[tuple[str, ...]],
+    in_jobs: Sequence[_Use],
     schedules: Sequence[Schedule],
 ) -> PlannedPair:
     if in_jobs or not schedules:
-        return PlannedPair(*plugins, _mappings(project, plugins[0], in_jobs))
+        mappings = _mappings(project, plugins[0], [use.mappings for use in in_jobs])
+        job = in_jobs[0].job if in_jobs and not schedules else None
+        is_shared = job and job.env and all(use.job.env == job.env for use in in_jobs)
+        return PlannedPair(*plugins, mappings, job=job if is_shared else None)
     schedule = schedules[0] if len(schedules) == 1 else None
     return PlannedPair(*plugins, standing_mappings(project, *plugins), schedule)
 
@@ -167,12 +185,13 @@ def _is_parent(project: MeltanoProject, plugin: Plugin) -> bool:
     return any(other.parent is plugin for other in project.plugins)
 
 
-def _uses_in_jobs(project: MeltanoProject) -> dict[_Plugins, list[tuple[str, ...]]]:
-    """For each pair, the mappings of each task that runs it."""
-    uses: dict[_Plugins, list[tuple[str, ...]]] = defaultdict(list)
-    for block in (block for name in project.jobs for block in valid_blocks(project, name)):
-        if isinstance(block, Pair):
-            uses[block.extractor, block.loader].append(tuple(m.name for m in block.mappings))
+def _uses_in_jobs(project: MeltanoProject) -> dict[_Plugins, list[_Use]]:
+    uses: dict[_Plugins, list[_Use]] = defaultdict(list)
+    for job in project.jobs.values():
+        for block in valid_blocks(project, job.name):
+            if isinstance(block, Pair):
+                mappings = tuple(mapping.name for mapping in block.mappings)
+                uses[block.extractor, block.loader].append(_Use(job, mappings))
     return uses
 
 

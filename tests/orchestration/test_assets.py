@@ -10,7 +10,10 @@ from meltano_dagster import (
     build_meltano_definitions,
     meltano_assets,
 )
+from meltano_dagster.load.sent_streams import match_sent_names
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
+from meltano_dagster.orchestration.internals import AssetLayer
+from meltano_dagster.singer.catalog import Stream
 from tests.support.dagster import (
     ROWS,
     asset_keys,
@@ -121,7 +124,9 @@ def test_an_extractor_that_is_only_inherited_from_need_not_discover(project, def
     project.document["plugins"]["extractors"].append(child)
     streams = {"target-files/tap-eu/users", "target-files/tap-eu/orders"}
     assert "`dagster: {loaders: []}`" in project.save().cli("prepare").stderr
-    assert asset_keys(define(prepare=False)) == {PAIR, *streams}
+    defs = define(prepare=False)
+    assert asset_keys(defs) == {PAIR, *streams}
+    assert set(materialized(materialize(defs))) == streams
 
     project.tap["annotations"] = {"dagster": {"loaders": ["target-files"]}}
     assert f"could not be prepared: {PAIR}" in project.save().cli("prepare", ok=False).stderr
@@ -138,6 +143,93 @@ def test_a_new_stream_loads_at_once_and_is_an_asset_after_prepare(project, defin
     assert rows(materialize(defs))["refunds"] == 2
     assert f"{PAIR}/refunds" not in asset_keys(build_meltano_definitions(project.root))
     assert f"{PAIR}/refunds" in asset_keys(define())
+
+
+def rename_streams(project, sed):
+    """Have the tap's messages differ from its catalog."""
+    script = f'case "$*" in *--discover*) exec bin/tap "$@";; esac\nbin/tap "$@" | sed -E {sed}\n'
+    project.write("bin/odd", f"#!/bin/sh\n{script}")
+    project.tap["executable"] = "bin/odd"
+
+
+@pytest.mark.parametrize("sent", ["public-users", "public_users", "users", "PUBLIC.USERS"])
+def test_a_stream_sent_under_a_shorter_name_is_the_catalogs_asset(project, define, sent):
+    project.source({"db-public-users": 3, "orders": 5})
+    rename_streams(project, f"""'s/"stream": "db-public-users"/"stream": "{sent}"/'""")
+    result = materialize(define())
+
+    assert rows(result) == {"db-public-users": 3, "orders": 5}
+    assert asset_keys(define()) == {f"{PAIR}/db-public-users", f"{PAIR}/orders"}
+
+
+@pytest.mark.parametrize(
+    ("silent", "sent", "expected"),
+    [
+        (["a-users", "b-users"], ["users"], {}),
+        (
+            ["db-a-users", "db-b-users"],
+            ["b-users", "a-users"],
+            {"db-a-users": "a-users", "db-b-users": "b-users"},
+        ),
+        (["users"], ["public-users"], {"users": "public-users"}),
+        (["users"], ["a-users", "b-users"], {}),
+        (["order_items"], ["items"], {}),
+        (["a-users"], ["b-users"], {}),
+    ],
+)
+def test_a_name_is_matched_only_when_nothing_else_fits(silent, sent, expected):
+    assert match_sent_names([Stream(name, name) for name in silent], sent) == expected
+
+
+def test_a_stream_that_the_catalog_lacks_is_an_asset_once_it_has_been_sent(project, define):
+    rename_streams(project, """'/"stream": "orders"/{p;s/"orders"/"order_lines"/}'""")
+    assert rows(materialize(define()))["order_lines"] == 5
+    defs = define()
+    assert f"{PAIR}/order_lines" in asset_keys(defs)
+
+    project.source(users=3, orders=7)
+    assert rows(materialize(defs, [key("order_lines")]))["order_lines"] == 2
+
+    project.tap["executable"] = "bin/tap"
+    assert rows(materialize(define()))["order_lines"] == 0
+    materialize(define(), full_refresh=True)
+    assert f"{PAIR}/order_lines" not in asset_keys(define())
+
+
+def test_a_stream_that_has_vanished_is_an_asset_until_that_is_accepted(project, define):
+    materialize(define())
+    project.source(users=3)
+    assert f"{PAIR}/orders" in asset_keys(define())
+
+    project.cli("accept", "tap-shop", "target-files")
+    assert asset_keys(define()) == {f"{PAIR}/users"}
+
+
+def test_a_source_that_shows_nothing_keeps_its_assets(project, define):
+    before = asset_keys(define())
+    project.source()
+
+    assert "has found no stream" in project.cli("prepare").stderr
+    assert asset_keys(define(prepare=False)) == before
+
+
+def test_dagsters_work_for_a_stream_does_not_grow_with_their_number(project, define, monkeypatch):
+    lookups, look_up = [], AssetLayer.get_entity_key_for_node_output
+    monkeypatch.setattr(
+        AssetLayer,
+        "get_entity_key_for_node_output",
+        lambda *arguments: lookups.append(None) or look_up(*arguments),
+    )
+
+    def lookups_for_each(streams):
+        project.source({f"s{number}": 1 for number in range(streams)})
+        defs = define()
+        lookups.clear()
+        assert len(rows(materialize(defs))) == streams
+        return len(lookups) / streams
+
+    few = lookups_for_each(5)
+    assert lookups_for_each(25) <= few
 
 
 def test_a_source_that_is_down_keeps_its_assets(project, define):
@@ -224,7 +316,7 @@ def test_shards_are_separate_steps_and_one_failure_spares_the_rest(project, defi
     project.source(a=1, b=2, c=3, d=4, new=5)
     resumed = run_job(defs, "tap_shop_to_target_files")
 
-    assert rows(failed) == {"a": 1, "c": 3}
+    assert rows(failed) == {"a": 1, "b": 2, "c": 3}  # `b` had landed before `d` failed.
     assert len(resumed.get_step_success_events()) == 2
     assert rows(resumed) == {"a": 0, "b": 0, "c": 0, "d": 3, "new": 5}
     assert project.bookmarks() == {"a": 1, "b": 2, "c": 3, "d": 4, "new": 5}

@@ -54,6 +54,15 @@ def test_public_projects_load_as_published_and_only_read(tmp_path, monkeypatch):
         ({"dagster": {"backfill": {"cadence": "daily"}}}, "'start' is missing"),
         ({"dagster": {"backfill": {"cadence": "daily", "start": "0001-01-01"}}}, "1900 or later"),
         ({"dagster": {"tags": {f"dagster/kind/k{n}": "" for n in range(12)}}}, "ten kinds"),
+        ({"dagster": {"pool": "two words"}}, "a name without spaces"),
+        ({"dagster": {"pool": "a", "op_tags": {"dagster/concurrency_key": "b"}}}, "conflicts"),
+        ({"dagster": {"deps": ["raw//orders"]}}, "a list of asset keys"),
+        ({"dagster": {"deps": {"raw": "orders"}}}, "must be a list"),
+        ({"dagster": {"freshness": {"warn_after": "2h"}}}, "'fail_after' is missing"),
+        ({"dagster": {"freshness": {"fail_after": 60}}}, "such as 90m"),
+        ({"dagster": {"freshness": {"fail_after": "1h", "warn_after": "1d"}}}, "shorter than"),
+        ({"dagster": {"streams": ["users"]}}, "must be a mapping"),
+        ({"dagster": {"streams": {"users": {"gruop": "a"}}}}, "Did you mean 'group'"),
     ],
 )
 def test_a_faulty_annotation_is_reported_with_its_line(project, define, annotations, said):

@@ -3,8 +3,15 @@ import pytest
 
 from meltano_dagster import build_meltano_definitions
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
-from tests.support.dagster import failure, job_names, materialize, rows, run_job
+from tests.support.dagster import as_the_ui_has_them, failure, materialize, planned, rows, run_job
 from tests.support.project import STATE_ID
+
+USERS, ORDERS = (dg.AssetKey(["target-files", "tap-shop", name]) for name in ("users", "orders"))
+PLAN = [
+    f"target-files/tap-shop/{stream}{check}"
+    for stream in ("orders", "users")
+    for check in ("", ":columns_unchanged")
+]
 
 
 def add_job(project, name, *tasks, **annotations):
@@ -22,6 +29,108 @@ def test_a_job_keeps_its_order_and_reports_to_the_assets(project, define):
     assert project.bookmarks() == {"users": 3, "orders": 5}
 
 
+def test_a_job_plans_its_assets_which_list_it_and_gain_no_parent(project, define, instance):
+    add_job(project, "nightly", "tool:one", "tap-shop target-files", "tool:two")
+    project.document["schedules"] = [{"name": "at-night", "job": "nightly", "interval": "@daily"}]
+    defs = define()
+    result = run_job(defs, "nightly", instance)
+
+    assert planned(instance, result.run_id) == PLAN
+    assert [event.step_key for event in result.get_step_success_events()] == [
+        "tool_one",
+        "tap_shop_target_files",
+        "tool_two",
+    ]
+    users = as_the_ui_has_them(defs)["target-files/tap-shop/users"]
+    assert users.job_names == ["__ASSET_JOB", "nightly", "tap_shop_to_target_files"]
+    assert users.parent_edges == []
+    assert defs.resolve_schedule_def("at_night").job_name == "nightly"
+
+
+def test_the_assets_of_a_failed_job_have_it_as_their_latest_run(project, define, instance):
+    add_job(project, "nightly", "tool:one", "tap-shop target-files")
+    defs = define()
+    earlier = materialize(defs, instance=instance)
+    project.write("first", "")
+
+    failed = run_job(defs, "nightly", instance, ok=False)
+
+    # The UI shows an asset as failed when the last run that planned it failed, and did not make it.
+    [record] = instance.get_asset_records([USERS])
+    assert record.asset_entry.last_run_id == failed.run_id
+    assert record.asset_entry.last_materialization.run_id == earlier.run_id
+
+
+def test_a_pair_that_is_in_two_tasks_is_planned_once_and_reported_twice(project, define, instance):
+    add_job(project, "twice", "tap-shop target-files", "tool:one", "tap-shop target-files")
+    result = run_job(define(), "twice", instance)
+
+    assert planned(instance, result.run_id) == PLAN
+    loads = instance.fetch_materializations(USERS, limit=9, ascending=True).records
+    assert [each.asset_materialization.metadata["meltano/rows_sent"].value for each in loads] == [
+        3,
+        0,
+    ]
+    assert len(result.get_asset_check_evaluations()) == 4
+
+
+def test_a_job_launched_for_all_its_assets_as_the_ui_does_runs_every_task(project, define):
+    add_job(project, "nightly", "tool:one", "tap-shop target-files", "tool:two")
+    job = define().resolve_job_def("nightly")
+
+    for launch in (
+        job.get_subset(asset_selection={USERS, ORDERS}).execute_in_process,
+        lambda: job.execute_in_process(asset_selection=[USERS, ORDERS]),
+    ):
+        project.write("calls.txt", "")
+        assert set(rows(launch())) == {"users", "orders"}
+        assert project.lines("calls.txt") == ["first", "second"]
+
+
+def test_a_job_launched_for_some_assets_loads_those_with_its_own_mappings_and_env(
+    project, define, instance
+):
+    project.add_mappings(hide={"users": {"email": None}})
+    add_job(project, "masked", "tool:one", "tap-shop hide target-files")
+    add_job(project, "plain", "tap-shop target-files")
+    project.document["jobs"][0]["env"] = {"TAP_SHOP_REGION": "eu"}
+    project.tap["settings"] = [{"name": "region"}]
+    job = define().resolve_job_def("masked")
+
+    result = job.execute_in_process(asset_selection=[USERS], instance=instance)
+
+    assert planned(instance, result.run_id) == PLAN[2:]
+    assert rows(result) == {"users": 3}
+    assert project.rows("users")[0] == {"id": 1}
+    assert project.tap_calls()[-1]["config"]["region"] == "eu"
+    assert project.lines("calls.txt") == []
+    with pytest.raises(dg.DagsterInvalidSubsetError, match="does not make other"):
+        job.get_subset(asset_selection={dg.AssetKey("other")})
+
+
+def test_a_job_launched_for_a_check_alone_moves_no_data(project, define):
+    add_job(project, "nightly", "tool:one", "tap-shop target-files")
+    check = dg.AssetCheckKey(USERS, "columns_unchanged")
+    job = define().resolve_job_def("nightly").get_subset(asset_check_selection={check})
+
+    [evaluation] = job.execute_in_process().get_asset_check_evaluations()
+
+    assert evaluation.asset_check_key == check
+    assert project.tap_calls() == project.lines("calls.txt") == []
+
+
+@pytest.mark.parametrize("name", ["Nightly", "01-load"])
+def test_a_click_on_an_asset_never_falls_to_a_job_with_commands(project, define, name):
+    add_job(project, name, "tap-shop target-files", "tool:one")
+    defs = define()
+
+    # The UI takes the first of an asset's jobs.
+    first = as_the_ui_has_them(defs)["target-files/tap-shop/users"].job_names[0]
+
+    assert rows(run_job(defs, first)) == {"users": 3, "orders": 5}
+    assert project.lines("calls.txt") == []
+
+
 def job_of_project(root):
     return build_meltano_definitions(root).resolve_job_def("nightly")
 
@@ -36,7 +145,7 @@ def test_a_job_stops_at_its_first_failure_and_is_re_executed_from_it(project, de
     )
 
     with dg.instance_for_test() as instance:
-        with dg.execute_job(job, instance) as failed:
+        with dg.execute_job(job, instance, asset_selection=[USERS, ORDERS]) as failed:
             assert not failed.success
         assert project.lines("calls.txt") == ["first"]
         fails.unlink()
@@ -151,25 +260,3 @@ def test_the_first_window_of_a_backfill_holds_its_start(project, define, cadence
     job = define(prepare=False).resolve_job_def("tap_shop_to_target_files_backfill")
 
     assert job.partitions_def.get_first_partition_key() == first
-
-
-@pytest.mark.parametrize(
-    ("loaders", "jobs", "annotated", "expected"),
-    [
-        (["x"], [], [], {"a x", "b x"}),
-        (["x"], ["a x"], [], {"a x", "b x"}),
-        (["x", "y"], [], [], set()),
-        (["x", "y"], ["a y"], [], {"a y"}),
-        (["x", "y"], ["a y"], ["x"], {"a y", "b x"}),
-    ],
-)
-def test_which_pairs_there_are(project, define, loaders, jobs, annotated, expected):
-    b = {**project.extractor("b"), "annotations": {"dagster": {"loaders": annotated or None}}}
-    project.document["plugins"]["extractors"] = [project.extractor("a"), b]
-    project.document["plugins"]["loaders"] = [project.loader(name) for name in loaders]
-    for tasks in jobs:
-        add_job(project, "load", tasks)
-
-    pairs = job_names(define(prepare=False)) - {"load"}
-
-    assert pairs == {pair.replace(" ", "_to_") for pair in expected}

@@ -1,6 +1,7 @@
 """Launching definitions, and reading what they reported."""
 
 import dagster as dg
+from dagster._core.remote_representation.external_data import RepositorySnap
 
 ROWS = "meltano/rows_sent"
 
@@ -63,6 +64,24 @@ def asset_keys(defs):
 
 def job_names(defs):
     return {job.name for job in defs.resolve_all_job_defs() if not job.name.startswith("__")}
+
+
+def planned(instance, run_id):
+    """The assets and checks that a run set out to make, as text."""
+    kinds = dg.DagsterEventType
+    plans = {kinds.ASSET_MATERIALIZATION_PLANNED, kinds.ASSET_CHECK_EVALUATION_PLANNED}
+    events = (e.dagster_event.event_specific_data for e in instance.all_logs(run_id, of_type=plans))
+    return sorted(
+        "/".join(each.asset_key.path)
+        + (f":{each.check_name}" if hasattr(each, "check_name") else "")
+        for each in events
+    )
+
+
+def as_the_ui_has_them(defs):
+    """What a code location tells the UI of each asset, by its key as text."""
+    snapshot = RepositorySnap.from_def(defs.get_repository_def())
+    return {"/".join(node.asset_key.path): node for node in snapshot.asset_nodes}
 
 
 def _by_key(events):

@@ -1,21 +1,27 @@
-"""The assets of a pair: one for each stream."""
+"""The assets of a pair, one for each stream, and the decorator that makes them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
+from graphlib import TopologicalSorter
 from typing import Any
 
 import dagster as dg
 
+from meltano_dagster.errors import Problem, suggest
 from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.load.subsets import dealer
-from meltano_dagster.orchestration.attributes import retry_policy, with_cause
+from meltano_dagster.orchestration import attributes
+from meltano_dagster.orchestration.attributes import report, with_cause, without_beta_warnings
+from meltano_dagster.orchestration.definitions.lineage import Lineage
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
 from meltano_dagster.orchestration.execution.results import column_check_spec
+from meltano_dagster.orchestration.internals import WideAssetsDefinition
 from meltano_dagster.orchestration.names import sanitized, unique
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets, ProjectLike
-from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator
-from meltano_dagster.project.pairs import PlannedPair, pair_key, plan_pair
-from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, stream_attributes
+from meltano_dagster.project.annotations import matches
+from meltano_dagster.project.pairs import no_loader, only_loader, pair_key, plan_pair
+from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.singer.catalog import Stream
 
 Decorator = Callable[[Callable[..., Any]], dg.AssetsDefinition]
@@ -29,7 +35,14 @@ def meltano_assets(
     mappings: Sequence[str] | None = None,
     environment: str | None = None,
     translator: DagsterMeltanoTranslator | None = None,
+    prefix: str | None = None,
     name: str | None = None,
+    partitions_def: dg.PartitionsDefinition[Any] | None = None,
+    backfill_policy: dg.BackfillPolicy | None = None,
+    pool: str | None = None,
+    op_tags: Mapping[str, Any] | None = None,
+    retry_policy: dg.RetryPolicy | None = None,
+    hooks: Set[dg.HookDefinition] | None = None,
 ) -> Decorator:
     """Define the assets of one pair around a function of your own.
 
@@ -40,7 +53,15 @@ def meltano_assets(
         mappings: The mappings between them. By default, those that the project's jobs use.
         environment: The Meltano environment. By default, the one that Meltano would choose.
         translator: Changes the assets' keys, groups and other attributes.
+        prefix: Goes before every asset key, as in `build_meltano_definitions`.
         name: The name of the op. By default, the function's.
+        partitions_def: Partitions the assets. A run tells the extractor its window through the
+            `backfill` annotation's settings, or through what you pass to `MeltanoResource.run`.
+        backfill_policy: By default, one run loads a whole range of time windows.
+        pool: The step's concurrency pool. By default, the `pool` annotation.
+        op_tags: The step's tags, beside those of the `op_tags` annotation.
+        retry_policy: By default, what the `retries` annotation says.
+        hooks: Hooks on the step's success or failure.
 
     Example:
         >>> @meltano_assets(project="example", extractor="tap-spreadsheets", loader="target-duckdb")
@@ -52,83 +73,164 @@ def meltano_assets(
         ...     resources={"meltano": MeltanoResource(), "meltano_state": MeltanoStateIOManager()},
         ... )
     """
-    project_assets = ProjectAssets.of(project, environment, translator)
-    planned = project_assets.pairs.get(pair_key(extractor, loader)) or plan_pair(
-        project_assets.project,
-        project_assets.project.plugin(extractor, PluginType.EXTRACTORS),
-        project_assets.project.plugin(loader, PluginType.LOADERS),
+    assets = ProjectAssets.of(project, environment, translator, prefix)
+    planned = assets.pairs.get(pair_key(extractor, loader)) or plan_pair(
+        assets.project,
+        assets.project.plugin(extractor, PluginType.EXTRACTORS),
+        assets.project.plugin(loader, PluginType.LOADERS),
     )
     if mappings is not None:
         planned = replace(planned, mappings=tuple(mappings))
-    return pair_decorator(whole_pair(project_assets, planned), name and sanitized(name))
+    pair = assets.pair_asset(planned)
+    with without_beta_warnings():
+        report_unmatched_globs(pair)
+        return pair_decorator(
+            pair,
+            Lineage([pair], []),
+            name and sanitized(name),
+            partitions_def=partitions_def,
+            backfill_policy=backfill_policy,
+            pool=pool,
+            op_tags=op_tags,
+            retry_policy=retry_policy,
+            hooks=hooks,
+        )
 
 
-def whole_pair(project_assets: ProjectAssets, planned: PlannedPair) -> PairAsset:
-    known = project_assets.prepared_pair(planned.extractor, planned.loader)
-    return PairAsset(project_assets, planned, known.streams if known else ())
+def in_shards(whole: PairAsset) -> list[PairAsset]:
+    """Each shard as a step of its own, where every shard has an asset to be launched by.
 
-
-def pair_in_shards(project_assets: ProjectAssets, planned: PlannedPair) -> list[PairAsset]:
-    """Each shard as a step of its own, where every shard has an asset to be launched by."""
-    whole, count = whole_pair(project_assets, planned), planned.extractor.annotations.shards
-    known = project_assets.prepared_pair(planned.extractor, planned.loader)
-    if count == 1 or not (known and known.can_subset):
+    Otherwise the one step deals the shards itself. It must for a stream that the catalog lacks,
+    which any shard may send.
+    """
+    known, count = whole.prepared, whole.planned.extractor.annotations.shards
+    if count == 1 or not (known and known.can_subset) or known.uncatalogued:
         return [whole]
     shard_of = dealer(known.selected, known.roots, count)
     dealt: list[list[Stream]] = [[] for _ in range(count)]
     for stream in known.streams:
         dealt[shard_of(stream.id)].append(stream)
-    if not all(dealt):
+    if not all(dealt) or partitions_of(whole):
         return [whole]
     return [
-        PairAsset(
-            project_assets, planned, tuple(streams), ShardChoice(index, known.selected, known.roots)
+        replace(
+            whole, streams=tuple(streams), shard=ShardChoice(index, known.selected, known.roots)
         )
         for index, streams in enumerate(dealt)
     ]
 
 
-def pair_decorator(asset: PairAsset, name: str | None) -> Decorator:
-    project_assets, extractor, loader = (
-        asset.project_assets,
-        asset.planned.extractor,
-        asset.planned.loader,
-    )
-    known = project_assets.prepared_pair(extractor, loader)
+def pair_decorator(
+    pair: PairAsset,
+    lineage: Lineage,
+    name: str | None,
+    *,
+    partitions_def: dg.PartitionsDefinition[Any] | None = None,
+    backfill_policy: dg.BackfillPolicy | None = None,
+    pool: str | None = None,
+    op_tags: Mapping[str, Any] | None = None,
+    retry_policy: dg.RetryPolicy | None = None,
+    hooks: Set[dg.HookDefinition] | None = None,
+) -> Decorator:
+    """What is given here beats what the translator and the annotations say."""
+    extractor, loader = pair.planned.extractor, pair.planned.loader
+    if isinstance(partitions_def or partitions_of(pair), dg.TimeWindowPartitionsDefinition):
+        backfill_policy = backfill_policy or dg.BackfillPolicy.single_run()
+    pair, specs = _in_order(pair, [lineage.applied(spec) for spec in pair.specs()])
+    remark = _remark(pair)
     specs = [
-        project_assets.spec(extractor, loader, stream).merge_attributes(
-            metadata=asset.metadata(stream)
+        spec.replace_attributes(
+            description="\n\n".join(filter(None, [spec.description, remark])),
+            metadata={**spec.metadata, **pair.metadata(stream)},
+            partitions_def=partitions_def or spec.partitions_def,
         )
-        for stream in asset.streams or [None]
+        for spec, stream in zip(specs, pair.streams or [None], strict=True)
     ]
-    if remark := _remark(asset):
-        specs = [
-            spec.replace_attributes(description=f"{spec.description or ''}\n\n{remark}")
-            for spec in specs
-        ]
+    annotated = attributes.step_options(extractor, loader)
     return multi_asset(
         specs,
-        [column_check_spec(spec.key) for spec in specs] if asset.streams else [],
+        [column_check_spec(spec.key) for spec in specs] if pair.streams else [],
         name=name,
-        retry_policy=retry_policy(extractor.annotations),
-        can_subset=bool(known and known.can_subset),
+        retry_policy=retry_policy or attributes.retry_policy(extractor.annotations),
+        can_subset=pair.can_subset,
         io_manager_key=STATE_KEY,
+        pool=pool or annotated["pool"],
+        op_tags={**annotated["op_tags"], **(op_tags or {})},
+        backfill_policy=backfill_policy,
+        hooks=hooks,
     )
 
 
-def _remark(asset: PairAsset) -> str | None:
+def partitions_of(pair: PairAsset) -> dg.PartitionsDefinition[Any] | None:
+    """The partitions of those of its streams that have any."""
+    owners = {spec.partitions_def: spec.key for spec in pair.specs() if spec.partitions_def}
+    if len(owners) > 1:
+        one, other, *_ = (key.to_user_string() for key in owners.values())
+        raise dg.DagsterInvalidDefinitionError(
+            f"The translator partitions {one} and {other} differently, but a run gives their "
+            "extractor one window. Give them the same partitions_def, or move one to an extractor "
+            "that inherits from theirs."
+        )
+    return next(iter(owners), None)
+
+
+def _in_order(pair: PairAsset, specs: list[dg.AssetSpec]) -> tuple[PairAsset, list[dg.AssetSpec]]:
+    """Dagster wants the result of a stream before those of the streams that depend on it."""
+    numbers = {spec.key: number for number, spec in enumerate(specs)}
+    earlier = {
+        number: {numbers.get(dep.asset_key, number) for dep in spec.deps} - {number}
+        for number, spec in enumerate(specs)
+    }
+    if not any(earlier.values()):
+        return pair, specs
+    order = list(TopologicalSorter(earlier).static_order())
+    return replace(pair, streams=tuple(pair.streams[n] for n in order)), [specs[n] for n in order]
+
+
+def _remark(pair: PairAsset) -> str | None:
     """What a user should know before launching it."""
-    planned = asset.planned
+    planned = pair.planned
     problem = planned.extractor.problem or planned.loader.problem
-    if cause := problem or asset.project_assets.prepared.errors.get(planned.key):
+    if cause := problem or pair.project_assets.prepared.errors.get(planned.key):
         return with_cause("It could not be prepared", cause)
     if planned.mappings is None:
         return "The project does not say which mappings it needs: choose them in the launchpad."
-    if not asset.streams and "discover" in planned.extractor.capabilities:
+    if not pair.streams and "discover" in planned.extractor.capabilities:
         return "Run `meltano-dagster prepare` to make each of its selected streams an asset."
     if planned.mappings:
         return f"On the way it goes through `{'`, then `'.join(planned.mappings)}`."
     return None
+
+
+def report_unmatched_globs(pair: PairAsset) -> None:
+    extractor = pair.planned.extractor
+    ids = [
+        *(stream.id for stream in pair.streams),
+        *(pair.prepared.selected if pair.prepared else ()),
+    ]
+    for glob in extractor.annotations.streams if ids else ():
+        if not any(matches(each, glob) for each in ids):
+            message = f"'{glob}', under `streams`, matches no selected stream of the {extractor}."
+            report(Problem(message, suggest(glob, ids), extractor.location))
+
+
+def unpaired_specs(assets: ProjectAssets, extractor: Plugin) -> Iterator[dg.AssetSpec]:
+    """The streams of an extractor that has no loader: assets that cannot be materialized."""
+    known = assets.prepared.unpaired.get(extractor.name)
+    problem = no_loader(assets.project, extractor)
+    description = f"{problem.message} {problem.hint}"
+    if cause := extractor.problem or assets.prepared.errors.get(extractor.name):
+        description += f"\n\n{with_cause('It could not be prepared', cause)}"
+    # With one loader, they already have the keys that they would have with it.
+    loader = only_loader(assets.project, assets.pairs.values())
+    path = [loader.name, extractor.name] if loader else [extractor.name]
+    for stream in (known and known.streams) or [None]:
+        yield dg.AssetSpec(
+            assets.prefixed(dg.AssetKey([*path, stream.id] if stream else path)),
+            description=description,
+            kinds={"meltano"},
+            **stream_attributes(extractor, stream),
+        )
 
 
 def multi_asset(
@@ -176,7 +278,7 @@ def multi_asset(
             pool=pool,
             tags=op_tags,
         )(function)
-        return dg.AssetsDefinition(
+        return WideAssetsDefinition(
             node_def=op,
             specs=list(specs),
             keys_by_input_name=inputs,

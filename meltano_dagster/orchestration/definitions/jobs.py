@@ -1,33 +1,34 @@
-"""Jobs whose steps run in a fixed order: Meltano's jobs, its schedules, and dbt's commands.
+"""The jobs that are chains of tasks, such as Meltano's jobs and schedules, and dbt's commands."""
 
-They are chains of ops, since a job of assets neither keeps an order nor stops at a failure. The
-ops report to the same asset keys as the assets' own steps do.
-"""
-
-import datetime as dt
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dagster as dg
 
 from meltano_dagster.dbt.commands import TransformBlock
 from meltano_dagster.errors import ConfigurationError, Location
-from meltano_dagster.load.request import LoadRequest
+from meltano_dagster.operations.verify import problem_of, verify
 from meltano_dagster.orchestration.attributes import (
     job_owners_and_tags,
     report,
     retry_policy,
+    step_options,
     time_partitions,
     with_cause,
 )
 from meltano_dagster.orchestration.definitions.dbt_graph import DbtGraph
+from meltano_dagster.orchestration.definitions.ordered_job import (
+    EntityKey,
+    ordered_job,
+    ordered_step,
+)
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
 from meltano_dagster.orchestration.execution.resource import RESOURCE_KEY, Launch
-from meltano_dagster.orchestration.execution.results import AssetEvent
+from meltano_dagster.orchestration.execution.results import PairEvents, column_check_spec
 from meltano_dagster.orchestration.execution.step import as_failure, op_context
 from meltano_dagster.orchestration.names import Names
-from meltano_dagster.orchestration.project import ProjectAssets
+from meltano_dagster.orchestration.project import PairAsset, ProjectAssets
 from meltano_dagster.project.annotations import Annotations, Backfill
 from meltano_dagster.project.blocks import Block, CommandBlock, Pair, parse_blocks
 from meltano_dagster.project.entries import Job, Schedule
@@ -36,42 +37,49 @@ from meltano_dagster.project.plugin import Plugin
 
 SCHEDULE_TAG = "meltano/schedule"
 
+Work = Callable[[Launch], Iterator[Any]]
+
 
 @dataclass(frozen=True)
 class Task:
-    """One step of a job. `annotations` are its plugin's, for retries that the job does not set."""
+    """One step of a job: what it does, with which plugins, and what it is expected to make."""
 
     label: str
-    work: Callable[[Launch], Iterator[AssetEvent]]
-    annotations: Annotations
+    work: Work
+    plugins: Sequence[Plugin] = ()
+    """They give the step its pool and tags, and the first its retries, unless the job has some."""
+    makes: Collection[EntityKey] = ()
 
 
 @dataclass(frozen=True)
 class JobBuilder:
     """The maker of one project's ordered jobs."""
 
-    project_assets: ProjectAssets
+    assets: ProjectAssets
     names: Names
     graphs: Mapping[str, DbtGraph]
     executor: dg.ExecutorDefinition | None
+    plannable: Collection[EntityKey]
+    """The assets and checks that these definitions have, less those with partitions."""
 
     def of_job(self, name: str, job: Job, schedule: Schedule | None = None) -> dg.JobDefinition:
         """With a schedule, a job that always has that schedule's `env`."""
         scheduled = f", as the schedule `{schedule.name}` runs it" if schedule else ""
-        return self.chain(
+        return self._chain(
             name,
             f"The Meltano job `{job.name}`{scheduled}",
             lambda: [self._task(block) for block in self._blocks(job)],
             job.annotations,
             job.location,
             schedule=schedule,
+            job=job,
             metadata={"meltano/job": job.name},
         )
 
     def of_schedule(self, name: str, schedule: Schedule) -> dg.JobDefinition:
-        if job := self.project_assets.project.jobs.get(schedule.job or ""):
+        if job := self.assets.project.jobs.get(schedule.job or ""):
             return self.of_job(name, job, schedule)
-        return self.chain(
+        return self._chain(
             name,
             f"The Meltano schedule `{schedule.name}`",
             lambda: self._schedule_tasks(schedule),
@@ -83,7 +91,7 @@ class JobBuilder:
 
     def of_command(self, name: str, plugin: Plugin, command: str) -> dg.JobDefinition:
         block = CommandBlock(plugin, command)
-        return self.chain(
+        return self._chain(
             name,
             f"The command `{block}`",
             lambda: [self._task(block)],
@@ -92,7 +100,56 @@ class JobBuilder:
             metadata={"meltano/command": str(block)},
         )
 
-    def chain(
+    def of_backfill(self, name: str, planned: PlannedPair, backfill: Backfill) -> dg.JobDefinition:
+        """A partitioned job that loads one window of time, and leaves incremental state alone."""
+        timezone = planned.extractor.annotations.timezone
+        return self._of_pair(
+            name,
+            f"One {backfill.cadence} window, which neither reads nor writes state",
+            planned,
+            lambda launch: launch.load(launch.window_request(planned)),
+            partitions_def=time_partitions(backfill.cadence, backfill.start, timezone),
+        )
+
+    def of_verification(self, name: str, asset: PairAsset) -> dg.JobDefinition:
+        """A job that notes each stream's comparison on its asset, and fails if any differs."""
+        planned = asset.planned
+        events = PairEvents(self.assets, planned.extractor, planned.loader)
+
+        def compare(launch: Launch) -> Iterator[Any]:
+            pair = launch.pair(planned)
+            comparisons = launch.call(lambda context: verify(context, pair))
+            for comparison in comparisons:
+                found = comparison.as_json()
+                facts = {f"meltano/verify/{k}": v for k, v in found.items() if v is not None}
+                # Streams that share a table are compared together.
+                for stream in dict.fromkeys([comparison.stream, *comparison.stream.split(", ")]):
+                    if stream in events.known:
+                        yield dg.AssetObservation(
+                            events.key(stream), "Compared with its source.", facts
+                        )
+            if problem := problem_of(pair, comparisons):
+                raise ConfigurationError.of(problem)  # Another try would find the same.
+
+        title = "A comparison of the source's keys with the destination's, which loads nothing"
+        return self._of_pair(name, title, planned, compare)
+
+    def _of_pair(
+        self, name: str, title: str, planned: PlannedPair, work: Work, **options: Any
+    ) -> dg.JobDefinition:
+        extractor, loader = planned.extractor, planned.loader
+        return self._chain(
+            name,
+            title,
+            lambda: [Task(f"{extractor.name} {loader.name}", work, [extractor, loader])],
+            extractor.annotations,
+            extractor.location,
+            schedule=planned.schedule,
+            job=planned.job,
+            **options,
+        )
+
+    def _chain(
         self,
         name: str,
         title: str,
@@ -101,6 +158,7 @@ class JobBuilder:
         location: Location | None,
         *,
         schedule: Schedule | None = None,
+        job: Job | None = None,
         **options: Any,
     ) -> dg.JobDefinition:
         """A job whose tasks cannot be made still appears, and fails with the cause."""
@@ -109,129 +167,104 @@ class JobBuilder:
             description = f"{title}: {', then '.join(f'`{task.label}`' for task in tasks)}."
         except ConfigurationError as error:
             report(error.problem)
-            tasks = [Task("invalid", _raiser(error), Annotations())]
+            tasks = [Task("invalid", _raiser(error))]
             description = f"{title}. {with_cause('It cannot run', error)}"
 
-        # Each step is shown by its task's words. The op behind it needs a name of its own.
-        steps = Names(None)
-        ops = [
-            self._op(
-                self.names.reserve("op", f"{name}_step_{number}"), task, annotations, schedule
-            ).alias(steps.reserve(str(number), task.label))
-            for number, task in enumerate(tasks, 1)
-        ]
-
-        @dg.job(
-            name=name,
+        # Dagster takes one plan for a key in a run. The last task has it, since re-executing from
+        # any failure runs that one.
+        last = {
+            key: n for n, task in enumerate(tasks, 1) for key in task.makes if key in self.plannable
+        }
+        labels, steps = Names(None), []
+        for number, task in enumerate(tasks, 1):
+            placed = step_options(*task.plugins)
+            own = task.plugins[0].annotations if task.plugins else annotations
+            step = ordered_step(
+                labels.reserve(str(number), task.label),
+                self._in_step(task.work, schedule, job),
+                [key for key in task.makes if last.get(key) == number],
+                op_name=self.names.reserve("op", f"{name}_step_{number}"),
+                description=f"`{task.label}`",
+                required_resource_keys={RESOURCE_KEY, STATE_KEY},
+                retry_policy=retry_policy(annotations) or retry_policy(own),
+                pool=placed["pool"],
+                tags=placed["op_tags"],
+            )
+            steps.append(step)
+        return ordered_job(
+            name,
+            steps,
             description=description,
             executor_def=self.executor or dg.in_process_executor,
             **job_owners_and_tags(annotations, location),
             **options,
         )
-        def job() -> None:
-            previous = None
-            for step in ops:
-                previous = step() if previous is None else step(after=previous)
 
-        return job
-
-    def _op(
-        self, name: str, task: Task, of_job: Annotations, bound: Schedule | None
-    ) -> dg.OpDefinition:
-        @dg.op(
-            name=name,
-            description=f"`{task.label}`",
-            ins={"after": dg.In(dg.Nothing)},
-            out=dg.Out(dg.Nothing),
-            required_resource_keys={RESOURCE_KEY, STATE_KEY},
-            retry_policy=retry_policy(of_job) or retry_policy(task.annotations),
-        )
+    def _in_step(
+        self, work: Work, bound: Schedule | None, job: Job | None
+    ) -> Callable[[dg.OpExecutionContext], Iterator[Any]]:
         def step(context: dg.OpExecutionContext) -> Iterator[Any]:
             with as_failure():
                 # A tag rather than run config, which is stored: `env` may hold secrets.
                 tagged = context.run.tags.get(SCHEDULE_TAG)
-                schedule = bound or (
-                    self.project_assets.project.schedule(tagged) if tagged else None
-                )
+                schedule = bound or (self.assets.project.schedule(tagged) if tagged else None)
                 resource = getattr(context.resources, RESOURCE_KEY)
-                yield from task.work(resource.launch(context, self.project_assets, schedule))
-            yield dg.Output(None)
+                yield from work(resource.launch(context, self.assets, schedule, job=job))
 
         return step
 
     def _blocks(self, job: Job) -> list[Block]:
-        if blocks := parse_blocks(self.project_assets.project, [job.name]):
+        if blocks := parse_blocks(self.assets.project, [job.name]):
             return blocks
         raise ConfigurationError(f"The job '{job.name}' has no tasks.", location=job.location)
 
-    def _task(self, block: Block) -> Task:
-        if isinstance(block, Pair):
-            return _load_task(block, None)
-        return self._command_task(block, block.plugin)
-
     def _schedule_tasks(self, schedule: Schedule) -> list[Task]:
-        project = self.project_assets.project
+        project = self.assets.project
         if schedule.job:
             project.job(schedule.job, schedule.location)
         pair = scheduled_pair(project, schedule)
-
-        tasks = [] if schedule.transform == "only" else [_load_task(pair, schedule)]
+        tasks = [] if schedule.transform == "only" else [self._load_task(pair, schedule)]
         if schedule.transform != "skip":
             block = TransformBlock.after(project, pair)
             tasks.append(self._command_task(block, block.transformer))
         return tasks
 
+    def _task(self, block: Block) -> Task:
+        if isinstance(block, Pair):
+            return self._load_task(block, None)
+        return self._command_task(block, block.plugin)
+
+    def _load_task(self, pair: Pair, schedule: Schedule | None) -> Task:
+        mappings = tuple(mapping.name for mapping in pair.mappings)
+        asset = self.assets.pair_asset(PlannedPair(pair.extractor, pair.loader, mappings, schedule))
+        keys = [spec.key for spec in asset.specs()]
+        ids = dict(zip(keys, (stream.id for stream in asset.streams), strict=False))
+
+        def load(launch: Launch) -> Iterator[Any]:
+            context, request = op_context(launch.context), launch.request(pair, schedule)
+            if not (context.has_assets_def and context.assets_def.is_subset):
+                return launch.load(request)
+            if not context.selected_asset_keys:
+                return launch.materialize(asset)  # Only its checks.
+            streams = asset.subset([ids[key] for key in context.selected_asset_keys if key in ids])
+            return launch.load(replace(request, streams=streams))
+
+        checks = [column_check_spec(key).key for key in ids]
+        return Task(str(pair), load, [pair.extractor, pair.loader], [*keys, *checks])
+
     def _command_task(self, block: CommandBlock | TransformBlock, plugin: Plugin) -> Task:
-        def report_nodes(launch: Launch) -> Iterator[AssetEvent]:
-            graph = self.graphs.get(plugin.name)
+        graph = self.graphs.get(plugin.name)
+
+        def report_nodes(launch: Launch) -> Iterator[Any]:
             for node in launch.dbt_nodes(block):
                 yield from graph.events(node) if graph else ()
 
-        return Task(str(block), report_nodes, plugin.annotations)
+        models, tests = graph.planned(block) if graph else ((), ())
+        return Task(str(block), report_nodes, [plugin], [*models, *tests])
 
 
-def _load_task(pair: Pair, schedule: Schedule | None) -> Task:
-    return Task(
-        str(pair),
-        lambda launch: launch.load(launch.request(pair, schedule)),
-        pair.extractor.annotations,
-    )
-
-
-def _raiser(error: ConfigurationError) -> Callable[[Launch], Iterator[AssetEvent]]:
-    def fail(_: Launch) -> Iterator[AssetEvent]:
+def _raiser(error: ConfigurationError) -> Work:
+    def fail(_: Launch) -> Iterator[Any]:
         raise error
 
     return fail
-
-
-def backfill_job(
-    builder: JobBuilder, name: str, planned: PlannedPair, backfill: Backfill
-) -> dg.JobDefinition:
-    """A partitioned job that loads one window of time, and leaves incremental state alone."""
-    extractor = planned.extractor
-
-    def load_window(launch: Launch) -> Iterator[AssetEvent]:
-        window = op_context(launch.context).partition_time_window
-        bounds = {
-            backfill.start_setting: _as_setting(window.start),
-            backfill.end_setting: _as_setting(window.end),
-        }
-        return launch.load(LoadRequest(launch.pair(planned), None, launch.options, window=bounds))
-
-    label = f"{extractor.name} {planned.loader.name}"
-    return builder.chain(
-        name,
-        f"One {backfill.cadence} window, which neither reads nor writes state",
-        lambda: [Task(label, load_window, extractor.annotations)],
-        extractor.annotations,
-        extractor.location,
-        schedule=planned.schedule,
-        partitions_def=time_partitions(
-            backfill.cadence, backfill.start, extractor.annotations.timezone
-        ),
-    )
-
-
-def _as_setting(moment: dt.datetime) -> str:
-    return moment.astimezone(dt.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

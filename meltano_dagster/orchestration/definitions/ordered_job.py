@@ -1,0 +1,204 @@
+"""A job whose steps run in a fixed order, and whose assets Dagster knows.
+
+Dagster's jobs of assets take their order from lineage, and have no place for a step that makes no
+asset. Giving them the order as extra dependencies would put those in each materialization's
+provenance, and so show the assets as out of date. So this is a chain of ops, with the *asset
+layer* by which Dagster maps a job's outputs to assets. The run then plans those assets, and they
+list the job, show as in progress and fail with it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+from dagster import JobDefinition  # AssetSelectionData looks this name up in its caller's module.
+
+from meltano_dagster.orchestration.internals import (
+    AssetGraph,
+    AssetLayer,
+    AssetLayerData,
+    AssetSelectionData,
+    NodeHandle,
+    WideAssetsDefinition,
+)
+from meltano_dagster.orchestration.names import CheckSpec, unique
+
+EntityKey = dg.AssetKey | dg.AssetCheckKey
+
+_AFTER, _DONE = "after", "result"
+_DAGSTERS_OWN = "__ASSET_JOB"
+
+
+@dataclass(frozen=True)
+class OrderedStep:
+    """An op, the name that it has in its job, and what it is planned to make."""
+
+    name: str
+    op: dg.OpDefinition
+    planned: dg.AssetsDefinition | None
+
+
+def ordered_step(
+    name: str,
+    work: Callable[[dg.OpExecutionContext], Iterator[Any]],
+    planned: Collection[EntityKey],
+    op_name: str,
+    **options: Any,
+) -> OrderedStep:
+    """`work` reports with plain events, so the next step waits for none of them in particular."""
+    assets = {unique(*key.path): key for key in planned if isinstance(key, dg.AssetKey)}
+    specs = (
+        CheckSpec(k.name, asset=k.asset_key) for k in planned if isinstance(k, dg.AssetCheckKey)
+    )
+    checks = {spec.get_python_identifier(): spec for spec in specs}
+    outputs = {each: dg.Out(dg.Nothing, is_required=False) for each in sorted([*assets, *checks])}
+
+    def compute(context):  # type: ignore[no-untyped-def]  # Dagster cannot read a postponed one.
+        yield from work(context)
+        yield dg.Output(None, _DONE)
+
+    op = dg.op(
+        name=op_name,
+        ins={_AFTER: dg.In(dg.Nothing)},
+        out={_DONE: dg.Out(dg.Nothing), **outputs},
+        **options,
+    )(compute)
+    if not planned:
+        return OrderedStep(name, op, None)
+    definition = WideAssetsDefinition(
+        node_def=op,
+        specs=[dg.AssetSpec(key) for key in assets.values()],
+        keys_by_output_name=assets,
+        check_specs_by_output_name=checks,
+        can_subset=True,
+    )
+    return OrderedStep(name, op, definition)
+
+
+def ordered_job(name: str, steps: Sequence[OrderedStep], **options: Any) -> JobDefinition:
+    """No two steps may plan the same asset or check."""
+    return _OrderedJob(graph_def=_graph(name, steps), asset_layer=_layer(steps), **options)
+
+
+def first_choice_job(jobs: Iterable[object]) -> Any:
+    """A plain job of assets that sorts before all of these, or None if there is no need of one.
+
+    The UI materializes assets with the first job that has them. That is Dagster's own, unless a
+    name starts with a capital or a digit: then a click on one asset would run that job's commands.
+    """
+    early = [
+        job
+        for job in jobs
+        if isinstance(job, _OrderedJob) and job.is_asset_job and job.name < _DAGSTERS_OWN
+    ]
+    if not early:
+        return None
+    first = min(job.name for job in early)
+    zeros = len(first) - len(first.lstrip("0")) + 1
+    keys = {key for job in early for key in job.asset_layer.selected_asset_keys}
+    return dg.define_asset_job(
+        f"{'0' * zeros}_assets_of_{first}",
+        dg.AssetSelection.assets(*keys),
+        description=f"Materializes assets by themselves, without the other tasks of `{first}`.",
+    )
+
+
+def _graph(name: str, steps: Sequence[OrderedStep]) -> dg.GraphDefinition:
+    inputs = [{}, *({_AFTER: dg.DependencyDefinition(step.name, _DONE)} for step in steps[:-1])]
+    return dg.GraphDefinition(
+        name,
+        node_defs=[step.op for step in steps],
+        dependencies={
+            dg.NodeInvocation(step.op.name, step.name): after
+            for step, after in zip(steps, inputs, strict=True)
+        },
+    )
+
+
+def _layer(steps: Sequence[OrderedStep]) -> AssetLayer:
+    data = [
+        AssetLayerData(node_handle=NodeHandle(step.name, None), assets_def=step.planned)
+        for step in steps
+        if step.planned
+    ]
+    planned = [each.assets_def for each in data]
+    # Dagster looks up each output's asset, whether or not it is selected.
+    others = [
+        dg.AssetSpec(key)
+        for each in planned
+        for key in each.node_keys_by_output_name.values()
+        if key not in each.keys
+    ]
+    graph = AssetGraph.from_assets(
+        [*planned, *([dg.AssetsDefinition(specs=others)] if others else [])]
+    )
+    return _Layer(data=data, asset_graph=graph)
+
+
+class _Layer(AssetLayer):
+    """An asset layer in which a step yields one output, which the next step waits for."""
+
+    def downstream_dep_assets_and_checks(
+        self, node_handle: NodeHandle, output_name: str
+    ) -> set[EntityKey]:
+        is_yielded = output_name == _DONE
+        return set(self.get_selected_entity_keys_for_node(node_handle) if is_yielded else ())
+
+
+class _OrderedJob(JobDefinition):
+    """A job that keeps its own steps when it is launched for assets, as the UI always does.
+
+    For all of its assets, every step runs. For some, the steps that make them run, in order.
+    """
+
+    def get_subset(
+        self,
+        *,
+        op_selection: Iterable[str] | None = None,
+        asset_selection: Set[dg.AssetKey] | None = None,
+        asset_check_selection: Set[dg.AssetCheckKey] | None = None,
+    ) -> JobDefinition:
+        if not (asset_selection or asset_check_selection):
+            return super().get_subset(op_selection=op_selection)
+        assets, own = set(asset_selection or ()), self.asset_layer.selected_asset_keys
+        if others := sorted(key.to_user_string() for key in assets - own):
+            raise dg.DagsterInvalidSubsetError(f"The job '{self.name}' does not make {others[0]}.")
+        selection = AssetSelectionData(
+            asset_selection=assets, asset_check_selection=asset_check_selection, parent_job_def=self
+        )
+        if assets and assets == own:
+            return self._copy(_subset_selection_data=selection)
+        steps = [
+            OrderedStep(each.node_handle.name, part.op, part)
+            for each in self.asset_layer.data
+            for part in [each.assets_def.subset_for(assets, asset_check_selection)]
+            # A test of a stream is no reason to run the whole dbt command that has it.
+            if (part.keys if assets else part.check_keys)
+        ]
+        if not steps:
+            raise dg.DagsterInvalidSubsetError(f"The job '{self.name}' has none of these checks.")
+        return self._copy(
+            graph_def=_graph(self.name, steps),
+            asset_layer=_layer(steps),
+            _subset_selection_data=selection,
+        )
+
+    def as_ephemeral_job(
+        self, *arguments: Any, asset_selection: Sequence[dg.AssetKey] | None = None, **options: Any
+    ) -> JobDefinition:
+        """What `execute_in_process` runs."""
+        job = _as_ordered(super().as_ephemeral_job(*arguments, **options))
+        return job.get_subset(asset_selection=set(asset_selection or ()))
+
+    def _copy(self, **changes: Any) -> JobDefinition:
+        """How Dagster gives a job its resources, among much else."""
+        return _as_ordered(super()._copy(**changes))
+
+
+def _as_ordered(job: JobDefinition) -> JobDefinition:
+    """Dagster's copies are always of its own class."""
+    job.__class__ = _OrderedJob
+    return job
