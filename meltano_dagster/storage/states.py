@@ -1,4 +1,4 @@
-"""Reading and editing stored state by hand."""
+"""The stored states, as the `state` command reads and edits them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from uuid import UUID
 
 from meltano_dagster.errors import ConfigurationError, StateLockedError, suggest
 from meltano_dagster.singer.state import State, merge_deeply
+from meltano_dagster.singer.state_policy import Aside
 from meltano_dagster.storage import locks
+from meltano_dagster.storage.aside import SUFFIX, read_aside, write_aside
 from meltano_dagster.storage.backends import StateBackend
 from meltano_dagster.storage.connection import Connection, Query
 from meltano_dagster.storage.database import SystemDatabase
@@ -23,7 +25,7 @@ from meltano_dagster.storage.stores import DamagedStateError, Payload, StateStor
 
 @dataclass(frozen=True)
 class _Editor:
-    """Changes state IDs that nobody holds, and records each change in their history."""
+    """An editor of state IDs that nobody holds, which records each change in their history."""
 
     connection: Connection
     store: StateStore
@@ -46,6 +48,7 @@ class _Editor:
         return None
 
     def put(self, state_id: str, payload: Payload, action: str, **notes: object) -> None:
+        write_aside(self.store, state_id, {})  # It started from the state that is replaced.
         if payload:
             self.store.write(state_id, payload)
         else:
@@ -64,14 +67,26 @@ class States:
         self._database = database
         self._backend = backend
 
-    def ids(self, pattern: str | None = None) -> list[str]:
-        """The IDs that have state and match the glob, sorted."""
-        known = self._backend.store().ids()
+    def ids(self, pattern: str | None = None, *, with_aside: bool = False) -> list[str]:
+        """The IDs that match the glob and have state or, if asked, only progress aside. Sorted."""
+        known = {
+            state_id.removesuffix(SUFFIX)
+            for state_id in self._backend.store().ids()
+            if with_aside or not state_id.endswith(SUFFIX)
+        }
         return sorted(state_id for state_id in known if fnmatchcase(state_id, pattern or "*"))
 
     def get(self, state_id: str) -> Payload:
         self.check_id(state_id)
         return self._backend.store().read(state_id)
+
+    def aside(self, state_id: str) -> dict[str, Aside]:
+        self.check_id(state_id)
+        return read_aside(self._backend.store(), state_id)
+
+    def clear_aside(self, state_id: str) -> None:
+        with self._editing(state_id) as editor:
+            write_aside(editor.store, state_id, {})
 
     def set(self, state_id: str, payload: Any) -> None:
         payload = _valid(payload)
@@ -167,7 +182,8 @@ def _existing(store: StateStore, state_id: str) -> Payload:
     if payload := store.read(state_id):
         return payload
     raise ConfigurationError(
-        f"No state is stored for '{state_id}'.", suggest(state_id, store.ids())
+        f"No state is stored for '{state_id}'.",
+        suggest(state_id, [i for i in store.ids() if not i.endswith(SUFFIX)]),
     )
 
 
