@@ -11,6 +11,7 @@ import pytest
 
 from meltano_dagster.errors import StateLockedError, StorageError
 from meltano_dagster.storage import postgres as postgres_module
+from meltano_dagster.storage.ledger import Topic
 from meltano_dagster.storage.postgres import PostgresConnection
 from meltano_dagster.storage.runs import RunState
 from tests.storage.places import Place, eventually, marks, until_it_raises
@@ -125,12 +126,14 @@ def test_a_lock_that_outlives_its_run_expires_with_the_heartbeat(place, pooled_s
 
 
 def test_the_servers_defaults_change_nothing(place):
+    [(version,)] = administer(place, "SELECT current_setting('server_version_num')::int")
     for setting in (
         "default_transaction_isolation = serializable",
         "statement_timeout = 100",
         "idle_in_transaction_session_timeout = 100",
         "timezone = 'Pacific/Auckland'",
         "client_encoding = SQL_ASCII",
+        *["transaction_timeout = 100"] * int(version >= 170000),
     ):
         administer(place, f"ALTER DATABASE {place.postgres.name} SET {setting}")
     with closing(PostgresConnection(place.uri)) as connection:
@@ -143,3 +146,34 @@ def test_the_servers_defaults_change_nothing(place):
     [run] = place.storage.runs.latest()
     assert run.state_id == "été"
     assert run.started_at.timestamp() == pytest.approx(time.time(), abs=600)
+
+
+@pytest.fixture
+def guest(place):
+    """The same database, for a user who owns nothing in it."""
+    name = f"guest_{place.postgres.name}"
+    place.sql(f"CREATE USER {name} PASSWORD '{place.postgres.password}'")
+    return replace(place, postgres=replace(place.postgres, user=name))
+
+
+@pytest.mark.parametrize("right", ["CREATE", "ALL"])
+def test_a_user_with_no_schema_to_write_in_is_told_how_to_get_one(place, guest, right):
+    place.sql(f"REVOKE {right} ON SCHEMA public FROM PUBLIC")
+    with pytest.raises(StorageError, match="CREATE SCHEMA AUTHORIZATION <user>"):
+        guest.run(marks(users=1))
+    place.sql(f"CREATE SCHEMA AUTHORIZATION {guest.postgres.user}")
+    guest.run(marks(users=1))
+    assert guest.stored() == marks(users=1)
+
+
+def test_a_user_who_may_only_change_rows_runs_without_the_indexes(place, guest):
+    place.seed(users=1)
+    indexes = "SELECT indexname FROM pg_indexes WHERE indexname LIKE 'meltano_dagster%'"
+    assert len(place.sql(indexes)) == 3
+    for (name,) in place.sql(indexes):
+        place.sql(f"DROP INDEX {name}")
+    for objects in ("TABLES", "SEQUENCES"):
+        place.sql(f"GRANT ALL ON ALL {objects} IN SCHEMA public TO {guest.postgres.user}")
+    guest.run(marks(users=2))
+    guest.storage.ledger.update(Topic("things", 1), "a", lambda _: {})
+    assert (guest.stored(), place.sql(indexes)) == (marks(users=2), [])

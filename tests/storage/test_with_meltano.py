@@ -9,6 +9,8 @@ import pytest
 
 from meltano_dagster.errors import StateLockedError
 from meltano_dagster.singer.state import Shard
+from meltano_dagster.storage.ledger import Topic
+from meltano_dagster.storage.retention import Retention
 from tests.storage.places import ID, eventually, marks
 from tests.support.environment import meltano
 
@@ -30,21 +32,22 @@ for line in sys.stdin:
 
 
 class Meltano:
-    def __init__(self, place):
+    def __init__(self, place, **settings):
         self.root = place.root
         for name, script in (("tap", TAP), ("target", TARGET)):
             (self.root / name).write_text(f"#!{sys.executable}{script}")
             (self.root / name).chmod(0o755)
         tap = {"name": "tap-a", "namespace": "tap_a", "executable": str(self.root / "tap")}
         target = {"name": "target-a", "namespace": "target_a"}
-        settings = [{"name": "theirs"}, {"name": "ours", "kind": "array"}]
+        declared = [{"name": "theirs"}, {"name": "ours", "kind": "array"}]
         project = {
+            **settings,
             "default_environment": "dev",
             "environments": [{"name": "dev"}],
             "database_uri": place.uri,
             "state_backend": place.backend or {"uri": "systemdb"},
             "plugins": {
-                "extractors": [{**tap, "capabilities": ["state"], "settings": settings}],
+                "extractors": [{**tap, "capabilities": ["state"], "settings": declared}],
                 "loaders": [{**target, "executable": str(self.root / "target")}],
             },
         }
@@ -111,10 +114,26 @@ def test_we_work_in_a_database_that_meltano_made(database):
     assert database.sql("SELECT * FROM alembic_version") == revision
 
     peer("config set --store=db tap-a theirs word")
-    [(namespace,)] = database.sql("SELECT namespace FROM plugin_settings")
+    [(namespace,)] = database.sql("SELECT namespace FROM plugin_settings WHERE enabled")
     assert database.storage.plugin_settings.read(namespace) == {"theirs": "word"}
     database.storage.plugin_settings.write(namespace, "ours", [1, {"a": True}])
     assert json.loads(peer("config print tap-a")) == {"theirs": "word", "ours": [1, {"a": True}]}
+
+
+def test_meltano_accepts_our_ledger_indexes_pruned_rows_and_settings(database):
+    peer, topic = Meltano(database, retention={"days": 1}), Topic("things", 1)
+    database.storage.ledger.update(topic, "tap-a", lambda _: {"kept": True})
+    for number in range(12):
+        database.run(marks(users=number))
+    database.states.prune(ID, Retention(days=0))
+    assert database.storage.runs.latest(limit=12)[-1].is_pruned
+
+    peer("upgrade database")
+    peer("config reset tap-a --yes")
+    peer("run tap-a target-a")
+    assert len(json.loads(peer("logs list --format=json --limit=20"))["runs"]) == 13
+    assert database.stored() == marks(users=12)
+    assert database.storage.ledger.read(topic, "tap-a") == {"kept": True}
 
 
 def test_an_id_with_a_slash_is_the_same_folder_for_both(folder):
