@@ -1,24 +1,27 @@
-"""From a resolved plugin to the command that starts it."""
+"""Launching a plugin: its command, its variables, and its turn with a rotating token."""
 
 from __future__ import annotations
 
-import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.processes.guard import Command, write_private
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import environment_of
+from meltano_dagster.runtime.rotation import Credentials
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.expansion import expand
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
-# Linux starts no program that has a longer variable.
+# Linux starts no program that has a longer variable, or more in all, whatever its stack's limit.
 _LONGEST_VARIABLE_BYTES = 128 * 1024 - 1
+_MOST_BYTES = 6 * 2**20
+_POINTER_BYTES = 8
 
 
 def launch_command(
@@ -31,18 +34,48 @@ def launch_command(
 ) -> Command:
     """A named command brings its own arguments; without one, a Singer plugin gets its config."""
     plugin, workspace = resolved.plugin, context.workspace
-    variables = {"MELTANO_JOB_TRIGGER": context.trigger, **process_variables(workspace, resolved)}
     first: list[str] = []
+    if plugin.type.is_singer:
+        credentials = Credentials(workspace, resolved)
+        resolved, path = context.configs.prepare(credentials, discovers="--discover" in arguments)
+        first = ["--config", str(path)]
+    variables = {"MELTANO_JOB_TRIGGER": context.trigger, **process_variables(workspace, resolved)}
+    _refuse_too_much(plugin, variables)
     if command:
         executable = executable or plugin.command(command).executable
         first = command_arguments(plugin, command, variables)
-    elif plugin.type.is_singer:
-        first = ["--config", private_json(context, "config", json.dumps(resolved.config()))]
     program = _program(workspace, plugin, executable or plugin.executable)
     cwd = workspace.cwd
     if plugin.type is PluginType.TRANSFORMERS:
         cwd = cwd / (resolved.settings.get("project_dir") or "")
     return Command(plugin.name, [program, *first, *arguments], variables, cwd)
+
+
+@contextmanager
+def taking_turns(
+    context: RunContext, plugins: Sequence[ResolvedPlugin], *, is_shard: bool = False
+) -> Iterator[None]:
+    """Launch and run plugins inside this. It waits while another process uses a token of theirs.
+
+    Two that started with one single-use token would both try to spend it. Shards start at the same
+    moment, so they take turns with any refresh token until its program is seen not to rotate it.
+    """
+    everyone = [Credentials(context.workspace, plugin) for plugin in plugins]
+    context.configs.save()
+    with ExitStack() as turn:
+        if locks := {lock for each in everyone for lock in each.locks(is_shard=is_shard)}:
+            wait = context.waiter("another process that uses the same rotating token")
+            turn.enter_context(context.workspace.storage.database.holding(locks, wait))
+            if is_shard and not any(each.locks(is_shard=True) for each in everyone):
+                turn.close()  # The shard before this one has shown that there is no need.
+        try:
+            yield
+        finally:
+            with suppress(StorageError):  # The end of the run reports it.
+                context.configs.save()
+        for each in everyone if is_shard and locks else ():
+            if each.refresh_tokens and not each.kept():
+                each.tokens.note_as_steady()
 
 
 def process_variables(workspace: Workspace, resolved: ResolvedPlugin) -> dict[str, str]:
@@ -52,15 +85,54 @@ def process_variables(workspace: Workspace, resolved: ResolvedPlugin) -> dict[st
     if environment := environment_of(workspace, resolved.plugin):
         variables["VIRTUAL_ENV"] = str(environment.venv)
         variables["PATH"] = os.pathsep.join([str(environment.bin), *os.get_exec_path(variables)])
-    if resolved.plugin.type.is_singer:  # A setting that is too long is in its config file anyway.
-        if workspace.resolver.settings["cli.log_level"] == "debug":
-            variables.setdefault("SINGER_SDK_LOG_LEVEL", "DEBUG")
-        return {
-            name: value
-            for name, value in variables.items()
-            if len(f"{name}={value}".encode(errors="replace")) < _LONGEST_VARIABLE_BYTES
-        }
+    if resolved.plugin.type.is_singer and workspace.resolver.settings["cli.log_level"] == "debug":
+        variables.setdefault("LOGLEVEL", "DEBUG")  # The Singer SDK's.
+    return _fitted(resolved, variables)
+
+
+def _fitted(resolved: ResolvedPlugin, variables: dict[str, str]) -> dict[str, str]:
+    """Leave out the longest copies of settings until the rest fit, with room to start others.
+
+    A Singer plugin has its own in its config file, and those of the plugins before it in a pipeline
+    have already gone into any value that refers to them.
+    """
+    is_singer = resolved.plugin.type.is_singer
+    sizes = _sizes(variables)
+    surplus = sum(sizes.values()) - _room() // 2
+    if surplus <= 0 and max(sizes.values()) <= _LONGEST_VARIABLE_BYTES:
+        return variables
+    copies = {*resolved.pipeline, *(resolved.settings.as_variables() if is_singer else ())}
+    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        is_too_long = sizes[name] - _POINTER_BYTES > _LONGEST_VARIABLE_BYTES
+        if (name in copies and (surplus > 0 or is_too_long)) or (is_singer and is_too_long):
+            surplus -= sizes[name]
+            del variables[name]
     return variables
+
+
+def _refuse_too_much(plugin: Plugin, variables: dict[str, str]) -> None:
+    sizes = _sizes(variables)
+    total, longest = sum(sizes.values()), max(sizes, key=sizes.__getitem__)
+    if total > _room() or sizes[longest] - _POINTER_BYTES > _LONGEST_VARIABLE_BYTES:
+        raise ConfigurationError(
+            f"The {plugin} cannot be started with so much in its variables: {total:,} bytes, of "
+            f"which {longest} has {sizes[longest]:,}. The system takes {_room():,} in all, and "
+            f"{_LONGEST_VARIABLE_BYTES:,} in one.",
+            "Keep long values in files, and give the plugin their paths.",
+            plugin.location,
+        )
+
+
+def _sizes(variables: dict[str, str]) -> dict[str, int]:
+    return {
+        name: len(f"{name}={value}\0".encode(errors="replace")) + _POINTER_BYTES
+        for name, value in variables.items()
+    }
+
+
+def _room() -> int:
+    """How many bytes a new process can have in its arguments and variables."""
+    return min(os.sysconf("SC_ARG_MAX"), _MOST_BYTES)
 
 
 def private_json(context: RunContext, name: str, text: str) -> str:

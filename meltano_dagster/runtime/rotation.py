@@ -66,6 +66,13 @@ class Credentials:
         settings = self.given.settings
         return replace(self.given, settings=settings.with_secrets(found)) if found else self.given
 
+    def locks(self, *, is_shard: bool) -> set[str]:
+        """The names of the locks that a process of the plugin must hold to use its tokens."""
+        names = set(self.kept())
+        if is_shard and self.refresh_tokens and not self.tokens.is_known_to_be_steady():
+            names.update(self.refresh_tokens)
+        return {f"token {self.tokens.program} {self._origin_of(name)}" for name in names}
+
     def is_secret(self, name: str, value: Any) -> bool:
         """Whether a value of the config, under its dotted name, is one to keep if it changes."""
         if value in (None, "", {}, []):
