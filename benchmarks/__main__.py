@@ -8,10 +8,11 @@ from pathlib import Path
 
 import click
 
-from benchmarks import examples, in_dagster, standins
+from benchmarks import examples, in_dagster, postgres, standins
 from benchmarks.measuring import measure
 
-WORKLOADS = {w.name: w for module in (standins, examples, in_dagster) for w in module.WORKLOADS}
+_MODULES = (standins, examples, postgres, in_dagster)
+WORKLOADS = {w.name: w for module in _MODULES for w in module.WORKLOADS}
 _HEADERS = ("Workload", "Ours", "Peer", "Ratio", "Goal", "Our memory", "Peer's memory", "Bare pipe")
 
 
@@ -25,33 +26,47 @@ def _play(workload, scale, rounds):
         tempfile.TemporaryDirectory(prefix="bench-") as folder,
         workload.prepare(Path(folder), scale) as contest,
     ):
-        sides = [side for side in (contest.ours, contest.peer, contest.bare) if side]
-        ours, peer, *bare = measure(sides, rounds)
-    ratio, goals = peer.seconds / ours.seconds, {}
+        sides = [
+            contest.ours,
+            contest.peer,
+            *contest.others.values(),
+            *filter(None, [contest.bare]),
+        ]
+        ours, peer, *rest = measure(sides, rounds or workload.rounds, is_warm=contest.is_warm)
+    goals = {}
     if workload.goal and scale == 1:
-        goals[f"{workload.goal:g}x"] = ratio >= workload.goal
+        goals[f"{workload.goal:g}x"] = peer.seconds / ours.seconds >= workload.goal
     if workload.most_megabytes:
         goals[f"under {workload.most_megabytes} MB"] = ours.megabytes < workload.most_megabytes
+    _print_result(contest.title, ours, peer, goals, rest.pop() if contest.bare else None)
+    for title, other in zip(contest.others, rest, strict=True):
+        _print_result(title, ours, other, {}, None)
+    return all(goals.values())
+
+
+def _print_result(title, ours, peer, goals, bare):
+    ratio = peer.seconds / ours.seconds
     _print_row(
-        contest.title,
+        title,
         *(f"{side.seconds:.2f} s" for side in (ours, peer)),
         f"**{ratio:.{1 if ratio >= 1 else 2}f}x**",
         ", ".join(goal if is_met else f"{goal} (missed)" for goal, is_met in goals.items()),
         *(f"{side.megabytes:.0f} MB" for side in (ours, peer)),
-        f"{bare[0].seconds:.2f} s" if bare else "",
+        f"{bare.seconds:.2f} s" if bare else "",
     )
-    return all(goals.values())
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--scale", type=click.IntRange(1, 20), default=1, help="Times the usual size.")
-@click.option("--rounds", type=click.IntRange(1), default=3, help="Timed runs of each side.")
+@click.option(
+    "--rounds", type=click.IntRange(1), help="Timed runs of each side, in place of 1 to 5."
+)
 def main(names, scale, rounds):
     """Run each workload, or those named, through us and the peer in turn."""
     click.echo(
         f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores, "
-        f"Python {platform.python_version()}; the median of {rounds}.\n"
+        f"Python {platform.python_version()}.\n"
     )
     _print_row(*_HEADERS)
     _print_row("---", *["--:"] * (len(_HEADERS) - 1))

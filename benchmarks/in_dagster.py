@@ -63,6 +63,7 @@ def _job(folder, _scale):
         "The example's job in Dagster, beside dagster-meltano 1.5.5",
         _executing(ours, Path(sys.executable).parent, _OUR_DEFINITIONS),
         _executing(peer, REPOSITORY / ".peers/dagster-meltano/bin", _PEERS_DEFINITIONS),
+        is_warm=True,
     )
 
 
@@ -80,5 +81,5 @@ def _executing(root, programs, definitions):
 
 WORKLOADS = [
     Workload("definitions", _definitions, goal=0.5),
-    Workload("dagster", _job, scales=False),
+    Workload("dagster", _job, scales=False, rounds=1),
 ]

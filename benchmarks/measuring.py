@@ -6,9 +6,9 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -20,7 +20,10 @@ _SAMPLE_SECONDS = 0.01
 
 @dataclass(frozen=True)
 class Side:
-    """`reset` comes before each run, and `check` gets its output and raises unless it worked."""
+    """One contender's command.
+
+    `reset` comes before each run, and `check` gets its output and raises unless it worked.
+    """
 
     argv: Sequence[str]
     cwd: Path
@@ -32,21 +35,29 @@ class Side:
 
 @dataclass(frozen=True)
 class Contest:
+    """The sides of one workload, ready to run."""
+
     title: str
     ours: Side
     peer: Side
     bare: Side | None = None
+    others: Mapping[str, Side] = field(default_factory=dict)
+    """Further peers, by the title of a row that has no goal."""
+    is_warm: bool = False
+    """Whether each side has already run once."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`prepare` gets an empty folder and how many times the usual size to make the work."""
+    """A row of the table. `prepare` gets an empty folder and a multiple of the usual size."""
 
     name: str
     prepare: Callable[[Path, int], AbstractContextManager[Contest]]
     goal: float | None = None
     most_megabytes: int | None = None
     scales: bool = True
+    rounds: int = 3
+    """Timed runs of each side. One will do where runs are long, or far from their goal."""
 
 
 @dataclass(frozen=True)
@@ -74,15 +85,17 @@ def run(argv, cwd):
     return result.stdout
 
 
-def measure(sides, rounds):
-    """The median of each side's times. The first round warms caches, and is not counted."""
+def measure(sides, rounds, *, is_warm):
+    """The median of each side's times, after a round that warms caches and is not counted."""
     results = [[] for _ in sides]
-    for _ in range(rounds + 1):
+    for side in () if is_warm else sides:
+        _once(side)
+    for _ in range(rounds):
         for side, found in zip(sides, results, strict=True):
             found.append(_once(side))
     return [
         Measure(statistics.median(m.seconds for m in found), max(m.megabytes for m in found))
-        for _, *found in results
+        for found in results
     ]
 
 
