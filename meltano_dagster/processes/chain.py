@@ -353,14 +353,13 @@ class Chain:
 
     def _awaited(self) -> int:
         """The last command that is behind with its input, or else the first that still runs."""
-        indexes = range(len(self.stages))
-        behind = (index + 1 for index in reversed(indexes) if self._is_held_back(index))
-        running = (index for index in indexes if not self.stages[index].is_drained)
-        return next(behind, None) or next(running, 0)
+        stages = list(enumerate(self.stages))
+        behind = [index for index, stage in stages if stage.inlet and stage.inlet.pending]
+        return behind[-1] if behind else next((i for i, stage in stages if not stage.is_drained), 0)
 
     def _stop_if_stalled(self, seconds: float) -> None:
         inlets = [stage.inlet for stage in self.stages if stage.inlet]
-        backlog = [len(inlet.pending) + inlet.unread_bytes() for inlet in inlets]
+        backlog = [inlet.pending + inlet.unread_bytes() for inlet in inlets]
         if backlog != self._backlog:
             self._backlog, self._moved_at = backlog, self._stepped_at
         outlets = [outlet for stage in self.stages for outlet in (stage.stdout, stage.stderr)]
@@ -413,7 +412,7 @@ class Chain:
     def _is_held_back(self, index: int) -> bool:
         """Reading no further while the next process is behind is what keeps memory flat."""
         inlet = self._inlet_after(index)
-        return inlet is not None and bool(inlet.pending)
+        return inlet is not None and inlet.is_full
 
     def _inlet_after(self, index: int) -> Inlet | None:
         return self.stages[index + 1].inlet if index + 1 < len(self.stages) else None

@@ -9,6 +9,7 @@ import os
 import select
 import termios
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -19,6 +20,8 @@ BLOCK_BYTES = 2**20
 MAX_LINE_BYTES = 2**30
 # From 128 KiB on, the C library gets each block from the system anew, and that is slow.
 _READ_BYTES = 120 * 1024
+_QUEUE_BYTES = 12 * 2**20
+_QUEUE_SECONDS = 2.0
 
 
 class Pipe:
@@ -95,6 +98,11 @@ class DataOutlet(Outlet):
         self._name = name
         self._deliver = deliver
 
+    def read(self) -> None:
+        """Take all that waits, since each turn of the chain's loop costs as much as a block."""
+        for _ in range(max(self.unread_bytes() // _READ_BYTES, 1)):
+            super().read()
+
     def deliver_rest(self) -> None:
         if self.rest:
             self._take(bytearray(b"\n"), 1)
@@ -147,27 +155,49 @@ class TextOutlet(Outlet):
 
 
 class Inlet(Pipe):
-    """A pipe that a child reads from. We keep its reading end too, so no write ever breaks."""
+    """A pipe that a child reads from. We keep its reading end too, so no write ever breaks.
+
+    A queue before it lets a tap read on while the loader writes a batch. It holds no more than the
+    child has shown that it can take in a moment, so that a stop is not held up.
+    """
 
     def __init__(self) -> None:
         super().__init__(large=True)
         os.set_blocking(self.writer, False)
-        self.pending = memoryview(b"")
+        self.pending = 0
+        """The bytes in the queue."""
         self.abandoned = False
+        self._queue: deque[memoryview] = deque()
+        self._written = 0
+        self._opened_at = time.monotonic()
+
+    @property
+    def is_full(self) -> bool:
+        if not self.pending:
+            return False
+        rate = (self._written - BLOCK_BYTES) / (time.monotonic() - self._opened_at)
+        return self.pending > min(rate * _QUEUE_SECONDS, _QUEUE_BYTES)
 
     def offer(self, block: bytes) -> None:
         if block and not self.abandoned:
-            self.pending = memoryview(b"".join([self.pending, block]) if self.pending else block)
+            self._queue.append(memoryview(block))
+            self.pending += len(block)
             self.write()
 
     def write(self) -> None:
         with suppress(BlockingIOError):
-            self.pending = self.pending[os.write(self.writer, self.pending) :]
+            while self._queue:
+                size = os.write(self.writer, self._queue[0])
+                self.pending -= size
+                self._written += size
+                if rest := self._queue.popleft()[size:]:
+                    self._queue.appendleft(rest)
+                    return
 
     def abandon(self) -> None:
         """Drop what is still to come, since the child has gone or is about to."""
-        self.abandoned = True
-        self.pending = memoryview(b"")
+        self.abandoned, self.pending = True, 0
+        self._queue.clear()
 
 
 def transfer(outlets: list[Outlet], inlets: list[Inlet], timeout: float) -> None:

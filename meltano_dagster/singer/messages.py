@@ -6,7 +6,7 @@ import json
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
@@ -82,13 +82,13 @@ class Tally:
         now = self._clock()
         waited = 0.0 if self._observed_at is None else now - self._observed_at
         self._observed_at = now
-        lines = BytesIO(block).readlines()
+        lines = BytesIO(block)
         rows_before: dict[Flow, int] = {}
         # The wait belongs to what the first line is about, or else to the stream under way.
-        self._take(lines[:1], rows_before)
+        self._take([lines.readline()], rows_before)
         waited_for = None if rows_before else self._named
-        if not self._take_if_all_alike(block, lines):
-            self._take(lines[1:], rows_before)
+        if not self._take_if_all_alike(block, lines.tell()):
+            self._take(lines, rows_before)
         total = sum(flow.rows - before for flow, before in rows_before.items())
         for flow, before in rows_before.items():
             self.rows.pop(flow.name, None)
@@ -137,20 +137,20 @@ class Tally:
                 names.append(flow.name)
         return names
 
-    def _take_if_all_alike(self, block: bytes, lines: list[bytes]) -> bool:
-        """Count the lines after the first in one search, if all are records of one stream."""
+    def _take_if_all_alike(self, block: bytes, start: int) -> bool:
+        """Count the lines from `start` in one search, if all are records of the first's stream."""
         first, flow = _RECORD_PREFIX.match(block), self._current
-        if not (first and flow and lines[-1].startswith(first[0])):
+        if not (first and flow and block.startswith(first[0], start)):
             return False
-        if len(lines) > 1 and not lines[1].startswith(first[0]):
+        rows = block.count(b"\n" + first[0])
+        # For a single byte, this is three times as quick as `count`.
+        if rows + 1 != len(block) - len(block.replace(b"\n", b"")):
             return False
-        if block.count(b"\n" + first[0]) != len(lines) - 1:
-            return False
-        flow.rows += len(lines) - 1
-        flow.bytes += len(block) - len(lines[0])
+        flow.rows += rows
+        flow.bytes += len(block) - start
         return True
 
-    def _take(self, lines: list[bytes], rows_before: dict[Flow, int]) -> None:
+    def _take(self, lines: Iterable[bytes], rows_before: dict[Flow, int]) -> None:
         known: dict[bytes, Flow] = {}
         width, current = self._width, self._current
         for line in lines:

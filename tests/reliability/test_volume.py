@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 
+from tests.support.project import wait_until
 from tests.support.unruly import MAPPED, PAIR, elt_log, noted, output, rewrite
 
 CHECKSUM = """
@@ -77,3 +78,22 @@ def test_memory_is_flat_however_much_a_slow_loader_is_sent(project):
         assert run.wait(60) == 0
     assert "300,000" in output(project)
     assert sizes[1] - sizes[0] < 20 * 2**20
+
+
+def test_a_tap_reads_on_while_a_quick_loader_writes_a_batch(project):
+    line = json.dumps({"type": "RECORD", "stream": "users", "record": {"text": "x" * 950}}) + "\n"
+    tap = (
+        f"for _ in range(206): sys.stdout.write({line!r} * 1000)\nsys.stdout.flush(); note('sent')"
+    )
+    target = """
+    for _ in range(200): sys.stdin.buffer.read(len(LINE) * 1000)
+    wait_for("go")
+    Path("rest").write_text(str(len(sys.stdin.buffer.readlines())))
+    """
+    rewrite(project, "tap", tap)
+    rewrite(project, "target", target.replace("LINE", repr(line)))
+    with project.started(*PAIR) as run:
+        wait_until((project.root / "pids/sent").exists, 60)
+        project.write("go", "")
+        assert run.wait(60) == 0
+    assert project.lines("rest") == ["6000"]
