@@ -20,11 +20,12 @@ from meltano_dagster.errors import (
 )
 from meltano_dagster.load.discovery import Selection, select_streams
 from meltano_dagster.load.mappings import catalog_problems
+from meltano_dagster.load.pace import last_seconds
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.request import StateKey, route_of
 from meltano_dagster.load.review import streams_to_keep
 from meltano_dagster.load.sent_streams import SentStreams, recall_sent_streams
-from meltano_dagster.load.subsets import find_ancestors, roots_of
+from meltano_dagster.load.subsets import find_lineage, roots_of
 from meltano_dagster.operations.prepared import (
     Prepared,
     PreparedPair,
@@ -55,6 +56,8 @@ T = TypeVar("T")
 
 # Airflow is left alone, and `add` has already copied a file bundle's files.
 _NEVER_RUN = (PluginType.ORCHESTRATORS, PluginType.FILES)
+_LEAST_GAIN = 0.2
+_LEAST_GAIN_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,17 @@ def pairs_with_state(workspace: Workspace) -> list[str]:
         if any(key.names(extractor, loader) for key in keys)
         or (not environment and route_of(extractor, loader) in stored)
     ]
+
+
+def _dealt_again(pair: PreparedPair, seconds: Mapping[str, float], shards: int) -> PreparedPair:
+    """Only for a real gain: a step that is re-executed should find the streams that it had."""
+
+    def slowest(dealt: PreparedPair) -> float:
+        return max(sum(seconds.get(name, 0) for name in each) for each in dealt.shards(shards))
+
+    timed = replace(pair, seconds=seconds)
+    gain = slowest(pair) - slowest(timed)
+    return timed if gain > max(_LEAST_GAIN_SECONDS, slowest(pair) * _LEAST_GAIN) else pair
 
 
 class _Preparation:
@@ -201,17 +215,20 @@ class _Preparation:
         if before and not self._has_storage:  # Only it knows whether a loss has been accepted.
             known = catalogued.union(uncatalogued)
             streams += [stream for stream in before.streams if stream.id not in known]
-        has_shards = planned.extractor.annotations.shards > 1
-        ancestors = find_ancestors(context, pipeline.extractor, selection) if has_shards else {}
-        return PreparedPair(
+        pair = PreparedPair(
             (*streams, *(Stream(name, name) for name in uncatalogued)),
             tuple(stream.id for stream in selection.chosen),
-            selection.flag is not None,
-            roots_of(ancestors),
-            uncatalogued,
-            sent.names,
-            can_verify(pipeline.destination),
+            can_subset=selection.flag is not None,
+            uncatalogued=uncatalogued,
+            sent_as=sent.names,
+            can_verify=can_verify(pipeline.destination),
+            seconds=before.seconds if before else {},
         )
+        if (shards := planned.extractor.annotations.shards) == 1:
+            return pair
+        pair = replace(pair, roots=roots_of(find_lineage(context, pipeline.extractor, selection)))
+        seconds = self._stored(lambda: last_seconds(context.workspace, key.id), pair.seconds)
+        return _dealt_again(pair, seconds, shards)
 
     def _note_tables(self, pipeline: Pipeline, pair: PreparedPair) -> None:
         loader, extractor = pipeline.pair.loader.name, pipeline.pair.extractor.name

@@ -10,6 +10,7 @@ from typing import Any
 from meltano_dagster.dbt.prepare import PreparedDbt, StreamKey
 from meltano_dagster.destinations.names import Table
 from meltano_dagster.files import write_atomically
+from meltano_dagster.load.subsets import dealer
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Column, Stream
 
@@ -33,6 +34,16 @@ class PreparedPair:
     """By a stream's ID, the other name that loads have sent it under."""
     can_verify: bool = False
     """Whether its destination may be one that can be looked into."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """For an extractor with shards, the streams' durations that they are dealt by."""
+
+    def shards(self, count: int) -> list[list[str]]:
+        """The selected streams of each shard."""
+        shard_of = dealer(self.selected, self.roots, count, self.seconds)
+        dealt: list[list[str]] = [[] for _ in range(count)]
+        for name in self.selected:
+            dealt[shard_of(name)].append(name)
+        return dealt
 
 
 @dataclass(frozen=True)
@@ -98,4 +109,5 @@ def _pair(data: Mapping[str, Any]) -> PreparedPair:
         tuple(data.get("uncatalogued", ())),
         data.get("sent_as", {}),
         data.get("can_verify", False),
+        data.get("seconds", {}),
     )

@@ -5,14 +5,17 @@ import pytest
 
 from meltano_dagster import (
     DagsterMeltanoTranslator,
+    MeltanoProject,
     MeltanoResource,
     MeltanoStateIOManager,
     build_meltano_definitions,
     meltano_assets,
 )
+from meltano_dagster.load.pace import PACE
 from meltano_dagster.load.sent_streams import match_sent_names
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.orchestration.internals import AssetLayer
+from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Stream
 from tests.support.dagster import (
     ROWS,
@@ -96,6 +99,7 @@ def test_any_subset_runs_alone_whatever_its_names_hold(project, define):
 def test_log_based_streams_go_together(project, define):
     logged = {"rows": 1, "method": "LOG_BASED"}
     project.source(users=logged, orders=logged, rates=1)
+    project.tap["annotations"] = {"dagster": {"independent_streams": True}}
     defs = define()
 
     refused = materialize(defs, [key("users"), key("rates")], ok=False)
@@ -309,10 +313,12 @@ def test_a_stream_whose_new_key_is_taken_keeps_its_own(project, define):
 
 def test_shards_are_separate_steps_and_one_failure_spares_the_rest(project, define):
     project.source(a=1, b=2, c=3, d=4)
-    project.tap["annotations"] = {"dagster": {"shards": 2}}
-    defs = define()
+    project.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
+    project.tap["config"]["fail_in"] = "d"
 
-    failed = materialize(defs, ok=False, settings={"tap-shop": {"fail_in": "d"}})
+    failed = materialize(define(), ok=False)
+    del project.tap["config"]["fail_in"]
+    defs = define()
     project.source(a=1, b=2, c=3, d=4, new=5)
     resumed = run_job(defs, "tap_shop_to_target_files")
 
@@ -320,6 +326,22 @@ def test_shards_are_separate_steps_and_one_failure_spares_the_rest(project, defi
     assert len(resumed.get_step_success_events()) == 2
     assert rows(resumed) == {"a": 0, "b": 0, "c": 0, "d": 3, "new": 5}
     assert project.bookmarks() == {"a": 1, "b": 2, "c": 3, "d": 4, "new": 5}
+
+
+def test_prepare_deals_shards_by_their_last_durations_only_for_a_real_gain(project, define):
+    project.source(a=1, b=1, c=1, d=1)
+    project.tap["annotations"] = {"dagster": {"shards": 2}}
+
+    def shards_after(**seconds):
+        record = {name: {"seconds": each} for name, each in seconds.items()}
+        Workspace(MeltanoProject(project.root)).storage.ledger.update(
+            PACE, STATE_ID, lambda _: record
+        )
+        return {"".join(sorted(k.path[-1] for k in each.keys)) for each in define().assets}
+
+    assert shards_after(a=12, b=10, c=11, d=10) == {"ac", "bd"}
+    assert shards_after(a=90, b=10, c=60, d=10) == {"a", "bcd"}
+    assert shards_after(a=60, b=10, c=65, d=10) == {"a", "bcd"}
 
 
 def test_a_tap_with_no_catalog_is_one_asset_that_still_reports_streams(project, define):

@@ -106,16 +106,15 @@ def in_shards(whole: PairAsset) -> list[PairAsset]:
     known, count = whole.prepared, whole.planned.extractor.annotations.shards
     if count == 1 or not (known and known.can_subset) or known.uncatalogued:
         return [whole]
-    shard_of = dealer(known.selected, known.roots, count)
+    shard_of = dealer(known.selected, known.roots, count, known.seconds)
     dealt: list[list[Stream]] = [[] for _ in range(count)]
     for stream in known.streams:
         dealt[shard_of(stream.id)].append(stream)
     if not all(dealt) or partitions_of(whole):
         return [whole]
+    dealt_by = (known.selected, known.roots, known.seconds)
     return [
-        replace(
-            whole, streams=tuple(streams), shard=ShardChoice(index, known.selected, known.roots)
-        )
+        replace(whole, streams=tuple(streams), shard=ShardChoice(index, *dealt_by))
         for index, streams in enumerate(dealt)
     ]
 
