@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import PluginFailedError, Problem
 from meltano_dagster.load import pace
-from meltano_dagster.load.mappings import MappingWatch
 from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.load.sdk_loader import SETTING, sdk_rules
 from meltano_dagster.load.sent_streams import match_sent_names
+from meltano_dagster.load.watch import SourceWatch
 from meltano_dagster.processes.chain import OnBlock, Relay
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import (
@@ -70,9 +70,10 @@ class Transfer:
         self._pipeline = pipeline = plan.pipeline
         self._streams = part.streams
         self._label = part.label
-        self._mappings = MappingWatch(pipeline, part.streams)
+        self._watch = SourceWatch(context, plan.review, part.streams)
+        self._is_watched = self._watch.is_needed
         self._sent = Tally()
-        self._extracted = Tally() if pipeline.mappers else self._sent
+        self._extracted = Tally() if pipeline.mappers or self._is_watched else self._sent
         self._requests = RequestCount()
         self._rules = sdk_rules(context.workspace, pipeline.loader)
         self._validator: RecordValidator | None = None
@@ -93,8 +94,8 @@ class Transfer:
             *(launch_command(context, member) for member in (*pipeline.mappers, loader)),
         ]
         relays = {len(pipeline.mappers): Relay(self._to_loader)}
-        if pipeline.mappers:
-            relays[0] = Relay(self._from_extractor)
+        if self._extracted is not self._sent:
+            relays[0] = Relay(self._from_extractor, self._held_back)
         self._chain = context.chain(
             commands,
             log=self._log,
@@ -115,7 +116,19 @@ class Transfer:
                 )
         self._is_complete = True
         self._warn_of_what_was_missed()
-        self._learn_from_pace()
+        timing = self._timing()
+        if timing.extractor_seconds + timing.loader_seconds >= pace.LONG_RUN_SECONDS:
+            self._name_bottleneck(timing)
+
+    def commit(self) -> None:
+        """Remember the source and the pace for the next load, now that this one has succeeded."""
+        self._watch.commit()
+        key, seconds = self._plan.ledger_key, time.monotonic() - self._started
+        if key and (self._sent.rows or seconds >= 1) and not self._plan.request.window:
+            results = [
+                (self._result(c), self._is_read_whole(c.stream)) for c in self._counts.values()
+            ]
+            pace.remember_pace(self._context.workspace, key, results)
 
     def ended(self, *, succeeded: bool, state: State) -> LoadEnded:
         """`state` is the one that the next such load would start from."""
@@ -141,6 +154,7 @@ class Transfer:
             succeeded=succeeded,
             seconds=time.monotonic() - self._started,
             streams=results,
+            drift=self._watch.changes,
             timing=self._timing() if self._chain.stages else None,
         )
 
@@ -168,18 +182,23 @@ class Transfer:
 
     # While the plugins run
 
-    def _from_extractor(self, block: bytes) -> Iterator[bytes]:
+    def _from_extractor(self, block: bytes) -> Iterable[bytes]:
         self._extracted.observe(block)
-        self._mappings.observe(self._extracted)
-        yield block
+        return self._onward(
+            self._watch.passed(block, self._extracted) if self._is_watched else block
+        )
+
+    def _held_back(self) -> Iterable[bytes]:
+        return self._onward(self._watch.rest(self._extracted) if self._is_watched else b"")
+
+    def _onward(self, block: bytes) -> Iterable[bytes]:
+        return [block] if self._pipeline.mappers else self._to_loader(block)
 
     def _to_loader(self, block: bytes) -> Iterator[bytes]:
         if self._plan.request.window:
             block = without_activations(block)
         for part in filter(None, self._validated(block) if self._rules else [block]):
             self._sent.observe(part)
-            if self._mappings.is_needed and not self._pipeline.mappers:
-                self._mappings.observe(self._extracted)
             for observer in self.on_sent:
                 observer(part)
             yield part
@@ -330,25 +349,13 @@ class Transfer:
     def _timing(self) -> Timing:
         *earlier, loader = stages = self._chain.stages
         return Timing(
-            discovery_seconds=getattr(self._plan, "discovery_seconds", 0.0),
+            discovery_seconds=self._plan.discovery_seconds,
             extractor_seconds=sum(stage.awaited_seconds for stage in earlier),
             loader_seconds=loader.awaited_seconds,
             usage=_usage_by_name((s.name, Usage(s.cpu_seconds, s.peak_bytes)) for s in stages),
         )
 
-    def _learn_from_pace(self) -> None:
-        """Name the bottleneck of a long load, and keep its figures for the next one."""
-        context, plan = self._context, self._plan
-        timing, counts = self._timing(), self._counts.values()
-        seconds = timing.extractor_seconds + timing.loader_seconds
-        if seconds >= pace.LONG_RUN_SECONDS and (line := self._bottleneck(timing)):
-            context.inform(line)
-        has_news = self._sent.rows or seconds >= 1
-        if plan.ledger_key and has_news and not plan.request.window:
-            results = [(self._result(c), self._is_read_whole(c.stream)) for c in counts]
-            pace.remember_pace(context.workspace, plan.ledger_key, results)
-
-    def _bottleneck(self, timing: Timing) -> str | None:
+    def _name_bottleneck(self, timing: Timing) -> None:
         workspace, pipeline, selection = (
             self._context.workspace,
             self._pipeline,
@@ -356,7 +363,7 @@ class Transfer:
         )
         extractor, destination = pipeline.pair.extractor, pipeline.destination
         origin = f"{destination.variant} {destination.pip_url}".lower()
-        return pace.bottleneck(
+        line = pace.bottleneck(
             timing,
             str(extractor),
             str(pipeline.pair.loader),
@@ -369,6 +376,8 @@ class Transfer:
             and "target-postgres" in destination.loader
             and not destination.config.get("use_copy"),
         )
+        if line:
+            self._context.inform(line)
 
     def _warn_of_what_was_missed(self) -> None:
         pair = self._pipeline.pair
@@ -383,7 +392,6 @@ class Transfer:
                     "The next run starts from the last one that it did confirm.",
                 )
             )
-        self._mappings.finish(self._extracted, self._context.warn)
 
 
 def _streams_in(tally: Tally, names: Iterable[str]) -> Iterator[Stream]:
