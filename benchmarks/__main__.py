@@ -8,10 +8,10 @@ from pathlib import Path
 
 import click
 
-from benchmarks import examples, in_dagster, postgres, standins
+from benchmarks import examples, in_dagster, postgres, standins, wide_pairs
 from benchmarks.measuring import measure
 
-_MODULES = (standins, examples, postgres, in_dagster)
+_MODULES = (standins, examples, postgres, in_dagster, wide_pairs)
 WORKLOADS = {w.name: w for module in _MODULES for w in module.WORKLOADS}
 _HEADERS = ("Workload", "Ours", "Peer", "Ratio", "Goal", "Our memory", "Peer's memory", "Bare pipe")
 

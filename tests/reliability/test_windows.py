@@ -30,7 +30,7 @@ def test_only_a_window_holds_back_activate_version(project, words, window, kinds
     rewrite(project, "tap", f"record(1); emit({activation!r})")
     body = "Path('kinds').write_text(''.join(json.loads(l)['type'] + '\\n' for l in sys.stdin))"
     rewrite(project, "target", body)
-    workspace = Workspace(MeltanoProject(project.root), cwd=project.root)
+    workspace = Workspace(MeltanoProject(project.root))
     [pair] = parse_blocks(workspace.project, words[1:])
     started = RunContext.start(
         workspace, lambda _: None, Cancellation(), run_id=uuid.uuid4(), trigger="test"
