@@ -6,6 +6,7 @@ export DAGSTER_DISABLE_TELEMETRY := 1
 export DBT_SEND_ANONYMOUS_USAGE_STATS := false
 export DO_NOT_TRACK := 1
 export MELTANO_SEND_ANONYMOUS_USAGE_STATS := false
+export RUNTIME__DLTHUB_TELEMETRY := false
 
 .PHONY: install peers demo cluster test quick chaos bench lint format constraints
 
@@ -26,10 +27,11 @@ test: install peers  ## Run every test.
 quick: install  ## Run the tests that are not marked slow.
 	$(PYTEST) -m "not slow"
 
-chaos: install  ## Kill a process of a run at a random moment, 500 times, and resume.
-	CHAOS_ROUNDS=500 $(BIN)/pytest --numprocesses 2 tests/reliability/test_chaos.py
+chaos: install  ## Kill a process of a run at a random moment, 500 times, and play 100 sequences of runs.
+	CHAOS_ROUNDS=500 $(BIN)/pytest --numprocesses 2 \
+		tests/reliability/test_chaos.py tests/reliability/test_state_model.py
 
-bench: install .peers/meltano/installed .peers/dagster-meltano/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
+bench: install .peers/meltano/installed .peers/dagster-meltano/installed .peers/dlt/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install  ## Check style, types and layers.
@@ -62,6 +64,12 @@ $(BIN)/uv:
 
 .peers/azurite/installed:
 	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) azurite@3.35.0
+	touch $@
+
+.peers/dlt/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode \
+		"dlt[postgres,sql_database,parquet]==1.31.0" numpy
 	touch $@
 
 # It needs dagster-shell, whose last release is for Dagster 1.9.

@@ -1,4 +1,4 @@
-"""`state`."""
+"""The `state` commands, which show and edit what pipelines resume from."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.masking.masker import Masker
+from meltano_dagster.masking.masker import Masker, public_names
 from meltano_dagster.operations.state_export import export_states, import_states
+from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.storage.states import States
 
@@ -63,8 +64,18 @@ def list_(app: App, pattern: str | None) -> None:
 )
 @_command
 def get(app: App, state_id: str, layout: str) -> None:
-    """Print a state."""
-    click.echo(dump_json(_states(app).get(state_id), indent=2 if layout == "pretty" else None))
+    """Print a state. Any progress that is kept aside from it is noted on standard error."""
+    workspace = app.workspace(use_default_environment=False)
+    states = workspace.storage.states
+    click.echo(dump_json(states.get(state_id), indent=2 if layout == "pretty" else None))
+    if asides := _progress_aside(workspace, state_id):
+        lines = [
+            f"  {', '.join(each['streams']) or 'All streams'} ({each['description']}): "
+            f"{dump_json(each['state'])}"
+            for each in asides
+        ]
+        hint = "`meltano-dagster state clear --aside` removes that."
+        app.inform("\n".join(["Progress is kept aside from this state:", *lines, hint]))
 
 
 @state.command("set")
@@ -118,16 +129,17 @@ def move(app: App, source: str, destination: str) -> None:
 @state.command()
 @click.argument("state_id", required=False)
 @click.option("--all", "everything", is_flag=True, help="Clear every state.")
+@click.option("--aside", is_flag=True, help="Remove only the progress that is kept aside.")
 @_confirmed("The next run will start from scratch. Continue?")
 @_command
-def clear(app: App, state_id: str | None, everything: bool) -> None:
-    """Remove a state. `rollback` can bring it back."""
+def clear(app: App, state_id: str | None, everything: bool, aside: bool) -> None:
+    """Remove a state, and any progress aside. `rollback` can bring the state back."""
     if bool(state_id) == everything:
         raise click.UsageError("Give a state ID or --all: one of them.")
     states = _states(app)
-    for each in [state_id] if state_id else states.ids():
-        states.clear(each)
-        app.inform(f"The state of '{each}' was cleared.")
+    for each in [state_id] if state_id else states.ids(with_aside=True):
+        (states.clear_aside if aside else states.clear)(each)
+        app.inform(f"The {'progress aside' if aside else 'state'} of '{each}' was cleared.")
 
 
 @state.command()
@@ -177,24 +189,20 @@ def import_(app: App, text: str) -> None:
 def history(app: App, state_id: str, limit: int, output_format: str) -> None:
     """Show the state after each run and edit, newest first."""
     workspace = app.workspace(use_default_environment=False)
-    versions = [
-        {
-            "run_id": str(v.run_id),
-            "time": v.time.isoformat(),
-            "outcome": str(v.outcome),
-            "state": v.state,
-        }
-        for v in workspace.storage.states.history(state_id)[:limit]
-    ]
+    masker, asides = _masker(workspace), _progress_aside(workspace, state_id)
+    versions, rows = [], []
+    for version in workspace.storage.states.history(state_id, limit):
+        run_id, time, outcome = str(version.run_id), version.time.isoformat(), str(version.outcome)
+        after = masker.mask_values(version.state)
+        kept = [each for each in asides if each["run_id"] == run_id]
+        entry = {"run_id": run_id, "time": time, "outcome": outcome, "state": after}
+        versions.append({**entry, "aside": kept} if kept else entry)
+        rows.append([run_id, time[:19], outcome, dump_json(after)])
+        rows += [["", "", "kept aside", dump_json(each["state"])] for each in kept]
     if output_format == "json":
         print_json(versions)
-        return
-    masker = Masker(workspace.resolver.secrets())
-    rows = [
-        [v["run_id"], str(v["time"])[:19], v["outcome"], masker.mask(dump_json(v["state"]))]
-        for v in versions
-    ]
-    print_table(["Run", "Time (UTC)", "Outcome", "State after it"], rows)
+    else:
+        print_table(["Run", "Time (UTC)", "Outcome", "State after it"], rows)
 
 
 @state.command()
@@ -210,6 +218,24 @@ def rollback(app: App, state_id: str, run_id: str | None) -> None:
 
 def _states(app: App) -> States:
     return app.workspace(use_default_environment=False).storage.states
+
+
+def _progress_aside(workspace: Workspace, state_id: str) -> list[dict[str, Any]]:
+    asides = [each for each in workspace.storage.states.aside(state_id).values() if each.state]
+    masker = _masker(workspace) if asides else Masker()
+    return [
+        {
+            "run_id": each.run_id,
+            "description": each.description,
+            "streams": each.streams,
+            "state": masker.mask_values(each.state),
+        }
+        for each in asides
+    ]
+
+
+def _masker(workspace: Workspace) -> Masker:
+    return Masker(workspace.resolver.secrets(), public=public_names(workspace.project))
 
 
 def _given(text: str | None, filed: str | None) -> Any:

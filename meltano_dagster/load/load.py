@@ -29,7 +29,8 @@ from meltano_dagster.load.transfer import Transfer
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.file_locks import holding
-from meltano_dagster.runtime.launching import private_json
+from meltano_dagster.runtime.launching import private_json, taking_turns
+from meltano_dagster.runtime.retention import apply_retention
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.state import State
 from meltano_dagster.singer.state_policy import StatePolicy, StoredState
@@ -51,18 +52,23 @@ def load(context: RunContext, request: LoadRequest) -> None:
                 f"the bookmarks of '{key.id}' as they are."
             )
         parts = [_PartLoad(context, plan, part, inspector) for part in plan.parts]
-        if len(parts) == 1:
-            parts[0].run()
-        else:
+        try:
             _run_at_once(context, parts)
+        except PluginFailedError:
+            apply_retention(context.workspace, name, context.warn)
+            raise
+        apply_retention(context.workspace, name, context.warn)
 
 
-def _run_at_once(context: RunContext, shards: Sequence[_PartLoad]) -> None:
+def _run_at_once(context: RunContext, parts: Sequence[_PartLoad]) -> None:
     """A shard that fails leaves the others to finish and to save their work."""
+    if len(parts) == 1:
+        parts[0].run()
+        return
     from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
-    with ThreadPoolExecutor(max(len(shards), 1)) as pool:
-        outcomes = {shard.label: pool.submit(shard.run) for shard in shards}
+    with ThreadPoolExecutor(max(len(parts), 1)) as pool:
+        outcomes = {part.label: pool.submit(part.run) for part in parts}
     errors = {label: error for label, done in outcomes.items() if (error := done.exception())}
     if (first := next(iter(errors.values()), None)) is None:
         return
@@ -106,7 +112,9 @@ class _PartLoad:
                 context.inform(f"Running {self.label}.")
                 self._transfer = transfer = self._wired(Transfer(context, plan, self._part))
                 try:
-                    transfer.run(arguments)
+                    plugins = [plan.pipeline.extractor, plan.pipeline.loader]
+                    with taking_turns(context, plugins, is_shard=self._part.shard is not None):
+                        transfer.run(arguments)
                 except PluginFailedError:
                     if lost := self._verify(transfer, completed=False):
                         context.report(lost)
@@ -114,6 +122,7 @@ class _PartLoad:
                 if lost := self._verify(transfer, completed=True):
                     raise lost
                 self._commit(transfer)
+                transfer.commit()
             succeeded = True
         finally:
             if self._transfer:

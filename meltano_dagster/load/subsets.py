@@ -110,9 +110,8 @@ def ancestors_of(parents: Mapping[str, Sequence[str]]) -> dict[str, frozenset[st
     return found
 
 
-def roots_of(lineage: Any) -> dict[str, str]:
+def roots_of(lineage: Lineage) -> dict[str, str]:
     """For each stream that is tied to others, the one whose shard all of them share."""
-    lineage = lineage or Lineage()
     families: dict[str, set[str]] = {}
     for child, ancestors in lineage.ancestors.items():
         family = {child, *ancestors}
@@ -138,10 +137,6 @@ def _parents_in_sdk(context: RunContext, extractor: ResolvedPlugin) -> dict[str,
             context.quiet().chain([probe], output=blocks.append).run()
             return dict(json.loads(b"".join(blocks)))
     return {}
-
-
-def find_ancestors(context: RunContext, extractor: ResolvedPlugin, selection: Selection) -> Any:
-    return find_lineage(context, extractor, selection)
 
 
 def chosen_streams(

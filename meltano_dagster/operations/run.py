@@ -21,6 +21,7 @@ from meltano_dagster.project.project import find_mapping
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing, ready, with_locks
 from meltano_dagster.runtime.launching import launch_command
+from meltano_dagster.runtime.rotation import Credentials
 
 Runnable = LoadRequest | CommandBlock | TransformBlock | DbtBuild
 
@@ -167,7 +168,8 @@ def dump(context: RunContext, request: LoadRequest, what: str) -> Any:
         refresh = request.options.refresh_catalog
         return require_selection(context, pipeline.extractor, refresh=refresh).as_sent()
     if what != "state":
-        return (pipeline.loader if what == "loader-config" else pipeline.extractor).config()
+        member = pipeline.loader if what == "loader-config" else pipeline.extractor
+        return Credentials(context.workspace, member).current().config()
     stored = context.workspace.storage.states.get(key.id) if key else {}
     state = starting_state(context, pipeline, stored.get("singer_state", {}))
     if request.options.full_refresh or not state:

@@ -60,7 +60,7 @@ class Positions:
         state = dict(self.rest)
         copied: dict[Path, State] = {(): state}
         entries = []
-        for path, bookmark in self.bookmarks.items():
+        for path, bookmark in sorted(self.bookmarks.items(), key=lambda item: len(item[0])):
             if path[0] == AIRBYTE and len(path) == 3:
                 entries.append(bookmark)
                 continue
@@ -108,7 +108,8 @@ class StateLayout:
         if not (new.bookmarks or new.shared):
             rest = {k: v for k, v in old.rest.items() if k != CURRENTLY_SYNCING}
             return Positions(old.bookmarks, {**rest, **_pruned(new.rest)}).joined()
-        kept = old.bookmarks
+        groups = {path[:2] for path in new.bookmarks if len(path) > 2}
+        kept = {path: mark for path, mark in old.bookmarks.items() if path not in groups}
         if any(self._is_loose(*item) for item in new.bookmarks.items()):
             kept = {path: mark for path, mark in kept.items() if not self._is_loose(path, mark)}
         return Positions({**kept, **new.bookmarks}, new.rest).joined()

@@ -199,35 +199,39 @@ class StatePolicy:
 
     # What is stored as it goes on.
 
-    def in_progress(self, current: StoredState, reached: State) -> StoredState:
-        """What to store once the loader has been sent anything, and again if the run fails."""
-        if self.is_ordinary:
-            return StoredState(reached, self._unaffected(current.aside))
-        usual = self._old
-        now = self.layout.split(current.state)
+    def before_sending(self, current: StoredState) -> StoredState:
+        """What a refresh stores before the loader gets anything, and may empty its tables."""
         if self._forgets_usual_state:
-            usual = self.layout.split(self._forgetting(self.stored.state, self._refreshed))
-            gone = self._old.bookmarks.keys() - usual.bookmarks.keys()
-            # Another shard may have written a newer bookmark since.
-            kept = {
-                path: mark
-                for path, mark in now.bookmarks.items()
-                if path not in gone or mark != self._old.bookmarks[path]
+            asides = {
+                kind: aside
+                for kind, aside in current.aside.items()
+                if aside.base is None
+                or (self.running and self._refreshed.isdisjoint(aside.streams))
             }
-            now = Positions(kept, usual.rest)
-        return self._separated(current, now, usual, reached, has_succeeded=False)
+            now = self.layout.split(current.state)
+            gone = self._old.bookmarks.keys() - self._usual.bookmarks.keys()
+            marks = {path: mark for path, mark in now.bookmarks.items() if path not in gone}
+            current = StoredState(Positions(marks, self._usual.rest).joined(), asides)
+        return self.in_progress(current, self.start)
+
+    def in_progress(self, current: StoredState, reached: State) -> StoredState:
+        """What to store at a checkpoint, and if the run fails."""
+        if self.is_ordinary:
+            return StoredState(reached, current.aside)
+        now = self.layout.split(current.state)
+        return self._separated(current, now, self._usual, reached, has_succeeded=False)
 
     def after_success(self, current: StoredState, reached: State, last: State) -> StoredState:
         """What to store at the end. `last` is the last state that the loader confirmed, if any."""
         if self.is_ordinary:
             state = self._last_state(reached, last)
-            return StoredState(state, self._valid(self._unaffected(current.aside), state))
+            return StoredState(state, self._valid(current.aside, state))
         if last and self.strategy is StateStrategy.REPLACE:
             reached = last
         now, usual = self.layout.split(current.state), self._old
         if self._forgets_usual_state:  # All of its rows are in, so the old positions hold again.
             now = Positions({**self._restorable(current.aside), **now.bookmarks}, usual.rest)
-            usual = now if self.is_shard else usual
+            usual = now if self.is_shard and not self.one_off else usual
         stored = self._separated(current, now, usual, reached, has_succeeded=True)
         stored = self._promoted(stored) if self.is_shard and not self.one_off else stored
         return replace(stored, aside=self._valid(stored.aside, stored.state))
@@ -298,16 +302,6 @@ class StatePolicy:
             if aside.base in (None, self._base(usual, aside.streams, aside.state))
         }
 
-    def _unaffected(self, asides: Mapping[str, Aside]) -> dict[str, Aside]:
-        """A refresh may empty its tables, which voids all other progress in them."""
-        return {
-            kind: aside
-            for kind, aside in asides.items()
-            if not self._forgets_usual_state
-            or aside.base is None
-            or (self.running and self._refreshed.isdisjoint(aside.streams))
-        }
-
     def _separated(
         self,
         current: StoredState,
@@ -330,7 +324,7 @@ class StatePolicy:
         if not self.one_off and rest.get(CURRENTLY_SYNCING) in list(self.running):
             rest = {key: value for key, value in rest.items() if key != CURRENTLY_SYNCING}
         written = Positions(marks, rest)
-        asides = self._unaffected(current.aside)
+        asides = dict(current.aside)
         asides.pop(self._kind, None)
         if verdict.reason or self._must_report:
             asides[self._kind] = self._aside(
@@ -354,8 +348,7 @@ class StatePolicy:
             }
             state = Positions(marks, new.rest).joined()
         base = self._base(usual, streams, state)
-        is_shard = self.is_shard and not one_off
-        return Aside(description, streams, state, base, self.run_id, is_shard, has_succeeded)
+        return Aside(description, streams, state, base, self.run_id, self.is_shard, has_succeeded)
 
     # What is separable.
 
@@ -477,6 +470,13 @@ class StatePolicy:
         """Should a refresh fail, only that makes the next ordinary run finish it."""
         one_off = self.one_off
         return self.is_refresh and not (one_off and (one_off.is_elsewhere or one_off.is_branch))
+
+    @cached_property
+    def _usual(self) -> Positions:
+        """The state ID's positions for as long as the run has not succeeded."""
+        if not self._forgets_usual_state:
+            return self._old
+        return self.layout.split(self._forgetting(self.stored.state, self._refreshed))
 
     def _resumed_through(
         self, streams: Collection[str], positions: Positions, *, shared_too: bool

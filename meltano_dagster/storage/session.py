@@ -102,8 +102,8 @@ class StateSession:
     def before_sending(self) -> None:
         """Let a refresh forget its old positions, now that the loader may empty its tables."""
         if self.policy.is_refresh and self._save:
+            self._reconnecting(lambda: self._store_now(self.policy.before_sending))
             self._unsaved = self.policy.start
-            self._reconnecting(self._save_progress)
 
     def checkpoint(self, singer_state: State) -> None:
         """Hand over a state that the loader confirmed, from one thread. Do not change it after."""
@@ -239,10 +239,13 @@ class StateSession:
     def _save_progress(self) -> StoredState:
         reached = self._unsaved
         assert reached is not None
-        with self._writing():
-            stored = self._write(lambda current: self.policy.in_progress(current, reached))
+        stored = self._store_now(lambda current: self.policy.in_progress(current, reached))
         self._saved = reached  # Not before: the write can still fail as it is committed.
         return stored
+
+    def _store_now(self, change: Callable[[StoredState], StoredState]) -> StoredState:
+        with self._writing():
+            return self._write(change)
 
     def _succeed(self, details: Mapping[str, Any] | None) -> StoredState:
         def change(current: StoredState) -> StoredState:

@@ -76,7 +76,7 @@ class OnPolicy:
                 policy.require_bookmarks_for_shards(reached)
             yield "locked"
             if policy.is_refresh:
-                self.stored = policy.in_progress(self.stored, reached)
+                self.stored = policy.before_sending(self.stored)
             for stream in load.emptied & streams:
                 self.tables[load.place][stream] = set()
             yield "sending"

@@ -72,10 +72,11 @@ def _decimal_cursor(state, streams, source):
 def _paged(*outer):
     def read(state, streams, source):
         since, offset = _get(state, (*outer, "since")), _get(state, (*outer, "offset"))
+        offset = offset if _get(state, (*outer, "of")) == " ".join(streams) else 0
         records = sorted((r for s in streams for r in _rows(source, s, since)), key=lambda r: r[1])
         for number, record in enumerate(records[offset:], offset + 1):
             yield record
-            position = {"since": since, "offset": number}
+            position = {"since": since, "offset": number, "of": " ".join(streams)}
             yield {outer[0]: position} if outer else position
         yield {outer[0]: {"since": _now(source)}} if outer else {"since": _now(source)}
 
