@@ -18,17 +18,18 @@ SETTING = "validate_records"
 
 # The releases of the SDK whose source singer/validation.py is known to agree with.
 _SDK_RELEASES = range(35, 55)
-_SDK_RELEASE = re.compile(r"singer_sdk-0\.(\d+)\.")
-_NEEDS_SDK = re.compile(rb"^Requires-Dist: *singer[-_]sdk\b", re.MULTILINE | re.IGNORECASE)
-_DRAFT = re.compile(r"(?:VALIDATOR\b.*|jsonschema_validator) = \w+\.(Draft\d+Validator)")
-_IS_TARGET = re.compile(r"^class \w+\((?:\w+\.)*(?:SQL)?Target\b", re.MULTILINE)
-_METADATA_DEFAULT = re.compile(
+# These patterns are compiled when they are used, since most runs need none.
+_SDK_RELEASE = r"singer_sdk-0\.(\d+)\."
+_NEEDS_SDK = rb"(?im)^Requires-Dist: *singer[-_]sdk\b"
+_DRAFT = r"(?:VALIDATOR\b.*|jsonschema_validator) = \w+\.(Draft\d+Validator)"
+_IS_TARGET = r"(?m)^class \w+\((?:\w+\.)*(?:SQL)?Target\b"
+_METADATA_DEFAULT = (
     r"""["']add_record_metadata["'],\s*[\w.]*BooleanType(?:\(\))?,\s*default=(True|False)\b"""
 )
-_DECLARES_METADATA = re.compile(r"""["']add_record_metadata["']\s*[,:]\s*(?:[\w.]*Type|\{|True)""")
+_DECLARES_METADATA = r"""["']add_record_metadata["']\s*[,:]\s*(?:[\w.]*Type|\{|True)"""
 # What a loader would have to name, or do, to change a record or schema before validation, or how
 # that is done, or what follows a failure.
-_OWN_RULES = re.compile(
+_OWN_RULES = (
     r"validate_(?:records|schema|field_string_format|and_parse)|_validator\b|JSONSchemaValidator"
     r"|fail_on_record_validation|InvalidRecord|stream_maps|flattening_|setup_mapper"
     r"|_process_(?:record|schema)_message|process_lines|deserialize_json\(self|message_reader"
@@ -60,7 +61,7 @@ def sdk_rules(workspace: Workspace, loader: ResolvedPlugin) -> SdkRules | None:
     if (environment := environment_of(workspace, loader.plugin)) is None:
         return None
     for sdk in environment.venv.glob("lib/*/site-packages/singer_sdk-*.dist-info"):
-        release = _SDK_RELEASE.match(sdk.name)
+        release = re.match(_SDK_RELEASE, sdk.name)
         if release and int(release[1]) in _SDK_RELEASES:
             try:
                 return _installed_rules(sdk.parent, loader)
@@ -71,13 +72,13 @@ def sdk_rules(workspace: Workspace, loader: ResolvedPlugin) -> SdkRules | None:
 
 def _installed_rules(packages: Path, loader: ResolvedPlugin) -> SdkRules | None:
     source = _source(packages, loader.plugin.executable)
-    if not _IS_TARGET.search(source) or _OWN_RULES.search(source):
+    if not re.search(_IS_TARGET, source) or re.search(_OWN_RULES, source):
         return None
-    defaults = _METADATA_DEFAULT.findall(source)
-    if len(defaults) != len(_DECLARES_METADATA.findall(source)) or len(set(defaults)) > 1:
+    defaults = re.findall(_METADATA_DEFAULT, source)
+    if len(defaults) != len(re.findall(_DECLARES_METADATA, source)) or len(set(defaults)) > 1:
         return None
     sink = _text(packages / "singer_sdk/sinks/core.py")
-    draft = _DRAFT.search(_text(packages / "singer_sdk/typing.py") + sink)
+    draft = re.search(_DRAFT, _text(packages / "singer_sdk/typing.py") + sink)
     return draft and SdkRules(
         draft[1],
         follows_schema="validator_for(" in sink,
@@ -91,7 +92,7 @@ def _source(packages: Path, executable: str) -> str:
         line.rsplit(",", 2)[0]
         for package in packages.glob("*.dist-info")
         if not package.name.startswith("singer_sdk-")
-        and _NEEDS_SDK.search((package / "METADATA").read_bytes())
+        and re.search(_NEEDS_SDK, (package / "METADATA").read_bytes())
         for line in _text(package / "RECORD").splitlines()
     ]
     is_editable = any(name.endswith(".pth") for name in files)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Literal
 
 from meltano_dagster.masking.masker import Masker
@@ -167,8 +168,9 @@ def masked(event: Event, masker: Masker) -> Event:
         case Output() | Notice():
             return replace(event, text=masker.mask(event.text))
         case LoadEnded():
-            streams = {name: _masked_result(each, masker) for name, each in event.streams.items()}
-            drift = {name: list(map(masker.mask, changes)) for name, changes in event.drift.items()}
+            mask = cache(masker.mask)  # Many streams have the same words.
+            streams = {n: _masked_result(each, masker, mask) for n, each in event.streams.items()}
+            drift = {name: list(map(mask, changes)) for name, changes in event.drift.items()}
             return replace(event, streams=streams, drift=drift)
         case DbtNodeEnded():
             info = event.event["info"]
@@ -176,15 +178,15 @@ def masked(event: Event, masker: Masker) -> Event:
     return event
 
 
-def _masked_result(result: StreamResult, masker: Masker) -> StreamResult:
+def _masked_result(
+    result: StreamResult, masker: Masker, mask: Callable[[str], str]
+) -> StreamResult:
     columns = tuple(
-        replace(column, description=masker.mask(column.description))
-        if column.description
-        else column
+        replace(column, description=mask(column.description)) if column.description else column
         for column in result.columns
     )
     verification = result.verification
-    if verification and verification.reason:
-        verification = replace(verification, reason=masker.mask(verification.reason))
+    if verification and verification.reason and mask(verification.reason) != verification.reason:
+        verification = replace(verification, reason=mask(verification.reason))
     bookmark = masker.mask_values(result.bookmark)
     return replace(result, bookmark=bookmark, columns=columns, verification=verification)

@@ -99,6 +99,25 @@ def columns_of(schema: Any) -> tuple[Column, ...]:
     )
 
 
+def column_types(schema: Any) -> dict[str, str]:
+    """The same as names and types alone, which is far quicker for a wide catalog."""
+    return {name: _type_name(child) for name, child in properties_of(schema)}
+
+
+def columns_left_out(stream: CatalogEntry) -> dict[str, str]:
+    """The columns that a selected stream does not send, each `excluded` or `unsupported`."""
+    left_out = {}
+    for entry in stream.get("metadata") or ():
+        metadata = entry["metadata"]
+        if metadata.get("selected") and metadata.get("inclusion") != "unsupported":
+            continue
+        is_marked = metadata.keys() & {"selected", "selected-by-default", "inclusion"}
+        selection = selection_of(metadata)
+        if is_marked and len(entry["breadcrumb"]) == 2 and selection in ("excluded", "unsupported"):
+            left_out[entry["breadcrumb"][1]] = selection
+    return left_out
+
+
 def properties_of(schema: Any) -> Iterator[tuple[str, Json]]:
     properties = schema.get("properties") if isinstance(schema, dict) else None
     if isinstance(properties, dict):
@@ -166,14 +185,8 @@ def _stream(entry: CatalogEntry, default_method: str | None, with_columns: bool)
 
 def _sent_columns(entry: CatalogEntry, is_selected: bool) -> tuple[Column, ...]:
     """Of a stream that is not selected, all of them."""
-    metadata, columns = metadata_by_path(entry), columns_of(entry.get("schema"))
-    return tuple(c for c in columns if not is_selected or _is_sent(metadata.get((c.name,))))
-
-
-def _is_sent(metadata: Json | None) -> bool:
-    if metadata is None or not metadata.keys() & {"selected", "selected-by-default", "inclusion"}:
-        return True
-    return selection_of(metadata) in ("automatic", "selected")
+    left_out = columns_left_out(entry) if is_selected else {}
+    return tuple(c for c in columns_of(entry.get("schema")) if c.name not in left_out)
 
 
 def _type_name(schema: Json) -> str:
@@ -182,13 +195,16 @@ def _type_name(schema: Json) -> str:
         names = [_type_name(option) for option in options if isinstance(option, dict)]
         return _union(tuple(names))
     declared = schema.get("type") or []
-    types = tuple(map(str, declared)) if isinstance(declared, list) else (str(declared),)
-    return _union(types, str(schema.get("format") or "string"))
+    types = tuple(declared) if type(declared) is list else (declared,)
+    try:
+        return _union(types, schema.get("format"))
+    except TypeError:  # No valid schema has a list or an object there.
+        return _union(tuple(map(str, types)), str(schema.get("format") or ""))
 
 
 @lru_cache(maxsize=1024)  # A wide catalog repeats a few types many thousands of times.
-def _union(types: tuple[str, ...], text_format: str = "string") -> str:
-    names = {text_format if name == "string" else name for name in types}
+def _union(types: tuple[object, ...], text_format: object = None) -> str:
+    names = {str(text_format or name) if name == "string" else str(name) for name in types}
     return " | ".join(sorted(names - {"null", "any"})) or "any"
 
 

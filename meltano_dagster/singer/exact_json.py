@@ -12,6 +12,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 MAX_DEPTH = 100
+_GROUPS = (dict, list, tuple)
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -44,7 +45,7 @@ _DECODER = json.JSONDecoder(parse_float=_read_number)
 def _check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        groups = [v for v in level if isinstance(v, dict | list | tuple) and v]
+        groups = [v for v in level if isinstance(v, _GROUPS) and v]
         if not groups:
             return
         level = [item for g in groups for item in (g.values() if isinstance(g, dict) else g)]
