@@ -31,7 +31,7 @@ _OPTIONS_WITH_VALUES = ("--plugin-type", "--format", "--database-uri")
 
 
 class _EitherOrder(click.Group):
-    """Takes `config PLUGIN set ...`, as Meltano 2 and 3 do, as well as `config set PLUGIN ...`."""
+    """A group that takes `config set PLUGIN` and, as Meltano 3 does, `config PLUGIN set`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words, flags, rest = list[str](), list[str](), list(args)

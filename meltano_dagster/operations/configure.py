@@ -1,4 +1,4 @@
-"""`config set`, `unset` and `reset`: each value goes to the store in which it belongs."""
+"""Changing settings, for `config set`, `unset` and `reset`: each value goes to its own store."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _WRITABLE = (Store.DOTENV, Store.ENVIRONMENT, Store.FILE, Store.DATABASE)
 
 @dataclass(frozen=True)
 class Configurator:
-    """The settings of a plugin or, with none, of the project. A `store` of None means "fitting"."""
+    """An editor of the settings of a plugin or, with none, of the project.
+
+    Where `store` is None, it chooses the one that fits the setting.
+    """
 
     workspace: Workspace
     plugin: Plugin | None

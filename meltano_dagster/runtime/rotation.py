@@ -183,7 +183,7 @@ class _Launches:
 
 
 class ConfigFiles:
-    """Writes the config files of a run, and keeps each secret that a plugin rewrites in one."""
+    """The config files of a run. Each secret that a plugin rewrites in one is kept at once."""
 
     def __init__(self, guard: Guard, emit: Listener) -> None:
         self._guard = guard

@@ -1,4 +1,4 @@
-"""A project in use: one environment, one set of variables, and its storage."""
+"""The workspace, a project in use: one environment, one set of variables, and its storage."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From text to the type that a setting's kind asks for, and back."""
+"""Casting: from text to the type that a setting's kind asks for, and back."""
 
 from __future__ import annotations
 

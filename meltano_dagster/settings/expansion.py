@@ -67,7 +67,10 @@ _PIPELINE_PREFIXES = ("MELTANO_EXTRACT", "MELTANO_LOAD", "MELTANO_TRANSFORM", "M
 
 @dataclass(frozen=True)
 class Subject:
-    """What holds a value. `label` completes "The ... refers to", and `name` may tell a secret."""
+    """The setting or variable whose value is being expanded, as a warning describes it.
+
+    `label` completes "The ... refers to", and `name` may show that the value is a secret.
+    """
 
     label: str
     location: Location | None
@@ -78,6 +81,8 @@ class Subject:
 
 @dataclass(frozen=True)
 class Expander:
+    """An expander of references, which warns of an unset variable or, if strict, refuses it."""
+
     warnings: dict[Problem, None]
     is_strict: bool = False
 

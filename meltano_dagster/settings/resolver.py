@@ -24,6 +24,8 @@ from meltano_dagster.settings.values import Settings
 
 @dataclass(frozen=True, repr=False)
 class Inputs:
+    """What settings are resolved from, beside the project's files and the system database."""
+
     shell: Mapping[str, str] = field(default_factory=dict)
     dotenv: Mapping[str, Written] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -36,7 +38,7 @@ class Inputs:
 
 @dataclass(frozen=True, repr=False)
 class ResolvedPlugin:
-    """A plugin in one place: alone, or after the others of a pipeline."""
+    """A plugin with its settings and variables: alone, or after the others of a pipeline."""
 
     plugin: Plugin
     settings: Settings
@@ -79,6 +81,8 @@ _OWNER = "the project"
 
 
 class ProjectLevel:
+    """The project's own settings and variables, which lie below those of every plugin."""
+
     def __init__(
         self,
         project: MeltanoProject,
@@ -129,7 +133,7 @@ Variables = Mapping[str, Written]
 
 
 class Resolver:
-    """Resolves settings for one project in one environment. `warnings` grows as it does."""
+    """The settings of one project in one environment. `warnings` grows as they are resolved."""
 
     def __init__(
         self,

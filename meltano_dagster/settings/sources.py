@@ -1,4 +1,4 @@
-"""The places that can give a setting its value."""
+"""The stores that can give a setting its value, and the layer that looks in each."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum
+from functools import cache
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
@@ -81,6 +82,8 @@ def variables_layer(
     store: Store, variables: Mapping[str, Written], names_of: Callable[[Setting], Sequence[str]]
 ) -> Layer:
     def find(setting: Setting) -> Found | None:
+        if not variables:
+            return None
         names = [name for name in names_of(setting) if name.removeprefix("!") in variables]
         if not names:
             return None
@@ -127,13 +130,21 @@ def default_layer(setting: Setting) -> Found | None:
 
 def variables_read(setting: Setting, prefixes: Sequence[str], *, aliases: bool) -> list[str]:
     """The variables that set a setting. One that starts with `!` means the opposite."""
-    names = [variable_name(prefix, name) for name in setting.names for prefix in prefixes]
+    names = [variable for name in setting.names for variable in _variables(prefixes, name)]
     return list(dict.fromkeys([*names, *(setting.env_aliases if aliases else ())]))
 
 
 def variables_written(setting: Setting, prefixes: Sequence[str]) -> list[str]:
-    names = [setting.env, *(variable_name(p, setting.name) for p in prefixes), *setting.env_aliases]
+    names = [setting.env, *_variables(prefixes, setting.name), *setting.env_aliases]
     return [name for name in dict.fromkeys(names) if name and not name.startswith("!")]
+
+
+def _variables(prefixes: Sequence[str], name: str) -> list[str]:
+    own = variable_name(name)
+    return [f"{_prefix(prefix)}_{own}" if prefix else own for prefix in prefixes]
+
+
+_prefix = cache(variable_name)
 
 
 def is_stream_map_entry(name: str) -> bool:

@@ -70,6 +70,7 @@ class Settings:
         self._expander = expander
         self._location = location
         self._values: dict[str, Value] = {}
+        self._variables_written: dict[str, dict[str, str]] = {}
 
     def __getitem__(self, name: str) -> Any:
         return self.value_of(name).value
@@ -132,15 +133,31 @@ class Settings:
         return nest({v.setting.name: self._delivered(v) for v in values if v.is_set})
 
     def as_variables(self, *, extras: bool | None = None, safe: bool = False) -> dict[str, str]:
-        return {
-            name: as_text(value.setting, value.value)
-            for value in self.values(extras=extras, safe=safe)
-            if value.value is not None
-            for name in variables_written(value.setting, self._write_prefixes)
-        }
+        variables: dict[str, str] = {}
+        for value in self.values(extras=extras, safe=safe):
+            if value.value is not None:
+                variables |= self._as_variables(value) if safe else self._written(value)
+        return variables
 
     def secrets(self) -> Iterator[str]:
         """The secret text in the values, and in those that they shadow."""
+        return iter(self._secrets)
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        return list(self._find_secrets())
+
+    def _as_variables(self, value: Value) -> dict[str, str]:
+        names = variables_written(value.setting, self._write_prefixes)
+        return dict.fromkeys(names, as_text(value.setting, value.value))
+
+    def _written(self, value: Value) -> dict[str, str]:
+        """Each launch and each later plugin asks again, and an object may have very many keys."""
+        if (name := value.setting.name) not in self._variables_written:
+            self._variables_written[name] = self._as_variables(value)
+        return self._variables_written[name]
+
+    def _find_secrets(self) -> Iterator[str]:
         for setting in self.definitions.values():
             # A value that cannot be resolved stops its own plugin, and must not stop another.
             with suppress(ConfigurationError):
@@ -220,7 +237,7 @@ class Settings:
         return inside
 
     def _expanded(self, setting: Setting, found: Found) -> Any:
-        if not found.store.is_expanded:
+        if not found.store.is_expanded or isinstance(found.value, int | float):
             return found.value
         subject = Subject(
             f"setting '{setting.name}' of {self.owner}",
