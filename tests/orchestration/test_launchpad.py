@@ -4,7 +4,7 @@ import dagster as dg
 import pytest
 
 from meltano_dagster.storage.storage import Storage
-from tests.support.dagster import failure, materialize, rows
+from tests.support.dagster import failure, materialize, rows, run_job
 from tests.support.project import STATE_ID, wait_until
 from tests.support.unruly import elt_log
 
@@ -60,6 +60,132 @@ def test_a_secret_written_out_in_run_config_is_refused(project, define, override
     assert "holds a secret" in failure(result)
     assert SECRET not in failure(result)
     assert project.tap_calls() == []
+
+
+SCRATCH = {"target-files": {"destination": "out/scratch"}}
+
+
+def test_a_load_to_another_place_is_complete_and_leaves_the_usual_bookmarks(project, define):
+    defs = define()
+    materialize(defs)
+    project.source(users=4, orders=5)
+
+    assert rows(materialize(defs, settings=SCRATCH)) == {"users": 4, "orders": 5}
+    assert rows(materialize(defs, settings=SCRATCH)) == {"users": 0, "orders": 0}
+    assert rows(materialize(defs)) == {"users": 1, "orders": 0}
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        {"env": {"TAP_SHOP_REGION": "us"}},
+        {"settings": {"tap-shop": {"region": "us"}}},
+        {"settings": {"tap-shop": {"region": "us"}}, "environment": "dev"},
+        {"mappings": {"tap-shop": ["hide"]}},
+    ],
+)
+def test_overrides_move_the_usual_bookmarks_only_when_told_to(project, define, override):
+    project.tap["settings"] = [{"name": "region"}]
+    project.tap["annotations"] = {"dagster": {"mappings": []}}
+    project.add_mappings(hide={"users": {"email": None}})
+    defs = define()
+    materialize(defs)
+    project.source(users=4, orders=5)
+
+    materialize(defs, **override)
+    assert project.bookmarks() == {"users": 3, "orders": 5}
+    materialize(defs, keep_usual_state=True, **override)
+    assert project.bookmarks() == {"users": 4, "orders": 5}
+
+
+def test_an_override_that_chooses_the_state_id_is_usual_for_that_id(project, define):
+    prod = {"name": "prod", "state_id_suffix": "$REGION", "env": {"TAP_SHOP_TIER": "gold"}}
+    project.document["environments"].append(prod)
+    project.tap["settings"] = [{"name": "tier"}]
+    project.tap["config"]["region"] = "$REGION"
+    defs, state_id = define(), "prod:tap-shop-to-target-files:us"
+    launch = {"environment": "prod", "env": {"REGION": "us"}}
+
+    materialize(defs, **launch)
+    project.source(users=4, orders=5)
+    materialize(defs, settings=SCRATCH, **launch)
+
+    assert project.bookmarks(state_id) == {"users": 3, "orders": 5}
+
+
+def test_another_environment_leaves_a_schedules_state_alone(project, define):
+    loader = {"name": "target-files", "config": SCRATCH["target-files"]}
+    scratch = {"name": "scratch", "config": {"plugins": {"loaders": [loader]}}}
+    project.document["environments"].append(scratch)
+    pair = {"extractor": "tap-shop", "loader": "target-files"}
+    project.document["schedules"] = [{"name": "sync", "interval": "@daily", **pair}]
+    defs = define()
+    materialize(defs)
+    project.source(users=4, orders=5)
+
+    assert rows(materialize(defs, environment="scratch")) == {"users": 4, "orders": 5}
+    assert rows(materialize(defs)) == {"users": 1, "orders": 0}
+
+
+@pytest.mark.parametrize("job", ["tap_shop_to_target_files", "load"])
+def test_resync_reloads_some_streams_while_the_others_resume(project, define, job):
+    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    project.document["jobs"] = [{"name": "load", "tasks": ["tap-shop target-files"]}]
+    defs = define()
+    run_job(defs, job)
+    project.source(users=3, orders=6)
+
+    assert rows(run_job(defs, job, resync={"tap-shop": ["users"]})) == {"users": 3, "orders": 1}
+    assert "users" in failure(run_job(defs, job, ok=False, resync={"tap-shop": ["usres"]}))
+    assert project.bookmarks() == {"users": 3, "orders": 6}
+
+
+@pytest.mark.parametrize(
+    ("override", "meant"),
+    [
+        ({"settings": {"target-files": {"default_target_shema": "x"}}}, "'default_target_schema'"),
+        ({"settings": {"target-files": {"Destination": "x"}}}, "'destination'"),
+        ({"settings": {"tap-shop": {"_selct": ["users.*"]}}}, "'_select'"),
+        ({"settings": {"tap-shop": {"select": ["users.*"]}}}, "'_select'"),
+        ({"settings": {"target-file": {"destination": "x"}}}, "'target-files'"),
+        ({"env": {"TARGET_FILES_DESTINATON": "x"}}, "TARGET_FILES_DESTINATION"),
+        ({"resync": {"tap-shops": ["users"]}}, "'tap-shop'"),
+    ],
+)
+def test_a_misspelt_override_is_refused_with_the_nearest_name(project, define, override, meant):
+    result = materialize(define(prepare=False), ok=False, **override)
+
+    assert f"Did you mean {meant}?" in failure(result)
+    assert project.tap_calls() == []
+
+
+def test_a_job_does_not_pass_over_a_mapping_that_its_launch_asks_for(project, define):
+    project.add_mappings(hide={"users": {"email": None}})
+    project.document["jobs"] = [{"name": "load", "tasks": ["tap-shop target-files"]}]
+
+    result = run_job(define(), "load", ok=False, mappings={"tap-shop": ["hide"]})
+
+    assert "would skip hide" in failure(result)
+    assert project.rows("users") == []
+
+
+def test_a_variable_that_only_looks_misspelt_is_taken(project, define):
+    project.tap["config"]["region"] = "$TAP_SHOP_REGIONS"
+    env = {"TAP_SHOP_REGIONS": 7, "TAP_SHOP__SELECT_FILTER": '["users"]', "TAP_SHOP_OTHER": True}
+
+    assert rows(materialize(define(), env=env)) == {"users": 3}
+    assert project.tap_calls()[0]["config"]["region"] == "7"
+
+
+def test_a_misspelt_setting_in_the_project_is_a_warning_of_the_run(project, define, instance):
+    project.target["config"]["default_target_shema"] = "scratch"
+    del project.target["config"]["default_target_schema"]
+    with pytest.warns(UserWarning, match="default_target_shema"):
+        defs = define(prepare=False)
+
+    logs = instance.all_logs(materialize(defs, instance=instance).run_id)
+
+    assert sum("Did you mean 'default_target_schema'?" in each.user_message for each in logs) == 1
 
 
 def test_the_environment_cannot_be_chosen_through_env(project, define):
@@ -143,3 +269,4 @@ def test_every_option_is_described(define):
 
     assert len(fields) == 12
     assert all(field.description for field in fields.values())
+    assert ">>>" not in "".join(each.description or "" for each in job.resource_defs.values())

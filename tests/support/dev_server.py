@@ -35,6 +35,10 @@ class DevServer:
             "results"
         ]
 
+    def latest_run(self, *statuses):
+        """Wait until the newest run has one of these."""
+        return eventually(lambda: next((r for r in self.runs()[:1] if r["status"] in statuses), 0))
+
     def switch_on(self, kind, name):
         self.query(
             f"mutation($s: {kind.title()}Selector!) "
@@ -49,9 +53,9 @@ def eventually(condition):
 
 
 @contextmanager
-def dev_server(project):
+def dev_server(project, env=None):
     port = free_port()
-    with project.started("dev", "--port", port) as process:
+    with project.started("dev", "--port", port, env=env) as process:
         server = DevServer(process, port)
         eventually(server.assets)
         yield server

@@ -73,7 +73,7 @@ def _first_pair(project: MeltanoProject) -> str | None:
 
 
 def outside_loads_sensor(
-    name: str, project_assets: ProjectAssets, graphs: Mapping[str, DbtGraph] | None = None
+    name: str, project_assets: ProjectAssets, graphs: Mapping[str, DbtGraph]
 ) -> dg.SensorDefinition:
     @dg.sensor(
         name=name,
@@ -85,7 +85,7 @@ def outside_loads_sensor(
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         with as_failure(), project_assets.workspace() as workspace:
-            tick = _Tick(project_assets, graphs or {}, workspace, context.instance)
+            tick = _Tick(project_assets, graphs, workspace, context.instance)
             events, cursor = tick.run(_Cursor.load(context.cursor))
         if not events:
             reason = "Nothing was loaded or built outside Dagster."

@@ -44,7 +44,7 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
         planned = asset.planned
         with (
             as_failure(),
-            asset.project_assets.workspace(environment).for_schedule(planned.schedule) as workspace,
+            asset.project_assets.workspace(environment).with_env(planned.env) as workspace,
         ):
             pair = planned.pair(workspace.project, planned.mappings or ())
             state_id = loaded_id or StateKey.of(workspace, pair, planned.schedule).id
@@ -54,7 +54,10 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
             if stream is None:
                 return StreamReference(None, None, state or None, state_id)
             table = table or full_table
-            table = table or Pipeline.resolve(workspace.resolver, pair).table_name(stream.id)
+            sent_as = asset.prepared.sent_as.get(stream.id) if asset.prepared else None
+            table = table or Pipeline.resolve(workspace.resolver, pair).table_name(
+                sent_as or stream.id
+            )
         return StreamReference(
             stream.id, table, bookmark_of(state, stream.id, stream.name), state_id
         )

@@ -3,7 +3,7 @@
 import datetime as dt
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -41,6 +41,7 @@ from meltano_dagster.orchestration.execution.step import (
     refuse_state_that_would_be_lost,
     run_id_of,
 )
+from meltano_dagster.orchestration.internals import expect_no_more_outputs, keep_output_keys
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.entries import Job, Schedule
@@ -48,10 +49,9 @@ from meltano_dagster.project.misspellings import misspelt_settings
 from meltano_dagster.project.pairs import PlannedPair
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded
+from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded, StreamResult
 from meltano_dagster.runtime.installing import installed_version, with_locks
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.singer.catalog import Stream
 
 RESOURCE_KEY = "meltano"
 
@@ -157,9 +157,8 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         with as_failure():
             called = overrides_in({k: v for k, v in given.items() if v}, Origin.CALL)
             overrides = Overrides([*self._overrides(op_context(context)), *called])
-            launch = Launch.checked(
-                context, asset.project_assets, overrides, asset.planned.schedule
-            )
+            schedule, job = asset.planned.schedule, asset.planned.job
+            launch = Launch.checked(context, asset.project_assets, overrides, schedule, job)
             yield from launch.materialize(asset)
 
     def launch(
@@ -220,12 +219,20 @@ class Launch:
     job: Job | None = None
 
     @classmethod
-    def checked(cls, context: Context, *arguments: Any) -> "Launch":
+    def checked(
+        cls,
+        context: Context,
+        project_assets: ProjectAssets,
+        overrides: Overrides,
+        schedule: Schedule | None,
+        job: Job | None,
+    ) -> "Launch":
         """A launch whose overrides name only what the project has."""
-        launch = cls(context, *arguments)
+        keep_output_keys(context)
+        launch = cls(context, project_assets, overrides, schedule, job)
         launch.overrides.refuse_misspellings(launch.workspace, launch._warn)
         for name in (*launch._by_extractor("mappings"), *launch._by_extractor("resync")):
-            launch.project_assets.project.plugin(name, PluginType.EXTRACTORS)
+            project_assets.project.plugin(name, PluginType.EXTRACTORS)
         return launch
 
     @cached_property
@@ -242,6 +249,7 @@ class Launch:
 
     def request(self, pair: Pair, schedule: Schedule | None = None) -> LoadRequest:
         """An ordinary load of a pair, under its own state ID or its schedule's."""
+        self._refuse_skipped_mappings(pair)
         key = self._state_key(pair, schedule)
         is_branch = os.environ.get("DAGSTER_CLOUD_IS_BRANCH_DEPLOYMENT") == "1"
         usual = self._usual(pair, schedule, key)
@@ -305,45 +313,13 @@ class Launch:
         """Run a command, and yield dbt's event for each node that ends."""
         return (ended.event for ended in self.run(block) if isinstance(ended, DbtNodeEnded))
 
-    def load(self, request: LoadRequest) -> Iterator[AssetEvent]:
-        """Run a pair, and yield an event for each stream and each of their checks."""
-        return self._load(request, (), frozenset())
-
-    def materialize(self, asset: PairAsset) -> Iterator[Any]:
-        """Run the selected streams of an asset, as the results that its step must yield."""
-        context, pair = op_context(self.context), self.pair(asset.planned)
-        events = PairEvents(self.project_assets, pair.extractor, pair.loader)
-        names = {events.key(stream.id): stream.id for stream in asset.streams}
-        specs, selected = context.assets_def.specs_by_key, context.selected_asset_keys
-        partitioned = frozenset(key for key in selected if specs[key].partitions_def)
-        unchecked = set(context.selected_asset_check_keys)
-        # A translator may partition some of a pair's streams, and leave the others incremental.
-        for keys in filter(None, (selected - partitioned, partitioned)):
-            is_window = keys is partitioned
-            request = (
-                self.window_request(asset.planned) if is_window else self._asset_request(asset)
-            )
-            streams = frozenset(names[key] for key in keys if key in names)
-            request = replace(
-                request,
-                streams=streams if len(streams) < len(names) else None,
-                resync=self._resync_within(request.resync, streams, asset),
-                shard=asset.shard,
-            )
-            for event in self._load(request, asset.streams, keys if is_window else frozenset()):
-                if isinstance(event, dg.AssetCheckEvaluation):
-                    unchecked.discard(event.asset_check_key)
-                    yield event
-                else:
-                    yield as_result(context, event)
-        if unchecked:
-            changes = self.call(partial(_source_changes, request=self._asset_request(asset)))
-            yield from events.column_checks([names[key.asset_key] for key in unchecked], changes)
-
-    def _load(
-        self, request: LoadRequest, order: Sequence[Stream], partitioned: Set[dg.AssetKey]
+    def load(
+        self, request: LoadRequest, partitioned: Set[dg.AssetKey] = frozenset()
     ) -> Iterator[AssetEvent]:
-        """`partitioned` are the assets whose partitions this load fills."""
+        """Run a pair, and yield an event for each stream and each of their checks.
+
+        `partitioned` are the assets whose partitions this load fills.
+        """
         context, pair = op_context(self.context), request.pair
         events = PairEvents(self.project_assets, pair.extractor, pair.loader)
         versions = DataVersions(context.instance, self.workspace, self._run_id)
@@ -351,12 +327,7 @@ class Launch:
         is_new = request.options.full_refresh or (partitioned and partition is None)
         changes: dict[str, Sequence[str]] = {}
         loaded: set[str] = set()
-        for ended in self.run(request):
-            if not isinstance(ended, LoadEnded):
-                continue
-            # Dagster wants a stream after those that it depends on.
-            first = {each.id: ended.streams[each.id] for each in order if each.id in ended.streams}
-            ended = replace(ended, streams={**first, **ended.streams})
+        for ended in self._ends(request, events):
             facts = {
                 ENVIRONMENT: self.workspace.environment_name,
                 "meltano/extractor_version": installed_version(self.workspace, pair.extractor),
@@ -368,10 +339,77 @@ class Launch:
                 results = versions.kept(results, ended.state_id, streams, partition)
             yield from results
             checked = [name for name in ended.streams if ended.succeeded or name in ended.drift]
-            yield from events.column_checks(checked, ended.drift)
+            yield from events.column_checks((n for n in checked if n not in loaded), ended.drift)
             loaded.update(ended.streams)
             changes.update(ended.drift)
-        yield from events.column_checks([name for name in changes if name not in loaded], changes)
+        vanished = self._own(request, events, (name for name in changes if name not in loaded))
+        yield from events.column_checks(vanished, changes)
+
+    def materialize(self, asset: PairAsset) -> Iterator[Any]:
+        """Run the selected streams of an asset, as the results that its step must yield."""
+        context, planned = op_context(self.context), asset.planned
+        events = PairEvents(self.project_assets, planned.extractor, planned.loader)
+        names = {events.key(stream.id): stream.id for stream in asset.streams}
+        specs, selected = context.assets_def.specs_by_key, context.selected_asset_keys
+        partitioned = frozenset(key for key in selected if specs[key].partitions_def)
+        unchecked, awaited = set(context.selected_asset_check_keys), set(selected)
+        # A translator may partition some of a pair's streams, and leave the others incremental.
+        for keys, is_window in ((selected - partitioned, False), (partitioned, True)):
+            if not keys:
+                continue
+            request = self.window_request(planned) if is_window else self._asset_request(asset)
+            streams = frozenset(names[key] for key in keys if key in names)
+            request = replace(
+                request,
+                streams=asset.subset(streams),
+                resync=self._resync_within(request.resync, streams, asset),
+                shard=asset.shard,
+            )
+            for event in self.load(request, partitioned if is_window else frozenset()):
+                if isinstance(event, dg.AssetCheckEvaluation):
+                    # As a result, it would cost a second event, and a search of all the checks.
+                    unchecked.discard(event.asset_check_key)
+                elif isinstance(event, dg.AssetMaterialization) and event.asset_key in awaited:
+                    awaited.remove(event.asset_key)
+                    event = as_result(context, event)
+                yield event
+        if unchecked:
+            changes = self.call(partial(_source_changes, request=self._asset_request(asset)))
+            for check in events.column_checks([names[k.asset_key] for k in unchecked], changes):
+                yield as_result(context, check)
+        if absent := sorted(names[key] for key in awaited if key in names):
+            self._warn(
+                Problem(
+                    f"These streams were not loaded, so this run skips each step that reads one: "
+                    f"{', '.join(absent)}.",
+                    "If the source has lost them for good, run with `accept_changes: true`, and "
+                    "then `meltano-dagster prepare`.",
+                )
+            )
+        expect_no_more_outputs(context)
+
+    def _ends(self, request: LoadRequest, events: PairEvents) -> Iterator[LoadEnded]:
+        """The end of each part, and then one for the assets that only a whole load can account for.
+
+        Those are streams that the catalog lacks. If they went unreported when they send nothing,
+        Dagster would skip all that reads them.
+        """
+        prepared = self.project_assets.prepared_pair(events.extractor, events.loader)
+        unsent = dict.fromkeys(prepared.uncatalogued if prepared and not request.streams else ())
+        last = None
+        for ended in self.run(request):
+            if isinstance(ended, LoadEnded):
+                unsent = {name: None for name in unsent if name not in ended.streams}
+                # Dagster wants a stream after those that it depends on.
+                known = {n: ended.streams[n] for n in events.known if n in ended.streams}
+                yield (last := replace(ended, streams={**known, **ended.streams}))
+        if last and (own := self._own(request, events, unsent)):
+            yield replace(last, streams={name: StreamResult(name, 0) for name in own})
+
+    def _own(self, request: LoadRequest, events: PairEvents, names: Iterable[str]) -> list[str]:
+        """Of the streams that no shard has loaded, those that this step answers for."""
+        selected = op_context(self.context).selected_asset_keys
+        return [name for name in names if not request.shard or events.key(name) in selected]
 
     @cached_property
     def _env(self) -> Mapping[str, str]:
@@ -430,6 +468,17 @@ class Launch:
             with suppress(ConfigurationError):  # The project leaves the choice to each launch.
                 return replace(request, usual_pair=ordinary.pair(planned))
         return request
+
+    def _refuse_skipped_mappings(self, pair: Pair) -> None:
+        """A mapping may mask personal data, so one that a launch asks for is never passed over."""
+        name = pair.extractor.name
+        usual = self.overrides.without_launched(["mappings"]).by_plugin("mappings", self.workspace)
+        asked = set(self._by_extractor("mappings").get(name, ())) - set(usual.get(name, ()))
+        if skipped := sorted(asked - {mapping.name for mapping in pair.mappings}):
+            raise ConfigurationError(
+                f"The task '{pair}' names its own mappings, and would skip {', '.join(skipped)}.",
+                "Add them to the task in meltano.yml, or materialize the pair's assets instead.",
+            )
 
     def _resync_within(
         self, named: frozenset[str], streams: frozenset[str], asset: PairAsset

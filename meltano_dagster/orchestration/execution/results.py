@@ -103,7 +103,7 @@ class PairEvents:
     def environment(self) -> str | None:
         """The one that its assets were prepared in, and run in unless a run chooses another."""
         planned = self.project_assets.pairs.get(pair_key(self.extractor.name, self.loader.name))
-        env = planned.schedule.env if planned and planned.schedule else {}
+        env = planned.env if planned else {}
         return env.get("MELTANO_ENVIRONMENT") or self.project_assets.environment_name
 
     def key(self, name: str | None) -> dg.AssetKey:
