@@ -1,0 +1,48 @@
+"""Definitions that need real plugins: the job that verifies, and a user's own dbt assets."""
+
+import duckdb
+import pytest
+
+from meltano_dagster import build_meltano_definitions
+from tests.docs.pages import blocks
+from tests.support.dagster import failure, materialize, materialized, observed, run_job
+from tests.support.examples import Example
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("definitions-example")]
+
+VERIFY = "tap_spreadsheets_to_target_duckdb_verify"
+ORDERS = "target-duckdb/tap-spreadsheets/orders"
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    example = Example(tmp_path_factory.mktemp("definitions") / "example", tmp_path_factory)
+    example.cli("prepare")
+    return example
+
+
+def test_the_manuals_own_dbt_assets_are_built_after_the_streams(example, monkeypatch):
+    monkeypatch.chdir(example.root.parent)
+    monkeypatch.setenv("DBT_DUCKDB_PATH", str(example.root / "output/dev.duckdb"))
+    monkeypatch.setenv("DBT_DUCKDB_SCHEMA", "main")
+    [recipe] = [block for block in blocks("python") if "@dbt_assets" in block.text]
+    exec(compile(recipe.text, recipe.place, "exec", dont_inherit=True), names := {})
+
+    result = materialize(names["defs"])
+
+    steps = [event.step_key for event in result.get_step_success_events()]
+    assert steps == ["load_tap_spreadsheets_to_target_duckdb", "models"]
+    assert {ORDERS, "customer_revenue"} < set(materialized(result))
+
+
+def test_the_verify_job_fails_once_the_destination_has_lost_a_row(example):
+    defs = build_meltano_definitions(example.root)
+    run_job(defs, "tap_spreadsheets_to_target_duckdb")
+    assert observed(run_job(defs, VERIFY))[ORDERS]["meltano/verify/missing"] == 0
+
+    with duckdb.connect(example.root / "output/dev.duckdb") as connection:
+        connection.execute("DELETE FROM raw.orders WHERE id = (SELECT min(id) FROM raw.orders)")
+    result = run_job(defs, VERIFY, ok=False)
+
+    assert observed(result)[ORDERS]["meltano/verify/missing"] == 1
+    assert "resync tap-spreadsheets target-duckdb orders" in failure(result)
