@@ -284,7 +284,7 @@ class StatePolicy:
         relevant = [
             (path, mark)
             for path, mark in usual.bookmarks.items()
-            if path in moved or not self._is_others(path, streams)
+            if is_position(mark) and (path in moved or not self._is_others(path, streams))
         ]
         return _digest([usual.shared, sorted(relevant, key=lambda item: item[0])])
 

@@ -121,3 +121,36 @@ def test_a_cached_catalog_is_used_only_on_request(project):
     project.source(orders=1)
     assert streams() == {"users"}
     assert streams("--refresh-catalog") == {"orders"}
+
+
+@pytest.fixture
+def masked(project):
+    project.document["jobs"] = [{"name": "sync", "tasks": ["tap-shop mask target-files"]}]
+    pair = {"extractor": "tap-shop", "loader": "target-files"}
+    project.document["schedules"] = [{"name": "nightly", "interval": "@daily", **pair}]
+    return project.add_mappings(mask={"users": {"email": None}}, other={"orders": {"email": None}})
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("run", *PAIR),
+        ("el", *PAIR, "--select", "users", "--full-refresh"),
+        ("elt", *PAIR),
+        ("schedule", "run", "nightly"),
+    ],
+    ids=lambda command: command[0],
+)
+def test_a_pair_keeps_the_mappings_that_it_always_has_unless_asked(masked, command):
+    assert "Applying mask" in masked.cli(*command).stderr
+    masked.cli(*command, "--full-refresh", "--skip-mappings")
+    assert ["email" in row for row in masked.rows("users")] == [False] * 3 + [True] * 3
+
+
+def test_mappings_that_are_missing_or_in_doubt_are_refused(masked):
+    assert "'mask'" in masked.cli("run", "tap-shop", "other", PAIR[1], ok=False).stderr
+    masked.document["jobs"].append({"name": "second", "tasks": ["tap-shop other target-files"]})
+    assert "--skip-mappings" in masked.save().cli("run", *PAIR, ok=False).stderr
+    assert "--mapping" in masked.cli("resync", *PAIR, "users", ok=False).stderr
+    assert masked.tap_calls() == []
+    masked.cli("run", "second")

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import textwrap
+from pathlib import Path
 
 import dagster as dg
 import pytest
@@ -87,18 +88,26 @@ def test_a_docstring(docstring):
         dg.Definitions.validate_loadable(docstring.globs["defs"])
 
 
-def test_the_components_docstring(prepared):
+def test_the_components_docstring():
     text = inspect.getdoc(MeltanoProjectComponent)
     document = yaml.safe_load(textwrap.dedent(re.search(r"```yaml\n(.*)```", text, re.DOTALL)[1]))
+    assert "/".join(ORDERS) in component_keys(document)
+
+
+def check_component(document, _):
+    assert any(key.endswith("/orders") for key in component_keys(document))
+
+
+def component_keys(document):
     with create_defs_folder_sandbox() as sandbox:
-        (sandbox.project_root / "meltano").symlink_to(prepared.root)
+        (sandbox.project_root / "meltano").symlink_to(Path("example").resolve())
         sandbox.scaffold_component(
             MeltanoProjectComponent,
             scaffold_params={"project_path": "example"},
             defs_yaml_contents=document,
         )
         with sandbox.build_all_defs() as defs:
-            assert "/".join(ORDERS) in asset_keys(defs)
+            return asset_keys(defs)
 
 
 def check_project(document, folder):
@@ -134,6 +143,7 @@ def check_helm_values(document, _):
 
 # By a key that tells what kind of file an example is part of.
 CHECKS = {
+    "attributes": check_component,
     "plugins": check_project,
     "extractors": check_extractors,
     "resources": check_launchpad,

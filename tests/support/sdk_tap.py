@@ -33,9 +33,7 @@ class Issues(Numbered):
 
 
 class Notes(Stream):
-    name = "notes"
     schema = SCHEMA
-    parent_stream_type = Issues
 
     def get_records(self, context):
         yield {"id": context["issue_id"]}
@@ -45,7 +43,9 @@ class Tracker(Tap):
     name = "tap-tracker"
 
     def discover_streams(self):
-        return [Notes(self), Issues(self), Labels(self)]
+        # Its class tells neither its name nor its parent before this has run.
+        notes = type("Late", (Notes,), {"parent_stream_type": Issues})
+        return [notes(self, name="notes"), Issues(self), Labels(self)]
 
 
 Tracker.cli()

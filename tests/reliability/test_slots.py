@@ -1,0 +1,72 @@
+"""A replication slot serves one state ID, since reading it consumes it."""
+
+import json
+
+import pytest
+
+from tests.support.project import STATE_ID
+from tests.support.unruly import PAIR
+
+OTHER = ("run", "tap-shop", "target-other")
+
+
+@pytest.fixture
+def project(project):
+    project.source(users={"rows": 2, "method": "LOG_BASED"}, orders=1)
+    project.tap["config"].update(host="db", database="shop")
+    project.document["plugins"]["loaders"].append(project.loader("target-other"))
+    return project.save()
+
+
+def add_child(project, **config):
+    child = {"name": "tap-child", "inherit_from": "tap-shop", "config": config}
+    project.document["plugins"]["extractors"].append(child)
+    return project.save()
+
+
+def test_a_second_state_id_is_refused_until_the_first_is_cleared(project):
+    project.cli(*PAIR)
+    refusal = project.cli(*OTHER, ok=False).stderr
+    assert STATE_ID in refusal
+    assert "replication_slot_name" in refusal
+    assert len(project.tap_calls()) == 1
+    project.cli(*PAIR)
+
+    project.cli("state", "clear", "--force", STATE_ID)
+    project.cli(*OTHER)
+    assert "serves the state ID" in project.cli(*PAIR, ok=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "is_own"),
+    [
+        ({"replication_slot_name": "other"}, True),
+        ({"tap_id": "other"}, True),
+        ({"host": "replica"}, True),
+        ({"user": "another"}, False),
+        ({"sqlalchemy_url": "postgresql://me:hunter22@DB:5432/shop"}, False),
+    ],
+)
+def test_a_slot_is_known_by_its_source_and_its_name(project, config, is_own):
+    add_child(project, **config).cli(*PAIR)
+    project.cli("run", "tap-child", "target-other", ok=is_own)
+
+
+def test_a_state_from_before_there_was_a_record_holds_its_slot(project):
+    state = {"singer_state": {"bookmarks": {"users": {"lsn": 5}}}}
+    project.cli("state", "set", "--force", STATE_ID, json.dumps(state))
+    assert STATE_ID in project.cli(*OTHER, ok=False).stderr
+
+
+@pytest.mark.parametrize("arguments", [(*PAIR, "--no-state-update"), ("el", *PAIR[1:])])
+def test_a_run_that_keeps_no_progress_may_not_read_it(project, arguments):
+    project.cli(*PAIR)
+    assert "consumes it" in project.cli(*arguments, ok=False).stderr
+    assert len(project.tap_calls()) == 1
+
+
+def test_other_streams_and_logs_that_are_not_consumed_are_free(project):
+    project.cli(*PAIR)
+    project.cli("el", *OTHER[1:], "--state-id", "orders", "--select", "orders")
+    project.tap["executable"] = str(project.write("bin/tap-mysql", '#!/bin/sh\nexec bin/tap "$@"'))
+    project.save().cli(*OTHER)
