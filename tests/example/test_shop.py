@@ -3,6 +3,8 @@
 import csv
 import hashlib
 import os
+import re
+import shlex
 import subprocess
 import sys
 from collections import Counter
@@ -131,3 +133,33 @@ def test_an_unprepared_copy_runs_and_meltano_resumes_from_its_state(example, tmp
         {"category": "untouched"}
     ]
     assert_revenue_adds_up(example)
+
+
+def test_a_deleted_warehouse_stops_the_job_until_its_streams_are_resynced(example):
+    load = ("run", "tap-spreadsheets", "hash-emails", "target-duckdb")
+    example.cli(*load)
+    (example.root / "output/dev.duckdb").unlink()
+
+    refusal = example.cli("run", "refresh-shop", ok=False).stderr
+
+    assert all(f"dev.raw.{stream} does not exist" in refusal for stream in STREAMS)
+    example.cli(*shlex.split(re.search("`meltano-dagster (.*?)`", refusal)[1]))
+    assert_loaded_exactly(example)
+    example.cli("verify", "tap-spreadsheets", "target-duckdb")
+
+
+def test_without_its_pin_of_duckdb_the_loader_loses_rows_and_is_named(example):
+    [loader] = example.document["plugins"]["loaders"]
+    # Under another name, as the pinned one is shared with other tests.
+    loader.update(
+        name="target-unpinned", executable="target-duckdb", pip_url="target-duckdb==0.8.0"
+    )
+    example.save()
+
+    output = example.cli("run", "tap-spreadsheets", "hash-emails", loader["name"], ok=False).stderr
+
+    assert "loader 'target-unpinned' did not store all the rows" in output
+    assert "customers: 1 of 10 keys is missing from dev.raw.customers" in output
+    assert "duckdb==1.2.2" in output
+    state = example.cli("state", "get", "dev:tap-spreadsheets-to-target-unpinned").stdout
+    assert "customers" not in state

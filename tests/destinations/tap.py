@@ -1,0 +1,83 @@
+"""A tap for `source.json`, whose streams resume from an offset.
+
+A stream has `columns` (JSON Schemas by name), `keys`, and `rows`: a number of them, or a list in
+which each is a record, the JSON text of one, or `{"message": ...}` for any other message. With
+`is_whole` it keeps no bookmark, and `id` is what the catalog calls it if that is not its name.
+The settings `fail_after` and `hold_after` name a stream after which it fails, or waits for ever.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+
+def option(name):
+    return (
+        json.loads(Path(sys.argv[sys.argv.index(name) + 1]).read_text()) if name in sys.argv else {}
+    )
+
+
+def emit(**message):
+    print(json.dumps(message))
+
+
+def schema_of(stream):
+    columns = stream.get("columns") or {"id": {"type": "integer"}}
+    return {"type": "object", "properties": {**columns, "note": {"type": ["string", "null"]}}}
+
+
+def entry(name, stream):
+    method = stream.get("method") or ("FULL_TABLE" if stream.get("is_whole") else "INCREMENTAL")
+    own = {"table-key-properties": stream.get("keys", ["id"]), "replication-method": method}
+    return {
+        "tap_stream_id": stream.get("id", name),
+        "stream": name,
+        "schema": schema_of(stream),
+        "metadata": [{"breadcrumb": [], "metadata": {**own, "schema-name": "source"}}],
+    }
+
+
+def send(name, stream, bookmarks):
+    emit(
+        type="SCHEMA",
+        stream=name,
+        schema=schema_of(stream),
+        key_properties=stream.get("keys", ["id"]),
+    )
+    rows, mark = stream["rows"], stream.get("id", name)
+    start = bookmarks.get(mark, {}).get("offset", 0)
+    total = rows if isinstance(rows, int) else len(rows)
+    prefix = json.dumps({"type": "RECORD", "stream": name, **stream.get("fields", {})})[:-1]
+    for number in range(start, total):
+        row = f'{{"id": {number + 1}}}' if isinstance(rows, int) else rows[number]
+        if isinstance(row, dict) and "message" in row:
+            emit(stream=name, **row["message"])
+        else:
+            print(f'{prefix}, "record": {row if isinstance(row, str) else json.dumps(row)}}}')
+    bookmarks[mark] = {} if stream.get("is_whole") else {"offset": total}
+    emit(type="STATE", value={"bookmarks": bookmarks})
+
+
+def main():
+    source, config = json.loads(Path("source.json").read_text()), option("--config")
+    if "--discover" in sys.argv:
+        return emit(streams=[entry(*each) for each in source.items()])
+    with Path("tap-calls.jsonl").open("a") as calls:
+        print(json.dumps({"state": option("--state")}), file=calls)
+    catalog = option("--catalog")
+    chosen = (
+        [each["stream"] for each in catalog["streams"] if each["selected"]] if catalog else source
+    )
+    bookmarks = option("--state").get("bookmarks", {})
+    for name in chosen:
+        send(name, source[name], bookmarks)
+        if config.get("fail_after") == name:
+            sys.exit("the source broke")
+        if config.get("hold_after") == name:
+            sys.stdout.flush()
+            time.sleep(600)
+    return None
+
+
+main()

@@ -1,0 +1,193 @@
+"""After a load, the keys that were sent are in the table."""
+
+import re
+import signal
+
+import pytest
+
+from tests.destinations.keys import AWKWARD
+from tests.support.project import wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("warehouse", kinds, indirect=True)
+
+
+def losses(output):
+    """By stream, how many are missing, and of how many."""
+    found = re.findall(r"^ *(\S+): ([\d,]+) of ([\d,]+) (?:keys|rows) \w+ missing", output, re.M)
+    return {name: tuple(int(n.replace(",", "")) for n in counts) for name, *counts in found}
+
+
+def assert_verified(output):
+    assert "Verified in the destination" in output
+    assert "Not verified" not in output
+
+
+@on("sqlite", "postgres", "pipelinewise")
+def test_of_each_kind_of_key_just_the_lost_one_is_missed(warehouse):
+    warehouse.config["primary_key_required"] = False
+    warehouse.source({name: {**each, "rows": []} for name, each in AWKWARD.items()}, users=1)
+    warehouse.run()
+    for table in AWKWARD:
+        warehouse.lose_rows(table)
+
+    warehouse.source(AWKWARD, users=4)
+    output = warehouse.run(ok=False)
+
+    sent = {name: len(each["rows"]) for name, each in AWKWARD.items()} | {"pairs": 3}
+    assert losses(output) == {name: (1, rows) for name, rows in sent.items()}
+    assert f"loader '{warehouse.name}' did not store" in output
+    assert f"{warehouse.schema}texts" in output
+    assert warehouse.offsets() == dict.fromkeys(AWKWARD, 0) | {"users": 4}
+
+
+@on("duckdb", "sqlite", "postgres", "pipelinewise")
+def test_sound_loads_raise_no_alarm_and_verify_agrees(warehouse):
+    gone = {"_sdc_deleted_at": "2024-01-01T00:00:00Z"}
+    columns = {"id": {"type": "integer"}, "_sdc_deleted_at": {"type": ["string", "null"]}}
+    rows = [{"id": 1}, {"id": 2}, {"id": 3}, {"id": 1} | gone, {"id": 2} | gone, {"id": 2}]
+    warehouse.config.update(primary_key_required=False, hard_delete=True, add_record_metadata=True)
+    warehouse.source(AWKWARD, deleted={"columns": columns, "rows": rows})
+    if hasattr(warehouse, "database"):  # A time with an offset is stored in the server's zone.
+        warehouse.sql(f"ALTER DATABASE {warehouse.database.name} SET timezone = 'Asia/Tokyo'")
+
+    assert_verified(warehouse.run())
+
+    compared = warehouse.verify("texts", "decimals", "uuids", "moments", "days", "pairs", "events")
+    assert [each["at_source"] for each in compared.values()] == [7, 5, 3, 4, 2, 3, 3]
+
+
+@on("sqlite")
+def test_the_loaders_own_maps_are_followed(warehouse):
+    warehouse.config["stream_maps"] = {
+        "users": {"__alias__": "people", "id": "id + 1000"},
+        "orders": {"__filter__": "id % 2 == 0"},
+        "big_orders": {"__source__": "orders", "__filter__": "id > 100"},
+        "events": {"__filter__": "id > 1"},
+        "coded": {"code": "'c' + str(id)", "__key_properties__": ["code"]},
+        "dropped": None,
+    }
+    streams = {"users": 3, "orders": 5, "events": {"keys": [], "rows": 3}, "coded": 2, "dropped": 2}
+    warehouse.source(streams)
+    assert_verified(warehouse.run())
+    assert [warehouse.count(name) for name in ("people", "orders", "big_orders")] == [3, 2, 0]
+
+    warehouse.lose_rows("people", "true")
+    warehouse.lose_rows("orders", "NEW.id = 8")
+    warehouse.source(streams, users=4, orders=9)
+    assert losses(warehouse.run(ok=False)) == {"users": (1, 1), "orders": (1, 2)}
+
+
+@on("sqlite")
+def test_a_loader_that_replaces_a_table_with_no_key_raises_no_alarm(warehouse):
+    warehouse.config["load_method"] = "overwrite"
+    warehouse.source(events={"keys": [], "rows": 3, "is_whole": True})
+    warehouse.run()
+    assert_verified(warehouse.run())
+    assert warehouse.count("events") == 3
+
+
+@on("pipelinewise")
+def test_a_large_load_is_sampled_with_its_first_and_last(warehouse):
+    warehouse.source(users=0)
+    warehouse.run()
+    warehouse.lose_rows("users", "NEW.id IN (1, 25000)")
+    warehouse.source(users=25_000)
+    output = warehouse.run(ok=False)
+    assert losses(output) == {"users": (2, 10_000)}
+    assert "sample of the 25,000 rows" in output
+
+
+@on("pipelinewise")
+def test_a_run_that_fails_still_puts_back_the_bookmark_of_lost_rows(warehouse):
+    warehouse.run()
+    warehouse.lose_rows("users", "NEW.id = 4")
+    warehouse.source(users=6, orders=7, later=1)
+    warehouse.tap["config"]["fail_after"] = "orders"
+    output = warehouse.run(ok=False)
+    assert "the source broke" in output
+    assert losses(output) == {"users": (1, 3)}
+    assert warehouse.offsets() == {"users": 3, "orders": 7}
+
+
+@on("pipelinewise")
+@pytest.mark.parametrize("lost", [4, None])
+def test_what_a_killed_run_saved_is_checked_by_the_next(warehouse, lost):
+    warehouse.run()
+    warehouse.lose_rows("users", f"NEW.id = {lost or 0}")
+    # It flushes all streams, and confirms their state, at the sixth order. The rest stays unstored.
+    warehouse.config.update(batch_size_rows=6, flush_all_streams=True)
+    warehouse.source(users=6, orders=13)
+    warehouse.tap["config"]["hold_after"] = "orders"
+    with warehouse.save().started("run", "tap-shop", warehouse.name) as run:
+        wait_until(lambda: warehouse.offsets()["users"] == 6, pause=0.3)
+        run.send_signal(signal.SIGKILL)
+
+    del warehouse.tap["config"]["hold_after"]
+    output = warehouse.run("--force", ok=not lost)
+
+    assert losses(output) == ({"users": (1, 3)} if lost else {})
+    assert (f"resync tap-shop {warehouse.name} users" in output) is bool(lost)
+
+
+@on("pipelinewise")
+def test_a_small_load_does_not_read_through_a_large_table(warehouse):
+    warehouse.run()
+    warehouse.sql("INSERT INTO raw.users (id) SELECT generate_series(1000, 300000); ANALYZE")
+    warehouse.source(users=10)
+    reads = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'users'"
+    others = (
+        "SELECT FROM pg_stat_activity WHERE datname = current_database() AND usename IS NOT NULL"
+    )
+    wait_until(lambda: len(warehouse.sql(others)) == 1)
+    [(before,)] = warehouse.sql(reads)
+
+    output = warehouse.run()
+
+    wait_until(lambda: len(warehouse.sql(others)) == 1)  # A session reports its reads as it ends.
+    assert 7 <= warehouse.sql(reads)[0][0] - before < 100
+    assert_verified(output)
+    assert re.search(r"raw\.users \(about 29\d,\d{3} rows", output)
+
+
+@on("pipelinewise")
+def test_where_we_may_not_look_the_load_goes_on_unverified(warehouse):
+    warehouse.source(users=3)
+    warehouse.run()
+    role = f"writer_{warehouse.database.name}"
+    warehouse.sql(
+        f"CREATE ROLE {role} LOGIN PASSWORD 'writer-s3cret'; GRANT ALL ON SCHEMA raw TO {role}; "
+        f"GRANT ALL ON raw.users TO {role}; ALTER TABLE raw.users ENABLE ROW LEVEL SECURITY; "
+        "CREATE POLICY adds ON raw.users FOR INSERT WITH CHECK (true)"
+    )
+    warehouse.config.update(user=role, password="writer-s3cret")
+    warehouse.source(users=5)
+
+    output = warehouse.run()
+
+    assert re.search("Not verified: users .*row-level security", output)
+    assert warehouse.count("users") == 5
+
+
+@on("pipelinewise")
+def test_a_look_that_takes_too_long_leaves_the_load_unverified(warehouse):
+    warehouse.source(users=3)
+    warehouse.run()
+    warehouse.sql(
+        "ALTER TABLE raw.users RENAME TO stored; "
+        "CREATE VIEW raw.users AS SELECT stored.* FROM raw.stored, pg_sleep(600)"
+    )
+    warehouse.annotate(warehouse.target, look_seconds=1)
+    assert re.search("Not verified: users .*over 1 s.*look_seconds", warehouse.run())
+
+
+def test_an_unknown_loader_is_unverified_and_is_never_imported(project):
+    project.write(
+        "bin/target", "#!/usr/bin/env python3\nopen('starts', 'a').write('x')\nopen(0).read()"
+    )
+    output = project.cli("run", "tap-shop", "target-files").stderr
+    assert re.search("Not verified: .*not one that can be looked into", output)
+    assert project.lines("starts") == ["x"]

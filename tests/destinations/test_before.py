@@ -1,0 +1,160 @@
+"""Before a load, a stream that resumes has its earlier rows at the destination."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from meltano_dagster import build_meltano_definitions
+from tests.support.dagster import failure, materialize, materialized
+
+pytestmark = pytest.mark.slow
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("warehouse", kinds, indirect=True)
+
+
+def follow_remedy(project, output):
+    project.cli(*shlex.split(re.search("`meltano-dagster (.*?)`", output)[1]))
+
+
+@on("duckdb", "sqlite", "postgres", "pipelinewise")
+def test_a_dropped_or_emptied_table_stops_the_run_until_it_is_resynced(warehouse):
+    warehouse.source(users=3, orders=5, items=2, rates={"rows": 2, "is_whole": True}, none=0)
+    warehouse.run()
+    for change in ("DROP TABLE {}users", "DELETE FROM {}orders", "DROP TABLE {}rates"):
+        warehouse.sql(change.format(warehouse.schema))
+    warehouse.source(users=4, orders=6, items=3, rates={"rows": 2, "is_whole": True}, none=0)
+
+    output = warehouse.run(ok=False)
+
+    assert re.search(r"users: \S*users does not exist", output)
+    assert re.search(r"orders: \S*orders is empty", output)
+    assert "resync: {tap-shop: [orders, users]}" in output
+    assert len(warehouse.tap_calls()) == 1
+    follow_remedy(warehouse, output)
+    assert [warehouse.count(table) for table in ("users", "orders")] == [4, 6]
+
+
+def test_another_schema_stops_each_stream_until_it_is_loaded_there(warehouse):
+    warehouse.run()
+    warehouse.config["default_target_schema"] = "landing"
+    output = warehouse.run(ok=False)
+    assert re.search(
+        r"last loaded into dev\.raw\.\w+, and is now set to load into dev\.landing", output
+    )
+
+    warehouse.cli("resync", "tap-shop", warehouse.name, "users")
+    assert "resync: {tap-shop: [orders]}" in warehouse.run(ok=False)
+    warehouse.source(users=4, orders=5)
+    warehouse.run("--full-refresh")
+
+    warehouse.config["default_target_schema"] = "raw"
+    assert "users: dev.raw.users has 3 of the 4 rows" in warehouse.run(ok=False)
+
+
+@on("pipelinewise")
+def test_a_renamed_host_goes_on_since_the_tables_are_there(warehouse):
+    warehouse.run()
+    warehouse.config["host"] = "localhost"
+    warehouse.source(users=4, orders=5)
+    assert "resync" not in warehouse.run()
+    assert warehouse.count("users") == 4
+
+
+def test_state_that_no_look_came_with_only_warns(warehouse):
+    state = {"singer_state": {"bookmarks": {"users": {"offset": 2}}}}
+    warehouse.save().cli("state", "set", "--force", warehouse.state_id, json.dumps(state))
+    output = warehouse.run()
+    assert re.search(r"have no table.*\n *users: dev\.raw\.users does not exist", output)
+    assert warehouse.count("users") == 1
+
+
+def test_tables_may_be_emptied_on_purpose(warehouse):
+    warehouse.run()
+    warehouse.sql("DELETE FROM raw.users; DROP TABLE raw.orders")
+    warehouse.annotate(warehouse.target, emptied_tables=True)
+    warehouse.source(users=4, orders=5)
+    assert "resync" not in warehouse.run()
+    assert warehouse.count("users") == 1
+
+
+def test_a_table_that_the_source_emptied_stops_nothing(warehouse):
+    warehouse.config["hard_delete"] = True
+    rows = [{"id": 1}, {"id": 1, "_sdc_deleted_at": "2024-01-01T00:00:00Z"}]
+    for sent in (1, 2, 2):
+        warehouse.source(users={"rows": rows[:sent]})
+        warehouse.run()
+    assert warehouse.count("users") == 0
+
+
+@pytest.mark.parametrize("capabilities", [["discover", "catalog", "state"], ["state"]])
+def test_a_stream_is_found_under_the_name_that_it_is_sent_under(warehouse, capabilities):
+    warehouse.tap["capabilities"] = capabilities
+    warehouse.source(users={"rows": 3, "id": "crm.people"} if len(capabilities) > 1 else 3)
+    assert "raw.users (3 rows" in warehouse.run()
+    warehouse.sql("DROP TABLE raw.users")
+    assert "dev.raw.users does not exist" in warehouse.run(ok=False)
+
+
+def test_a_warehouse_that_has_moved_out_of_sight_waits_for_a_word(project):
+    project.target["name"] = "target-snowflake"
+    project.target["config"] |= {"account": "old", "database": "shop", "password": "s3cret-word"}
+    run = ("run", "tap-shop", "target-snowflake")
+    project.save().cli(*run)
+    project.target["config"]["password"] = "other-s3cret"
+    project.save().cli(*run)
+
+    project.target["config"]["account"] = "new"
+    output = project.save().cli(*run, ok=False).stderr
+    assert "last loaded into old/shop, and is now set to load into new/shop" in output
+    assert "resync tap-shop target-snowflake" in output
+    project.cli(*run, "--accept-destination")
+    project.cli(*run)
+
+
+@on("duckdb", "sqlite")
+def test_two_streams_do_not_share_a_table_unless_that_is_meant(warehouse):
+    warehouse.source({"eu-users": 3, "us-users": 3})
+    output = warehouse.run(ok=False)
+    assert re.search(r"both 'eu-users' and 'us-users' into \S*users", output)
+    assert warehouse.tap_calls() == []
+
+    warehouse.annotate(warehouse.tap, shared_tables=["users"])
+    warehouse.run()
+
+
+def test_a_tap_with_no_catalog_is_stopped_before_the_second_stream_of_a_table(warehouse):
+    warehouse.tap["capabilities"] = ["state"]
+    warehouse.source({"eu-users": 2, "us-users": 3})
+    assert "both 'eu-users' and 'us-users'" in warehouse.run(ok=False)
+    assert "us-users" not in warehouse.offsets()
+
+
+def test_a_mapping_may_join_two_streams(warehouse):
+    warehouse.source({"eu-users": 2, "us-users": 3})
+    warehouse.add_mappings(join={name: {"__alias__": "users"} for name in ("eu-users", "us-users")})
+    command = shlex.split((warehouse.root / "bin/tap").read_text().splitlines()[1])[:3]
+    script = shlex.join(
+        [*command, __file__.replace("destinations/test_before", "support/standins")]
+    )
+    warehouse.write("bin/mapper", f'#!/bin/sh\n{script} mapper "$@"\n')
+    assert "Not verified" not in warehouse.cli("run", "tap-shop", "join", warehouse.name).stderr
+    assert warehouse.count("users") == 3
+
+
+def test_in_dagster_an_asset_tells_of_its_table_and_a_deleted_warehouse_fails(warehouse):
+    warehouse.save().cli("prepare")
+    defs = build_meltano_definitions(warehouse.root)
+    users = materialized(materialize(defs))["target-duckdb/tap-shop/users"]
+    assert (users["dagster/row_count"], users["dagster/table_name"]) == (3, "dev.raw.users")
+
+    (warehouse.root / "dev.duckdb").unlink()
+    result = materialize(defs, ok=False)
+    assert "resync: {tap-shop: [orders, users]}" in failure(result)
+    assert materialized(result) == {}
+
+    materialize(defs, resync={"tap-shop": ["orders", "users"]})
+    assert warehouse.count("orders") == 5
