@@ -9,11 +9,11 @@ import click
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
-from meltano_dagster.errors import MeltanoDagsterError
+from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.masking.escapes import plain
 from meltano_dagster.operations import verify as operations
 from meltano_dagster.operations.verify import Comparison
-from meltano_dagster.project.pairs import PlannedPair, standing_mappings
+from meltano_dagster.project.pairs import plan_pair, plan_pairs
 from meltano_dagster.project.plugin import PluginType
 
 _HEADERS = ("Stream", "Table", "Source", "Destination", "Missing", "Deleted at source")
@@ -30,6 +30,7 @@ _HEADERS = ("Stream", "Table", "Source", "Destination", "Missing", "Deleted at s
     metavar="NAME",
     help="Read through this mapping, in place of those that the project gives the pair.",
 )
+@click.option("--skip-mappings", is_flag=True, help="Read through no mapping.")
 @options.text_or_json
 @options.installs
 @options.database_uri
@@ -41,6 +42,7 @@ def verify(
     loader: str,
     streams: tuple[str, ...],
     mappings: tuple[str, ...],
+    skip_mappings: bool,
     output_format: str,
     installs: bool | None,
 ) -> None:
@@ -54,10 +56,16 @@ def verify(
         project.plugin(extractor, PluginType.EXTRACTORS),
         project.plugin(loader, PluginType.LOADERS),
     )
-    pair = PlannedPair(*plugins, standing_mappings(project, *plugins)).pair(
-        project, mappings or None
-    )
+    named = (each for each in plan_pairs(project) if (each.extractor, each.loader) == plugins)
+    planned = next(named, None) or plan_pair(project, *plugins)
+    if planned.mappings is None and not (mappings or skip_mappings):
+        raise ConfigurationError(
+            f"The project does not say which mappings go between '{extractor}' and '{loader}'.",
+            "Name each with --mapping, or compare without any with --skip-mappings.",
+        )
+    pair = planned.pair(project, mappings if mappings or skip_mappings else None)
     with app.run_context(workspace, installs=installs) as context:
+        context = context.within(workspace.for_schedule(planned.schedule))
         comparisons = operations.verify(context, pair, streams)
         mask = context.masker.mask_values
         keys = [

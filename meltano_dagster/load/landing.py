@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
+import re
 import shlex
 import sqlite3
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,7 +23,7 @@ from meltano_dagster.destinations.inspector import (
 )
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, Problem
 from meltano_dagster.load.plan import LoadPlan, Part
-from meltano_dagster.load.request import StateKey, StateKeyKind
+from meltano_dagster.load.request import StateKey
 from meltano_dagster.load.shared_tables import TableClaims, refuse_shared_tables
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Verification
@@ -84,6 +86,9 @@ class Landing:
         self._inspector = inspector
         self._catalog = {stream.id: stream for stream in part.streams or ()}
         self._is_accepted = plan.request.options.accept_destination
+        # A load that moves no bookmark must not vouch for a destination that it only added to.
+        saves = plan.request.options.save_state and not plan.request.window
+        self._saves_under = plan.ledger_key if saves else None
         self._resuming: list[str] = []
         self._traits: Traits | None = None
         self._keys: SentKeys | None = None
@@ -104,10 +109,13 @@ class Landing:
 
     # Before the load.
 
-    def before(self, resuming: Collection[str]) -> None:
+    def before(
+        self, resuming: Collection[str], with_children: Callable[[], Collection[str]] = frozenset
+    ) -> None:
         """Raise if a stream would resume after rows that the destination does not have.
 
-        `resuming` has the streams that will not be read in full, or `ALL_STREAMS`.
+        `resuming` has the streams that will not be read in full, or `ALL_STREAMS`. `with_children`
+        adds those that resume from a parent's bookmark, which takes time to find out.
         """
         known = [*self._catalog] if self._part.streams is not None else [*self._places]
         chosen = [*(known if ALL_STREAMS in resuming else ()), *sorted(resuming)]
@@ -124,9 +132,23 @@ class Landing:
                     self._all_rows_before = self._inspector.count_all()
             except CannotLookError as error:
                 self._why_not = None if self._traits else str(error)
-            if not self._is_accepted:
+            if self._resuming and not self._is_accepted:
+                others = self._catalog.keys() - self._resuming
+                if any(self._may_lack_rows(stream) for stream in others):
+                    self._resuming += sorted(others.intersection(with_children()))
                 self._refuse_gaps()
                 self._refuse_unchecked_losses()
+
+    def _may_lack_rows(self, stream: str) -> bool:
+        if (place := self._places.get(stream)) is None:
+            return False
+        if self._has_moved(stream, place):
+            return True
+        try:
+            sightings = self._look(self._names(stream), counts=self._context.reports_assets)
+        except CannotLookError:
+            return False
+        return self._lacking(sightings, place, has_moved=False) is not None
 
     def _refuse_gaps(self) -> None:
         gone: dict[str, str] = {}
@@ -185,9 +207,9 @@ class Landing:
 
     def _refuse_unchecked_losses(self) -> None:
         """A run that was killed has saved the states that the loader confirmed, with no check."""
-        if self._loader.annotations.emptied_tables or not (self._traits and self._resuming):
+        if self._loader.annotations.emptied_tables or not self._traits:
             return
-        unchecked, lost = self._read(_UNCHECKED), {}
+        unchecked, lost = self._read(_UNCHECKED, self._plan.ledger_key), {}
         for stream in self._resuming:
             for name in filter(unchecked.__contains__, self._possible_names(stream)):
                 expectation = Expectation(**unchecked[name])
@@ -245,10 +267,7 @@ class Landing:
         self._keys.states.confirm(state)
         started, vouched_for = time.monotonic(), self._keys.states.vouched_for
         # A loader that confirms each row must not be held up by this.
-        if (
-            self._plan.ledger_key is None
-            or self._noting_seconds > 1 + (started - self._started) / 20
-        ):
+        if self._saves_under is None or self._noting_seconds > 1 + (started - self._started) / 20:
             return
         # Whole records are not stored, as the loader's own maps have yet to mask them.
         streams = [each for each in self._keys.streams.values() if each.rows and not each.schema]
@@ -352,7 +371,11 @@ class Landing:
 
     @cached_property
     def _places(self) -> dict[str, Place]:
-        return {stream: Place(**place) for stream, place in self._read(_PLACES).items()}
+        """A one-off load that has no record of its own yet starts from its state ID's."""
+        key = self._plan.request.state_key
+        usual = self._read(_PLACES, key.id) if key and self._plan.one_off else {}
+        places = {**usual, **self._read(_PLACES, self._plan.ledger_key)}
+        return {stream: Place(**place) for stream, place in places.items()}
 
     def _place(self, stream: str, sightings: Sequence[Sighting] | None) -> Place | None:
         """Where a stream now is, given how its tables were found. None if there is no telling."""
@@ -388,8 +411,7 @@ class Landing:
     def _remember(self, places: Mapping[str, Place | None]) -> None:
         self._update(_PLACES, {stream: vars(place) for stream, place in places.items() if place})
 
-    def _read(self, topic: Topic) -> Record:
-        key = self._plan.ledger_key
+    def _read(self, topic: Topic, key: str | None) -> Record:
         return (self._context.workspace.storage.ledger.read(topic, key) if key else None) or {}
 
     def _update(self, topic: Topic, entries: Mapping[str, Record | None]) -> None:
@@ -399,12 +421,10 @@ class Landing:
             merged = {**(record or {}), **entries}
             return {name: entry for name, entry in merged.items() if entry is not None} or None
 
-        if (
-            self._plan.ledger_key
-            and entries
-            and change(stored := self._read(topic)) != (stored or None)
-        ):
-            self._context.workspace.storage.ledger.update(topic, self._plan.ledger_key, change)
+        if (key := self._saves_under) and entries:
+            stored = self._read(topic, key) or None
+            if change(stored) != stored:  # Most runs change nothing, and so need take no lock.
+                self._context.workspace.storage.ledger.update(topic, key, change)
 
     # Streams, names and tables.
 
@@ -491,22 +511,37 @@ class Landing:
         )
 
     def _resync_hint(self, streams: Collection[str]) -> str:
-        workspace, request = self._context.workspace, self._plan.request
-        extractor, key = request.pair.extractor.name, request.state_key
-        if len(streams) > _MOST_LISTED and len(streams) == len(self._resuming):
-            return "To load them from scratch, run with --full-refresh, or `full_refresh: true`."
+        workspace, request, selection = (
+            self._context.workspace,
+            self._plan.request,
+            self._plan.selection,
+        )
+        pair, key = request.pair, request.state_key
+        is_most = len(streams) > _MOST_LISTED and len(streams) == len(self._resuming)
+        if is_most or not (selection and selection.flag):
+            return (
+                "To load them from scratch, run once with --full-refresh, or with "
+                "`full_refresh: true` in Dagster's launchpad."
+            )
+        field = f"`resync: {{{pair.extractor.name}: [{', '.join(map(_in_yaml, streams))}]}}`"
+        if self._plan.one_off:  # The command would not have its overrides.
+            return f"To load them from scratch, add {field} in Dagster's launchpad."
         words = ["meltano-dagster"]
         if workspace.environment_name not in (None, workspace.resolver.default_environment):
             words += ["--environment", str(workspace.environment_name)]
-        words += ["resync", extractor, self._loader.name, *streams]
-        if key and (
-            key.kind is not StateKeyKind.PAIR or key != StateKey.of(workspace, request.pair)
-        ):
+        words += ["resync", pair.extractor.name, pair.loader.name, *streams]
+        words += [word for mapping in pair.mappings for word in ("--mapping", mapping.name)]
+        words += ["--skip-mappings"] if workspace.project.mappings and not pair.mappings else []
+        if key and key != StateKey.of(workspace, pair):
             words += ["--state-id", key.id]
         return (
-            f"To load them from scratch, run `{shlex.join(words)}`, or put "
-            f"`resync: {{{extractor}: [{', '.join(streams)}]}}` in Dagster's launchpad."
+            f"To load them from scratch, run `{shlex.join(words)}`, or put {field} in Dagster's "
+            "launchpad."
         )
+
+
+def _in_yaml(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z_][\w.-]*", name) else json.dumps(name)
 
 
 def _losses(findings: Iterable[Finding], expectation: Expectation) -> str | None:

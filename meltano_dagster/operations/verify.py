@@ -25,7 +25,7 @@ from meltano_dagster.project.blocks import Pair
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import install_missing, with_locks
-from meltano_dagster.runtime.launching import launch_command
+from meltano_dagster.runtime.launching import launch_command, taking_turns
 from meltano_dagster.singer.catalog import Stream
 
 
@@ -184,13 +184,14 @@ class _Verifier:
         context, pipeline = self.context, self.pipeline
         ids = {stream.id for stream in streams}
         arguments = self.selection.arguments(context, ids) if self.selection else []
-        commands = [
-            launch_command(context, pipeline.extractor, arguments),
-            *(launch_command(context, mapper) for mapper in pipeline.mappers),
-        ]
         context.inform(f"Reading the {pipeline.pair.extractor} in full. Nothing is loaded.")
         stall_seconds = pipeline.pair.extractor.annotations.stall_seconds
-        context.chain(commands, output=keys.observe, stall_seconds=stall_seconds).run()
+        with taking_turns(context, [pipeline.extractor]):
+            commands = [
+                launch_command(context, pipeline.extractor, arguments),
+                *(launch_command(context, mapper) for mapper in pipeline.mappers),
+            ]
+            context.chain(commands, output=keys.observe, stall_seconds=stall_seconds).run()
 
     def _names(self, stream: Stream, sent: Collection[str]) -> list[str]:
         """Messages carry a stream's ID or, with older taps, its name."""

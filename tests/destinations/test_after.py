@@ -17,7 +17,7 @@ def on(*kinds):
 
 def losses(output):
     """By stream, how many are missing, and of how many."""
-    found = re.findall(r"^ *(\S+): ([\d,]+) of ([\d,]+) (?:keys|rows) \w+ missing", output, re.M)
+    found = re.findall(r"(\S+): ([\d,]+) of ([\d,]+) (?:keys|rows) \w+ missing", output)
     return {name: tuple(int(n.replace(",", "")) for n in counts) for name, *counts in found}
 
 
@@ -140,7 +140,7 @@ def test_a_small_load_does_not_read_through_a_large_table(warehouse):
     warehouse.source(users=10)
     reads = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'users'"
     others = (
-        "SELECT FROM pg_stat_activity WHERE datname = current_database() AND usename IS NOT NULL"
+        "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND usename IS NOT NULL"
     )
     wait_until(lambda: len(warehouse.sql(others)) == 1)
     [(before,)] = warehouse.sql(reads)

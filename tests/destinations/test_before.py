@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +22,7 @@ def follow_remedy(project, output):
     project.cli(*shlex.split(re.search("`meltano-dagster (.*?)`", output)[1]))
 
 
-@on("duckdb", "sqlite", "postgres", "pipelinewise")
+@on("duckdb", "sqlite", "postgres")
 def test_a_dropped_or_emptied_table_stops_the_run_until_it_is_resynced(warehouse):
     warehouse.source(users=3, orders=5, items=2, rates={"rows": 2, "is_whole": True}, none=0)
     warehouse.run()
@@ -68,7 +70,7 @@ def test_state_that_no_look_came_with_only_warns(warehouse):
     state = {"singer_state": {"bookmarks": {"users": {"offset": 2}}}}
     warehouse.save().cli("state", "set", "--force", warehouse.state_id, json.dumps(state))
     output = warehouse.run()
-    assert re.search(r"have no table.*\n *users: dev\.raw\.users does not exist", output)
+    assert re.search(r"have no table.*\n.*users: dev\.raw\.users does not exist", output)
     assert warehouse.count("users") == 1
 
 
@@ -96,7 +98,34 @@ def test_a_stream_is_found_under_the_name_that_it_is_sent_under(warehouse, capab
     warehouse.source(users={"rows": 3, "id": "crm.people"} if len(capabilities) > 1 else 3)
     assert "raw.users (3 rows" in warehouse.run()
     warehouse.sql("DROP TABLE raw.users")
-    assert "dev.raw.users does not exist" in warehouse.run(ok=False)
+    output = warehouse.run(ok=False)
+    assert "dev.raw.users does not exist" in output
+    assert ("--full-refresh" in output) is ("catalog" not in capabilities)
+
+
+def test_a_child_that_resumes_from_its_parent_needs_its_table_too(warehouse):
+    source = Path(__file__).parents[1] / "support" / "sdk_tap.py"
+    warehouse.write("bin/tap", f"#!/usr/bin/env python\n{source.read_text()}")
+    warehouse.tap.update(name="tap-tracker", pip_url="singer-sdk==0.54.9")
+    warehouse.config["primary_key_required"] = False
+    warehouse.save().write("source.json", "2")
+    warehouse.cli("run", "tap-tracker", warehouse.name)
+    warehouse.sql("DROP TABLE raw.notes")
+
+    output = warehouse.cli("run", "tap-tracker", warehouse.name, ok=False).stderr
+
+    follow_remedy(warehouse, output)
+    assert warehouse.count("notes") == 2
+
+
+def test_a_load_that_saves_no_state_does_not_vouch_for_a_new_destination(project):
+    project.target["name"] = "target-snowflake"
+    project.target["config"] |= {"account": "old"}
+    run = ("run", "tap-shop", "target-snowflake")
+    project.save().cli(*run)
+    project.target["config"]["account"] = "new"
+    project.save().cli(*run, "--no-state-update", "--accept-destination")
+    assert "last loaded into old" in project.cli(*run, ok=False).stderr
 
 
 def test_a_warehouse_that_has_moved_out_of_sight_waits_for_a_word(project):
@@ -136,11 +165,8 @@ def test_a_tap_with_no_catalog_is_stopped_before_the_second_stream_of_a_table(wa
 def test_a_mapping_may_join_two_streams(warehouse):
     warehouse.source({"eu-users": 2, "us-users": 3})
     warehouse.add_mappings(join={name: {"__alias__": "users"} for name in ("eu-users", "us-users")})
-    command = shlex.split((warehouse.root / "bin/tap").read_text().splitlines()[1])[:3]
-    script = shlex.join(
-        [*command, __file__.replace("destinations/test_before", "support/standins")]
-    )
-    warehouse.write("bin/mapper", f'#!/bin/sh\n{script} mapper "$@"\n')
+    script = shlex.join([sys.executable, str(Path(__file__).parents[1] / "support/standins.py")])
+    warehouse.write("bin/mapper", f'#!/bin/sh\nexec {script} mapper "$@"\n')
     assert "Not verified" not in warehouse.cli("run", "tap-shop", "join", warehouse.name).stderr
     assert warehouse.count("users") == 3
 

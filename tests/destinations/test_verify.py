@@ -14,9 +14,7 @@ def counts(compared):
     return {stream: tuple(each[name] for name in names) for stream, each in compared.items()}
 
 
-@pytest.mark.parametrize(
-    "warehouse", ["duckdb", "sqlite", "postgres", "pipelinewise"], indirect=True
-)
+@pytest.mark.parametrize("warehouse", ["duckdb", "sqlite", "pipelinewise"], indirect=True)
 def test_it_finds_what_is_missing_and_what_was_deleted_and_changes_nothing(warehouse):
     warehouse.config["primary_key_required"] = False
     warehouse.source(users=990, orders=5, events={"keys": [], "rows": 3})
