@@ -108,7 +108,11 @@ class _PartLoad:
 
                 arguments = self._extractor_arguments(policy)
                 reserve_slot(context, plan, self._part, policy)
-                self._landing.before(self._resumption.resuming(policy))
+                resumption = self._resumption
+                self._landing.before(
+                    resumption.resuming(policy),
+                    lambda: resumption.resuming(resumption.with_lineage(policy)),
+                )
                 context.inform(f"Running {self.label}.")
                 self._transfer = transfer = self._wired(Transfer(context, plan, self._part))
                 try:

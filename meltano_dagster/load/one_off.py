@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
@@ -48,13 +48,17 @@ def _changes(workspace: Workspace, request: LoadRequest, pipeline: Pipeline) -> 
     if not (request.usual or request.usual_pair):
         return _Changes({}, {})
     before = request.usual or workspace
+    # A variable that only the launch sets, such as a secret, must not stop the comparison.
+    options = {**before.inputs.options, "ff.strict_env_var_mode": False}
+    before = replace(before, inputs=replace(before.inputs, options=options))
     try:
         usual_pair = (request.usual_pair or request.pair).within(before.project)
         usual = Pipeline.resolve(before.resolver, usual_pair)
         for member in usual.members:
-            member.config()
-    except ConfigurationError:  # There is no usual load: the overrides complete its config.
-        return _Changes({}, {})
+            member.settings.values(extras=None)
+    except ConfigurationError:  # With nothing to compare, nothing is known to be as usual.
+        configs = [member.settings.flat(safe=True) for member in pipeline.members]
+        return _Changes({"its settings": _digest(configs)}, {}, is_elsewhere=True)
 
     # Another environment's secret may be another account's.
     is_moved = before.environment_name != workspace.environment_name
