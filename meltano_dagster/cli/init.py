@@ -1,1 +1,0 @@
-from meltano_dagster.cli.plugins import init  # noqa: F401

@@ -1,1 +1,0 @@
-from meltano_dagster.cli.entries import job  # noqa: F401

@@ -1,1 +1,0 @@
-from meltano_dagster.cli.entries import schedule  # noqa: F401
