@@ -17,6 +17,7 @@ from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.installing import ready
 from meltano_dagster.runtime.launching import process_variables
+from meltano_dagster.runtime.rotation import Credentials
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
@@ -54,6 +55,8 @@ def invoke(
             print_table(["Command", "Description"], rows)
             return
         resolved = context.resolve(plugin)
+        if print_var or dump == "config":  # As the plugin would get them, after any rotation.
+            resolved = Credentials(context.workspace, resolved).current()
         for variable in print_var:
             click.echo(f"{variable}={process_variables(context.workspace, resolved).get(variable)}")
         if dump == "config":

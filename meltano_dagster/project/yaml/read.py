@@ -7,7 +7,9 @@ passes it, before the rest is read or any alias is expanded.
 from __future__ import annotations
 
 import datetime as dt
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +27,10 @@ MAX_CHARACTERS = 16 * MAX_BYTES
 
 _TYPED_TAGS = {f"tag:yaml.org,2002:{t}" for t in ("null", "bool", "int", "float", "timestamp")}
 _TEXT_TAG = "tag:yaml.org,2002:str"
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_LONG_TEXT = 50_000
+# A directive, or an anchor with punctuation in its name.
+_READ_OTHERWISE_BY_LIBYAML = re.compile(r"^%|(?<![^\s\[{,])[&*][\w-]+[:?%@`]", re.MULTILINE)
 # Text that is pasted from a web page often has these, and to YAML they are letters.
 _NO_BREAK_SPACE = "\u00a0"
 _NO_BREAK_HINT = "Replace each with an ordinary space."
@@ -72,6 +78,12 @@ def read_yaml(path: Path) -> Any:
 
 def parse_yaml(text: str, path: Path) -> Any:
     """Parse one document. Dates and timestamps become ISO 8601 text."""
+    if len(text) > _LONG_TEXT and not _READ_OTHERWISE_BY_LIBYAML.search(text):
+        import yaml  # Slow to import.
+
+        # libyaml is ten times as fast. It refuses a few forms of YAML 1.2, which ruamel then reads.
+        with suppress(yaml.YAMLError):
+            return _Builder(text, path, _events_from_libyaml(text)).document()
     try:
         return _Builder(text, path).document()
     except MarkedYAMLError as error:
@@ -93,13 +105,31 @@ def parse_yaml(text: str, path: Path) -> Any:
         ) from None
 
 
+def _events_from_libyaml(text: str) -> Iterator[Any]:
+    import yaml
+
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        marks = {"start_mark": event.start_mark}
+        if isinstance(event, yaml.ScalarEvent):
+            parts = (event.anchor, None, event.implicit, event.value)
+            ours: Any = events.ScalarEvent(*parts, style=event.style or None, **marks)
+            ours.ctag = event.tag
+            yield ours
+        elif isinstance(event, yaml.AliasEvent):
+            yield events.AliasEvent(event.anchor, **marks)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            yield getattr(events, type(event).__name__)(event.anchor, None, True, **marks)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            yield events.CollectionEndEvent(**marks)
+
+
 class _Builder:
     """The maker of plain data from the parser's events, within the limits above."""
 
-    def __init__(self, text: str, path: Path) -> None:
+    def __init__(self, text: str, path: Path, parsed: Iterator[Any] | None = None) -> None:
         self._path = path
         self._yaml = YAML(typ="safe", pure=True)
-        self._events: Iterator[Any] = self._yaml.parse(text)
+        self._events: Iterator[Any] = parsed or self._yaml.parse(text)
         self._anchors: dict[str, _ParsedValue] = {}
 
     def document(self) -> Any:
@@ -199,6 +229,8 @@ class _Builder:
             raise self._error(
                 event, "YAML takes a leading ! for a tag.", "If it is text, put it in quotes."
             )
+        if not event.tag and event.implicit[0] and _PLAIN_INTEGER.fullmatch(event.value):
+            return int(event.value)  # The commonest, in long lists.
         tag = event.tag or str(self._yaml.resolver.resolve(ScalarNode, event.value, event.implicit))
         if tag not in _TYPED_TAGS:
             return event.value
