@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypedDict, cast
 
 Json = dict[str, Any]
+
+# From these sizes on, msgspec saves more time than its import takes.
+_WIDE_BYTES = 2**20
+_WIDE_ENTRIES = 5000
 
 
 class MetadataEntry(TypedDict):
@@ -67,6 +73,30 @@ class Stream:
     @property
     def resumes(self) -> bool:
         return self.replication_key is not None or self.replication_method == "INCREMENTAL"
+
+
+class _NotFinite(float):
+    """NaN or Infinity. msgspec refuses this class, where it would write a float as null."""
+
+
+def parse_catalog(data: bytes) -> Catalog:
+    """Read what a tap has discovered. The ValueError names the fault."""
+    if len(data) > _WIDE_BYTES:
+        import msgspec
+
+        with suppress(ValueError):  # It is stricter than the Python that taps are written in.
+            return validated(msgspec.json.decode(data))
+    return validated(json.loads(data, parse_constant=_NotFinite))
+
+
+def dump_catalog(catalog: Catalog) -> str:
+    """The text to give a tap. It is ASCII, since a tap may read it in any locale."""
+    if sum(len(stream.get("metadata") or ()) for stream in catalog["streams"]) > _WIDE_ENTRIES:
+        import msgspec
+
+        with suppress(TypeError, ValueError):
+            return msgspec.json.encode(catalog).decode("ascii")
+    return json.dumps(catalog, check_circular=False, separators=(",", ":"))
 
 
 def validated(catalog: Any) -> Catalog:

@@ -1,6 +1,15 @@
+import json
+
 import pytest
 
-from meltano_dagster.singer.catalog import Column, Stream, streams_of, validated
+from meltano_dagster.singer.catalog import (
+    Column,
+    Stream,
+    dump_catalog,
+    parse_catalog,
+    streams_of,
+    validated,
+)
 
 
 @pytest.mark.parametrize(
@@ -43,3 +52,13 @@ def test_columns_are_those_that_are_sent():
     [stream] = streams_of({"streams": [entry]}, "INCREMENTAL")
     assert stream.columns == (Column("at", "date-time"), Column("anything", "any"))
     assert (stream.replication_method, stream.replication_key) == ("INCREMENTAL", "at")
+
+
+@pytest.mark.parametrize("streams", [1, 3000], ids=["narrow", "wide"])
+@pytest.mark.parametrize("value", ["1.5", "10" * 20, "-Infinity", '"\\u00e9"', '"\\ud800"'])
+def test_a_catalog_reaches_the_tap_as_it_was_discovered(streams, value):
+    entry = {"tap_stream_id": "s", "metadata": [{"breadcrumb": [], "metadata": {}}] * 10}
+    text = json.dumps({"streams": [entry] * streams, "odd": "?"}).replace('"?"', value)
+    written = dump_catalog(parse_catalog(text.encode()))
+    assert written.isascii()
+    assert json.loads(written) == json.loads(text)
