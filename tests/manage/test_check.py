@@ -168,6 +168,13 @@ def test_patterns_and_mappings_are_held_against_the_catalog(project):
     assert "not checked for tap-shop: discovery is off" in found["notes"][0]["message"]
 
 
+def test_a_malformed_mapping_shows_without_a_catalog(project):
+    project.add_mappings(hide={"users": {"id": "id", "__else_": None}})
+    project.save(jobs=[{"name": "sync", "tasks": "tap-shop hide target-files"}])
+    for options in ([], ["--no-discover"]):
+        assert [code for _, code in places(report(project, *options)["errors"])] == ["mapping"]
+
+
 def test_a_catalog_that_cannot_be_had_is_said_to_be_unchecked(project):
     project.tap["select"] = ["users.*"]
     project.tap["config"] |= {"source": "gone.json", "say": ["hunter22"], "password": "$P"}
@@ -280,6 +287,10 @@ def test_a_jobs_env_gives_settings_and_must_fit_its_options(project):
     project.tap |= {"settings": [{"name": "region"}], "settings_group_validation": [["region"]]}
     job = {"name": "sync", "tasks": "tap-shop target-files", "env": {"TAP_SHOP_REGION": "eu"}}
     assert report(project.save(jobs=[job]), "--strict")["ok"]
+    project.tap["select"] = ["users.*"]
+    job["env"]["TAP_SHOP_SOURCE"] = project.tap["config"]["source"]
+    project.tap["config"]["source"] = "gone.json"
+    assert report(project.save(), "--strict")["ok"]
     job["env"]["MELTANO_RUN_TIMEOUT"] = "soon"
     assert places(report(project.save())["errors"]) == [(len(project.lines("meltano.yml")), "job")]
 

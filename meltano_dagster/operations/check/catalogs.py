@@ -10,15 +10,15 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
 from meltano_dagster.load.discovery import nothing_selected, select_streams
-from meltano_dagster.load.mappings import catalog_problems
+from meltano_dagster.load.mappings import catalog_problems, config_findings, ignored_maps
 from meltano_dagster.load.pipeline import Pipeline
-from meltano_dagster.operations.check.findings import Finding
+from meltano_dagster.operations.check.findings import Finding, Usage
 from meltano_dagster.project.blocks import Pair, valid_blocks
-from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.keys import values_of
 from meltano_dagster.project.pairs import plan_pairs
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
 from meltano_dagster.settings.sources import is_stream_map_entry
 from meltano_dagster.singer.rules import Pattern
@@ -34,18 +34,18 @@ def check_catalogs(
     """An extractor is started only if it has patterns or mappings to check."""
     workspace = context.workspace
     mapped = _mapped_pairs(workspace.resolver)
-    schedules: dict[Plugin, Schedule | None] = {
-        pair.extractor: pair.schedule for pair in plan_pairs(workspace.project)
-    }
+    usage = Usage(workspace.project)
     unchecked: dict[str, list[str]] = defaultdict(list)
     for extractor in workspace.project.plugins_of(PluginType.EXTRACTORS):
         if not (mapped[extractor] or _has_patterns(workspace.resolver, extractor)):
             continue
+        with workspace.with_env(usage.envs(extractor)[0]) as own:
+            yield from _check_written_maps(own, mapped[extractor])
         if reason := obstacles.get(extractor) or (None if discover else "discovery is off"):
             unchecked[reason].append(extractor.name)
             continue
         try:
-            scheduled = context.within(workspace.for_schedule(schedules.get(extractor)))
+            scheduled = context.within(own)
             findings = list(_check_extractor(scheduled, extractor, mapped[extractor]))
         except PluginFailedError as error:
             if extractor in incomplete:
@@ -127,6 +127,17 @@ def _mapped_pairs(resolver: Resolver) -> dict[Plugin, list[Pair]]:
         if isinstance(block, Pair) and (block.mappings or _has_own_maps(resolver, block)):
             mapped[block.extractor].append(block)
     return mapped
+
+
+def _check_written_maps(workspace: Workspace, pairs: Sequence[Pair]) -> Iterator[Finding]:
+    """What a run would refuse whatever the catalog holds."""
+    for pair in pairs:
+        with suppress(ConfigurationError):  # That is a finding about one of its plugins.
+            pipeline = Pipeline.resolve(workspace.resolver, pair)
+            for found in config_findings(pipeline):
+                yield Finding("error" if found.is_fatal else "warning", "mapping", found.problem)
+            for problem in ignored_maps(workspace, pipeline):
+                yield Finding("error", "mapping", problem)
 
 
 def _check_extractor(
