@@ -78,6 +78,7 @@ _UNNAMED_FORMS = [
         r"(?s)^\s*(-----BEGIN [A-Z ]*PRIVATE KEY-----.+)",
     )
 ]
+_STRUCTURE = re.compile(r"[:= ]")  # Most values are one word, and hold nothing.
 _SCHEME = re.compile(r"([A-Za-z][\w-]{1,20}) +(\S{6,})")
 
 
@@ -139,7 +140,7 @@ def redact(value: Any, *, whole: bool) -> Any:
 
 def inner_secrets(text: str) -> Iterator[str]:
     """The secrets inside a setting's text, as they are written and as a program reads them."""
-    if text.isalnum():
+    if not _STRUCTURE.search(text):
         return
     if (parsed := _as_json(text)) is not None:
         yield from secrets_in(parsed, whole=False)
