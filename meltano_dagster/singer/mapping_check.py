@@ -246,9 +246,9 @@ class MappingCheck:
         for directive in ("__alias__", "__key_properties__"):
             if directive in loser.directives and directive not in winner.directives:
                 yield directive
-        for name, rule in loser.rules.items():
+        for name, rule in loser.expressions.items():
             is_possible = rule.reads <= shape.properties.keys() and name not in shape.properties
-            if is_possible and not rule.drops and winner.passes(name):
+            if is_possible and winner.passes(name):
                 yield name
 
     def _bypassed(self, shape: Shape) -> Iterator[Fault]:
@@ -315,20 +315,20 @@ class MappingCheck:
         is_fatal = entry.key in self._reached and not (self._is_shared and entry.is_glob)
         what = f"matches no column of {'any stream' if entry.is_glob else repr(entry.source)}"
         advice = f"Give it the name of the column that it should drop, or remove it. {_IN_CLEAR}"
-        for name, rule in entry.rules.items():
-            if self._has_matched(entry.key, name):
-                continue
-            if _is_like_a_directive(rule):
-                yield _unknown_directive(entry.key, name)
-            elif rule.drops and not self._may_match_unseen(entry, name):
-                yield Fault(entry.key, name, what, advice if is_fatal else None, is_fatal)
-
-    def _may_match_unseen(self, entry: StreamMap, column: str) -> bool:
-        """Taps add `_sdc_` columns as they send, and a null may waive another key's new column."""
-        if entry.key in self._open or column.startswith("_sdc_"):
-            return True
-        others = (e for name in self._matched[entry.key][KEY] for e in self.maps.matching(name))
-        return any(column in e.rules and not e.rules[column].drops for e in others)
+        idle = [
+            rule for name, rule in entry.rules.items() if not self._has_matched(entry.key, name)
+        ]
+        yield from (
+            _unknown_directive(entry.key, r.column) for r in filter(_is_like_a_directive, idle)
+        )
+        # Taps add `_sdc_` columns as they send, and a null may waive another key's new column.
+        drops = [r.column for r in idle if r.drops and not r.column.startswith("_sdc_")]
+        if drops and entry.key not in self._open:
+            others = {e for name in self._matched[entry.key][KEY] for e in self.maps.matching(name)}
+            made = {name for other in others for name in other.expressions}
+            for name in drops:
+                if name not in made and not _is_like_a_directive(entry.rules[name]):
+                    yield Fault(entry.key, name, what, advice, is_fatal)
 
     # What matched in the last load.
 

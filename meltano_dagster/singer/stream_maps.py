@@ -135,15 +135,20 @@ class StreamMap:
             rules={str(k): Rule(str(k), v) for k, v in definition.items() if k not in DIRECTIVES},
         )
 
+    @cached_property
+    def expressions(self) -> Mapping[str, Rule]:
+        """The rules that give a column a value."""
+        return {name: rule for name, rule in self.rules.items() if not rule.drops}
+
     @property
     def is_copy(self) -> bool:
         return "__source__" in self.directives
 
-    @property
+    @cached_property
     def is_glob(self) -> bool:
         return _WILDCARD.search(self.source) is not None
 
-    @property
+    @cached_property
     def drops_other_columns(self) -> bool:
         return self.directives.get("__else__", "keep") in DROP
 
@@ -175,12 +180,11 @@ class StreamMap:
     def origins(self, columns: Iterable[str]) -> dict[str, str | None]:
         """Each column that comes out, with the one that it is a copy of. None if it is computed."""
         given = dict.fromkeys(columns)
-        kept: dict[str, str | None] = {} if self.drops_other_columns else {c: c for c in given}
-        for name, rule in self.rules.items():
-            if rule.drops:
-                kept.pop(name, None)
-            else:
-                kept[name] = rule.copies if rule.copies in given else None
+        kept: dict[str, str | None] = {
+            c: c for c in given if self.passes(c) or c in self.expressions
+        }
+        for name, rule in self.expressions.items():
+            kept[name] = rule.copies if rule.copies in given else None
         return kept
 
 
