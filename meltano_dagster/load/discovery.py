@@ -18,7 +18,7 @@ from meltano_dagster.errors import (
 )
 from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.launching import launch_command, private_json
+from meltano_dagster.runtime.launching import launch_command, private_json, taking_turns
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.settings.sources import Store
 from meltano_dagster.singer import rules
@@ -224,9 +224,10 @@ def _discovered(context: RunContext, extractor: ResolvedPlugin, *, refresh: bool
         with suppress(OSError, ValueError):  # A missing or damaged copy is discovered again.
             return validated(json.loads(cache.read_bytes()))
     blocks: list[bytes] = []
-    command = launch_command(context, extractor, ["--discover"])
     stall_seconds = extractor.plugin.annotations.stall_seconds
-    context.chain([command], output=blocks.append, stall_seconds=stall_seconds).run()
+    with taking_turns(context, [extractor]):
+        command = launch_command(context, extractor, ["--discover"])
+        context.chain([command], output=blocks.append, stall_seconds=stall_seconds).run()
     output = b"".join(blocks)
     try:
         catalog = validated(json.loads(output))

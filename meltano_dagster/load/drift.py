@@ -47,6 +47,11 @@ class Outline:
         names = (*self.columns, *self.unsent)
         return bool(self.key and names) and all(name.startswith("_sdc_") for name in names)
 
+    def beyond(self, accepted: Outline) -> frozenset[str]:
+        """Its columns, sent or not, that an earlier outline lacks. One with none lacks none."""
+        known = {*accepted.columns, *accepted.unsent}
+        return frozenset({*self.columns, *self.unsent} - known if accepted.columns else ())
+
     def as_stream(self, name: str) -> Stream:
         columns = tuple(Column(*column) for column in self.columns.items())
         return Stream(name, name, columns=columns, key_properties=self.key)
@@ -158,10 +163,8 @@ def after_load(
         elif old is None or not old.columns:
             result[name] = outline
         else:
-            present, unsent = {*outline.columns, *outline.unsent}, set(outline.unsent)
-            blocked = (
-                present - {*old.columns, *old.unsent} if policy.new_columns == "block" else set()
-            )
+            unsent = set(outline.unsent)
+            blocked = outline.beyond(old) if policy.new_columns == "block" else frozenset()
             columns = {n: kind for n, kind in outline.columns.items() if n not in blocked}
             columns |= {n: kind for n, kind in old.columns.items() if n not in unsent}
             result[name] = Outline(columns, tuple(sorted(unsent - blocked)), old.key or outline.key)

@@ -5,22 +5,21 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Location, Problem, Warn
+from meltano_dagster.errors import Location, Problem
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.yaml.read import where_in
 from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.singer.catalog import Catalog, Stream, columns_of, streams_of
+from meltano_dagster.singer.catalog import Catalog, streams_of
 from meltano_dagster.singer.likeness import is_alike
 from meltano_dagster.singer.mapping_check import Fault, MappingCheck, Matches, malformed
-from meltano_dagster.singer.messages import Tally
 from meltano_dagster.singer.stream_maps import Shape, StreamMaps
 
 Remembered = Mapping[str, Mapping[str, Any]]
@@ -216,34 +215,6 @@ def unmapped_batch(pipeline: Pipeline, sent: str, sources: Iterable[str]) -> Pro
         is_first = stage.plugin.type is PluginType.EXTRACTORS
         names = [sent] if is_first else [out for name in names for out in stage.maps.outputs(name)]
     return None
-
-
-class MappingWatch:
-    """The check of a pair's maps against the streams that an extractor with no catalog sends."""
-
-    def __init__(self, pipeline: Pipeline, streams: Sequence[Stream] | None) -> None:
-        self._check = PipelineCheck(pipeline, sent=True)
-        self._pipeline, self._streams = pipeline, streams
-        self._judged: set[str] = set()
-        self.is_needed = self._check.is_needed or pipeline.extractor_maps.is_given
-
-    def observe(self, extracted: Tally) -> None:
-        problems = [unmapped_batch(self._pipeline, name, [name]) for name in extracted.batched]
-        for name in extracted.streams.keys() - self._judged if self._streams is None else ():
-            self._judged.add(name)
-            shape = Shape.of(name, extracted.schemas.get(name), is_sent=True)
-            findings = self._check.add(shape, is_last=True) + self._check.near_misses()
-            problems += [finding.problem for finding in findings if finding.is_fatal]
-        for problem in filter(None, problems):
-            raise ConfigurationError.of(problem)
-
-    def finish(self, extracted: Tally, warn: Warn) -> None:
-        for finding in self._check.verdict() if self._streams is None else ():
-            warn(finding.problem)
-
-
-def streams_seen(tally: Tally) -> list[Stream]:
-    return [Stream(n, n, columns=columns_of(tally.schemas.get(n))) for n in tally.streams]
 
 
 def _stages(pipeline: Pipeline, before: Remembered) -> Iterator[_Stage]:

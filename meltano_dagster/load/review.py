@@ -98,8 +98,14 @@ class SourceReview:
 
     @cached_property
     def blocked_columns(self) -> Mapping[str, frozenset[str]]:
-        is_on = self.policy.new_columns == "block"
-        return {n: frozenset(c.added) for n, c in self.unaccepted.items() if c.added and is_on}
+        """Also those that `select` leaves out, since a tap may send them all the same."""
+        if self.policy.new_columns != "block" or not self.accepted:
+            return {}
+        waiting = self.source.keys() & self.accepted.keys() - (
+            self.scope if self.accepts else set()
+        )
+        new = {name: self.source[name].beyond(self.accepted[name]) for name in waiting}
+        return {name: columns for name, columns in new.items() if columns}
 
     @cached_property
     def absent(self) -> frozenset[str]:
@@ -316,7 +322,8 @@ def _compared(
     location = pipeline.destination.location
     memory = Memory.of(workspace.storage.ledger, key.id, pair.extractor.name, location)
     words = ["accept", *str(pair).split(" ")] + ([] if key.id == own.id else ["--state-id", key.id])
-    if key.kind is StateKeyKind.SCHEDULE and key.id in workspace.project.schedules:
+    schedule = workspace.project.schedules.get(key.id)
+    if schedule and not schedule.job and key.id not in workspace.project.jobs:
         words = ["accept", key.id]
     if (environment := workspace.environment_name) != workspace.resolver.default_environment:
         words.insert(0, f"--environment={environment}" if environment else "--no-environment")

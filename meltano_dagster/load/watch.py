@@ -6,6 +6,7 @@ Each block is seen here before a mapper or the loader gets it.
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -136,9 +137,9 @@ class SourceWatch:
         origins, review = self._expected.get(name, []), self._review
         if origins and all(stream in review.blocked_streams for stream, _ in origins):
             self._refuse(f"sends the new stream '{name}' although it was left out")
-        if blocked := [
-            review.blocked_columns[s] for s, _ in origins if s in review.blocked_columns
-        ]:
+        # A catalog's `db-public-users` may be sent as `public-users`.
+        sources = [stream for stream, _ in origins] or self._blocked_by_table.get(_table(name), [])
+        if blocked := [review.blocked_columns[s] for s in sources if s in review.blocked_columns]:
             self._stripped[name] = frozenset().union(*blocked)
         for stream, listed in origins:
             # Against the catalog, the review has checked the columns that it lists.
@@ -153,6 +154,13 @@ class SourceWatch:
         if not origins:
             self._raise_if_fatal(self._unlisted.add(shape, is_last=True))
             self._raise_if_fatal(self._unlisted.near_misses())
+
+    @cached_property
+    def _blocked_by_table(self) -> Mapping[str, list[str]]:
+        streams = defaultdict(list)
+        for stream in self._review.blocked_columns:
+            streams[_table(stream)].append(stream)
+        return streams
 
     @cached_property
     def _unlisted(self) -> PipelineCheck:
@@ -210,8 +218,7 @@ class SourceWatch:
     def _refuse_batch(self, name: str) -> None:
         if problem := unmapped_batch(self._pipeline, name, self._sources_of(name)):
             raise ConfigurationError.of(problem)
-        blocked = self._review.blocked_columns
-        if name in self._stripped or any(s in blocked for s, _ in self._expected.get(name, ())):
+        if name in self._stripped:
             self._refuse(f"sends '{name}' as batch files, out of which no new column can be left")
 
     def _refuse_ignored_drops(self, block: bytes, streams: Iterable[str]) -> None:
@@ -246,7 +253,10 @@ class SourceWatch:
                     holder[part] = {k: v for k, v in whole.items() if k not in columns}
             if isinstance(schema.get("required"), list):
                 schema["required"] = [name for name in schema["required"] if name not in columns]
-            changed[number] = dump_json(message).encode()
+            try:
+                changed[number] = dump_json(message).encode()
+            except ValueError as error:
+                self._refuse(f"sends a message out of which no new column can be left: {error}")
         if not changed:
             return block
         return b"\n".join(changed.get(n, line) for n, line in enumerate(block.split(b"\n")))
@@ -284,6 +294,10 @@ class SourceWatch:
     def _refuse(self, reason: str) -> None:
         hint = f"If that is right, {self._review.remedy}"
         raise ConfigurationError(f"The {self._extractor} {reason}.", hint, self._extractor.location)
+
+
+def _table(stream: str) -> str:
+    return re.split("[-.]", stream)[-1].lower()
 
 
 def _messages(block: bytes, columns: set[str]) -> Iterator[tuple[int, dict[str, Any]]]:

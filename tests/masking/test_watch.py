@@ -1,0 +1,99 @@
+"""What only a tap's messages show: batch files, maps that it ignores, and streams with no catalog."""
+
+import json
+
+import pytest
+
+from meltano_dagster.load.watch import MOST_HELD_BYTES
+from tests.masking.source import loaded, set_source, stream, users
+from tests.support.unruly import MAPPED, PAIR, rewrite
+
+HIDE = {"email_address": None}
+
+
+def send_batches(project):
+    source = json.loads((project.root / "source.json").read_text())
+    for name, messages in source["messages"].items():
+        messages[1] = {"type": "BATCH", "stream": name, "manifest": ["rows.gz"]}
+    project.write("source.json", json.dumps(source))
+    project.write("bin/target", "#!/bin/sh\ncat > received\n")
+
+
+@pytest.mark.parametrize(
+    ("stream_maps", "is_safe"),
+    [
+        ({"users": HIDE}, False),
+        ({"users": None}, False),
+        ({"us*": {"__filter__": "id > 1"}}, False),
+        ({"users": {"__alias__": "people"}}, True),
+    ],
+)
+def test_batch_files_are_refused_if_the_loaders_maps_would_change_rows(
+    project, stream_maps, is_safe
+):
+    set_source(project, users=users())
+    send_batches(project)
+    project.target["config"]["stream_maps"] = stream_maps
+    stderr = project.save().cli(*PAIR, ok=is_safe).stderr
+    assert ("as batch files" in stderr) != is_safe
+    assert any("BATCH" in line for line in project.lines("received")) == is_safe
+
+
+def test_batch_files_are_refused_if_they_hold_a_blocked_column(project):
+    set_source(project, users=users(ssn=None))
+    project.save(annotations={"dagster": {"new_columns": "block"}}).cli(*PAIR)
+    set_source(project, users=users())
+    send_batches(project)
+    assert "as batch files" in project.cli(*PAIR, ok=False).stderr
+    assert not any("BATCH" in line for line in project.lines("received"))
+
+
+def test_a_blocked_column_is_left_out_of_a_stream_that_is_sent_under_another_name(project):
+    set_source(project, {"db-users": ("users", stream())}, **{"db-users": stream()})
+    project.save(annotations={"dagster": {"new_columns": "block"}}).cli(*PAIR)
+    set_source(project, {"db-users": ("users", users())}, **{"db-users": users()})
+    project.cli(*PAIR)
+    assert project.rows("users") == [{"id": 1}] * 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "capabilities", "message"),
+    [
+        ("stream_maps", ["discover", "catalog"], "It seems to ignore them"),
+        ("stream_maps", [], "has no catalog to check"),
+        ("stream_map", ["discover", "catalog"], "Did you mean `stream_maps`?"),
+    ],
+)
+def test_an_extractors_maps_that_do_nothing_are_refused(project, setting, capabilities, message):
+    set_source(project, users=users())
+    project.tap["capabilities"] = capabilities
+    project.tap["config"][setting] = {"users": HIDE}
+    assert message in project.save().cli(*PAIR, ok=False).stderr
+    assert loaded(project) == ""
+
+
+def test_what_waits_for_a_key_to_match_is_never_loaded_if_the_tap_fails(project):
+    set_source(project, orders=users())
+    project.tap["capabilities"] = []
+    project.tap["config"]["exit"] = 3
+    stderr = project.add_mappings(mask={"users": HIDE}).cli(*MAPPED, ok=False).stderr
+    assert "matches no stream" not in stderr
+    assert loaded(project) == ""
+
+
+def test_past_the_limit_of_what_can_wait_the_run_names_the_key_that_lets_it_pass(project):
+    body = f"""
+    for number in range({MOST_HELD_BYTES // 2**20 + 1}):
+        record(number, "orders", text="x" * 2**20)
+    record(1, "users", email_address="ann@example.com")
+    """
+    rewrite(project, "tap", body)
+    project.write("bin/target", "#!/bin/sh\nwc -l > received\n")
+    project.tap["capabilities"] = []
+    project.target["config"]["stream_maps"] = {"users": HIDE}
+    assert "`orders: {}`" in project.save().cli(*PAIR, ok=False).stderr
+    assert [int(line) for line in project.lines("received")] in ([], [0])
+
+    project.target["config"]["stream_maps"] = {"users": HIDE, "orders": {}}
+    project.save().cli(*PAIR)
+    assert int(*project.lines("received")) == MOST_HELD_BYTES // 2**20 + 2
