@@ -142,11 +142,17 @@ def change_of(accepted: Outline | None, now: Outline) -> Change:
 
 
 def after_load(
-    accepted: Source | None, now: Source, scope: Collection[str], policy: Annotations
+    accepted: Source | None,
+    now: Source,
+    scope: Collection[str],
+    policy: Annotations,
+    *,
+    is_narrowed: bool,
 ) -> Source:
     """What counts as accepted once the streams in `scope` have loaded, with no word from the user.
 
     What is new and was loaded is taken in. What has vanished or changed its type stays as it was.
+    A `select` that `is_narrowed` for one run does not make anything less expected in the next.
     """
     if accepted is None:
         return now
@@ -157,13 +163,15 @@ def after_load(
             continue
         if not outline.is_selected:
             # Its columns are kept, or leaving it out once would let blocked ones in.
-            result[name] = replace(old or outline, is_selected=False)
+            result[name] = (
+                old if old and is_narrowed else replace(old or outline, is_selected=False)
+            )
         elif name not in scope:
             continue
         elif old is None or not old.columns:
             result[name] = outline
         else:
-            unsent = set(outline.unsent)
+            unsent = set(outline.unsent) - (old.columns.keys() if is_narrowed else set())
             blocked = outline.beyond(old) if policy.new_columns == "block" else frozenset()
             columns = {n: kind for n, kind in outline.columns.items() if n not in blocked}
             columns |= {n: kind for n, kind in old.columns.items() if n not in unsent}

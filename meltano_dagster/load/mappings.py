@@ -152,20 +152,28 @@ def shapes_of(catalog: Catalog) -> Iterator[Shape]:
 def config_findings(pipeline: Pipeline) -> list[Finding]:
     """What shows in the settings alone."""
     extractor, findings = pipeline.pair.extractor, []
-    for stage in _stages(pipeline, {}):
+    for stage, member in zip(_stages(pipeline, {}), pipeline.members, strict=True):
         findings += [_finding(extractor, stage, fault) for fault in malformed(stage.maps)]
-        for name, value in stage.maps.config.items():
-            if name == "stream_maps" and not isinstance(value, Mapping | None):
-                message = f"The `stream_maps` of the {stage.plugin} is not a mapping."
-                hint = "Write it as stream_maps: {STREAM: {COLUMN: RULE}}."
-            elif name != "stream_maps" and value and is_alike(name, "stream_maps"):
-                message = f"The {stage.plugin} is given `{name}`, which maps nothing."
+        plugin = stage.plugin
+        if not isinstance(stage.maps.config.get("stream_maps"), Mapping | None):
+            message = f"The `stream_maps` of the {plugin} is not a mapping."
+            hint = "Write it as stream_maps: {STREAM: {COLUMN: RULE}}."
+            findings.append(Finding(Problem(message, hint, plugin.location)))
+        # Under any other name than `stream_maps`, a null does not even reach the config.
+        given = {name.partition(".")[0] for name in (*member.settings.definitions, *member.mapping)}
+        declared = {setting.name.partition(".")[0] for setting in plugin.settings}
+        for name in sorted(given - declared - {"stream_maps"}):
+            if is_alike(name, "stream_maps") and not name.startswith("_"):
+                message = f"The {plugin} is given `{name}`, which maps nothing."
                 hint = (
-                    "Did you mean `stream_maps`? As it stands, the data would be loaded unchanged."
+                    "Did you mean `stream_maps`? If not, declare it under the plugin's `settings`."
                 )
-            else:
-                continue
-            findings.append(Finding(Problem(message, hint, stage.plugin.location)))
+                findings.append(Finding(Problem(message, hint, plugin.location)))
+        if any(name.startswith("_stream_maps") for name in member.settings.definitions):
+            message = (
+                f"The `stream_maps` of the {plugin} stand outside its `config`, and map nothing."
+            )
+            findings.append(Finding(Problem(message, "Move them under `config`.", plugin.location)))
     return findings
 
 

@@ -21,8 +21,9 @@ from meltano_dagster.load.mappings import (
     ignored_maps,
     shapes_of,
 )
+from meltano_dagster.load.one_off import one_off_of
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
-from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind
+from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind, route_of
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing
@@ -48,7 +49,7 @@ class SourceReview:
     remembered: Remembered
     accept_command: str
     is_overridden: bool = False
-    """Whether the source was set up at launch for this load alone, so that nothing is stored."""
+    """Whether it was set up at launch to be unlike the usual load, so that nothing is stored."""
 
     @cached_property
     def check(self) -> PipelineCheck:
@@ -65,6 +66,9 @@ class SourceReview:
         if self.discovered is None:
             return {}
         changes = compare(self.accepted, self.source)
+        if _is_given_for_this_run(self.pipeline.extractor, "catalog"):
+            # What such a file lacks is left out of this run, and has not left the source.
+            changes = {n: Change(is_new=c.is_new, added=c.added) for n, c in changes.items()}
         passing = rules.filtered(changes, self._patterns("select_filter"))
         return {name: change for name, change in changes.items() if name in passing}
 
@@ -139,7 +143,8 @@ class SourceReview:
             taken := {n: c for n, c in changes.items() if n not in self.unaccepted}
         ):
             said = {n: [*c.losses(), *_additions(c, True, True)] for n, c in taken.items()}
-            context.inform(f"Accepting these changes of the {extractor}:{_listed(said)}")
+            limit = ", for this run alone" if self.is_overridden else ""
+            context.inform(f"Accepting these changes of the {extractor}{limit}:{_listed(said)}")
             changes = {name: change for name, change in changes.items() if name not in taken}
         if waiting := self.sentences(changes):
             message = f"The source of the {extractor} has changed:{_listed(waiting)}"
@@ -180,15 +185,16 @@ class SourceReview:
 
     def commit(self, source: Source, scope: Iterable[str], matches: Remembered) -> None:
         """Remember the source, after a load of `scope` or as the user accepts it."""
-        if self.is_overridden or self.request.branch or not (source or self.accepts):
+        if self.is_overridden or not (source or self.accepts):
             return
         names = frozenset(scope)
+        is_narrowed = _is_given_for_this_run(self.pipeline.extractor, "select")
 
         def change(accepted: Source | None) -> Source:
             if self.accepts and accepted is not None:
                 accepted = {n: each for n, each in accepted.items() if n not in names}
                 accepted |= {n: each for n, each in source.items() if n in names}
-            return after_load(accepted, source, names, self.policy)
+            return after_load(accepted, source, names, self.policy, is_narrowed=is_narrowed)
 
         self.memory.update(change, matches)
 
@@ -197,7 +203,7 @@ class SourceReview:
         if self.discovered is None:
             return
         gone = [name for name, change in self.unaccepted.items() if change.is_gone]
-        if self.accepted is None and not self.accepts:
+        if self.accepted is None and not (self.accepts or self.is_overridden):
             gone = self._gone_since_bookmarked(context)
         is_unknown = not (self.is_overridden or self.source.keys() & (self.accepted or ()))
         if gone and (not self.source or (self.accepted and is_unknown)):
@@ -316,7 +322,10 @@ def _compared(
 ) -> SourceReview:
     """A load that keeps no state is compared with the pair's own record: it may not slip by."""
     workspace, pair, key = context.workspace, request.pair, request.state_key
-    own = StateKey.of(workspace, pair)
+    try:
+        own = StateKey.of(workspace, pair)
+    except ConfigurationError:  # `el` runs a pair whose names cannot make a state ID.
+        own = StateKey(route_of(pair.extractor, pair.loader))
     if key is None or key.kind is StateKeyKind.GENERATED:
         key = own
     location = pipeline.destination.location
@@ -330,31 +339,14 @@ def _compared(
     return SourceReview(
         *(request, pipeline, selection, memory, *memory.read()),
         accept_command=shlex.join(["meltano-dagster", *words]),
-        is_overridden=_is_overridden(request, pipeline),
+        is_overridden=one_off_of(workspace, request, pipeline) is not None
+        or _is_given_for_this_run(pipeline.extractor, "catalog"),
     )
 
 
-def _is_overridden(request: LoadRequest, pipeline: Pipeline) -> bool:
-    catalog = pipeline.extractor.settings.value_of("_catalog").source
-    if catalog and catalog.store is Store.OVERRIDE:
-        return True
-    if request.usual is None:
-        return False
-    usual = Pipeline.resolve(request.usual.resolver, request.pair)
-
-    def values(plugin: ResolvedPlugin) -> dict[str, object]:
-        narrowing = ("_select_filter", *(request.window or ()))
-        return {
-            each.setting.name: each.value
-            for each in plugin.settings.values(extras=None)
-            if not (each.setting.sensitive or each.setting.name in narrowing)
-        }
-
-    # A known destination has a record of its own, and any other would share the usual one.
-    compared = slice(None) if pipeline.destination.location is None else slice(-1)
-    return list(map(values, usual.members[compared])) != list(
-        map(values, pipeline.members[compared])
-    )
+def _is_given_for_this_run(extractor: ResolvedPlugin, extra: str) -> bool:
+    found = extractor.settings.value_of(f"_{extra}").source
+    return found is not None and found.store in (Store.OVERRIDE, Store.ENV)
 
 
 def _additions(change: Change, streams: bool, columns: bool) -> list[str]:

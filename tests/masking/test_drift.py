@@ -156,6 +156,23 @@ def test_a_change_of_select_and_a_subset_are_no_change_at_the_source(project):
     assert "`total` has vanished" in run(project)
 
 
+def test_a_catalog_or_a_select_for_one_run_reports_nothing_and_forgets_nothing(project):
+    run(project)
+    given = json.loads((project.root / "given.json").read_text())
+    project.write("orders.json", json.dumps({"streams": given["streams"][:1]}))
+    el = ("el", *PAIR[1:], "--state-id", STATE_ID)
+    for words, env in [
+        ((*el, "--catalog", "orders.json", "--accept-changes"), {}),
+        (PAIR, {"TAP_SHOP__CATALOG": "orders.json"}),
+        (PAIR, {"TAP_SHOP__SELECT": '["orders.id"]'}),
+    ]:
+        assert "has changed" not in project.cli(*words, env=env).stderr
+    set_source(project, orders=stream())
+    stderr = run(project)
+    assert "`total` has vanished" in stderr
+    assert "users: The extractor no longer has this stream." in stderr
+
+
 def test_a_dry_run_stores_nothing(project):
     run(project, "--dry-run")
     assert not list(project.root.glob(".meltano/*.db"))

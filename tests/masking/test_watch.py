@@ -1,4 +1,4 @@
-"""What only a tap's messages show: batch files, maps that it ignores, and streams with no catalog."""
+"""What only a tap's messages show: batch files, ignored maps, and streams with no catalog."""
 
 import json
 
@@ -70,6 +70,11 @@ def test_an_extractors_maps_that_do_nothing_are_refused(project, setting, capabi
     project.tap["config"][setting] = {"users": HIDE}
     assert message in project.save().cli(*PAIR, ok=False).stderr
     assert loaded(project) == ""
+
+
+def test_maps_that_stand_beside_the_config_are_refused(project):
+    project.target["stream_maps"] = {"users": {"email": None}}
+    assert "Move them under `config`" in project.save().cli(*PAIR, ok=False).stderr
 
 
 def test_what_waits_for_a_key_to_match_is_never_loaded_if_the_tap_fails(project):
