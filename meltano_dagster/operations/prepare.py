@@ -47,10 +47,10 @@ from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
-from meltano_dagster.runtime.installing import install_plugins, with_locks
+from meltano_dagster.runtime.installing import install_missing, install_plugins, with_locks
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
-from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.catalog import Column, Stream
 
 T = TypeVar("T")
 
@@ -144,7 +144,8 @@ class _Preparation:
             for plugin in dbt_plugins(project.plugins)
             if not plugin.problem and (parsed := self._dbt(plugin))
         }
-        errors = self._harmless_errors | self._errors
+        mask = self._context.masker.mask
+        errors = {key: mask(text) for key, text in (self._harmless_errors | self._errors).items()}
         prepared = Prepared(pairs, dbt, errors, with_state, unpaired, self._tables)
         write_prepared(workspace, prepared)
         return Outcome(project, prepared, self._dbt_directories, list(self._errors))
@@ -161,6 +162,10 @@ class _Preparation:
         if context.installs is not False:
             failures = install_plugins(context, [p for p in self._plugins() if not p.problem])
             self._errors |= {plugin.name: str(error) for plugin, error in failures.items()}
+            return
+        for plugin in self._plugins():
+            with self._trying(plugin.name):  # It only mends an environment that has been moved.
+                install_missing(context, [] if plugin.problem else [plugin])
 
     def _plugins(self) -> list[Plugin]:
         return list(filter(is_needed, self._context.workspace.project.plugins))
@@ -208,7 +213,7 @@ class _Preparation:
             lambda: streams_to_keep(context, pipeline, key, selection), selection.chosen
         )
         streams = [
-            replace(stream, columns=pipeline.loaded_columns(stream))
+            self._shown(stream, pipeline.loaded_columns(stream))
             for stream in kept
             if pipeline.loaded_as(stream.id) and stream.id not in uncatalogued
         ]
@@ -254,8 +259,17 @@ class _Preparation:
             return before
         if selection is None:
             return None
+        streams = tuple(self._shown(stream, stream.columns) for stream in selection.chosen)
         selected = tuple(stream.id for stream in selection.chosen)
-        return PreparedPair(tuple(selection.chosen), selected, selection.flag is not None)
+        return PreparedPair(streams, selected, selection.flag is not None)
+
+    def _shown(self, stream: Stream, columns: Sequence[Column]) -> Stream:
+        """A tap may put its settings in a column's description, which the UI shows."""
+        mask = self._context.masker.mask
+        shown = (
+            replace(c, description=mask(c.description)) if c.description else c for c in columns
+        )
+        return replace(stream, columns=tuple(shown))
 
     def _selection(
         self, context: RunContext, extractor: ResolvedPlugin, env: Mapping[str, str]

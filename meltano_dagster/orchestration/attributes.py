@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import datetime as dt
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -147,11 +148,19 @@ def step_options(*plugins: Plugin) -> dict[str, Any]:
     return {"pool": pool, "op_tags": tags}
 
 
+def executor_tags(*plugins: Plugin) -> dict[str, str]:
+    """Those of these plugins' `tags` that say where to run, unless they disagree on one."""
+    values: dict[str, set[str]] = defaultdict(set)
+    for plugin in plugins:
+        for key, value in plugin.annotations.tags.items():
+            if key.startswith(_EXECUTOR_TAG):
+                values[key].add(value)
+    return {key: min(each) for key, each in values.items() if len(each) == 1}
+
+
 def _op_tags(plugin: Plugin, pool: str | None) -> dict[str, Any]:
-    annotations = plugin.annotations
-    given = {k: v for k, v in annotations.tags.items() if k.startswith(_EXECUTOR_TAG)}
     tags = {}
-    for key, value in {**given, **annotations.op_tags}.items():
+    for key, value in {**executor_tags(plugin), **plugin.annotations.op_tags}.items():
         try:
             dg.op(name="annotated", tags={key: value}, pool=pool)(lambda: None)
         except dg.DagsterInvalidDefinitionError as error:

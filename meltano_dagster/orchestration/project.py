@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import dagster as dg
 
-from meltano_dagster.errors import Problem
+from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.operations.prepared import Prepared, PreparedPair, read_prepared
 from meltano_dagster.orchestration.attributes import report
@@ -30,6 +30,7 @@ from meltano_dagster.singer.catalog import Stream
 if TYPE_CHECKING:
     from dagster_dbt import DagsterDbtTranslator
 
+T = TypeVar("T")
 ProjectLike = MeltanoProject | str | os.PathLike[str]
 
 
@@ -60,6 +61,7 @@ class ProjectAssets:
         prefix: str | None = None,
         dbt_translator: DagsterDbtTranslator | None = None,
     ) -> ProjectAssets:
+        project, environment, prefix = _value(project), _value(environment), _value(prefix)
         loaded = project if isinstance(project, MeltanoProject) else MeltanoProject(project)
         translator = translator or DagsterMeltanoTranslator()
         return cls(loaded, environment, translator, prefix, dbt_translator=dbt_translator)
@@ -117,6 +119,18 @@ class ProjectAssets:
             report(Problem(message, "Give each a key of its own.", data.extractor.location))
         self._keys.add(key)
         return spec if key == spec.key else spec.replace_attributes(key=key)
+
+
+def _value(given: T) -> T | str:
+    """What decides which assets there are is read as they load, even from a `dg.EnvVar`."""
+    if not isinstance(given, dg.EnvVar):
+        return given
+    if (value := given.get_value()) is None:
+        raise ConfigurationError(
+            f"The variable {given.env_var_name} is not set.",
+            "Set it wherever Dagster loads these definitions.",
+        )
+    return value
 
 
 _KEY = "meltano/pair"

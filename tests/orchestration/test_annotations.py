@@ -48,8 +48,10 @@ def test_pool_and_op_tags_hold_however_a_plugin_is_launched(project, define):
     assert ops.pop(("nightly", "tool_one")).pool == "tools"
     assert {job for job, _ in ops} == {
         *("__ASSET_JOB", "nightly", "hourly_job"),
-        *("tap_shop_to_target_files", "tap_shop_to_target_files_backfill"),
+        *(f"tap_shop_to_target_files{ending}" for ending in ("", "_backfill", "_verify")),
     }
+    [nightly] = [job for job in jobs if job.name == "nightly"]
+    assert nightly.tags == {"dagster-celery/queue": "heavy"}
     for op in ops.values():
         assert op.pool == "shop-api"
         assert op.tags == {
@@ -69,6 +71,7 @@ def test_a_loaders_pool_holds_unless_the_extractor_has_another(project, define):
         assert [each.op.pool for each in define(prepare=False).assets] == ["api"]
 
 
+@pytest.mark.filterwarnings("error")
 def test_globs_give_some_streams_their_own_attributes(project, define):
     project.source({"users": 1, "orders": 1, "order_items": 1, "a[1]": 1})
     streams = {

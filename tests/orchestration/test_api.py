@@ -71,6 +71,16 @@ def test_a_resource_of_your_own_serves_assets_and_jobs(project, define):
     assert rows(result) == {"users": 0, "orders": 0}
 
 
+def test_the_environment_may_be_an_env_var(project, define, monkeypatch):
+    project.document["environments"].append({"name": "prod"})
+    with pytest.raises(ConfigurationError, match="STAGE is not set"):
+        define(prepare=False, environment=dg.EnvVar("STAGE"))
+
+    monkeypatch.setenv("STAGE", "prod")
+    materialize(define(prepare=False, environment=dg.EnvVar("STAGE")))
+    assert project.bookmarks("prod:tap-shop-to-target-files") == {"users": 3, "orders": 5}
+
+
 @pytest.fixture
 def shop(tmp_path):
     """The model `staged` reads the users."""

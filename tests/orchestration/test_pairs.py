@@ -1,5 +1,7 @@
 """Which pairs have assets, and what becomes of an extractor that has no loader."""
 
+import json
+
 import dagster as dg
 import pytest
 
@@ -95,6 +97,23 @@ def test_an_extractor_with_no_loader_may_fail_to_discover(customers, define):
     [spec] = [each for each in define().resolve_all_asset_specs() if each.key.path[0] == "tap-a"]
 
     assert "It could not be prepared" in spec.description
+
+
+def test_nothing_that_prepare_keeps_holds_a_secret(customers):
+    column = {"type": "string", "description": "Read with hunter2hunter2."}
+    stream = {"tap_stream_id": "users", "schema": {"properties": {"email": column}}}
+    customers.write("bin/telling", f"#!/bin/sh\necho '{json.dumps({'streams': [stream]})}'\n")
+    customers.write("bin/failing", "#!/bin/sh\necho hunter2hunter2 is refused >&2\nexit 1\n")
+    customers.tap["settings"] = [{"name": "token", "sensitive": True}]
+    _, a, b = customers.document["plugins"]["extractors"]
+    a.update(executable="bin/telling", config={"token": "hunter2hunter2"})
+    b.update(executable="bin/failing", config={"token": "hunter2hunter2"})
+    customers.save().cli("prepare")
+
+    [kept] = [path.read_text() for path in customers.root.glob(".meltano/**/prepared.json")]
+    assert "Read with" in kept
+    assert "is refused" in kept
+    assert "hunter2" not in kept
 
 
 def test_your_own_function_may_choose_the_loader(customers, define):

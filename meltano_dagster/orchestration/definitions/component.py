@@ -123,9 +123,8 @@ class MeltanoProjectComponent(dg.Component, dg.Model, dg.Resolvable):
     ] = None
 
     def get_asset_spec(self, data: MeltanoStreamData) -> dg.AssetSpec:
-        """A stream's spec, with the `translation` applied."""
-        spec = DagsterMeltanoTranslator().get_asset_spec(data)
-        return self.translation(spec, data) if self.translation else spec
+        """A stream's spec, to which any `translation` is then applied."""
+        return DagsterMeltanoTranslator().get_asset_spec(data)
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
         return build_meltano_definitions(
@@ -146,7 +145,8 @@ class _StreamTranslator(DagsterMeltanoTranslator):
         self._component = component
 
     def get_asset_spec(self, data: MeltanoStreamData) -> dg.AssetSpec:
-        return self._component.get_asset_spec(data)
+        spec, translation = self._component.get_asset_spec(data), self._component.translation
+        return translation(spec, data) if translation else spec
 
 
 class _NodeTranslator(DagsterDbtTranslator):

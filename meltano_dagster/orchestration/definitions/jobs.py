@@ -10,6 +10,7 @@ from meltano_dagster.dbt.commands import TransformBlock
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.operations.verify import problem_of, verify
 from meltano_dagster.orchestration.attributes import (
+    executor_tags,
     job_owners_and_tags,
     report,
     retry_policy,
@@ -191,6 +192,9 @@ class JobBuilder:
                 tags=placed["op_tags"],
             )
             steps.append(step)
+        # Its steps share the run's process, and a run launcher reads only the run's tags.
+        where = executor_tags(*(plugin for task in tasks for plugin in task.plugins))
+        annotations = replace(annotations, tags={**where, **annotations.tags})
         return ordered_job(
             name,
             steps,

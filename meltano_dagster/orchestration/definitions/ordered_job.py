@@ -7,8 +7,6 @@ layer* by which Dagster maps a job's outputs to assets. The run then plans those
 list the job, show as in progress and fail with it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +54,7 @@ def ordered_step(
     checks = {spec.get_python_identifier(): spec for spec in specs}
     outputs = {each: dg.Out(dg.Nothing, is_required=False) for each in sorted([*assets, *checks])}
 
-    def compute(context):  # type: ignore[no-untyped-def]  # Dagster cannot read a postponed one.
+    def compute(context: dg.OpExecutionContext) -> Iterator[Any]:
         yield from work(context)
         yield dg.Output(None, _DONE)
 
