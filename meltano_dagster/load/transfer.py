@@ -272,9 +272,13 @@ class Transfer:
         in_source = {entry["tap_stream_id"]: row_count(entry) for entry in entries}
         expected: dict[str, int] = {}
         for stream in self._streams or [Stream(name, name) for name in last]:
-            is_whole = self._is_read_whole(stream)
-            before = last.get(stream.id, {}).get(pace.rows_field(is_whole=is_whole))
-            if rows := (in_source.get(stream.id) if is_whole else None) or before:
+            before = last.get(stream.id, {})
+            rows = in_source.get(stream.id) or before.get(pace.rows_field(is_whole=True))
+            if not self._is_read_whole(stream):
+                # Unless its catalog says that it resumes, it may be read whole all the same.
+                first = None if stream.resumes or stream.is_log_based else rows
+                rows = before.get(pace.rows_field(is_whole=False), first)
+            if rows:
                 names = self._pipeline.loaded_as(stream.id) + self._pipeline.loaded_as(stream.name)
                 expected |= dict.fromkeys(names, rows)
         return {} if self._plan.request.window else expected

@@ -13,7 +13,7 @@ from io import BytesIO
 from typing import Any
 
 from meltano_dagster.singer.exact_json import dump_json, parse_json
-from meltano_dagster.singer.state import CURRENTLY_SYNCING, State, bookmark_of
+from meltano_dagster.singer.state import AIRBYTE, CURRENTLY_SYNCING, State, bookmark_of
 
 # Nearly every tap starts a record with its type and stream, as the SDK and singer-python do.
 # Any other line is parsed, so counts are exact whatever a tap writes.
@@ -125,7 +125,8 @@ class Tally:
         shows nothing. `has_flushed` says that the loader read all of its input and ended well.
         """
         last, names = self._last_state, []
-        if confirmed is None or not isinstance(last, dict):
+        # Airbyte's wrapper sends a state while records before it still wait in its queues.
+        if confirmed is None or not isinstance(last, dict) or AIRBYTE in last:
             return []
         has_all = has_flushed and self.ends_with(confirmed)
         for flow in self._order:

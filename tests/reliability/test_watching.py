@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from meltano_dagster.load import pace
 from meltano_dagster.load.pace import balanced, bottleneck
-from meltano_dagster.runtime.events import StreamProgress, Timing
+from meltano_dagster.runtime.events import Notice, StreamProgress, Timing
+from tests.support.loading import load
 from tests.support.unruly import MAPPED, PAIR, assert_nothing_survives, rewrite
 
 SCHEMA = "def schema(name): emit({'type': 'SCHEMA', 'stream': name, 'schema': {}})\n"
@@ -158,3 +160,35 @@ def test_a_stream_that_is_sent_under_a_shorter_name_is_one_stream(project):
     [stream] = summary(project)["streams"].values()
     assert (stream["stream"], stream["rows"], stream["silent"]) == ("db-public-users", 1, False)
     assert stream["bookmark"] == {"offset": 1}
+
+
+def test_a_long_load_names_its_bottleneck(project, monkeypatch):
+    monkeypatch.setattr(pace, "LONG_RUN_SECONDS", 1)
+    body = """
+for name in ("users", "orders"):
+    schema(name); time.sleep(1.5); record(1, name)
+"""
+    rewrite(project, "tap", SCHEMA + body)
+    rewrite(project, "target", "sys.stdin.read()")
+    said = [event.text for event in load(project, PAIR) if isinstance(event, Notice)]
+    [line] = [text for text in said if "bottleneck" in text]
+    assert line.startswith("The extractor 'tap-shop' was the bottleneck")
+    assert "`shards`" in line
+
+
+def test_shards_are_dealt_by_the_last_durations(project):
+    project.source(a=1, b=1, c=1, d=1)
+    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    body = """
+names = [s["stream"] for s in option("--catalog")["streams"] if s["selected"]]
+Path("dealt " + "".join(names)).touch()
+for name in names:
+    schema(name); time.sleep(2 if name == "a" else 0.1); record(1, name)
+"""
+    rewrite(project, "tap", SCHEMA + body)
+    for expected in (["dealt ac", "dealt bd"], ["dealt a", "dealt bcd"]):
+        project.save().cli(*PAIR)
+        dealt = sorted(project.root.glob("dealt *"))
+        assert [path.name for path in dealt] == expected
+        for path in dealt:
+            path.unlink()
