@@ -22,7 +22,15 @@ from meltano_dagster.runtime.launching import launch_command, private_json, taki
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.settings.sources import Store
 from meltano_dagster.singer import rules
-from meltano_dagster.singer.catalog import Catalog, CatalogEntry, Stream, streams_of, validated
+from meltano_dagster.singer.catalog import (
+    Catalog,
+    CatalogEntry,
+    Stream,
+    dump_catalog,
+    parse_catalog,
+    streams_of,
+    validated,
+)
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ class Selection:
     def arguments(self, context: RunContext, names: Collection[str]) -> list[str]:
         if self.flag is None:
             return []
-        text = json.dumps(self.narrowed(names), check_circular=False, separators=(",", ":"))
+        text = dump_catalog(self.narrowed(names))
         return [self.flag, private_json(context, "catalog", text)]
 
 
@@ -222,7 +230,7 @@ def _discovered(context: RunContext, extractor: ResolvedPlugin, *, refresh: bool
     cache = _cache_path(context, extractor)
     if cache and not refresh:
         with suppress(OSError, ValueError):  # A missing or damaged copy is discovered again.
-            return validated(json.loads(cache.read_bytes()))
+            return parse_catalog(cache.read_bytes())
     blocks: list[bytes] = []
     stall_seconds = extractor.plugin.annotations.stall_seconds
     with taking_turns(context, [extractor]):
@@ -230,7 +238,7 @@ def _discovered(context: RunContext, extractor: ResolvedPlugin, *, refresh: bool
         context.chain([command], output=blocks.append, stall_seconds=stall_seconds).run()
     output = b"".join(blocks)
     try:
-        catalog = validated(json.loads(output))
+        catalog = parse_catalog(output)
     except (ValueError, RecursionError) as error:
         start = context.masker.mask(output[:100_000].decode(errors="replace")).strip()[:200]
         raise PluginFailedError(

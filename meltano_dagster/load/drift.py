@@ -13,8 +13,8 @@ from meltano_dagster.singer.catalog import (
     Catalog,
     Column,
     Stream,
-    columns_of,
-    metadata_by_path,
+    column_types,
+    columns_left_out,
     own_metadata,
     streams_of,
 )
@@ -37,9 +37,9 @@ class Outline:
     is_selected: bool = True
 
     @classmethod
-    def of(cls, stream: Stream, unsent: Collection[str] = ()) -> Outline:
+    def of(cls, stream: Stream) -> Outline:
         columns = {column.name: column.type for column in stream.columns}
-        return cls(columns, tuple(unsent), stream.key_properties)
+        return cls(columns, (), stream.key_properties)
 
     @property
     def is_hollow(self) -> bool:
@@ -96,17 +96,12 @@ def source_of(catalog: Catalog) -> dict[str, Outline]:
         if not stream.selected:
             source[stream.id] = Outline(is_selected=False)
             continue
-        [stream] = streams_of({"streams": [entry]})
-        unsent = []
-        if len(stream.columns) < len(entry.get("schema", {}).get("properties") or ()):
-            metadata, sent = metadata_by_path(entry), {column.name for column in stream.columns}
-            unsent = [
-                column.name
-                for column in columns_of(entry.get("schema"))
-                if column.name not in sent
-                and metadata.get((column.name,), {}).get("inclusion") != "unsupported"
-            ]
-        source[stream.id] = Outline.of(stream, unsent)
+        types, left_out = column_types(entry.get("schema")), columns_left_out(entry)
+        unsent = (
+            tuple(name for name in types if left_out.get(name) == "excluded") if left_out else ()
+        )
+        sent = {n: t for n, t in types.items() if n not in left_out} if left_out else types
+        source[stream.id] = Outline(sent, unsent, stream.key_properties)
     return source
 
 
@@ -168,14 +163,15 @@ def after_load(
             )
         elif name not in scope:
             continue
-        elif old is None or not old.columns:
+        elif old is None or not old.columns or old == outline:
             result[name] = outline
         else:
             unsent = set(outline.unsent) - (old.columns.keys() if is_narrowed else set())
             blocked = outline.beyond(old) if policy.new_columns == "block" else frozenset()
             columns = {n: kind for n, kind in outline.columns.items() if n not in blocked}
             columns |= {n: kind for n, kind in old.columns.items() if n not in unsent}
-            result[name] = Outline(columns, tuple(sorted(unsent - blocked)), old.key or outline.key)
+            kept = tuple(n for n in outline.unsent if n in unsent and n not in blocked)
+            result[name] = Outline(columns, kept, old.key or outline.key)
     return result
 
 
@@ -192,10 +188,11 @@ class Memory:
         destination = hashlib.sha256(json.dumps(location).encode()).hexdigest()[:32]
         return cls(ledger, f"{state_id} {extractor}", destination)
 
-    def read(self) -> tuple[Source | None, dict[str, Any]]:
-        """The accepted streams, and what each stage's maps matched."""
+    def read(self) -> tuple[Source | None, dict[str, Any], bool]:
+        """The accepted streams, what each stage's maps matched, and whether it was loaded last."""
         record = self.ledger.read(SOURCES, self.key) or {}
-        return self._accepted(record), record.get("stages", {})
+        is_last = any(d["id"] == self.destination for d in record.get("destinations", [])[:1])
+        return self._accepted(record), record.get("stages", {}), is_last
 
     def update(self, change: Callable[[Source | None], Source], stages: Mapping[str, Any]) -> None:
         """`change` is given the accepted streams as they stand, since shards end together."""

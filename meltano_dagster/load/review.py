@@ -47,6 +47,7 @@ class SourceReview:
     accepted: Source | None
     """None before the first load."""
     remembered: Remembered
+    is_last_destination: bool
     accept_command: str
     is_overridden: bool = False
     """Whether it was set up at launch to be unlike the usual load, so that nothing is stored."""
@@ -196,7 +197,9 @@ class SourceReview:
                 accepted |= {n: each for n, each in source.items() if n in names}
             return after_load(accepted, source, names, self.policy, is_narrowed=is_narrowed)
 
-        self.memory.update(change, matches)
+        is_matched = all(self.remembered.get(stage) == each for stage, each in matches.items())
+        if not (self.is_last_destination and is_matched and change(self.accepted) == self.accepted):
+            self.memory.update(change, matches)
 
     def refusals(self, context: RunContext) -> Iterator[str]:
         """Why the catalog is more likely to be broken than changed."""
@@ -205,12 +208,15 @@ class SourceReview:
         gone = [name for name, change in self.unaccepted.items() if change.is_gone]
         if self.accepted is None and not (self.accepts or self.is_overridden):
             gone = self._gone_since_bookmarked(context)
-        is_unknown = not (self.is_overridden or self.source.keys() & (self.accepted or ()))
-        if gone and (not self.source or (self.accepted and is_unknown)):
+        known = (name for name, outline in (self.accepted or {}).items() if outline.is_selected)
+        is_replaced = self.accepted and not (self.is_overridden or self.source.keys() & set(known))
+        if gone and (is_replaced or not self.source):
             yield "has lost all of its streams"
         for name in sorted(self._named_outright().intersection(gone)):
             if name in self.scope or self.accepted is None:
                 yield f"has lost the stream '{name}', which its `select` names"
+        if gone and not self.discovered.chosen:
+            yield f"has lost all that this run is for, such as the stream '{min(gone)}'"
         for name in sorted(() if self.accepts else self.scope - self.absent):
             outline, change = self.source.get(name), self.drift.get(name, Change())
             if change.lost_key:

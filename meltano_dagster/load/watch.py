@@ -148,12 +148,24 @@ class SourceWatch:
                 unsent = review.source[stream].unsent if stream in review.source else ()
                 removed = listed.removed | {*unsent}
                 listed = replace(shape, other_name=listed.other_name, removed=removed)
+            self._refuse_misnamed_key(name, listed.other_name)
             sent = replace(listed, is_sent=True, new_columns=frozenset(more))
             self._raise_if_fatal(self._check.add(sent))
             self._raise_if_fatal(self._unlisted.add(sent, is_last=True) if more else ())
         if not origins:
             self._raise_if_fatal(self._unlisted.add(shape, is_last=True))
             self._raise_if_fatal(self._unlisted.near_misses())
+
+    def _refuse_misnamed_key(self, name: str, other: str | None) -> None:
+        """An extractor's own maps go by the name that it sends, and not by the catalog's other."""
+        maps = self._pipeline.extractor_maps
+        if other and not maps.matching(name) and (entry := maps.primary(other)).changes_rows:
+            raise ConfigurationError(
+                f"The key '{entry.key}' in the `stream_maps` of the {self._extractor} does not "
+                f"match the stream that it sends as '{name}'.",
+                f"Did you mean '{name}'? As it stands, the data would be loaded unchanged.",
+                self._extractor.location,
+            )
 
     @cached_property
     def _blocked_by_table(self) -> Mapping[str, list[str]]:

@@ -30,56 +30,51 @@ _SECRET_NAME = re.compile(
     r"(?:[_-]?\d+|[_-](?:prod|production|staging|stage|dev|test|live|b64|base64|json|pem))?$",
     re.IGNORECASE,
 )
-_PASSWORD_NAME = re.compile(r"(?:passw(?:or)?d|^pwd)$", re.IGNORECASE)
-# These say secret only in a URL or a connection string: a setting called `key` names a column.
-_SIGNATURE_NAME = re.compile(r"^sig$|signature$", re.IGNORECASE)
 _SHORTEST_GUESS = 6
 _SHORTEST_KEY_IN_URL = 20
-
-# People leave `@` and `/` in a password unescaped, so it runs to the last `@` that may end it.
-_LOGINS = [
-    re.compile(pattern)
-    for pattern in (
-        r"://[^\s:/]{0,256}:([^\s/]{1,2000})(?=@)",
-        # In a web address, a number is a port, and a later `@` belongs to the path.
-        r"://(?:(?<=http://)|(?<=https://))[^\s:/@\[]{1,256}:(?!\d+\b)([^\s@,'\"]{1,2000})(?=@)",
-        r"://(?<!http://)(?<!https://)[^\s:/@\[]{0,256}:((?:(?![?;]\w+=|://)[^\s,'\"]){1,2000})(?=@)",
-        # A user name that stands alone, and is long enough to be a token.
-        r"://(?:(?<=http://)|(?<=https://))([^\s:/@]{16,2000})(?=@)",
-    )
-]
-_QUERY = re.compile(r"://(?<=\w://)[^\s?;]{0,2000}[?;]\S+")  # A literal start is found quickly.
-_PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+)=([^\s&;#'\"]+)")
-_BEARER = re.compile(r"Bearer +(?=[\w.~+/=-]{0,64}\d)([\w.~+/=-]{12,})")
-
-_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)( *= *)")
-_QUOTED = re.compile(r"'((?:\\.|''|[^'\\])*)'|\"((?:\\.|\"\"|[^\"\\])*)\"|\{((?:\}\}|[^}])*)\}")
-# What ends a bare value: in ODBC and JDBC, in a query, and in libpq or at the start of any of them.
-_BARE = {
-    ";": re.compile(r"[^;\n]*[^;\s]"),
-    "&": re.compile(r"[^&#\s]+"),
-    "": re.compile(r"(?:(?![;&][\w .-]{1,64}=|;(?:\s|$))(?:\\.|\S))+"),
-}
-_OTHER_FORMS = [
-    re.compile(pattern, re.MULTILINE)
-    for pattern in (
-        r"(?:^|[\"'])[ \t]*(?P<name>[\w-]+): *[\"']?(?P<value>[^\s\"'][^\r\n\"']*)",  # A header
-        r"\"(?P<name>[\w.-]+)\": *\"(?P<value>(?:\\.|[^\"\\])+)\"",  # JSON among other text
-        r"'(?P<name>[\w.-]+)': *'(?P<value>(?:\\.|[^'\\])+)'",
-        r"(?<!\S)--(?P<name>[\w-]+) +[\"']?(?P<value>[^\s\"'-][^\s\"']*)",
-    )
-]
-_UNNAMED_FORMS = [
-    re.compile(pattern)
-    for pattern in (
-        r"^(?:Bearer|Basic) +([\w.~+/=-]{12,})$",
-        r"^jdbc:oracle:\w+:[^\s/@]+/(\S+)(?=@)",
-        r"^[\w.-]+:(\S+)(?=@(?:tcp|unix)\()",  # Go's MySQL driver
-        r"(?s)^\s*(-----BEGIN [A-Z ]*PRIVATE KEY-----.+)",
-    )
-]
 _STRUCTURE = re.compile(r"[:= ]")  # Most values are one word, and hold nothing.
-_SCHEME = re.compile(r"([A-Za-z][\w-]{1,20}) +(\S{6,})")
+_HINTS = ("pass", "pwd", "secret", "token", "key", "cred", "auth", "cookie", "sig", "connection")
+
+# Few runs need the patterns below, so each is compiled only when it is first used.
+_PASSWORD_NAME = r"(?i)(?:passw(?:or)?d|^pwd)$"
+# These say secret only in a URL or a connection string: an email has a signature too.
+_SIGNATURE_NAME = r"(?i)^sig$|signature$"
+# People leave `@` and `/` in a password unescaped, so it runs to the last `@` that may end it.
+_LOGINS = (
+    r"://[^\s:/]{0,256}:([^\s/]{1,2000})(?=@)",
+    # In a web address, a number is a port, and a later `@` belongs to the path.
+    r"://(?:(?<=http://)|(?<=https://))[^\s:/@\[]{1,256}:(?!\d+\b)([^\s@,'\"]{1,2000})(?=@)",
+    r"://(?<!http://)(?<!https://)[^\s:/@\[]{0,256}:((?:(?![?;]\w+=|://)[^\s,'\"]){1,2000})(?=@)",
+    # A user name that stands alone, and is long enough to be a token.
+    r"://(?:(?<=http://)|(?<=https://))([^\s:/@]{16,2000})(?=@)",
+)
+_QUERY = r"://(?<=\w://)[^\s?;]{0,2000}[?;]\S+"  # A literal start is found quickly.
+_PARAMETER = r"(?<=[?&;])([\w.-]+)=([^\s&;#'\"]+)"
+_BEARER = r"Bearer +(?=[\w.~+/=-]{0,64}\d)([\w.~+/=-]{12,})"
+
+_ASSIGNMENT = r"(?<![\w.-])([\w.-]+)( *= *)"
+_QUOTED = r"'((?:\\.|''|[^'\\])*)'|\"((?:\\.|\"\"|[^\"\\])*)\"|\{((?:\}\}|[^}])*)\}"
+# By what comes before it, a bare value: in ODBC and JDBC, in a query, and in libpq or at the start.
+_BARE = {
+    ";": r"[^;\n]*[^;\s]",
+    "&": r"[^&#\s]+",
+    "": r"(?:(?![;&][\w .-]{1,64}=|;(?:\s|$))(?:\\.|\S))+",
+}
+_NAMED_FORMS = (
+    r"(?m)(?:^|[\"'])[ \t]*(?P<name>[\w-]+): *[\"']?(?P<value>[^\s\"'][^\r\n\"']*)",  # A header
+    r"\"(?P<name>[\w.-]+)\": *\"(?P<value>(?:\\.|[^\"\\])+)\"",  # JSON among other text
+    r"'(?P<name>[\w.-]+)': *'(?P<value>(?:\\.|[^'\\])+)'",
+    r"(?<!\S)--(?P<name>[\w-]+) +[\"']?(?P<value>[^\s\"'-][^\s\"']*)",
+)
+# By a piece of text that it holds, each form of a whole value that needs no name to be known.
+_UNNAMED_FORMS = {
+    "Bearer ": r"Bearer +([\w.~+/=-]{12,})$",
+    "Basic ": r"Basic +([\w.~+/=-]{12,})$",
+    "jdbc:oracle:": r"jdbc:oracle:\w+:[^\s/@]+/(\S+)(?=@)",
+    "@tcp(": r"[\w.-]+:(\S+)(?=@tcp\()",  # Go's MySQL driver
+    "PRIVATE KEY": r"(?s)\s*(-----BEGIN [A-Z ]*PRIVATE KEY-----.+)",
+}
+_SCHEME = r"([A-Za-z][\w-]{1,20}) +(\S{6,})"
 
 
 @lru_cache(maxsize=4096)
@@ -162,7 +157,7 @@ def hide_url_secrets(text: str) -> str:
 
 def evident_spans(text: str) -> list[Span]:
     """Where any text, such as a log line, shows a secret that nobody has told us of."""
-    bearers = _BEARER.finditer(text) if "Bearer " in text else ()
+    bearers = re.finditer(_BEARER, text) if "Bearer " in text else ()
     return [*_spans_in_urls(text), *(match.span(1) for match in bearers)]
 
 
@@ -189,7 +184,7 @@ def _as_json(text: str) -> Any:
 
 def _credentials(secret: str) -> Iterator[str]:
     """The token of `Bearer TOKEN`, the password in `Basic`, and each value of a cookie."""
-    if match := _SCHEME.fullmatch(secret.strip()):
+    if match := re.fullmatch(_SCHEME, secret.strip()):
         is_known = match[1].lower() in ("bearer", "basic", "token", "apikey", "sso-key")
         if is_known or len(match[2]) >= _SHORTEST_KEY_IN_URL:
             yield match[2]
@@ -205,53 +200,55 @@ def _spans_in_urls(text: str) -> Iterator[Span]:
     if "://" not in text:
         return
     for pattern in _LOGINS if "@" in text else ():
-        yield from (match.span(1) for match in pattern.finditer(text))
-    for url in _QUERY.finditer(text):
-        for match in _PARAMETER.finditer(text, *url.span()):
+        yield from (match.span(1) for match in re.finditer(pattern, text))
+    for url in re.finditer(_QUERY, text) if "=" in text else ():
+        for match in re.compile(_PARAMETER).finditer(text, *url.span()):
             is_key = match[1] in ("key", "code") and len(match[2]) >= _SHORTEST_KEY_IN_URL
             if is_key or _is_secret_parameter(match[1], match[2]):
                 yield match.span(2)
 
 
 def _is_secret_parameter(name: str, value: str) -> bool:
-    if _PASSWORD_NAME.search(name):
+    if re.search(_PASSWORD_NAME, name):
         return value.lower() not in ("", "true", "false", "yes", "no")
-    is_signature = len(value) >= _SHORTEST_GUESS and _SIGNATURE_NAME.search(name) is not None
+    is_signature = len(value) >= _SHORTEST_GUESS and re.search(_SIGNATURE_NAME, name) is not None
     return is_signature or is_named_secret(name, value)
 
 
 def _spans_in_setting(text: str) -> Iterator[Span]:
     yield from evident_spans(text)
+    for piece, pattern in _UNNAMED_FORMS.items():
+        if piece in text and (found := re.match(pattern, text)):
+            yield found.span(1)
+    if not any(map(text.lower().__contains__, _HINTS)):
+        return
     yield from _assigned_spans(text) if "=" in text else ()
-    for pattern in _OTHER_FORMS if ":" in text or "--" in text else ():
-        for match in pattern.finditer(text):
+    for pattern in _NAMED_FORMS if ":" in text or "--" in text else ():
+        for match in re.finditer(pattern, text):
             if is_named_secret(match["name"], match["value"]) and match["value"][:2] != "//":
                 yield match.span("value")
-    for pattern in _UNNAMED_FORMS:
-        if found := pattern.match(text):
-            yield found.span(1)
 
 
 def _assigned_spans(text: str) -> Iterator[Span]:
     """`name=value`, as libpq, ODBC, JDBC, Azure and the query of a URL write it."""
-    position = 0
-    while match := _ASSIGNMENT.search(text, position):
+    position, assignment = 0, re.compile(_ASSIGNMENT)
+    while match := assignment.search(text, position):
         name, start = match[1], match.end()
         position = start
         if not (_is_secret_parameter(name, "a secret") and text[start : start + 1] != "="):
             continue
         # With spaces it is as likely to be SQL, and with no `;` PWD is the working directory.
-        if (match[2] != "=" and not _PASSWORD_NAME.search(name)) or (
+        if (match[2] != "=" and not re.search(_PASSWORD_NAME, name)) or (
             name == "PWD" and ";" not in text
         ):
             continue
-        if match[2].endswith(" ") and _ASSIGNMENT.match(text, start):
+        if match[2].endswith(" ") and assignment.match(text, start):
             continue  # The value is empty.
-        if quoted := _QUOTED.match(text, start):
+        if quoted := re.compile(_QUOTED).match(text, start):
             span = quoted.span(quoted.lastindex or 0)
         else:
             before = text[max(0, match.start() - 8) : match.start()].rstrip()[-1:]
-            bare = _BARE.get(before.replace("?", "&"), _BARE[""]).match(text, start)
+            bare = re.compile(_BARE.get(before.replace("?", "&"), _BARE[""])).match(text, start)
             span = bare.span() if bare else (start, start)
         position = span[1]
         if _is_secret_parameter(name, text[slice(*span)]):

@@ -159,21 +159,26 @@ class MappingCheck:
         for entry in self.maps.applied(name):
             if (output := entry.name_for(name)) and output != name:
                 self._doubt_keys_for_output(shape, entry, output)
-        if primary.key == name or primary.drops_stream:
+        if primary.key == name:
             return
         if shape.is_new and shape.is_selected:
             self._new_streams.append(shape)
         similar = [self.maps.entries[n] for n in self._caseless_keys.matching(name.lower())]
         for each in filter(None, (name, shape.other_name)):
             similar += self._similar_keys.like(each)
-        overlapping = self._similar_keys.overlapping(name)
-        for entry in dict.fromkeys([*similar, *overlapping]):
-            if self._has_matched(entry.key) or _covers(primary, entry):
+        for entry in dict.fromkeys([*similar, *self._similar_keys.overlapping(name)]):
+            if self._has_matched(entry.key):
                 continue
-            if entry in similar or _exposed(entry, primary, shape):
-                advice = f"Did you mean '{name}'? {_IN_CLEAR} If it is right, add `{name}: {{}}`."
-                what = "matches no stream"
-                self._doubt(Fault(entry.key, None, what, advice, is_fatal=shape.is_selected))
+            if primary.drops_stream and not entry.drops_stream and entry in similar:
+                advice = f"As it stands, it is dropped. If that is right, add `{name}: __NULL__`."
+            elif not _covers(primary, entry) and (
+                entry in similar or _exposed(entry, primary, shape)
+            ):
+                advice = f"{_IN_CLEAR} If that is right, add `{name}: {{}}`."
+            else:
+                continue
+            advice = f"Did you mean '{name}'? {advice}"
+            self._doubt(Fault(entry.key, None, "matches no stream", advice, shape.is_selected))
 
     def _doubt_keys_for_output(self, shape: Shape, maker: StreamMap, output: str) -> None:
         for entry in self.maps.matching(output):

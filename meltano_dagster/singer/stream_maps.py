@@ -249,6 +249,8 @@ class StreamMaps:
         return [entry for entry in (self.primary(stream), *copies) if not entry.drops_stream]
 
     def outputs(self, stream: str) -> list[str]:
+        if not self.entries:  # As for most plugins, and this is asked many times for each stream.
+            return [] if self.default.drops_stream else [stream]
         return [entry.name_for(stream) or stream for entry in self.applied(stream)]
 
     def columns(self, stream: str, columns: Iterable[Column]) -> tuple[Column, ...]:

@@ -87,6 +87,17 @@ def test_with_nothing_remembered_a_bookmark_shows_that_a_stream_is_lost(project,
     run(project, "--state-id-suffix=new")
 
 
+def test_losing_all_that_a_run_is_for_fails_it_although_other_streams_remain(project):
+    project.tap["select"] = ["u*.*", "s*.*"]
+    set_source(project.save(), orders=ORDERS, users=users(), staff=users())
+    run(project)
+    set_source(project, orders=ORDERS, staff=users())
+    el = ("el", *PAIR[1:], "--state-id", STATE_ID, "--select", "users")
+    assert "such as the stream 'users'" in project.cli(*el, ok=False).stderr
+    set_source(project, orders=ORDERS)
+    assert "has lost all of its streams" in run(project, ok=False)
+
+
 def test_a_first_load_with_no_column_of_the_source_fails(project):
     set_source(project, users=stream(id=None, _sdc_source_file="a.csv"))
     assert "not even its key" in run(project, ok=False)

@@ -80,6 +80,7 @@ def test_only_the_last_matching_key_shapes_the_columns():
         ([{"*": {"at": "1"}, "usres": HIDE}], "usres"),
         ([{"users": {"__alias__": "people"}}, {"users": HIDE}], "users"),
         ([{"users": {"__alias__": "people"}, "people": HIDE}], "people"),
+        ([{"orders": {}, "usres": {}, "__else__": None}], "usres"),
         # Rules that match no column.
         ([{"users": {"e_mail": "__NULL__"}}], "e_mail"),
         ([{"users": {"phone": None}}], "phone"),

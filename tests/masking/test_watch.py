@@ -72,6 +72,16 @@ def test_an_extractors_maps_that_do_nothing_are_refused(project, setting, capabi
     assert loaded(project) == ""
 
 
+def test_an_extractors_own_key_must_match_the_name_that_it_sends(project):
+    set_source(project, {"db-users": ("users", users())}, **{"db-users": users()})
+    source = json.loads((project.root / "source.json").read_text())
+    source["catalog"][0]["stream"] = "users"
+    project.write("source.json", json.dumps(source))
+    project.tap["config"]["stream_maps"] = {"db-users": HIDE}
+    assert "Did you mean 'users'?" in project.save().cli(*PAIR, ok=False).stderr
+    assert loaded(project) == ""
+
+
 def test_maps_that_stand_beside_the_config_are_refused(project):
     project.target["stream_maps"] = {"users": {"email": None}}
     assert "Move them under `config`" in project.save().cli(*PAIR, ok=False).stderr
