@@ -308,19 +308,7 @@ def streams_to_keep(
         context.warn(Problem(message, f"If that is right, run `{review.accept_command}`."))
     accepted = review.accepted or {}
     gone = [accepted[name].as_stream(name) for name, each in review.drift.items() if each.is_gone]
-    mask = context.masker.mask
-    return [
-        replace(
-            stream,
-            columns=tuple(
-                replace(column, description=mask(column.description))
-                if column.description
-                else column
-                for column in stream.columns
-            ),
-        )
-        for stream in [*(review.selection or selection).chosen, *gone]
-    ]
+    return [*(review.selection or selection).chosen, *gone]
 
 
 def _compared(

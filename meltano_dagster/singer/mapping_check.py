@@ -392,7 +392,9 @@ def _malformed_rules(entry: StreamMap) -> Iterator[Fault]:
         advice = "Remove it: the key is the name of the copy."
         yield Fault(entry.key, "__alias__", "has no effect beside `__source__`", advice)
     for name, rule in entry.rules.items():
-        if isinstance(rule.expression, Mapping):
+        if name.startswith("__") and any(is_typo(name, known) for known in DIRECTIVES):
+            yield _unknown_directive(entry.key, name)
+        elif isinstance(rule.expression, Mapping):
             advice = (
                 f"{_nested(name)} In a plugin's own config a dot nests too, so a stream with a dot "
                 "in its name needs a mapper, or a `?` in the dot's place."

@@ -184,6 +184,25 @@ def test_a_catalog_or_a_select_for_one_run_reports_nothing_and_forgets_nothing(p
     assert "users: The extractor no longer has this stream." in stderr
 
 
+def test_prepare_leaves_out_what_is_blocked_and_the_secret_in_a_description(project):
+    project.tap["config"]["dsn"] = "host=db password=Zebra42Quokka"
+    run(annotated(project, new_columns="block", new_streams="block"))
+    schema, key, record = stream(total=5, card="4111")
+    schema["properties"]["total"] = {"type": "integer", "description": "Read with Zebra42Quokka"}
+    set_source(project, orders=(schema, key, record), staff=users())
+
+    def prepared():
+        project.cli("prepare")
+        [path] = project.root.glob(".meltano/**/prepared.json")
+        assert "Read with *****" in path.read_text()
+        [pair] = json.loads(path.read_text())["pairs"].values()
+        return {each["id"]: len(each["columns"]) for each in pair["streams"]}
+
+    assert prepared() == {"orders": 2, "users": 4}
+    project.cli(*ACCEPT)
+    assert prepared() == {"orders": 3, "staff": 4}
+
+
 def test_a_dry_run_stores_nothing(project):
     run(project, "--dry-run")
     assert not list(project.root.glob(".meltano/*.db"))

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.masking.source import EMAIL, PHONE, loaded, set_source, stream, users
+from tests.support.project import Project
 from tests.support.unruly import MAPPED, PAIR
 
 pytestmark = pytest.mark.slow
@@ -145,3 +146,18 @@ def test_a_plugin_that_would_ignore_its_maps_is_refused(project):
     assert "not built on the Singer SDK" in refused(project.save(), *words)
     (packages / "singer_sdk-0.36.1.dist-info").mkdir()
     assert "globs came with 0.37" in refused(project, *words)
+
+
+def test_a_published_taps_own_maps_are_checked_and_followed(example):
+    [tap] = example.document["plugins"]["extractors"]
+    example.document["plugins"]["loaders"] = [loader := example.loader("target-files")]
+    loader["executable"] = str(Project(example.root.parent / "standins").root / "bin/target")
+    words = ("run", tap["name"], "target-files", "--skip-mappings")
+    del example.document["jobs"], example.document["schedules"]
+
+    tap["config"]["stream_maps"] = {"*": {"email": NULL}, "customers": {"city": NULL}}
+    assert "the later key 'customers' replaces it" in refused(example.save(), *words)
+    tap["config"]["stream_maps"]["customers"] |= {"email": "md5(email)", "__alias__": "people"}
+    assert "warning" not in example.save().cli(*words).stderr
+    assert len(example.rows("people")) == 10
+    assert "@" not in loaded(example)
