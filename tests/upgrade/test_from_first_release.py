@@ -1,0 +1,178 @@
+"""Release 0.1.0, from this repository's history, loads a project, and this code goes on with it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import deployment
+from tests.support.environment import CLI, REPOSITORY, missing, program
+
+pytestmark = pytest.mark.slow
+
+FIRST_RELEASE = "cbfcbb6"
+
+
+@pytest.fixture(scope="module")
+def first_release(tmp_path_factory):
+    """A folder with its `source`, and its package installed in `site`, on our own dependencies."""
+    root = tmp_path_factory.mktemp("first-release")
+    archive = [program("git"), "archive", "--prefix=source/", "-o", root / "all.tar", FIRST_RELEASE]
+    if subprocess.run(archive, cwd=REPOSITORY).returncode:
+        missing(f"this checkout lacks the commit {FIRST_RELEASE}")
+    subprocess.run(["tar", "-xf", "all.tar"], cwd=root, check=True)
+    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps"]
+    subprocess.run(
+        [*install, "--python", sys.executable, "--target=site", "./source"], cwd=root, check=True
+    )
+    return root
+
+
+@dataclass
+class Release:
+    """One release at work on a project, whose plugins only that project uses."""
+
+    project: Path
+    env: dict
+
+    def _start(self, *command):
+        result = subprocess.run(
+            command,
+            cwd=self.project,
+            env={**os.environ, **self.env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr[-5000:]
+        return result
+
+    def cli(self, words):
+        return self._start(CLI, *words.split())
+
+    def json(self, words):
+        return json.loads(self.cli(words).stdout)
+
+    def quietly(self, words):
+        """Run a command that must raise no alarm, and install nothing."""
+        result = self.cli(words)
+        ours = [line for line in result.stderr.splitlines() if line.split()[1:2] in ALARMS]
+        assert ours == []
+        assert "Installing" not in result.stderr
+        return result
+
+    def dagster(self, *steps):
+        script = shutil.copy(deployment.__file__, self.env["DAGSTER_HOME"])
+        return json.loads(self._start(sys.executable, script, *steps).stdout)
+
+
+ALARMS = (["warning"], ["error"])
+
+
+def releases(first_release, tmp_path, example):
+    project = shutil.copytree(first_release / "source" / example, tmp_path / "project")
+    (home := tmp_path / "dagster").mkdir()
+    env = {"DAGSTER_HOME": str(home)}
+    return Release(project, {**env, "PYTHONPATH": str(first_release / "site")}), Release(
+        project, env
+    )
+
+
+def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged):
+    """The last three are the rows that a load sends of each stream."""
+    old.cli("prepare")
+    before = old.dagster("tick", "materialize", "tick")
+    assert before["package"].startswith(old.env["PYTHONPATH"])
+    assert before["steps"] == [[], {"rows": first, "alarms": []}, []]
+    add_a_row()
+    old.cli(f"run {pair}")  # The sensor has yet to report this one.
+    stored = ("state export", f"state history {state_id} --format=json", "logs list --format=json")
+    expected = [old.json(words) for words in stored]
+    history = expected[1]
+    assert len(history) == 2
+
+    assert [new.json(words) for words in stored] == expected
+    assert "Running" in new.cli(f"logs show {history[0]['run_id']}").stdout
+    after = new.dagster("tick", "tick", "materialize", "tick")
+    assert after["package"].startswith(str(REPOSITORY))
+    assert after["steps"] == [after_a_row[0], [], {"rows": unchanged, "alarms": []}, []]
+    for same in ("warnings", "assets", "automation"):
+        assert after[same] == before[same]
+
+    for words in ("check", "prepare"):
+        new.quietly(words)
+    add_a_row()
+    new.quietly(f"run {pair}")
+    assert new.dagster("tick")["steps"] == [after_a_row[1]]
+    assert new.json(f"state history {state_id} --format=json")[2:] == history
+
+    # Until every host has been upgraded, the two take turns.
+    assert old.json(f"state get {state_id}") == new.json(f"state get {state_id}")
+    new.cli(f"state rollback --force {state_id} {history[1]['run_id']}")
+    assert old.json(f"state get {state_id}") == {"singer_state": history[1]["state"]}
+
+
+def test_the_example(first_release, tmp_path):
+    old, new = releases(first_release, tmp_path, "example")
+    orders = old.project / "data/orders.csv"
+    numbers = iter(range(21, 30))
+
+    def add_a_row():
+        with orders.open("a") as file:
+            file.write(f"{next(numbers)},2,3,1,,placed,2024-07-04 09:00:00,\n")
+
+    def sent(orders, customers=0, products=0):
+        return [["customers", customers], ["orders", orders], ["products", products]]
+
+    go_on(
+        *(old, new, "tap-spreadsheets hash-emails target-duckdb"),
+        *("dev:tap-spreadsheets-to-target-duckdb", add_a_row),
+        first=sent(20, 10, 8),
+        after_a_row=[sent(21), sent(22)],  # The tap sends all of a file that has changed.
+        unchanged=sent(0),
+    )
+
+
+def test_a_project_on_postgres(first_release, tmp_path, postgres_server):
+    """The source, the destination and the system database are all PostgreSQL."""
+    old, new = releases(first_release, tmp_path, "example/postgres")
+    shop, warehouse, system = (postgres_server.create_database() for _ in range(3))
+    shop.query((old.project / "seed.sql").read_text())
+    document = yaml.safe_load((old.project / "meltano.yml").read_text())
+    del document["plugins"]["transformers"], document["jobs"][0]["tasks"][1]
+    (old.project / "meltano.yml").write_text(yaml.safe_dump(document))
+    variables = [f"MELTANO_DATABASE_URI={system.uri}"]
+    for plugin, database in (("TAP", shop), ("TARGET", warehouse)):
+        given = {"PORT": database.port, "USER": database.user, "PASSWORD": database.password}
+        variables += [
+            f"{plugin}_POSTGRES_{k}={v}" for k, v in {**given, "DATABASE": database.name}.items()
+        ]
+    (old.project / ".env").write_text("\n".join(variables))
+
+    def add_a_row():
+        shop.query(
+            "insert into orders (id, customer_id, amount) select max(id) + 1, 1, 5 from orders"
+        )
+
+    def sent(orders, customers=1):  # The tap sends the row at its bookmark again.
+        return [["public-customers", customers], ["public-orders", orders]]
+
+    go_on(
+        *(
+            old,
+            new,
+            "tap-postgres target-postgres",
+            "dev:tap-postgres-to-target-postgres",
+            add_a_row,
+        ),
+        first=sent(8, 5),
+        after_a_row=[sent(2), sent(2)],
+        unchanged=sent(1),
+    )
+    assert warehouse.query("select count(*) from raw.orders") == [(10,)]
