@@ -105,10 +105,6 @@ class Configurator:
     def _credentials(self, plugin: Plugin) -> Credentials:
         return Credentials(self.workspace, self.workspace.resolver.plugin(plugin))
 
-    def _forget_tokens(self, plugin: Plugin, names: Sequence[str]) -> None:
-        with suppress(ConfigurationError):  # A value that is wrong must not keep itself in place.
-            self._credentials(plugin).tokens.forget(lambda name: is_within(name, names))
-
     def _refuse_mapping(self) -> None:
         if self.plugin and self.plugin.active_mapping:
             raise ConfigurationError(
@@ -177,9 +173,9 @@ class Configurator:
         stores = [self._own(only)] if only else _WRITABLE
         variables = [name for setting in settings for name in self._variables(setting)]
         names = [name for setting in settings for name in setting.names]
-        # Only when asked by name: other plugins may share a token, and it cannot be got back.
-        if only is Store.DATABASE and self.plugin:
-            self._forget_tokens(self.plugin, names)
+        if Store.DATABASE in stores and self.plugin:
+            with suppress(ConfigurationError):  # A wrong value must not keep itself in place.
+                self._credentials(self.plugin).forget(names, shared_too=only is Store.DATABASE)
         if Store.DOTENV in stores and self.workspace.resolver.inputs.dotenv.keys() & variables:
             self.workspace.raise_if_readonly()
             remove_variables(self.workspace.dotenv_path, variables)

@@ -11,7 +11,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,7 +21,7 @@ from typing import Any
 from meltano_dagster.errors import MeltanoDagsterError, StorageError
 from meltano_dagster.masking.secrets import looks_secret, secrets_in
 from meltano_dagster.processes.guard import Guard, write_private
-from meltano_dagster.project.keys import split_name, unescape
+from meltano_dagster.project.keys import is_within, split_name, unescape
 from meltano_dagster.runtime.events import Listener, Notice
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
@@ -87,6 +87,12 @@ class Credentials:
     @cached_property
     def leaves(self) -> dict[str, Any]:
         return dict(_leaves(self.given.config()))
+
+    def forget(self, names: Sequence[str], *, shared_too: bool) -> None:
+        """Remove kept tokens. Other plugins may be using one that replaced a given value."""
+        self.tokens.forget(
+            lambda name: is_within(name, names) and (shared_too or name not in self._secrets)
+        )
 
     @property
     def refresh_tokens(self) -> list[str]:
@@ -218,9 +224,10 @@ class ConfigFiles:
             kept = credentials.kept()
             current, given = credentials.current(kept), credentials.given
             with self._looking:
-                if given.settings not in self._launches:
-                    self._launches[given.settings] = _Launches(credentials, given.config())
-                launches = self._launches[given.settings]
+                key = (given.settings, repr(given.mapping))  # Both go into its config.
+                if key not in self._launches:
+                    self._launches[key] = _Launches(credentials, given.config())
+                launches = self._launches[key]
                 values = {name: token.value for name, token in kept.items()}
                 self._secrets |= set(secrets_in(list(values.values()), whole=True))
                 path = self._file_for(launches, values).path

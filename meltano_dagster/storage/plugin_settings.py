@@ -4,21 +4,11 @@ from __future__ import annotations
 
 import io
 import json
-import pickle
 from decimal import Decimal
 from typing import Any
 
 from meltano_dagster.errors import StorageError
 from meltano_dagster.storage.database import SystemDatabase
-
-
-class _PlainDataUnpickler(pickle.Unpickler):
-    """An unpickler that imports nothing, so a row of the database cannot run code."""
-
-    def find_class(self, module: str, name: str) -> type[Decimal]:
-        if (module, name) == ("decimal", "Decimal"):  # Meltano's settings of kind `decimal`.
-            return Decimal
-        raise pickle.UnpicklingError
 
 
 class PluginSettings:
@@ -34,6 +24,8 @@ class PluginSettings:
         return {name: _unpickle(namespace, name, value) for name, value in rows}
 
     def write(self, namespace: str, name: str, value: Any) -> None:
+        import pickle  # Few runs need it.
+
         # Through JSON, so that the pickle names no class that its reader would have to import.
         plain = value if isinstance(value, Decimal) else json.loads(json.dumps(value, default=str))
         with self._database.connect() as connection:
@@ -53,8 +45,18 @@ class PluginSettings:
 
 
 def _unpickle(namespace: str, name: str, value: bytes | None) -> Any:
+    import pickle
+
+    class PlainDataUnpickler(pickle.Unpickler):
+        """An unpickler that imports nothing, so a row of the database cannot run code."""
+
+        def find_class(self, module: str, name: str) -> type[Decimal]:
+            if (module, name) == ("decimal", "Decimal"):  # Meltano's settings of kind `decimal`.
+                return Decimal
+            raise pickle.UnpicklingError
+
     try:
-        return None if value is None else _PlainDataUnpickler(io.BytesIO(value)).load()
+        return None if value is None else PlainDataUnpickler(io.BytesIO(value)).load()
     except Exception:  # noqa: BLE001 - a damaged pickle can raise nearly anything
         raise StorageError(
             f"The setting '{name}' of '{namespace}' in the system database is not plain data.",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.storage.places import Place
 from tests.support import rotating_tap
 from tests.support.project import Project, wait_until
 
@@ -101,6 +102,24 @@ def test_it_is_used_until_the_user_gives_another(api):
     assert api.given()[2:] == ["bobby-0", "bobby-1"]
     api.cli("config", "unset", "--store=db", "tap-api", "refresh_token")
     assert api.current()["refresh_token"] == "bobby-0"
+
+
+def test_a_secret_that_was_never_given_is_kept_until_it_is_unset(api):
+    api.configure(also={"access_token": "opens-{token}"}).cli(*RUN)
+    assert api.current()["access_token"] == "opens-alice-2"
+    api.cli("config", "unset", "tap-api", "access_token")
+    assert api.current() == {**api.config, "refresh_token": "alice-2"}
+
+
+def test_a_run_fails_if_its_token_cannot_be_kept(api):
+    api.cli("state", "clear", "--force", "any")
+    Place(api.root / ".meltano").sql(
+        "CREATE TRIGGER full BEFORE INSERT ON plugin_settings WHEN NEW.namespace LIKE '%.tokens' "
+        "BEGIN SELECT RAISE(FAIL, 'no room'); END"
+    )
+    stderr = " ".join(api.cli(*RUN, ok=False).stderr.split())
+    assert "replaced its 'refresh_token', and the new value was not kept" in stderr
+    assert "alice" not in stderr
 
 
 def test_a_run_with_another_token_leaves_the_usual_one(api):

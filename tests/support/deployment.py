@@ -1,7 +1,7 @@
 """A Dagster deployment of the project in the working folder, by the public API of any release.
 
 Usage: deployment.py STEP..., each `tick` or `materialize`. It prints what it saw as JSON. Dagster's
-instance is in DAGSTER_HOME, and each sensor's cursor is kept there under its name, as by the daemon.
+instance is in DAGSTER_HOME, and each sensor's cursor is kept there under its name.
 """
 
 import json
