@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location
@@ -96,5 +97,6 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
+@cache  # Each setting is looked for under a few names, many times.
 def variable_name(*parts: str) -> str:
     return "_".join(re.sub("[^A-Za-z0-9]", "_", part).upper() for part in parts if part)
