@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from meltano_dagster.errors import ConfigurationError, Warn
 from meltano_dagster.project.fields import Fields
@@ -168,6 +167,8 @@ def _automation(fields: Fields, key: str) -> str:
 
 
 def _timezone(fields: Fields, key: str) -> str:
+    from zoneinfo import ZoneInfo, ZoneInfoNotFoundError  # Slow to import.
+
     try:
         return ZoneInfo(fields.required_text(key)).key
     except (ZoneInfoNotFoundError, ValueError, OSError):

@@ -41,6 +41,7 @@ def test_a_job_plans_its_assets_which_list_it_and_gain_no_parent(project, define
         "tap_shop_target_files",
         "tool_two",
     ]
+    assert not [e for e in instance.all_logs(result.run_id) if "did not yield" in e.user_message]
     users = as_the_ui_has_them(defs)["target-files/tap-shop/users"]
     assert users.job_names == ["__ASSET_JOB", "nightly", "tap_shop_to_target_files"]
     assert users.parent_edges == []

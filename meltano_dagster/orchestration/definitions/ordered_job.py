@@ -21,6 +21,7 @@ from meltano_dagster.orchestration.internals import (
     AssetSelectionData,
     NodeHandle,
     WideAssetsDefinition,
+    expect_no_more_outputs,
 )
 from meltano_dagster.orchestration.names import CheckSpec, unique
 
@@ -56,6 +57,7 @@ def ordered_step(
 
     def compute(context: dg.OpExecutionContext) -> Iterator[Any]:
         yield from work(context)
+        expect_no_more_outputs(context)
         yield dg.Output(None, _DONE)
 
     op = dg.op(
@@ -137,13 +139,14 @@ def _layer(steps: Sequence[OrderedStep]) -> AssetLayer:
 
 
 class _Layer(AssetLayer):
-    """An asset layer in which a step yields one output, which the next step waits for."""
+    """An asset layer in which a step also has an output that is no asset, for the next to wait for."""
 
     def downstream_dep_assets_and_checks(
         self, node_handle: NodeHandle, output_name: str
     ) -> set[EntityKey]:
-        is_yielded = output_name == _DONE
-        return set(self.get_selected_entity_keys_for_node(node_handle) if is_yielded else ())
+        if output_name == _DONE:
+            return set(self.get_selected_entity_keys_for_node(node_handle))
+        return super().downstream_dep_assets_and_checks(node_handle, output_name)
 
 
 class _OrderedJob(JobDefinition):
