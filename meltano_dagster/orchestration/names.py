@@ -36,7 +36,7 @@ def unique(*parts: str) -> str:
 
 
 class Names:
-    """Jobs, ops, schedules and sensors share a namespace. The first to ask has the plain name."""
+    """The one namespace of jobs, ops, schedules and sensors. The first to ask has a plain name."""
 
     def __init__(self, prefix: str | None) -> None:
         self._prefix = f"{prefix}_" if prefix else ""

@@ -1,4 +1,4 @@
-"""The options under `annotations: {dagster: ...}`, which Meltano ignores."""
+"""Annotations: our options in meltano.yml, under `annotations.dagster`, which Meltano ignores."""
 
 from __future__ import annotations
 

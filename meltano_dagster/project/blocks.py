@@ -1,4 +1,4 @@
-"""From the words after `run`, or in a job, to pairs and commands."""
+"""Blocks: the pairs and commands that the words after `run`, or in a job, stand for."""
 
 from __future__ import annotations
 
@@ -95,11 +95,15 @@ def scan_blocks(
 
 
 class _MisplacedError(ConfigurationError):
+    """A loader or a mapping that is not where a pair has one."""
+
     def __init__(self, what: str, place: str, location: Location | None) -> None:
         super().__init__(f"The {what} must come {place}.", _HOW_TO_PAIR, location)
 
 
 class _Scanner:
+    """A reader of one word after another, which remembers the pair that is under way."""
+
     def __init__(self, project: MeltanoProject) -> None:
         self._project = project
         self._extractor: tuple[Plugin, Location | None] | None = None

@@ -1,4 +1,4 @@
-"""Which extractors go with which loaders, and through which mappings."""
+"""A project's pairs: which extractors go with which loaders, and through which mappings."""
 
 from __future__ import annotations
 

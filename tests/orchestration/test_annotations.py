@@ -183,7 +183,10 @@ def test_on_new_rows_builds_a_model_only_after_a_load_that_sent_some(shop, insta
             name for name in ("staged", "report") if result.get_num_requested(dg.AssetKey(name))
         }
 
-    materialize(defs, instance=instance)
+    assert requested() == set()
+    run_job(defs, "load", instance)
+    assert requested() == {"staged", "report"}
+    materialize(defs, ["staged", "report"], instance)
     assert requested() == set()
     materialize(defs, [key("users")], instance)
     assert requested() == set()

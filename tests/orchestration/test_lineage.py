@@ -71,6 +71,19 @@ def test_a_job_plans_the_models_of_its_dbt_command(shop, instance):
     assert jobs == ["__ASSET_JOB", "dbt_duckdb_build", "dbt_duckdb_run", "nightly"]
 
 
+def test_a_click_on_a_check_never_falls_to_a_job_that_builds(shop):
+    tested = node("test", "has_id", shop.nodes[1], attached_node=shop.nodes[1]["unique_id"])
+    shop.write_manifest(*shop.nodes, tested)
+    shop.document["plugins"]["transformers"][0]["commands"]["test"] = "test"
+    shop.document["jobs"] = [{"name": "Audit", "tasks": ["tool:one dbt-duckdb:test"]}]
+    first = min(shop.define().resolve_all_job_defs(), key=lambda job: job.name)
+
+    assert first.name == "0_assets_of_Audit"
+    assert first.asset_layer.asset_graph.asset_check_keys == {
+        dg.AssetCheckKey(dg.AssetKey("staged"), "has_id")
+    }
+
+
 def test_a_job_still_runs_what_is_excluded_but_does_not_plan_it(shop, instance):
     defs = shop.define(exclude=["dbt-duckdb", "tap-export target-crm"])
     shop.calls()

@@ -204,12 +204,11 @@ class _Assembly:
 
         def built_by(block: CommandBlock) -> set[dg.AssetKey]:
             graph = self._graphs.get(block.plugin.name)
-            # Until it has been parsed, a dbt project is one asset.
+            if graph and not graph.error:
+                return specs.keys() & graph.planned(block)[0]
+            # With no graph, a dbt project is one asset.
             whole = self._assets.prefixed(dg.AssetKey(block.plugin.name))
-            keys = (
-                graph.planned(block)[0] if graph else [whole] if block.plugin in self._dbt else []
-            )
-            return specs.keys() & keys
+            return {whole} if block.plugin in self._dbt and whole in specs else set()
 
         lineage = Lineage(self._pairs, specs.values())
         lineage.follow_jobs(self._project, built_by)

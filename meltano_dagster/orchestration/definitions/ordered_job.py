@@ -92,16 +92,17 @@ def first_choice_job(jobs: Iterable[object]) -> Any:
     early = [
         job
         for job in jobs
-        if isinstance(job, _OrderedJob) and job.is_asset_job and job.name < _DAGSTERS_OWN
+        if isinstance(job, _OrderedJob) and job.asset_layer.data and job.name < _DAGSTERS_OWN
     ]
     if not early:
         return None
     first = min(job.name for job in early)
     zeros = len(first) - len(first.lstrip("0")) + 1
     keys = {key for job in early for key in job.asset_layer.selected_asset_keys}
+    checks = {key for job in early for key in job.asset_layer.asset_graph.asset_check_keys}
     return dg.define_asset_job(
         f"{'0' * zeros}_assets_of_{first}",
-        dg.AssetSelection.assets(*keys),
+        dg.AssetSelection.assets(*keys) | dg.AssetSelection.checks(*checks),
         description=f"Materializes assets by themselves, without the other tasks of `{first}`.",
     )
 
@@ -139,7 +140,7 @@ def _layer(steps: Sequence[OrderedStep]) -> AssetLayer:
 
 
 class _Layer(AssetLayer):
-    """An asset layer in which a step also has an output that is no asset, for the next to wait for."""
+    """An asset layer in which a step also has the output that the next one waits for."""
 
     def downstream_dep_assets_and_checks(
         self, node_handle: NodeHandle, output_name: str
