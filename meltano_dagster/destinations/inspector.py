@@ -132,7 +132,7 @@ class Inspector:
             return
         # The database ends a query that outlives us, but only once we have given up on it.
         arguments = [str(Path(__file__).parent), script, command.argv[2], str(self._seconds + 5)]
-        self._command = replace(command, argv=[*python, "-B", "-c", _START, *arguments])
+        self._command = replace(command, argv=[*python, "-c", _START, *arguments])
         self._launch()
 
     @contextmanager

@@ -21,6 +21,7 @@ from meltano_dagster.destinations.inspector import (
     Sighting,
     Traits,
 )
+from meltano_dagster.destinations.pipelinewise import DuckDb
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, Problem
 from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.load.request import StateKey
@@ -162,7 +163,7 @@ class Landing:
                 sightings = self._look(names, counts=has_moved or self._context.reports_assets)
             except CannotLookError as error:
                 self._unseen_before[stream] = str(error)
-                if has_moved and not self._pipeline.destination.writes_files:
+                if has_moved:
                     unseen[stream] = str(error)
                 continue
             if lacking := self._lacking(sightings, place, has_moved):
@@ -321,7 +322,7 @@ class Landing:
             self._remember(places)
             checked = [s for s in streams if s in lost or verifications[s].is_verified or completed]
             names = [name for stream in checked for name in self._possible_names(stream)]
-            self._update(_UNCHECKED, dict.fromkeys(names) if self._traits else {})
+            self._update(_UNCHECKED, dict.fromkeys(names))
         return Outcome(verifications, frozenset(lost), self._lost(lost) if lost else None)
 
     def _has_touched(self, name: str) -> bool:
@@ -336,14 +337,20 @@ class Landing:
         """Say what is missing, if anything is."""
         if self._keys is None or self._why_not:
             return None
-        losses = []
+        losses: list[str | None] = []
+        doubt = None
         for sent in (self._sent[name] for name in names if name in self._sent):
             if sent.is_batched:
-                raise CannotLookError("it was sent as batch files")
+                doubt = CannotLookError("it was sent as batch files")
             before = None if completed else self._keys.states.vouched_for(sent.name)
             expectation = self._expectation(sent, before, None)
-            if expectation.rows or expectation.records:
-                losses.append(_losses(self._inspector.check(expectation), expectation))
+            try:
+                if expectation.rows or expectation.records:
+                    losses.append(_losses(self._inspector.check(expectation), expectation))
+            except CannotLookError as error:
+                doubt = error
+        if doubt and not any(losses):
+            raise doubt
         return "; ".join(filter(None, losses)) or None
 
     def _expectation(self, sent: SentStream, before: int | None, size: int | None) -> Expectation:
@@ -393,7 +400,7 @@ class Landing:
                 filled = sorted({*found, *(filled or ())})
         elif filled == [] and (self._why_not or any(each.rows for each in sent)):
             filled = None
-        address = self._pipeline.destination.address
+        address = self._address
         if address is None and filled is None and earlier is None:
             return None
         counted = (each for each in sightings or () if not each.is_estimate)
@@ -404,7 +411,7 @@ class Landing:
 
     def _has_moved(self, stream: str, place: Place) -> bool:
         """A mapping's new copy of a stream has not moved what was there."""
-        address, tables = self._pipeline.destination.address, self._tables(stream)
+        address, tables = self._address, self._tables(stream)
         is_renamed = bool(tables and place.tables) and not set(tables) & set(place.tables)
         return None not in (address, place.address) and (address != place.address or is_renamed)
 
@@ -431,6 +438,12 @@ class Landing:
     @property
     def _sent(self) -> Mapping[str, SentStream]:
         return self._keys.streams if self._keys else {}
+
+    @cached_property
+    def _address(self) -> str | None:
+        """A folder of files is no warehouse: it may well be a new one each day."""
+        destination = self._pipeline.destination
+        return None if destination.writes_files else destination.address
 
     @property
     def _family_is_known(self) -> bool:
@@ -491,14 +504,16 @@ class Landing:
 
     def _move(self, stream: str) -> str:
         place = self._places[stream]
-        old, new = place.address, self._pipeline.destination.address
+        old, new = place.address, self._address
         if old == new:
             old, new = place.tables[0], self._tables(stream)[0]
         return f"The {self._loader} last loaded into {old}, and is now set to load into {new}."
 
     def _lost(self, lost: Mapping[str, str]) -> MeltanoDagsterError:
         advice = "Look in its output for rows that it skipped, and at the versions in its pip_url."
-        if self._pipeline.destination.family.engine == "duckdb":
+        destination = self._pipeline.destination
+        is_pinned = re.search(r"(^|\s)duckdb(==1\.[0-2]\.|<=?1\.[0-3]\b)", destination.pip_url)
+        if isinstance(destination.family, DuckDb) and not is_pinned:
             advice = (
                 "With duckdb 1.3 or later, target-duckdb 0.8 drops the first row of a batch: add "
                 "`duckdb==1.2.2` to its pip_url."

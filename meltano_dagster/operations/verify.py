@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import sqlite3
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, Prob
 from meltano_dagster.load.discovery import Selection, select_streams
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.sent_keys import SentKeys, SentStream
+from meltano_dagster.load.sent_streams import match_sent_names
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
@@ -133,7 +134,7 @@ class _Verifier:
         with closing(SentKeys(path, maps, size=None)) as keys:
             self._extract(streams, keys)
 
-        owners = {name: s.id for s in streams for name in self._names(s, keys.streams)}
+        owners = self._owners(streams, keys.streams.keys())
         if self.selection is None:
             owners = {name: stream for stream in asked for name in pipeline.loaded_as(stream)}
         is_narrowed = bool(asked) and not (self.selection and self.selection.flag)
@@ -192,6 +193,16 @@ class _Verifier:
                 *(launch_command(context, mapper) for mapper in pipeline.mappers),
             ]
             context.chain(commands, output=keys.observe, stall_seconds=stall_seconds).run()
+
+    def _owners(self, streams: Sequence[Stream], sent: Set[str]) -> dict[str, str]:
+        """For each name that the loader would get, the ID of its stream."""
+        names = {stream.id: self._names(stream, sent) for stream in streams}
+        silent = [
+            stream for stream in streams if names[stream.id] and sent.isdisjoint(names[stream.id])
+        ]
+        unexpected = sent - {name for its in names.values() for name in its}
+        names |= {id_: [name] for id_, name in match_sent_names(silent, unexpected).items()}
+        return {name: id_ for id_, its in names.items() for name in its}
 
     def _names(self, stream: Stream, sent: Collection[str]) -> list[str]:
         """Messages carry a stream's ID or, with older taps, its name."""

@@ -2,7 +2,7 @@
 
 A stream has `columns` (JSON Schemas by name), `keys`, and `rows`: a number of them, or a list in
 which each is a record, the JSON text of one, or `{"message": ...}` for any other message. With
-`is_whole` it keeps no bookmark, and `id` is what the catalog calls it if that is not its name.
+`is_whole` it keeps no bookmark. `id` and `listed_as` are its ID and its name in the catalog.
 The settings `fail_after` and `hold_after` name a stream after which it fails, or waits for ever.
 """
 
@@ -32,7 +32,7 @@ def entry(name, stream):
     own = {"table-key-properties": stream.get("keys", ["id"]), "replication-method": method}
     return {
         "tap_stream_id": stream.get("id", name),
-        "stream": name,
+        "stream": stream.get("listed_as", name),
         "schema": schema_of(stream),
         "metadata": [{"breadcrumb": [], "metadata": {**own, "schema-name": "source"}}],
     }
@@ -66,9 +66,10 @@ def main():
     with Path("tap-calls.jsonl").open("a") as calls:
         print(json.dumps({"state": option("--state")}), file=calls)
     catalog = option("--catalog")
-    chosen = (
-        [each["stream"] for each in catalog["streams"] if each["selected"]] if catalog else source
-    )
+    left_out = [
+        each["tap_stream_id"] for each in catalog.get("streams", ()) if not each["selected"]
+    ]
+    chosen = [name for name, stream in source.items() if stream.get("id", name) not in left_out]
     bookmarks = option("--state").get("bookmarks", {})
     for name in chosen:
         send(name, source[name], bookmarks)

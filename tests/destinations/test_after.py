@@ -60,6 +60,16 @@ def test_sound_loads_raise_no_alarm_and_verify_agrees(warehouse):
     assert [each["at_source"] for each in compared.values()] == [7, 5, 3, 4, 2, 3, 3]
 
 
+@on("duckdb", "sqlite", "postgres")
+def test_names_stay_names_in_a_query(warehouse):
+    # target-duckdb itself cannot take a quote in a name.
+    odd = "it's 100% :odd?" + ("" if warehouse.name == "target-duckdb" else ' "x"')
+    rows = [{odd: "x') OR true --"}, {odd: "%s"}]
+    warehouse.source({odd: {"columns": {odd: {"type": "string"}}, "keys": [odd], "rows": rows}})
+    assert_verified(warehouse.run())
+    assert warehouse.verify()[odd]["at_destination"] == 2
+
+
 @on("sqlite")
 def test_the_loaders_own_maps_are_followed(warehouse):
     warehouse.config["stream_maps"] = {
@@ -88,6 +98,19 @@ def test_a_loader_that_replaces_a_table_with_no_key_raises_no_alarm(warehouse):
     warehouse.run()
     assert_verified(warehouse.run())
     assert warehouse.count("events") == 3
+
+
+@on("postgres")
+def test_shards_that_replace_a_version_raise_no_alarm(warehouse):
+    warehouse.config = {"sqlalchemy_url": warehouse.database.uri.replace("psycopg2", "psycopg")}
+    warehouse.target["config"] = warehouse.config | {"hard_delete": True, "use_copy": True}
+    warehouse.annotate(warehouse.tap, shards=2)
+    for version in (1, 2):
+        rows = [{"id": 1}, {"id": 2}, {"message": {"type": "ACTIVATE_VERSION", "version": version}}]
+        whole = {"rows": rows, "fields": {"version": version}, "is_whole": True}
+        warehouse.source(users=whole, events=whole | {"keys": []}, moments=AWKWARD["moments"])
+        assert_verified(warehouse.run())
+    assert warehouse.sql("SELECT count(*) FROM melty.events") == [(2,)]
 
 
 @on("pipelinewise")
@@ -137,18 +160,21 @@ def test_what_a_killed_run_saved_is_checked_by_the_next(warehouse, lost):
 def test_a_small_load_does_not_read_through_a_large_table(warehouse):
     warehouse.run()
     warehouse.sql("INSERT INTO raw.users (id) SELECT generate_series(1000, 300000); ANALYZE")
-    warehouse.source(users=10)
     reads = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'users'"
-    others = (
-        "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND usename IS NOT NULL"
-    )
-    wait_until(lambda: len(warehouse.sql(others)) == 1)
-    [(before,)] = warehouse.sql(reads)
+    sessions = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database()"
+    totals = []
+    for rows, seconds in [
+        (3, 0),
+        (10, 0),
+        (17, 60),
+    ]:  # The loader's own reads are the same in each.
+        warehouse.source(users=rows)
+        warehouse.annotate(warehouse.target, look_seconds=seconds)
+        output = warehouse.run()
+        wait_until(lambda: len(warehouse.sql(sessions)) == 1)  # Each reports its reads as it ends.
+        totals.append(warehouse.sql(reads)[0][0])
 
-    output = warehouse.run()
-
-    wait_until(lambda: len(warehouse.sql(others)) == 1)  # A session reports its reads as it ends.
-    assert 7 <= warehouse.sql(reads)[0][0] - before < 100
+    assert 7 <= (totals[2] - totals[1]) - (totals[1] - totals[0]) < 100
     assert_verified(output)
     assert re.search(r"raw\.users \(about 29\d,\d{3} rows", output)
 
@@ -191,3 +217,19 @@ def test_an_unknown_loader_is_unverified_and_is_never_imported(project):
     output = project.cli("run", "tap-shop", "target-files").stderr
     assert re.search("Not verified: .*not one that can be looked into", output)
     assert project.lines("starts") == ["x"]
+
+
+def test_look_seconds_can_switch_looking_off(warehouse):
+    warehouse.annotate(warehouse.target, look_seconds=0)
+    assert re.search("Not verified: .*look_seconds: 0", warehouse.run())
+
+
+@on("sqlite")
+def test_batch_files_and_random_keys_are_unverified(warehouse):
+    manifest = [warehouse.write("batch.jsonl", '{"id": 1}\n').as_uri()]
+    batch = {"type": "BATCH", "encoding": {"format": "jsonl", "compression": "none"}}
+    warehouse.source(users={"rows": [{"message": batch | {"manifest": manifest}}]}, orders=3)
+    warehouse.config["stream_maps"] = {"orders": {"id": "int(random.random() * 1e15)"}}
+    output = warehouse.run()
+    assert "users (it was sent as batch files)" in output
+    assert "orders (the loader's `stream_maps` gives other keys each time)" in output

@@ -55,6 +55,12 @@ def test_a_row_that_is_marked_as_deleted_is_not_there(warehouse):
     assert counts(warehouse.verify()) == {"users": (1, 1, 0, 0)}
 
 
+def test_a_stream_that_is_sent_under_a_shorter_name_is_the_catalogs(warehouse):
+    warehouse.source({"public-users": {"rows": 2, "id": "db-public-users", "listed_as": "users"}})
+    assert "dev.raw.users (2 rows" in warehouse.run()
+    assert counts(warehouse.verify()) == {"db-public-users": (2, 2, 0, 0)}
+
+
 def test_streams_that_share_a_table_are_compared_together(warehouse):
     warehouse.annotate(warehouse.tap, shared_tables=["raw.*"])
     warehouse.source({"eu-users": 2, "us-users": {"rows": [{"id": 9}]}})

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from .keys import UTC, Column, Key, canonical
 
 _FETCHED_ROWS = 10_000
+_QUICK_TO_SCAN_ROWS = 5_000_000
 # The other engines keep columns, and skip the blocks that cannot hold a key without any index.
 _ROW_STORES = ("postgresql", "sqlite", "mysql", "mariadb", "mssql", "oracle")
 
@@ -260,6 +261,12 @@ class DuckDb(DbApi):
 
     def find(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
         """The keys go as JSON, since DuckDB is slow to bind values one by one."""
+        import duckdb
+
+        if self.count(table) > _QUICK_TO_SCAN_ROWS:
+            # By default it uses an index for 50 keys at most. Before 1.2 there is no such setting.
+            with suppress(duckdb.CatalogException):
+                self._run(f"SET dynamic_or_filter_threshold = {len(keys):d}")
         given = ", ".join(
             f"TRY_CAST(unnest(from_json(?, '[\"VARCHAR\"]')) AS {column.type}) AS k{number}"
             for number, column in enumerate(columns)

@@ -148,7 +148,10 @@ class Speller:
             return iter([moment.time() for moment in _moments(f"2000-01-01T{value}", column)])
         if column.kind == "date":
             return iter([_moments(value, column)[0].date()])
-        return iter([self._in_zone(moment, column) for moment in _moments(value, column)])
+        moments = _moments(value, column)
+        # Some releases of the Singer SDK take a time with no offset for one in UTC.
+        moments += [each.replace(tzinfo=UTC) for each in moments if not each.tzinfo]
+        return iter([self._in_zone(moment, column) for moment in moments])
 
     def _as_number(self, column: Column, number: Decimal) -> Iterator[Any]:
         whole = int(number)

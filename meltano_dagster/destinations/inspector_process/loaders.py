@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Dict, NamedTuple  # noqa: UP035
+from typing import Any, NamedTuple
 
 from .databases import Absent, Alchemy, Database, DbApi, DuckDb, Postgres, TableName
 from .keys import CannotLookError
 
-Json = Dict[str, Any]  # noqa: UP006
+Json = dict[str, Any]
 
 _UNKNOWN = "the loader is not one that can be looked into"
 _PACKAGES = "target_(duckdb|postgres|redshift|snowflake|sqlite)"
