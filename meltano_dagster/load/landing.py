@@ -303,12 +303,15 @@ class Landing:
         self._sightings = {n: s for n, s in self._sightings.items() if not self._has_touched(n)}
         claimed = {name for stream in streams for name in self._names(stream)}
         streams += [name for name in self._sent if name not in claimed and name not in streams]
-        verifications, lost, places = {}, {}, {}
+        verifications, lost, places, checked = {}, {}, {}, []
         for stream in streams:
             names, sightings, reason = self._names(stream), None, self._unseen_before.get(stream)
             try:
                 if losses := self._check(names, completed):
                     reason = lost[stream] = losses
+                elif not (completed or self._is_confirmed(names)):
+                    reason = reason or "the load failed before the loader had confirmed it"
+                checked.append(stream)
             except CannotLookError as error:
                 reason = str(error)
             try:
@@ -320,10 +323,16 @@ class Landing:
             places[stream] = self._place(stream, sightings)
         if completed or self._has_sent:
             self._remember(places)
-            checked = [s for s in streams if s in lost or verifications[s].is_verified or completed]
+            checked = streams if completed else checked if self._keys and not self._why_not else []
             names = [name for stream in checked for name in self._possible_names(stream)]
             self._update(_UNCHECKED, dict.fromkeys(names))
         return Outcome(verifications, frozenset(lost), self._lost(lost) if lost else None)
+
+    def _is_confirmed(self, names: Iterable[str]) -> bool:
+        if (keys := self._keys) is None:
+            return False
+        sent = [keys.streams[name] for name in names if name in keys.streams]
+        return bool(sent) and all(s.ends_at <= keys.states.vouched_for(s.name) for s in sent)
 
     def _has_touched(self, name: str) -> bool:
         sent = self._sent.get(name)
@@ -511,12 +520,11 @@ class Landing:
 
     def _lost(self, lost: Mapping[str, str]) -> MeltanoDagsterError:
         advice = "Look in its output for rows that it skipped, and at the versions in its pip_url."
-        destination = self._pipeline.destination
-        is_pinned = re.search(r"(^|\s)duckdb(==1\.[0-2]\.|<=?1\.[0-3]\b)", destination.pip_url)
-        if isinstance(destination.family, DuckDb) and not is_pinned:
+        if isinstance(self._pipeline.destination.family, DuckDb):
             advice = (
-                "With duckdb 1.3 or later, target-duckdb 0.8 drops the first row of a batch: add "
-                "`duckdb==1.2.2` to its pip_url."
+                "target-duckdb 0.8 may take the first row of a batch for a header: from duckdb 1.3 "
+                "on, or if all columns are text. Have `duckdb==1.2.2` in its pip_url, and set "
+                "`add_metadata_columns: true`."
             )
         again = " The next run reads these streams again from where this one started."
         return MeltanoDagsterError(

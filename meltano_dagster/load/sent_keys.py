@@ -61,6 +61,8 @@ class SentStream:
     is_filtered: bool = False
     may_have_no_key: bool = False
     rows: int = 0
+    ends_at: int = 0
+    """The position after its last record."""
     deletions: int = 0
     is_versioned: bool = False
     """Whether it had an ACTIVATE_VERSION message, at which a loader may delete older rows."""
@@ -218,7 +220,7 @@ class SentKeys:
                 self._file.executemany("DELETE FROM sent WHERE stream = ? AND key = ?", gone)
                 stream.last = None if stream.last and stream.last[0] in keys else stream.last
             stream.rows += len(some)
-            self._position += len(some)
+            stream.ends_at = self._position = self._position + len(some)
 
     def _keys(self, stream: SentStream, records: Sequence[Record]) -> list[bytes]:
         """Each key as a JSON object. A record with no key is told apart by its position."""

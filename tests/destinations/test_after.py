@@ -64,10 +64,22 @@ def test_sound_loads_raise_no_alarm_and_verify_agrees(warehouse):
 def test_names_stay_names_in_a_query(warehouse):
     # target-duckdb itself cannot take a quote in a name.
     odd = "it's 100% :odd?" + ("" if warehouse.name == "target-duckdb" else ' "x"')
+    warehouse.config["add_metadata_columns"] = True
     rows = [{odd: "x') OR true --"}, {odd: "%s"}]
     warehouse.source({odd: {"columns": {odd: {"type": "string"}}, "keys": [odd], "rows": rows}})
     assert_verified(warehouse.run())
     assert warehouse.verify()[odd]["at_destination"] == 2
+
+
+def test_the_row_that_duckdb_takes_for_a_header_is_missed_until_the_advice_is_followed(warehouse):
+    warehouse.source(texts=AWKWARD["texts"])
+    output = warehouse.run(ok=False)
+    assert losses(output) == {"texts": (1, 7)}
+    assert "`add_metadata_columns: true`" in output
+
+    warehouse.config["add_metadata_columns"] = True
+    assert_verified(warehouse.run())
+    assert warehouse.count("texts") == 7
 
 
 @on("sqlite")
@@ -134,6 +146,8 @@ def test_a_run_that_fails_still_puts_back_the_bookmark_of_lost_rows(warehouse):
     assert "the source broke" in output
     assert losses(output) == {"users": (1, 3)}
     assert warehouse.offsets() == {"users": 3, "orders": 7}
+    assert re.search(r"Verified in the destination: \S*orders \(7 rows\)\.", output)
+    assert "later (the load failed" in output
 
 
 @on("pipelinewise")
@@ -229,7 +243,7 @@ def test_batch_files_and_random_keys_are_unverified(warehouse):
     manifest = [warehouse.write("batch.jsonl", '{"id": 1}\n').as_uri()]
     batch = {"type": "BATCH", "encoding": {"format": "jsonl", "compression": "none"}}
     warehouse.source(users={"rows": [{"message": batch | {"manifest": manifest}}]}, orders=3)
-    warehouse.config["stream_maps"] = {"orders": {"id": "int(random.random() * 1e15)"}}
+    warehouse.config["stream_maps"] = {"orders": {"id": "randint(10**15)"}}
     output = warehouse.run()
     assert "users (it was sent as batch files)" in output
     assert "orders (the loader's `stream_maps` gives other keys each time)" in output
