@@ -6,10 +6,13 @@ import shutil
 import sys
 from pathlib import Path
 
+import dagster as dg
 import pytest
 
+from meltano_dagster import build_meltano_definitions
 from tests.storage.places import Place
 from tests.support import rotating_tap
+from tests.support.dagster import materialize
 from tests.support.project import Project, wait_until
 
 RUN = ("run", "tap-api", "target-files")
@@ -211,3 +214,22 @@ def test_machines_that_share_the_database_share_it_and_take_turns(api, postgres,
             api.write("release", "")
             assert (first.wait(), second.wait()) == (0, 0)
     assert other.given() == ["alice-2", "alice-3"]
+
+
+@pytest.mark.slow
+def test_a_token_from_the_launchpad_is_followed_in_dagster_and_never_stored(
+    api, monkeypatch, capfd
+):
+    api.cli("prepare")
+    monkeypatch.setenv("FROM_THE_VAULT", "bobby-0")
+    settings = {"tap-api": {"refresh_token": "$FROM_THE_VAULT"}}
+    defs = build_meltano_definitions(api.root)
+    with dg.instance_for_test() as instance:
+        runs = [materialize(defs, instance=instance, settings=settings) for _ in range(2)]
+        logs = str([instance.all_logs(run.run_id) for run in runs])
+    assert api.given()[1:] == [f"bobby-{number}" for number in range(4)]
+    logs += capfd.readouterr().err
+    assert "now using *****" in logs
+    assert "bobby" not in logs
+    assert b"bobby" not in b"".join(p.read_bytes() for p in api.root.glob(".meltano/meltano.db*"))
+    assert api.current()["refresh_token"] == "alice-1"
