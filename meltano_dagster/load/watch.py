@@ -153,7 +153,7 @@ class SourceWatch:
             self._raise_if_fatal(self._check.add(sent))
             self._raise_if_fatal(self._unlisted.add(sent, is_last=True) if more else ())
         if not origins:
-            self._raise_if_fatal(self._unlisted.add(shape, is_last=True))
+            self._raise_if_fatal(self._unlisted.add(replace(shape, is_unlisted=True), is_last=True))
             self._raise_if_fatal(self._unlisted.near_misses())
 
     def _refuse_misnamed_key(self, name: str, other: str | None) -> None:

@@ -154,6 +154,11 @@ class MappingCheck:
     def _caseless_keys(self) -> Globs:
         return Globs([entry.source.lower() for entry in self.maps.entries])
 
+    @cached_property
+    def _hiders(self) -> Mapping[str, StreamMap]:
+        """For each column that some rule hides, the key of one such rule."""
+        return {c: entry for entry in self.maps.entries for c in entry.rules if entry.hides(c)}
+
     def _doubt_keys(self, shape: Shape) -> None:
         name, primary = shape.name, self.maps.primary(shape.name)
         for entry in self.maps.applied(name):
@@ -166,7 +171,10 @@ class MappingCheck:
         similar = [self.maps.entries[n] for n in self._caseless_keys.matching(name.lower())]
         for each in filter(None, (name, shape.other_name)):
             similar += self._similar_keys.like(each)
-        for entry in dict.fromkeys([*similar, *self._similar_keys.overlapping(name)]):
+        related = self._similar_keys.overlapping(name)
+        if shape.is_unlisted:
+            related += filter(None, map(self._hiders.get, shape.properties))
+        for entry in dict.fromkeys([*similar, *related]):
             if self._has_matched(entry.key):
                 continue
             if primary.drops_stream and not entry.drops_stream and entry in similar:

@@ -49,6 +49,8 @@ class Shape:
     """A catalog gives a stream an ID and a name, and only a message tells which the tap uses."""
     is_sent: bool = False
     """Whether `name` comes from a message."""
+    is_unlisted: bool = False
+    """Whether the tap's catalog lacks it, so that it may be any of the catalog's streams."""
     is_selected: bool = True
     is_new: bool = False
     """Whether the stream has appeared at the source since the last load."""

@@ -129,6 +129,7 @@ def test_what_has_gone_with_nothing_in_its_place_stops_the_run_until_it_is_accep
     ("sent", "message"),
     [
         (("public-users", users()), "Did you mean 'public-users'?"),
+        (("people", users()), "Did you mean 'people'?"),
         (("users", users(email_address=None, contact=EMAIL)), "Did you mean 'contact'?"),
     ],
 )
