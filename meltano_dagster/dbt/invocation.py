@@ -121,7 +121,8 @@ class Dbt:
 
     @cached_property
     def selections(self) -> Selections:
-        return Selections.of(self.context.workspace.project, self.resolved.plugin, self.variables)
+        project, plugin = self.context.workspace.project, self.resolved.plugin
+        return Selections.of(project, plugin, self.variables, self.project_directory)
 
     @cached_property
     def paths(self) -> DbtPaths:

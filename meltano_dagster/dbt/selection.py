@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from meltano_dagster.dbt import commands
@@ -17,6 +18,7 @@ from meltano_dagster.dbt.manifest import (
     runnable_nodes,
     upstream_of,
 )
+from meltano_dagster.dbt.project import read_mapping
 from meltano_dagster.errors import ConfigurationError, PluginFailedError
 from meltano_dagster.project.blocks import CommandBlock, valid_blocks
 from meltano_dagster.project.plugin import Plugin
@@ -47,13 +49,17 @@ class Selections:
 
     select: Arguments
     exclude: Arguments
+    has_default: bool
+    """Whether the dbt project may have a default selector."""
     by_command: Mapping[str, tuple[str, Arguments]]
     """A command's subcommand, and those of its arguments that select."""
     in_jobs: Arguments
     """The commands whose nodes are worth a call of dbt."""
 
     @classmethod
-    def of(cls, project: MeltanoProject, plugin: Plugin, variables: dict[str, str]) -> Selections:
+    def of(
+        cls, project: MeltanoProject, plugin: Plugin, variables: dict[str, str], folder: Path
+    ) -> Selections:
         by_command = {}
         for name in sorted(plugin.commands):
             with suppress(ConfigurationError):  # It is reported when the command is started.
@@ -63,18 +69,18 @@ class Selections:
                     by_command[name] = subcommand, _selecting(arguments)
         used = _used_in_jobs(project, plugin)
         in_jobs = tuple(name for name, (_, words) in by_command.items() if words and name in used)
-        return cls(plugin.annotations.select, plugin.annotations.exclude, by_command, in_jobs)
+        select, exclude = plugin.annotations.select, plugin.annotations.exclude
+        return cls(select, exclude, _has_default_selector(folder), by_command, in_jobs)
 
     def resolve(
         self, manifest: Mapping[str, Any], ask_dbt: Callable[[Arguments], set[str]]
     ) -> tuple[list[str] | None, dict[str, list[str]]]:
         """The nodes that are assets, or None for all; and those of each command that has some."""
-        has_default = any(each.get("default") for each in manifest.get("selectors", {}).values())
         everything = set(runnable_nodes(manifest))
 
         @cache
         def listed(arguments: Arguments) -> set[str]:
-            return ask_dbt(arguments) & everything if arguments or has_default else everything
+            return ask_dbt(arguments) & everything if arguments or self.has_default else everything
 
         selected = listed(annotated_selection(self.select, ()))
         selected = selected | _of_their_sources(manifest, selected, with_tests=bool(self.select))
@@ -87,13 +93,20 @@ class Selections:
             with suppress(PluginFailedError):  # The command will say why.
                 kinds = _KINDS_RUN_BY[subcommand]
                 plans[name] = sorted(n for n in listed(arguments) if n.partition(".")[0] in kinds)
-        is_narrowed = self.select or self.exclude or has_default
+        is_narrowed = self.select or self.exclude or self.has_default
         return sorted(selected) if is_narrowed else None, plans
 
 
 def annotated_selection(select: Sequence[str], exclude: Sequence[str]) -> Arguments:
     flagged = (("--select", select), ("--exclude", exclude))
     return tuple(word for flag, words in flagged if words for word in (flag, *words))
+
+
+def _has_default_selector(folder: Path) -> bool:
+    """Not from the manifest, which keeps the old selectors if no other file has changed."""
+    selectors = (read_mapping(folder / "selectors.yml") or {}).get("selectors")
+    listed = selectors if isinstance(selectors, list) else []
+    return any(isinstance(each, Mapping) and each.get("default") for each in listed)
 
 
 def _of_their_sources(

@@ -55,8 +55,6 @@ MODELS = {
         select id, upper(full_name) as name, 1 as one from {{ ref('named') }}""",
     "priced": """select o.id * rate as price, p.* from {{ source('raw', 'orders') }} o
         join {{ ref('people') }} p on p.id = o.id cross join {{ source('reference', 'rates') }}""",
-    "hooked": """{{ config(post_hook="select '" ~ env_var('DBT_DUCKDB_PASSWORD') ~ "'") }}
-        select length('{{ env_var("DBT_DUCKDB_PASSWORD") }}') as size""",
     "legacy": "select 1 as id",
     "draft": "select 1 as id",
     "batches": MICROBATCH % ("day", PARTITIONED),
@@ -65,6 +63,8 @@ MODELS = {
         select id, '{{{{ var("region") }}}}' as region from {{{{ ref('batches') }}}}
         where {{{{ in_window('seen') }}}}""",
 }
+HOOKED = """{{ config(post_hook="select '" ~ env_var('DBT_DUCKDB_PASSWORD') ~ "'") }}
+select length('{{ env_var("DBT_DUCKDB_PASSWORD") }}') as size"""
 MACROS = """{% macro in_window(column) %}
 {{ column }} >= '{{ var("window_start") }}' and {{ column }} < '{{ var("window_end") }}'
 {% endmacro %}
@@ -110,7 +110,7 @@ def prepared(tmp_path_factory, real_dbt):
     annotations = {"exclude": ["draft", "tag:slow"], "automation": "on_new_rows"}
     dbt = project.add_dbt(annotations={"dagster": annotations})
     dbt["commands"]["build"] = "build --vars '{region: eu}'"
-    dbt["commands"]["marts"] = "build -s people hooked --exclude=tag:slow"
+    dbt["commands"]["marts"] = "build -s people rates hooked --exclude=tag:slow"
     dbt["commands"]["freshness"] = "source freshness"
     dbt["settings"].append({"name": "password", "sensitive": True})
     project.write(".env", f"DBT_DUCKDB_PASSWORD={SECRET}\n")
@@ -144,7 +144,7 @@ def test_the_annotations_and_the_default_selector_decide_what_is_an_asset(prepar
     dg.Definitions.validate_loadable(defs)
 
     models = {key for key in asset_keys(defs) if "/" not in key}
-    assert models == {"people", "priced", "hooked", "batches", "years", "days", "rates"}
+    assert models == {"people", "priced", "batches", "years", "days", "rates"}
     assert {check.name for check in asset(defs, "people").check_keys} == {"not_null_people_name"}
     assert parents(defs, "priced") == {ORDERS, "people", "rates"}
     assert "reference.rates" not in prepared.cli("check", ok=None).stdout
@@ -195,8 +195,8 @@ def test_automation_builds_after_new_rows_and_a_failing_source_test_stops_it(sho
     assert is_requested()
 
     shop.query("insert into raw.users select * from raw.users")
-    result = materialize(defs, ["people", "hooked"], instance, ok=False)
-    assert set(materialized(result)) == {"hooked"}
+    result = materialize(defs, ["people", "rates"], instance, ok=False)
+    assert set(materialized(result)) == {"rates"}
     assert not checked(result)[f"{USERS}:source_unique_raw_users_id"].passed
     assert "`raw.users.id` has 2 values in more than one row" in failure(result)
     assert shop.subcommands() == ["build"], "the warehouse is asked for no metadata unasked"
@@ -255,11 +255,12 @@ def test_the_command_lines_build_reaches_dagster_and_leaves_no_secret(shop):
         return [(type(e).__name__, e.asset_key.to_user_string()) for e in result.asset_events]
 
     assert tick() == []
+    shop.write("transform/models/hooked.sql", HOOKED)
     shop.cli("run", "marts")
     events = tick()
 
     built = [key for kind, key in events if kind == "AssetMaterialization"]
-    assert [set(built[:2]), set(built[2:])] == [{USERS, ORDERS}, {"people", "hooked"}]
+    assert [set(built[:2]), set(built[2:])] == [{USERS, ORDERS}, {"people", "rates"}]
     assert events[-1] == ("AssetCheckEvaluation", "people")
     assert tick() == []
     assert shop.query("select size from hooked") == [(len(SECRET),)]
@@ -272,7 +273,7 @@ def test_the_command_lines_build_reaches_dagster_and_leaves_no_secret(shop):
 def test_a_job_plans_just_what_its_command_selects(prepared):
     layer = build_meltano_definitions(prepared.root).resolve_job_def("marts").asset_layer
     planned = {key.to_user_string() for key in layer.executable_asset_keys}
-    assert planned == {USERS, ORDERS, "people", "hooked"}
+    assert planned == {USERS, ORDERS, "people", "rates"}
 
 
 def test_the_users_own_dbt_assets_follow_the_streams(prepared):

@@ -97,13 +97,12 @@ NODES = [node("model", "people", USERS), node("model", "old", ORDERS), node("tes
     ],
 )
 def test_which_nodes_a_plugin_selects(select, exclude, default, expected):
-    manifest = {**order_of([USERS, ORDERS, *NODES], {}).manifest, "selectors": {}}
-    manifest["selectors"]["usual"] = {"default": bool(default)}
+    manifest = order_of([USERS, ORDERS, *NODES], {}).manifest
 
     def dbt_ls(arguments):
         names = arguments[1:] or default.split()
         return {each["unique_id"] for each in (USERS, ORDERS, *NODES) if each["name"] in names}
 
-    selections = Selections(tuple(select.split()), tuple(exclude.split()), {}, ())
+    selections = Selections(tuple(select.split()), tuple(exclude.split()), bool(default), {}, ())
     selected, _ = selections.resolve(manifest, dbt_ls)
     assert (selected and " ".join(sorted(n.rpartition(".")[2] for n in selected))) == expected
