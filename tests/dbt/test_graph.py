@@ -1,10 +1,19 @@
 """From manifests, written by hand, to the graph."""
 
+import json
+
 import dagster as dg
 import pytest
-from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings, get_asset_key_for_model
+from dagster._core.definitions.data_version import CachingStaleStatusResolver
+from dagster._core.loader import LoadingContextForTest
+from dagster_dbt import (
+    DagsterDbtTranslator,
+    DagsterDbtTranslatorSettings,
+    dbt_assets,
+    get_asset_key_for_model,
+)
 
-from meltano_dagster import build_meltano_definitions
+from meltano_dagster import MeltanoDbtTranslator, build_meltano_definitions
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from tests.support.dagster import asset_keys, failure, job_names, materialize, materialized, run_job
 from tests.support.dbt import DbtProject, asset, checked, node, parents, source
@@ -282,3 +291,51 @@ def test_a_model_that_cannot_take_a_window_is_not_partitioned(
     with pytest.warns(MeltanoProjectWarning, match=cause):
         defs = shop.define()
     assert asset(defs, "days").partitions_def is None
+
+
+def test_models_that_the_command_line_builds_are_up_to_date_unless_for_another_target(shop):
+    users = source("users")
+    people = node("model", "people", users, raw_code="select 1")
+    shop.write_manifest(users, people, node("model", "vips", people, raw_code="select 2"))
+    defs, instance = shop.define(), dg.DagsterInstance.ephemeral()
+    [sensor], cursor = defs.sensors, None
+
+    def stale_after(*words):
+        nonlocal cursor
+        shop.cli(*words)
+        tick = sensor.evaluate_tick(dg.build_sensor_context(instance, cursor, definitions=defs))
+        cursor = tick.cursor
+        for event in tick.asset_events:
+            instance.report_runless_asset_event(event)
+        graph = defs.resolve_asset_graph()
+        loader = LoadingContextForTest(instance)
+        resolver = CachingStaleStatusResolver(instance, graph, loader)
+        return {n for n in ("people", "vips") if resolver.get_stale_causes(dg.AssetKey(n))}
+
+    materialize(defs, instance=instance)
+    shop.source(users=4, orders=5)
+    assert "people" in stale_after("run", "tap-shop", "target-files")
+    assert "people" in stale_after("invoke", "dbt-duckdb", "build", "--target", "prod")
+    assert stale_after("invoke", "dbt-duckdb", "build", "--target", "local") == set()
+    shop.source(users=5, orders=5)
+    assert stale_after("run", "tap-shop", "target-files", "dbt-duckdb:build") == set()
+
+
+def test_the_users_own_dbt_project_need_not_be_a_plugin(shop):
+    shop.document["plugins"]["extractors"].append(shop.extractor("tap-crm"))
+    users, twin = source("users"), source("users", "RAW")
+    shop.write_manifest(users, twin, node("model", "people", users, twin))
+    del shop.document["plugins"]["transformers"]
+    ours = shop.define()
+
+    class Own(MeltanoDbtTranslator):
+        def get_asset_key(self, dbt_resource_props):
+            return super().get_asset_key(dbt_resource_props).with_prefix("own")
+
+    manifest = json.loads((shop.root / "transform/models/manifest.yml").read_text())
+
+    @dbt_assets(manifest=manifest, dagster_dbt_translator=Own(shop.root))
+    def models(): ...
+
+    defs = dg.Definitions.merge(ours, dg.Definitions(assets=[models]))
+    assert parents(defs, "own/people") == {USERS, "target-files/tap-crm/users"}
