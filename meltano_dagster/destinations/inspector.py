@@ -111,7 +111,7 @@ class Inspector:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self.stop()
 
     def start(self, loader: ResolvedPlugin) -> None:
         """This does not wait, so that the loader's imports pass while the extractor discovers."""
@@ -135,6 +135,15 @@ class Inspector:
         self._command = replace(command, argv=[*python, "-c", _START, *arguments])
         self._launch()
 
+    def stop(self) -> None:
+        """End its process. A later request starts another."""
+        process, self._process = self._process, None
+        if process:
+            self._context.guard.release(process, keep_descendants=False)
+            for pipe in filter(None, [process.stdin, process.stdout]):
+                with suppress(BrokenPipeError):
+                    pipe.close()
+
     @contextmanager
     def visit(self) -> Iterator[None]:
         """Have the destination for some requests, and then let go of it."""
@@ -143,7 +152,7 @@ class Inspector:
                 yield
             finally:
                 if self._context.cancellation.reason:
-                    self._stop()
+                    self.stop()
                 elif self._process and self._traits and not self._not_now:
                     with suppress(CannotLookError):
                         self._ask("release")
@@ -196,14 +205,6 @@ class Inspector:
             self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         )
 
-    def _stop(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            self._context.guard.release(process, keep_descendants=False)
-            for pipe in filter(None, [process.stdin, process.stdout]):
-                with suppress(BrokenPipeError):
-                    pipe.close()
-
     def _ask(self, name: str, *arguments: Any, seconds: float | None = None) -> Any:
         with self._lock:
             self.traits()
@@ -222,7 +223,7 @@ class Inspector:
         waiting.register(output, select.POLLIN)
         while not waiting.poll(POLL_SECONDS * 1000):
             if self._context.cancellation.reason:
-                self._stop()
+                self.stop()
                 self._context.cancellation.raise_if_requested()
             if time.monotonic() > deadline:
                 raise self._give_up(
@@ -241,6 +242,6 @@ class Inspector:
 
     def _give_up(self, reason: str) -> CannotLookError:
         """For the rest of this visit. The next one starts another process."""
-        self._stop()
+        self.stop()
         self._not_now = reason
         return CannotLookError(reason)

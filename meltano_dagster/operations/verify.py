@@ -128,6 +128,7 @@ class _Verifier:
         with holding(context, files), self.inspector.visit():
             # A destination that is out of reach should show before the whole source is read.
             self.inspector.connect()
+        self.inspector.stop()  # Its memory would add to the extractor's.
 
         path = context.guard.private_directory() / "keys.db"
         maps = pipeline.destination.config.get("stream_maps") if follows_maps else None
