@@ -31,6 +31,9 @@ _LINGER_SECONDS = 2.0
 _TAIL_LINES = 15
 _TAIL_LINE_LENGTH = 500
 _EXIT_POLL_SECONDS = 0.002
+_GATHER_SECONDS = 0.005
+_SMALL_BLOCK_BYTES = 48 * 1024
+_TRICKLE_STEPS = 16
 
 OnBlock = Callable[[bytes], None]
 
@@ -250,6 +253,7 @@ class Chain:
         self._last_guard = self.guard
         self._stepped_at = self._moved_at = time.monotonic()
         self._backlog: list[int] = []
+        self._relayed = self._small_steps = 0
         with ExitStack() as exits:
             try:
                 self._start(exits)
@@ -279,6 +283,7 @@ class Chain:
 
     def _step(self) -> bool:
         """Move data, notice what has ended, and tell whether all has."""
+        self._let_a_trickle_gather()
         outlets: list[Outlet] = []
         for index, stage in enumerate(self.stages):
             outlets += [stage.stderr] if self._is_held_back(index) else [stage.stdout, stage.stderr]
@@ -304,7 +309,16 @@ class Chain:
                 stage.release(keep_descendants=self.keep_descendants)
         return all(stage.is_drained for stage in self.stages)
 
+    def _let_a_trickle_gather(self) -> None:
+        """Many taps write each record apart, and waking for each would cost us a core."""
+        relayed, self._relayed = self._relayed, 0
+        if relayed:
+            self._small_steps = self._small_steps + 1 if relayed < _SMALL_BLOCK_BYTES else 0
+            if self._small_steps > _TRICKLE_STEPS:
+                time.sleep(_GATHER_SECONDS)
+
     def _relay(self, index: int, block: bytes) -> None:
+        self._relayed += len(block)
         relay = self.relays.get(index)
         self._offer(index, lambda: relay.passed(block) if relay else [block])
 
