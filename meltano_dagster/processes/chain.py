@@ -274,6 +274,9 @@ class Chain:
             deliver = partial(self._relay, index) if index < last else self.output
             inlet = Inlet() if index else None
             self.stages.append(Stage(command, self.masker, self.log, deliver, inlet))
+        for index, stage in enumerate(self.stages):
+            if isinstance(stage.stdout, DataOutlet):
+                stage.stdout.feeds = self._inlet_after(index)
         if self.all_or_nothing and (inlet := self.stages[last].inlet):
             self._last_guard = exits.enter_context(Guard(holding=inlet.writer))
         # The tap goes last, so that it reads nothing from its source if another cannot start.

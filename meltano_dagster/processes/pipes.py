@@ -22,6 +22,7 @@ MAX_LINE_BYTES = 2**30
 _READ_BYTES = 120 * 1024
 _QUEUE_BYTES = 12 * 2**20
 _QUEUE_SECONDS = 2.0
+_PAUSE_SECONDS = 0.03
 
 
 class Pipe:
@@ -95,13 +96,17 @@ class DataOutlet(Outlet):
     def __init__(self, name: str, deliver: Callable[[bytes], None]) -> None:
         super().__init__(large=True)
         self.rest = bytearray()
+        self.feeds: Inlet | None = None
+        """Where its blocks end up."""
         self._name = name
         self._deliver = deliver
 
     def read(self) -> None:
-        """Take all that waits, since each turn of the chain's loop costs as much as a block."""
+        """Take all that can go on, since each turn of the chain's loop costs as much as a block."""
         for _ in range(max(self.unread_bytes() // _READ_BYTES, 1)):
             super().read()
+            if self.feeds and self.feeds.pending:
+                break
 
     def deliver_rest(self) -> None:
         if self.rest:
@@ -169,17 +174,22 @@ class Inlet(Pipe):
         self.abandoned = False
         self._queue: deque[memoryview] = deque()
         self._written = 0
-        self._opened_at = time.monotonic()
+        self._opened_at = self._behind_since = time.monotonic()
 
     @property
     def is_full(self) -> bool:
         if not self.pending:
             return False
-        rate = (self._written - BLOCK_BYTES) / (time.monotonic() - self._opened_at)
+        now = time.monotonic()
+        if now - self._behind_since < _PAUSE_SECONDS:  # Waiting is cheaper than new memory.
+            return True
+        rate = (self._written - BLOCK_BYTES) / (now - self._opened_at)
         return self.pending > min(rate * _QUEUE_SECONDS, _QUEUE_BYTES)
 
     def offer(self, block: bytes) -> None:
         if block and not self.abandoned:
+            if not self.pending:
+                self._behind_since = time.monotonic()
             self._queue.append(memoryview(block))
             self.pending += len(block)
             self.write()
