@@ -30,6 +30,8 @@ from meltano_dagster.runtime.workspace import Workspace
 CODE_LOCATION_MODULE = "meltano_dagster.orchestration.definitions.code_location"
 ENV_FILE_VARIABLE = "MELTANO_DAGSTER_ENV_FILE"
 PROBLEMS_VARIABLE = "MELTANO_DAGSTER_PROBLEMS_FILE"
+# Dagster would advise `dg dev`, which needs a project of Python files, and repeat our own error.
+WARNING_FILTERS = ",ignore:Function `dev_command`,ignore:Error loading repository location"
 
 _PROBLEMS_FILE = "problems.json"
 _WATCH_SECONDS = 1.0
@@ -164,13 +166,13 @@ class DevServer:
             "MELTANO_DATABASE_URI": workspace.inputs.options.get("database_uri"),
             ENV_FILE_VARIABLE: workspace.env_file,
             PROBLEMS_VARIABLE: directory / _PROBLEMS_FILE,
+            "PYTHONWARNINGS": workspace.inputs.shell.get("PYTHONWARNINGS", "") + WARNING_FILTERS,
         }
         variables = {name: str(value) for name, value in given.items() if value}
         location = f"{{module_name: {CODE_LOCATION_MODULE}, location_name: meltano}}"
         write_atomically(directory / "workspace.yaml", f"load_from: [python_module: {location}]\n")
-        # It would advise `dg dev`, which needs a project of Python files.
-        program = [sys.executable, "-W", "ignore:Function `dev_command`", "-m", "dagster", "dev"]
-        argv = [*program, "--host", self.host, "--port", str(self.port)]
+        address = ["--host", self.host, "--port", str(self.port)]
+        argv = [sys.executable, "-m", "dagster", "dev", *address]
         return Command("dagster", argv, {**workspace.inputs.shell, **variables}, directory)
 
     def _watch(self, process: Process, dbt_directories: Sequence[Path], problems: Path) -> None:

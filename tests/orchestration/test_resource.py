@@ -1,5 +1,8 @@
 """What the user's code gives the resource, beside what a launch gives it."""
 
+import datetime as dt
+from pathlib import Path
+
 import dagster as dg
 import pytest
 
@@ -64,6 +67,29 @@ def test_values_from_a_vault_reach_the_plugin_and_nothing_else(project, run_own,
     assert "hunter2" not in shown
     assert other not in shown
     assert project.bookmarks() == {"users": 3, "orders": 5}
+
+
+def test_run_takes_dates_and_paths_as_text(project, run_own):
+    since = dt.datetime(2024, 3, 1, tzinfo=dt.timezone.utc)
+    run_own(settings={"tap-shop": {"since": since, "folder": Path("a/b")}})
+
+    given = project.tap_calls()[0]["config"]
+    assert (given["since"], given["folder"]) == ("2024-03-01T00:00:00+00:00", "a/b")
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"settings": {"api_key": SECRET}}, "`settings` go by plugin"),
+        ({"settings": {"tap-shop": {"api_key": SECRET.encode()}}}, "of the type bytes"),
+        ({"env": {"TOKEN": None}}, "TOKEN is a variable, so it must be text"),
+    ],
+)
+def test_run_refuses_a_value_of_the_wrong_shape(project, run_own, given, cause):
+    reason = failure(run_own(ok=False, **given))
+
+    assert cause in reason
+    assert "hunter2" not in reason
 
 
 def test_run_can_refresh(run_own):

@@ -1,29 +1,26 @@
+"""Dagster's UI in a browser, as `meltano-dagster dev` serves it."""
+
+import signal
+
 import psutil
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import browser_page
-from tests.support.dev_server import dev_server, eventually
+from tests.support.dev_server import dev_server
 
 pytestmark = pytest.mark.slow
 
 
-def test_materializing_the_example_and_terminating_a_run(example):
-    example.write("bin/wait", "#!/bin/sh\ntouch waiting.$$\nexec sleep 600\n")
-    example.document["plugins"]["utilities"].append(example.plugin("wait", "wait"))
-    retried = {"dagster": {"retries": 3}}
-    example.document["jobs"].append({"name": "endless", "tasks": ["wait"], "annotations": retried})
-    example.save()
-
-    def status_is(*wanted):
-        runs = server.runs()
-        return runs and runs[0]["status"] in wanted and runs[0]
+def test_the_example_is_materialized_and_a_model_that_fails_in_its_job_turns_red(example):
+    rates = example.write("rates.txt", "rate\n1\n")
+    example.write("transform/models/rates.sql", f"select count(*) as n from read_csv('{rates}')")
 
     with dev_server(example) as server, browser_page() as page:
         page.goto(f"{server.url}/asset-groups")
         expect(page.get_by_text("dbt_duckdb").last).to_be_visible()
         page.get_by_role("button", name="Materialize all").click()
-        assert eventually(lambda: status_is("SUCCESS", "FAILURE"))["status"] == "SUCCESS"
+        assert server.latest_run("SUCCESS", "FAILURE")["status"] == "SUCCESS"
 
         page.goto(f"{server.url}/assets/customer_revenue?view=lineage&lineageDepth=2")
         for asset in ("customers", "stg_customers", "orders", "stg_orders"):
@@ -31,15 +28,69 @@ def test_materializing_the_example_and_terminating_a_run(example):
         expect(page.get_by_text("3 / 3 Passed")).to_be_visible()
 
         page.goto(f"{server.url}/assets/target-duckdb/tap-spreadsheets/orders")
-        rows_sent = page.get_by_role("row", name="meltano/rows_sent")
-        expect(rows_sent.get_by_role("cell").last).to_have_text("20")
+        for name, value in {"meltano/rows_sent": "20", "meltano/verified": "true"}.items():
+            fact = page.get_by_role("row", name=name)
+            expect(fact.get_by_role("cell").last).to_have_text(value, ignore_case=True)
+        expect(page.get_by_role("link", name="refresh_shop").first).to_be_visible()
         page.get_by_role("tab", name="Checks").click()
         expect(page.get_by_text("No column has vanished or changed its type.")).to_be_visible()
 
-        page.goto(f"{server.url}/locations/meltano/jobs/endless/playground")
-        page.get_by_role("button", name="Launch Run").click()
-        [plugin] = example.held("waiting")
-        page.get_by_role("button", name="Terminate").click()
-        page.get_by_role("dialog").get_by_role("button", name="Terminate").click()
-        eventually(lambda: status_is("CANCELED"))
-        assert not psutil.pid_exists(plugin)
+        rates.unlink()
+        page.goto(f"{server.url}/locations/meltano/jobs/refresh_shop")
+        page.get_by_role("button", name="Materialize all").click()
+        assert server.latest_run("FAILURE")["jobName"] == "refresh_shop"
+        page.goto(f"{server.url}/assets/rates?view=lineage")
+        expect(page.get_by_text("Failed", exact=True).first).to_be_visible()
+        page.goto(f"{server.url}/assets/customer_revenue?view=lineage&lineageDepth=0")
+        expect(page.get_by_text("Materialized", exact=True).first).to_be_visible()
+        expect(page.get_by_text("Failed", exact=True)).to_have_count(0)
+
+
+def test_a_slow_load_shows_progress_and_its_schedule_outlasts_ctrl_c(project):
+    project.write(".env", "REGION=from-dotenv\n")
+    project.tap["config"] |= {"hold": "release", "hold_after": "users", "region": "$REGION"}
+    often = {"name": "often", "interval": "* * * * *", "job": "load", "env": {"REGION": "eu"}}
+    retried = {"dagster": {"retries": 3}}  # Stopping is no cause to try again.
+    project.save(
+        jobs=[{"name": "load", "tasks": ["tap-shop target-files"], "annotations": retried}],
+        schedules=[often],
+    )
+
+    def launch_and_watch():
+        for mark in project.root.glob("release.*"):
+            mark.unlink()
+        page.goto(f"{server.url}/locations/meltano/jobs/load")
+        page.get_by_role("button", name="Materialize all").click()
+        [tap] = project.held()
+        page.goto(f"{server.url}/runs/{server.latest_run('STARTED')['runId']}")
+        return tap
+
+    with browser_page() as page:
+        with dev_server(project) as server:
+            tap = launch_and_watch()
+            expect(page.get_by_text("users: 3 rows")).to_be_visible()
+            page.get_by_role("button", name="Terminate").click()
+            page.get_by_role("dialog").get_by_role("button", name="Terminate").click()
+            server.latest_run("CANCELED")
+            assert not psutil.pid_exists(tap)
+
+            project.source(users=4, orders=5)
+            launch_and_watch()
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait() == 0
+        assert project.bookmarks() == {"users": 4}
+
+        project.write("release", "")
+        with dev_server(project) as server:
+            assert [run["status"] for run in server.runs()] == ["CANCELED", "CANCELED"]
+            page.goto(f"{server.url}/locations/meltano/schedules/often")
+            expect(page.get_by_text("The Meltano schedule 'often'.")).to_be_visible()
+            server.switch_on("schedule", "often")
+            run = server.latest_run("SUCCESS")
+            page.goto(f"{server.url}/locations/meltano/schedules/often")
+            expect(page.get_by_text(run["runId"][:8]).first).to_be_visible()
+
+    assert {"key": "dagster/schedule_name", "value": "often"} in run["tags"]
+    assert project.bookmarks() == {"users": 4, "orders": 5}
+    regions = [call["config"]["region"] for call in project.tap_calls()]
+    assert regions[:3] == ["from-dotenv", "from-dotenv", "eu"]

@@ -39,6 +39,12 @@ class DevServer:
         """Wait until the newest run has one of these."""
         return eventually(lambda: next((r for r in self.runs()[:1] if r["status"] in statuses), 0))
 
+    def launch(self, job):
+        self.query(
+            "mutation($p: ExecutionParams!) { launchRun(executionParams: $p) { __typename } }",
+            p={"selector": {**LOCATION, "jobName": job}},
+        )
+
     def switch_on(self, kind, name):
         self.query(
             f"mutation($s: {kind.title()}Selector!) "

@@ -8,7 +8,7 @@ from pathlib import Path
 import dagster as dg
 
 from meltano_dagster.files import write_atomically
-from meltano_dagster.operations.dev import ENV_FILE_VARIABLE, PROBLEMS_VARIABLE
+from meltano_dagster.operations.dev import ENV_FILE_VARIABLE, PROBLEMS_VARIABLE, WARNING_FILTERS
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.orchestration.definitions.build import definitions_of
 from meltano_dagster.orchestration.project import ProjectAssets
@@ -17,6 +17,9 @@ from meltano_dagster.project.project import MeltanoProject
 
 def _load() -> dg.Definitions:
     env_file, problems_file = map(os.environ.get, (ENV_FILE_VARIABLE, PROBLEMS_VARIABLE))
+    # Plugins get the user's own filters, or those of .env.
+    if filters := os.environ.pop("PYTHONWARNINGS", "").removesuffix(WARNING_FILTERS):
+        os.environ["PYTHONWARNINGS"] = filters
     # No code here is the user's, so there is nothing that they could do about these.
     for category in (dg.BetaWarning, dg.PreviewWarning, dg.SupersessionWarning):
         warnings.simplefilter("ignore", category)

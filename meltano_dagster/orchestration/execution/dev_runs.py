@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import socket
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,12 +31,16 @@ class DevRuns:
     """The unfinished runs in a Dagster home. Unless it `is_private`, others may have runs there."""
 
     def __init__(self, home: Path, *, is_private: bool) -> None:
+        hint = "Correct DAGSTER_HOME, or the dagster.yaml in that folder."
+        if not home.is_dir():
+            raise ConfigurationError(f"Dagster's home, {home}, is no folder.", hint)
         try:
-            self._instance = dg.DagsterInstance.from_config(str(home))
-        except (dg.DagsterError, OSError) as error:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # `dagster dev` is about to give the same ones.
+                self._instance = dg.DagsterInstance.from_config(str(home))
+        except Exception as error:  # noqa: BLE001  (The file may name any storage at all.)
             raise ConfigurationError(
-                f"Dagster cannot use its home, {home}: {error}",
-                "Correct DAGSTER_HOME, or the dagster.yaml in that folder.",
+                f"Dagster cannot use its home, {home}: {error}", hint
             ) from None
         self._is_private = is_private
         self._interrupted: set[str] = set()

@@ -7,10 +7,13 @@ what the user's code gives is as ordinary as meltano.yml.
 
 from __future__ import annotations
 
+import datetime as dt
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from enum import IntEnum, auto
 from typing import Any
 
@@ -67,6 +70,11 @@ def overrides_in(config: Mapping[str, Any], origin: Origin) -> Iterator[Override
     for option, value in config.items():
         if option == "settings":
             for plugin, values in (value or {}).items():
+                if not isinstance(values, Mapping):
+                    raise ConfigurationError(
+                        f"`settings` go by plugin, and '{plugin}' holds no settings.",
+                        "Write them as `{PLUGIN: {SETTING: VALUE}}`.",
+                    )
                 parsed = {name: _with_variables(each) for name, each in values.items()}
                 for name, written in flatten(parsed):
                     yield Override((option, plugin, name), written.value, origin)
@@ -87,6 +95,7 @@ def as_config(value: Any) -> Any:
 
 
 def _with_variables(value: Any) -> Any:
+    """The value as JSON would hold it, with a `Variable` for each `dg.EnvVar`."""
     match value:
         case dg.EnvVar() | int() if hasattr(value, "env_var_name"):
             return Variable(value.env_var_name, isinstance(value, int))
@@ -96,7 +105,16 @@ def _with_variables(value: Any) -> Any:
             return {key: _with_variables(item) for key, item in value.items()}
         case list() | tuple():
             return [_with_variables(item) for item in value]
-    return value
+        case dt.date():
+            return value.isoformat()
+        case os.PathLike():
+            return os.fspath(value)
+        case None | str() | int() | float() | Decimal():
+            return value
+    raise ConfigurationError(
+        f"An override cannot be of the type {type(value).__name__}.",
+        "Give text, a number, a date, or a list or mapping of those.",
+    )
 
 
 class Overrides:

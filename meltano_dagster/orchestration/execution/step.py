@@ -70,12 +70,13 @@ class DagsterExecutionInterruptedError(dg.DagsterError, dg.DagsterExecutionInter
 
 @contextmanager
 def as_failure() -> Iterator[None]:
+    """Turn our errors into Dagster's. Neither a wrong config nor a timeout is worth a retry."""
     try:
         yield
     except (dg.DagsterExecutionInterruptedError, KeyboardInterrupt):
         raise DagsterExecutionInterruptedError("The step was stopped.") from None
     except MeltanoDagsterError as error:
-        retries = not isinstance(error, ConfigurationError)
+        retries = not isinstance(error, ConfigurationError | RunCancelledError)
         raise dg.Failure(str(error), allow_retries=retries) from None
 
 
