@@ -33,12 +33,12 @@ def write_project(folder):
     def extractor(name, **keys):
         plugin = {**project.extractor(name), **keys}
         plugin["config"] |= {"source": str(source), "hold": str(outside / name)}
-        plugin.setdefault("annotations", {"dagster": {"loaders": ["target-files"]}})
+        usual = {"loaders": ["target-files"], "independent_streams": True}
+        plugin.setdefault("annotations", {"dagster": usual})
         return plugin
 
-    sharded = extractor(
-        "tap-sharded", annotations={"dagster": {"loaders": ["target-sharded"], "shards": 2}}
-    )
+    in_shards = {"loaders": ["target-sharded"], "shards": 2, "independent_streams": True}
+    sharded = extractor("tap-sharded", annotations={"dagster": in_shards})
     sharded["config"]["hold_after"] = "a"
     packaged = {"pip_url": str(package), "executable": "tap-packaged"}
     loaders = [project.loader("target-files"), project.loader("target-sharded")]

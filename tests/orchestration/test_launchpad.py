@@ -159,6 +159,17 @@ def test_a_misspelt_override_is_refused_with_the_nearest_name(project, define, o
     assert project.tap_calls() == []
 
 
+def test_a_new_destination_out_of_sight_waits_to_be_accepted(project, define):
+    project.target["name"] = "target-snowflake"
+    project.target["config"]["account"] = "old"
+    materialize(define())
+    project.target["config"]["account"] = "new"
+    defs = define(prepare=False)
+
+    assert "accept_destination" in failure(materialize(defs, ok=False))
+    assert rows(materialize(defs, accept_destination=True)) == {"users": 0, "orders": 0}
+
+
 def test_a_job_does_not_pass_over_a_mapping_that_its_launch_asks_for(project, define):
     project.add_mappings(hide={"users": {"email": None}})
     project.document["jobs"] = [{"name": "load", "tasks": ["tap-shop target-files"]}]

@@ -133,7 +133,9 @@ def test_your_own_function_may_pass_the_partition(project, instance):
     assert instance.get_materialized_partitions(EVENTS) == {"2024-03-02", "2024-03-04"}
 
 
-@pytest.mark.parametrize("given", [{}, {"settings": {"tap-shop": {"api_token": "from-a-vault"}}}])
+@pytest.mark.parametrize(
+    "given", [{}, {"settings": {"tap-shop": {"api_token": "key-of-2024", "page_size": 50}}}]
+)
 def test_a_partition_that_the_tap_is_not_told_of_is_refused(project, instance, given):
     defs = own_assets(project, lambda _: given)
 
@@ -141,6 +143,17 @@ def test_a_partition_that_the_tap_is_not_told_of_is_refused(project, instance, g
 
     assert "nothing tells it which partition" in failure(result)
     assert loaded(project) == []
+
+
+def test_your_own_function_may_pass_a_partition_of_another_kind(project, instance):
+    def by_end(context):
+        return {"env": {"TAP_SHOP_UNTIL": {"early": "2024-03-02"}[context.partition_key]}}
+
+    defs = own_assets(project, by_end, dg.StaticPartitionsDefinition(["early", "late"]))
+    run_job(defs, "load", instance, partition_key="early")
+
+    assert loaded(project) == [0, 1]
+    assert instance.get_materialized_partitions(EVENTS) == {"early"}
 
 
 def test_a_window_cannot_stand_for_partitions_of_another_kind(project):

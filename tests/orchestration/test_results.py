@@ -7,6 +7,8 @@ import dagster as dg
 import pytest
 
 from meltano_dagster import StreamReference
+from meltano_dagster.orchestration.execution.step import ProgressReports
+from meltano_dagster.runtime.events import Progress, StreamProgress
 from tests.support.dagster import (
     ROWS,
     failure,
@@ -34,16 +36,31 @@ def version(instance, asset):
     return event.tags["dagster/data_version"]
 
 
-def test_each_stream_has_its_own_time_and_size(project, define, instance):
+def test_each_stream_has_its_own_time_size_and_requests(project, define, instance):
+    timer = {"type": "timer", "metric": "http_request_duration", "tags": {"stream": "orders"}}
+    project.tap["config"]["say"] = [f"INFO METRIC: {json.dumps(timer)}"] * 2
     result = materialize(define(), instance=instance)
 
     users, orders = (materialized(result)[f"{PAIR}/{name}"] for name in ("users", "orders"))
     assert 0 < users["meltano/bytes_sent"] < orders["meltano/bytes_sent"]
     assert users["meltano/stream_seconds"] <= users["meltano/duration_seconds"]
+    assert (users.get("meltano/http_requests"), orders["meltano/http_requests"]) == (None, 2)
     assert users["meltano/verified"] is False
     assert users["meltano/why_unverified"]
     messages = [entry.user_message for entry in instance.all_logs(result.run_id)]
     assert sum("waiting for the extractor" in message for message in messages) == 1
+
+
+def test_a_long_and_wide_load_has_few_and_short_reports_of_progress():
+    reports, texts = ProgressReports(), []
+    for seconds in [*range(600), *range(600, 86_400, 60)]:
+        streams = {f"s{number}": StreamProgress(seconds, 1.0) for number in range(30)}
+        texts += filter(None, [reports.report(Progress("pair", seconds, streams))])
+
+    assert 30 < len(texts) < 50
+    assert {len(text.splitlines()) for text in texts} == {12}
+    assert reports.report(Progress("pair", 10**6, streams))
+    assert reports.report(Progress("pair", 10**7, streams)) is None
 
 
 def test_a_stream_that_landed_before_another_failed_is_materialized(project, define):

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
@@ -274,8 +275,9 @@ class Launch:
         backfill, window = extractor.annotations.backfill, {}
         owner = context.assets_def if context.has_assets_def else None
         partitions = (owner and owner.partitions_def) or context.job_def.partitions_def
-        if backfill and isinstance(partitions, dg.TimeWindowPartitionsDefinition):
-            times = context.partition_time_window
+        is_timed = isinstance(partitions, dg.TimeWindowPartitionsDefinition)
+        times = context.partition_time_window if is_timed else None
+        if backfill and times:
             bounds = {backfill.start_setting: times.start, backfill.end_setting: times.end}
             if owner and owner.partitions_def:
                 refuse_unknown_settings(self.workspace, extractor, bounds)
@@ -284,7 +286,7 @@ class Launch:
                 name: passed.get(("settings", extractor.name, name), _as_setting(moment))
                 for name, moment in bounds.items()
             }
-        elif not passed:
+        elif not any(not times or _may_be_a_bound(each, times) for each in passed.values()):
             raise ConfigurationError(
                 f"The assets of the {extractor} are partitioned, but nothing tells it which "
                 "partition to load.",
@@ -502,6 +504,12 @@ class Launch:
 def _source_changes(context: RunContext, request: LoadRequest) -> Mapping[str, Sequence[str]]:
     context, [request] = with_locks(context, [request])
     return source_changes(context, request)
+
+
+def _may_be_a_bound(value: Any, window: dg.TimeWindow) -> bool:
+    """Whether it holds a year that is near the window, or counts the seconds since 1970."""
+    years = range(window.start.year - 1, window.end.year + 2)
+    return re.search("|".join([r"\d{9}", *map(str, years)]), str(value)) is not None
 
 
 def _as_setting(moment: dt.datetime) -> str:

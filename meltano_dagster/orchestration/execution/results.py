@@ -258,8 +258,10 @@ class DataVersions:
         is_exact = not any(_IS_ESTIMATE in each.metadata for each in (event, before))
         if is_exact and None not in counts and counts[0] != counts[1]:
             return False  # A loader may delete the rows that a tap no longer sends.
-        bookmark = _value(event, BOOKMARK)
-        if state_id is None or (bookmark and bookmark == _value(before, BOOKMARK)):
+        is_unmoved = BOOKMARK in event.metadata and all(
+            _value(event, key) == _value(before, key) for key in (BOOKMARK, STATE_ID, FULL_TABLE)
+        )
+        if state_id is None or is_unmoved:
             return True
         # A run that failed, or that Dagster has not heard of, may have loaded the rows already.
         runs = self._runs_since(state_id, entry.timestamp)

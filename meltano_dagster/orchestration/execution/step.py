@@ -14,7 +14,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import dagster as dg
@@ -115,6 +115,26 @@ def _platform_with_own_disks(instance: dg.DagsterInstance) -> str | None:
     return None
 
 
+class ProgressReports:
+    """Picks the few reports of a load's progress that are worth an event in Dagster's log."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[float, Mapping[str, int]]] = {}
+
+    def report(self, progress: Progress) -> str | None:
+        seconds, rows = self._last.get(progress.label, (0.0, {}))
+        due = max(seconds + _LEAST_PROGRESS_SECONDS, seconds * _PROGRESS_GROWTH)
+        if progress.seconds < due or progress.rows == rows:
+            return None
+        self._last[progress.label] = progress.seconds, progress.rows
+        moved = [name for name, each in progress.streams.items() if each.rows != rows.get(name)]
+        lines = [f"{name}: {progress.streams[name]}" for name in moved[-_MOST_PROGRESS_STREAMS:]]
+        if more := len(moved) - len(lines):
+            lines.append(f"and {more:,} more")
+        total = f"{sum(progress.rows.values()):,} rows in {duration(progress.seconds)}"
+        return "\n".join([f"{progress.label} has sent {total}.", *lines])
+
+
 class Step:
     """One piece of work in a thread, whose events go to the step's log or to its caller."""
 
@@ -134,7 +154,7 @@ class Step:
         self._lines_left = _MOST_PLUGIN_LINES
         self._error: BaseException | None = None
         self._workspace = workspace
-        self._progress: dict[str, tuple[float, dict[str, int]]] = {}
+        self._progress = ProgressReports()
         elapsed = _seconds_running(op_context(context)) if timeout else 0
         self._cancellation = Cancellation().limited(timeout, elapsed=elapsed)
 
@@ -196,24 +216,12 @@ class Step:
             sys.stderr.flush()
             self._pass_on_serious_lines(output)
         elif isinstance(event, Progress):
-            self._pass_on_progress(event)
+            if text := self._progress.report(event):
+                self._events.put(Notice("info", text))
         elif not (isinstance(event, Notice) and event.level == "debug"):
             if isinstance(event, LoadEnded) and event.timing:
                 self._events.put(Notice("info", f"{event.label}: {event.timing}"))
             self._events.put(event)
-
-    def _pass_on_progress(self, progress: Progress) -> None:
-        last, rows = self._progress.get(progress.label, (0.0, {}))
-        due = max(last + _LEAST_PROGRESS_SECONDS, last * _PROGRESS_GROWTH)
-        if progress.seconds < due or progress.rows == rows:
-            return
-        self._progress[progress.label] = progress.seconds, progress.rows
-        moved = [name for name, each in progress.streams.items() if each.rows != rows.get(name)]
-        lines = [f"{name}: {progress.streams[name]}" for name in moved[-_MOST_PROGRESS_STREAMS:]]
-        if more := len(moved) - len(lines):
-            lines.append(f"and {more:,} more streams")
-        total = f"{sum(progress.rows.values()):,} rows in {duration(progress.seconds)}"
-        self._events.put(Notice("info", "\n".join([f"{progress.label} has sent {total}.", *lines])))
 
     def _pass_on_serious_lines(self, output: Output) -> None:
         for match in _SERIOUS_LINE.finditer(output.text) if self._lines_left > 0 else ():
