@@ -58,6 +58,8 @@ class Place:
     """The outputs whose tables had rows, or None if they have never been seen."""
     rows: Mapping[str, int] = field(default_factory=dict)
     """By output, where they were counted. After a move, these tell a table from an old copy."""
+    was_emptied: bool = False
+    """Whether a load that leaves the bookmarks alone has found its rows gone, and added some."""
 
 
 @dataclass(frozen=True)
@@ -139,12 +141,33 @@ class Landing:
                     self._resuming += sorted(others.intersection(with_children()))
                 self._refuse_gaps()
                 self._refuse_unchecked_losses()
+            self._note_emptied_tables()
+
+    def _note_emptied_tables(self) -> None:
+        """A backfill would otherwise hide from the next ordinary run that a table was dropped."""
+        key = self._plan.request.state_key
+        if key is None or self._plan.ledger_key is None or self._saves_under == key.id:
+            return
+        places = {stream: Place(**place) for stream, place in self._read(_PLACES, key.id).items()}
+        emptied = {
+            stream: vars(replace(place, was_emptied=True))
+            for stream, place in places.items()
+            if (stream in self._catalog or self._part.streams is None)
+            and not self._has_moved(stream, place)
+            and self._is_emptied(stream, place)
+        }
+        self._update(_PLACES, key.id, emptied)
 
     def _may_lack_rows(self, stream: str) -> bool:
         if (place := self._places.get(stream)) is None:
             return False
-        if self._has_moved(stream, place):
-            return True
+        return (
+            place.was_emptied or self._has_moved(stream, place) or self._is_emptied(stream, place)
+        )
+
+    def _is_emptied(self, stream: str, place: Place) -> bool:
+        if not place.filled:
+            return False
         try:
             sightings = self._look(self._names(stream), counts=self._context.reports_assets)
         except CannotLookError:
@@ -158,9 +181,10 @@ class Landing:
         for stream in self._resuming:
             place = self._places.get(stream)
             has_moved = place is not None and self._has_moved(stream, place)
+            may_be_short = place is not None and (has_moved or place.was_emptied)
             names = self._names(stream) if place else self._possible_names(stream)
             try:
-                sightings = self._look(names, counts=has_moved or self._context.reports_assets)
+                sightings = self._look(names, counts=may_be_short or self._context.reports_assets)
             except CannotLookError as error:
                 self._unseen_before[stream] = str(error)
                 if has_moved:
@@ -170,7 +194,7 @@ class Landing:
                 state = "is empty" if lacking.exists else "does not exist"
                 is_sure = place is not None and (has_moved or place.filled)
                 (gone if is_sure else unknown)[stream] = f"{lacking.table} {state}"
-            elif place and has_moved and (fewer := self._fewer_rows(sightings, place)):
+            elif place and may_be_short and (fewer := self._fewer_rows(sightings, place)):
                 gone[stream] = fewer
         if gone:
             raise self._gone(gone)
@@ -202,6 +226,8 @@ class Landing:
     def _fewer_rows(self, sightings: Sequence[Sighting], place: Place) -> str | None:
         for each in () if self._loader.annotations.emptied_tables else sightings:
             had = place.rows.get(each.output, 0)
+            if place.was_emptied and not had and each.output in (place.filled or ()):
+                return f"{each.table} has been emptied since"
             if each.row_count is not None and not each.is_estimate and each.row_count < had:
                 return f"{each.table} has {each.row_count:,} of the {had:,} rows"
         return None
@@ -278,7 +304,7 @@ class Landing:
             if self._noted_keys.get(each.name, 0) < (position := vouched_for(each.name)):
                 self._noted_keys[each.name] = position
                 notes[each.name] = vars(self._expectation(each, position, size))
-        self._update(_UNCHECKED, notes)
+        self._update(_UNCHECKED, self._saves_under, notes)
         self._noting_seconds += time.monotonic() - started
 
     # After the load.
@@ -325,7 +351,7 @@ class Landing:
             self._remember(places)
             checked = streams if completed else checked if self._keys and not self._why_not else []
             names = [name for stream in checked for name in self._possible_names(stream)]
-            self._update(_UNCHECKED, dict.fromkeys(names))
+            self._update(_UNCHECKED, self._saves_under, dict.fromkeys(names))
         return Outcome(verifications, frozenset(lost), self._lost(lost) if lost else None)
 
     def _is_confirmed(self, names: Iterable[str]) -> bool:
@@ -416,7 +442,13 @@ class Landing:
         rows = {each.output: each.row_count for each in counted if each.row_count}
         if earlier and resumes and not any(each.rows or each.is_versioned for each in sent):
             rows = {**earlier.rows, **rows}
-        return Place(address, self._tables(stream), self._sent_as(stream), filled, rows)
+        # It stands only where the look before this load failed, and so could not settle it.
+        was_emptied = bool(
+            earlier and earlier.was_emptied and resumes and stream in self._unseen_before
+        )
+        return Place(
+            address, self._tables(stream), self._sent_as(stream), filled, rows, was_emptied
+        )
 
     def _has_moved(self, stream: str, place: Place) -> bool:
         """A mapping's new copy of a stream has not moved what was there."""
@@ -425,19 +457,20 @@ class Landing:
         return None not in (address, place.address) and (address != place.address or is_renamed)
 
     def _remember(self, places: Mapping[str, Place | None]) -> None:
-        self._update(_PLACES, {stream: vars(place) for stream, place in places.items() if place})
+        entries = {stream: vars(place) for stream, place in places.items() if place}
+        self._update(_PLACES, self._saves_under, entries)
 
     def _read(self, topic: Topic, key: str | None) -> Record:
         return (self._context.workspace.storage.ledger.read(topic, key) if key else None) or {}
 
-    def _update(self, topic: Topic, entries: Mapping[str, Record | None]) -> None:
+    def _update(self, topic: Topic, key: str | None, entries: Mapping[str, Record | None]) -> None:
         """Other entries stay: they are of streams that a partial run, or a shard, leaves out."""
 
         def change(record: Record | None) -> Record | None:
             merged = {**(record or {}), **entries}
             return {name: entry for name, entry in merged.items() if entry is not None} or None
 
-        if (key := self._saves_under) and entries:
+        if key and entries:
             stored = self._read(topic, key) or None
             if change(stored) != stored:  # Most runs change nothing, and so need take no lock.
                 self._context.workspace.storage.ledger.update(topic, key, change)

@@ -66,6 +66,16 @@ def test_a_renamed_host_goes_on_since_the_tables_are_there(warehouse):
     assert warehouse.count("users") == 4
 
 
+def test_a_load_that_saves_no_state_does_not_hide_that_a_table_was_dropped(warehouse):
+    warehouse.run()
+    warehouse.sql("DROP TABLE raw.users")
+    for rows in (1, 3):
+        warehouse.source(users=rows, orders=5)
+        warehouse.run("--full-refresh", "--no-state-update")
+        output = warehouse.run(ok=rows == 3)
+        assert ("users: dev.raw.users has 1 of the 3 rows" in output) is (rows == 1)
+
+
 def test_state_that_no_look_came_with_only_warns(warehouse):
     state = {"singer_state": {"bookmarks": {"users": {"offset": 2}}}}
     warehouse.save().cli("state", "set", "--force", warehouse.state_id, json.dumps(state))
