@@ -119,10 +119,7 @@ class PluginEnvironment:
         installer's arguments in place of `pip_args`, for an install that follows a package lock.
         """
         if not self.pip_args:
-            raise InstallError(
-                f"The pip_url of '{self.directory.name}' is empty.",
-                "Name a package in it, and check that the variables that it uses are set.",
-            )
+            raise self.empty_pip_url()
         with self._locked(wait):
             reusable = not clean and self.is_current()
             if reusable and not upgrade:
@@ -148,6 +145,12 @@ class PluginEnvironment:
                 self._put_in_place(staging)
             finally:
                 self._remove_leftovers()
+
+    def empty_pip_url(self) -> InstallError:
+        return InstallError(
+            f"The pip_url of '{self.directory.name}' is empty.",
+            "Name a package in it, and check that the variables that it uses are set.",
+        )
 
     def adopt_if_moved(self, wait: Callable[[], None]) -> bool:
         """Point an environment that was installed elsewhere at this place. Tell whether it was."""

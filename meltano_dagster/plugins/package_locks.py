@@ -15,6 +15,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from meltano_dagster.errors import ConfigurationError, InstallError, Location
 from meltano_dagster.files import read_text, write_atomically
 from meltano_dagster.plugins import installer
@@ -59,8 +61,8 @@ class PackageLock:
         try:
             values = {name: json.loads(fields[name]) for name in ("format", *Origin.__match_args__)}
             if values.pop("format") == FORMAT:
-                return cls(Origin(**values), logical_lines(text))
-        except (KeyError, ValueError):
+                return cls(msgspec.convert(values, Origin), logical_lines(text))
+        except (KeyError, ValueError, msgspec.ValidationError):
             pass
         raise ConfigurationError(
             "This package lock is damaged, or a later release of meltano-dagster wrote it.",
@@ -121,6 +123,8 @@ class PackageResolver:
     def resolve(self, old: PackageLock | None, *, keep: bool = True) -> PackageLock:
         """With `keep`, versions stay as `old` pins them, or else as they are installed."""
         environment, pip_url = self._environment, self._pip_url
+        if not pip_url.requirements:
+            raise environment.empty_pip_url()
         venv = self._scratch / "venv"
         environment.create_empty(self._run, venv)
         python, requested = installer.python_version(venv), pip_url.requested()

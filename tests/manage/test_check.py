@@ -235,7 +235,7 @@ LOGIN = {"host": "db", "user": "me", "password": "$P", "database": "shop"}
     ("name", "variant", "config", "missing"),
     [
         ("tap-postgres", "meltanolabs", LOGIN, None),
-        ("tap-postgres", "meltanolabs", {}, "sqlalchemy_url"),
+        ("tap-postgres", "meltanolabs", {}, "host; or else sqlalchemy_url"),
         ("tap-mysql", "meltanolabs", LOGIN, None),
         ("tap-mysql", "meltanolabs", {"ssh_tunnel": {"host": "gate"}}, "ssh_tunnel.private_key"),
         ("tap-amplitude", "airbyte", {"airbyte_config": {"start_date": "2024-01-01"}}, None),

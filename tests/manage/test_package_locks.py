@@ -220,6 +220,13 @@ def test_a_project_that_installs_with_pip_is_pinned_by_pip(project, index):
     assert packages(project) == ["greeter-1.0", "helper-1.0"]
 
 
+def test_a_pip_url_whose_variable_is_unset_is_not_locked_as_no_packages(project, index):
+    assert (
+        "is empty" in declare(project, "$UNSET", index).cli("lock", "--packages", ok=False).stderr
+    )
+    assert not (project.root / LOCK).exists()
+
+
 def test_a_lock_of_another_format_is_refused_and_remove_deletes_it(project, index):
     declare(project, "greeter", index).cli("lock", "--packages")
     project.write(LOCK, (project.root / LOCK).read_text().replace("format: 1", "format: 2"))
@@ -239,6 +246,8 @@ def test_a_moved_project_runs_without_installing(project):
         assert findings(project, "errors") == []
         assert project.cli("invoke", "greeter").stdout == "greeter 1.0\n"
         assert "another folder" not in project.cli("invoke", "greeter").stderr
+    project.root = project.root.rename(project.root.with_name("prepared"))
+    assert "another folder" in project.cli("prepare", "--no-install").stderr
     python = project.root / ".meltano/utilities/greeter/venv/bin/python"
     python.unlink()
     python.symlink_to(project.root / "gone")

@@ -235,15 +235,16 @@ def _required_groups(resolved: ResolvedPlugin) -> Iterator[list[str]]:
         outer = name.rpartition(".")[0]
         if not any(is_within(name, [each]) or is_within(each, [name]) for each in declared):
             return False  # Such as `connector_config.*`, which the Airbyte wrapper once had.
-        if name == "sqlalchemy_url":
-            return not ("host" in declared and is_written("host"))
         # The keys of an optional object, such as `ssh_tunnel`, are listed as if always needed.
         is_always = all(name in group for group in plugin.required_groups)
         return not is_always or outer in ("", "airbyte_config") or is_written(outer)
 
     for group in plugin.required_groups:
         with suppress(ConfigurationError):  # That is the finding of one of its settings.
-            yield [name for name in group if plugin.is_custom or is_required(name)]
+            names = [name for name in group if plugin.is_custom or is_required(name)]
+            if "sqlalchemy_url" in names and "host" in declared:  # It stands for the host and more.
+                yield ["host" if name == "sqlalchemy_url" else name for name in names]
+            yield names
 
 
 # What makes a loader that appends merge rows by their key instead, where anything does.
