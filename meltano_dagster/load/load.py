@@ -108,23 +108,10 @@ class _PartLoad:
 
                 arguments = self._extractor_arguments(policy)
                 reserve_slot(context, plan, self._part, policy)
-                resumption = self._resumption
-                self._landing.before(
-                    resumption.resuming(policy),
-                    lambda: resumption.resuming(resumption.with_lineage(policy)),
-                )
+                self._check_destination(policy)
                 context.inform(f"Running {self.label}.")
                 self._transfer = transfer = self._wired(Transfer(context, plan, self._part))
-                try:
-                    plugins = [plan.pipeline.extractor, plan.pipeline.loader]
-                    with taking_turns(context, plugins, is_shard=self._part.shard is not None):
-                        transfer.run(arguments)
-                except PluginFailedError:
-                    if lost := self._verify(transfer, completed=False):
-                        context.report(lost)
-                    raise
-                if lost := self._verify(transfer, completed=True):
-                    raise lost
+                self._run_and_verify(transfer, arguments)
                 self._commit(transfer)
                 transfer.commit()
             succeeded = True
@@ -175,6 +162,15 @@ class _PartLoad:
             )
         return arguments
 
+    def _check_destination(self, policy: StatePolicy) -> None:
+        """An extractor that takes no state reads every row, whatever is stored."""
+        resumption = self._resumption
+        resumes = "state" in self._plan.request.pair.extractor.capabilities
+        self._landing.before(
+            resumption.resuming(policy) if resumes else (),
+            lambda: resumption.resuming(resumption.with_lineage(policy)) if resumes else (),
+        )
+
     def _wired(self, transfer: Transfer) -> Transfer:
         transfer.on_sent += [self._landing.observe, self._before_sending]
         transfer.on_confirmed = self._checkpoint
@@ -192,6 +188,18 @@ class _PartLoad:
             self._has_sent = True
             self._session.before_sending()
             self._resumption.note_that_it_runs(self._session.policy)
+
+    def _run_and_verify(self, transfer: Transfer, arguments: Sequence[str]) -> None:
+        plugins = [self._plan.pipeline.extractor, self._plan.pipeline.loader]
+        try:
+            with taking_turns(self._context, plugins, is_shard=self._part.shard is not None):
+                transfer.run(arguments)
+        except PluginFailedError:
+            if lost := self._verify(transfer, completed=False):
+                self._context.report(lost)
+            raise
+        if lost := self._verify(transfer, completed=True):
+            raise lost
 
     def _verify(self, transfer: Transfer, *, completed: bool) -> MeltanoDagsterError | None:
         """Look for the rows at the destination, and put back the bookmarks of lost ones."""
