@@ -73,6 +73,13 @@ def plan_load(
     """Resolve, install and discover. This raises for whatever is known to make the load unsafe."""
     pair = request.pair
     pipeline = resolve_pipeline(context, pair)
+    if request.window is not None and pipeline.destination.overwrites:
+        raise ConfigurationError(
+            f"The {pair.loader} is set to overwrite its tables, so each window of a backfill "
+            "would replace all the others.",
+            "Backfill through a loader that inherits from it, and is set to upsert or append.",
+            pair.loader.location,
+        )
     install_missing(context, pair.plugins)
     if inspector:
         inspector.start(pipeline.loader)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from meltano_dagster.errors import ConfigurationError
 from tests.support.loading import load
 from tests.support.unruly import MAPPED, PAIR, rewrite
 
@@ -24,3 +25,11 @@ def test_only_a_window_holds_back_activate_version(project, words, window, kinds
     rewrite(project, "target", body)
     load(project, words, window=window)
     assert project.lines("kinds") == kinds
+
+
+def test_a_window_refuses_a_loader_that_overwrites(project):
+    project.target["config"]["load_method"] = "overwrite"
+    with pytest.raises(ConfigurationError, match="replace all the others"):
+        load(project.save(), PAIR, window=WINDOW)
+    assert project.tap_calls() == []
+    load(project, PAIR)
