@@ -43,14 +43,16 @@ def _check(streams, output):
 def _beside_by_hand(folder, scale):
     streams = _STREAMS * scale
     title = f"Materializing {streams:,} streams, beside assets written by hand that load nothing"
-    yield Contest(title, *(_side(kind, folder, streams) for kind in ("ours", "by-hand")))
+    ours, by_hand = (_side(kind, folder, streams) for kind in ("ours", "by-hand"))
+    yield Contest(title, ours, by_hand, is_warm=True)
 
 
 @contextmanager
 def _beside_a_fifth(folder, scale):
     streams = _STREAMS * scale
     title = f"Materializing {streams:,} streams, beside a fifth as many"
-    yield Contest(title, *(_side("ours", folder, count) for count in (streams, streams // 5)))
+    wide, narrow = (_side("ours", folder, count) for count in (streams, streams // 5))
+    yield Contest(title, wide, narrow, is_warm=True)
 
 
 WORKLOADS = [
