@@ -137,11 +137,11 @@ class DevServer:
     def serve(self, dbt_directories: Sequence[Path], runs: DevRuns) -> None:
         """Run until cancelled, and leave no run unfinished."""
         context = self.context
-        if jobs := runs.end_abandoned(as_failed=True):
+        if lost := runs.end_abandoned(as_failed=True):
             context.warn(
                 Problem(
-                    f"These runs had lost their process, and are marked as failed: "
-                    f"{', '.join(jobs)}.",
+                    "These runs had lost their process, and are marked as failed: "
+                    f"{', '.join(lost)}.",
                     "Launch them again, and they resume from the saved state.",
                 )
             )

@@ -67,6 +67,7 @@ def test_dev_runs_sensors_follows_edits_and_tells_of_problems(project):
     assert {"key": "dagster/sensor_name", "value": "tidy_after"} in tidy["tags"]
     assert len(project.rows("orders")) == 5
     assert statuses[dead.run_id] == "FAILURE"
+    assert f"marked as failed: {dead.run_id[:8]}" in output()
     assert "error | Dagster could not load the definitions: ImportError: a broken" in output()
     assert "has reloaded" not in output().rpartition("The project has changed")[2]
     assert output().count("Did you mean 'group'?") == 1

@@ -161,7 +161,10 @@ def test_values_in_code_are_the_usual_config(project, run_own, place):
     if place == "call":
         run_own(**values)
     elif place == "job":
-        run_own(job_config=values, launch=values)
+        run_own(MeltanoResource(state_id_suffix="eu"), job_config=values, launch=values)
+        assert project.bookmarks(f"{STATE_ID}:eu") == {"users": 3, "orders": 5}
+        (project.root / "out/ours/users.jsonl").unlink()
+        run_own(job_config=values)
     else:
         run_own(MeltanoResource(**values), launch=values if place == "prefilled" else None)
 

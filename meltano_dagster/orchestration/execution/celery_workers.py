@@ -1,4 +1,4 @@
-"""Ending a step whose Celery worker has died, and one whose run is terminated.
+"""The watch on Celery's workers, which ends a step whose worker dies or whose run is terminated.
 
 dagster-celery waits for ever for the result of a dead worker, and lets a terminated run's steps
 finish. So each of our steps reports that it is alive, through Celery's result backend, and the run
@@ -77,6 +77,8 @@ def watching_workers(executor: dg.ExecutorDefinition, resource_key: str) -> dg.E
 
 
 class _WatchingExecutor(dg.Executor):
+    """dagster-celery's executor, with a watch on each step that uses the resource."""
+
     def __init__(self, celery: Any, resource_key: str) -> None:
         self._resource_key = resource_key
         self._retries, self.app_args = celery.retries, celery.app_args

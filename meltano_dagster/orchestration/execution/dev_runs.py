@@ -65,7 +65,7 @@ class DevRuns:
         return is_any_left
 
     def end_abandoned(self, *, as_failed: bool) -> list[str]:
-        """End each run whose process is gone, and return their jobs' names."""
+        """End each run whose process is gone, and return their IDs as the UI shortens them."""
         instance = self._instance
         abandoned = [run for run in self._unfinished() if not self._is_alive(run)]
         for run in abandoned:
@@ -75,7 +75,7 @@ class DevRuns:
                 instance.report_run_canceled(run, "`dev` has stopped.")
             if instance.event_log_storage.supports_global_concurrency_limits:
                 instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
-        return [run.job_name for run in abandoned]
+        return [run.run_id[:8] for run in abandoned]
 
     def _unfinished(self) -> list[dg.DagsterRun]:
         runs = self._instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))

@@ -1,4 +1,8 @@
-"""The resource that runs a project's plugins in a step, and whose config is the launchpad."""
+"""The resource that runs a project's plugins in a step, and whose config is the launchpad.
+
+A materialization starts at `MeltanoResource.run`. Its `Launch` makes a request of the overrides,
+runs that in a `Step`, and hands each load's end to `PairEvents` for Dagster's events.
+"""
 
 import datetime as dt
 import os
@@ -181,19 +185,25 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         """
         resources = context.resources.original_resource_dict
         key = next((key for key, resource in resources.items() if resource is self), None)
-        schema = key and context.job_def.resource_defs[key].config_schema
-        coded = schema.default_value if schema and schema.default_provided else {}
+        defaults = {(name,): each.default for name, each in MeltanoResource.model_fields.items()}
+
+        def default_of(owner: Any) -> Any:
+            schema = owner and owner.config_schema
+            value = schema.default_value if schema and schema.default_provided else None
+            return value if isinstance(value, Mapping) else {}
 
         def values(config: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
             return {each.path: each.value for each in overrides_in(config, Origin.RESOURCE)}
 
-        def of_run(run_config: Mapping[str, Any] | None) -> dict[tuple[str, ...], Any]:
-            entry = ((run_config or {}).get("resources") or {}).get(key or RESOURCE_KEY)
+        def of_run(run_config: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+            entry = (run_config.get("resources") or {}).get(key or RESOURCE_KEY)
             return values((entry or {}).get("config") or {})
 
-        in_code, in_run = values(coded), of_run(context.run.run_config)
-        in_job = of_run(context.job_def.run_config) if key else {}
-        defaults = {(name,): each.default for name, each in MeltanoResource.model_fields.items()}
+        in_run = of_run(context.run.run_config)
+        in_code = values(default_of(key and context.job_def.resource_defs[key]))
+        # Dagster keeps a job's `config` as the default of a mapping, filled in with ours.
+        filled = of_run(default_of(key and context.job_def.config_mapping))
+        in_job = {p: v for p, v in filled.items() if p not in defaults or v != defaults[p]}
         yield from (Override(path, value, Origin.RESOURCE) for path, value in in_code.items())
         for path, value in in_job.items():
             if value != in_code.get(path):
@@ -316,11 +326,15 @@ class Launch:
         return (ended.event for ended in self.run(block) if isinstance(ended, DbtNodeEnded))
 
     def load(
-        self, request: LoadRequest, partitioned: Set[dg.AssetKey] = frozenset()
+        self,
+        request: LoadRequest,
+        partitioned: Set[dg.AssetKey] = frozenset(),
+        order: Sequence[str] = (),
     ) -> Iterator[AssetEvent]:
         """Run a pair, and yield an event for each stream and each of their checks.
 
-        `partitioned` are the assets whose partitions this load fills.
+        `partitioned` are the assets whose partitions this load fills. `order` is that in which
+        Dagster wants results: each stream after those that it depends on.
         """
         context, pair = op_context(self.context), request.pair
         events = PairEvents(self.project_assets, pair.extractor, pair.loader)
@@ -329,7 +343,7 @@ class Launch:
         is_new = request.options.full_refresh or (partitioned and partition is None)
         changes: dict[str, Sequence[str]] = {}
         loaded: set[str] = set()
-        for ended in self._ends(request, events):
+        for ended in self._ends(request, events, order):
             facts = {
                 ENVIRONMENT: self.workspace.environment_name,
                 "meltano/extractor_version": installed_version(self.workspace, pair.extractor),
@@ -367,7 +381,8 @@ class Launch:
                 resync=self._resync_within(request.resync, streams, asset),
                 shard=asset.shard,
             )
-            for event in self.load(request, partitioned if is_window else frozenset()):
+            filled = partitioned if is_window else frozenset()
+            for event in self.load(request, filled, list(names.values())):
                 if isinstance(event, dg.AssetCheckEvaluation):
                     # As a result, it would cost a second event, and a search of all the checks.
                     unchecked.discard(event.asset_check_key)
@@ -390,7 +405,9 @@ class Launch:
             )
         expect_no_more_outputs(context)
 
-    def _ends(self, request: LoadRequest, events: PairEvents) -> Iterator[LoadEnded]:
+    def _ends(
+        self, request: LoadRequest, events: PairEvents, order: Sequence[str]
+    ) -> Iterator[LoadEnded]:
         """The end of each part, and then one for the assets that only a whole load can account for.
 
         Those are streams that the catalog lacks. If they went unreported when they send nothing,
@@ -402,8 +419,7 @@ class Launch:
         for ended in self.run(request):
             if isinstance(ended, LoadEnded):
                 unsent = {name: None for name in unsent if name not in ended.streams}
-                # Dagster wants a stream after those that it depends on.
-                known = {n: ended.streams[n] for n in events.known if n in ended.streams}
+                known = {n: ended.streams[n] for n in order if n in ended.streams}
                 yield (last := replace(ended, streams={**known, **ended.streams}))
         if last and (own := self._own(request, events, unsent)):
             yield replace(last, streams={name: StreamResult(name, 0) for name in own})
