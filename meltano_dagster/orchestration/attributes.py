@@ -7,6 +7,7 @@ does not stop a whole code location loading.
 from __future__ import annotations
 
 import datetime as dt
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +27,8 @@ from meltano_dagster.project.plugin import Plugin
 
 # Such as `dagster-k8s/config` and `dagster-celery/queue`, which mean nothing on an asset.
 _EXECUTOR_TAG = "dagster-"
+# The name of the definitions on which Dagster is asked whether it takes an annotation.
+_TRIAL = "annotated"
 
 
 class MeltanoProjectWarning(UserWarning):
@@ -71,9 +74,9 @@ def _accepted(
 
     def is_accepted(**attribute: object) -> bool:
         try:
-            define("annotated", **attribute)
+            define(_TRIAL, **attribute)
         except dg.DagsterInvalidDefinitionError as error:
-            report(Problem(f"Dagster refuses an annotation: {error}", location=location))
+            report(_refusal(error, location))
             return False
         return True
 
@@ -84,6 +87,11 @@ def _accepted(
             (kinds if key.startswith("dagster/kind/") else tags)[key] = value
     owners = [owner for owner in annotations.owners if is_accepted(owners=[owner])]
     return {"owners": owners or None, "tags": {**tags, **kinds}}
+
+
+def _refusal(error: Exception, location: Location | None) -> Problem:
+    reason = re.sub(rf" for \w+ '\S*{_TRIAL}\S*'", "", str(error))
+    return Problem(f"Dagster refuses an annotation: {reason}", location=location)
 
 
 def automation_condition(
@@ -162,9 +170,9 @@ def _op_tags(plugin: Plugin, pool: str | None) -> dict[str, Any]:
     tags = {}
     for key, value in {**executor_tags(plugin), **plugin.annotations.op_tags}.items():
         try:
-            dg.op(name="annotated", tags={key: value}, pool=pool)(lambda: None)
+            dg.op(name=_TRIAL, tags={key: value}, pool=pool)(lambda: None)
         except dg.DagsterInvalidDefinitionError as error:
-            report(Problem(f"Dagster refuses an annotation: {error}", location=plugin.location))
+            report(_refusal(error, plugin.location))
         else:
             tags[key] = value
     return tags

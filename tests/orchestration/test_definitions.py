@@ -47,7 +47,7 @@ def test_public_projects_load_as_published_and_only_read(tmp_path, monkeypatch):
         ({"dagster": {"onwers": ["team:a"]}}, "Did you mean 'owners'"),
         ({"dagstr": {"group": "a"}}, "Did you mean 'dagster'"),
         ({"dagster": {"shards": "four"}}, "whole number from 1 to 64"),
-        ({"dagster": {"owners": ["nobody"]}}, "Invalid owner"),
+        ({"dagster": {"owners": ["nobody"]}}, "Invalid owner 'nobody'. Owner must"),
         ({"dagster": {"tags": {"a b": "c"}}}, "a b"),
         ({"dagster": {"loaders": ["target-file"]}}, "Did you mean 'target-files'"),
         ({"dagster": {"automation": "0 0 31 2 *"}}, "0 0 31 2"),
