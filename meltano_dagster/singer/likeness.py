@@ -16,6 +16,7 @@ _SHORTEST_WITH_A_SLIP = 4
 # Short words are often one letter apart by chance: `date` and `rate`, `code` and `mode`.
 _SHORTEST_WITH_A_WRONG_LETTER = 6
 _LEAST_RATIO = 0.85
+_FILLERS = frozenset({"address", "addr", "number", "num", "nbr", "no", "nr"})
 
 
 @lru_cache(maxsize=65_536)
@@ -46,10 +47,16 @@ def is_typo(one: str, other: str) -> bool:
     return is_swap or is_wrong or x[1:] == y or x == y[1:]
 
 
+def is_synonym(one: str, other: str) -> bool:
+    """As `is_typo`, but for words that say nothing more: `email_address` is an `email`."""
+    a, b = ("".join(w for w in words(name) if w not in _FILLERS) for name in (one, other))
+    return is_typo(one, other) or bool(a and b and is_typo(a, b))
+
+
 def is_alike(one: str, other: str) -> bool:
-    """As `is_typo`, and also a plural, the words in another order, or a few more slips."""
+    """As `is_synonym`, and also a plural, the words in another order, or a few more slips."""
     ones, others = _stems(one), _stems(other)
-    if ones == others or is_typo(one, other):
+    if ones == others or is_synonym(one, other):
         return True
     if ones < others or others < ones:
         return False

@@ -11,7 +11,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from meltano_dagster.singer.likeness import SimilarNames, is_alike, is_part, is_typo, letters
+from meltano_dagster.singer.catalog import Json, properties_of
+from meltano_dagster.singer.likeness import (
+    SimilarNames,
+    is_alike,
+    is_part,
+    is_synonym,
+    is_typo,
+    letters,
+    words,
+)
 from meltano_dagster.singer.stream_maps import (
     DIRECTIVES,
     DROP,
@@ -86,6 +95,21 @@ class MappingCheck:
             for key, rules in self._matched.items()
         }
 
+    @property
+    def hides_something(self) -> bool:
+        """Whether the maps keep back a stream, rows or a column of the streams so far."""
+        return self.maps.default.drops_stream or any(
+            entry.drops_stream
+            or entry.drops_other_columns
+            or entry.filters
+            or any(
+                rule.needs_its_column or (rule.hides and self._has_matched(entry.key, name))
+                for name, rule in entry.rules.items()
+            )
+            for entry in self.maps.entries
+            if self._has_matched(entry.key)
+        )
+
     def named(self, shape: Shape) -> Shape:
         """The stream under whichever of its two names the maps go by."""
         other = shape.other_name
@@ -106,6 +130,8 @@ class MappingCheck:
         self._doubt_keys(shape)
         faults = [*self._misnamed(shape), *self._cancelled(shape), *self._bypassed(shape)]
         for entry in maps.applied(name):
+            if maps.default.drops_stream:
+                faults += self._idle_else(entry, shape)
             if entry.rules:
                 faults += self._renamed_columns(entry, shape)
                 faults += self._missed_columns(entry, shape)
@@ -126,6 +152,12 @@ class MappingCheck:
             self._doubts.get((stream, r)) for r in entry.rules if not self._has_matched(stream, r)
         )
         return [*filter(None, doubts), *self._idle_rules(entry)]
+
+    def lost_columns(self) -> Iterator[Fault]:
+        """The rules that match nothing, although each stream that they last matched has come."""
+        for fault in self._lost():
+            if fault.rule and self._before[fault.key][fault.rule] <= self._streams.keys():
+                yield fault
 
     def verdict(self) -> list[Fault]:
         """The faults that hold if no other stream follows. A key has one at most, as has a rule."""
@@ -266,20 +298,36 @@ class MappingCheck:
 
     def _bypassed(self, shape: Shape) -> Iterator[Fault]:
         """A copy is made from the stream as it came, so no other key's rules apply to it."""
-        primary = self.maps.primary(shape.name)
-        for copy in self.maps.matching(shape.name):
-            if not copy.is_copy or primary.drops_stream:
-                continue
-            if copy.name_for(shape.name) == primary.name_for(shape.name):
-                what = f"adds a copy of '{shape.name}' under the name that the original keeps too"
+        name, primary = shape.name, self.maps.primary(shape.name)
+        hiders = [primary]
+        if primary.drops_stream:  # Its copies stand for it, and a glob's rules were for them too.
+            hiders = [e for e in self.maps.matching(name) if not (e.is_copy or e.drops_stream)]
+        for copy in (entry for entry in self.maps.matching(name) if entry.is_copy):
+            if not primary.drops_stream and copy.name_for(name) == primary.name_for(name):
+                what = f"adds a copy of '{name}' under the name that the original keeps too"
                 yield Fault(copy.key, None, what, f"Remove its `__source__`. {_IN_CLEAR}")
-            elif exposed := _exposed(primary, copy, shape):
-                column = exposed[0]
-                what = f"copies '{column}' unchanged, though the key '{primary.key}' hides it"
-                advice = (
-                    f"Repeat that rule under it, or add {_keeping(column)} to copy it as it is."
-                )
-                yield Fault(copy.key, None, what, advice)
+                continue
+            for hider in hiders:
+                for column in _exposed(hider, copy, shape)[:1]:
+                    what = f"copies '{column}' unchanged, though the key '{hider.key}' hides it"
+                    advice = f"Repeat that rule under it, or add {_keeping(column)} to copy it."
+                    yield Fault(copy.key, None, what, advice)
+
+    def _idle_else(self, entry: StreamMap, shape: Shape) -> Iterator[Fault]:
+        """The `__else__` beside the keys drops only the streams that no key matches."""
+        named = [c for c, rule in entry.rules.items() if not (rule.hides or c in self._hiders)]
+        is_allow_list = len(named) > 1 or len(named) == len(entry.rules) == 1
+        if is_allow_list and (column := next(filter(entry.passes, shape.properties), None)):
+            what = f"lists columns as an allow-list does, but lets '{column}' through too"
+            advice = (
+                "The `__else__` beside the keys drops streams only. Add `__else__: __NULL__` "
+                f"under the key. If all are to pass, remove the rules such as '{named[0]}'."
+            )
+            yield Fault(entry.key, None, what, advice)
+        elif entry.key == "*":
+            what = f"has no effect, since the key '*' matches every stream, such as '{shape.name}'"
+            advice = "Remove it, or repeat the rules of '*' under each stream that is to pass."
+            yield Fault("__else__", None, what, advice)
 
     # Rules that miss their column.
 
@@ -309,10 +357,15 @@ class MappingCheck:
                     continue
                 advice = _meant(entry, rule.column, shape, column)
                 fault = Fault(entry.key, rule.column, what, advice)
+                is_near = is_alike(rule.column, column) or _is_inside(column, rule.column)
                 if letters(rule.column) == letters(column):
                     yield fault
-                elif not (shape.is_open and rule.drops) or is_alike(rule.column, column):
+                elif is_near or not (shape.is_open and rule.needs_its_column):
                     self._doubt(replace(fault, is_fatal=shape.is_selected))
+            for rule in _rules_for_inside(entry, shape.properties[column]):
+                if rule.column not in shape.removed:
+                    fault = Fault(entry.key, rule.column, what, _nested(column), shape.is_selected)
+                    self._doubt(fault)
         if shape.is_open or not self.is_sure:
             self._open.add(entry.key)
 
@@ -327,7 +380,7 @@ class MappingCheck:
         """A column may be called `__index_level_0__`, so only one that is not is a directive."""
         is_fatal = entry.key in self._reached and not (self._is_shared and entry.is_glob)
         what = f"matches no column of {'any stream' if entry.is_glob else repr(entry.source)}"
-        advice = f"Give it the name of the column that it should drop, or remove it. {_IN_CLEAR}"
+        advice = f"Give it the name of the column that it should hide, or remove it. {_IN_CLEAR}"
         idle = [
             rule for name, rule in entry.rules.items() if not self._has_matched(entry.key, name)
         ]
@@ -335,11 +388,11 @@ class MappingCheck:
             _unknown_directive(entry.key, r.column) for r in filter(_is_like_a_directive, idle)
         )
         # Taps add `_sdc_` columns as they send, and a null may waive another key's new column.
-        drops = [r.column for r in idle if r.drops and not r.column.startswith("_sdc_")]
-        if drops and entry.key not in self._open:
-            others = {e for name in self._matched[entry.key][KEY] for e in self.maps.matching(name)}
-            made = {name for other in others for name in other.expressions}
-            for name in drops:
+        hiding = [r.column for r in idle if r.needs_its_column and not r.column.startswith("_sdc_")]
+        if hiding and entry.key not in self._open:
+            keys = {e for name in self._matched[entry.key][KEY] for e in self.maps.matching(name)}
+            made = {name for other in keys - {entry} for name in other.expressions}
+            for name in hiding:
                 if name not in made and not _is_like_a_directive(entry.rules[name]):
                     yield Fault(entry.key, name, what, advice, is_fatal)
 
@@ -444,15 +497,29 @@ def _is_meant_for(rule: Rule, column: str) -> bool:
     name = rule.column
     if _is_like_a_directive(rule) or rule.copies == column:
         return False
-    if _is_inside(name, column) and (rule.drops or rule.blanks or rule.hashes):
+    is_constant_path = name.startswith(f"{column}.") and not rule.reads
+    if _is_inside(name, column) and (_masks(rule) or is_constant_path):
         return True
     if rule.blanks and letters(column) not in _SURROGATE_KEYS and is_part(column, name):
         return True
-    if rule.drops or rule.blanks:
+    if rule.needs_its_column or rule.blanks:
         return is_part(name, column) or is_alike(name, column)
-    if rule.hashes and rule.reads <= {column}:
+    if rule.disguises and rule.reads <= {column}:
         return is_alike(name, column) or (is_part(name, column) and name not in _SURROGATE_KEYS)
-    return is_typo(name, column)
+    if name.lstrip("_") == column:  # `_type` or `_id` stands beside the source's own on purpose.
+        return False
+    is_shortened = column in rule.reads and len(words(name)) <= len(words(column))
+    return is_synonym(name, column) if is_shortened else is_typo(name, column)
+
+
+def _masks(rule: Rule) -> bool:
+    return rule.drops or rule.blanks or rule.disguises
+
+
+def _rules_for_inside(entry: StreamMap, schema: Json) -> Iterator[Rule]:
+    """The rules that mask, and that have the name of one of an object's properties."""
+    rules = (entry.rules.get(name) for name, _ in properties_of(schema))
+    return (r for r in rules if r and _masks(r) and r.column not in _SURROGATE_KEYS)
 
 
 def _is_inside(name: str, column: str) -> bool:
@@ -485,7 +552,8 @@ def _meant(entry: StreamMap, rule: str, shape: Shape, column: str) -> str:
     if entry.is_glob:
         otherwise = f"give '{shape.name}' a key of its own after '{entry.key}'"
     else:
-        otherwise = "remove the rule" if entry.rules[rule].drops else f"add {_keeping(column)}"
+        is_useless = entry.rules[rule].needs_its_column and not shape.is_open
+        otherwise = "remove the rule" if is_useless else f"add {_keeping(column)}"
     return f"Did you mean '{column}'? {_IN_CLEAR} If that column is to pass as it is, {otherwise}."
 
 

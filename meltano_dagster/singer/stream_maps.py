@@ -28,9 +28,10 @@ _BUILT_IN = frozenset(
     | {"__stream_name__", "__original_stream_name__"}
 )
 _HASHES = ("md5", "sha256")
+_MASK = re.compile(r"\*\*|xxx|redacted|masked", re.IGNORECASE)
 _BLANK = re.compile(
-    r"\W*(?:|xx+|0+|n/?a|none|null|redacted|masked|hidden|removed|deleted|secret|private|pii|"
-    r"anon\w*|obfuscated|scrubbed)(?:@.*|\W*)",
+    r"[x0\W]*|.*@example\.\w+|\W*(?:|xx+|n/?a|none|null|redacted|masked|hidden|removed|deleted|"
+    r"secret|private|pii|anon\w*|obfuscated|scrubbed)(?:@.*|\W*)",
     re.IGNORECASE,
 )
 
@@ -83,7 +84,7 @@ class Rule:
     @cached_property
     def reads(self) -> frozenset[str]:
         """The columns without which it cannot be worked out."""
-        nodes = list(ast.walk(self._tree)) if self._tree else []
+        nodes = self._nodes
         called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
         bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         names = {_column_in(node) for node in nodes if id(node) not in called}
@@ -102,14 +103,27 @@ class Rule:
             return bool(_BLANK.fullmatch(str(tree.value))) if is_text else tree.value is None
         return "fake" in self._names
 
-    @property
-    def hashes(self) -> bool:
-        return not self._names.isdisjoint(_HASHES)
+    @cached_property
+    def disguises(self) -> bool:
+        """Whether it hashes a value, or puts a mask such as `***` on it."""
+        texts = (str(node.value) for node in self._nodes[1:] if isinstance(node, ast.Constant))
+        is_masked = any(map(_MASK.search, texts))
+        return is_masked or not self._names.isdisjoint(_HASHES)
+
+    @cached_property
+    def needs_its_column(self) -> bool:
+        """Whether it can only be there to hide a column of its own name."""
+        used = {*self.reads, *map(_column_if_there, self._nodes)}
+        is_own = self.column in used or "self" in self._names
+        return self.drops or (is_own and (self.disguises or self.blanks))
+
+    @cached_property
+    def _nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self._tree)) if self._tree else []
 
     @cached_property
     def _names(self) -> frozenset[str]:
-        nodes = ast.walk(self._tree) if self._tree else ()
-        return frozenset(node.id for node in nodes if isinstance(node, ast.Name))
+        return frozenset(node.id for node in self._nodes if isinstance(node, ast.Name))
 
     @cached_property
     def _tree(self) -> ast.expr | None:
@@ -236,6 +250,10 @@ class StreamMaps:
         self._globs = Globs([entry.source for entry in self.entries])
         self._matching: dict[str, list[StreamMap]] = {}
 
+    @property
+    def changes_rows(self) -> bool:
+        return any(entry.changes_rows for entry in (self.default, *self.entries))
+
     def matching(self, stream: str) -> list[StreamMap]:
         if stream not in self._matching:
             self._matching[stream] = [self.entries[n] for n in self._globs.matching(stream)]
@@ -266,7 +284,7 @@ class StreamMaps:
         return ()
 
     def shapes(self, shape: Shape) -> Iterator[Shape]:
-        """The streams that one becomes, of those whose names can be told."""
+        """The streams that one becomes, of those whose names we can work out."""
         for entry in self.applied(shape.name):
             if (name := entry.name_for(shape.name)) is None:
                 continue
@@ -323,6 +341,13 @@ def _column_in(node: ast.AST | None) -> str | None:
             return name
         case ast.Subscript(ast.Name("_" | "record"), ast.Constant(str(name))):
             return name
+    return None
+
+
+def _column_if_there(node: ast.AST) -> str | None:
+    match node:
+        case ast.Call(ast.Attribute(ast.Name("_" | "record"), "get"), [ast.Constant(name), *_]):
+            return str(name)
     return None
 
 

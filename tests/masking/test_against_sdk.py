@@ -117,8 +117,7 @@ def test_once_the_check_passes_no_column_that_a_key_hides_gets_through_unnamed(t
             own = [definition for definition in matching if "__source__" not in definition]
             dropped = {c for d in own for c in record if d.get(c, "") in (None, "__NULL__")}
             named = {c for d in matching for c in record if d.get(c) not in (None, "__NULL__")}
-            is_dropped = check.maps.primary(name).drops_stream  # Its copies are all that is meant.
-            for _, sent in () if is_dropped else records(through_mapper, config, messages) or ():
+            for _, sent in records(through_mapper, config, messages) or ():
                 assert not (dropped - named) & sent.keys(), (seed, config)
                 hidden += bool(dropped)
     assert passed > 200

@@ -94,6 +94,13 @@ def test_only_the_last_matching_key_shapes_the_columns():
         ([{"users": {"email_address": "fake.email()"}}], "email_address"),
         ([{"users": {"date": "'***'"}}], "date"),
         ([{"users": {"date_strat": "None"}}], "date_strat"),
+        ([{"users": {"email_addr": "md5(email)"}}], "email_addr"),
+        ([{"users": {"e_mail_address": "'nobody@example.com'"}}], "e_mail_address"),
+        ([{"users": {"date": "'0000-00-00'"}}], "date"),
+        ([{"users": {"date": "start_date[:4] + '-**-**'"}}], "date"),
+        ([{"users": {"tags.name": "'someone'"}}], "tags.name"),
+        ([{"*": {"phone": "md5(_['phone']) if 'phone' in _ else None"}}], "phone"),
+        ([{"users": {"phone": "sha256(record.get('phone', ''))"}}], "phone"),
         ([{"*": {"emial": None}}], "emial"),
         ([{"*": {"ssn": None}}], "ssn"),
         ([{"users": {"contact": "email", "email": None}}, {"users": HIDE}], "email"),
@@ -119,6 +126,11 @@ def test_only_the_last_matching_key_shapes_the_columns():
         ([{"us*": None, "*": {"at": "1"}}], "us*"),
         ([{"*": HIDE, "copy": {"__source__": "users"}}], "copy"),
         ([{"users": {"__source__": "users", **HIDE}}], "users"),
+        ([{"*": HIDE, "users": None, "copy": {"__source__": "users"}}], "copy"),
+        # An `__else__` beside the keys, which drops no column and no stream that a glob matches.
+        ([{"users": {"id": "id"}, "__else__": None}], "users"),
+        ([{"users": {"id": "id", "tags": "tags", "h": "md5(email)"}, "__else__": None}], "users"),
+        ([{"*": HIDE, "users": HIDE, "__else__": None}], "__else__"),
     ],
 )
 def test_a_slip_is_fatal(settings, name):
@@ -130,6 +142,11 @@ def test_a_slip_is_fatal(settings, name):
     [
         [{}],
         [{"__else__": None, "users": HIDE}],
+        [{"__else__": None, "u*": HIDE, "users": {"email": "email"}, "orders": {}}],
+        [{"*": {"email": "md5(_['email']) if 'email' in _ else None"}}],
+        [{"users": {"_id": "str(id) + 'a'", "_start_date": "datetime.date.today()"}}],
+        [{"users": {"deleted": "record.get('deleted', False)", "hint": "email[0] + '***'"}}],
+        [{"users": {"label": "md5(tags['label'])", "user": "md5('user' + id)", "tags": None}}],
         [{"*": None, "users": HIDE, "ord*": {}}],
         [{"*": HIDE, "users": {"email": "email"}}],
         [{"*": HIDE, "users": {"id": "id", "__else__": None}}],
@@ -185,6 +202,34 @@ def test_an_open_schema_may_have_any_column_but_a_misspelt_or_a_nested_one():
     for name in ("emial", "tags.name", "__else_"):
         assert found({"users": {name: None}}, is_open=True) == {name: True}
     assert found({"*": {"ssn": None}, "users": HIDE}, is_open=True)["ssn"]
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize(
+    ("name", "expression"),
+    [
+        ("email", None),
+        ("email", "email_address[:2]"),
+        ("email", "md5(_['email']) if 'email' in _ else None"),
+        ("email_addr", "'redacted'"),
+        ("phone_no", "'XXX-XXXX'"),
+        ("profile", None),
+        ("street", None),
+        ("street", "'redacted'"),
+    ],
+)
+def test_a_rule_misses_a_column_with_a_longer_name_or_in_an_object(name, expression, is_open):
+    columns = {"email_address": {}, "phone_number": {}, "profile__ssn": {}}
+    users = Shape("users", {**columns, "home": {"properties": {"street": {}}}}, is_open)
+    [fault] = faults({"users": {name: expression}}, [users])
+    assert (fault.rule, fault.is_fatal) == (name, True)
+
+
+def test_a_new_column_may_share_a_word_with_one_that_passes():
+    users = shape("users", ["account_number", "billing", "email_address"], is_open=True)
+    rules = {"account": "'eu'", "billing_address": "billing['address']", "ip_address": None}
+    assert faults({"users": rules}, [users]) == []
+    assert faults({"users": {"email": None, "email_address": "email_address"}}, [users]) == []
 
 
 def test_a_column_may_be_named_like_a_directive():
