@@ -96,7 +96,7 @@ _LONGEST_URL_AUTHORITY = 1024
 
 
 class Masker:
-    """Masks the secrets that it is told of, in the spellings that programs print, and evident ones.
+    """Masks the secrets that it is given, in the spellings that programs print, and evident ones.
 
     A secret stays where it is only a part of one of the `public` names: `target-*****` would garble
     a remedy, and tell every reader that the password is `postgres`.

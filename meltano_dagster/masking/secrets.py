@@ -23,11 +23,13 @@ Span = tuple[int, int]
 
 _WORD_BREAK = re.compile(r"(?<=[a-z\d])(?=[A-Z][a-z])")
 _SECRET_NAME = re.compile(
-    r"^dbt_env_secret|(?:passw(?:or)?ds?|.[_.-]pwd|(?-i:^pwd)|(?:^|[_.-])(?:"
-    r"pass(?:wrd|phrase|code)?|secrets?|tokens?|credentials|authorization|cookie|connection_string|"
-    r"(?:api|private|secret|access|account|shared|signing|encryption|subscription|master|license|"
-    r"auth|app|application)[_-]?keys?))"
-    r"(?:[_-]?\d+|[_-](?:prod|production|staging|stage|dev|test|live|b64|base64|json|pem))?$",
+    r"^dbt_env_secret|(?:passw(?:or)?ds?|.[_.-](?:pwd?|pat)|(?-i:^pwd)|(?:^|[_.-])(?:"
+    r"pass(?:wrd|phrase|code)?|(?:client|app)?secrets?|(?:access|refresh|auth|api)?tokens?|jwt|"
+    r"credentials|authorization|cookie|connection_string|"
+    r"(?:h?api|private|secret|access|account|shared|signing|encryption|subscription|master|license|"
+    r"auth|app|application|hmac|sas|functions|consumer|developer)[_-]?keys?))"
+    r"(?:[_-]?\d+|[_-](?:prod|production|staging|stage|dev|test|live|b64|base64|json|pem|"
+    r"contents?|value))?$",
     re.IGNORECASE,
 )
 _SHORTEST_GUESS = 6
@@ -50,6 +52,7 @@ _LOGINS = (
 )
 _QUERY = r"://(?<=\w://)[^\s?;]{0,2000}[?;]\S+"  # A literal start is found quickly.
 _PARAMETER = r"(?<=[?&;])([\w.-]+)=([^\s&;#'\"]+)"
+_IN_ODBC_CONNECT = r"(?i)(?:%3B|=)(?:pwd|password)%3D((?:(?!%3B)[^\s&'\"])+)"
 _BEARER = r"Bearer +(?=[\w.~+/=-]{0,64}\d)([\w.~+/=-]{12,})"
 
 _ASSIGNMENT = r"(?<![\w.-])([\w.-]+)( *= *)"
@@ -61,7 +64,9 @@ _BARE = {
     "": r"(?:(?![;&][\w .-]{1,64}=|;(?:\s|$))(?:\\.|\S))+",
 }
 _NAMED_FORMS = (
-    r"(?m)(?:^|[\"'])[ \t]*(?P<name>[\w-]+): *[\"']?(?P<value>[^\s\"'][^\r\n\"']*)",  # A header
+    # A header, which ends with its line or where the next one begins.
+    r"(?m)(?:^|[\"',;])[ \t]*(?P<name>[\w-]+): *[\"']?"
+    r"(?P<value>[^\s\"'](?:(?![,;] *[\w-]{1,64}: )[^\r\n\"'])*)",
     r"\"(?P<name>[\w.-]+)\": *\"(?P<value>(?:\\.|[^\"\\])+)\"",  # JSON among other text
     r"'(?P<name>[\w.-]+)': *'(?P<value>(?:\\.|[^'\\])+)'",
     r"(?<!\S)--(?P<name>[\w-]+) +[\"']?(?P<value>[^\s\"'-][^\s\"']*)",
@@ -69,9 +74,14 @@ _NAMED_FORMS = (
 # By a piece of text that it holds, each form of a whole value that needs no name to be known.
 _UNNAMED_FORMS = {
     "Bearer ": r"Bearer +([\w.~+/=-]{12,})$",
+    "bearer ": r"bearer +([\w.~+/=-]{12,})$",
     "Basic ": r"Basic +([\w.~+/=-]{12,})$",
     "jdbc:oracle:": r"jdbc:oracle:\w+:[^\s/@]+/(\S+)(?=@)",
     "@tcp(": r"[\w.-]+:(\S+)(?=@tcp\()",  # Go's MySQL driver
+    "@": r"[\w.-]+:([^\s/]+)(?=@[\w.-]+(?::\d+)?/)",  # A URL with no scheme, as Snowflake's for Go
+    # No quote, comma or space ends a password in a URL that is a value by itself.
+    "://": r"[\w+.-]+(?<!http)(?<!https)://[^\s:/@\[]*:((?:(?![?;]\w+=|://).)+)(?=@)",
+    "hooks.slack.com": r"https://hooks\.slack\.com/services/\w+/\w+/(\w+)",
     "PRIVATE KEY": r"(?s)\s*(-----BEGIN [A-Z ]*PRIVATE KEY-----.+)",
 }
 _SCHEME = r"([A-Za-z][\w-]{1,20}) +(\S{6,})"
@@ -106,8 +116,8 @@ def secrets_in(value: Any, *, whole: bool) -> Iterator[str]:
             if whole or key != "stream_maps":
                 yield from secrets_in(item, whole=whole or _is_secret_entry(value, key))
     elif isinstance(value, list):
-        for item in value:
-            yield from secrets_in(item, whole=whole)
+        for item, is_named in _items(value):
+            yield from secrets_in(item, whole=whole or is_named)
     elif isinstance(value, str | int) and not isinstance(value, bool):
         yield from inner_secrets(str(value))
         if whole:
@@ -124,7 +134,7 @@ def redact(value: Any, *, whole: bool) -> Any:
             for key, item in value.items()
         }
     if isinstance(value, list):
-        return [redact(item, whole=False) for item in value]
+        return [redact(item, whole=is_named) for item, is_named in _items(value)]
     if not isinstance(value, str):
         return value
     if (parsed := _as_json(value)) is not None:
@@ -143,7 +153,9 @@ def inner_secrets(text: str) -> Iterator[str]:
     for start, end in _spans_in_setting(text):
         written = text[start:end]
         unescaped = re.sub(r"\\(.)|(['\"}])\2", lambda match: match[1] or match[2], written)
-        yield from dict.fromkeys([written, unquote(written), unescaped, *_credentials(written)])
+        first = re.split(r",[\w-]+=", written)[0]  # The comma may part two settings.
+        forms = [written, unquote(written), unescaped, first, *_credentials(written)]
+        yield from filter(None, dict.fromkeys(forms))
 
 
 def url_secrets(text: str) -> Iterator[str]:
@@ -176,9 +188,16 @@ def _is_secret_entry(mapping: Mapping[Any, Any], key: Any) -> bool:
     return is_named_secret(str(name), mapping[key])
 
 
+def _items(items: list[Any]) -> Iterator[tuple[Any, bool]]:
+    """Each item, and whether the one before it is an option or a header that says secret."""
+    for before, item in zip(["", *items], items, strict=False):
+        is_name = isinstance(before, str) and re.match(r"(?i)--|x-|authorization$", before)
+        yield item, bool(is_name) and str(item)[:2] != "--" and is_named_secret(before, item)
+
+
 def _as_json(text: str) -> Any:
     with suppress(ValueError, RecursionError):
-        return json.loads(text, strict=False) if text.lstrip()[:1] in ("{", "[") else None
+        return json.loads(text, strict=False) if text.lstrip()[:1] in ("{", "[", '"') else None
     return None
 
 
@@ -192,7 +211,7 @@ def _credentials(secret: str) -> Iterator[str]:
             if match[1].lower() == "basic":
                 user, _, password = base64.b64decode(match[2]).decode().partition(":")
                 yield max(user, password, key=len) if len(password) <= 1 else password
-    if re.match(r"[\w.-]*(?:sess|sid)[\w.-]*=", secret, re.IGNORECASE):
+    if re.search(r"(?i)(?:^|; *)[\w.-]{0,64}(?:sess|sid|auth|token)[\w.-]{0,64}=", secret):
         yield from re.findall(r"=([^\s;]{12,})", secret)
 
 
@@ -201,6 +220,8 @@ def _spans_in_urls(text: str) -> Iterator[Span]:
         return
     for pattern in _LOGINS if "@" in text else ():
         yield from (match.span(1) for match in re.finditer(pattern, text))
+    if "%3" in text:
+        yield from (match.span(1) for match in re.finditer(_IN_ODBC_CONNECT, text))
     for url in re.finditer(_QUERY, text) if "=" in text else ():
         for match in re.compile(_PARAMETER).finditer(text, *url.span()):
             is_key = match[1] in ("key", "code") and len(match[2]) >= _SHORTEST_KEY_IN_URL
@@ -237,11 +258,10 @@ def _assigned_spans(text: str) -> Iterator[Span]:
         position = start
         if not (_is_secret_parameter(name, "a secret") and text[start : start + 1] != "="):
             continue
-        # With spaces it is as likely to be SQL, and with no `;` PWD is the working directory.
-        if (match[2] != "=" and not re.search(_PASSWORD_NAME, name)) or (
-            name == "PWD" and ";" not in text
-        ):
-            continue
+        if match[2] != "=" and not re.search(f"{_PASSWORD_NAME}|secret", name):
+            continue  # It is as likely to be SQL.
+        if name == "PWD" and ";" not in text and text[start : start + 1] in "/$~.":
+            continue  # It is the working directory.
         if match[2].endswith(" ") and assignment.match(text, start):
             continue  # The value is empty.
         if quoted := re.compile(_QUOTED).match(text, start):
