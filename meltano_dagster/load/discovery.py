@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 from meltano_dagster.errors import (
@@ -173,11 +175,17 @@ def _deselecting(entry: CatalogEntry, columns: Collection[str]) -> CatalogEntry:
     changed = entry.copy()
     changed["metadata"] = [
         {**each, "metadata": {**each["metadata"], "selected": False}}
-        if any(name in columns for name in each["breadcrumb"][1:2])
+        if any(name in columns for name in accumulate(_names(each["breadcrumb"]), "{}.{}".format))
         else each
         for each in entry.get("metadata") or []
     ]
     return changed
+
+
+def _names(breadcrumb: Sequence[str]) -> Iterator[str]:
+    """The names in `[properties, lines, items, properties, price]`."""
+    steps = iter(breadcrumb)
+    return (str(next(steps, "")) for step in steps if step == "properties")
 
 
 def _patterns(extractor: ResolvedPlugin, extra: str) -> list[str]:
@@ -249,8 +257,16 @@ def _discovered(context: RunContext, extractor: ResolvedPlugin, *, refresh: bool
         with suppress(OSError, MeltanoDagsterError):  # A run needs no cache.
             for outdated in cache.parent.glob("*.json"):
                 outdated.unlink(missing_ok=True)
-            write_atomically(cache, output, mode=0o600)
+            if not _describes_a_secret(context, output):
+                write_atomically(cache, output, mode=0o600)
     return catalog
+
+
+def _describes_a_secret(context: RunContext, catalog: bytes) -> bool:
+    """A tap may quote its connection in a description, and must get its catalog back unmasked."""
+    found = re.findall(rb'"description": *"((?:[^"\\]+|\\.)*)', catalog)
+    text = b"\n".join(found).decode(errors="replace")
+    return context.masker.mask(text) != text
 
 
 def _cache_path(context: RunContext, extractor: ResolvedPlugin) -> Path | None:

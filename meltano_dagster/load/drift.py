@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from meltano_dagster.singer.catalog import (
     column_types,
     columns_left_out,
     own_metadata,
+    properties_of,
     streams_of,
 )
 from meltano_dagster.storage.ledger import Ledger, Record, Topic
@@ -30,16 +31,17 @@ class Outline:
     """What is kept of a stream. Of one that has never been selected, only that it exists."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
-    """The type of each column that is sent."""
+    """The type of each column that is sent, and of each property inside one: `profile.phone`."""
     unsent: tuple[str, ...] = ()
     """The columns that `select` leaves out."""
     key: tuple[str, ...] = ()
     is_selected: bool = True
+    unlisted: tuple[str, ...] | None = None
+    """The columns that it is sent with although its catalog lacks them. None if never watched."""
 
-    @classmethod
-    def of(cls, stream: Stream) -> Outline:
-        columns = {column.name: column.type for column in stream.columns}
-        return cls(columns, (), stream.key_properties)
+    @property
+    def known(self) -> set[str]:
+        return {*self.columns, *self.unsent, *(self.unlisted or ())}
 
     @property
     def is_hollow(self) -> bool:
@@ -49,15 +51,20 @@ class Outline:
 
     def beyond(self, accepted: Outline) -> frozenset[str]:
         """Its columns, sent or not, that an earlier outline lacks. One with none lacks none."""
-        known = {*accepted.columns, *accepted.unsent}
-        return frozenset({*self.columns, *self.unsent} - known if accepted.columns else ())
+        return frozenset(self.known - accepted.known if accepted.columns else ())
+
+    def outermost(self, names: Iterable[str]) -> tuple[str, ...]:
+        """These columns, less the properties inside others of them."""
+        names = list(names)
+        inner = tuple(f"{name}." for name in names if _may_nest(self.columns[name]))
+        return tuple(name for name in names if not name.startswith(inner))
 
     def as_stream(self, name: str) -> Stream:
-        columns = tuple(Column(*column) for column in self.columns.items())
+        columns = tuple(Column(each, self.columns[each]) for each in self.outermost(self.columns))
         return Stream(name, name, columns=columns, key_properties=self.key)
 
 
-Source = Mapping[str, Outline]
+Outlines = Mapping[str, Outline]
 """A source's streams, by their IDs."""
 
 
@@ -86,7 +93,7 @@ class Change:
 _NO_CHANGE = Change()
 
 
-def source_of(catalog: Catalog) -> dict[str, Outline]:
+def outlines_of(catalog: Catalog) -> dict[str, Outline]:
     """What a tap calls `unsupported` is never sent, and so counts as absent."""
     source = {}
     for entry in catalog["streams"]:
@@ -96,16 +103,34 @@ def source_of(catalog: Catalog) -> dict[str, Outline]:
         if not stream.selected:
             source[stream.id] = Outline(is_selected=False)
             continue
-        types, left_out = column_types(entry.get("schema")), columns_left_out(entry)
-        unsent = (
-            tuple(name for name in types if left_out.get(name) == "excluded") if left_out else ()
-        )
-        sent = {n: t for n, t in types.items() if n not in left_out} if left_out else types
-        source[stream.id] = Outline(sent, unsent, stream.key_properties)
+        left_out = columns_left_out(entry)
+        sent = types_in(entry.get("schema"), skipped=left_out)
+        unsent: Iterable[str] = ()
+        if left_out:
+            unsupported = {name for name, why in left_out.items() if why == "unsupported"}
+            unsent = types_in(entry.get("schema"), skipped=unsupported).keys() - sent.keys()
+        source[stream.id] = Outline(sent, tuple(sorted(unsent)), stream.key_properties)
     return source
 
 
-def compare(accepted: Source | None, now: Source) -> dict[str, Change]:
+def types_in(schema: Any, skipped: Collection[str] = ()) -> dict[str, str]:
+    """The type of each column but the `skipped`, and of each property inside them."""
+    types = column_types(schema)
+    for name in skipped:
+        types.pop(name, None)
+    if any(map(_may_nest, set(types.values()))):  # Most tables have no such column.
+        for name, child in properties_of(schema):
+            if name not in skipped and _may_nest(types[name]):
+                inner = types_in(child.get("items", child))
+                types |= {f"{name}.{each}": kind for each, kind in inner.items()}
+    return types
+
+
+def _may_nest(kind: str) -> bool:
+    return "object" in kind or "array" in kind
+
+
+def compare(accepted: Outlines | None, now: Outlines) -> dict[str, Change]:
     """The selected streams that have changed. With nothing accepted, all is as it should be."""
     if accepted is None:
         return {}
@@ -122,56 +147,58 @@ def change_of(accepted: Outline | None, now: Outline) -> Change:
         return Change(is_new=True)
     if not accepted.columns:
         return _NO_CHANGE
-    known, present = {*accepted.columns, *accepted.unsent}, {*now.columns, *now.unsent}
+    known, present = accepted.known, now.known
     is_key_lost = set(accepted.key) != set(now.key) or bool(known & set(accepted.key) - present)
     return Change(
-        vanished=tuple(name for name in accepted.columns if name not in present),
+        vanished=accepted.outermost(name for name in accepted.columns if name not in present),
         retyped=tuple(
             (name, old, now.columns[name])
             for name, old in accepted.columns.items()
             if now.columns.get(name, old) != old
         ),
-        added=tuple(name for name in now.columns if name not in known),
+        added=now.outermost(name for name in now.columns if name not in known),
         lost_key=accepted.key if is_key_lost else (),
     )
 
 
 def after_load(
-    accepted: Source | None,
-    now: Source,
-    scope: Collection[str],
+    accepted: Outlines | None,
+    now: Outlines,
+    loaded: Collection[str],
     policy: Annotations,
     *,
     is_narrowed: bool,
-) -> Source:
-    """What counts as accepted once the streams in `scope` have loaded, with no word from the user.
+) -> Outlines:
+    """What counts as accepted once some streams are `loaded`, with no word from the user.
 
     What is new and was loaded is taken in. What has vanished or changed its type stays as it was.
-    A `select` that `is_narrowed` for one run does not make anything less expected in the next.
+    What one run leaves out, by a `select` that `is_narrowed`, is as new or as expected in the next.
     """
     if accepted is None:
         return now
     result = {name: old for name, old in accepted.items() if old.is_selected or name in now}
     for name, outline in now.items():
         old = accepted.get(name)
-        if old is None and policy.new_streams == "block":
+        is_unseen = is_narrowed and not outline.is_selected
+        if old is None and (is_unseen or policy.new_streams == "block"):
             continue
         if not outline.is_selected:
             # Its columns are kept, or leaving it out once would let blocked ones in.
             result[name] = (
                 old if old and is_narrowed else replace(old or outline, is_selected=False)
             )
-        elif name not in scope:
+        elif name not in loaded:
             continue
         elif old is None or not old.columns or old == outline:
             result[name] = outline
         else:
-            unsent = set(outline.unsent) - (old.columns.keys() if is_narrowed else set())
+            unsent = set(outline.unsent).intersection(old.unsent if is_narrowed else outline.unsent)
             blocked = outline.beyond(old) if policy.new_columns == "block" else frozenset()
             columns = {n: kind for n, kind in outline.columns.items() if n not in blocked}
             columns |= {n: kind for n, kind in old.columns.items() if n not in unsent}
             kept = tuple(n for n in outline.unsent if n in unsent and n not in blocked)
-            result[name] = Outline(columns, kept, old.key or outline.key)
+            unlisted = old.unlisted if outline.unlisted is None else outline.unlisted
+            result[name] = Outline(columns, kept, old.key or outline.key, unlisted=unlisted)
     return result
 
 
@@ -188,13 +215,15 @@ class Memory:
         destination = hashlib.sha256(json.dumps(location).encode()).hexdigest()[:32]
         return cls(ledger, f"{state_id} {extractor}", destination)
 
-    def read(self) -> tuple[Source | None, dict[str, Any], bool]:
+    def read(self) -> tuple[Outlines | None, dict[str, Any], bool]:
         """The accepted streams, what each stage's maps matched, and whether it was loaded last."""
         record = self.ledger.read(SOURCES, self.key) or {}
         is_last = any(d["id"] == self.destination for d in record.get("destinations", [])[:1])
         return self._accepted(record), record.get("stages", {}), is_last
 
-    def update(self, change: Callable[[Source | None], Source], stages: Mapping[str, Any]) -> None:
+    def update(
+        self, change: Callable[[Outlines | None], Outlines], stages: Mapping[str, Any]
+    ) -> None:
         """`change` is given the accepted streams as they stand, since shards end together."""
 
         def changed(record: Record | None) -> Record:
@@ -209,7 +238,7 @@ class Memory:
 
         self.ledger.update(SOURCES, self.key, changed)
 
-    def _accepted(self, record: Record) -> Source | None:
+    def _accepted(self, record: Record) -> Outlines | None:
         """A new destination starts from the last one's, or moving would accept every change."""
         known = record.get("destinations") or []
         own = next((d for d in known if d["id"] == self.destination), known[0] if known else None)
@@ -218,9 +247,10 @@ class Memory:
 
 def _dumped(outline: Outline) -> dict[str, Any]:
     fields = {"columns": dict(outline.columns), "unsent": outline.unsent, "key": outline.key}
-    return {name: value for name, value in fields.items() if value} | (
-        {} if outline.is_selected else {"selected": False}
-    )
+    data: dict[str, Any] = {name: value for name, value in fields.items() if value}
+    if outline.unlisted is not None:
+        data["unlisted"] = outline.unlisted
+    return data if outline.is_selected else {**data, "selected": False}
 
 
 def _loaded(data: Mapping[str, Any]) -> Outline:
@@ -229,4 +259,5 @@ def _loaded(data: Mapping[str, Any]) -> Outline:
         tuple(data.get("unsent", ())),
         tuple(data.get("key", ())),
         data.get("selected", True),
+        tuple(data["unlisted"]) if "unlisted" in data else None,
     )

@@ -29,7 +29,7 @@ _FIRST_SDK_WITH_GLOBS = (0, 37)
 
 
 @dataclass(frozen=True)
-class Finding:
+class MapProblem:
     """A fault of a pair's maps, in words."""
 
     problem: Problem
@@ -99,7 +99,7 @@ class PipelineCheck:
     def remembered(self) -> Remembered:
         return {s.id: {"digest": s.digest, "matches": s.check.matches} for s in self._mapping}
 
-    def add(self, shape: Shape, *, is_last: bool = False) -> list[Finding]:
+    def add(self, shape: Shape, *, is_last: bool = False) -> list[MapProblem]:
         """What a stream shows, whatever others follow. `is_last` closes the case of its own key."""
         findings, shapes = [], [shape]
         for number, stage in enumerate(self._stages, 1):
@@ -115,10 +115,21 @@ class PipelineCheck:
                     after.check.is_sure = False
         return findings
 
-    def near_misses(self) -> list[Finding]:
+    def near_misses(self) -> list[MapProblem]:
         return [f for stage in self._mapping for f in self._found(stage, stage.check.near_misses())]
 
-    def verdict(self) -> list[Finding]:
+    def lost_columns(self) -> list[MapProblem]:
+        return [f for s in self._mapping for f in self._found(s, s.check.lost_columns())]
+
+    def ignored(self, workspace: Workspace, *, has_catalog: bool) -> Iterator[MapProblem]:
+        """The maps that a plugin would ignore. That stops a run only if they hide something."""
+        for stage in self._mapping:
+            if problem := _why_ignored(workspace, stage):
+                is_known = has_catalog and stage.check.is_sure
+                hides = stage.check.hides_something if is_known else stage.maps.changes_rows
+                yield MapProblem(problem, is_fatal=hides)
+
+    def verdict(self) -> list[MapProblem]:
         """What holds if no other stream follows."""
         return [f for stage in self._mapping for f in self._found(stage, stage.check.verdict())]
 
@@ -126,8 +137,20 @@ class PipelineCheck:
     def _mapping(self) -> list[_Stage]:
         return [stage for stage in self._stages if stage.maps.is_given]
 
-    def _found(self, stage: _Stage, faults: Iterable[Fault]) -> list[Finding]:
+    def _found(self, stage: _Stage, faults: Iterable[Fault]) -> list[MapProblem]:
         return [_finding(self._extractor, stage, fault) for fault in faults]
+
+
+def merged(before: Remembered, now: Remembered) -> Remembered:
+    """What has matched since the last acceptance, so that a run cannot forget what it left out."""
+    result = {}
+    for stage, record in now.items():
+        matches = {key: dict(rules) for key, rules in record["matches"].items()}
+        for key, rules in before.get(stage, {}).get("matches", {}).items():
+            own = matches.setdefault(key, {})
+            own |= {rule: sorted({*own.get(rule, ()), *old}) for rule, old in rules.items()}
+        result[stage] = {**record, "matches": matches}
+    return result
 
 
 def catalog_problems(pipeline: Pipeline, catalog: Catalog) -> list[tuple[Problem, bool]]:
@@ -149,7 +172,7 @@ def shapes_of(catalog: Catalog) -> Iterator[Shape]:
         )
 
 
-def config_findings(pipeline: Pipeline) -> list[Finding]:
+def config_findings(pipeline: Pipeline) -> list[MapProblem]:
     """What shows in the settings alone."""
     extractor, findings = pipeline.pair.extractor, []
     for stage, member in zip(_stages(pipeline, {}), pipeline.members, strict=True):
@@ -158,7 +181,7 @@ def config_findings(pipeline: Pipeline) -> list[Finding]:
         if not isinstance(stage.maps.config.get("stream_maps"), Mapping | None):
             message = f"The `stream_maps` of the {plugin} is not a mapping."
             hint = "Write it as stream_maps: {STREAM: {COLUMN: RULE}}."
-            findings.append(Finding(Problem(message, hint, plugin.location)))
+            findings.append(MapProblem(Problem(message, hint, plugin.location)))
         # Under any other name than `stream_maps`, a null does not even reach the config.
         given = {name.partition(".")[0] for name in (*member.settings.definitions, *member.mapping)}
         declared = {setting.name.partition(".")[0] for setting in plugin.settings}
@@ -168,41 +191,46 @@ def config_findings(pipeline: Pipeline) -> list[Finding]:
                 hint = (
                     "Did you mean `stream_maps`? If not, declare it under the plugin's `settings`."
                 )
-                findings.append(Finding(Problem(message, hint, plugin.location)))
+                findings.append(MapProblem(Problem(message, hint, plugin.location)))
         if any(name.startswith("_stream_maps") for name in member.settings.definitions):
             message = (
                 f"The `stream_maps` of the {plugin} stand outside its `config`, and map nothing."
             )
-            findings.append(Finding(Problem(message, "Move them under `config`.", plugin.location)))
+            findings.append(
+                MapProblem(Problem(message, "Move them under `config`.", plugin.location))
+            )
     return findings
 
 
 def ignored_maps(workspace: Workspace, pipeline: Pipeline) -> Iterator[Problem]:
+    return (each.problem for each in PipelineCheck(pipeline).ignored(workspace, has_catalog=False))
+
+
+def _why_ignored(workspace: Workspace, stage: _Stage) -> Problem | None:
     """A plugin that is not built on the SDK ignores `stream_maps`, and an old SDK ignores globs."""
-    for stage in _stages(pipeline, {}):
-        plugin = stage.plugin
-        environment = environment_of(workspace, plugin) if stage.maps.is_given else None
-        if not (environment and environment.venv.is_dir()):
-            continue
-        sdks = environment.venv.glob("lib/*/site-packages/*singer_sdk-*.dist-info")
-        found = re.search(r"^singer_sdk-(\d+)\.(\d+)", sdk := next((p.name for p in sdks), ""))
-        glob = next((entry.key for entry in stage.maps.entries if entry.is_glob), None)
-        if found and glob and (int(found[1]), int(found[2])) < _FIRST_SDK_WITH_GLOBS:
-            yield Problem(
-                f"The key '{glob}' of {stage.title} would match nothing: the {plugin} has version "
-                f"{found[1]}.{found[2]} of the Singer SDK, and globs came with 0.37.",
-                "Upgrade the plugin, or give each stream a key of its own.",
-                plugin.location,
-            )
-        is_own = plugin.type is not PluginType.MAPPERS
-        if is_own and not sdk and "stream-maps" not in plugin.capabilities:
-            yield Problem(
-                f"The {plugin} is not built on the Singer SDK, so it would ignore its "
-                "`stream_maps` and load the data unchanged.",
-                "Move them to a mapping of a mapper. If it does apply them, add `stream-maps` to "
-                "its capabilities.",
-                plugin.location,
-            )
+    plugin = stage.plugin
+    environment = environment_of(workspace, plugin)
+    if not (environment and environment.venv.is_dir()):
+        return None
+    sdks = environment.venv.glob("lib/*/site-packages/*singer_sdk-*.dist-info")
+    found = re.search(r"^singer_sdk-(\d+)\.(\d+)", sdk := next((p.name for p in sdks), ""))
+    glob = next((entry.key for entry in stage.maps.entries if entry.is_glob), None)
+    if found and glob and (int(found[1]), int(found[2])) < _FIRST_SDK_WITH_GLOBS:
+        return Problem(
+            f"The key '{glob}' of {stage.title} would match nothing: the {plugin} has version "
+            f"{found[1]}.{found[2]} of the Singer SDK, and globs came with 0.37.",
+            "Upgrade the plugin, or give each stream a key of its own.",
+            plugin.location,
+        )
+    if sdk or plugin.type is PluginType.MAPPERS or "stream-maps" in plugin.capabilities:
+        return None
+    return Problem(
+        f"The {plugin} is not built on the Singer SDK, so it would ignore its `stream_maps` and "
+        "load the data unchanged.",
+        "Move them to a mapping of a mapper. If it does apply them, add `stream-maps` to its "
+        "capabilities.",
+        plugin.location,
+    )
 
 
 def unmapped_batch(pipeline: Pipeline, sent: str, sources: Iterable[str]) -> Problem | None:
@@ -263,12 +291,12 @@ def _serves_others(pipeline: Pipeline, mapping: str) -> bool:
     return bool(users - {pipeline.pair.extractor})
 
 
-def _finding(extractor: Plugin, stage: _Stage, fault: Fault) -> Finding:
+def _finding(extractor: Plugin, stage: _Stage, fault: Fault) -> MapProblem:
     subject = f"the key '{fault.key}'"
     if fault.rule is not None:
         subject = f"the rule '{fault.rule}' under '{fault.key}'"
     message = f"For the {extractor}, {subject} of {stage.title} {fault.what}."
     problem = Problem(message, fault.advice, stage.where(fault))
-    return Finding(
+    return MapProblem(
         problem if fault.is_fatal else replace(problem, hint=None), fault.is_fatal, fault.is_loss
     )

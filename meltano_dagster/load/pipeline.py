@@ -41,7 +41,7 @@ class Pipeline:
         return (self.extractor, *self.mappers, self.loader)
 
     def variables(self) -> dict[str, str]:
-        """What a transformer that follows is told."""
+        """The variables for a transformer that follows."""
         return _pipeline_variables(*self.members)
 
     @cached_property

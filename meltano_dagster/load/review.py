@@ -12,13 +12,13 @@ from functools import cached_property
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.discovery import Selection, select_streams
-from meltano_dagster.load.drift import Change, Memory, Source, after_load, compare, source_of
+from meltano_dagster.load.drift import Change, Memory, Outlines, after_load, compare, outlines_of
 from meltano_dagster.load.mappings import (
-    Finding,
+    MapProblem,
     PipelineCheck,
     Remembered,
     config_findings,
-    ignored_maps,
+    merged,
     shapes_of,
 )
 from meltano_dagster.load.one_off import one_off_of
@@ -44,7 +44,7 @@ class SourceReview:
     pipeline: Pipeline
     discovered: Selection | None
     memory: Memory
-    accepted: Source | None
+    accepted: Outlines | None
     """None before the first load."""
     remembered: Remembered
     is_last_destination: bool
@@ -58,23 +58,30 @@ class SourceReview:
         return PipelineCheck(self.pipeline, self.remembered)
 
     @cached_property
-    def source(self) -> Source:
-        return source_of(self.discovered.catalog) if self.discovered else {}
+    def source(self) -> Outlines:
+        return outlines_of(self.discovered.catalog) if self.discovered else {}
+
+    @cached_property
+    def changes(self) -> Mapping[str, Change]:
+        """Every change, whether or not this load accepts it."""
+        changes = compare(self.accepted, self.source) if self.discovered else {}
+        if self.has_own_catalog:
+            return {n: Change(is_new=c.is_new, added=c.added) for n, c in changes.items()}
+        return changes
 
     @cached_property
     def drift(self) -> Mapping[str, Change]:
-        """Every change, whether or not this load accepts it."""
-        if self.discovered is None:
-            return {}
-        changes = compare(self.accepted, self.source)
-        if _is_given_for_this_run(self.pipeline.extractor, "catalog"):
-            # What such a file lacks is left out of this run, and has not left the source.
-            changes = {n: Change(is_new=c.is_new, added=c.added) for n, c in changes.items()}
-        passing = rules.filtered(changes, self._patterns("select_filter"))
-        return {name: change for name, change in changes.items() if name in passing}
+        """The changes of the streams that `select_filter` lets through."""
+        passing = rules.filtered(self.changes, self._patterns("select_filter"))
+        return {name: change for name, change in self.changes.items() if name in passing}
+
+    @property
+    def has_own_catalog(self) -> bool:
+        """Whether it was given one for this run. What that lacks has not left the source."""
+        return _is_given_for_this_run(self.pipeline.extractor, "catalog")
 
     @cached_property
-    def scope(self) -> frozenset[str]:
+    def subjects(self) -> frozenset[str]:
         """The streams that the load is about. One of all that are known is about new ones too."""
         chosen = {stream.id for stream in self.discovered.chosen} if self.discovered else set()
         known = {name for name in chosen if not self.drift.get(name, Change()).is_new}
@@ -85,7 +92,7 @@ class SourceReview:
 
     @cached_property
     def unaccepted(self) -> Mapping[str, Change]:
-        accepted = self.scope if self.accepts else ()
+        accepted = self.subjects if self.accepts else ()
         return {name: change for name, change in self.drift.items() if name not in accepted}
 
     @property
@@ -107,7 +114,7 @@ class SourceReview:
         if self.policy.new_columns != "block" or not self.accepted:
             return {}
         waiting = self.source.keys() & self.accepted.keys() - (
-            self.scope if self.accepts else set()
+            self.subjects if self.accepts else set()
         )
         new = {name: self.source[name].beyond(self.accepted[name]) for name in waiting}
         return {name: columns for name, columns in new.items() if columns}
@@ -168,9 +175,10 @@ class SourceReview:
             return f"run it with {how}"
         return f"run `{self.accept_command}`, or load with {how}"
 
-    def raise_for(self, context: RunContext, findings: Iterable[Finding]) -> None:
+    def raise_for(self, context: RunContext, findings: Iterable[MapProblem]) -> None:
         """Stop at the first fatal finding of the maps, and otherwise warn of the others."""
-        findings = [each for each in findings if not (each.is_loss and self.accepts)]
+        forgives = self.accepts or self.has_own_catalog
+        findings = [each for each in findings if not (each.is_loss and forgives)]
         for finding in sorted(findings, key=lambda each: each.is_loss):
             if finding.is_fatal:
                 hint = f"Remove it. If it is still needed elsewhere, {self.remedy}"
@@ -184,14 +192,15 @@ class SourceReview:
             more = len(findings) - _MOST_LINES
             context.warn(Problem(f"`meltano-dagster check` lists {more} more like these."))
 
-    def commit(self, source: Source, scope: Iterable[str], matches: Remembered) -> None:
-        """Remember the source, after a load of `scope` or as the user accepts it."""
+    def commit(self, source: Outlines, streams: Iterable[str], matches: Remembered) -> None:
+        """Remember the source, after a load of some `streams` or as the user accepts them."""
         if self.is_overridden or not (source or self.accepts):
             return
-        names = frozenset(scope)
+        names = frozenset(streams)
+        matches = matches if self.accepts else merged(self.remembered, matches)
         is_narrowed = _is_given_for_this_run(self.pipeline.extractor, "select")
 
-        def change(accepted: Source | None) -> Source:
+        def change(accepted: Outlines | None) -> Outlines:
             if self.accepts and accepted is not None:
                 accepted = {n: each for n, each in accepted.items() if n not in names}
                 accepted |= {n: each for n, each in source.items() if n in names}
@@ -213,11 +222,11 @@ class SourceReview:
         if gone and (is_replaced or not self.source):
             yield "has lost all of its streams"
         for name in sorted(self._named_outright().intersection(gone)):
-            if name in self.scope or self.accepted is None:
+            if name in self.subjects or self.accepted is None:
                 yield f"has lost the stream '{name}', which its `select` names"
         if gone and not self.discovered.chosen:
             yield f"has lost all that this run is for, such as the stream '{min(gone)}'"
-        for name in sorted(() if self.accepts else self.scope - self.absent):
+        for name in sorted(() if self.accepts else self.subjects - self.absent):
             outline, change = self.source.get(name), self.drift.get(name, Change())
             if change.lost_key:
                 yield f"has lost the key of '{name}' ({', '.join(change.lost_key)})"
@@ -256,9 +265,10 @@ def review_source(
     review = _compared(context, request, pipeline, selection)
     extractor = request.pair.extractor
     review.raise_for(context, config_findings(pipeline))
-    review.raise_for(context, map(Finding, ignored_maps(context.workspace, pipeline)))
+    check = review.check
     if selection is None:
-        if pipeline.extractor_maps.is_given:
+        review.raise_for(context, check.ignored(context.workspace, has_catalog=False))
+        if pipeline.extractor_maps.changes_rows:
             raise ConfigurationError(
                 f"The {extractor} has no catalog to check its own `stream_maps` against.",
                 "Add `discover` and `catalog` to its capabilities: a tap that takes `stream_maps` "
@@ -272,19 +282,20 @@ def review_source(
             f"Check its config and its rights at the source. If that is right, {review.remedy}",
             extractor.location,
         )
-    if (check := review.check).is_needed:
+    if check.is_needed:
         findings = []
         for shape in shapes_of(selection.catalog):
-            change = review.drift.get(shape.name, Change())
+            change = review.changes.get(shape.name, Change())
             marked = replace(shape, is_new=change.is_new, new_columns=frozenset(change.added))
             findings += check.add(marked)
-        review.raise_for(context, findings + check.verdict())
+        ignored = check.ignored(context.workspace, has_catalog=True)
+        review.raise_for(context, [*ignored, *findings, *check.verdict()])
     asked = request.streams
     if asked and asked <= review.absent and not (request.shard or review.accepts):
         lines = _listed(review.sentences({name: review.drift[name] for name in sorted(asked)}))
         message = f"The {extractor} has none of the streams that were asked for:{lines}"
         raise ConfigurationError(message, f"If that is right, {review.remedy}")
-    shown = review.scope | review.absent
+    shown = review.subjects | review.absent
     review.report(context, {name: each for name, each in review.drift.items() if name in shown})
     return review
 

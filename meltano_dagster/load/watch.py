@@ -8,28 +8,27 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem
-from meltano_dagster.load.drift import Change, Outline, change_of
+from meltano_dagster.load.drift import Change, Outline, change_of, types_in
 from meltano_dagster.load.mappings import (
-    Finding,
+    MapProblem,
     PipelineCheck,
-    Remembered,
     shapes_of,
     unmapped_batch,
 )
 from meltano_dagster.load.review import SourceReview
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.singer.catalog import Stream, columns_of
+from meltano_dagster.singer.catalog import Stream, properties_of
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.messages import Tally
 from meltano_dagster.singer.stream_maps import Shape
 
-MOST_HELD_BYTES = 128 * 2**20
+MOST_WAITING_BYTES = 128 * 2**20
 
 
 class SourceWatch:
@@ -54,38 +53,41 @@ class SourceWatch:
         self._batched: set[str] = set()
         self._stripped: dict[str, frozenset[str]] = {}
         """By the name that a stream is sent under, the blocked columns to take out of it."""
-        # The rest is for an extractor with no catalog.
         self._source: dict[str, Outline] = {}
         self._drift: dict[str, Change] = {}
+        """These two hold what the messages have shown, and no catalog has."""
+        # The rest is for an extractor with no catalog.
         self._is_familiar = review.accepted is not None and self._check.is_as_before
         self._unproven: Problem | None = None
-        self._held = bytearray()
-        self._held_streams: dict[str, None] = {}
+        self._waiting = bytearray()
+        self._last_stream = ""
 
     @property
     def is_needed(self) -> bool:
         review = self._review
         is_mapped = self._check.is_needed or self._pipeline.extractor_maps.is_given
-        is_blocking = bool(review.blocked_columns or review.blocked_streams)
-        return self._streams is None or is_mapped or is_blocking
+        is_blocking = review.policy.new_columns == "block" or bool(review.blocked_streams)
+        settings = self._pipeline.extractor.settings
+        may_be_stale = bool(settings["_catalog"] or settings["_use_cached_catalog"])
+        return self._streams is None or is_mapped or is_blocking or may_be_stale
 
     @property
     def changes(self) -> Mapping[str, Sequence[str]]:
         """By stream, a sentence for each change that has not been accepted."""
         review = self._review
-        if self._streams is None:
-            return {} if review.accepts else review.sentences(self._drift)
-        own = review.absent | {stream.id for stream in self._streams}
-        return review.sentences({n: c for n, c in review.unaccepted.items() if n in own})
+        own = review.absent | {stream.id for stream in self._streams or ()}
+        found = review.sentences({n: c for n, c in review.unaccepted.items() if n in own})
+        for name, lines in () if review.accepts else review.sentences(self._drift).items():
+            found.setdefault(name, []).extend(lines)
+        return found
 
     def passed(self, block: bytes, extracted: Tally) -> bytes:
         """What may go on, now that the tally has seen this block. Raise to stop the load."""
         if news := list(self._news(extracted)):
             for name, schema, key in news:
-                self._admit(name, schema, key)
-            if self._streams is None and not self._is_familiar:
-                fatal = (f for f in self._check.verdict() if f.is_fatal and not f.is_loss)
-                self._unproven = next((finding.problem for finding in fatal), None)
+                self._check_schema(name, schema, key)
+            if self._streams is None:
+                self._unproven = next((each.problem for each in self._doubts()), None)
         for name in extracted.batched - self._batched:
             self._batched.add(name)
             self._refuse_batch(name)
@@ -95,29 +97,39 @@ class SourceWatch:
             self._refuse_ignored_drops(block, first)
         if self._stripped:
             block = self._without_blocked(block)
-        return self._held_back(block) if self._unproven or self._held else block
+        return self._after_waiting(block) if self._unproven or self._waiting else block
 
     def rest(self, extracted: Tally) -> bytes:
         """What was held back, once the extractor has ended well. Raise to withhold it for good."""
-        if self._streams is not None:
-            return b""
         review = self._review
-        findings = self._check.verdict() if self._seen else []
-        if not self._unproven:  # All that passed was as safe as in the last load.
-            findings = [replace(f, is_fatal=False) for f in findings]
-        review.raise_for(self._context, findings)
+        if self._streams is not None:
+            review.report(self._context, self._drift)
+            return b""
+        if self._seen:
+            review.raise_for(self._context, self._doubts())
+            # All that passed was as safe as in the last load.
+            others = (replace(each, is_fatal=False) for each in self._check.verdict())
+            review.raise_for(self._context, others)
         gone = [name for name in review.accepted or () if name not in self._source]
         self._drift |= dict.fromkeys(gone, Change(is_gone=True))
         review.report(self._context, self._drift)
-        return bytes(self._held)
+        return bytes(self._waiting)
 
     def commit(self) -> None:
         """Remember the source, now that the load has succeeded."""
         review = self._review
         if self._streams is None:
-            review.commit(self._source, {*self._source, *self._drift}, self._matches())
+            review.commit(self._source, {*self._source, *self._drift}, self._check.remembered)
         else:
-            review.commit(review.source, review.scope, review.check.remembered)
+            source = {**review.source, **self._source}
+            review.commit(source, review.subjects, review.check.remembered)
+
+    def _doubts(self) -> Iterator[MapProblem]:
+        """With no catalog, what would stop the run if the extractor sent no other schema."""
+        if not self._is_familiar:
+            yield from (f for f in self._check.verdict() if f.is_fatal and not f.is_loss)
+        if not self._review.accepts:
+            yield from self._check.lost_columns()
 
     def _news(self, extracted: Tally) -> Iterator[tuple[str, Any, Any]]:
         """Each schema since the last block, and each stream that has begun without one."""
@@ -128,11 +140,11 @@ class SourceWatch:
             unannounced = {*extracted.rows, *extracted.batched} - extracted.schemas.keys()
             yield from ((name, None, None) for name in sorted(unannounced - self._seen))
 
-    def _admit(self, name: str, schema: Any, key: Any) -> None:
+    def _check_schema(self, name: str, schema: Any, key: Any) -> None:
         self._seen.add(name)
         shape = Shape.of(name, schema, is_sent=True)
         if self._streams is None:
-            self._admit_uncatalogued(shape, schema, key)
+            self._check_without_catalog(shape, schema, key)
             return
         origins, review = self._expected.get(name, []), self._review
         if origins and all(stream in review.blocked_streams for stream, _ in origins):
@@ -140,10 +152,11 @@ class SourceWatch:
         # A catalog's `db-public-users` may be sent as `public-users`.
         sources = [stream for stream, _ in origins] or self._blocked_by_table.get(_table(name), [])
         if blocked := [review.blocked_columns[s] for s in sources if s in review.blocked_columns]:
-            self._stripped[name] = frozenset().union(*blocked)
+            self._strip(name, frozenset().union(*blocked))
         for stream, listed in origins:
             # Against the catalog, the review has checked the columns that it lists.
             more = {c for c in shape.properties.keys() - listed.properties if c[:5] != "_sdc_"}
+            self._note_unlisted(name, stream, more)
             if more:
                 unsent = review.source[stream].unsent if stream in review.source else ()
                 removed = listed.removed | {*unsent}
@@ -155,6 +168,25 @@ class SourceWatch:
         if not origins:
             self._raise_if_fatal(self._unlisted.add(replace(shape, is_unlisted=True), is_last=True))
             self._raise_if_fatal(self._unlisted.near_misses())
+
+    def _note_unlisted(self, name: str, stream: str, columns: set[str]) -> None:
+        """A cached catalog, or one in a file, does not show what the source has gained since."""
+        review = self._review
+        outline = self._source.get(stream) or review.source.get(stream)
+        if not (outline and outline.is_selected):
+            return
+        accepted = (review.accepted or {}).get(stream, Outline())
+        known = {*(outline.unlisted or ()), *(accepted.unlisted or ())}
+        if accepted.unlisted is not None and (new := columns - accepted.known):
+            added = {*new, *self._drift.get(stream, Change()).added}
+            self._drift[stream] = Change(added=tuple(sorted(added)))
+            if review.policy.new_columns == "block" and not review.accepts:
+                self._strip(name, new)
+                columns = columns - new
+        self._source[stream] = replace(outline, unlisted=tuple(sorted(known | columns)))
+
+    def _strip(self, name: str, columns: Iterable[str]) -> None:
+        self._stripped[name] = self._stripped.get(name, frozenset()).union(columns)
 
     def _refuse_misnamed_key(self, name: str, other: str | None) -> None:
         """An extractor's own maps go by the name that it sends, and not by the catalog's other."""
@@ -179,13 +211,13 @@ class SourceWatch:
         """For what the catalog did not foretell. That a key matches the catalog is no excuse."""
         return PipelineCheck(self._pipeline, sent=True)
 
-    def _raise_if_fatal(self, findings: Iterable[Finding]) -> None:
+    def _raise_if_fatal(self, findings: Iterable[MapProblem]) -> None:
         self._review.raise_for(self._context, [finding for finding in findings if finding.is_fatal])
 
-    def _admit_uncatalogued(self, shape: Shape, schema: Any, key: Any) -> None:
+    def _check_without_catalog(self, shape: Shape, schema: Any, key: Any) -> None:
         review, name = self._review, shape.name
         keys = tuple(map(str, key)) if isinstance(key, list) else ()
-        outline = Outline.of(Stream(name, name, columns=columns_of(schema), key_properties=keys))
+        outline = Outline(types_in(schema), key=keys)
         if earlier := self._source.get(name):
             outline = replace(outline, columns={**earlier.columns, **outline.columns})
         self._source[name] = outline
@@ -193,7 +225,7 @@ class SourceWatch:
         change = Change() if accepted is None else change_of(accepted.get(name), outline)
         self._drift[name] = change
         self._is_familiar = self._is_familiar and not (change.is_new or change.added)
-        self._held_streams[name] = None
+        self._last_stream = name
         marked = replace(shape, is_new=change.is_new, new_columns=frozenset(change.added))
         self._raise_if_fatal(self._check.add(marked))
         if review.accepts:
@@ -204,7 +236,7 @@ class SourceWatch:
             # Dropping its rows would let its bookmark move on without them.
             self._refuse(f"sends the new stream '{name}', and takes no catalog to leave it out by")
         if change.added and review.policy.new_columns == "block":
-            self._stripped[name] = frozenset(change.added)
+            self._strip(name, change.added)
 
     @cached_property
     def _expected(self) -> Mapping[str, list[tuple[str, Shape]]]:
@@ -259,12 +291,8 @@ class SourceWatch:
         for number, message in _messages(block, set().union(*self._stripped.values())):
             if not (columns := self._stripped.get(str(message.get("stream")))):
                 continue
-            schema = message["schema"] if isinstance(message.get("schema"), dict) else {}
-            for holder, part in ((message, "record"), (schema, "properties")):
-                if isinstance(whole := holder.get(part), dict):
-                    holder[part] = {k: v for k, v in whole.items() if k not in columns}
-            if isinstance(schema.get("required"), list):
-                schema["required"] = [name for name in schema["required"] if name not in columns]
+            _remove_values(message.get("record"), columns)
+            _remove_properties(message.get("schema"), columns)
             try:
                 changed[number] = dump_json(message).encode()
             except ValueError as error:
@@ -273,35 +301,20 @@ class SourceWatch:
             return block
         return b"\n".join(changed.get(n, line) for n, line in enumerate(block.split(b"\n")))
 
-    def _held_back(self, block: bytes) -> bytes:
+    def _after_waiting(self, block: bytes) -> bytes:
         """With no catalog, only a later stream can show that a key or a rule is no slip."""
-        self._held += block
+        self._waiting += block
         if self._unproven is None:
-            released, self._held = bytes(self._held), bytearray()
-            self._held_streams.clear()
+            released, self._waiting = bytes(self._waiting), bytearray()
             return released
-        if len(self._held) > MOST_HELD_BYTES:
-            last = next(reversed(self._held_streams))
+        if len(self._waiting) > MOST_WAITING_BYTES:
             hint = (
-                f"The extractor has no catalog, and no more than {MOST_HELD_BYTES >> 20} MiB can "
+                f"The extractor has no catalog, and at most {MOST_WAITING_BYTES >> 20} MiB can "
                 "wait for a stream that it does match. If one follows, give the streams that come "
-                f"first keys of their own, such as `{last}: {{}}`."
+                f"first keys of their own, such as `{self._last_stream}: {{}}`."
             )
             raise ConfigurationError.of(replace(self._unproven, hint=hint))
         return b""
-
-    def _matches(self) -> Remembered:
-        """A stream that had nothing to send this time has not stopped matching."""
-        merged = {}
-        for stage, now in self._check.remembered.items():
-            before = {} if self._review.accepts else self._review.remembered.get(stage, {})
-            matches = now["matches"]
-            for key, rules in before.get("matches", {}).items():
-                for rule, streams in rules.items():
-                    own = matches.setdefault(key, {})
-                    own[rule] = sorted({*own.get(rule, ()), *streams})
-            merged[stage] = now
-        return merged
 
     def _refuse(self, reason: str) -> None:
         hint = f"If that is right, {self._review.remedy}"
@@ -312,11 +325,33 @@ def _table(stream: str) -> str:
     return re.split("[-.]", stream)[-1].lower()
 
 
+def _remove_values(value: Any, columns: Collection[str], path: str = "") -> None:
+    """`columns` may name the properties of objects, also of those in a list: `profile.phone`."""
+    for item in value if isinstance(value, list) else ():
+        _remove_values(item, columns, path)
+    for name in list(value) if isinstance(value, dict) else ():
+        if path + name in columns:
+            del value[name]
+        elif isinstance(value[name], dict | list):
+            _remove_values(value[name], columns, f"{path}{name}.")
+
+
+def _remove_properties(schema: Any, columns: Collection[str], path: str = "") -> None:
+    for name, child in list(properties_of(schema)):
+        if path + name in columns:
+            del schema["properties"][name]
+            if isinstance(required := schema.get("required"), list):
+                schema["required"] = [each for each in required if each != name]
+        else:
+            _remove_properties(child.get("items", child), columns, f"{path}{name}.")
+
+
 def _messages(block: bytes, columns: set[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     """The messages that may name one of these columns, each with the number of its line."""
     # JSON has several spellings of any other name, and all of them have a backslash.
-    signs = {f'"{column}"'.encode(errors="replace") for column in columns}
-    if not all(column.isascii() and column.replace("_", "").isalnum() for column in columns):
+    names = {c.split(".", n)[-1] for c in columns for n in range(c.count(".") + 1)}
+    signs = {f'"{name}"'.encode(errors="replace") for name in names}
+    if not all(re.fullmatch(r"[\w.]+", name, re.ASCII) for name in names):
         signs.add(b"\\")
     if not any(sign in block for sign in signs):
         return

@@ -85,7 +85,7 @@ def _accept(context: RunContext, request: LoadRequest, dry_run: bool) -> None:
     if dry_run:
         context.inform(f"Dry run: nothing is accepted for {request.pair}.")
         return
-    review.commit(review.source, review.scope, review.check.remembered)
+    review.commit(review.source, review.subjects, review.check.remembered)
     context.inform(f"The streams and columns of {request.pair} are accepted as they are now.")
     if (
         any(change.added for change in review.drift.values())

@@ -1,9 +1,17 @@
 """A change at the source is reported until it is accepted, and what is new can be held back."""
 
 import json
+import uuid
 
 import pytest
 
+from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
+from meltano_dagster.operations.run import run_block
+from meltano_dagster.processes.cancellation import Cancellation
+from meltano_dagster.project.blocks import parse_blocks
+from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.workspace import Workspace
 from tests.masking.source import EMAIL, loaded, set_source, stream, users
 from tests.support.project import STATE_ID
 from tests.support.unruly import PAIR
@@ -153,6 +161,71 @@ def test_a_blocked_column_is_deselected_for_a_tap_that_heeds_its_catalog(project
         if m["breadcrumb"]
     }
     assert selected == {"id": True, "total": True, "card": False}
+
+
+def with_objects(**inner):
+    """A stream with an object and a list of objects, each with these properties."""
+    schema, key, record = stream()
+    types = {name: stream(value=value)[0]["properties"]["value"] for name, value in inner.items()}
+    each = {"type": "object", "properties": types, "required": list(inner)}
+    schema["properties"] |= {"buyer": each, "lines": {"type": "array", "items": each}}
+    return schema, key, {**record, "buyer": inner, "lines": [inner]}
+
+
+@pytest.mark.parametrize("capabilities", [["discover", "catalog"], []])
+def test_a_change_inside_an_object_is_reported_and_blocked(project, capabilities):
+    project.tap["capabilities"] = capabilities
+    set_source(project, orders=with_objects(city="Oslo", zip=1, fax="1"))
+    run(annotated(project, new_columns="block"))
+    set_source(project, orders=with_objects(city="Oslo", zip="1", ssn="078", home={"phone": "5"}))
+    stderr = run(project)
+    assert "`buyer.fax` has vanished" in stderr
+    assert "`lines.zip` has changed from integer to string" in stderr
+    assert "`buyer.ssn` is new, and is left out" in stderr
+    assert "home.phone" not in stderr
+    kept = {"city": "Oslo", "zip": "1"}
+    assert project.rows("orders")[-1] == {"id": 1, "buyer": kept, "lines": [kept]}
+
+
+@pytest.mark.parametrize("policy", ["warn", "block"])
+def test_a_column_that_a_cached_catalog_lacks_is_new_too(project, policy):
+    project.tap["use_cached_catalog"] = True
+    set_source(project, {"orders": ("orders", stream(sent_at="now"))}, orders=stream())
+    assert "warning" not in run(annotated(project, new_columns=policy))
+    set_source(project, orders=stream(sent_at="now", card="4111"))
+    said = ["`card` is new" in run(project) for _ in range(2)]
+    assert said == [True, policy == "block"]
+    assert ("4111" in loaded(project)) == (policy == "warn")
+    assert "sent_at" in project.rows("orders")[-1]
+    if policy == "block":
+        run(project, "--accept-changes")
+        assert "warning" not in run(project)
+        assert [row.get("card") for row in project.rows("orders")[-2:]] == ["4111"] * 2
+
+
+def test_a_catalog_with_a_secret_in_a_description_is_not_cached(project):
+    project.tap["use_cached_catalog"] = True
+    project.tap["config"]["dsn"] = "host=db password=Zebra42Quokka"
+    schema, key, record = stream(more={"description": "Read with Zebra42Quokka"})
+    set_source(project, orders=(schema, key, record))
+    run(project.save())
+    stored = [path for path in project.root.glob(".meltano/**/*") if path.is_file()]
+    assert not [path for path in stored if b"Zebra42Quokka" in path.read_bytes()]
+
+
+def test_a_load_with_overrides_from_the_launchpad_is_compared_and_accepts_nothing(project):
+    run(project)
+    set_source(project, orders=stream(), users=users())
+    usual, events = Workspace(MeltanoProject(project.root)), []
+    [pair] = parse_blocks(usual.project, PAIR[1:])
+    options = LoadOptions(accept_changes=True)
+    request = LoadRequest(pair, StateKey(STATE_ID), options, usual=usual)
+    launched = usual.with_settings("tap-shop", {"region": "eu"})
+    started = {"run_id": uuid.uuid4(), "trigger": "test"}
+    with RunContext.start(launched, events.append, Cancellation(), **started) as context:
+        run_block(context, request)
+    assert "for this run alone" in str(events)
+    assert "`total` has vanished" in run(project)
 
 
 def test_a_change_of_select_and_a_subset_are_no_change_at_the_source(project):

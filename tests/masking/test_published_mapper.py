@@ -24,6 +24,19 @@ SLIPS = [
     ({"people": HIDE}, "matches no stream"),
     ({"*": {"mail_to": NULL}}, "matches no column of any stream"),
 ]
+SDK_LOADER = """
+from singer_sdk import BatchSink, Target
+
+class Sink(BatchSink):
+    def process_batch(self, context):
+        with open("received", "a") as file:
+            print(list(context["records"]), file=file)
+
+class Loader(Target):
+    name, default_sink_class = "target-files", Sink
+
+Loader.cli()
+"""
 
 
 @pytest.fixture
@@ -147,6 +160,28 @@ def test_a_plugin_that_would_ignore_its_maps_is_refused(project):
     assert "not built on the Singer SDK" in refused(project.save(), *words)
     (packages / "singer_sdk-0.36.1.dist-info").mkdir()
     assert "globs came with 0.37" in refused(project, *words)
+
+    project.target["config"]["stream_maps"] = {"*": {"ssn": "'unknown'"}}
+    assert "globs came with 0.37" in refused(project.save(), *words)
+    project.target["config"]["stream_maps"] = {"*": {"tenant": "'acme'"}}
+    project.target["executable"] = str(project.root / "bin/target")
+    assert "globs came with 0.37" in project.save().cli(*words).stderr
+
+
+def test_batch_files_that_a_real_loader_would_load_unmapped_are_refused(project, sdk_python):
+    project.write("bin/target", f"#!{sdk_python}\n{SDK_LOADER}")
+    project.target["config"]["stream_maps"] = {"users": HIDE}
+    schema, record = project.messages["users"]
+    project.write("rows.jsonl", json.dumps(record["record"]))
+    batch = {"type": "BATCH", "stream": "users", "encoding": {"format": "jsonl"}}
+    messages = [schema, {**batch, "manifest": [(project.root / "rows.jsonl").as_uri()]}]
+    source = json.loads((project.root / "source.json").read_text())
+    project.write("source.json", json.dumps({**source, "messages": {"users": messages}}))
+
+    assert "as batch files" in project.save().cli(*PAIR, ok=False).stderr
+    assert not project.lines("received")
+    project.cli("invoke", "target-files", input="".join(f"{json.dumps(m)}\n" for m in messages))
+    assert EMAIL in project.lines("received")[0]
 
 
 def test_a_published_taps_own_maps_are_checked_and_followed(example):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from meltano_dagster.load.watch import MOST_HELD_BYTES
+from meltano_dagster.load.watch import MOST_WAITING_BYTES
 from tests.masking.source import loaded, set_source, stream, users
 from tests.support.unruly import MAPPED, PAIR, rewrite
 
@@ -82,6 +82,55 @@ def test_an_extractors_own_key_must_match_the_name_that_it_sends(project):
     assert loaded(project) == ""
 
 
+def test_an_extractors_alias_needs_no_catalog(project):
+    set_source(project, {"users": ("people", users())}, users=users())
+    project.tap["capabilities"] = []
+    project.tap["config"]["stream_maps"] = {"users": {"__alias__": "people"}}
+    project.save().cli(*PAIR)
+    assert project.rows("people")
+
+
+@pytest.mark.parametrize(
+    "narrowing",
+    [
+        {"TAP_SHOP__SELECT_FILTER": '["user_logs"]'},
+        {"TAP_SHOP__SELECT": '["user_logs.*", "users.id"]'},
+    ],
+)
+def test_a_run_of_other_streams_does_not_let_a_rename_through(project, narrowing):
+    project.target["config"]["stream_maps"] = {"user*": HIDE}
+    set_source(project, users=users(), user_logs=users())
+    project.save().cli(*PAIR)
+    for renamed, message in [
+        ({"users": users(email_address=None, contact="a")}, "Did you mean 'contact'?"),
+        ({"people": users()}, "'people' is new"),
+    ]:
+        set_source(project, user_logs=users(), **renamed)
+        project.cli(*PAIR, env=narrowing, ok=None)
+        assert message in project.cli(*PAIR, ok=False).stderr
+
+
+def test_a_catalog_for_one_run_may_lack_a_stream_that_a_key_matches(project):
+    project.target["config"]["stream_maps"] = {"users": HIDE, "staff": HIDE}
+    set_source(project, users=users(), staff=users())
+    project.save().cli(*PAIR)
+    given = json.loads((project.root / "given.json").read_text())
+    project.write("users.json", json.dumps({"streams": given["streams"][:1]}))
+    project.cli("el", *PAIR[1:], "--catalog", "users.json")
+    assert (len(project.rows("users")), len(project.rows("staff"))) == (2, 1)
+
+
+def test_with_no_catalog_a_rule_that_has_lost_its_column_stops_the_run(project):
+    project.tap["capabilities"] = []
+    project.target["config"]["stream_maps"] = {"users": {"ssn": "'redacted'"}, "staff": HIDE}
+    set_source(project, users=users(), staff=users())
+    project.save().cli(*PAIR)
+    set_source(project, users=users(ssn=None))
+    assert "the rule 'ssn' under 'users'" in project.cli(*PAIR, ok=False).stderr
+    assert len(project.rows("users")) == 1
+    project.cli(*PAIR, "--accept-changes")
+
+
 def test_maps_that_stand_beside_the_config_are_refused(project):
     project.target["stream_maps"] = {"users": {"email": None}}
     assert "Move them under `config`" in project.save().cli(*PAIR, ok=False).stderr
@@ -98,7 +147,7 @@ def test_what_waits_for_a_key_to_match_is_never_loaded_if_the_tap_fails(project)
 
 def test_past_the_limit_of_what_can_wait_the_run_names_the_key_that_lets_it_pass(project):
     body = f"""
-    for number in range({MOST_HELD_BYTES // 2**20 + 1}):
+    for number in range({MOST_WAITING_BYTES // 2**20 + 1}):
         record(number, "orders", text="x" * 2**20)
     record(1, "users", email_address="ann@example.com")
     """
@@ -111,4 +160,4 @@ def test_past_the_limit_of_what_can_wait_the_run_names_the_key_that_lets_it_pass
 
     project.target["config"]["stream_maps"] = {"users": HIDE, "orders": {}}
     project.save().cli(*PAIR)
-    assert int(*project.lines("received")) == MOST_HELD_BYTES // 2**20 + 2
+    assert int(*project.lines("received")) == MOST_WAITING_BYTES // 2**20 + 2
