@@ -92,6 +92,21 @@ def test_run_refuses_a_value_of_the_wrong_shape(project, run_own, given, cause):
     assert "hunter2" not in reason
 
 
+def test_a_stream_is_reported_after_one_that_it_depends_on_in_another_shard(project, run_own):
+    first = {"orders": {"deps": ["target-files/tap-shop/users"]}}
+    project.tap["annotations"] = {"dagster": {"shards": 2, "streams": first}}
+    wait = "until grep -q orders out/done 2>/dev/null; do sleep 0.05; done; sleep 0.5"
+    project.write(
+        "bin/late",
+        f'#!/bin/sh\nsent=$(cat)\ncase "$sent" in *\'"stream": "users"\'*) {wait};; esac\n'
+        'echo "$sent" | bin/target "$@"\necho "$sent" >> out/done\n',
+    )
+    project.target["executable"] = "bin/late"
+    project.save().cli("prepare")
+
+    assert list(rows(run_own())) == ["users", "orders"]
+
+
 def test_run_can_refresh(run_own):
     run_own()
 

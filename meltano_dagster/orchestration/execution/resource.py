@@ -326,15 +326,11 @@ class Launch:
         return (ended.event for ended in self.run(block) if isinstance(ended, DbtNodeEnded))
 
     def load(
-        self,
-        request: LoadRequest,
-        partitioned: Set[dg.AssetKey] = frozenset(),
-        order: Sequence[str] = (),
+        self, request: LoadRequest, partitioned: Set[dg.AssetKey] = frozenset()
     ) -> Iterator[AssetEvent]:
         """Run a pair, and yield an event for each stream and each of their checks.
 
-        `partitioned` are the assets whose partitions this load fills. `order` is that in which
-        Dagster wants results: each stream after those that it depends on.
+        `partitioned` are the assets whose partitions this load fills.
         """
         context, pair = op_context(self.context), request.pair
         events = PairEvents(self.project_assets, pair.extractor, pair.loader)
@@ -343,7 +339,7 @@ class Launch:
         is_new = request.options.full_refresh or (partitioned and partition is None)
         changes: dict[str, Sequence[str]] = {}
         loaded: set[str] = set()
-        for ended in self._ends(request, events, order):
+        for ended in self._ends(request, events):
             facts = {
                 ENVIRONMENT: self.workspace.environment_name,
                 "meltano/extractor_version": installed_version(self.workspace, pair.extractor),
@@ -366,30 +362,16 @@ class Launch:
         context, planned = op_context(self.context), asset.planned
         events = PairEvents(self.project_assets, planned.extractor, planned.loader)
         names = {events.key(stream.id): stream.id for stream in asset.streams}
-        specs, selected = context.assets_def.specs_by_key, context.selected_asset_keys
-        partitioned = frozenset(key for key in selected if specs[key].partitions_def)
-        unchecked, awaited = set(context.selected_asset_check_keys), set(selected)
-        # A translator may partition some of a pair's streams, and leave the others incremental.
-        for keys, is_window in ((selected - partitioned, False), (partitioned, True)):
-            if not keys:
-                continue
-            request = self.window_request(planned) if is_window else self._asset_request(asset)
-            streams = frozenset(names[key] for key in keys if key in names)
-            request = replace(
-                request,
-                streams=asset.subset(streams),
-                resync=self._resync_within(request.resync, streams, asset),
-                shard=asset.shard,
-            )
-            filled = partitioned if is_window else frozenset()
-            for event in self.load(request, filled, list(names.values())):
-                if isinstance(event, dg.AssetCheckEvaluation):
-                    # As a result, it would cost a second event, and a search of all the checks.
-                    unchecked.discard(event.asset_check_key)
-                elif isinstance(event, dg.AssetMaterialization) and event.asset_key in awaited:
-                    awaited.remove(event.asset_key)
-                    event = as_result(context, event)
-                yield event
+        unchecked = set(context.selected_asset_check_keys)
+        awaited = set(context.selected_asset_keys)
+        for event in _in_order(self._load_selected(asset, names), names):
+            if isinstance(event, dg.AssetCheckEvaluation):
+                # As a result, it would cost a second event, and a search of all the checks.
+                unchecked.discard(event.asset_check_key)
+            elif isinstance(event, dg.AssetMaterialization) and event.asset_key in awaited:
+                awaited.remove(event.asset_key)
+                event = as_result(context, event)
+            yield event
         if unchecked:
             changes = self.call(partial(_source_changes, request=self._asset_request(asset)))
             for check in events.column_checks([names[k.asset_key] for k in unchecked], changes):
@@ -405,9 +387,27 @@ class Launch:
             )
         expect_no_more_outputs(context)
 
-    def _ends(
-        self, request: LoadRequest, events: PairEvents, order: Sequence[str]
-    ) -> Iterator[LoadEnded]:
+    def _load_selected(
+        self, asset: PairAsset, names: Mapping[dg.AssetKey, str]
+    ) -> Iterator[AssetEvent]:
+        """One load, or two where a translator has partitioned only some of the pair's streams."""
+        context = op_context(self.context)
+        specs, selected = context.assets_def.specs_by_key, context.selected_asset_keys
+        partitioned = frozenset(key for key in selected if specs[key].partitions_def)
+        for keys, filled in ((selected - partitioned, frozenset()), (partitioned, partitioned)):
+            if not keys:
+                continue
+            request = self.window_request(asset.planned) if filled else self._asset_request(asset)
+            streams = frozenset(names[key] for key in keys if key in names)
+            request = replace(
+                request,
+                streams=asset.subset(streams),
+                resync=self._resync_within(request.resync, streams, asset),
+                shard=asset.shard,
+            )
+            yield from self.load(request, filled)
+
+    def _ends(self, request: LoadRequest, events: PairEvents) -> Iterator[LoadEnded]:
         """The end of each part, and then one for the assets that only a whole load can account for.
 
         Those are streams that the catalog lacks. If they went unreported when they send nothing,
@@ -419,8 +419,7 @@ class Launch:
         for ended in self.run(request):
             if isinstance(ended, LoadEnded):
                 unsent = {name: None for name in unsent if name not in ended.streams}
-                known = {n: ended.streams[n] for n in order if n in ended.streams}
-                yield (last := replace(ended, streams={**known, **ended.streams}))
+                yield (last := ended)
         if last and (own := self._own(request, events, unsent)):
             yield replace(last, streams={name: StreamResult(name, 0) for name in own})
 
@@ -515,6 +514,16 @@ class Launch:
 
     def _warn(self, problem: Problem) -> None:
         self.context.log.warning(str(problem))
+
+
+def _in_order(events: Iterator[AssetEvent], keys: Iterable[dg.AssetKey]) -> Iterator[AssetEvent]:
+    """Dagster wants each stream after those that it depends on, whichever shard ends first."""
+    position = {key: number for number, key in enumerate(keys)}
+    held: list[AssetEvent] = []
+    try:
+        held.extend(events)
+    finally:  # What had landed before a failure is reported too.
+        yield from sorted(held, key=lambda event: position.get(event.asset_key, len(position)))
 
 
 def _source_changes(context: RunContext, request: LoadRequest) -> Mapping[str, Sequence[str]]:
