@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from io import BytesIO
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem
@@ -25,7 +26,7 @@ from meltano_dagster.load.review import SourceReview
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.catalog import Stream, properties_of
 from meltano_dagster.singer.exact_json import dump_json, parse_json
-from meltano_dagster.singer.messages import Tally
+from meltano_dagster.singer.messages import Tally, parse_message
 from meltano_dagster.singer.stream_maps import Shape
 
 MOST_WAITING_BYTES = 128 * 2**20
@@ -51,6 +52,8 @@ class SourceWatch:
         self._seen: set[str] = set()
         self._with_rows: set[str] = set()
         self._batched: set[str] = set()
+        self._open: dict[str, Shape] = {}
+        """The streams whose rows may have columns that no schema lists."""
         self._stripped: dict[str, frozenset[str]] = {}
         """By the name that a stream is sent under, the blocked columns to take out of it."""
         self._source: dict[str, Outline] = {}
@@ -95,6 +98,7 @@ class SourceWatch:
             first = extracted.rows.keys() - self._with_rows
             self._with_rows |= first
             self._refuse_ignored_drops(block, first)
+            self._check_first_rows(block, first & self._open.keys())
         if self._stripped:
             block = self._without_blocked(block)
         return self._after_waiting(block) if self._unproven or self._waiting else block
@@ -143,6 +147,8 @@ class SourceWatch:
     def _check_schema(self, name: str, schema: Any, key: Any) -> None:
         self._seen.add(name)
         shape = Shape.of(name, schema, is_sent=True)
+        if shape.is_open and self._check.is_needed:
+            self._open[name] = shape
         if self._streams is None:
             self._check_without_catalog(shape, schema, key)
             return
@@ -168,6 +174,26 @@ class SourceWatch:
         if not origins:
             self._raise_if_fatal(self._unlisted.add(replace(shape, is_unlisted=True), is_last=True))
             self._raise_if_fatal(self._unlisted.near_misses())
+
+    def _check_first_rows(self, block: bytes, streams: set[str]) -> None:
+        """With an open schema, only a row can show that a rule misspells its column."""
+        for line in BytesIO(block):
+            if not streams:
+                return
+            kind, message = parse_message(line)
+            name, record = str(message.get("stream")), message.get("record")
+            if kind == "RECORD" and name in streams and isinstance(record, dict):
+                streams.remove(name)
+                shape = self._open[name]
+                columns = {**{column: {} for column in record}, **shape.properties}
+                listed = (each for _, each in self._expected.get(name, ()))
+                unsent = {c for s in listed for c in (*s.properties, *s.removed)} - columns.keys()
+                shape = replace(shape, properties=columns, removed=frozenset(unsent))
+                self._raise_if_fatal(self._of_rows.add(shape, is_last=True))
+
+    @cached_property
+    def _of_rows(self) -> PipelineCheck:
+        return PipelineCheck(self._pipeline, sent=True)
 
     def _note_unlisted(self, name: str, stream: str, columns: set[str]) -> None:
         """A cached catalog, or one in a file, does not show what the source has gained since."""

@@ -168,7 +168,7 @@ def hide_url_secrets(text: str) -> str:
 
 
 def evident_spans(text: str) -> list[Span]:
-    """Where any text, such as a log line, shows a secret that nobody has told us of."""
+    """Where any text, such as a log line, shows a secret that no setting holds."""
     bearers = re.finditer(_BEARER, text) if "Bearer " in text else ()
     return [*_spans_in_urls(text), *(match.span(1) for match in bearers)]
 

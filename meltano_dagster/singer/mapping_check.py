@@ -90,8 +90,11 @@ class MappingCheck:
 
     @property
     def matches(self) -> Matches:
+        """Less a glob's streams that are not selected: nobody is asked to accept their loss."""
+        unselected = {name for name, shape in self._streams.items() if not shape.is_selected}
+        ignored = {entry.key: unselected for entry in self.maps.entries if entry.is_glob}
         return {
-            key: {rule: sorted(streams) for rule, streams in rules.items()}
+            key: {rule: sorted(names - ignored.get(key, set())) for rule, names in rules.items()}
             for key, rules in self._matched.items()
         }
 
@@ -190,6 +193,10 @@ class MappingCheck:
     def _hiders(self) -> Mapping[str, StreamMap]:
         """For each column that some rule hides, the key of one such rule."""
         return {c: entry for entry in self.maps.entries for c in entry.rules if entry.hides(c)}
+
+    @cached_property
+    def _lists_streams(self) -> bool:
+        return any(not (e.key == "*" or e.is_copy or e.drops_stream) for e in self.maps.entries)
 
     def _doubt_keys(self, shape: Shape) -> None:
         name, primary = shape.name, self.maps.primary(shape.name)
@@ -324,7 +331,7 @@ class MappingCheck:
                 f"under the key. If all are to pass, remove the rules such as '{named[0]}'."
             )
             yield Fault(entry.key, None, what, advice)
-        elif entry.key == "*":
+        elif entry.key == "*" and len(self.maps.matching(shape.name)) == 1 and self._lists_streams:
             what = f"has no effect, since the key '*' matches every stream, such as '{shape.name}'"
             advice = "Remove it, or repeat the rules of '*' under each stream that is to pass."
             yield Fault("__else__", None, what, advice)

@@ -313,7 +313,12 @@ class StreamMaps:
                 waiting += [(f"{name}{self._separator}{n}", s, level + 1) for n, s in inner]
             else:
                 properties[name] = {}  # What is still nested becomes JSON text.
-        return replace(shape, properties=properties, is_open=is_open)
+        paths = {name.replace(".", self._separator) for name in shape.new_columns}
+        inside = tuple(f"{path}{self._separator}" for path in paths)
+        new = {name for name in properties if name in paths or name.startswith(inside)}
+        return replace(
+            shape, properties=properties, is_open=is_open, new_columns=shape.new_columns | new
+        )
 
 
 def _takes_more(schema: Json) -> bool:

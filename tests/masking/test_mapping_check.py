@@ -147,6 +147,7 @@ def test_a_slip_is_fatal(settings, name):
         [{"users": {"_id": "str(id) + 'a'", "_start_date": "datetime.date.today()"}}],
         [{"users": {"deleted": "record.get('deleted', False)", "hint": "email[0] + '***'"}}],
         [{"users": {"label": "md5(tags['label'])", "user": "md5('user' + id)", "tags": None}}],
+        [{"*": HIDE, "__else__": None}],
         [{"*": None, "users": HIDE, "ord*": {}}],
         [{"*": HIDE, "users": {"email": "email"}}],
         [{"*": HIDE, "users": {"id": "id", "__else__": None}}],
@@ -238,6 +239,24 @@ def test_a_column_may_be_named_like_a_directive():
 
 def test_a_slip_in_a_stream_that_is_not_selected_is_a_warning():
     assert found({"users": {"emial": None}}, is_selected=False) == {"emial": False}
+
+
+def test_a_rename_inside_an_object_is_seen_after_flattening():
+    profile = {"type": "object", "properties": {"mobile": {}}}
+    users = Shape("users", {"profile": profile}, new_columns=frozenset({"profile.mobile"}))
+    flat = StreamMaps({"flattening_enabled": True, "flattening_max_depth": 1}).shapes(users)
+    before = {"*": {"": ["staff", "users"], "profile__phone": ["staff", "users"]}}
+    shapes = [*flat, shape("staff", ["profile__phone"])]
+    [fault] = faults({"*": {"profile__phone": None}}, shapes, before=before)
+    assert "Did you mean 'profile__mobile'?" in fault.advice
+
+
+def test_a_glob_does_not_miss_a_stream_that_was_never_selected():
+    check = MappingCheck(maps({"user*": HIDE}))
+    for each in (shape("users"), shape("users_old", is_selected=False)):
+        check.add(each)
+    shapes = [shape("users"), shape("staff", is_new=True)]
+    assert faults({"user*": HIDE}, shapes, before=check.matches) == []
 
 
 def test_a_flattened_property_can_be_dropped_only_by_a_later_plugin():

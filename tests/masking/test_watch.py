@@ -82,6 +82,15 @@ def test_an_extractors_own_key_must_match_the_name_that_it_sends(project):
     assert loaded(project) == ""
 
 
+@pytest.mark.parametrize(("column", "is_sound"), [("email_adress", False), ("phone", True)])
+def test_with_an_open_schema_the_first_row_shows_a_misspelt_rule(project, column, is_sound):
+    set_source(project, users=({"properties": {}}, [], {"id": 1, "email_address": "a"}))
+    project.target["config"]["stream_maps"] = {"users": {column: None}}
+    stderr = project.save().cli(*PAIR, ok=is_sound).stderr
+    assert ("Did you mean 'email_address'?" in stderr) != is_sound
+    assert bool(project.rows("users")) == is_sound
+
+
 def test_an_extractors_alias_needs_no_catalog(project):
     set_source(project, {"users": ("people", users())}, users=users())
     project.tap["capabilities"] = []
