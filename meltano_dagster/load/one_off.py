@@ -10,7 +10,7 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.load.request import LoadRequest
-from meltano_dagster.masking.secrets import hide_url_secrets, is_secret, secrets_in
+from meltano_dagster.masking.secrets import hide_url_secrets, is_named_secret, is_secret, secrets_in
 from meltano_dagster.project.keys import values_of, variable_name
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
@@ -77,10 +77,12 @@ def _changes(workspace: Workspace, request: LoadRequest, pipeline: Pipeline) -> 
         source["environment"] = workspace.environment_name
 
     loader = dict(_settings(usual.loader, pipeline.loader, with_secrets=is_moved))
-    place = pipeline.destination.location
     if not is_moved and pipeline.destination.stays_put(loader):
         loader = {}
-    is_elsewhere = bool(loader) and (place is None or place != usual.destination.location)
+    place, usual_place = pipeline.destination.location, usual.destination.location
+    if place != usual_place and not loader:  # A host or an account may be declared a secret.
+        loader = {"destination": _digest(place)}
+    is_elsewhere = bool(loader) and (place is None or place != usual_place)
     return _Changes(source, loader, is_elsewhere)
 
 
@@ -119,7 +121,7 @@ def _variables(before: Workspace, now: Workspace, pipeline: Pipeline) -> dict[st
         name: _without_secrets(value)
         for name, value in now.inputs.forced_env.items()
         if value != usual.get(name)
-        and value not in secrets
+        and not (value in secrets or is_named_secret(name, value))
         and not name.startswith((*prefixes, "MELTANO_", "DBT_"))
     }
 

@@ -18,6 +18,7 @@ from meltano_dagster.singer import rules
 from meltano_dagster.singer.state import Shard, StateLayout, StateStrategy, is_position
 from meltano_dagster.singer.state_policy import Lineage, StatePolicy, StoredState
 from meltano_dagster.storage.ledger import Record, Topic
+from meltano_dagster.storage.runs import Run
 
 SERVED = Topic("served-streams", 1)
 
@@ -72,7 +73,7 @@ class Resumption:
         policy = replace(policy, left_out=self._served(selection, policy) - self._running)
         has_lineage = policy.left_out or policy.resync or self.part.shard is not None
         policy = self.with_lineage(policy) if has_lineage else policy
-        return policy if policy.is_refresh or plan.one_off else self._catching_up(policy)
+        return policy if policy.full_refresh or plan.one_off else self._catching_up(policy)
 
     def with_lineage(self, policy: StatePolicy) -> StatePolicy:
         return replace(policy, lineage=self._lineage)
@@ -87,22 +88,30 @@ class Resumption:
         return frozenset([*names, *([ALL_STREAMS] if given.shared else ())])
 
     def note_that_it_runs(self, policy: StatePolicy) -> None:
-        """From here on the state ID serves these streams."""
-        key, ran = self.plan.ledger_key, self._ran
-        if not (key and self.plan.selection and self.plan.request.options.save_state):
+        """From here on the state ID serves these streams, and no others of the catalog.
+
+        Its positions may move without those, so one that comes back is a newcomer again.
+        """
+        plan, ran = self.plan, self._ran
+        key, selection = plan.ledger_key, plan.selection
+        if not (key and selection and plan.request.options.save_state) or plan.one_off:
             return
         is_shard = self.part.shard is not None
         starts_anew = not (policy.stored.state or policy.stored.aside or is_shard)
-        # Another shard has yet to see which of its streams are new.
-        streams = self._running if is_shard and ran is not None else self._running | policy.left_out
-        if self.plan.one_off or (ran is not None and ran >= streams and not starts_anew):
+        joining = policy.running
+        # A stream that is left out has missed nothing, unless the state moved before it was served.
+        is_unknown = policy.left_out - (ran or set()) and (ran is None or not self._is_ledger_whole)
+        if starts_anew or is_unknown:
+            joining = policy.served
+        leaving = {stream.id for stream in selection.streams} - policy.served
+        if ran is not None and ran >= joining and ran.isdisjoint(leaving) and not starts_anew:
             return
 
-        def joined(record: Record | None) -> Record:
+        def changed(record: Record | None) -> Record:
             before = () if starts_anew or record is None else record["streams"]
-            return {"streams": sorted(streams.union(before))}
+            return {"streams": sorted(joining.union(before) - leaving)}
 
-        self.context.workspace.storage.ledger.update(SERVED, key, joined)
+        self.context.workspace.storage.ledger.update(SERVED, key, changed)
 
     @cached_property
     def _lineage(self) -> Lineage:
@@ -124,18 +133,25 @@ class Resumption:
         record = self.context.workspace.storage.ledger.read(SERVED, self.plan.request.state_key.id)
         return frozenset(record["streams"]) if record else None
 
-    def _ran_for_certain(self) -> frozenset[str] | None:
-        """Meltano may have taken a turn, and does not say which streams it ran."""
+    @cached_property
+    def _latest_runs(self) -> list[Run]:
         assert self.plan.request.state_key
-        if self._ran == frozenset():
-            return self._ran
-        storage, state_id = self.context.workspace.storage, self.plan.request.state_key.id
-        runs = storage.runs.latest(state_id, limit=_RUNS_LOOKED_BACK)
-        if not all(run.notes for run in runs):
+        runs = self.context.workspace.storage.runs
+        return runs.latest(self.plan.request.state_key.id, limit=_RUNS_LOOKED_BACK)
+
+    @property
+    def _is_ledger_whole(self) -> bool:
+        """Meltano may have taken a turn, and does not say which streams it ran."""
+        return self._ran == frozenset() or all(run.notes for run in self._latest_runs)
+
+    def _ran_for_certain(self) -> frozenset[str] | None:
+        if not self._is_ledger_whole:
             return None
+        if self._ran is not None:
+            return self._ran
         # 0.1.0 kept no ledger, but each of its runs that succeeded names its streams.
-        named = frozenset(name for run in runs for name in run.details.get("rows") or ())
-        return self._ran or named or None
+        named = (name for run in self._latest_runs for name in run.details.get("rows") or ())
+        return frozenset(named) or None
 
     def _served(self, selection: Selection, policy: StatePolicy) -> frozenset[str]:
         """Those that have run under the ID or have a bookmark in it, and that the files select."""
@@ -143,7 +159,9 @@ class Resumption:
         assert key
         chosen = frozenset(stream.id for stream in selection.chosen)
         selected, filtered = self._selected_in_files(selection)
-        served = chosen | (selected & policy.bookmarked(policy.layout.split(policy.stored.state)))
+        layout = policy.layout
+        positions = layout.split(policy.stored.state)
+        served = chosen | (selected & layout.bookmarked(positions))
         if filtered <= served:
             return served
         is_own = (
@@ -155,8 +173,10 @@ class Resumption:
             return served | filtered
         ran = self._ran_for_certain()
         if ran is None:
-            is_shared = policy.has_shared_position(policy.layout.split(policy.stored.state))
-            ran = filtered if is_own or is_shared else self._ran or frozenset()
+            # Only an ID that shows no sign of any other stream is taken to be for these alone.
+            noted = {layout.owner(path) for path, mark in positions.bookmarks.items() if mark}
+            is_wider = layout.has_shared_position(positions) or noted & (filtered - chosen)
+            ran = filtered if is_own or is_wider else self._ran or frozenset()
         return served | (filtered & ran)
 
     @cached_property
@@ -199,13 +219,13 @@ class Resumption:
         if (ran := self._ran_for_certain()) is None:
             return policy
         policy = self.with_lineage(policy)
-        if not (late := policy.would_skip_rows(self._running - ran)):
+        if not (late := policy.would_skip_rows(self._running - ran) - policy.resync):
             return policy
         self.context.inform(
-            f"Reading from the start, since {', '.join(sorted(late))} never ran under this state "
-            "ID, and would resume from a position that other streams have moved."
+            f"Reading from the start, since earlier runs under this state ID left out "
+            f"{', '.join(sorted(late))}, which would resume from a position that they moved."
         )
-        return replace(policy, resync=late)
+        return replace(policy, resync=policy.resync | late)
 
 
 def _picked(streams: Collection[str], select: Collection[str]) -> frozenset[str]:

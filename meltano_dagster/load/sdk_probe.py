@@ -6,7 +6,6 @@ It runs in the tap's own environment, on whatever Python that has. It lets the t
 looks at the streams that it made on the way, since their classes may be made or named only then.
 """
 
-import contextlib
 import json
 import os
 import runpy
@@ -35,8 +34,11 @@ def main(executable: str) -> None:
     with os.fdopen(os.dup(1), "w") as output:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # The catalog.
         sys.argv = sys.argv[1:]
-        with contextlib.suppress(SystemExit):
+        try:
             runpy.run_path(executable, run_name="__main__")
+        except SystemExit as end:
+            if end.code:  # It may have made a child, and not yet its parent.
+                raise
         json.dump(parents_of(streams), output)
 
 

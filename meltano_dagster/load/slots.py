@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from pathlib import PurePath
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.plan import LoadPlan, Part
@@ -13,76 +13,98 @@ from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.state import bookmark_of
 from meltano_dagster.singer.state_policy import StatePolicy
-from meltano_dagster.storage.ledger import Record, Topic
+from meltano_dagster.storage.ledger import Ledger, Record, Topic
 
+# By slot, the `state_id` that it serves. By state ID, the `slot` that it read last.
 SLOTS = Topic("replication-slots", 1)
+SLOTS_READ = Topic("replication-slots-read", 1)
 
 # The logs of these sources are kept for a time, whoever has read them.
 _NOT_CONSUMED = re.compile("mysql|maria|mongo|dynamo|mssql|sqlserver|oracle|db2|kafka|salesforce")
 _NAMES_A_SOURCE = re.compile(r"(.*[._])?(host|port|dbname|database|url|uri|dsn)")
 _NAMES_A_SLOT = re.compile(r"(.*[._])?(slot|slot_name|tap_id)")
 _URL = re.compile(r"\w[\w+]*://(?:[^/]*@)?(?P<host>[^:/?]*)(?::(?P<port>\d+))?/(?P<name>[^?]*)")
+_DEFAULT_SLOT = "tappostgres"  # That of MeltanoLabs' tap-postgres.
+# Airbyte's source reads all of its streams from this slot, though its catalog does not say so.
+_AIRBYTE_SLOT = "airbyte_config.replication_method.replication_slot"
 
 
 def reserve_slot(context: RunContext, plan: LoadPlan, part: Part, policy: StatePolicy) -> None:
     """Refuse to read changes that the state ID which the slot serves would then never get."""
     extractor, key = plan.pipeline.extractor, plan.request.state_key
-    plugin = extractor.plugin
-    streams = [stream.id for stream in part.streams or () if stream.is_log_based]
-    if not streams or _NOT_CONSUMED.search(f"{plugin.definition.name} {plugin.executable}".lower()):
+    if not (streams := _read_from_a_slot(extractor, part)):
         return
-    keeps_state = key is not None and key.kind is not StateKeyKind.GENERATED
     is_unsaved = plan.request.window is not None or not plan.request.options.save_state
-    if is_unsaved or policy.is_sure_to_go_aside(streams):
+    is_split = bool(policy.left_out and _has_airbyte_slot(extractor))
+    if is_unsaved or is_split or policy.is_sure_to_go_aside(streams):
         raise ConfigurationError(
             f"This run would not move the usual bookmarks of {', '.join(streams)}, but reading "
             "their replication slot consumes it, so the usual load would miss those changes.",
             "Run the whole pair as usual, or leave the log-based streams out of this run.",
         )
     storage, slot = context.workspace.storage, _slot_of(extractor)
+    own_id = key.id if key and key.kind is not StateKeyKind.GENERATED else None
 
-    def reserved(record: Record | None) -> Record | None:
-        if record != known:  # Another run came between, and has a right to it.
-            return record
-        return {"state_id": key.id} if key and keeps_state else record
-
-    known = storage.ledger.read(SLOTS, slot)
-    owner = known["state_id"] if known else None
-    if key and owner == key.id:
-        return
-    if owner is None and not policy.stored.state:  # Meltano, and 0.1.0, kept no record.
-        others = (i for i in storage.states.ids() if StateKey(i).is_beside(key, plugin))
-        owner = _holding(context, others, streams, "lsn")
-    elif owner:
-        owner = _holding(context, [owner], streams, "") or _running(context, owner)
-    if owner is None and (record := storage.ledger.update(SLOTS, slot, reserved)) != known:
-        owner = record["state_id"] if record and key and record["state_id"] != key.id else None
-    if owner:
+    known, rival = storage.ledger.read(SLOTS, slot), None
+    if known and known["state_id"] != own_id:
+        rival = known["state_id"] if _still_reads(context, known["state_id"], slot) else None
+    elif not (known or policy.stored.state):  # Meltano, and 0.1.0, kept no record.
+        others = (i for i in storage.states.ids() if StateKey(i).is_beside(key, extractor.plugin))
+        rival = next((i for i in others if _has_lsn(context, i, streams)), None)
+    if own_id and not rival:
+        rival = _take(storage.ledger, slot, own_id, known)
+    if rival:
         raise ConfigurationError(
-            f"The {plugin} would read a replication slot that serves the state ID '{owner}'. "
-            "Reading it consumes it, so each of the two would miss the other's changes.",
+            f"The {extractor.plugin} would read a replication slot that serves the state ID "
+            f"'{rival}'. Reading it consumes it, so each would miss the other's changes.",
             "Give this load a slot of its own: an extractor that inherits from this one, with "
-            f"another `replication_slot_name` (or `tap_id`). If '{owner}' is no longer used, "
+            f"another `replication_slot_name` (or `tap_id`). If '{rival}' is no longer used, "
             "`meltano-dagster state move` or `state clear` frees the slot.",
-            plugin.location,
+            extractor.plugin.location,
         )
 
 
-def _holding(
-    context: RunContext, state_ids: Iterable[str], streams: list[str], key: str
-) -> str | None:
-    """The first ID that has a position. With a `key`, one of these streams must have that."""
-    for state_id in state_ids:
-        state = context.workspace.storage.states.get(state_id).get("singer_state")
-        marks = (bookmark_of(state or {}, stream) for stream in streams)
-        if state and (not key or any(key in str(mark) for mark in marks if mark)):
-            return state_id
+def _read_from_a_slot(extractor: ResolvedPlugin, part: Part) -> list[str]:
+    streams, plugin = part.streams or [], extractor.plugin
+    if _has_airbyte_slot(extractor):
+        return [stream.id for stream in streams]
+    name = f"{plugin.definition.name} {PurePath(plugin.executable).name}".lower()
+    if _NOT_CONSUMED.search(name) and "postgres" not in name:
+        return []
+    return [stream.id for stream in streams if stream.is_log_based]
+
+
+def _has_airbyte_slot(extractor: ResolvedPlugin) -> bool:
+    return bool(extractor.settings.flat().get(_AIRBYTE_SLOT))
+
+
+def _take(ledger: Ledger, slot: str, state_id: str, known: Record | None) -> str | None:
+    """Note that the slot serves this ID. Return the ID of a run that came between, if one did."""
+    owner = known
+    if not known or known["state_id"] != state_id:
+        owner = ledger.update(SLOTS, slot, lambda r: {"state_id": state_id} if r == known else r)
+    if owner and owner["state_id"] != state_id:
+        return str(owner["state_id"])
+    if ledger.read(SLOTS_READ, state_id) != {"slot": slot}:
+        ledger.update(SLOTS_READ, state_id, lambda _: {"slot": slot})
     return None
 
 
-def _running(context: RunContext, state_id: str) -> str | None:
-    latest = context.workspace.storage.runs.latest(state_id, limit=1)
-    return state_id if latest and latest[0].ended_at is None else None
+def _still_reads(context: RunContext, state_id: str, slot: str) -> bool:
+    storage = context.workspace.storage
+    if any(run.ended_at is None for run in storage.runs.latest(state_id, limit=1)):
+        return True
+    last = storage.ledger.read(SLOTS_READ, state_id) or {"slot": slot}
+    return last["slot"] == slot and bool(storage.states.get(state_id).get("singer_state"))
+
+
+def _has_lsn(context: RunContext, state_id: str, streams: list[str]) -> bool:
+    """Whether an ID of which no slot is on record has a position in the log for these streams."""
+    storage = context.workspace.storage
+    if storage.ledger.read(SLOTS_READ, state_id):
+        return False
+    state = storage.states.get(state_id).get("singer_state") or {}
+    return any("lsn" in str(bookmark_of(state, stream)) for stream in streams)
 
 
 def _slot_of(extractor: ResolvedPlugin) -> str:
@@ -99,6 +121,8 @@ def _slot_of(extractor: ResolvedPlugin) -> str:
         source = {"host": url["host"], "port": url["port"] or "5432", "database": url["name"]}
     if "host" in source:
         source = {"port": "5432", **source, "host": source["host"].lower()}
-    slot = sorted(value for name, value in settings.items() if _NAMES_A_SLOT.fullmatch(name))
+        source["host"] = source["host"].replace("localhost", "127.0.0.1")
+    named = {value for name, value in settings.items() if _NAMES_A_SLOT.fullmatch(name)}
+    slot = sorted(named - {_DEFAULT_SLOT})
     place = " ".join(f"{name}={value}" for name, value in sorted(source.items()))
     return " ".join([place or extractor.plugin.definition.name, *slot])

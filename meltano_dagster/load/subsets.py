@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import shutil
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,8 +26,8 @@ from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.catalog import Stream, own_metadata
+from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state import bookmarks_in
-from meltano_dagster.singer.state_policy import Lineage
 
 
 def log_based_left_out(streams: Sequence[Stream], chosen: Collection[str]) -> list[str]:
@@ -112,16 +112,19 @@ def ancestors_of(parents: Mapping[str, Sequence[str]]) -> dict[str, frozenset[st
 
 def roots_of(lineage: Lineage) -> dict[str, str]:
     """For each stream that is tied to others, the one whose shard all of them share."""
-    families: dict[str, set[str]] = {}
+    ties: dict[str, set[str]] = defaultdict(set)
     for child, ancestors in lineage.ancestors.items():
-        family = {child, *ancestors}
-        family = family.union(*(families.get(member, ()) for member in family))
-        families |= dict.fromkeys(family, family)
-    return {
-        stream: root
-        for stream, family in families.items()
-        if (root := min(family, key=lambda each: (each in lineage.ancestors, each))) != stream
-    }
+        ties[child] |= ancestors
+        for ancestor in ancestors:
+            ties[ancestor].add(child)
+    roots: dict[str, str] = {}
+    for root in sorted(ties, key=lambda each: (each in lineage.ancestors, each)):
+        family = [root]
+        for stream in family:  # The list grows as it is walked.
+            if stream not in roots:
+                roots[stream] = root
+                family += ties[stream]
+    return {stream: root for stream, root in roots.items() if stream != root}
 
 
 def _parents_in_sdk(context: RunContext, extractor: ResolvedPlugin) -> dict[str, list[str]]:

@@ -5,9 +5,10 @@ No function here changes its arguments, but a result may share nested values wit
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 State = dict[str, Any]
@@ -19,10 +20,14 @@ CURRENTLY_SYNCING = "currently_syncing"
 AIRBYTE = "airbyte_state"
 
 _DEEPEST_BOOKMARK = 4
-# What the SDK, singer-python and pipelinewise write for streams that are read in full each time.
+# A marker names the stream that is being read. The others are tap-shopify's and tap-salesforce's.
+_MARKERS = (CURRENTLY_SYNCING, "currently_sync_stream", "current_stream")
+# What the SDK, singer-python, pipelinewise and Airbyte write that no run resumes from.
 _BOOKKEEPING = {
     *("context", "replication_key", "starting_replication_value"),
+    *("progress_markers", "replication_key_signpost"),
     *("version", "initial_full_table_complete", "last_replication_method"),
+    *("__ab_no_cursor_state_message", "__ab_full_refresh_state_message"),
 }
 
 
@@ -49,11 +54,20 @@ class Positions:
     bookmarks: Mapping[Path, Any]
     rest: State
 
-    @property
+    @cached_property
     def shared(self) -> State:
         """What the rest says of where to resume, which may hold for any stream."""
         rest = {AIRBYTE: self.rest[AIRBYTE]} if _is_airbyte(self.rest) else self.rest
-        return {k: v for k, v in _pruned(rest).items() if k != CURRENTLY_SYNCING}
+        return _pruned(without_markers(rest))
+
+    def moved_since(self, old: Positions) -> list[Path]:
+        """The bookmarks that say another place to resume than they did."""
+        return [
+            path
+            for path, mark in self.bookmarks.items()
+            if mark != old.bookmarks.get(path)
+            and (is_position(mark) or is_position(old.bookmarks.get(path)))
+        ]
 
     def joined(self) -> State:
         """The state that these are the parts of."""
@@ -86,6 +100,26 @@ class StateLayout:
         """The stream whose bookmark this is. One that has none may be any stream's position."""
         return self.names.get(path[-1])
 
+    def is_of_another(self, path: Path, streams: Collection[str]) -> bool:
+        """Whether it is known to be the bookmark of some other stream than these."""
+        owner = self.owner(path)
+        return owner is not None and owner not in streams
+
+    def of_others(self, positions: Positions, streams: Collection[str]) -> dict[Path, Any]:
+        return {p: m for p, m in positions.bookmarks.items() if self.is_of_another(p, streams)}
+
+    def bookmarked(self, positions: Positions) -> set[str]:
+        """The streams that have a position of their own."""
+        owners = (self.owner(p) for p, mark in positions.bookmarks.items() if is_position(mark))
+        return set(filter(None, owners))
+
+    def has_shared_position(self, positions: Positions) -> bool:
+        """A bookmark with no owner counts, unless it looks like that of a stream that has gone."""
+        marks = [(self.owner(p), m) for p, m in positions.bookmarks.items() if is_position(m)]
+        owned = {isinstance(mark, dict) for owner, mark in marks if owner}
+        unowned = {isinstance(mark, dict) for owner, mark in marks if not owner}
+        return bool(positions.shared or unowned - owned)
+
     def split(self, state: Mapping[str, Any]) -> Positions:
         bookmarks: dict[Path, Any] = {}
         if not _is_airbyte(state):
@@ -99,24 +133,8 @@ class StateLayout:
         return Positions(bookmarks, {**state, AIRBYTE: others})
 
     def merge(self, stored: Mapping[str, Any], update: Mapping[str, Any]) -> State:
-        """`update`, with the stored bookmarks that it does not mention.
-
-        Nothing else is carried over, and no bookmark is combined with its older self: a page
-        offset that the tap has dropped would make its next run skip rows.
-        """
-        old, new = self.split(stored), self.split(update)
-        if not (new.bookmarks or new.shared):
-            rest = {k: v for k, v in old.rest.items() if k != CURRENTLY_SYNCING}
-            return Positions(old.bookmarks, {**rest, **_pruned(new.rest)}).joined()
-        groups = {path[:2] for path in new.bookmarks if len(path) > 2}
-        kept = {path: mark for path, mark in old.bookmarks.items() if path not in groups}
-        if any(self._is_loose(*item) for item in new.bookmarks.items()):
-            kept = {path: mark for path, mark in kept.items() if not self._is_loose(path, mark)}
-        return Positions({**kept, **new.bookmarks}, new.rest).joined()
-
-    def _is_loose(self, path: Path, bookmark: Any) -> bool:
-        """Whether it is one value of a position that the tap spreads over `bookmarks`."""
-        return bool(self.names) and not isinstance(bookmark, dict) and self.owner(path) is None
+        """`update`, with the stored bookmarks that it does not mention."""
+        return Progress(self, self.split(stored)).after(update).state
 
     def _without_bookmarks(
         self, node: Mapping[str, Any], outer: Path, found: dict[Path, Any]
@@ -124,7 +142,10 @@ class StateLayout:
         rest = {}
         for key, value in node.items():
             path, before = (*outer, key), len(found)
-            if key in self.names and path not in ((BOOKMARKS,), (CURRENTLY_SYNCING,)):
+            if key in _MARKERS and outer in ((), (BOOKMARKS,)):
+                rest[key] = value
+                continue
+            if key in self.names and path != (BOOKMARKS,):
                 found[path] = value
                 continue
             is_open = isinstance(value, dict) and len(path) < _DEEPEST_BOOKMARK
@@ -136,6 +157,74 @@ class StateLayout:
         return rest
 
 
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come: where it started, with each confirmed state laid over that."""
+
+    layout: StateLayout
+    positions: Positions
+    last: State | None = None
+    """The last state that the loader confirmed."""
+    moved: frozenset[Path] = frozenset()
+    """The bookmarks of `last` that the run has moved."""
+
+    @cached_property
+    def state(self) -> State:
+        return self.positions.joined()
+
+    def after(self, update: Mapping[str, Any]) -> Progress:
+        """Keep the bookmarks that `update` does not mention, since some taps send only changes.
+
+        Nothing else is carried over, and no bookmark is combined with its older self: a page
+        offset that the tap has dropped would make its next run skip rows.
+        """
+        old, new = self.positions, self.layout.split(update)
+        marks = dict(old.bookmarks)
+        for path in self._dropped_by(new):
+            marks.pop(path, None)
+        marks.update(new.bookmarks)
+        rest = new.rest
+        if not (new.bookmarks or new.shared) and without_markers(update).keys() <= {BOOKMARKS}:
+            rest = {**without_markers(old.rest), **_pruned(new.rest)}  # It says nothing.
+        moved = frozenset(
+            path
+            for path, mark in new.bookmarks.items()
+            if path in self.moved or mark != old.bookmarks.get(path)
+        )
+        return Progress(self.layout, Positions(marks, rest), dict(update), moved)
+
+    def _dropped_by(self, new: Positions) -> set[Path]:
+        """The bookmarks that a state lacks on purpose."""
+        dropped = {path[:2] for path in new.bookmarks if len(path) > 2}  # These hold others now.
+        if any(self._is_loose(*item) for item in new.bookmarks.items()):
+            dropped |= {
+                p for p, mark in self.positions.bookmarks.items() if self._is_loose(p, mark)
+            }
+        if self.last and not self.moved <= new.bookmarks.keys():
+            # A tap that sends only changes would go on to another bookmark, and repeat none.
+            repeats = not self.layout.split(self.last).bookmarks.keys().isdisjoint(new.bookmarks)
+            is_emptied = not new.bookmarks and isinstance(new.rest.get(BOOKMARKS), dict)
+            dropped |= self.moved if repeats or is_emptied else set()
+        return dropped
+
+    def _is_loose(self, path: Path, bookmark: Any) -> bool:
+        """Whether it is one value of a position that the tap spreads over `bookmarks`."""
+        is_unowned = bool(self.layout.names) and self.layout.owner(path) is None
+        return is_unowned and not isinstance(bookmark, dict)
+
+
+def without_markers(
+    state: Mapping[str, Any], naming: Callable[[Any], bool] = lambda _: True
+) -> State:
+    """The state, less each marker of the stream being read whose value passes `naming`."""
+
+    def unmarked(node: Mapping[str, Any]) -> State:
+        return {k: v for k, v in node.items() if not (k in _MARKERS and naming(v))}
+
+    inner = state.get(BOOKMARKS)
+    return unmarked({**state, BOOKMARKS: unmarked(inner)} if isinstance(inner, dict) else state)
+
+
 def container_of(path: Path) -> Path:
     """What a bookmark has in common with those of the streams beside it."""
     return path[:1] if path[0] == AIRBYTE else path[:-1]
@@ -145,6 +234,8 @@ def is_position(value: Any) -> bool:
     """Whether a bookmark says where to resume, and is not only a tap's note on a stream."""
     if not isinstance(value, dict):
         return value not in (None, [])
+    if _airbyte_path(value):
+        return is_position(value["stream"].get("stream_state"))
     partitions = value.get("partitions")
     if isinstance(partitions, list) and not any(map(is_position, partitions)):
         value = {**value, "partitions": None}

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from uuid import UUID
 
 from meltano_dagster.errors import MeltanoDagsterError, Problem, StateLockedError, StorageError
-from meltano_dagster.singer.state import AIRBYTE, Shard, State
+from meltano_dagster.singer.state import AIRBYTE, Progress, Shard, State
 from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage import locks
 from meltano_dagster.storage.aside import read_aside, write_aside
@@ -63,10 +63,9 @@ class StateSession:
         self._policy_for = policy_for
         self._shard = shard
 
-        self._last: State = {}
         # Each checkpoint binds this to a new object, so the saver reads it without a lock.
-        self._unsaved: State | None = None
-        self._saved: State | None = None
+        self._unsaved: Progress | None = None
+        self._saved: Progress | None = None
         self._connection_lock = threading.Lock()
         self._wake = threading.Event()
         self._stopping = threading.Event()
@@ -88,9 +87,9 @@ class StateSession:
         with ExitStack() as stack:
             stack.push(self.__exit__)
             self.policy = self._policy_for(self.stored)
-            self._reached = self.policy.start
+            self._progress = self.policy.progress()
             if self._shard:
-                self.policy.require_bookmarks_for_shards(self._reached)
+                self.policy.require_bookmarks_for_shards(self.policy.start)
             stack.pop_all()
         return self
 
@@ -103,25 +102,25 @@ class StateSession:
         """Let a refresh forget its old positions, now that the loader may empty its tables."""
         if self.policy.is_refresh and self._save:
             self._reconnecting(lambda: self._store_now(self.policy.before_sending))
-            self._unsaved = self.policy.start
+            self._unsaved = self.policy.progress()
 
     def checkpoint(self, singer_state: State) -> None:
         """Hand over a state that the loader confirmed, from one thread. Do not change it after."""
         if not (singer_state and self._save):
             return
-        reached = self.policy.layout.merge(self._reached, singer_state)
         if self._shard:
-            self.policy.require_bookmarks_for_shards(reached)
-        self._reached, self._last = reached, singer_state
+            self.policy.require_bookmarks_for_shards(singer_state)
+        self._progress = self._progress.after(singer_state)
         # An Airbyte tap sends a state while that state's records still wait in its queues.
         if self.policy.saves_early and AIRBYTE not in singer_state:
-            self._unsaved = reached
+            self._unsaved = self._progress
             self._wake.set()
 
     def revert(self, streams: Collection[str], policy: StatePolicy) -> None:
         """Have these streams resume from where they started, since their rows are not all there."""
         if self._unsaved is not None:
-            self._unsaved = policy.reverted(self._unsaved, streams)
+            state = policy.reverted(self._unsaved.state, streams)
+            self._unsaved = Progress(policy.layout, policy.layout.split(state))
 
     def raise_if_failed(self) -> None:
         """Raise if a save failed, or the lock was lost."""
@@ -132,16 +131,17 @@ class StateSession:
         """End a successful run. `sent` names the streams, for an extractor that has no catalog."""
         self._stop_saver()
         self.raise_if_failed()
-        if not self.policy.layout.names and self._last:
+        if not self.policy.layout.names and (last := self._progress.last):
             self.policy = self.policy.knowing(sent)
-            self._reached = self.policy.layout.merge(self._reached, self._last)
+            layout = self.policy.layout
+            self._progress = Progress(layout, layout.split(self._progress.state)).after(last)
         self.stored = self._reconnecting(lambda: self._succeed(details))
         self._committed = True
         self._lock.forget()
 
     def why_aside(self) -> Problem | None:
         """After `commit`, why an ordinary run will read this one's rows again, if it will."""
-        return self.policy.why_aside(self.stored, self._reached)
+        return self.policy.why_aside(self.stored, self._progress.state)
 
     def __exit__(
         self,
@@ -237,10 +237,11 @@ class StateSession:
             yield
 
     def _save_progress(self) -> StoredState:
-        reached = self._unsaved
-        assert reached is not None
+        progress = self._unsaved
+        assert progress is not None
+        reached = progress.state
         stored = self._store_now(lambda current: self.policy.in_progress(current, reached))
-        self._saved = reached  # Not before: the write can still fail as it is committed.
+        self._saved = progress  # Not before: the write can still fail as it is committed.
         return stored
 
     def _store_now(self, change: Callable[[StoredState], StoredState]) -> StoredState:
@@ -248,11 +249,13 @@ class StateSession:
             return self._write(change)
 
     def _succeed(self, details: Mapping[str, Any] | None) -> StoredState:
+        reached, last = self._progress.state, self._progress.last
+
         def change(current: StoredState) -> StoredState:
-            is_unchanged = not (self._last or self.policy.is_refresh or self._shard)
+            is_unchanged = not (last or self.policy.is_refresh or self._shard)
             if is_unchanged or not self._save:
                 return current
-            return self.policy.after_success(current, self._reached, self._last)
+            return self.policy.after_success(current, reached, last or {})
 
         with self._writing():
             stored = self._write(change)

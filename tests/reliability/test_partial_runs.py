@@ -89,11 +89,38 @@ def test_a_stream_that_joins_an_id_later_gets_its_earlier_rows(project, style):
     assert (("date", 1) in pipeline.sent()) == (style == "cursor")
 
 
-def test_a_stream_that_the_files_no_longer_select_holds_nothing_back(project):
-    after_a_whole_run(project, "cursor")
+@pytest.mark.parametrize(
+    "between",
+    [Load(frozenset({"date"})), Load(resync=frozenset({"date"}))],
+    ids=["left out", "beside a resync"],
+)
+def test_a_stream_that_joins_later_gets_them_whatever_runs_first(project, between):
+    project.tap["select"] = ["date.*", "orders.*"]
+    pipeline = after_a_whole_run(project, "declared child")
+    del project.tap["select"]
+    pipeline.run(between, LATER)
+    pipeline.run(Load(), LATER)
+    assert pipeline.rows("usual") == EVERY_ROW
+
+
+def test_a_stream_that_the_files_drop_holds_nothing_back_and_catches_up_on_its_return(project):
+    pipeline = after_a_whole_run(project, "cursor")
     project.tap["select"] = ["orders.*"]
     assert "kept aside" not in project.save().cli(*PAIR).stderr
     assert state(project) == {"cursor": {"at": 6}}
+    del project.tap["select"]
+    assert "left out date, users" in project.save().cli(*PAIR).stderr
+    assert pipeline.rows("usual") == EVERY_ROW
+    assert pipeline.run(Load(), LATER)[0] == []
+
+
+def test_an_id_from_meltano_that_shows_other_streams_serves_their_children_too(project):
+    pipeline = OnProcesses("declared child", project)
+    pipeline.set_world(LATER)
+    stored = {"bookmarks": {"date": {"at": 1}, "orders": {"at": 3}}}
+    project.cli("state", "set", "--force", "nightly", json.dumps({"singer_state": stored}))
+    project.cli("el", *PAIR[1:], "--state-id", "nightly", "--select", "orders")
+    assert state(project, "nightly") == stored
 
 
 def test_the_annotation_lets_a_stream_run_before_the_others_have_bookmarks(project):

@@ -63,6 +63,8 @@ def test_shards_that_fail_are_all_reported_and_leave_the_others_work_saved(proje
 
 
 def test_a_stop_reaches_every_shard(project):
+    project.tap["annotations"]["dagster"]["independent_streams"] = True
+    project.save()
     rewrite(project, "tap", "tap(config); Path(f'release.{os.getpid()}').touch(); forever()")
     with project.started(*PAIR) as run:
         all_held(project)

@@ -43,7 +43,7 @@ def test_a_second_state_id_is_refused_until_the_first_is_cleared(project):
         ({"replication_slot_name": "other"}, True),
         ({"tap_id": "other"}, True),
         ({"host": "replica"}, True),
-        ({"user": "another"}, False),
+        ({"user": "another", "replication_slot_name": "tappostgres"}, False),
         ({"sqlalchemy_url": "postgresql://me:hunter22@DB:5432/shop"}, False),
     ],
 )
@@ -70,3 +70,25 @@ def test_other_streams_and_logs_that_are_not_consumed_are_free(project):
     project.cli("el", *OTHER[1:], "--state-id", "orders", "--select", "orders")
     project.tap["executable"] = str(project.write("bin/tap-mysql", '#!/bin/sh\nexec bin/tap "$@"'))
     project.save().cli(*OTHER)
+
+
+def test_an_id_that_has_gone_on_to_another_slot_frees_the_first(project):
+    add_child(project, replication_slot_name="tappostgres").cli(*PAIR)
+    project.tap["config"]["replication_slot_name"] = "new"
+    project.save().cli("run", "tap-child", "target-other", ok=False)
+    project.cli(*PAIR)
+    project.cli("run", "tap-child", "target-other")
+
+
+def test_the_folder_of_an_executable_says_nothing_of_its_source(project):
+    project.tap["executable"] = str(project.write("maria/tap", '#!/bin/sh\nexec bin/tap "$@"'))
+    project.save().cli(*PAIR)
+    assert "consumes it" in project.cli(*OTHER, ok=False).stderr
+
+
+def test_airbyte_reads_every_stream_from_the_slot_that_its_settings_name(project):
+    project.source(users=2, orders=1)
+    project.tap["config"]["airbyte_config"] = {"replication_method": {"replication_slot": "cdc"}}
+    project.save().cli(*PAIR)
+    for arguments in (OTHER, ("el", *PAIR[1:], "--state-id", STATE_ID, "--select", "users")):
+        assert "consumes it" in project.cli(*arguments, ok=False).stderr

@@ -26,6 +26,7 @@ LOADS = st.builds(
     full_refresh=st.sampled_from([False, False, True]),
     resync=st.sampled_from([frozenset()] * 6 + [frozenset({stream}) for stream in STREAMS]),
     fail=st.none() | st.tuples(STREAM, st.integers(0, 5)),
+    dropped=st.sampled_from([None] * 12 + [*STREAMS]),
 )
 
 

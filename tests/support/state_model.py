@@ -34,6 +34,8 @@ class Load:
     resync: frozenset = frozenset()
     fail: tuple | None = None
     """A stream, and after how many messages the tap that runs it fails."""
+    dropped: str | None = None
+    """A stream whose rows the loader confirms and does not store. Only `OnPolicy` can see that."""
 
     @property
     def emptied(self):
@@ -70,10 +72,10 @@ class OnPolicy:
 
     def _part(self, load, streams, source, run_id):
         policy = self._policy(load, streams, run_id)
-        reached, last = policy.start, {}
+        progress, has_lost = policy.progress(), False
         with suppress(ConfigurationError):
             if load.is_sharded:
-                policy.require_bookmarks_for_shards(reached)
+                policy.require_bookmarks_for_shards(policy.start)
             yield "locked"
             if policy.is_refresh:
                 self.stored = policy.before_sending(self.stored)
@@ -85,21 +87,25 @@ class OnPolicy:
             fails = load.fail and load.fail[0] in streams
             for message in sent[: load.fail[1]] if fails else sent:
                 if isinstance(message, tuple):
-                    self.tables[load.place][message[0]].add(message[1])
+                    if message[0] != load.dropped:
+                        self.tables[load.place][message[0]].add(message[1])
                     self._sent.append(message)
+                    has_lost = has_lost or message[0] == load.dropped
                     continue
-                merged = policy.layout.merge(reached, message)
                 if load.is_sharded:
-                    policy.require_bookmarks_for_shards(merged)
-                reached, last = merged, message
+                    policy.require_bookmarks_for_shards(message)
+                progress = progress.after(message)
                 if AIRBYTE not in message:
-                    self.stored = policy.in_progress(self.stored, reached)
-            if not fails:
-                self.stored = policy.after_success(self.stored, reached, last)
+                    self.stored = policy.in_progress(self.stored, progress.state)
+            if not (fails or has_lost):
+                self.stored = policy.after_success(self.stored, progress.state, progress.last or {})
                 yield "succeeded"
+        if has_lost and progress.last and AIRBYTE not in progress.last:
+            reverted = policy.reverted(progress.state, [load.dropped])
+            self.stored = policy.in_progress(self.stored, reverted)
 
     def _policy(self, load, streams, run_id):
-        known = self.style in ("database", "declared child")
+        known = self.style.startswith(("database", "declared child"))
         parents = {"users": frozenset({"orders"})} if self.style == "declared child" else {}
         replaces = streams == EVERYTHING and not (load.full_refresh or load.is_sharded)
         return StatePolicy(

@@ -34,15 +34,18 @@ def _now(source):
     return max((row for rows in source.values() for row in rows), default=0)
 
 
-def _own_bookmarks(path_of):
+def _own_bookmarks(path_of, marker=("currently_syncing",), stamp=None):
     def read(state, streams, source):
-        for stream in streams:
-            state["currently_syncing"] = stream
+        # As real taps do, it looks for the stream that it was reading, and skips those on the way.
+        for stream in streams if _get(state, marker) in (0, *streams) else ():
+            _put(state, marker, stream)
             for record in _rows(source, stream, _get(state, path_of(stream))):
                 yield record
                 _put(state, path_of(stream), record[1])
                 yield state
-        state["currently_syncing"] = None
+        _put(state, marker, None)
+        if stamp:
+            state[stamp] = _now(source)
         yield state
 
     return read
@@ -81,6 +84,18 @@ def _paged(*outer):
         yield {outer[0]: {"since": _now(source)}} if outer else {"since": _now(source)}
 
     return read
+
+
+def _paged_apart(state, streams, source):
+    """Its page is a bookmark of its own, which it removes at the end."""
+    marks = state.get("bookmarks", {})
+    flat = {**marks.get("account", {}), **marks.get("page", {})}
+    for message in _paged()(flat, streams, source):
+        if isinstance(message, dict):
+            account = {"account": {"since": message.pop("since")}}
+            yield {"bookmarks": {**account, "page": message} if message else account}
+        else:
+            yield message
 
 
 def _leaning(*, moves_it):
@@ -128,7 +143,10 @@ def _listed(state, streams, source):
 SEPARABLE = {
     "bookmarks": _own_bookmarks(lambda stream: ("bookmarks", stream, "at")),
     "database": _own_bookmarks(lambda stream: ("bookmarks", stream, "at")),
-    "flat": _own_bookmarks(lambda stream: (stream,)),
+    "marked among bookmarks": _own_bookmarks(
+        lambda stream: ("bookmarks", stream, "at"), ("bookmarks", "currently_sync_stream")
+    ),
+    "flat": _own_bookmarks(lambda stream: (stream,), ("current_stream",)),
     "by tenant": _own_bookmarks(lambda stream: ("bookmarks", "tenant", stream, "at")),
     "airbyte streams": _airbyte_streams,
 }
@@ -141,9 +159,13 @@ STYLES = {
     "last_updated": _one_cursor("last_updated"),
     "beside bookmarks": _one_cursor("synced", beside_bookmarks=True),
     "among bookmarks": _one_cursor("bookmarks", "synced", beside_bookmarks=True),
+    "account among bookmarks": _one_cursor("bookmarks", "account", "at", beside_bookmarks=True),
+    "database with one log": _one_cursor("lsn", beside_bookmarks=True),
+    "stamped": _own_bookmarks(lambda stream: ("bookmarks", stream, "at"), stamp="ran_at"),
     "decimal": _decimal_cursor,
     "paged": _paged(),
     "paged bookmarks": _paged("bookmarks"),
+    "paged apart": _paged_apart,
     "listed": _listed,
     "airbyte global": _airbyte_global,
     "leaning": _leaning(moves_it=False),
@@ -160,7 +182,7 @@ def messages(style, state, streams, source):
 def metadata(style, stream):
     if style == "declared child" and stream == "users":
         return {"parent-tap-stream-id": "orders"}
-    return {"schema-name": "public"} if style == "database" else {}
+    return {"schema-name": "public"} if style.startswith("database") else {}
 
 
 def _option(name):
