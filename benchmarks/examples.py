@@ -27,7 +27,7 @@ def _job(folder, _scale):
     for program, root in programs(folder):
         argv = [program, "run", "refresh-shop"]
         sides.append(job_side(argv, copy_of("example", root)))
-    yield Contest("The example's whole job, with nothing new to load", *sides)
+    yield Contest("The example's whole job, with nothing new to load", *sides, is_warm=True)
 
 
 def job_side(argv, root):

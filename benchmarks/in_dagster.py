@@ -40,7 +40,7 @@ def _definitions(folder, scale):
         for side in ("ours", "by-hand")
     ]
     title = f"Loading {pairs:,} pairs of {len(STREAMS)} streams, beside the same written by hand"
-    yield Contest(title, *sides)
+    yield Contest(title, *sides, is_warm=True)
 
 
 def _check_definitions(streams, digests, output):
@@ -80,6 +80,6 @@ def _executing(root, programs, definitions):
 
 
 WORKLOADS = [
-    Workload("definitions", _definitions, goal=0.5),
+    Workload("definitions", _definitions, goal=0.5, rounds=1),
     Workload("dagster", _job, scales=False, rounds=1),
 ]
