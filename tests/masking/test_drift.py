@@ -187,20 +187,19 @@ def test_a_change_inside_an_object_is_reported_and_blocked(project, capabilities
     assert project.rows("orders")[-1] == {"id": 1, "buyer": kept, "lines": [kept]}
 
 
-@pytest.mark.parametrize("policy", ["warn", "block"])
-def test_a_column_that_a_cached_catalog_lacks_is_new_too(project, policy):
+def test_a_column_that_a_cached_catalog_lacks_is_new_too(project):
     project.tap["use_cached_catalog"] = True
     set_source(project, {"orders": ("orders", stream(sent_at="now"))}, orders=stream())
-    assert "warning" not in run(annotated(project, new_columns=policy))
+    assert "warning" not in run(annotated(project, new_columns="block"))
     set_source(project, orders=stream(sent_at="now", card="4111"))
-    said = ["`card` is new" in run(project) for _ in range(2)]
-    assert said == [True, policy == "block"]
-    assert ("4111" in loaded(project)) == (policy == "warn")
-    assert "sent_at" in project.rows("orders")[-1]
-    if policy == "block":
-        run(project, "--accept-changes")
-        assert "warning" not in run(project)
-        assert [row.get("card") for row in project.rows("orders")[-2:]] == ["4111"] * 2
+    assert "`card` is new, and is left out" in run(project)
+    assert project.rows("orders")[-1] == {"id": 1, "sent_at": "now"}
+    assert "`card` is new" in run(project, "--accept-changes")
+
+    set_source(project, orders=stream(sent_at="now", card="4111", note="a"))
+    stderr = run(annotated(project, new_columns="warn"))
+    assert ("`note` is new." in stderr, "`card`" in stderr) == (True, False)
+    assert project.rows("orders")[-1].keys() == {"id", "sent_at", "card", "note"}
 
 
 def test_a_catalog_with_a_secret_in_a_description_is_not_cached(project):

@@ -99,24 +99,18 @@ def test_an_extractors_alias_needs_no_catalog(project):
     assert project.rows("people")
 
 
-@pytest.mark.parametrize(
-    "narrowing",
-    [
-        {"TAP_SHOP__SELECT_FILTER": '["user_logs"]'},
-        {"TAP_SHOP__SELECT": '["user_logs.*", "users.id"]'},
-    ],
-)
-def test_a_run_of_other_streams_does_not_let_a_rename_through(project, narrowing):
+def test_a_run_of_other_streams_does_not_let_a_rename_through(project):
     project.target["config"]["stream_maps"] = {"user*": HIDE}
     set_source(project, users=users(), user_logs=users())
     project.save().cli(*PAIR)
-    for renamed, message in [
-        ({"users": users(email_address=None, contact="a")}, "Did you mean 'contact'?"),
-        ({"people": users()}, "'people' is new"),
+    filtered = {"TAP_SHOP__SELECT_FILTER": '["user_logs"]'}
+    for renamed, message, env in [
+        ({"users": users(email_address=None, contact="a")}, "Did you mean 'contact'?", filtered),
+        ({"people": users()}, "'people' is new", {}),
     ]:
         set_source(project, user_logs=users(), **renamed)
-        project.cli(*PAIR, env=narrowing, ok=None)
-        assert message in project.cli(*PAIR, ok=False).stderr
+        project.cli(*PAIR, env={"TAP_SHOP__SELECT": '["user_logs.*", "users.id"]'})
+        assert message in project.cli(*PAIR, env=env, ok=False).stderr
 
 
 def test_a_catalog_for_one_run_may_lack_a_stream_that_a_key_matches(project):
