@@ -16,7 +16,7 @@ from meltano_dagster.operations import run as run_operations
 from meltano_dagster.operations.options import STRATEGIES, declared_env, run_options
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.entries import TRANSFORM_MODES
-from meltano_dagster.project.pairs import plan_pair, plan_pairs
+from meltano_dagster.project.pairs import pair_named
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.installing import install_missing, with_locks
 
@@ -224,13 +224,7 @@ def resync(
 ) -> None:
     """Load some streams again from scratch, through their pair's mappings."""
     workspace = app.workspace()
-    project = workspace.project
-    plugins = (
-        project.plugin(extractor, PluginType.EXTRACTORS),
-        project.plugin(loader, PluginType.LOADERS),
-    )
-    named = (each for each in plan_pairs(project) if (each.extractor, each.loader) == plugins)
-    planned = next(named, None) or plan_pair(project, *plugins)
+    planned = pair_named(workspace.project, extractor, loader)
     if mappings or skip_mappings:
         planned = replace(planned, mappings=mappings)
     given = run_options(flags, workspace.inputs.shell, declared_env(None, planned.schedule))

@@ -126,7 +126,7 @@ class LoadRequest:
     """Streams that start from scratch, while any others resume."""
     shard: ShardChoice | None = None
     window: Mapping[str, str] | None = None
-    """For a backfill, the extractor's settings that bound its window of time."""
+    """For a backfill, the extractor's settings that bound its window. They may be none."""
     usual: Workspace | None = None
     """The workspace as it would be without the overrides that were given at launch, if any."""
     usual_pair: Pair | None = None
@@ -142,4 +142,5 @@ class LoadRequest:
         return self.pair.plugins
 
     def within(self, project: MeltanoProject) -> LoadRequest:
-        return replace(self, pair=self.pair.within(project))
+        usual = replace(self.usual, project=project) if self.usual else None
+        return replace(self, pair=self.pair.within(project), usual=usual)

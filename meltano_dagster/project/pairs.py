@@ -99,6 +99,16 @@ def plan_pair(project: MeltanoProject, extractor: Plugin, loader: Plugin) -> Pla
     return _planned(project, (extractor, loader), [], [])
 
 
+def pair_named(project: MeltanoProject, extractor: str, loader: str) -> PlannedPair:
+    """The pair of these plugins, as the project plans it if it names that pair."""
+    plugins = (
+        project.plugin(extractor, PluginType.EXTRACTORS),
+        project.plugin(loader, PluginType.LOADERS),
+    )
+    named = (each for each in plan_pairs(project) if (each.extractor, each.loader) == plugins)
+    return next(named, None) or plan_pair(project, *plugins)
+
+
 def only_loader(project: MeltanoProject, pairs: Collection[PlannedPair]) -> Plugin | None:
     """The project's one loader, not counting a template that none of these pairs uses."""
     used = {planned.loader for planned in pairs}
