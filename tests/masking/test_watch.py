@@ -109,7 +109,7 @@ def test_a_run_of_other_streams_does_not_let_a_rename_through(project):
         ({"people": users()}, "'people' is new", {}),
     ]:
         set_source(project, user_logs=users(), **renamed)
-        project.cli(*PAIR, env={"TAP_SHOP__SELECT": '["user_logs.*", "users.id"]'})
+        project.cli(*PAIR, env={"TAP_SHOP__SELECT": '["user_logs.*", "*ers.id"]'})
         assert message in project.cli(*PAIR, env=env, ok=False).stderr
 
 
