@@ -70,6 +70,7 @@ class Transfer:
         self._pipeline = pipeline = plan.pipeline
         self._streams = part.streams
         self._label = part.label
+        self._is_window = plan.request.window is not None
         self._watch = SourceWatch(context, plan.review, part.streams)
         self._is_watched = self._watch.is_needed
         self._sent = Tally()
@@ -124,7 +125,7 @@ class Transfer:
         """Remember the source and the pace for the next load, now that this one has succeeded."""
         self._watch.commit()
         key, seconds = self._plan.ledger_key, time.monotonic() - self._started
-        if key and (self._sent.rows or seconds >= 1) and not self._plan.request.window:
+        if key and (self._sent.rows or seconds >= 1) and not self._is_window:
             results = [
                 (self._result(c), self._is_read_whole(c.stream)) for c in self._counts.values()
             ]
@@ -195,7 +196,7 @@ class Transfer:
         return [block] if self._pipeline.mappers else self._to_loader(block)
 
     def _to_loader(self, block: bytes) -> Iterator[bytes]:
-        if self._plan.request.window:
+        if self._is_window:
             block = without_activations(block)
         for part in filter(None, self._validated(block) if self._rules else [block]):
             self._sent.observe(part)
@@ -281,7 +282,7 @@ class Transfer:
             if rows:
                 names = self._pipeline.loaded_as(stream.id) + self._pipeline.loaded_as(stream.name)
                 expected |= dict.fromkeys(names, rows)
-        return {} if self._plan.request.window else expected
+        return {} if self._is_window else expected
 
     def _is_read_whole(self, stream: Stream) -> bool:
         is_fresh = not self._has_state or stream.id in self._plan.request.resync

@@ -14,6 +14,7 @@ WINDOW = {"since": "2024-03-01", "until": "2024-03-02"}
     [
         (PAIR, None, ["RECORD", "ACTIVATE_VERSION"]),
         (PAIR, WINDOW, ["RECORD"]),
+        (PAIR, {}, ["RECORD"]),
         (MAPPED, WINDOW, ["RECORD"]),
     ],
 )
