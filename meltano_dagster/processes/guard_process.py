@@ -90,3 +90,4 @@ def _read(path: str) -> bytes:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # The runner is waiting, and there is nothing to tidy.

@@ -77,11 +77,13 @@ class Outlet(Pipe):
         return bool(poll.poll(0))
 
     def read(self) -> None:
-        self.last_read = time.monotonic()
-        if size := os.readv(self.reader, [self._buffer]):
-            self._take(self._buffer, size)
-        else:
-            self.finish()
+        try:
+            if size := os.readv(self.reader, [self._buffer]):
+                self._take(self._buffer, size)
+            else:
+                self.finish()
+        finally:
+            self.last_read = time.monotonic()  # The time that we took is no silence of the child's.
 
     def finish(self) -> None:
         self.close_reader()
