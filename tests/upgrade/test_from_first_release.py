@@ -13,6 +13,7 @@ import yaml
 
 from tests.support import deployment
 from tests.support.environment import CLI, REPOSITORY, missing, program
+from tests.support.project import STATE_ID
 
 pytestmark = pytest.mark.slow
 
@@ -176,3 +177,28 @@ def test_a_project_on_postgres(first_release, tmp_path, postgres_server):
         unchanged=sent(1),
     )
     assert warehouse.query("select count(*) from raw.orders") == [(10,)]
+
+
+@pytest.mark.parametrize("backend", ["systemdb", "file://${MELTANO_PROJECT_ROOT}/state"])
+def test_shards_subsets_failures_and_edits(first_release, project, backend):
+    old = Release(project.root, {"PYTHONPATH": str(first_release / "site")})
+    new, run = Release(project.root, {}), "run tap-shop target-files"
+    subset = "el tap-shop target-files --select users --state-id users-only"
+    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    project.tap["config"]["fail_in"] = "orders"
+    project.save(state_backend={"uri": backend})
+    project.cli(*run.split(), ok=False, env=old.env)
+    project.tap["config"]["fail_in"] = "nothing"
+    project.save()
+    for words in (subset, run, f"state rollback --force {STATE_ID}"):
+        old.cli(words)
+    history = f"state history {STATE_ID} --format=json"
+    assert new.json(history) == old.json(history)
+    assert [each["outcome"] for each in new.json(history)] == ["STATE_EDIT", "SUCCESS", "FAIL"]
+
+    before = {stream: len(project.rows(stream)) for stream in ("users", "orders")}
+    project.source(users=4, orders=5)
+    for words in (run, subset, run, subset):
+        new.quietly(words)
+    assert [row["id"] for row in project.rows("users")[before["users"] :]] == [4, 4]
+    assert [row["id"] for row in project.rows("orders")[before["orders"] :]] == [2, 3, 4, 5]
