@@ -130,12 +130,15 @@ def move(app: App, source: str, destination: str) -> None:
 @click.argument("state_id", required=False)
 @click.option("--all", "everything", is_flag=True, help="Clear every state.")
 @click.option("--aside", is_flag=True, help="Remove only the progress that is kept aside.")
-@_confirmed("The next run will start from scratch. Continue?")
+@click.option("--force", is_flag=True, help="Do not ask first.")
 @_command
-def clear(app: App, state_id: str | None, everything: bool, aside: bool) -> None:
+def clear(app: App, state_id: str | None, everything: bool, aside: bool, force: bool) -> None:
     """Remove a state, and any progress aside. `rollback` can bring the state back."""
     if bool(state_id) == everything:
         raise click.UsageError("Give a state ID or --all: one of them.")
+    if not force:
+        effect = "Its rows will be read again" if aside else "The next run will start from scratch"
+        click.confirm(f"{effect}. Continue?", abort=True, err=True)
     states = _states(app)
     for each in [state_id] if state_id else states.ids(with_aside=True):
         (states.clear_aside if aside else states.clear)(each)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.load.request import LoadRequest
 from meltano_dagster.masking.secrets import hide_url_secrets, is_named_secret, is_secret, secrets_in
 from meltano_dagster.project.keys import values_of, variable_name
+from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.state_policy import OneOff
@@ -72,11 +73,13 @@ def _changes(workspace: Workspace, request: LoadRequest, pipeline: Pipeline) -> 
             changed = _settings(old, new, with_secrets=is_moved)
             source |= {f"{name}.{setting}": value for setting, value in changed}
             source |= {name: _digest(new.mapping)} if old.mapping != new.mapping else {}
-    source |= _variables(before, workspace, pipeline)
+    variables, loader_variables = _variables(before, workspace, pipeline)
+    source |= variables
     if is_moved:
         source["environment"] = workspace.environment_name
 
     loader = dict(_settings(usual.loader, pipeline.loader, with_secrets=is_moved))
+    loader |= loader_variables
     if not is_moved and pipeline.destination.stays_put(loader):
         loader = {}
     place, usual_place = pipeline.destination.location, usual.destination.location
@@ -110,20 +113,31 @@ def _without_secrets(value: Any) -> str:
     return hide_url_secrets(text)
 
 
-def _variables(before: Workspace, now: Workspace, pipeline: Pipeline) -> dict[str, str]:
-    """Those that a plugin may read by itself. One that is some plugin's setting shows as that."""
+def _variables(
+    before: Workspace, now: Workspace, pipeline: Pipeline
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Those that a plugin may read by itself: of the source, and of the loader by their names."""
     inputs = before.resolver.inputs
     usual = {**values_of(inputs.dotenv), **inputs.shell, **inputs.forced_env}
-    plugins = now.project.plugins
-    prefixes = tuple(f"{variable_name(p)}_" for each in plugins for p in each.variable_prefixes)
+    values = [v for member in pipeline.members for v in member.settings.values(extras=None)]
+    settings = {value.source.variable for value in values if value.source}
     secrets = {secret for member in pipeline.members for secret in member.secrets()}
-    return {
-        name: _without_secrets(value)
-        for name, value in now.inputs.forced_env.items()
-        if value != usual.get(name)
-        and not (value in secrets or is_named_secret(name, value))
-        and not name.startswith((*prefixes, "MELTANO_", "DBT_"))
-    }
+    others, own = _prefixes(now.project.plugins), _prefixes(pipeline.pair.plugins)
+    loaders = _prefixes([pipeline.pair.loader])
+
+    source: dict[str, str] = {}
+    loader: dict[str, str] = {}
+    for name, value in now.inputs.forced_env.items():
+        is_secret_value = value in secrets or is_named_secret(name, value)
+        prefix = max(filter(name.startswith, {*others, "MELTANO_", "DBT_"}), key=len, default=None)
+        is_for_another = prefix is not None and prefix not in own
+        if not (value == usual.get(name) or name in settings or is_secret_value or is_for_another):
+            (loader if prefix in loaders else source)[name] = _without_secrets(value)
+    return source, loader
+
+
+def _prefixes(plugins: Iterable[Plugin]) -> set[str]:
+    return {f"{variable_name(prefix)}_" for each in plugins for prefix in each.variable_prefixes}
 
 
 def _digest(value: Any) -> str:

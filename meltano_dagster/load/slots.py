@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import PurePath
 
-from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.load.request import StateKey, StateKeyKind
 from meltano_dagster.masking.secrets import hide_url_secrets
@@ -25,6 +25,7 @@ _NAMES_A_SOURCE = re.compile(r"(.*[._])?(host|port|dbname|database|url|uri|dsn)"
 _NAMES_A_SLOT = re.compile(r"(.*[._])?(slot|slot_name|tap_id)")
 _URL = re.compile(r"\w[\w+]*://(?:[^/]*@)?(?P<host>[^:/?]*)(?::(?P<port>\d+))?/(?P<name>[^?]*)")
 _DEFAULT_SLOT = "tappostgres"  # That of MeltanoLabs' tap-postgres.
+_SNAPSHOTS = "auto_bootstrap_log_based"
 # Airbyte's source reads all of its streams from this slot, though its catalog does not say so.
 _AIRBYTE_SLOT = "airbyte_config.replication_method.replication_slot"
 
@@ -62,6 +63,23 @@ def reserve_slot(context: RunContext, plan: LoadPlan, part: Part, policy: StateP
             "`meltano-dagster state move` or `state clear` frees the slot.",
             extractor.plugin.location,
         )
+    if policy.is_refresh and not _takes_snapshots(extractor):
+        context.warn(
+            Problem(
+                f"The {extractor.plugin} loads a log-based stream from scratch with only the "
+                "changes that its replication slot still holds, and not with the table's rows.",
+                f"To have it copy the table first, set `{_SNAPSHOTS}: true`.",
+                extractor.plugin.location,
+            )
+        )
+
+
+def _takes_snapshots(extractor: ResolvedPlugin) -> bool:
+    """MeltanoLabs' tap-postgres does so only when asked."""
+    plugin = extractor.plugin
+    origin = f"{plugin.definition.name} {plugin.definition.variant} {plugin.pip_url}".lower()
+    is_theirs = "meltanolabs" in origin and "tap-postgres" in origin
+    return not is_theirs or bool(extractor.settings.get(_SNAPSHOTS))
 
 
 def _read_from_a_slot(extractor: ResolvedPlugin, part: Part) -> list[str]:

@@ -92,3 +92,11 @@ def test_airbyte_reads_every_stream_from_the_slot_that_its_settings_name(project
     project.save().cli(*PAIR)
     for arguments in (OTHER, ("el", *PAIR[1:], "--state-id", STATE_ID, "--select", "users")):
         assert "consumes it" in project.cli(*arguments, ok=False).stderr
+
+
+def test_a_refresh_is_warned_that_the_tap_would_not_copy_the_table(project):
+    project.tap.update(name="tap-postgres", variant="meltanolabs")
+    refresh = ("run", "tap-postgres", "target-files", "--full-refresh")
+    assert "auto_bootstrap_log_based: true" in project.save().cli(*refresh).stderr
+    project.tap["config"]["auto_bootstrap_log_based"] = True
+    assert "warning" not in project.save().cli(*refresh).stderr

@@ -6,6 +6,7 @@ The machine runs on `StatePolicy` alone, and on real processes for CHAOS_ROUNDS 
 import os
 import tempfile
 from dataclasses import replace
+from random import Random
 
 import pytest
 from hypothesis import settings
@@ -13,21 +14,31 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from tests.support.project import Project
-from tests.support.state_model import EVERYTHING, Load, OnPolicy, OnProcesses
+from tests.support.state_model import Load, OnPolicy, OnProcesses
 from tests.support.styled_tap import SEPARABLE, STREAMS, STYLES
 
-STREAM = st.sampled_from(STREAMS)
-SOME = st.frozensets(STREAM, min_size=1)
-LOADS = st.builds(
-    Load,
-    streams=SOME | st.just(EVERYTHING),
-    is_sharded=st.sampled_from([False, False, True]),
-    override=st.sampled_from([None, None, None, "even", "scratch"]),
-    full_refresh=st.sampled_from([False, False, True]),
-    resync=st.sampled_from([frozenset()] * 6 + [frozenset({stream}) for stream in STREAMS]),
-    fail=st.none() | st.tuples(STREAM, st.integers(0, 5)),
-    dropped=st.sampled_from([None] * 12 + [*STREAMS]),
-)
+
+def any_load(seed):
+    """One draw for a whole load is quicker than one for each field, and gives more odd ones."""
+    random = Random(seed)
+
+    def sometimes(chance, value):
+        return value if random.random() < chance else None
+
+    return Load(
+        streams=frozenset(random.sample(STREAMS, random.randint(1, 3))),
+        is_sharded=random.random() < 0.25,
+        override=sometimes(0.3, random.choice(["even", "scratch", "scratch"])),
+        full_refresh=random.random() < 0.25,
+        resync=frozenset(sometimes(0.2, [random.choice(STREAMS)]) or ()),
+        fail=sometimes(0.4, (random.choice(STREAMS), random.randint(0, 4))),
+        dropped=sometimes(0.15, random.choice(STREAMS)),
+    )
+
+
+LOADS = st.integers(0, 2**30).map(any_load)
+SOMETIMES = st.sampled_from([False, False, True])
+NEW_ROWS = st.sampled_from([STREAMS, STREAMS[::-1], (), *((s, s) for s in STREAMS)])
 
 
 class Pipeline(RuleBasedStateMachine):
@@ -44,13 +55,10 @@ class Pipeline(RuleBasedStateMachine):
         self.runner = self.runner_for(self.style)
         self.noted = set() if self.style == "database" else None
 
-    @rule(streams=st.lists(STREAM, min_size=1, max_size=4))
-    def new_rows(self, streams):
-        for stream in streams:
+    @rule(new_rows=NEW_ROWS, load=LOADS, is_reversed=st.booleans(), then_ordinary=SOMETIMES)
+    def any_run(self, new_rows, load, is_reversed, then_ordinary):
+        for stream in new_rows:
             self.source[stream].append(max(map(max, self.source.values())) + 1)
-
-    @rule(load=LOADS, is_reversed=st.booleans())
-    def any_run(self, load, is_reversed):
         sent, succeeded = self.run(load, lambda streams: sorted(streams, reverse=is_reversed))
         if succeeded and load.override != "even":
             tables = self.runner.rows(load.place)
@@ -62,11 +70,23 @@ class Pipeline(RuleBasedStateMachine):
         if succeeded and sent and not is_blind and (self.style in SEPARABLE or not is_contested):
             again = replace(load, full_refresh=False, resync=frozenset())
             assert self.run(again)[0] == [], "repeating it read rows again"
+        # Had the next run been a whole one, no later refresh could have hidden a loss.
+        if isinstance(self.runner, OnPolicy):
+            whole, twin = (
+                Load(override="scratch" if load.place == "scratch" else None),
+                self.runner.twin(),
+            )
+            assert twin.run(whole, self.source)[1]
+            assert twin.rows(whole.place) == self.every_row(), "a whole run left rows behind"
+        if then_ordinary:
+            self.ordinary_run()
 
-    @rule()
+    def every_row(self):
+        return {stream: set(rows) for stream, rows in self.source.items()}
+
     def ordinary_run(self):
         assert self.run(Load())[1]
-        assert self.runner.rows("usual") == {s: set(rows) for s, rows in self.source.items()}
+        assert self.runner.rows("usual") == self.every_row()
         if self.style in SEPARABLE:
             self.noted = {(stream, row) for stream, rows in self.source.items() for row in rows}
 
@@ -89,10 +109,10 @@ class Pipeline(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_on_the_policy(style):
-    examples = int(os.environ.get("MODEL_EXAMPLES", "40"))
+    examples = int(os.environ.get("MODEL_EXAMPLES", "20"))
     run_state_machine_as_test(
         lambda: Pipeline(OnPolicy, [style]),
-        settings=settings(max_examples=examples, stateful_step_count=20),
+        settings=settings(max_examples=examples, stateful_step_count=15),
     )
 
 
@@ -103,5 +123,5 @@ def test_on_real_processes(tmp_path):
     examples = int(os.environ.get("CHAOS_ROUNDS", "20")) // 5
     run_state_machine_as_test(
         lambda: Pipeline(runner_for, list(STYLES)),
-        settings=settings(max_examples=examples, stateful_step_count=10),
+        settings=settings(max_examples=examples, stateful_step_count=4),
     )

@@ -58,6 +58,13 @@ class OnPolicy:
     def rows(self, place):
         return self.tables[place]
 
+    def twin(self):
+        """A copy, on which to try a run."""
+        twin = OnPolicy(self.style)
+        twin.stored = self.stored
+        twin.tables = {p: {s: set(r) for s, r in rows.items()} for p, rows in self.tables.items()}
+        return twin
+
     def run(self, load, source, order=sorted):
         """Return the records that were sent, and whether the load succeeded."""
         parts = [[stream] for stream in order(load.streams)] if load.is_sharded else [load.streams]
