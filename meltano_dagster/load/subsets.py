@@ -6,6 +6,7 @@ move in a run that lacks the child, its rows for the records in between would ne
 
 from __future__ import annotations
 
+import hashlib
 import json
 import shutil
 import zlib
@@ -16,14 +17,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, Warn
+from meltano_dagster.errors import (
+    ConfigurationError,
+    MeltanoDagsterError,
+    PluginFailedError,
+    Problem,
+    Warn,
+)
+from meltano_dagster.files import write_atomically
 from meltano_dagster.load.discovery import Selection
 from meltano_dagster.load.pace import balanced
 from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.plugins.environments import interpreter_of
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.launching import launch_command
+from meltano_dagster.runtime.launching import launch_command, taking_turns
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.catalog import Stream, own_metadata
 from meltano_dagster.singer.separability import Lineage
@@ -90,7 +98,7 @@ def find_lineage(context: RunContext, extractor: ResolvedPlugin, selection: Sele
     }
     known = {stream for stream, own in metadata.items() if any(k in own for k in _OF_A_DATABASE)}
     if not parents and len(known) < len(metadata):
-        parents = _parents_in_sdk(context, extractor)
+        parents = _parents_in_sdk(context, extractor, metadata)
         known.update(parents)
     elif parents:
         known.update(metadata)
@@ -127,19 +135,43 @@ def roots_of(lineage: Lineage) -> dict[str, str]:
     return {stream: root for stream, root in roots.items() if stream != root}
 
 
-def _parents_in_sdk(context: RunContext, extractor: ResolvedPlugin) -> dict[str, list[str]]:
-    """Each stream of a tap on the Singer SDK with its parents. Of any other tap, nothing."""
-    tap = launch_command(context, extractor, ["--discover"])
-    script = shutil.which(tap.argv[0], path=tap.env.get("PATH"))
+def _parents_in_sdk(
+    context: RunContext, extractor: ResolvedPlugin, streams: Collection[str]
+) -> dict[str, list[str]]:
+    """Each stream of a tap on the Singer SDK with its parents. Of any other tap, nothing.
+
+    Finding them takes a discovery, so they are kept until the tap or its catalog changes.
+    """
+    cache = context.workspace.directory / "dagster" / "parents" / f"{extractor.plugin.name}.json"
     blocks: list[bytes] = []
     # A tap that cannot be imported says why when it is run.
-    with suppress(PluginFailedError, OSError, ValueError):
+    with suppress(PluginFailedError, OSError, ValueError), taking_turns(context, [extractor]):
+        tap = launch_command(context, extractor, ["--discover"])
+        script = shutil.which(tap.argv[0], path=tap.env.get("PATH"))
         python = interpreter_of(Path(script)) if script else []
-        if script and any(Path(word).name.startswith("python") for word in python):
-            probe = replace(tap, argv=[*python, str(_PROBE), script, *tap.argv[1:]])
-            context.quiet().chain([probe], output=blocks.append).run()
-            return dict(json.loads(b"".join(blocks)))
+        if not (script and any(Path(word).name.startswith("python") for word in python)):
+            return {}
+        key = _cache_key(extractor, Path(script), streams)
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return dict(json.loads(cache.read_bytes())[key])
+        probe = replace(tap, argv=[*python, str(_PROBE), script, *tap.argv[1:]])
+        context.quiet().chain([probe], output=blocks.append).run()
+        parents = dict(json.loads(b"".join(blocks)))
+        with suppress(OSError, MeltanoDagsterError):  # A run needs no cache.
+            if key:
+                write_atomically(cache, json.dumps({key: parents}).encode())
+        return parents
     return {}
+
+
+def _cache_key(extractor: ResolvedPlugin, script: Path, streams: Collection[str]) -> str | None:
+    """None for a tap whose code may change without an install, which writes its script anew."""
+    words = (extractor.plugin.pip_url or "").split()
+    is_editable = any(word.startswith(("-e", "--editable")) for word in words)
+    if not words or is_editable or not (script.parent.parent / "pyvenv.cfg").exists():
+        return None
+    inputs = [words, script.stat().st_mtime_ns, extractor.settings.flat(safe=True), sorted(streams)]
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 def chosen_streams(

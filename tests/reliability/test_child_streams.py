@@ -41,6 +41,10 @@ def test_a_parent_that_runs_alone_costs_its_child_no_rows(tracker):
     alone = tracker.cli(*EL, "--exclude", "notes")
     assert "'issues' keeps its old bookmark" in alone.stderr
     assert positions(tracker) == [None, 2]
+    # As if it had been installed, so that its parents need be looked for only once more.
+    tracker.write(".meltano/extractors/tap-shop/venv/bin/tap", "\n".join(tracker.lines("bin/tap")))
+    tracker.tap["executable"] = "tap"
+    tracker.save().write("discoveries", "")
 
     together = tracker.cli(*EL, "--exclude", "labels")
     assert "old bookmark" not in together.stderr
@@ -51,6 +55,7 @@ def test_a_parent_that_runs_alone_costs_its_child_no_rows(tracker):
     assert positions(tracker) == [2, 2]
     tracker.cli(*EL, "--select", "notes", "--full-refresh")
     assert positions(tracker) == [2, 2]
+    assert len(tracker.lines("discoveries")) == 3 + 1
 
 
 @pytest.mark.slow

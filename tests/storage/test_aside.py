@@ -16,7 +16,7 @@ ONE_OFF = partial(StatePolicy, one_off=OneOff("1", "overrides"))
 
 @pytest.mark.parametrize("is_in_files", [False, True])
 def test_meltano_never_resumes_from_it_and_can_clear_it(tmp_path, is_in_files):
-    place = Place(tmp_path, backend={"uri": f"file://{tmp_path}/state"} if is_in_files else None)
+    place = Place(tmp_path, backend={"uri": f"file://{tmp_path}/state"} if is_in_files else {})
     peer = Meltano(place)
     place.run(marks(users=1))
     place.run(marks(users=50), policy_for=ONE_OFF)

@@ -4,6 +4,7 @@
 """
 
 import json
+import sys
 from pathlib import Path
 
 from singer_sdk import Stream, Tap
@@ -43,6 +44,8 @@ class Tracker(Tap):
     name = "tap-tracker"
 
     def discover_streams(self):
+        with Path("discoveries").open("a") as log:
+            log.write("--discover\n" if "--discover" in sys.argv else "")
         # Its class tells neither its name nor its parent before this has run.
         notes = type("Late", (Notes,), {"parent_stream_type": Issues})
         return [notes(self, name="notes"), Issues(self), Labels(self)]
