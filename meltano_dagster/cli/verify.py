@@ -13,8 +13,7 @@ from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.masking.escapes import plain
 from meltano_dagster.operations import verify as operations
 from meltano_dagster.operations.verify import Comparison
-from meltano_dagster.project.pairs import plan_pair, plan_pairs
-from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.project.pairs import pair_named
 
 _HEADERS = ("Stream", "Table", "Source", "Destination", "Missing", "Deleted at source")
 
@@ -52,12 +51,7 @@ def verify(
     """
     workspace = app.workspace()
     project = workspace.project
-    plugins = (
-        project.plugin(extractor, PluginType.EXTRACTORS),
-        project.plugin(loader, PluginType.LOADERS),
-    )
-    named = (each for each in plan_pairs(project) if (each.extractor, each.loader) == plugins)
-    planned = next(named, None) or plan_pair(project, *plugins)
+    planned = pair_named(project, extractor, loader)
     if planned.mappings is None and not (mappings or skip_mappings):
         raise ConfigurationError(
             f"The project does not say which mappings go between '{extractor}' and '{loader}'.",

@@ -42,10 +42,12 @@ class Traits:
     """Whether it keeps everyone else out of the destination while it runs, as DuckDB does."""
     follows_maps: bool
     """Whether it applies a `stream_maps` setting of its own."""
+    deletes_old_versions: bool
+    """Whether an ACTIVATE_VERSION message may make it delete rows."""
 
 
 @dataclass(frozen=True)
-class Sighting:
+class TableStatus:
     """One table as it was found. `output` is the stream's name after the loader's own maps."""
 
     output: str
@@ -74,13 +76,15 @@ class Expectation:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Shortfall:
     """How many of the keys that were looked up, or of the rows with no key, a table lacks."""
 
     table: str
     by_key: bool
     checked: int
     missing: int
+    merged: int = 0
+    """Those of the missing keys that the table's columns cannot tell from another."""
 
 
 def why_never_looked_into(destination: Destination) -> str | None:
@@ -128,7 +132,8 @@ class Inspector:
         with suppress(OSError, ValueError):  # The loader says why when it is run.
             python = interpreter_of(Path(script)) if script else []
         if not (script and any(Path(word).name.startswith("python") for word in python)):
-            self._never = "the loader is not one that can be looked into"
+            # A wrapper may change the config or the environment, and so the destination.
+            self._never = "the loader is not one that can be looked into: it is no Python script"
             return
         # The database ends a query that outlives us, but only once we have given up on it.
         arguments = [str(Path(__file__).parent), script, command.argv[2], str(self._seconds + 5)]
@@ -181,8 +186,8 @@ class Inspector:
             self._tables[stream] = self._ask("tables", stream)
         return self._tables[stream]
 
-    def look(self, stream: str, *, counts: bool) -> list[Sighting]:
-        return [Sighting(**each) for each in self._ask("look", stream, counts)]
+    def look(self, stream: str, *, counts: bool) -> list[TableStatus]:
+        return [TableStatus(**each) for each in self._ask("look", stream, counts)]
 
     def count(self, stream: str) -> dict[str, int]:
         return dict(self._ask("count", stream))
@@ -192,8 +197,8 @@ class Inspector:
         counts: dict[str, int] | None = self._ask("count_all")
         return counts
 
-    def check(self, expectation: Expectation) -> list[Finding]:
-        return [Finding(**each) for each in self._ask("check", vars(expectation))]
+    def check(self, expectation: Expectation) -> list[Shortfall]:
+        return [Shortfall(**each) for each in self._ask("check", vars(expectation))]
 
     def compare(self, table: str, streams: Sequence[Mapping[str, Any]], file: Path) -> Any:
         """This reads a whole table, and so has no time limit."""

@@ -67,6 +67,8 @@ class SentStream:
     is_versioned: bool = False
     """Whether it had an ACTIVATE_VERSION message, at which a loader may delete older rows."""
     is_batched: bool = False
+    has_changed_key: bool = False
+    """Whether it had records under another key, which cannot be looked up."""
     version: Any = None
     cutoff: int = sys.maxsize
     """The highest hash of a key that is in the sample."""
@@ -80,7 +82,8 @@ class SentKeys:
     """Reads the blocks of messages that a loader is sent, and keeps their keys in a file.
 
     The sample is the keys with the lowest hashes, so a key that is repeated or deleted is always
-    the same one to it. With no `size`, every key is kept.
+    the same one to it. With no `size`, every key is kept. `on_schema` hears of each SCHEMA message,
+    and `on_records` of each run of records.
     """
 
     def __init__(
@@ -88,12 +91,14 @@ class SentKeys:
         path: Path,
         loader_maps: Any,
         on_schema: Callable[[SentStream], None] = lambda _: None,
+        on_records: Callable[[SentStream], None] = lambda _: None,
         size: int | None = SAMPLE_SIZE,
     ) -> None:
         self.streams: dict[str, SentStream] = {}
         self.states = SentStates()
         self._maps = loader_maps if isinstance(loader_maps, Mapping) else {}
         self._on_schema = on_schema
+        self._on_records = on_records
         self._size = size
         self._position = 0
         self._moved: dict[str, SentStream] = {}
@@ -179,7 +184,10 @@ class SentKeys:
     def _describe(self, stream: SentStream, message: _Message) -> None:
         given = message.key_properties or ()
         keys = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
-        if stream.rows and keys != stream.key_properties:
+        if set(keys) == set(stream.key_properties):
+            keys = stream.key_properties
+        elif stream.rows:
+            stream.has_changed_key = True
             self._start_again(stream, stream.version)
         applied = [
             each
@@ -207,6 +215,7 @@ class SentKeys:
         if stream.is_versioned and stream.version not in (None, messages[-1].version):
             self._start_again(stream, None)
         stream.version = messages[-1].version
+        self._on_records(stream)
         records = [message.record for message in messages if message.record is not None]
         self._moved[stream.name] = stream
         for is_kept, group in groupby(records, _is_kept):

@@ -26,16 +26,16 @@ def known_tables(pipeline: Pipeline, name: str) -> dict[str, str]:
     return {output: str(tables[0]) for output, tables in each if tables}
 
 
-class TableClaims:
-    """The name under which each table is loaded. Streams that a mapping joins have the same."""
+class SharedTableGuard:
+    """The same guard for streams as they are sent. Those that a mapping joins have one name."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._claims: dict[str, str] = {}
+        self._first_into: dict[str, str] = {}
 
-    def claim(self, tables: Mapping[str, str]) -> None:
+    def add(self, tables: Mapping[str, str]) -> None:
         for output, table in tables.items():
-            if (first := self._claims.setdefault(table, output)) != output:
+            if (first := self._first_into.setdefault(table, output)) != output:
                 _refuse_unless_meant(self._pipeline, first, output, table)
 
 
@@ -52,11 +52,11 @@ def refuse_shared_tables(
         return {o: t for name in pipeline.loaded_as(stream) for o, t in naming(name).items()}
 
     ids = {stream.id for stream in running or ()}
-    claims: dict[str, tuple[str, Stream]] = {}
-    # The run's own streams come first, so that each claim of theirs meets all the others.
+    first_into: dict[str, tuple[str, Stream]] = {}
+    # The run's own streams come first, so that each of them meets all the others.
     for stream in sorted((s for s in catalog if s.selected), key=lambda s: s.id not in ids):
         for output, table in tables(stream.id).items():
-            first, other = claims.setdefault(table, (output, stream))
+            first, other = first_into.setdefault(table, (output, stream))
             if first == output or other.id not in ids:
                 continue
             # A tap may send its streams under their names, which a mapping or loader keeps apart.

@@ -13,7 +13,9 @@ def stream(column, *values):
 
 
 AWKWARD = {
-    "integers": stream({"type": "integer"}, 0, -5, 9007199254740993, 9007199254740992),
+    "integers": stream({"type": "integer"}, 0, -5, 9223372036854775807),
+    # As a float, the first would be the second.
+    "longs": stream({"type": "integer"}, 9007199254740993, 9007199254740992),
     "texts": stream(
         TEXT, '"a"', '"A"', '"o\'k %s :x"', '"007"', r'"Zo\u00eb"', r'"b\tc"', r'"d\\e"'
     ),
@@ -47,4 +49,28 @@ AWKWARD = {
         ],
     },
     "events": {"keys": [], "rows": [{"id": 1, "note": "lost"}, {"id": 2}, {"id": 2}]},
+}
+
+
+def named(column, *values):
+    return {"columns": {column: TEXT}, "keys": [column], "rows": [{column: v} for v in values]}
+
+
+# These are only ever loaded soundly.
+ODD = {
+    "blanks": named(
+        "id", "x", " a", "a ", "NULL", "\\N", 'q"o,te', "cr\r\nlf", "e\u0301", "\u00e9"
+    ),
+    "floats": stream(NUMBER, "0.3", "0.30000000000000004", "1e-7", "1.5e300", "-0.0", "1e23"),
+    "flags": stream({"type": "boolean"}, "true", "false"),
+    "mixed": stream({"type": ["number", "string"]}, "1.50", "2", "1e3"),
+    "nanoseconds": stream(
+        MOMENT,
+        '"2024-01-01T00:00:00.9999995Z"',
+        '"2024-01-02T00:00:00.0000025Z"',
+        '"0001-01-01T00:00:00Z"',
+        '"2024-01-05 10:00:00"',
+    ),
+    "order": named("select", "a", "b"),
+    "Ünï Cödé": named("Größe €", "a", "b"),
 }

@@ -2,10 +2,12 @@
 
 import re
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 
-from tests.destinations.keys import AWKWARD
+from tests.destinations.keys import AWKWARD, NUMBER, ODD, named, stream
 from tests.support.project import wait_until
 
 pytestmark = pytest.mark.slow
@@ -50,25 +52,45 @@ def test_sound_loads_raise_no_alarm_and_verify_agrees(warehouse):
     columns = {"id": {"type": "integer"}, "_sdc_deleted_at": {"type": ["string", "null"]}}
     rows = [{"id": 1}, {"id": 2}, {"id": 3}, {"id": 1} | gone, {"id": 2} | gone, {"id": 2}]
     warehouse.config.update(primary_key_required=False, hard_delete=True, add_record_metadata=True)
-    warehouse.source(AWKWARD, deleted={"columns": columns, "rows": rows})
+    # Names stay names in a query. The PipelineWise loaders cannot themselves take all of these.
+    odd = {"target-duckdb": "it's 100% :odd?", "target-pipelinewise": "an odd one"}.get(
+        warehouse.name, """it's 100% :odd? "x\""""
+    )
+    streams = AWKWARD | ODD | {odd: named(odd, "x') OR true --", "%s")}
+    warehouse.source(streams, deleted={"columns": columns, "rows": rows})
     if hasattr(warehouse, "database"):  # A time with an offset is stored in the server's zone.
         warehouse.sql(f"ALTER DATABASE {warehouse.database.name} SET timezone = 'Asia/Tokyo'")
 
     assert_verified(warehouse.run())
 
-    compared = warehouse.verify("texts", "decimals", "uuids", "moments", "days", "pairs", "events")
-    assert [each["at_source"] for each in compared.values()] == [7, 5, 3, 4, 2, 3, 3]
+    compared = warehouse.verify(*streams)
+    sent = {name: len(each["rows"]) for name, each in streams.items()} | {"pairs": 3}
+    assert {name: each["at_source"] for name, each in compared.items()} == sent
+    assert compared[odd]["at_destination"] == 2
 
 
-@on("duckdb", "sqlite", "postgres")
-def test_names_stay_names_in_a_query(warehouse):
-    # target-duckdb itself cannot take a quote in a name.
-    odd = "it's 100% :odd?" + ("" if warehouse.name == "target-duckdb" else ' "x"')
-    warehouse.config["add_metadata_columns"] = True
-    rows = [{odd: "x') OR true --"}, {odd: "%s"}]
-    warehouse.source({odd: {"columns": {odd: {"type": "string"}}, "keys": [odd], "rows": rows}})
+@on("sqlite")
+def test_no_other_row_stands_in_for_one_that_is_lost(warehouse):
+    activate = {"message": {"type": "ACTIVATE_VERSION", "version": 1}}
+    lost = [{"id": 1, "note": "lost"}, {"id": 2}]
+    streams = {
+        "versioned": {"keys": [], "rows": [*lost, activate], "is_whole": True},
+        "eu-hits": {"keys": [], "rows": lost, "is_whole": True},
+        "us-hits": {"keys": [], "rows": 3, "is_whole": True},
+    }
+    warehouse.config.update(hard_delete=False, add_record_metadata=True)
+    warehouse.annotate(warehouse.tap, shared_tables=["hits"])
+    warehouse.source(streams)
     assert_verified(warehouse.run())
-    assert warehouse.verify()[odd]["at_destination"] == 2
+    warehouse.lose_rows("versioned")
+    warehouse.lose_rows("hits")
+    warehouse.source(streams, coarse=stream(NUMBER, "0.5", "0.50000000000000000001", "7", "7.0"))
+
+    output = warehouse.run(ok=False)
+
+    shared = {"eu-hits": (1, 2), "us-hits": (1, 3)}
+    assert losses(output) == {"versioned": (1, 2), "coarse": (1, 4)} | shared
+    assert "too coarse" in output
 
 
 def test_the_row_that_duckdb_takes_for_a_header_is_missed_until_the_advice_is_followed(warehouse):
@@ -151,50 +173,59 @@ def test_a_run_that_fails_still_puts_back_the_bookmark_of_lost_rows(warehouse):
 
 
 @on("pipelinewise")
-@pytest.mark.parametrize("lost", [4, None])
-def test_what_a_killed_run_saved_is_checked_by_the_next(warehouse, lost):
+def test_what_a_killed_run_saved_is_checked_by_the_next(warehouse):
     warehouse.run()
-    warehouse.lose_rows("users", f"NEW.id = {lost or 0}")
+    warehouse.lose_rows("users", "NEW.id = 4")
     # It flushes all streams, and confirms their state, at the sixth order. The rest stays unstored.
     warehouse.config.update(batch_size_rows=6, flush_all_streams=True)
-    warehouse.source(users=6, orders=13)
+    warehouse.source(users=6, people=named("id", "ann7@example.com", "Ann", "cus_7"), orders=13)
     warehouse.tap["config"]["hold_after"] = "orders"
     with warehouse.save().started("run", "tap-shop", warehouse.name) as run:
         wait_until(lambda: warehouse.offsets()["users"] == 6, pause=0.3)
         run.send_signal(signal.SIGKILL)
 
-    del warehouse.tap["config"]["hold_after"]
-    output = warehouse.run("--force", ok=not lost)
+    with closing(sqlite3.connect(warehouse.root / ".meltano/meltano.db")) as system:
+        stored = "".join(system.iterdump())
+    assert [key in stored for key in ("cus_7", "ann7@", "Ann")] == [True, False, False]
 
-    assert losses(output) == ({"users": (1, 3)} if lost else {})
-    assert (f"resync tap-shop {warehouse.name} users" in output) is bool(lost)
+    del warehouse.tap["config"]["hold_after"]
+    output = warehouse.run("--force", ok=False)
+    assert losses(output) == {"users": (1, 3)}
+    assert f"resync tap-shop {warehouse.name} users" in output
+
+    warehouse.sql("DROP TRIGGER lose ON raw.users; INSERT INTO raw.users (id) VALUES (4)")
+    output = warehouse.run("--force")
+    assert losses(output) == {}
+    assert "resync" not in output
 
 
 @on("pipelinewise")
-def test_a_small_load_does_not_read_through_a_large_table(warehouse):
+def test_a_look_reads_little_of_a_large_table_and_can_be_switched_off(warehouse):
     warehouse.run()
     warehouse.sql("INSERT INTO raw.users (id) SELECT generate_series(1000, 300000); ANALYZE")
     reads = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'users'"
     sessions = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database()"
-    totals = []
-    for rows, seconds in [
-        (3, 0),
-        (10, 0),
-        (17, 60),
-    ]:  # The loader's own reads are the same in each.
+
+    def rows_read():
+        wait_until(lambda: len(warehouse.sql(sessions)) == 1)  # Each reports its reads as it ends.
+        return warehouse.sql(reads)[0][0]
+
+    def load(rows, seconds):
         warehouse.source(users=rows)
         warehouse.annotate(warehouse.target, look_seconds=seconds)
-        output = warehouse.run()
-        wait_until(lambda: len(warehouse.sql(sessions)) == 1)  # Each reports its reads as it ends.
-        totals.append(warehouse.sql(reads)[0][0])
+        before = rows_read()
+        return warehouse.run(), rows_read() - before
 
-    assert 7 <= (totals[2] - totals[1]) - (totals[1] - totals[0]) < 100
+    (unseen, loaders_own), (output, with_look) = load(10, 0), load(17, 60)
+
+    assert re.search("Not verified: .*look_seconds: 0", unseen)
+    assert 7 <= with_look - loaders_own < 100
     assert_verified(output)
     assert re.search(r"raw\.users \(about 29\d,\d{3} rows", output)
 
 
 @on("pipelinewise")
-def test_where_we_may_not_look_the_load_goes_on_unverified(warehouse):
+def test_a_look_that_is_forbidden_or_too_slow_leaves_the_load_unverified(warehouse):
     warehouse.source(users=3)
     warehouse.run()
     role = f"writer_{warehouse.database.name}"
@@ -211,11 +242,7 @@ def test_where_we_may_not_look_the_load_goes_on_unverified(warehouse):
     assert re.search("Not verified: users .*row-level security", output)
     assert warehouse.count("users") == 5
 
-
-@on("pipelinewise")
-def test_a_look_that_takes_too_long_leaves_the_load_unverified(warehouse):
-    warehouse.source(users=3)
-    warehouse.run()
+    warehouse.config.update(user=warehouse.database.user, password=warehouse.database.password)
     warehouse.sql(
         "ALTER TABLE raw.users RENAME TO stored; "
         "CREATE VIEW raw.users AS SELECT stored.* FROM raw.stored, pg_sleep(600)"
@@ -233,17 +260,22 @@ def test_an_unknown_loader_is_unverified_and_is_never_imported(project):
     assert project.lines("starts") == ["x"]
 
 
-def test_look_seconds_can_switch_looking_off(warehouse):
-    warehouse.annotate(warehouse.target, look_seconds=0)
-    assert re.search("Not verified: .*look_seconds: 0", warehouse.run())
-
-
 @on("sqlite")
-def test_batch_files_and_random_keys_are_unverified(warehouse):
+def test_what_cannot_be_looked_up_is_unverified(warehouse):
     manifest = [warehouse.write("batch.jsonl", '{"id": 1}\n').as_uri()]
     batch = {"type": "BATCH", "encoding": {"format": "jsonl", "compression": "none"}}
-    warehouse.source(users={"rows": [{"message": batch | {"manifest": manifest}}]}, orders=3)
+    columns = {"id": {"type": "integer"}, "note": {"type": ["string", "null"]}}
+    rekey = {"type": "SCHEMA", "schema": {"properties": columns}, "key_properties": ["note"]}
+    warehouse.source(
+        users={"rows": [{"message": batch | {"manifest": manifest}}]},
+        orders=3,
+        rekeyed={"rows": [{"id": 1}, {"message": rekey}, {"id": 2, "note": "b"}]},
+        nulls={"keys": ["id", "note"], "rows": [{"id": 1, "note": "a"}, {"id": 2, "note": None}]},
+    )
     warehouse.config["stream_maps"] = {"orders": {"id": "randint(10**15)"}}
+    warehouse.sql("CREATE TABLE nulls (id INTEGER, note VARCHAR, PRIMARY KEY (id, note))")
     output = warehouse.run()
+    assert "rekeyed (its key changed" in output
+    assert "nulls (it has records whose key is null" in output
     assert "users (it was sent as batch files)" in output
     assert "orders (the loader's `stream_maps` gives other keys each time)" in output

@@ -102,6 +102,14 @@ def test_a_table_that_the_source_emptied_stops_nothing(warehouse):
     assert warehouse.count("users") == 0
 
 
+def test_a_tap_that_takes_no_state_is_never_stopped(warehouse):
+    warehouse.tap["capabilities"].remove("state")
+    warehouse.run()
+    warehouse.sql("DROP TABLE raw.users")
+    warehouse.run()
+    assert warehouse.count("users") == 3
+
+
 @pytest.mark.parametrize("capabilities", [["discover", "catalog", "state"], ["state"]])
 def test_a_stream_is_found_under_the_name_that_it_is_sent_under(warehouse, capabilities):
     warehouse.tap["capabilities"] = capabilities
@@ -127,15 +135,12 @@ def test_a_child_that_resumes_from_its_parent_needs_its_table_too(warehouse):
     follow_remedy(warehouse, output)
     assert warehouse.count("notes") == 2
 
-
-def test_a_load_that_saves_no_state_does_not_vouch_for_a_new_destination(project):
-    project.target["name"] = "target-snowflake"
-    project.target["config"] |= {"account": "old"}
-    run = ("run", "tap-shop", "target-snowflake")
-    project.save().cli(*run)
-    project.target["config"]["account"] = "new"
-    project.save().cli(*run, "--no-state-update", "--accept-destination")
-    assert "last loaded into old" in project.cli(*run, ok=False).stderr
+    # The same state with no record of where it loaded, as Meltano leaves it.
+    state = warehouse.cli("state", "get", f"dev:tap-tracker-to-{warehouse.name}").stdout
+    warehouse.cli("state", "set", "--force", f"dev:tap-tracker-to-{warehouse.name}:old", state)
+    warehouse.sql("DROP TABLE raw.notes")
+    output = warehouse.cli("run", "--state-id-suffix=old", "tap-tracker", warehouse.name).stderr
+    assert re.search(r"have no table.*\n.*notes: dev\.raw\.notes does not exist", output)
 
 
 def test_a_warehouse_that_has_moved_out_of_sight_waits_for_a_word(project):
@@ -147,7 +152,9 @@ def test_a_warehouse_that_has_moved_out_of_sight_waits_for_a_word(project):
     project.save().cli(*run)
 
     project.target["config"]["account"] = "new"
-    output = project.save().cli(*run, ok=False).stderr
+    # A load that saves no state does not vouch for the new destination.
+    project.save().cli(*run, "--no-state-update", "--accept-destination")
+    output = project.cli(*run, ok=False).stderr
     assert "last loaded into old/shop, and is now set to load into new/shop" in output
     assert "resync tap-shop target-snowflake" in output
     project.cli(*run, "--accept-destination")
@@ -155,14 +162,11 @@ def test_a_warehouse_that_has_moved_out_of_sight_waits_for_a_word(project):
 
 
 @on("duckdb", "sqlite")
-def test_two_streams_do_not_share_a_table_unless_that_is_meant(warehouse):
+def test_two_streams_do_not_share_a_table_by_accident(warehouse):
     warehouse.source({"eu-users": 3, "us-users": 3})
     output = warehouse.run(ok=False)
     assert re.search(r"both 'eu-users' and 'us-users' into \S*users", output)
     assert warehouse.tap_calls() == []
-
-    warehouse.annotate(warehouse.tap, shared_tables=["users"])
-    warehouse.run()
 
 
 def test_a_tap_with_no_catalog_is_stopped_before_the_second_stream_of_a_table(warehouse):
@@ -186,6 +190,7 @@ def test_in_dagster_an_asset_tells_of_its_table_and_a_deleted_warehouse_fails(wa
     defs = build_meltano_definitions(warehouse.root)
     users = materialized(materialize(defs))["target-duckdb/tap-shop/users"]
     assert (users["dagster/row_count"], users["dagster/table_name"]) == (3, "dev.raw.users")
+    assert users["meltano/verified"] is True
 
     (warehouse.root / "dev.duckdb").unlink()
     result = materialize(defs, ok=False)

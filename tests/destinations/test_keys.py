@@ -22,13 +22,15 @@ def connection(postgres):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("type_name", "stored", "absent"),
-    [
+def test_a_key_is_found_as_postgres_stores_it(postgres, connection):
+    database = Postgres(connection, 60)
+    for type_name, stored, absent in [
         ("numeric(6, 2)", Decimal("1.005"), Decimal("1.02")),
         ("numeric", Decimal("1" * 40 + ".10"), Decimal("1" * 40 + ".11")),
         ("double precision", Decimal("0.30000000000000004"), Decimal("0.31")),
         ("bigint", "0042", 43),
+        ("bigint", 2**53, 2**53 + 1),
+        ("bigint", 1, Decimal(f"{2**53 + 1}.0")),
         ("char(5)", "ab", "abc"),
         ("text", 12, 13),
         ("boolean", True, False),
@@ -36,16 +38,17 @@ def connection(postgres):
         ("timestamptz", "2024-01-01T10:00:00+0530", "2024-01-01T10:00:00Z"),
         ("time", "10:00:00.25", "10:00:01"),
         ("date", "2024-01-01T00:00:00Z", "2024-01-02"),
-    ],
-)
-def test_a_key_is_found_as_postgres_stores_it(postgres, connection, type_name, stored, absent):
-    postgres.query(f"CREATE TABLE t (id {type_name}); INSERT INTO t VALUES (%s)", [str(stored)])
-    database = Postgres(connection, 60)
-    columns = database.columns(TABLE)
-    for lookup in (database.find, database.scan_for):
-        speller = Speller(columns, dt.timezone.utc, is_untyped=False)
-        assert speller.missing([[stored], [absent]], partial(lookup, TABLE, columns)) == [[absent]]
-        assert speller.unreadable == 0
+    ]:
+        postgres.query(
+            f"DROP TABLE IF EXISTS t; CREATE TABLE t (id {type_name}); INSERT INTO t VALUES (%s)",
+            [str(stored)],
+        )
+        columns = database.columns(TABLE)
+        for find in (database.find, database.scan_for):
+            speller = Speller(columns, dt.timezone.utc, is_untyped=False)
+            missing = speller.missing([[stored], [absent]], partial(find, TABLE, columns))
+            assert (missing, speller.unreadable) == ([[absent]], 0), type_name
+        database.rest()
 
 
 @pytest.mark.slow
@@ -57,6 +60,38 @@ def test_the_plain_sql_for_redshift_and_snowflake_finds_keys(postgres, connectio
     assert Speller(columns, None, False).missing([[1, "x"], [1, "y"]], lookup) == [[1, "y"]]
     assert (database.count(TABLE), database.count(TABLE, 1)) == (2, 1)
     assert database.columns(TABLE._replace(name="none")) == []
+
+
+@pytest.mark.slow
+def test_keys_are_probed_for_even_if_the_index_is_not_unique(postgres, connection):
+    postgres.query(
+        "CREATE TABLE t WITH (autovacuum_enabled = false) AS "
+        "SELECT n AS id, n AS ranged FROM generate_series(1, 50000) AS n; "
+        "CREATE INDEX ON t (id); CREATE INDEX ON t USING brin (ranged)"
+    )
+    database = Postgres(connection, 60)
+    key, ranged = ([each] for each in sorted(database.columns(TABLE), key=lambda c: c.name))
+    assert (database.is_indexed(TABLE, key), database.is_indexed(TABLE, ranged)) == (True, False)
+
+    assert database.find(TABLE, key, [[50000], [50001]]) == [(50000,)]
+
+    cursor = connection.cursor()
+    cursor.execute("SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 't'")
+    assert cursor.fetchall() == [(0,)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_merged"),
+    [
+        ("10:00:00.0000001Z", "10:00:00.0000002Z", True),
+        ("10:00:00.0000004Z", "10:00:00.0000006Z", False),  # A loader may round them apart.
+        ("10:00:00.5Z", "12:00:00.500+02:00", False),
+    ],
+)
+def test_keys_that_a_column_stores_alike_have_lost_a_row(first, second, is_merged):
+    speller = Speller([Column.of("at", "timestamp")], dt.timezone.utc, False, finds_merged=True)
+    keys = [[f"2024-01-01T{time}"] for time in (first, second)]
+    assert speller.missing(keys, lambda wanted: wanted) == (keys[1:] if is_merged else [])
 
 
 def test_a_collation_that_ignores_case_raises_no_alarm():

@@ -47,25 +47,24 @@ def test_it_prints_a_table_and_the_remedy(warehouse):
     assert list(warehouse.verify("orders")) == ["orders"]
 
 
-def test_a_row_that_is_marked_as_deleted_is_not_there(warehouse):
+def test_shared_tables_shorter_names_and_rows_marked_as_deleted_show_no_difference(warehouse):
     warehouse.config["add_metadata_columns"] = True
-    warehouse.source(users={"rows": [{"id": 1}, {"id": 2, "_sdc_deleted_at": "2024-01-01"}]})
-    warehouse.run()
-    warehouse.source(users=1)
-    assert counts(warehouse.verify()) == {"users": (1, 1, 0, 0)}
+    warehouse.annotate(warehouse.tap, shared_tables=["users", "raw.ord*"])
+    streams = {
+        **{f"eu-{table}": 2 for table in ("users", "orders")},
+        **{f"us-{table}": {"rows": [{"id": 9}]} for table in ("users", "orders")},
+        "public-items": {"rows": 2, "id": "db-public-items", "listed_as": "items"},
+    }
+    marked = {"rows": [{"id": 1}, {"id": 2, "_sdc_deleted_at": "2024-01-01"}]}
+    warehouse.source(streams, marked=marked)
+    assert "dev.raw.items (2 rows" in warehouse.run()
+    warehouse.source(streams, marked=1)
 
-
-def test_a_stream_that_is_sent_under_a_shorter_name_is_the_catalogs(warehouse):
-    warehouse.source({"public-users": {"rows": 2, "id": "db-public-users", "listed_as": "users"}})
-    assert "dev.raw.users (2 rows" in warehouse.run()
-    assert counts(warehouse.verify()) == {"db-public-users": (2, 2, 0, 0)}
-
-
-def test_streams_that_share_a_table_are_compared_together(warehouse):
-    warehouse.annotate(warehouse.tap, shared_tables=["raw.*"])
-    warehouse.source({"eu-users": 2, "us-users": {"rows": [{"id": 9}]}})
-    warehouse.run()
-    assert counts(warehouse.verify("us-users")) == {"eu-users, us-users": (3, 3, 0, 0)}
+    assert counts(warehouse.verify("us-users", "db-public-items", "marked")) == {
+        "eu-users, us-users": (3, 3, 0, 0),
+        "db-public-items": (2, 2, 0, 0),
+        "marked": (1, 1, 0, 0),
+    }
 
 
 @pytest.mark.parametrize(

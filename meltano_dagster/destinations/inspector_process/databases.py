@@ -188,13 +188,17 @@ class Postgres(DbApi):
             "SELECT array(SELECT attname::text FROM unnest(indkey) WITH ORDINALITY AS k (n, place) "
             "LEFT JOIN pg_catalog.pg_attribute ON attrelid = indrelid AND attnum = n "
             "ORDER BY place), indisunique FROM pg_catalog.pg_index "
+            "JOIN pg_catalog.pg_class AS c ON c.oid = indexrelid "
+            "JOIN pg_catalog.pg_am AS a ON a.oid = relam AND amname IN ('btree', 'hash') "
             "WHERE indrelid = to_regclass(%s) AND indisvalid AND indpred IS NULL",
             self._literal(table),
         )
         return list(rows.fetchall())
 
     def find(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
-        """The LIMIT leaves the planner no way but one probe of the index for each key."""
+        """One probe of the index for each key, whatever the table's statistics say."""
+        # Under a LIMIT, the planner would bet on meeting a key early if the index is not unique.
+        self._run("SET LOCAL enable_seqscan = off")
         names, given = self._names(columns), self._given(columns)
         row = ", ".join(f"given.k{number}" for number in range(len(columns)))
         stored = ", ".join(f"t.{self._quoted(column.name)}" for column in columns)

@@ -37,6 +37,7 @@ _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?\s*")
 _UUID = re.compile(r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}")
 _ESCAPES = {8: r"\b", 9: r"\t", 10: r"\n", 12: r"\f", 13: r"\r"}
 _AS_IN_JSON = {code: _ESCAPES.get(code, f"\\u{code:04x}") for code in range(32)}
+_ROUNDED = ("decimal", "float", "timestamp", "instant", "date")
 _EXACT = Context(prec=1000)
 _MOST_SPELLINGS = 64
 
@@ -72,8 +73,8 @@ class Column:
             return value.rstrip(" ") if self.is_padded else value
         if isinstance(value, int):
             return str(int(value))
-        if isinstance(value, float):  # Databases differ in the last digits of a double.
-            value = Decimal(value if value.is_integer() else f"{value:.15g}")
+        if isinstance(value, float):
+            value = Decimal(value if value.is_integer() else repr(value))
         if isinstance(value, Decimal):
             return f"{value.normalize(_EXACT):f}" if value else "0"
         if isinstance(value, dt.datetime) and value.tzinfo:
@@ -95,26 +96,50 @@ class Speller:
 
     `zone` is the one that it moves a time to before it drops the offset, or None if it moves none.
     SQLite, which `is_untyped`, keeps any text that is no number as it was given, in any column.
+    If it is known how the database rounds, the speller `finds_merged` keys too.
     """
 
-    def __init__(self, columns: Sequence[Column], zone: dt.tzinfo | None, is_untyped: bool) -> None:
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        zone: dt.tzinfo | None,
+        is_untyped: bool,
+        finds_merged: bool = False,
+    ) -> None:
         self.columns = columns
         self.depends_on_zone = False
         self.unreadable = 0
         """How many keys were passed over: one with a null, or with a value of the wrong kind."""
+        self.merged = 0
+        """How many keys are missing because the columns cannot tell them from another."""
         self._zone = zone
+        self._finds_merged = finds_merged and any(each.kind in _ROUNDED for each in columns)
         self._is_untyped = is_untyped
 
     def missing(self, keys: Iterable[Key], lookup: Lookup) -> list[Key]:
-        """Those of the keys that are in the table in no spelling."""
-        likeliest = []
+        """Those of the keys that are in the table in no spelling, or only as another key's row."""
+        likeliest, merged = [], []
+        first_with: dict[Key, Key] = {}
         for key in keys:
             try:
-                likeliest.append((key, [tuple(map(next, map(self._spell, self.columns, key)))]))
+                spelling = tuple(map(next, map(self._spell, self.columns, key)))
+                if self._finds_merged and self._merges(key, first_with.setdefault(spelling, key)):
+                    merged.append(key)
+                else:
+                    likeliest.append((key, [spelling]))
             except (ValueError, TypeError, ArithmeticError):
                 self.unreadable += 1
+        self.merged += len(merged)
         absent = self._absent(likeliest, lookup)
-        return self._absent([(key, self._other_spellings(key)) for key in absent], lookup)
+        return self._absent([(key, self._other_spellings(key)) for key in absent], lookup) + merged
+
+    def _merges(self, key: Key, other: Key) -> bool:
+        """Whether two keys with one likeliest spelling differ, and any loader stores them alike."""
+        return (
+            key is not other
+            and list(map(_exact, self.columns, key)) != list(map(_exact, self.columns, other))
+            and self._other_spellings(key) == self._other_spellings(other)
+        )
 
     def _other_spellings(self, key: Key) -> list[Key]:
         each = (dict.fromkeys(values) for values in map(self._spell, self.columns, key))
@@ -137,7 +162,7 @@ class Speller:
             raise TypeError("it is no key")
         is_text = self._is_untyped and isinstance(value, str) and not _NUMBER.fullmatch(value)
         if column.kind in ("decimal", "float") and not is_text:
-            return self._as_number(column, Decimal(value))
+            return self._as_number(column, value)
         if column.kind == "boolean":
             return iter([str(value).lower() in ("true", "t", "1")])
         if column.kind == "text" or self._is_untyped:
@@ -153,15 +178,21 @@ class Speller:
         moments += [each.replace(tzinfo=UTC) for each in moments if not each.tzinfo]
         return iter([self._in_zone(moment, column) for moment in moments])
 
-    def _as_number(self, column: Column, number: Decimal) -> Iterator[Any]:
+    def _as_number(self, column: Column, value: Any) -> Iterator[Any]:
+        number = Decimal(value)
         whole = int(number)
+        # A loader may read a number with a point or an exponent as a float, but never an integer.
+        may_be_float = isinstance(value, Decimal)
         if column.kind == "float":
             yield float(number)
         elif self._is_untyped:
             yield whole if whole == number and abs(whole) < 2**63 else float(number)
-            yield from (float(number), str(number))
+            if may_be_float:
+                yield float(number)
         elif whole == number:
-            yield from (whole, Decimal(repr(float(number))))
+            yield whole
+            if may_be_float:
+                yield int(Decimal(repr(float(number))))
         else:
             for each in (number, Decimal(repr(float(number)))):
                 step = each if column.digits is None else Decimal(10) ** -column.digits
@@ -173,7 +204,7 @@ class Speller:
         if isinstance(value, bool):
             yield from (text.lower(), str(int(value)))
         elif isinstance(value, Decimal):
-            yield repr(float(value))
+            yield from (repr(float(value)), f"{value:f}")
         elif _UUID.fullmatch(text) and self._is_untyped:
             yield from (uuid.UUID(text).hex, str(uuid.UUID(text)))
         elif _TIME.fullmatch(text) and self._is_untyped:
@@ -222,6 +253,16 @@ def _moments(text: str, column: Column) -> list[dt.datetime]:
     step = dt.timedelta(microseconds=10 ** (6 - kept))
     cut = whole + step * int(fraction[:kept].ljust(kept, "0") or 0)
     return [cut, cut + step] if fraction[kept:] >= "5" else [cut]
+
+
+def _exact(column: Column, value: Any) -> Any:
+    """A number or a time with all of its digits, in whichever way it was written."""
+    if column.kind in ("decimal", "float") and _NUMBER.fullmatch(str(value)):
+        return Decimal(value)
+    if column.kind in _ROUNDED and (parts := _TIMESTAMP.fullmatch(str(value))):
+        moment = _moments(value, column)[0].replace(microsecond=0)
+        return moment.replace(tzinfo=moment.tzinfo or UTC), (parts[7] or "").rstrip("0")
+    return None
 
 
 def _folded(text: str) -> str:

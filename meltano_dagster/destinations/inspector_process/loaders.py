@@ -37,6 +37,7 @@ class Loader(ABC):
     is_exclusive = False
     """Whether it keeps everyone else out of the destination while it runs."""
     follows_maps = False
+    deletes_old_versions = False
 
     def __init__(self, config: Json) -> None:
         self.config = config
@@ -70,6 +71,8 @@ class SdkLoader(Loader):
         if config.get("use_browser_authentication"):
             raise CannotLookError("the loader signs in through a browser")
         self._target = target_class(config=config)
+        # Where it is not set, older releases of the SDK delete.
+        self.deletes_old_versions = self._target.config.get("hard_delete") is not False
         self._sinks: dict[str, Any] = {}
         self._connector = None
         self._connector = self._sink("any").connector

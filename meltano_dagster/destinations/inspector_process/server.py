@@ -133,9 +133,13 @@ class Server:
         database = self._database
         if not database.columns(table):
             return 0
-        if (database.estimate(table) or 0) > _COUNTED_ROWS:
-            raise CannotLookError(f"it has no key, and {table} is too large to count")
-        return database.count(table)
+        if not database.is_row_store:
+            return database.count(table)
+        if (database.estimate(table) or 0) < _COUNTED_ROWS and (
+            rows := database.count(table, _COUNTED_ROWS)
+        ) < _COUNTED_ROWS:
+            return rows
+        raise CannotLookError(f"it has no key, and {table} is too large to count")
 
     def _outputs(self, sent: Json, records: list[Json]) -> list[Output]:
         stream, key_properties = sent["stream"], sent["key_properties"]
@@ -149,33 +153,27 @@ class Server:
         if not (stored or database.is_tested):
             raise CannotLookError(f"the table {table} was not found under that name")
         if output.key_properties:
-            checked, missing = self._check_keys(table, stored, output, sent["rows"])
+            counts = self._check_keys(table, stored, output, sent["rows"])
         else:
-            checked = sent["rows"]
-            if sent["is_filtered"]:
-                if sent["is_sample"]:
-                    raise CannotLookError(
-                        "it has no key, and the loader's `stream_maps` filters it"
-                    )
-                checked = len(output.records)
-            if sent["rows_before"] is None:
-                raise CannotLookError("it has no key, and its table could not be counted first")
-            grown = self._count(table) - sent["rows_before"].get(str(table).lower(), 0)
-            missing = min(max(checked - grown, 0), checked)
-        return {
-            "table": str(table),
-            "by_key": bool(output.key_properties),
-            "checked": checked,
-            "missing": missing,
-        }
+            counts = self._check_growth(table, output, sent)
+        return {"table": str(table), "by_key": bool(output.key_properties), **counts}
+
+    def _check_growth(self, table: TableName, output: Output, sent: Json) -> Json:
+        if sent["is_filtered"] and sent["is_sample"]:
+            raise CannotLookError("it has no key, and the loader's `stream_maps` filters it")
+        if sent["rows_before"] is None:
+            raise CannotLookError("it has no key, and its table could not be counted first")
+        rows = len(output.records) if sent["is_filtered"] else sent["rows"]
+        grown = self._count(table) - sent["rows_before"].get(str(table).lower(), 0)
+        return {"checked": rows, "missing": min(max(rows - grown, 0), rows)}
 
     def _check_keys(
         self, table: TableName, stored: list[Column], output: Output, sent_rows: int
-    ) -> tuple[int, int]:
+    ) -> Json:
         database = self._database
         keys = list(_keys_of(output))
         if not (stored and keys):
-            return len(keys), len(keys)
+            return {"checked": len(keys), "missing": len(keys)}
         columns = self._key_columns(table, stored, output)
         find = database.find
         if not database.is_indexed(table, columns):
@@ -184,13 +182,14 @@ class Server:
                 raise CannotLookError(f"{table} is large, and has no index on its key")
 
         def attempt(speller: Speller) -> Json:
-            missing = speller.missing(keys, partial(find, table, columns))
-            return {"missing": len(missing), "checked": len(keys) - speller.unreadable}
+            missing = len(speller.missing(keys, partial(find, table, columns)))
+            checked = len(keys) - speller.unreadable
+            return {"checked": checked, "missing": missing, "merged": speller.merged}
 
         best = self._in_the_best_zone(columns, attempt)
-        if not best["checked"]:
-            raise CannotLookError("its records have no key that can be looked up")
-        return best["checked"], best["missing"]
+        if best["checked"] < len(keys) and not best["missing"]:
+            raise CannotLookError("it has records whose key is null, or of another type")
+        return best
 
     def _in_the_best_zone(
         self, columns: Sequence[Column], attempt: Callable[[Speller], Json]
@@ -198,7 +197,7 @@ class Server:
         """One zone holds for all keys. Else a lost 10:00+02:00 would pass for the row of 08:00."""
         database, results = self._database, []
         for zone in database.zones():
-            speller = Speller(columns, zone, database.dialect == "sqlite")
+            speller = Speller(columns, zone, database.dialect == "sqlite", database.is_tested)
             results.append(attempt(speller))
             if not (results[-1]["missing"] and speller.depends_on_zone):
                 break
@@ -341,7 +340,8 @@ def main() -> None:
     except (Exception, SystemExit) as error:  # noqa: BLE001  (It is the loader's code that runs.)
         answer(error=_reason(error), is_lasting=True)
         return
-    answer(value={"is_exclusive": loader.is_exclusive, "follows_maps": loader.follows_maps})
+    traits = ("is_exclusive", "follows_maps", "deletes_old_versions")
+    answer(value={name: getattr(loader, name) for name in traits})
     server = Server(loader, int(seconds))
     for line in requests:
         name, arguments = json.loads(line)
