@@ -31,6 +31,8 @@ def test_meltano_runs_what_init_and_add_made(project, hub, tmp_path):
     project.cli("init", ".", "--force")
     project.cli("add", "tap-crm", "target-disk", "greeter")
     project.cli("add", "tap-crm", "--as", "tap-old", "--variant", "other")
+    project.cli("lock", "--packages")
+    project.cli("install", "--frozen")
     assert project.cli("check", "--strict").stdout == "0 errors, 0 warnings.\n"
     files, hub.requests = project.files(), []
     words = ["run", "--no-install", "tap-crm", "target-disk", "tap-old", "target-disk", "greeter"]
