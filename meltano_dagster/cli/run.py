@@ -41,7 +41,7 @@ _load_options = options.stacked(
     click.option(
         "--accept-destination",
         is_flag=True,
-        help="Resume although the destination has changed and cannot be looked into.",
+        help="Resume without checking that the tables have their earlier rows.",
     ),
     click.option(
         "--force",

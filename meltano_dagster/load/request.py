@@ -97,7 +97,7 @@ class LoadOptions:
     accept_changes: bool = False
     """Whether to take the source's streams and columns, as they are now, for the accepted ones."""
     accept_destination: bool = False
-    """Whether to resume although the destination has changed and cannot be looked into."""
+    """Whether to resume without checking that the tables have their earlier rows."""
 
 
 @dataclass(frozen=True)
