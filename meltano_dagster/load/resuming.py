@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 from meltano_dagster.load.discovery import Selection
 from meltano_dagster.load.landing import ALL_STREAMS
@@ -18,7 +19,7 @@ from meltano_dagster.singer import rules
 from meltano_dagster.singer.state import Shard, StateLayout, StateStrategy, is_position
 from meltano_dagster.singer.state_policy import Lineage, StatePolicy, StoredState
 from meltano_dagster.storage.ledger import Record, Topic
-from meltano_dagster.storage.runs import Run
+from meltano_dagster.storage.runs import Run, RunState
 
 SERVED = Topic("served-streams", 1)
 
@@ -66,6 +67,9 @@ class Resumption:
             strategy=options.strategy
             or (StateStrategy.REPLACE if replaces else StateStrategy.MERGE),
             saves_early=not (plan.pipeline.destination.overwrites or self._is_airbyte),
+            keeps_other_keys=keeps_state
+            and options.strategy is StateStrategy.MERGE
+            and not self._follows_a_failure,
         )
         if not (keeps_state and selection):
             return policy
@@ -138,6 +142,12 @@ class Resumption:
         assert self.plan.request.state_key
         runs = self.context.workspace.storage.runs
         return runs.latest(self.plan.request.state_key.id, limit=_RUNS_LOOKED_BACK)
+
+    @property
+    def _follows_a_failure(self) -> bool:
+        """Then a key that the tap does not mention may be the page at which it was stopped."""
+        ended = (run for run in self._latest_runs if run.state is not RunState.RUNNING)
+        return any(run.state is RunState.FAIL for run in islice(ended, 1))
 
     @property
     def _is_ledger_whole(self) -> bool:

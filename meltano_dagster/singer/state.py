@@ -167,6 +167,8 @@ class Progress:
     """The last state that the loader confirmed."""
     moved: frozenset[Path] = frozenset()
     """The bookmarks of `last` that the run has moved."""
+    carried: frozenset[str] = frozenset()
+    """Keys of the state that the run started from, which stay until the tap mentions them."""
 
     @cached_property
     def state(self) -> State:
@@ -175,15 +177,16 @@ class Progress:
     def after(self, update: Mapping[str, Any]) -> Progress:
         """Keep the bookmarks that `update` does not mention, since some taps send only changes.
 
-        Nothing else is carried over, and no bookmark is combined with its older self: a page
-        offset that the tap has dropped would make its next run skip rows.
+        Nothing else stays unless it is `carried`, and no bookmark is combined with its older self:
+        a page offset that the tap has dropped would make its next run skip rows.
         """
         old, new = self.positions, self.layout.split(update)
         marks = dict(old.bookmarks)
         for path in self._dropped_by(new):
             marks.pop(path, None)
         marks.update(new.bookmarks)
-        rest = new.rest
+        carried = self.carried.difference(update)
+        rest = {**{k: v for k, v in old.rest.items() if k in carried}, **new.rest}
         if not (new.bookmarks or new.shared) and without_markers(update).keys() <= {BOOKMARKS}:
             rest = {**without_markers(old.rest), **_pruned(new.rest)}  # It says nothing.
         moved = frozenset(
@@ -191,7 +194,7 @@ class Progress:
             for path, mark in new.bookmarks.items()
             if path in self.moved or mark != old.bookmarks.get(path)
         )
-        return Progress(self.layout, Positions(marks, rest), dict(update), moved)
+        return Progress(self.layout, Positions(marks, rest), dict(update), moved, carried)
 
     def _dropped_by(self, new: Positions) -> set[Path]:
         """The bookmarks that a state lacks on purpose."""

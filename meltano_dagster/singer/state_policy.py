@@ -95,6 +95,8 @@ class StatePolicy:
     strategy: StateStrategy = StateStrategy.REPLACE
     saves_early: bool = True
     """False if a confirmed state means nothing until the run has succeeded."""
+    keeps_other_keys: bool = False
+    """Whether keys beside the bookmarks stay too, if the run never mentions them."""
 
     # What kind of run it is.
 
@@ -141,7 +143,9 @@ class StatePolicy:
         return self._forgetting(self._resumed) if self.is_refresh else self._resumed
 
     def progress(self) -> Progress:
-        return Progress(self.layout, self.layout.split(self.start))
+        start = self.layout.split(self.start)
+        carried = frozenset(start.shared if self.keeps_other_keys else ())
+        return Progress(self.layout, start, carried=carried)
 
     def given(self) -> State:
         """The state for the extractor."""

@@ -134,7 +134,8 @@ class StateSession:
         if not self.policy.layout.names and (last := self._progress.last):
             self.policy = self.policy.knowing(sent)
             layout = self.policy.layout
-            self._progress = Progress(layout, layout.split(self._progress.state)).after(last)
+            positions, carried = layout.split(self._progress.state), self._progress.carried
+            self._progress = Progress(layout, positions, carried=carried).after(last)
         self.stored = self._reconnecting(lambda: self._succeed(details))
         self._committed = True
         self._lock.forget()

@@ -7,7 +7,7 @@ import pytest
 from tests.support.project import STATE_ID
 from tests.support.state_model import Load, OnProcesses
 from tests.support.styled_tap import SEPARABLE, STYLES
-from tests.support.unruly import PAIR, rewrite
+from tests.support.unruly import PAIR, noted, rewrite
 
 EL = ("el", *PAIR[1:], "--state-id", STATE_ID)
 FIRST = {"date": [1], "orders": [2], "users": [3]}
@@ -201,6 +201,32 @@ def test_a_refresh_leaves_no_stale_offset(project, outer, has_catalog):
     rewrite(project, "tap", f"record(1)\n{states}")
     project.cli(*PAIR, "--full-refresh")
     assert state(project) == done
+
+
+@pytest.mark.parametrize("has_catalog", [True, False])
+def test_a_merge_keeps_the_keys_of_other_runs_but_no_offset(project, has_catalog):
+    project.tap["capabilities"] = project.tap["capabilities"] if has_catalog else ["state"]
+
+    def merged(*values, fails=False):
+        states = f"for value in {values}: emit({{'type': 'STATE', 'value': value}})"
+        rewrite(project, "tap", f"{states}\nsys.exit({fails})")
+        project.save().cli(*PAIR, "--state-strategy=merge", ok=not fails)
+
+    merged({"eu": 1})
+    merged({"us": 0, "offset": 2}, {"us": 2})
+    assert state(project) == {"eu": 1, "us": 2}
+    merged({"us": 2, "offset": 2}, fails=True)
+    merged({"us": 4})
+    assert state(project) == {"us": 4}
+
+
+def test_a_refresh_that_is_killed_as_the_loader_gets_its_first_line_is_finished_too(project):
+    project.cli(*PAIR)
+    rewrite(project, "target", "input(); note('emptied'); forever()")
+    with project.started(*PAIR, "--full-refresh") as run:
+        noted(project, "emptied")
+        run.kill()
+    assert project.bookmarks() == {}
 
 
 def test_refreshing_one_airbyte_stream_keeps_the_position_of_another(project):
