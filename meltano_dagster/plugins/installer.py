@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import subprocess
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,6 +16,8 @@ RunCommand = Callable[[Sequence[str]], None]
 _REPOSITORY = re.compile(r"(?:[^@/]+@\s*)?(?P<system>git|bzr|hg|svn)\+")
 _EDITABLE = re.compile(r"^(?:-e|--editable=)\s*")
 _UPGRADE = re.compile(r"--upgrade$|-[qv]*U")
+# Installs run in threads. Before Python 3.12, one can read sysconfig while another fills it.
+_FINDING_UV = threading.Lock()
 
 
 def create_venv(run: RunCommand, venv: Path, python: str) -> None:
@@ -116,4 +119,5 @@ def _without_editable_repositories(pip_args: Sequence[str]) -> list[str]:
 def _uv() -> str:
     from uv import find_uv_bin
 
-    return find_uv_bin()
+    with _FINDING_UV:
+        return find_uv_bin()

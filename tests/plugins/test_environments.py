@@ -273,3 +273,16 @@ def test_we_reuse_the_environment_of_meltano(root, monkeypatch, backend):
     assert invoke_with_meltano(plugin, venv={"backend": backend}) == "tool 1.0"
     assert install(plugin) == []
     assert not environment(root.rename(root.with_name("moved")), *plugin.pip_args).is_current()
+
+
+def test_threads_that_start_together_all_find_uv():
+    script = """
+import sysconfig, time
+from concurrent.futures import ThreadPoolExecutor
+from meltano_dagster.plugins.installer import uv_understands
+sysconfig._CONFIG_VARS, sysconfig._CONFIG_VARS_INITIALIZED = None, False
+fill = sysconfig._init_posix
+sysconfig._init_posix = lambda table: (time.sleep(0.3), fill(table))
+assert all(ThreadPoolExecutor(4).map(uv_understands, [["tool"]] * 4))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
