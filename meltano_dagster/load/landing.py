@@ -348,7 +348,7 @@ class Landing:
             deletes = any(each.deletions or each.is_versioned for each in sent)
             if not resumes or deletes or self._pipeline.destination.overwrites:
                 filled = found
-            elif found:
+            elif any(each.exists for each in tables):
                 filled = sorted({*found, *(filled or ())})
         elif filled == [] and (self._why_not or any(each.rows for each in sent)):
             filled = None

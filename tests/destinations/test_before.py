@@ -77,11 +77,16 @@ def test_a_load_that_saves_no_state_does_not_hide_that_a_table_was_dropped(wareh
 
 
 def test_state_that_no_look_came_with_only_warns(warehouse):
-    state = {"singer_state": {"bookmarks": {"users": {"offset": 2}}}}
+    state = {"singer_state": {"bookmarks": {"users": {"offset": 2}, "void": {"offset": 1}}}}
+    warehouse.source(users=3, void=1)
     warehouse.save().cli("state", "set", "--force", warehouse.state_id, json.dumps(state))
     output = warehouse.run()
     assert re.search(r"have no table.*\n.*users: dev\.raw\.users does not exist", output)
     assert warehouse.count("users") == 1
+
+    # No table that has only been seen empty has lost rows at a new address.
+    warehouse.config["filepath"] = (warehouse.root / "dev.duckdb").as_posix()
+    assert "resync" not in warehouse.run()
 
 
 def test_tables_may_be_emptied_on_purpose(warehouse):
