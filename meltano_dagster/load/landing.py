@@ -113,7 +113,6 @@ class Landing:
         known = self._catalog if self._part.streams is not None else earlier.places
         chosen = dict.fromkeys([*(known if ALL_STREAMS in resuming else ()), *sorted(resuming)])
         chosen.pop(ALL_STREAMS, None)
-        takes_state = "state" in request.pair.extractor.capabilities
         with self._inspector.visit():
             try:
                 self._traits = self._inspector.traits()
@@ -126,7 +125,7 @@ class Landing:
                     self._all_rows_before = self._inspector.count_all()
             except CannotLookError as error:
                 self._why_not = None if self._traits else str(error)
-            if chosen and takes_state and not request.options.accept_destination:
+            if chosen and not request.options.accept_destination:
                 earlier.require(chosen, with_children)
                 self._refuse_unchecked_losses()
             key = request.state_key
