@@ -59,9 +59,6 @@ class LandingResult:
     error: MeltanoDagsterError | None = None
 
 
-Outcome = LandingResult
-
-
 class Landing:
     """Watches one part of a load: `before`, then `observe` and `confirmed`, and then `after`.
 

@@ -17,7 +17,7 @@ from meltano_dagster.errors import (
     Problem,
 )
 from meltano_dagster.files import read_json, read_text
-from meltano_dagster.load.landing import Landing, Outcome
+from meltano_dagster.load.landing import Landing, LandingResult
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.load.plan import LoadPlan, Part, plan_load
 from meltano_dagster.load.request import LoadRequest, StateKeyKind, route_of
@@ -90,7 +90,7 @@ class _PartLoad:
         self._context, self._plan, self._part = context, plan, part
         self._resumption = Resumption(context, plan, part)
         self._landing = Landing(context, plan, part, inspector)
-        self._outcome = Outcome()
+        self._outcome = LandingResult()
         self._session: StateSession | None = None
         self._transfer: Transfer | None = None
         self._has_sent = False
