@@ -155,6 +155,11 @@ CHECKS = {
 @pytest.mark.parametrize("block", blocks("yaml"), ids=str)
 def test_yaml(block, tmp_path):
     document = yaml.safe_load(block.text)
+    if document.keys() == {"annotations"}:  # A dbt plugin's on that page, or else the project's.
+        dbt = {"name": "dbt-duckdb", "namespace": "dbt_duckdb", "executable": "dbt"}
+        is_dbts = block.place.startswith("docs/dbt.md")
+        plugins = {"plugins": {"utilities": [dbt | document] if is_dbts else []}}
+        document = plugins if is_dbts else plugins | document
     (kind,) = CHECKS.keys() & document.keys()
     CHECKS[kind](document, tmp_path)
 
