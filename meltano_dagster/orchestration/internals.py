@@ -9,6 +9,7 @@ from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.assets.job.asset_layer import AssetLayer, AssetLayerData
 from dagster._core.definitions.dependency import NodeHandle
 from dagster._core.definitions.metadata.metadata_value import ObjectMetadataValue
+from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
 from dagster._core.selector.subset_selector import AssetSelectionData
 from dagster.components.utils.translation import TranslationFnResolver
 from dagster_shared.error import SerializableErrorInfo
@@ -26,6 +27,7 @@ __all__ = [
     "celery_internals",
     "expect_no_more_outputs",
     "keep_output_keys",
+    "release_downstream",
 ]
 
 
@@ -46,6 +48,13 @@ def keep_output_keys(context: dg.OpExecutionContext | dg.AssetExecutionContext) 
 def expect_no_more_outputs(context: dg.OpExecutionContext) -> None:
     """End a step whose checks were plain events, without a log line that lists each as missing."""
     context.log.addFilter(lambda record: "did not yield or return expected" not in str(record.msg))
+
+
+def release_downstream(context: dg.OpExecutionContext, key: dg.AssetKey) -> dg.DagsterEvent:
+    """An asset's output with no materialization. Dagster skips each step that misses an output."""
+    step = context.get_step_execution_context()
+    handle = StepOutputHandle(step.step.key, context.assets_def.get_output_name_for_asset_key(key))
+    return dg.DagsterEvent.step_output_event(step, StepOutputData(handle))
 
 
 def celery_internals() -> tuple[Callable[..., Any], Callable[..., Any]]:

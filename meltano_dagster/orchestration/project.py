@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
+from weakref import WeakSet
 
 import dagster as dg
 
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 ProjectLike = MeltanoProject | str | os.PathLike[str]
+
+_LOADED: WeakSet[ProjectAssets] = WeakSet()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,7 +67,14 @@ class ProjectAssets:
         project, environment, prefix = _value(project), _value(environment), _value(prefix)
         loaded = project if isinstance(project, MeltanoProject) else MeltanoProject(project)
         translator = translator or DagsterMeltanoTranslator()
-        return cls(loaded, environment, translator, prefix, dbt_translator=dbt_translator)
+        assets = cls(loaded, environment, translator, prefix, dbt_translator=dbt_translator)
+        _LOADED.add(assets)
+        return assets
+
+    def plugins_of_other_projects(self) -> set[str]:
+        """A code location's projects share one resource, whose config may name any of these."""
+        known = {plugin.name for other in list(_LOADED) for plugin in other.project.plugins}
+        return known - {plugin.name for plugin in self.project.plugins}
 
     def workspace(self, environment: str | None = None) -> Workspace:
         return Workspace(self.project, environment or self.environment, env_file=self.env_file)

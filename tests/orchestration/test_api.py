@@ -6,11 +6,16 @@ import dagster as dg
 import pytest
 from dagster.components.testing import create_defs_folder_sandbox
 
-from meltano_dagster import MeltanoProjectComponent, MeltanoResource, meltano_assets
+from meltano_dagster import (
+    MeltanoProjectComponent,
+    MeltanoResource,
+    build_meltano_definitions,
+    meltano_assets,
+)
 from meltano_dagster.errors import ConfigurationError
-from tests.support.dagster import asset_keys, job_names, materialize, rows, run_job
+from tests.support.dagster import asset_keys, failure, job_names, materialize, rows, run_job
 from tests.support.dbt import DbtProject, node, parents, source
-from tests.support.project import STATE_ID
+from tests.support.project import STATE_ID, Project
 
 PAIR = "target-files/tap-shop"
 
@@ -69,6 +74,20 @@ def test_a_resource_of_your_own_serves_assets_and_jobs(project, define):
 
     result = defs.resolve_implicit_global_asset_job_def().execute_in_process()
     assert rows(result) == {"users": 0, "orders": 0}
+
+
+def test_two_projects_share_a_resource_that_has_settings_for_each(project, define, tmp_path):
+    other = Project(tmp_path / "other")
+    other.tap["name"] = "tap-crm"
+    regions = {"tap-shop": {"region": "eu"}, "tap-crm": {"region": "us"}}
+    resources = {"meltano": MeltanoResource(settings=regions)}
+    theirs = build_meltano_definitions(other.save().root, prefix="crm", resources=resources)
+    defs = dg.Definitions.merge(define(prepare=False, resources=resources), theirs)
+
+    materialize(defs)
+
+    assert [each.tap_calls()[0]["config"]["region"] for each in (project, other)] == ["eu", "us"]
+    assert "'tap-crn'" in failure(materialize(defs, ok=False, settings={"tap-crn": {"a": 1}}))
 
 
 def test_the_environment_may_be_an_env_var(project, define, monkeypatch):

@@ -1,5 +1,7 @@
 import dagster as dg
 import pytest
+from dagster._core.definitions.job_base import InMemoryJob
+from dagster._core.execution.api import execute_run
 
 from meltano_dagster import build_meltano_definitions
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
@@ -156,6 +158,41 @@ def test_a_job_stops_at_its_first_failure_and_is_re_executed_from_it(project, de
 
     assert project.lines("calls.txt") == ["first", "first", "second"]
     assert len(project.tap_calls()) == 1
+
+
+def test_re_executing_from_asset_failure_does_the_tasks_that_are_left(project, define, instance):
+    project.document["plugins"]["extractors"].append(project.extractor("tap-crm"))
+    pairs = ["tap-shop target-files", "tap-crm target-files"]
+    add_job(project, "nightly", "tool:two", pairs[0], "tool:one", pairs[1], "tool:two")
+    job, fails = define().resolve_job_def("nightly"), project.write("first", "")
+
+    def launch(job, parent=None):
+        """As the UI does, which selects what the parent has planned and not made."""
+        lineage = {}
+        if parent:
+            plan = instance.get_execution_plan_snapshot(parent.execution_plan_snapshot_id)
+            assets, checks = instance.run_domain.get_keys_to_reexecute(parent.run_id, plan)
+            job = job.get_subset(asset_selection=assets, asset_check_selection=checks)
+            lineage = {"root_run_id": parent.root_run_id or parent.run_id}
+            lineage["parent_run_id"] = parent.run_id
+        project.write("calls.txt", "")
+        run = instance.create_run_for_job(job, **lineage)
+        execute_run(InMemoryJob(job), run, instance)
+        return instance.get_run_by_id(run.run_id)
+
+    again = launch(job, launch(job))
+    assert (again.is_failure, project.lines("calls.txt")) == (True, ["first"])
+    fails.unlink()
+    assert launch(job, again).is_success
+    assert project.lines("calls.txt") == ["first", "second"]
+    assert len(project.tap_calls()) == 2
+
+    # A launch for some assets was never to run the commands, so neither is its re-execution.
+    source = (project.root / "source.json").rename(project.root / "away.json")
+    some = launch(job.get_subset(asset_selection={USERS}))
+    source.rename(project.root / "source.json")
+    assert (some.is_failure, launch(job, some).is_success) == (True, True)
+    assert project.lines("calls.txt") == []
 
 
 def test_names_that_dagster_refuses_get_stable_ones(project, define):

@@ -156,6 +156,32 @@ def test_your_own_function_may_pass_a_partition_of_another_kind(project, instanc
     assert instance.get_materialized_partitions(EVENTS) == {"early"}
 
 
+@pytest.mark.parametrize(
+    ("partitions", "key", "given"),
+    [
+        (dg.DailyPartitionsDefinition("01mar24", fmt="%d%b%y"), "02Mar24", {"day": "02Mar24"}),
+        (DAILY, "2024-03-02", {"day": "3/2/24"}),
+        (DAILY, "2024-03-02", {"url": "https://ann:hunter2@shop.test/2024-03-02"}),
+        (dg.StaticPartitionsDefinition(["acme"]), "acme", {"api_token": "of-that-customer"}),
+    ],
+)
+def test_a_partition_may_be_passed_in_any_form(project, partitions, key, given):
+    defs = own_assets(project, lambda _: {"settings": {"tap-shop": given}}, partitions)
+    assert rows(run_job(defs, "load", partition_key=key))
+
+
+def test_the_time_of_a_partition_with_two_dimensions_is_its_window(project):
+    project.tap["annotations"] = {"dagster": {"backfill": BACKFILL}}
+    both = dg.MultiPartitionsDefinition({"day": DAILY, "in": dg.StaticPartitionsDefinition(["eu"])})
+    key, given = dg.MultiPartitionKey({"day": "2024-03-02", "in": "eu"}), {}
+    defs = own_assets(project, lambda _: given, both)
+
+    assert "nothing tells it" in failure(run_job(defs, "load", ok=False, partition_key=key))
+    given["settings"] = {"tap-shop": {"region": "eu"}}
+    run_job(defs, "load", partition_key=key)
+    assert loaded(project) == [2, 3]
+
+
 def test_a_window_cannot_stand_for_partitions_of_another_kind(project):
     project.tap["annotations"] = {"dagster": {"backfill": BACKFILL}}
     defs = own_assets(project, lambda _: {}, dg.StaticPartitionsDefinition(["eu", "us"]))

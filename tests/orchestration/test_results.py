@@ -159,8 +159,13 @@ def test_a_vanished_stream_is_not_materialized_and_fails_its_check(project, defi
     materialize(defs)
     project.source(users=4, refunds=1)
 
-    result = materialize(defs)
+    @dg.asset(deps=[key("users")], ins={"orders": dg.AssetIn(key("orders"))})
+    def report(orders: StreamReference) -> None:
+        assert orders.table == "raw.orders"
 
+    result = materialize(dg.Definitions.merge(defs, dg.Definitions([report])))
+
+    assert "report" in materialized(result), "a green run has skipped what reads the streams"
     assert rows(result) == {"users": 1, "refunds": 0}
     verdicts = [(e.asset_key.path[-1], e.passed) for e in result.get_asset_check_evaluations()]
     assert sorted(verdicts) == [("orders", False), ("refunds", True), ("users", True)]

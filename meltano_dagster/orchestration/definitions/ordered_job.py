@@ -9,7 +9,7 @@ list the job, show as in progress and fail with it.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import dagster as dg
 from dagster import JobDefinition  # AssetSelectionData looks this name up in its caller's module.
@@ -29,6 +29,7 @@ EntityKey = dg.AssetKey | dg.AssetCheckKey
 
 _AFTER, _DONE = "after", "result"
 _DAGSTERS_OWN = "__ASSET_JOB"
+_UNSELECTED = "meltano/unselected"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ def ordered_step(
     outputs = {each: dg.Out(dg.Nothing, is_required=False) for each in sorted([*assets, *checks])}
 
     def compute(context: dg.OpExecutionContext) -> Iterator[Any]:
-        yield from work(context)
+        if _UNSELECTED not in context.op.tags or _is_left_over(context):
+            yield from work(context)
+        else:
+            context.log.info("This task is left out, since it makes none of the selected assets.")
         expect_no_more_outputs(context)
         yield dg.Output(None, _DONE)
 
@@ -76,6 +80,24 @@ def ordered_step(
         can_subset=True,
     )
     return OrderedStep(name, op, definition)
+
+
+def _is_left_over(context: dg.OpExecutionContext) -> bool:
+    """Whether this run re-executes one that was to do this step, and has not.
+
+    Re-executing from asset failure selects the assets that are missing, and knows of no other task.
+    """
+    instance, name = context.instance, context.op_handle.name
+    run: dg.DagsterRun | None = context.run
+    while run and run.parent_run_id and (run := instance.get_run_by_id(run.parent_run_id)):
+        ended = instance.all_logs(run.run_id, of_type=dg.DagsterEventType.STEP_SUCCESS)
+        if any(entry.step_key == name for entry in ended) or not run.execution_plan_snapshot_id:
+            return False
+        plan = instance.get_execution_plan_snapshot(run.execution_plan_snapshot_id)
+        steps = (step for step in plan.steps if step.key in plan.step_keys_to_execute)
+        if any(step.key == name and _UNSELECTED not in (step.tags or {}) for step in steps):
+            return True
+    return False
 
 
 def ordered_job(name: str, steps: Sequence[OrderedStep], **options: Any) -> JobDefinition:
@@ -107,13 +129,16 @@ def first_choice_job(jobs: Iterable[object]) -> Any:
     )
 
 
-def _graph(name: str, steps: Sequence[OrderedStep]) -> dg.GraphDefinition:
+def _graph(
+    name: str, steps: Sequence[OrderedStep], unselected: Collection[str] = ()
+) -> dg.GraphDefinition:
+    tags = {each: {_UNSELECTED: "true"} for each in unselected}
     inputs = [{}, *({_AFTER: dg.DependencyDefinition(step.name, _DONE)} for step in steps[:-1])]
     return dg.GraphDefinition(
         name,
         node_defs=[step.op for step in steps],
         dependencies={
-            dg.NodeInvocation(step.op.name, step.name): after
+            dg.NodeInvocation(step.op.name, step.name, tags.get(step.name)): after
             for step, after in zip(steps, inputs, strict=True)
         },
     )
@@ -153,7 +178,8 @@ class _Layer(AssetLayer):
 class _OrderedJob(JobDefinition):
     """A job that keeps its own steps when it is launched for assets, as the UI always does.
 
-    For all of its assets, every step runs. For some, the steps that make them run, in order.
+    For all of its assets, every step runs. For some, the steps that make them run, in order, and
+    the others pass unless they are left over from a run that this one re-executes.
     """
 
     def get_subset(
@@ -173,17 +199,21 @@ class _OrderedJob(JobDefinition):
         )
         if assets and assets == own:
             return self._copy(_subset_selection_data=selection)
-        steps = [
-            OrderedStep(each.node_handle.name, part.op, part)
+        parts = {
+            each.node_handle.name: part
             for each in self.asset_layer.data
             for part in [each.assets_def.subset_for(assets, asset_check_selection)]
             # A test of a stream is no reason to run the whole dbt command that has it.
             if (part.keys if assets else part.check_keys)
-        ]
-        if not steps:
+        }
+        if not parts:
             raise dg.DagsterInvalidSubsetError(f"The job '{self.name}' has none of these checks.")
+        steps = [
+            OrderedStep(node.name, cast("dg.OpDefinition", node.definition), parts.get(node.name))
+            for node in self.nodes_in_topological_order
+        ]
         return self._copy(
-            graph_def=_graph(self.name, steps),
+            graph_def=_graph(self.name, steps, {step.name for step in steps} - parts.keys()),
             asset_layer=_layer(steps),
             _subset_selection_data=selection,
         )

@@ -10,7 +10,7 @@ from __future__ import annotations
 import datetime as dt
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -135,6 +135,13 @@ class Overrides:
             if each.origin is not Origin.LAUNCH or each.path[0] not in options
         )
 
+    def without_plugins(self, names: Collection[str]) -> Overrides:
+        return Overrides(
+            each
+            for each in self._given
+            if each.path[0] not in ("settings", *_BY_PLUGIN) or each.path[1] not in names
+        )
+
     def option(self, name: str, workspace: Workspace) -> Any:
         override = self._by_path.get((name,))
         return override and _read(override, workspace, expands=False)
@@ -154,16 +161,18 @@ class Overrides:
                         yield text
 
     def passed_to(self, extractor: Plugin, workspace: Workspace) -> dict[tuple[str, ...], Any]:
-        """What `run` was given for an extractor, but for secrets: what may carry a partition."""
+        """What `run` was given for an extractor: what may carry a partition."""
         names = [member.name for member in extractor.lineage()]
-        is_secret = _SecretTest(workspace)
         return {
             each.path: _read(each, workspace, expands=False)
             for each in self._given
             if each.origin is Origin.CALL
             and (each.path[0] == "env" or (each.path[0] == "settings" and each.path[1] in names))
-            and not is_secret(each)
         }
+
+    def secret_paths(self, workspace: Workspace) -> set[tuple[str, ...]]:
+        is_secret = _SecretTest(workspace)
+        return {each.path for each in (*self._of("settings"), *self._of("env")) if is_secret(each)}
 
     def applied(self, workspace: Workspace) -> Workspace:
         """The workspace with their environment, variables and settings."""

@@ -46,7 +46,11 @@ from meltano_dagster.orchestration.execution.step import (
     refuse_state_that_would_be_lost,
     run_id_of,
 )
-from meltano_dagster.orchestration.internals import expect_no_more_outputs, keep_output_keys
+from meltano_dagster.orchestration.internals import (
+    expect_no_more_outputs,
+    keep_output_keys,
+    release_downstream,
+)
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.entries import Job, Schedule
@@ -240,6 +244,7 @@ class Launch:
     ) -> "Launch":
         """A launch whose overrides name only what the project has."""
         keep_output_keys(context)
+        overrides = overrides.without_plugins(project_assets.plugins_of_other_projects())
         launch = cls(context, project_assets, overrides, schedule, job)
         launch.overrides.refuse_misspellings(launch.workspace, launch._warn)
         for name in (*launch._by_extractor("mappings"), *launch._by_extractor("resync")):
@@ -286,7 +291,8 @@ class Launch:
         owner = context.assets_def if context.has_assets_def else None
         partitions = (owner and owner.partitions_def) or context.job_def.partitions_def
         is_timed = isinstance(partitions, dg.TimeWindowPartitionsDefinition)
-        times = context.partition_time_window if is_timed else None
+        has_times = is_timed or getattr(partitions, "has_time_window_dimension", False)
+        times = context.partition_time_window if has_times else None
         if backfill and times:
             bounds = {backfill.start_setting: times.start, backfill.end_setting: times.end}
             if owner and owner.partitions_def:
@@ -296,7 +302,9 @@ class Launch:
                 name: passed.get(("settings", extractor.name, name), _as_setting(moment))
                 for name, moment in bounds.items()
             }
-        elif not any(not times or _may_be_a_bound(each, times) for each in passed.values()):
+        knows_window = not times or window or self._carries(passed, times)
+        # Any value may stand for a partition of another kind, even a customer's token.
+        if not (knows_window and (is_timed or passed)):
             raise ConfigurationError(
                 f"The assets of the {extractor} are partitioned, but nothing tells it which "
                 "partition to load.",
@@ -379,12 +387,14 @@ class Launch:
         if absent := sorted(names[key] for key in awaited if key in names):
             self._warn(
                 Problem(
-                    f"These streams were not loaded, so this run skips each step that reads one: "
-                    f"{', '.join(absent)}.",
+                    "These streams were not loaded, so whatever reads one gets the rows that it "
+                    f"had before: {', '.join(absent)}.",
                     "If the source has lost them for good, run with `accept_changes: true`, and "
                     "then `meltano-dagster prepare`.",
                 )
             )
+            # All of dbt is one step, and one lost stream must not keep every model from it.
+            yield from (release_downstream(context, key) for key in sorted(awaited))
         expect_no_more_outputs(context)
 
     def _load_selected(
@@ -406,6 +416,15 @@ class Launch:
                 shard=asset.shard,
             )
             yield from self.load(request, filled)
+
+    def _carries(self, passed: Mapping[tuple[str, ...], Any], window: dg.TimeWindow) -> bool:
+        """Whether any of what `run` was given may tell an extractor of this window of time."""
+        keys, secret = _partition_keys(self.context), self.overrides.secret_paths(self.workspace)
+        return any(
+            any(key in str(value) for key in keys)
+            or (path not in secret and _may_be_a_bound(value, window))
+            for path, value in passed.items()
+        )
 
     def _ends(self, request: LoadRequest, events: PairEvents) -> Iterator[LoadEnded]:
         """The end of each part, and then one for the assets that only a whole load can account for.
@@ -509,7 +528,8 @@ class Launch:
         return frozenset(name for name in named if name in streams or name not in known)
 
     def _step(self) -> Step:
-        secrets = list(self.overrides.secrets(self.workspace))
+        shown = _partition_keys(self.context)  # Dagster stores them with the run anyway.
+        secrets = [each for each in self.overrides.secrets(self.workspace) if each not in shown]
         return Step(self.context, self.workspace, self._run_id, secrets, self._run_options.timeout)
 
     def _warn(self, problem: Problem) -> None:
@@ -531,10 +551,19 @@ def _source_changes(context: RunContext, request: LoadRequest) -> Mapping[str, S
     return source_changes(context, request)
 
 
+def _partition_keys(context: Context) -> set[str]:
+    """The run's key, or the first and last of its range."""
+    context = op_context(context)
+    if context.has_partition_key:
+        return {context.partition_key}
+    return set(context.partition_key_range) if context.has_partition_key_range else set()
+
+
 def _may_be_a_bound(value: Any, window: dg.TimeWindow) -> bool:
-    """Whether it holds a year that is near the window, or counts the seconds since 1970."""
+    """Whether it holds a year near the window, a short date, or the seconds since 1970."""
     years = range(window.start.year - 1, window.end.year + 2)
-    return re.search("|".join([r"\d{9}", *map(str, years)]), str(value)) is not None
+    forms = [*map(str, years), r"\d\d?[-/.]\w{1,3}[-/.]\d\d", f"{window.start:%y%m%d}", r"\d{9}"]
+    return re.search("|".join(forms), str(value)) is not None
 
 
 def _as_setting(moment: dt.datetime) -> str:
