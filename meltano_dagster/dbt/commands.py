@@ -92,6 +92,12 @@ def checks_freshness(arguments: Sequence[str]) -> bool:
     return subcommand(arguments) == "source"
 
 
+def refreshes_fully(variables: Mapping[str, str]) -> bool:
+    """By the words that dbt's command line takes for true."""
+    value = option("full-refresh", (), variables) or ""
+    return value.strip().lower() in ("1", "true", "t", "yes", "y", "on")
+
+
 def may_connect(arguments: Sequence[str]) -> bool:
     """Whether it may open the warehouse."""
     return subcommand(arguments) not in _NEVER_CONNECTS and not _serves_docs(arguments)
@@ -197,6 +203,8 @@ class DbtBuild:
     variables: Mapping[str, str] = field(default_factory=dict)
     """Values for `var()`, beside those that the plugin's own `build` gives."""
     subcommand: Sequence[str] = ("build",)
+    partly_built: Sequence[str] = ()
+    """Models that get only some of their windows, and would lose the rest in a full refresh."""
 
     def __str__(self) -> str:
         return self.plugin.name

@@ -22,7 +22,7 @@ from meltano_dagster.dbt import commands, fingerprints
 from meltano_dagster.dbt.builds import record_results
 from meltano_dagster.dbt.commands import option, with_options
 from meltano_dagster.dbt.fingerprints import packages_fingerprint
-from meltano_dagster.dbt.log import LogReader, node_of, was_built
+from meltano_dagster.dbt.log import LogReader, node_of, status_of, was_built
 from meltano_dagster.dbt.manifest import without_secrets
 from meltano_dagster.dbt.project import DbtPaths, is_writable
 from meltano_dagster.dbt.results import (
@@ -175,28 +175,32 @@ class Dbt:
             self._run_reporting(arguments, name)
             return
         command = self.command(arguments, name)
-        with self.running(command):
+        with self.running(command) as results:
             self.context.chain([command]).run()
+        # dbt 1.9.0 exits with 0 when only some of a model's batches fail.
+        if partial := [node_of(each) for each in results if status_of(each) == "partial success"]:
+            raise PluginFailedError(f"'{command.name}' failed in batches of {', '.join(partial)}.")
         self._note_packages(command)
 
     @contextmanager
-    def running(self, command: Command) -> Iterator[None]:
-        """The turn of a command outside Dagster, after which its results are kept for Dagster."""
+    def running(self, command: Command) -> Iterator[list[LogEvent]]:
+        """The turn of a command outside Dagster. Its results fill the list, and go to Dagster."""
+        events: list[LogEvent] = []
         results = self._results_file(command, self._target(command))
         with holding(self.context, self.files(command)):
             before = _modified(results)
             try:
                 with self._cleaning(command, self._target(command)):
-                    yield
+                    yield events
             finally:
                 if results and _modified(results) != before:
-                    self._record(command, results)
+                    events += map(self._masked, read_results(results))
+                    self._record(command, events)
 
-    def _record(self, command: Command, results: Path) -> None:
+    def _record(self, command: Command, events: list[LogEvent]) -> None:
         built_in = self._paths_of(command).warehouse(command.argv[1:])
         if built_in != self.paths.warehouse(self.project_arguments):
             return  # These are not the tables that the assets stand for.
-        events = list(map(self._masked, read_results(results)))
         try:
             record_results(self.context, self.resolved.plugin.name, events)
         except MeltanoDagsterError as error:

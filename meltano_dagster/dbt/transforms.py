@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, transformer_of
+from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, refreshes_fully, transformer_of
 from meltano_dagster.dbt.invocation import Dbt
 from meltano_dagster.dbt.project import packages_file
 from meltano_dagster.errors import ConfigurationError
@@ -29,6 +29,12 @@ _REVISION = re.compile(r"(?P<git>(?:\w+://[^/]*/|[^/:]+:(?!//)|\.{0,2}/)[^@]+)@(
 def run_dbt(context: RunContext, block: CommandBlock | TransformBlock | DbtBuild) -> None:
     if isinstance(block, DbtBuild):
         dbt = dbt_for_assets(context, block.plugin)
+        if block.partly_built and refreshes_fully(dbt.variables):
+            raise ConfigurationError(
+                f"A full refresh would leave only this run's windows in "
+                f"{', '.join(block.partly_built)}.",
+                "Choose the whole range of partitions, or run without DBT_FULL_REFRESH.",
+            )
         dbt.run([*block.subcommand, *dbt.arguments_with(block.variables), *block.selection], None)
         return
     if isinstance(block, TransformBlock):

@@ -1,9 +1,11 @@
 """When dbt is called, with a stand-in that notes it."""
 
+import datetime as dt
 import json
 import os
 import shutil
 
+import dagster as dg
 import pytest
 
 from tests.support.dagster import failure, run_job
@@ -121,6 +123,41 @@ def test_a_failed_batch_fails_the_step_whatever_the_exit_code(shop):
     event = {"info": {"name": "LogModelResult"}, "data": {"node_info": about}}
     shop.write("bin/dbt", f"#!/bin/sh\necho '{json.dumps(event)}'\n")
     assert "model.shop.people" in failure(run_job(defs, "dbt_duckdb_build", ok=False))
+
+
+def test_a_failed_batch_fails_the_command_line_whatever_the_exit_code(shop):
+    shop.add_dbt()
+    results = [{"unique_id": "model.shop.people", "status": "partial success"}]
+    shop.write("results.json", json.dumps({"metadata": {}, "results": results}))
+    copy = "mkdir -p target && cp ../results.json target/run_results.json"
+    shop.write("bin/dbt", f"#!/bin/sh\n{copy}\n")
+    assert "batches of model.shop.people" in shop.cli("run", "dbt-duckdb:build", ok=False).stderr
+
+    shop.write("bin/dbt", "#!/bin/sh\n")
+    shop.cli("run", "dbt-duckdb:build")  # An earlier run's results do not count.
+
+
+def test_a_full_refresh_of_a_partitioned_model_needs_all_of_its_windows(shop):
+    today = dt.datetime.now(dt.timezone.utc).date()
+    first, second = (str(today - dt.timedelta(days)) for days in (2, 1))
+    meta = {"dagster": {"partitioned": {"cadence": "daily", "start": first}}}
+    config = {"materialized": "incremental", "meta": meta}
+    shop.add_dbt()
+    shop.write_manifest(node("model", "days", config=config, raw_code="var('window_start')"))
+    defs = shop.define()
+    defs = dg.Definitions.merge(defs, dg.Definitions(jobs=[dg.define_asset_job("days", ["days"])]))
+    refresh = {"DBT_FULL_REFRESH": "true"}
+
+    refused = run_job(defs, "days", ok=False, partition_key=second, env=refresh)
+    assert "only this run's windows in model.shop.days" in failure(refused)
+    assert "build" not in shop.subcommands()
+    run_job(defs, "days", partition_key=second, env={"DBT_FULL_REFRESH": "false"})
+    last = defs.resolve_job_def("days").partitions_def.get_last_partition_key()
+    whole = {
+        "dagster/asset_partition_range_start": first,
+        "dagster/asset_partition_range_end": last,
+    }
+    run_job(defs, "days", tags=whole, env=refresh)
 
 
 @pytest.mark.parametrize("words", ["run dbt-duckdb:build", "invoke dbt-duckdb run-operation tidy"])

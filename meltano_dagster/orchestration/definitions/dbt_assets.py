@@ -1,6 +1,7 @@
 """The assets of a dbt plugin: models, seeds and snapshots, with tests as their checks."""
 
 from collections.abc import Callable, Collection, Iterator, Set
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ from meltano_dagster.orchestration.attributes import (
 from meltano_dagster.orchestration.definitions.assets import multi_asset
 from meltano_dagster.orchestration.definitions.dbt_graph import DbtGraph
 from meltano_dagster.orchestration.definitions.dbt_partitions import (
+    REBUILT_WHOLE,
     window_arguments,
     window_variables,
 )
@@ -119,6 +121,7 @@ def _build(graph: DbtGraph, context: dg.OpExecutionContext, launch: Launch) -> I
     is_whole = chosen == defined
     wanted = chosen | _tests_that_come_along(graph, context, chosen, is_whole)
     window, windowed = _window(graph, context, chosen)
+    partly_built = _partly_built(graph, window, windowed)
     order = BuildOrder(graph.manifest, _built_by(graph))
     passes = order.passes(wanted, windowed)
     # dbt goes through every node for each that is named, and this builds new models too.
@@ -131,11 +134,13 @@ def _build(graph: DbtGraph, context: dg.OpExecutionContext, launch: Launch) -> I
         if not (nodes := nodes - order.stopped_by(failed) if failed else nodes):
             continue
         selection = EVERYTHING if is_everything else selection_arguments(graph.manifest, nodes)
-        block = DbtBuild(graph.plugin, selection)
+        block = DbtBuild(graph.plugin, selection, partly_built=partly_built)
         if window and not nodes.isdisjoint(windowed):
             has_batches = any(is_microbatch(graph.manifest["nodes"][n]) for n in nodes & windowed)
             bounds = window_arguments(window) if has_batches else []
-            block = DbtBuild(graph.plugin, [*bounds, *selection], window_variables(window))
+            block = replace(
+                block, selection=[*bounds, *selection], variables=window_variables(window)
+            )
         try:
             for node in launch.dbt_nodes(block):
                 unseen.discard(log.node_of(node))
@@ -202,6 +207,23 @@ def _window(
     assert isinstance(windows, dg.TimeWindowPartitionsDefinition)
     first, last = map(windows.time_window_for_partition_key, (keys.start, keys.end))
     return dg.TimeWindow(first.start, last.end), windowed
+
+
+def _partly_built(graph: DbtGraph, window: dg.TimeWindow | None, windowed: Set[str]) -> list[str]:
+    """The models that a full refresh would rebuild, and that have partitions outside the window."""
+
+    def is_at_risk(node: str) -> bool:
+        config, windows = graph.manifest["nodes"][node]["config"], graph.specs[node].partitions_def
+        assert window
+        assert isinstance(windows, dg.TimeWindowPartitionsDefinition)
+        ends = (windows.get_first_partition_window(), windows.get_last_partition_window())
+        return (
+            config.get("materialized") not in REBUILT_WHOLE
+            and config.get("full_refresh") is not False
+            and any(end and not window.start <= end.start < window.end for end in ends)
+        )
+
+    return sorted(filter(is_at_risk, windowed))
 
 
 def _check_freshness(

@@ -15,6 +15,8 @@ from meltano_dagster.orchestration.attributes import report, time_partitions
 from meltano_dagster.project.annotations import CADENCES
 from meltano_dagster.project.plugin import Plugin
 
+REBUILT_WHOLE = ("table", "view", "seed")
+
 _READS_WINDOW = re.compile(r"""\bvar\s*\(\s*\\?['"]window_start\b""")
 _BATCH_SIZES = {"hour": "hourly", "day": "daily", "month": "monthly"}
 _EXAMPLE = "`partitioned: {cadence: daily, start: 2024-01-31}`"
@@ -84,7 +86,11 @@ def _asked_for(
 
 def _check_that_it_takes_a_window(manifest: Mapping[str, Any], node: Node) -> None:
     """A table or view that ignores the window is rebuilt whole, which covers every partition."""
-    is_replaced = node["config"].get("materialized") in ("table", "view", "seed")
+    is_replaced = node["config"].get("materialized") in REBUILT_WHOLE
+    if node["config"].get("full_refresh") is True and not is_replaced:
+        raise ConfigurationError(
+            "Each window would replace all the others.", "Take `full_refresh` out of its config."
+        )
     if is_microbatch(node) or is_replaced != _reads_window(manifest, node):
         return
     if is_replaced:
