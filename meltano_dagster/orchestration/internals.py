@@ -9,6 +9,7 @@ from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.assets.job.asset_layer import AssetLayer, AssetLayerData
 from dagster._core.definitions.dependency import NodeHandle
 from dagster._core.definitions.metadata.metadata_value import ObjectMetadataValue
+from dagster._core.execution.plan.objects import TypeCheckData
 from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
 from dagster._core.selector.subset_selector import AssetSelectionData
 from dagster.components.utils.translation import TranslationFnResolver
@@ -54,7 +55,8 @@ def release_downstream(context: dg.OpExecutionContext, key: dg.AssetKey) -> dg.D
     """An asset's output with no materialization. Dagster skips each step that misses an output."""
     step = context.get_step_execution_context()
     handle = StepOutputHandle(step.step.key, context.assets_def.get_output_name_for_asset_key(key))
-    return dg.DagsterEvent.step_output_event(step, StepOutputData(handle))
+    checked = TypeCheckData(success=True, label=handle.output_name)  # The UI needs one.
+    return dg.DagsterEvent.step_output_event(step, StepOutputData(handle, checked))
 
 
 def celery_internals() -> tuple[Callable[..., Any], Callable[..., Any]]:

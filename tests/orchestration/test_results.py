@@ -166,6 +166,8 @@ def test_a_vanished_stream_is_not_materialized_and_fails_its_check(project, defi
     result = materialize(dg.Definitions.merge(defs, dg.Definitions([report])))
 
     assert "report" in materialized(result), "a green run has skipped what reads the streams"
+    outputs = [event.step_output_data for event in result.all_events if event.is_successful_output]
+    assert all(each.type_check_data for each in outputs), "the UI could not show this run's log"
     assert rows(result) == {"users": 1, "refunds": 0}
     verdicts = [(e.asset_key.path[-1], e.passed) for e in result.get_asset_check_evaluations()]
     assert sorted(verdicts) == [("orders", False), ("refunds", True), ("users", True)]

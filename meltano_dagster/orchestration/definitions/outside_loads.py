@@ -10,18 +10,19 @@ from itertools import islice, takewhile
 
 import dagster as dg
 
+from meltano_dagster.dbt.builds import NodeResult, results_since
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.orchestration.definitions.dbt_graph import DbtGraph
-from meltano_dagster.orchestration.definitions.dbt_outside import outside_builds
 from meltano_dagster.orchestration.execution.results import (
     ENVIRONMENT,
     ROWS_SENT,
     AssetEvent,
     DataVersions,
     PairEvents,
+    materialization,
     with_version_of,
 )
 from meltano_dagster.orchestration.execution.step import TRIGGER, as_failure
@@ -123,7 +124,8 @@ class _Report:
 
     at: dt.datetime
     event: AssetEvent
-    is_build: bool = False
+    build_cursor: str | None = None
+    """For an event of dbt's, the cursor from which to go on after it."""
 
 
 @dataclass(frozen=True)
@@ -137,14 +139,14 @@ class _Tick:
 
     def run(self, before: _Cursor) -> tuple[list[AssetEvent], _Cursor]:
         # Read first, so that no build is seen without the loads that came before it.
-        builds = outside_builds(self.graphs, self.workspace, before.builds)
+        builds = _builds(self.graphs, self.workspace, before.builds)
         built = list(islice(builds, _EVENTS_PER_TICK))
         loads, position, horizon = self._next(before.loads) if before.loads else self._first()
         built = list(takewhile(lambda each: not horizon or each.at <= horizon, built))
-        reports = [*self._reports(loads), *(_Report(each.at, each.event, True) for each in built)]
+        reports = [*self._reports(loads), *built]
         # Dagster calls a model out of date if its parent's event was stored after its own.
         reports.sort(key=lambda report: report.at)
-        after = _Cursor(position, built[-1].cursor if built else before.builds)
+        after = _Cursor(position, built[-1].build_cursor if built else before.builds)
         return list(self._news(reports, before)), after
 
     def _first(self) -> tuple[list[tuple[Run, LoadEnded]], str, None]:
@@ -231,11 +233,11 @@ class _Tick:
             event, entry = report.event, latest.get(report.event.asset_key)
             if not entry or entry.timestamp < report.at.timestamp():
                 yield event
-            elif not (cursor.builds if report.is_build else cursor.loads):
+            elif not (cursor.builds if report.build_cursor else cursor.loads):
                 continue
             elif not entry.run_id:  # The later event is this sensor's, of an earlier run.
                 yield event
-            elif not report.is_build:  # Dagster's own later load has told of these rows.
+            elif not report.build_cursor:  # Dagster's own later load has told of these rows.
                 yield with_version_of(entry, event)
 
     @cached_property
@@ -263,6 +265,34 @@ class _Tick:
         if schedule := self.workspace.project.schedules.get(run.state_id):
             return schedule.env.get("MELTANO_ENVIRONMENT", environment) == environment
         return StateKey(run.state_id).environment in (None, environment)
+
+
+def _builds(
+    graphs: Mapping[str, DbtGraph], workspace: Workspace, cursor: str | None
+) -> Iterator[_Report]:
+    """Oldest first, for the workspace's environment. With no cursor, each node's latest result."""
+    for result in results_since(workspace, int(cursor or 0)) if graphs else ():
+        graph = graphs.get(result.plugin)
+        if not (graph and _is_of_the_asset(graph, result)):
+            continue
+        at = dt.datetime.fromtimestamp(result.microseconds / 1e6, dt.timezone.utc)
+        description = f"Built outside Dagster, by the run {result.run_id} at {at:%F %T} UTC."
+        events = list(graph.events(result.event))
+        for event in events:
+            # A sensor that stops between the events of one result starts again at the first.
+            after = str(result.microseconds - (event is not events[-1]))
+            if isinstance(event, dg.AssetMaterialization):
+                event = materialization(event.asset_key, event.metadata, description)
+            yield _Report(at, event, after)
+
+
+def _is_of_the_asset(graph: DbtGraph, result: NodeResult) -> bool:
+    """A variable can send a build to another schema or database than the asset's."""
+    data = result.event["data"]
+    unique_id, built = data["node_info"]["unique_id"], data.get("relation_name")
+    if unique_id not in graph.specs or not built:
+        return True
+    return bool(built == graph.manifest["nodes"][unique_id].get("relation_name", built))
 
 
 def _end_of(run: Run) -> dt.datetime:
