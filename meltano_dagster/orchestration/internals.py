@@ -55,7 +55,8 @@ def release_downstream(context: dg.OpExecutionContext, key: dg.AssetKey) -> dg.D
     """An asset's output with no materialization. Dagster skips each step that misses an output."""
     step = context.get_step_execution_context()
     handle = StepOutputHandle(step.step.key, context.assets_def.get_output_name_for_asset_key(key))
-    checked = TypeCheckData(success=True, label=handle.output_name)  # The UI needs one.
+    # The UI cannot show an output that has no type check.
+    checked = TypeCheckData(True, handle.output_name)  # type: ignore[no-untyped-call]
     return dg.DagsterEvent.step_output_event(step, StepOutputData(handle, checked))
 
 

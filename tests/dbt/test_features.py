@@ -1,13 +1,16 @@
 """Selections, freshness, metadata, partitions and outside builds, in one project on real dbt."""
 
+import copy
 import json
 import shutil
 
 import dagster as dg
 import pytest
-from dagster_dbt import dbt_assets
+import yaml
+from dagster_dbt import DagsterDbtTranslator, dbt_assets
 
 from meltano_dagster import MeltanoDbtTranslator, build_meltano_definitions
+from tests.docs.pages import blocks
 from tests.support.dagster import asset_keys, failure, materialize, materialized, run_job
 from tests.support.dbt import DbtProject, asset, checked, parents
 
@@ -31,7 +34,10 @@ sources:
   - name: gone
 - name: reference
   schema: main
-  tables: [{name: rates}]
+  tables: [{name: rates}, {name: history}]
+- name: web
+  schema: raw
+  tables: [{name: visits}]
 models:
 - name: people
   columns:
@@ -55,6 +61,7 @@ MODELS = {
         select id, upper(full_name) as name, 1 as one from {{ ref('named') }}""",
     "priced": """select o.id * rate as price, p.* from {{ source('raw', 'orders') }} o
         join {{ ref('people') }} p on p.id = o.id cross join {{ source('reference', 'rates') }}""",
+    "changes": "select id from {{ source('reference', 'history') }}",
     "legacy": "select 1 as id",
     "draft": "select 1 as id",
     "batches": MICROBATCH % ("day", PARTITIONED),
@@ -63,6 +70,10 @@ MODELS = {
         select id, '{{{{ var("region") }}}}' as region from {{{{ ref('batches') }}}}
         where {{{{ in_window('seen') }}}}""",
 }
+SNAPSHOT = """{% snapshot history %}
+{{ config(unique_key='id', strategy='timestamp', updated_at='seen', target_schema='main') }}
+select * from {{ source('raw', 'users') }}
+{% endsnapshot %}"""
 HOOKED = """{{ config(post_hook="select '" ~ env_var('DBT_DUCKDB_PASSWORD') ~ "'") }}
 select length('{{ env_var("DBT_DUCKDB_PASSWORD") }}') as size"""
 MACROS = """{% macro in_window(column) %}
@@ -71,6 +82,9 @@ MACROS = """{% macro in_window(column) %}
 
 {# dbt-duckdb's own takes microbatch models only with a later DuckDB than the example's. #}
 {% materialization incremental, adapter='duckdb' %}
+{% if config.get('incremental_strategy') != 'microbatch' %}
+{{ return(dbt.materialization_incremental_duckdb()) }}
+{% endif %}
 {% call statement('main') %}
 create table if not exists {{ this }} as select * from ({{ sql }}) limit 0;
 insert into {{ this }} {{ sql }}
@@ -91,8 +105,15 @@ create table raw.users as select * from
   rows(id, full_name, seen);
 create table raw.orders as select 1 as id, timestamp '9000-01-01' as seen;
 create table raw.visits as
-  select range as id, timestamp '2024-01-01 12:00' + to_days(range::int) as seen from range(4);
+  select range as id, timestamp '2024-01-01 12:00' + to_days(range::int) as seen,
+  seen as visited_at from range(4);
 """
+
+
+def recipe(language, words):
+    """A part of the manual's recipe for a partitioned pair that feeds a partitioned model."""
+    [text] = [b.text for b in blocks(language) if "api.md" in b.place and words in b.text]
+    return text
 
 
 @pytest.fixture(scope="module")
@@ -102,9 +123,7 @@ def prepared(tmp_path_factory, real_dbt):
     project.source(users={"rows": 2, "columns": columns}, orders=1)
     web = project.extractor("tap-web")
     web["config"]["source"] = "web.json"
-    backfill = {"cadence": "daily", "start": "2024-01-01", "partitioned": True}
-    backfill |= {"start_setting": "start_date", "end_setting": "end_date"}
-    web["annotations"] = {"dagster": {"backfill": backfill}}
+    web |= yaml.safe_load(recipe("yaml", "partitioned: true"))["extractors"][0]
     project.write("web.json", json.dumps({"visits": {"rows": 1}}))
     project.document["plugins"]["extractors"].append(web)
     annotations = {"exclude": ["draft", "tag:slow"], "automation": "on_new_rows"}
@@ -117,6 +136,8 @@ def prepared(tmp_path_factory, real_dbt):
     project.save(jobs=[{"name": "marts", "tasks": ["tap-shop target-files", "dbt-duckdb:marts"]}])
     for name, sql in MODELS.items():
         project.write(f"transform/models/{name}.sql", sql)
+    project.write("transform/models/daily.sql", recipe("sql", "window_start"))
+    project.write("transform/snapshots/history.sql", SNAPSHOT)
     project.write("transform/models/properties.yml", PROPERTIES)
     project.write("transform/macros/all.sql", MACROS)
     project.write("transform/seeds/rates.csv", "rate\n3\n")
@@ -130,7 +151,7 @@ def prepared(tmp_path_factory, real_dbt):
 def shop(prepared, tmp_path, real_dbt):
     project = DbtProject(tmp_path / "copy", real_dbt)
     shutil.copytree(prepared.root, project.root, dirs_exist_ok=True)
-    project.document = json.loads(json.dumps(prepared.document))
+    project.document = copy.deepcopy(prepared.document)
     project.calls()
     return project
 
@@ -144,10 +165,41 @@ def test_the_annotations_and_the_default_selector_decide_what_is_an_asset(prepar
     dg.Definitions.validate_loadable(defs)
 
     models = {key for key in asset_keys(defs) if "/" not in key}
-    assert models == {"people", "priced", "batches", "years", "days", "rates"}
+    assert models == {*MODELS, "daily", "rates", "history"} - {"named", "legacy", "draft"}
     assert {check.name for check in asset(defs, "people").check_keys} == {"not_null_people_name"}
     assert parents(defs, "priced") == {ORDERS, "people", "rates"}
     assert "reference.rates" not in prepared.cli("check", ok=None).stdout
+
+
+class Layers(DagsterDbtTranslator):
+    def get_asset_key(self, dbt_resource_props):
+        return super().get_asset_key(dbt_resource_props).with_prefix("dw")
+
+
+def test_select_a_translator_and_the_annotations_shape_what_is_built(shop):
+    annotations = {
+        "select": ["history", "changes"],
+        "pool": "warehouse",
+        "op_tags": {"size": "large"},
+    }
+    annotations |= {"deps": ["exchange/rates"], "freshness": {"fail_after": "1d"}}
+    shop.document["plugins"]["transformers"][0]["annotations"]["dagster"] = annotations
+    shop.document["jobs"] = []
+    defs = shop.define(dbt_translator=Layers())
+
+    assert {key for key in asset_keys(defs) if "dw/" in key} == {"dw/history", "dw/changes"}
+    assert parents(defs, "dw/history") == {USERS, "exchange/rates"}
+    assert parents(defs, "dw/changes") == {"dw/history"}
+    changes = asset(defs, "dw/changes")
+    assert changes.freshness_policy.fail_window.days == 1
+    assert (changes.assets_def.op.pool, changes.assets_def.op.tags["size"]) == (
+        "warehouse",
+        "large",
+    )
+    # The view reads the snapshot's table as a source, so dbt by itself would not wait for it.
+    result = materialize(defs, keys("dw/changes", "dw/history"))
+    assert list(materialized(result)) == ["dw/history", "dw/changes"]
+    assert shop.query("select id from changes order by 1") == [(1,), (2,)]
 
 
 def test_a_seed_is_built_before_its_source_is_read_and_models_get_their_metadata(shop):
@@ -225,7 +277,8 @@ def test_freshness_is_a_check_on_the_stream_that_fails_no_run_but_a_command(shop
 def test_partitioned_models_take_the_window_of_their_stream_and_no_other_model_does(shop):
     defs, instance = build_meltano_definitions(shop.root), dg.DagsterInstance.ephemeral()
     assert asset(defs, "days").partitions_def == asset(defs, VISITS).partitions_def
-    selection = dg.AssetSelection.assets(*keys(VISITS, "batches", "days", "years")).without_checks()
+    partitioned = keys(VISITS, "batches", "days", "daily")
+    selection = dg.AssetSelection.assets(*partitioned, "years").without_checks()
     job = dg.Definitions(jobs=[dg.define_asset_job("window", selection)])
     tags = {
         "dagster/asset_partition_range_start": "2024-01-02",
@@ -235,9 +288,10 @@ def test_partitioned_models_take_the_window_of_their_stream_and_no_other_model_d
 
     assert shop.query("select id from batches order by 1") == [(1,), (2,)]
     assert shop.query("select * from days order by 1") == [(1, "eu"), (2, "eu")]
+    assert shop.query("select id from daily order by 1") == [(1,), (2,)]
     assert shop.query("select count(*) from years") == [(4,)]
     assert ["--event-time-start" in call for call in shop.calls() if "fqn:" in call] == [1, 0]
-    for key in keys(VISITS, "batches", "days"):
+    for key in partitioned:
         done = instance.get_materialized_partitions(dg.AssetKey(key))
         assert done == {"2024-01-02", "2024-01-03"}
 

@@ -70,6 +70,10 @@ def test_a_slow_load_shows_progress_and_its_schedule_outlasts_ctrl_c(project):
     with browser_page() as page:
         with dev_server(project) as server:
             tap = launch_and_watch()
+            watching = page.url
+            page.goto(f"{server.url}/assets/target-files/tap-shop/orders?view=lineage")
+            expect(page.get_by_text("Materializing").first).to_be_visible()
+            page.goto(watching)
             expect(page.get_by_text("users: 3 rows")).to_be_visible()
             page.get_by_role("button", name="Terminate").click()
             page.get_by_role("dialog").get_by_role("button", name="Terminate").click()
