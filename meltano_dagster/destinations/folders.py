@@ -8,7 +8,7 @@ from meltano_dagster.destinations.family import Family
 
 
 class Folder(Family):
-    """`engine` is the format of the files."""
+    """The loaders that write files into a folder. Their `engine` is the files' format."""
 
     @property
     def folder(self) -> str | None:

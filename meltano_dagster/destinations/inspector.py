@@ -31,7 +31,7 @@ _IMPORT_SECONDS = 120
 
 
 class CannotLookError(Exception):
-    """Its text completes the sentence "It is not verified, because ..."."""
+    """A look that cannot be made. Its text completes "It is not verified, because ..."."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def why_never_looked_into(destination: Destination) -> str | None:
 
 
 class Inspector:
-    """Looks into a loader's destination, through the loader's own environment.
+    """Our way to look into a loader's destination, through the loader's own environment.
 
     A load's shards share one. Every request raises `CannotLookError` if it gets no answer.
     """

@@ -60,7 +60,7 @@ class LandingResult:
 
 
 class Landing:
-    """Watches one part of a load: `before`, then `observe` and `confirmed`, and then `after`.
+    """The check of one part's rows: `before`, then `observe` and `confirmed`, and then `after`.
 
     A *stream* is the extractor's, and a *name* is one under which the loader gets it.
     """

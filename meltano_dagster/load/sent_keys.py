@@ -79,7 +79,7 @@ class SentStream:
 
 
 class SentKeys:
-    """Reads the blocks of messages that a loader is sent, and keeps their keys in a file.
+    """The keys in the blocks of messages that a loader is sent, kept in a file.
 
     The sample is the keys with the lowest hashes, so a key that is repeated or deleted is always
     the same one to it. With no `size`, every key is kept. `on_schema` hears of each SCHEMA message,

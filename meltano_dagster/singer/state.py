@@ -134,7 +134,7 @@ class StateLayout:
 
     def merge(self, stored: Mapping[str, Any], update: Mapping[str, Any]) -> State:
         """`update`, with the stored bookmarks that it does not mention."""
-        return Progress(self, self.split(stored)).after(update).state
+        return Checkpoints(self, self.split(stored)).after(update).state
 
     def _without_bookmarks(
         self, node: Mapping[str, Any], outer: Path, found: dict[Path, Any]
@@ -158,7 +158,7 @@ class StateLayout:
 
 
 @dataclass(frozen=True)
-class Progress:
+class Checkpoints:
     """How far a run has come: where it started, with each confirmed state laid over that."""
 
     layout: StateLayout
@@ -174,7 +174,7 @@ class Progress:
     def state(self) -> State:
         return self.positions.joined()
 
-    def after(self, update: Mapping[str, Any]) -> Progress:
+    def after(self, update: Mapping[str, Any]) -> Checkpoints:
         """Keep the bookmarks that `update` does not mention, since some taps send only changes.
 
         Nothing else stays unless it is `carried`, and no bookmark is combined with its older self:
@@ -194,7 +194,7 @@ class Progress:
             for path, mark in new.bookmarks.items()
             if path in self.moved or mark != old.bookmarks.get(path)
         )
-        return Progress(self.layout, Positions(marks, rest), dict(update), moved, carried)
+        return Checkpoints(self.layout, Positions(marks, rest), dict(update), moved, carried)
 
     def _dropped_by(self, new: Positions) -> set[Path]:
         """The bookmarks that a state lacks on purpose."""

@@ -18,9 +18,9 @@ from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.separability import Lineage, Subset, Verdict
 from meltano_dagster.singer.state import (
+    Checkpoints,
     Path,
     Positions,
-    Progress,
     State,
     StateLayout,
     StateStrategy,
@@ -142,10 +142,10 @@ class StatePolicy:
         """What the run resumes from: without, in a refresh, all that its streams resumed from."""
         return self._forgetting(self._resumed) if self.is_refresh else self._resumed
 
-    def progress(self) -> Progress:
+    def progress(self) -> Checkpoints:
         start = self.layout.split(self.start)
         carried = frozenset(start.shared if self.keeps_other_keys else ())
-        return Progress(self.layout, start, carried=carried)
+        return Checkpoints(self.layout, start, carried=carried)
 
     def given(self) -> State:
         """The state for the extractor."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from uuid import UUID
 
 from meltano_dagster.errors import MeltanoDagsterError, Problem, StateLockedError, StorageError
-from meltano_dagster.singer.state import AIRBYTE, Progress, Shard, State
+from meltano_dagster.singer.state import AIRBYTE, Checkpoints, Shard, State
 from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage import locks
 from meltano_dagster.storage.aside import read_aside, write_aside
@@ -64,8 +64,8 @@ class StateSession:
         self._shard = shard
 
         # Each checkpoint binds this to a new object, so the saver reads it without a lock.
-        self._unsaved: Progress | None = None
-        self._saved: Progress | None = None
+        self._unsaved: Checkpoints | None = None
+        self._saved: Checkpoints | None = None
         self._connection_lock = threading.Lock()
         self._wake = threading.Event()
         self._stopping = threading.Event()
@@ -120,7 +120,7 @@ class StateSession:
         """Have these streams resume from where they started, since their rows are not all there."""
         if self._unsaved is not None:
             state = policy.reverted(self._unsaved.state, streams)
-            self._unsaved = Progress(policy.layout, policy.layout.split(state))
+            self._unsaved = Checkpoints(policy.layout, policy.layout.split(state))
 
     def raise_if_failed(self) -> None:
         """Raise if a save failed, or the lock was lost."""
@@ -135,7 +135,7 @@ class StateSession:
             self.policy = self.policy.knowing(sent)
             layout = self.policy.layout
             positions, carried = layout.split(self._progress.state), self._progress.carried
-            self._progress = Progress(layout, positions, carried=carried).after(last)
+            self._progress = Checkpoints(layout, positions, carried=carried).after(last)
         self.stored = self._reconnecting(lambda: self._succeed(details))
         self._committed = True
         self._lock.forget()

@@ -152,7 +152,7 @@ class DbApi(Database):
 
 
 class Postgres(DbApi):
-    """It reads `pg_catalog`, since `information_schema` hides a table that we may not read."""
+    """PostgreSQL, by `pg_catalog`: `information_schema` hides a table that we may not read."""
 
     def __init__(self, connection: Any, seconds: int) -> None:
         super().__init__(connection, "postgresql")

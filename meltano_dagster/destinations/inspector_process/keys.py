@@ -43,7 +43,7 @@ _MOST_SPELLINGS = 64
 
 
 class CannotLookError(Exception):
-    """Its text completes the sentence "It is not verified, because ..."."""
+    """A look that cannot be made. Its text completes "It is not verified, because ..."."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def canonical(columns: Sequence[Column], key: Key) -> str:
 
 
 class Speller:
-    """Spells keys as a loader would store them in some columns.
+    """The spelling in which a loader would store keys in some columns.
 
     `zone` is the one that it moves a time to before it drops the offset, or None if it moves none.
     SQLite, which `is_untyped`, keeps any text that is no number as it was given, in any column.
