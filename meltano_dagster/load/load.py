@@ -120,11 +120,8 @@ class _PartLoad:
                 self._report(self._transfer, succeeded=succeeded)
 
     def _lock_state(self, locks: ExitStack) -> StateSession | None:
-        context, key, options = (
-            self._context,
-            self._plan.request.state_key,
-            self._plan.request.options,
-        )
+        context, request = self._context, self._plan.request
+        key, options = request.state_key, request.options
         if key is None:
             return None
         session = context.workspace.storage.session(
@@ -223,7 +220,7 @@ class _PartLoad:
         session.commit(details, sent=rows)
         remember_sent_streams(context.workspace, self._plan, rows, transfer.sent_as)
         if problem := session.why_aside():
-            if self._part.shard is None or self._plan.request.streams is not None:
+            if self._part.shard is None or self._plan.leaves_streams_out:
                 context.warn(problem)
             else:
                 context.inform(f"The bookmarks of {self.label} wait for every shard to succeed.")

@@ -54,6 +54,13 @@ class LoadPlan:
             return None
         return f"{key.id}~{self.one_off.digest}" if self.one_off else key.id
 
+    @property
+    def leaves_streams_out(self) -> bool:
+        """Whether it lacks a selected stream that no shard of the same run sends either."""
+        selection = self.selection
+        is_filtered = selection is not None and not selection.is_all(selection.chosen)
+        return is_filtered or self.request.streams is not None
+
     def describe(self) -> Iterator[str]:
         """A line for each part, and for each of its streams with the table that it goes to."""
         for part in self.parts:
