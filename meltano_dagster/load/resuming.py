@@ -226,10 +226,9 @@ class Resumption:
         """A stream that is new to the ID must not start from a position that others have moved."""
         if not (self._ran and policy.stored.state and self._running - self._ran):
             return policy
-        if (ran := self._ran_for_certain()) is None:
-            return policy
+        # Meltano may have run them since, but does not say so. In doubt, they are read again.
         policy = self.with_lineage(policy)
-        if not (late := policy.would_skip_rows(self._running - ran) - policy.resync):
+        if not (late := policy.would_skip_rows(self._running - self._ran) - policy.resync):
             return policy
         self.context.inform(
             f"Reading from the start, since earlier runs under this state ID left out "

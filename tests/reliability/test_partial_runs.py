@@ -1,6 +1,8 @@
 """No run makes another skip rows: subsets, shards, overrides and refreshes, as a user runs them."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -112,6 +114,16 @@ def test_a_stream_that_the_files_drop_holds_nothing_back_and_catches_up_on_its_r
     assert "left out date, users" in project.save().cli(*PAIR).stderr
     assert pipeline.rows("usual") == EVERY_ROW
     assert pipeline.run(Load(), LATER)[0] == []
+
+
+def test_a_stream_that_joins_after_a_turn_of_meltanos_gets_its_earlier_rows_too(project):
+    project.tap["select"] = ["date.*", "orders.*"]
+    pipeline = after_a_whole_run(project, "cursor")
+    with closing(sqlite3.connect(project.root / ".meltano/meltano.db")) as database, database:
+        database.execute("UPDATE runs SET payload = json_remove(payload, '$.meltano_dagster')")
+    del project.tap["select"]
+    project.save().cli(*PAIR)
+    assert pipeline.rows("usual") == EVERY_ROW
 
 
 def test_an_id_from_meltano_that_shows_other_streams_serves_their_children_too(project):
