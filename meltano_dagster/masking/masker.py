@@ -7,6 +7,7 @@ import json
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -135,13 +136,19 @@ class Masker:
 
     def mask_values(self, value: Any) -> Any:
         """Mask a JSON value at any depth: its text, its keys and its whole numbers."""
-        if isinstance(value, Mapping):
-            return {self.mask_values(key): self.mask_values(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.mask_values(item) for item in value]
-        if type(value) is int and str(value) in self._secrets:
-            return HIDDEN
-        return self.mask(value) if isinstance(value, str) else value
+        self._catch_up()
+        mask = cache(self.mask)  # Its objects mostly have the same keys.
+
+        def masked(part: Any) -> Any:
+            if isinstance(part, str):
+                return mask(part)
+            if type(part) is int:
+                return HIDDEN if str(part) in self._secrets else part
+            if isinstance(part, Mapping):
+                return {masked(key): masked(item) for key, item in part.items()}
+            return [masked(item) for item in part] if isinstance(part, list) else part
+
+        return masked(value)
 
     def safe_length(self, text: str) -> int:
         """How much of an unfinished line can be shown without cutting a secret in two."""

@@ -169,7 +169,11 @@ def masked(event: Event, masker: Masker) -> Event:
             return replace(event, text=masker.mask(event.text))
         case LoadEnded():
             mask = cache(masker.mask)  # Many streams have the same words.
-            streams = {n: _masked_result(each, masker, mask) for n, each in event.streams.items()}
+            bookmarks = masker.mask_values([each.bookmark for each in event.streams.values()])
+            streams = {
+                name: _masked_result(each, bookmark, mask)
+                for (name, each), bookmark in zip(event.streams.items(), bookmarks, strict=True)
+            }
             drift = {name: list(map(mask, changes)) for name, changes in event.drift.items()}
             return replace(event, streams=streams, drift=drift)
         case DbtNodeEnded():
@@ -179,7 +183,7 @@ def masked(event: Event, masker: Masker) -> Event:
 
 
 def _masked_result(
-    result: StreamResult, masker: Masker, mask: Callable[[str], str]
+    result: StreamResult, masked_bookmark: Any, mask: Callable[[str], str]
 ) -> StreamResult:
     columns = tuple(
         replace(column, description=mask(column.description)) if column.description else column
@@ -188,5 +192,4 @@ def _masked_result(
     verification = result.verification
     if verification and verification.reason and mask(verification.reason) != verification.reason:
         verification = replace(verification, reason=mask(verification.reason))
-    bookmark = masker.mask_values(result.bookmark)
-    return replace(result, bookmark=bookmark, columns=columns, verification=verification)
+    return replace(result, bookmark=masked_bookmark, columns=columns, verification=verification)

@@ -131,7 +131,12 @@ def columns_of(schema: Any) -> tuple[Column, ...]:
 
 def column_types(schema: Any) -> dict[str, str]:
     """The same as names and types alone, which is far quicker for a wide catalog."""
-    return {name: _type_name(child) for name, child in properties_of(schema)}
+    types, last, last_type = {}, None, ""
+    for name, child in properties_of(schema):
+        if child != last:  # Columns of one type tend to stand together.
+            last, last_type = child, _type_name(child)
+        types[name] = last_type
+    return types
 
 
 def columns_left_out(stream: CatalogEntry) -> dict[str, str]:

@@ -45,6 +45,13 @@ class Flow:
     """Its bookmark as it stood before the last of those rows."""
 
 
+def _rows_if_all_start_with(prefix: bytes, block: bytes) -> int:
+    """The lines of a block whose first starts with `prefix`, or 0 if another does not."""
+    rows = block.count(b"\n" + prefix) + 1
+    # For a single byte, this is three times as quick as `count`.
+    return rows if rows == len(block) - len(block.replace(b"\n", b"")) else 0
+
+
 class Tally:
     """The count of each stream's records, with the newest schemas and state."""
 
@@ -61,6 +68,8 @@ class Tally:
         self._observed_at: float | None = None
         self._width = 0
         """The length of the longest prefix of a record."""
+        self._alike: bytes | None = None
+        """How each line of the last block began, if all were records of one stream."""
         self._order: list[Flow] = []
         """By their first records."""
         self._current: Flow | None = None
@@ -82,6 +91,8 @@ class Tally:
         now = self._clock()
         waited = 0.0 if self._observed_at is None else now - self._observed_at
         self._observed_at = now
+        if self._continues(block, waited, now):
+            return
         lines = BytesIO(block)
         rows_before: dict[Flow, int] = {}
         # The wait belongs to what the first line is about, or else to the stream under way.
@@ -138,16 +149,29 @@ class Tally:
                 names.append(flow.name)
         return names
 
+    def _continues(self, block: bytes, waited: float, now: float) -> bool:
+        """Take in a block that is like the last, all records of one stream, as most blocks are."""
+        prefix, flow, self._alike = self._alike, self._current, None
+        if not (prefix and flow and block.startswith(prefix)):
+            return False
+        if not (rows := _rows_if_all_start_with(prefix, block)):
+            return False
+        self._alike = prefix
+        flow.rows = self.rows[flow.name] = flow.rows + rows
+        flow.bytes += len(block)
+        flow.seconds += waited
+        flow.moved_at = now
+        return True
+
     def _take_if_all_alike(self, block: bytes, start: int) -> bool:
         """Count the lines from `start` in one search, if all are records of the first's stream."""
         first, flow = _RECORD_PREFIX.match(block), self._current
         if not (first and flow and block.startswith(first[0], start)):
             return False
-        rows = block.count(b"\n" + first[0])
-        # For a single byte, this is three times as quick as `count`.
-        if rows + 1 != len(block) - len(block.replace(b"\n", b"")):
+        if not (rows := _rows_if_all_start_with(first[0], block)):
             return False
-        flow.rows += rows
+        self._alike = first[0]
+        flow.rows += rows - 1
         flow.bytes += len(block) - start
         return True
 
