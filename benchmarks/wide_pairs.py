@@ -56,7 +56,7 @@ def _beside_a_fifth(folder, scale):
 
 
 WORKLOADS = [
-    Workload("wide-pair", _beside_by_hand, goal=1, rounds=1),
+    Workload("wide-pair", _beside_by_hand, goal=1),
     Workload("wide-growth", _beside_a_fifth, goal=0.143, rounds=1),  # Under seven times the cost.
 ]
 
