@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import select
-import shutil
 import subprocess
 import threading
 import time
@@ -16,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from meltano_dagster.destinations.destination import Destination
-from meltano_dagster.plugins.environments import interpreter_of
 from meltano_dagster.processes.cancellation import POLL_SECONDS
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.launching import launch_command
+from meltano_dagster.runtime.launching import launch_command, python_script
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
 # The loader's environment lacks this package, so the process is imported from its folder.
@@ -126,18 +124,14 @@ class Inspector:
         if self._never:
             return
         command = launch_command(self._context, loader)
-        program = command.argv[0]
-        script = shutil.which(program, path=command.env.get("PATH"))
-        python: list[str] = []
-        with suppress(OSError, ValueError):  # The loader says why when it is run.
-            python = interpreter_of(Path(script)) if script else []
-        if not (script and any(Path(word).name.startswith("python") for word in python)):
+        if not (found := python_script(command)):
             # A wrapper may change the config or the environment, and so the destination.
             self._never = "the loader is not one that can be looked into: it is no Python script"
             return
+        python, script = found
         # The database ends a query that outlives us, but only once we have given up on it.
-        arguments = [str(Path(__file__).parent), script, command.argv[2], str(self._seconds + 5)]
-        self._command = replace(command, argv=[*python, "-c", _START, *arguments])
+        arguments = [Path(__file__).parent, script, command.argv[2], self._seconds + 5]
+        self._command = replace(command, argv=[*python, "-c", _START, *map(str, arguments)])
         self._launch()
 
     def stop(self) -> None:

@@ -271,9 +271,7 @@ def _describes_a_secret(context: RunContext, catalog: bytes) -> bool:
 
 def _cache_path(context: RunContext, extractor: ResolvedPlugin) -> Path | None:
     plugin, workspace = extractor.plugin, context.workspace
-    # An editable install changes without its pip_url changing.
-    is_editable = any(w.startswith(("-e", "--editable")) for w in (plugin.pip_url or "").split())
-    if is_editable or not extractor.settings["_use_cached_catalog"]:
+    if plugin.is_editable or not extractor.settings["_use_cached_catalog"]:
         return None
     inputs = [plugin.pip_url, plugin.executable, [v.value for v in extractor.settings.values()]]
     key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()

@@ -14,7 +14,7 @@ from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.storage.ledger import Record, Topic
+from meltano_dagster.storage.ledger import Topic
 
 # By stream ID, a `Place`.
 PLACES = Topic("destinations", 1)
@@ -61,6 +61,7 @@ class EarlierRows:
         self._pipeline = plan.pipeline
         self._loader = plan.pipeline.pair.loader
         self._inspector = inspector
+        self._ledger = context.workspace.storage.ledger
         self._catalog = {stream.id: stream for stream in part.streams or ()}
 
     def require(
@@ -75,7 +76,7 @@ class EarlierRows:
 
     def note_emptied_tables(self, state_id: str) -> None:
         """A backfill would otherwise hide from the next ordinary run that a table was dropped."""
-        stored = read_entries(self._context, PLACES, state_id)
+        stored = self._ledger.entries(PLACES, state_id)
         places = {stream: Place(**place) for stream, place in stored.items()}
         emptied = {
             stream: vars(replace(place, was_emptied=True))
@@ -84,14 +85,14 @@ class EarlierRows:
             and not self._has_moved(stream, place)
             and self._is_emptied(stream, place)
         }
-        update_entries(self._context, PLACES, state_id, emptied)
+        self._ledger.update_entries(PLACES, state_id, emptied)
 
     @cached_property
     def places(self) -> dict[str, Place]:
         """A one-off load that has no record of its own yet starts from its state ID's."""
-        context, key = self._context, self._plan.request.state_key
-        usual = read_entries(context, PLACES, key.id) if key and self._plan.one_off else {}
-        places = {**usual, **read_entries(context, PLACES, self._plan.ledger_key)}
+        key = self._plan.request.state_key
+        usual = self._ledger.entries(PLACES, key.id) if key and self._plan.one_off else {}
+        places = {**usual, **self._ledger.entries(PLACES, self._plan.ledger_key)}
         return {stream: Place(**place) for stream, place in places.items()}
 
     @cached_property
@@ -260,25 +261,6 @@ class EarlierRows:
 
 def _in_yaml(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z_][\w.-]*", name) else json.dumps(name)
-
-
-def read_entries(context: RunContext, topic: Topic, key: str | None) -> Record:
-    return (context.workspace.storage.ledger.read(topic, key) if key else None) or {}
-
-
-def update_entries(
-    context: RunContext, topic: Topic, key: str | None, entries: Mapping[str, Record | None]
-) -> None:
-    """Other entries stay: they are of streams that a partial run, or a shard, leaves out."""
-
-    def change(record: Record | None) -> Record | None:
-        merged = {**(record or {}), **entries}
-        return {name: entry for name, entry in merged.items() if entry is not None} or None
-
-    if key and entries:
-        stored = read_entries(context, topic, key) or None
-        if change(stored) != stored:  # Most runs change nothing, and so need take no lock.
-            context.workspace.storage.ledger.update(topic, key, change)
 
 
 def listed(lines: Mapping[str, str]) -> str:

@@ -27,8 +27,6 @@ from meltano_dagster.load.earlier_rows import (
     EarlierRows,
     Place,
     listed,
-    read_entries,
-    update_entries,
 )
 from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.load.shared_tables import SharedTableGuard, refuse_shared_tables
@@ -74,6 +72,7 @@ class Landing:
         self._pipeline = plan.pipeline
         self._loader = plan.pipeline.pair.loader
         self._inspector = inspector
+        self._ledger = context.workspace.storage.ledger
         self._catalog = {stream.id: stream for stream in part.streams or ()}
         self._earlier = EarlierRows(context, plan, part, inspector)
         # A load that moves no bookmark must not vouch for a destination that it only added to.
@@ -133,7 +132,7 @@ class Landing:
         """A run that was killed has saved the states that the loader confirmed, with no check."""
         if self._loader.annotations.emptied_tables or not self._traits:
             return
-        unchecked, lost = read_entries(self._context, _UNCHECKED, self._plan.ledger_key), {}
+        unchecked, lost = self._ledger.entries(_UNCHECKED, self._plan.ledger_key), {}
         for stream in self._earlier.resuming:
             for name in filter(unchecked.__contains__, self._earlier.possible_names(stream)):
                 expectation = Expectation(**unchecked[name])
@@ -208,7 +207,7 @@ class Landing:
             if self._noted_keys.get(each.name, 0) < (position := vouched_for(each.name)):
                 self._noted_keys[each.name] = position
                 notes[each.name] = vars(_without_prose(self._expectation(each, position, size)))
-        update_entries(self._context, _UNCHECKED, self._saves_under, notes)
+        self._ledger.update_entries(_UNCHECKED, self._saves_under, notes)
         self._noting_seconds += time.monotonic() - started
 
     # After the load.
@@ -257,7 +256,7 @@ class Landing:
             checked = streams if completed else checked if self._keys and not self._why_not else []
             names = [name for stream in checked for name in self._names(stream)]
             names += [name for stream in checked for name in self._earlier.possible_names(stream)]
-            update_entries(self._context, _UNCHECKED, self._saves_under, dict.fromkeys(names))
+            self._ledger.update_entries(_UNCHECKED, self._saves_under, dict.fromkeys(names))
         return LandingResult(verifications, frozenset(lost), self._lost(lost) if lost else None)
 
     def _is_confirmed(self, names: Iterable[str]) -> bool:
@@ -365,7 +364,7 @@ class Landing:
 
     def _remember(self, places: Mapping[str, Place | None]) -> None:
         entries = {stream: vars(place) for stream, place in places.items() if place}
-        update_entries(self._context, PLACES, self._saves_under, entries)
+        self._ledger.update_entries(PLACES, self._saves_under, entries)
 
     # Streams, names and tables.
 

@@ -18,19 +18,18 @@ from meltano_dagster.errors import (
 )
 from meltano_dagster.files import read_json, read_text
 from meltano_dagster.load.landing import Landing, LandingResult
+from meltano_dagster.load.log_based import refuse_split_log, reserve_slot
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.load.plan import LoadPlan, Part, plan_load
 from meltano_dagster.load.request import LoadRequest, StateKeyKind, route_of
 from meltano_dagster.load.resuming import Resumption
 from meltano_dagster.load.sent_streams import remember_sent_streams
-from meltano_dagster.load.slots import reserve_slot
-from meltano_dagster.load.subsets import refuse_split_log
 from meltano_dagster.load.transfer import Transfer
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.launching import private_json, taking_turns
-from meltano_dagster.runtime.retention import apply_retention
+from meltano_dagster.runtime.logs import remove_logs_before
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.state import State
 from meltano_dagster.singer.state_policy import StatePolicy, StoredState
@@ -55,9 +54,9 @@ def load(context: RunContext, request: LoadRequest) -> None:
         try:
             _run_at_once(context, parts)
         except PluginFailedError:
-            apply_retention(context.workspace, name, context.warn)
+            _remove_old_history(context, name)
             raise
-        apply_retention(context.workspace, name, context.warn)
+        _remove_old_history(context, name)
 
 
 def _run_at_once(context: RunContext, parts: Sequence[_PartLoad]) -> None:
@@ -78,6 +77,17 @@ def _run_at_once(context: RunContext, parts: Sequence[_PartLoad]) -> None:
         if str(error) != str(first):
             context.emit(Notice("error", f"{label}: {error}"))
     raise first
+
+
+def _remove_old_history(context: RunContext, state_id: str) -> None:
+    """A fault here is no fault of the run, so it is only a warning."""
+    workspace = context.workspace
+    try:
+        retention = workspace.retention()
+        remove_logs_before(workspace.directory, retention.cutoff)
+        workspace.storage.states.prune(state_id, retention)
+    except MeltanoDagsterError as error:
+        context.warn(Problem(f"Old history was not removed. {error}"))
 
 
 class _PartLoad:
@@ -107,7 +117,8 @@ class _PartLoad:
                 policy = session.policy if session else self._resumption.policy(StoredState())
 
                 arguments = self._extractor_arguments(policy)
-                reserve_slot(context, plan, self._part, policy)
+                streams = self._part.streams or ()
+                reserve_slot(context, plan.request, plan.pipeline.extractor, streams, policy)
                 self._check_destination(policy)
                 context.inform(f"Running {self.label}.")
                 self._transfer = transfer = self._wired(Transfer(context, plan, self._part))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -23,7 +21,7 @@ _BOTTLENECK_SHARE = 0.7
 def last_pace(workspace: Workspace, key: str | None) -> dict[str, dict[str, Any]]:
     """The record only informs estimates, so one that cannot be read counts as empty."""
     with suppress(StorageError):
-        return (workspace.storage.ledger.read(PACE, key) if key else None) or {}
+        return workspace.storage.ledger.entries(PACE, key)
     return {}
 
 
@@ -54,28 +52,6 @@ def remember_pace(
 
     with suppress(StorageError):  # The rows have landed, and the next run can do without this.
         workspace.storage.ledger.update(PACE, key, updated)
-
-
-def balanced(
-    known: Iterable[str], roots: Mapping[str, str], shards: int, seconds: Mapping[str, float]
-) -> dict[str, int]:
-    """A shard for each root: the longest first, each to the shard that has the least so far.
-
-    A stream in `roots` adds its time to the one that it must share a shard with, and one that has
-    never run counts as average. With no times at all, this is round-robin by name.
-    """
-    names = sorted(set(known))
-    times = [seconds[name] for name in names if name in seconds]
-    average = sum(times) / len(times) if times else 0.0
-    loads: defaultdict[str, float] = defaultdict(float)
-    for name in names:
-        loads[roots.get(name, name)] += seconds.get(name, average)
-    heap = [(0.0, 0, shard) for shard in range(shards)]
-    dealt = {}
-    for root in sorted(loads, key=lambda root: (-loads[root], root)):
-        total, count, dealt[root] = heap[0]
-        heapq.heapreplace(heap, (total + loads[root], count + 1, dealt[root]))
-    return dealt
 
 
 def bottleneck(

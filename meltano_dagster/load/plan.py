@@ -9,17 +9,21 @@ from dataclasses import dataclass, replace
 from meltano_dagster.destinations.inspector import Inspector
 from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.load.discovery import Selection, select_streams
+from meltano_dagster.load.lineage import find_lineage
+from meltano_dagster.load.log_based import refuse_partial_log
 from meltano_dagster.load.one_off import one_off_of
 from meltano_dagster.load.pace import last_seconds
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.request import LoadRequest, StateKeyKind
 from meltano_dagster.load.review import SourceReview, review_source
+from meltano_dagster.load.shards import dealt_to_shards
 from meltano_dagster.load.shared_tables import refuse_shared_tables
-from meltano_dagster.load.subsets import chosen_streams, dealt_to_shards, find_lineage
+from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.state_policy import Lineage, OneOff
+from meltano_dagster.singer.separability import Lineage
+from meltano_dagster.singer.state_policy import OneOff
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ def plan_load(
 
     review = review_source(context, request, pipeline, discovered)
     selection, asked = review.selection, _asked_for(request, review)
-    streams = chosen_streams(pair.extractor, selection, asked and asked - review.absent)
+    streams = _chosen_streams(pair.extractor, selection, asked and asked - review.absent)
     if selection:
         refuse_shared_tables(pipeline, selection.streams, streams)
     one_off = one_off_of(context.workspace, request, pipeline)
@@ -140,3 +144,23 @@ def _asked_for(request: LoadRequest, review: SourceReview) -> frozenset[str] | N
     if request.streams is not None and log_based & request.resync & request.streams:
         return request.streams | log_based
     return request.streams
+
+
+def _chosen_streams(
+    extractor: Plugin, selection: Selection | None, only: frozenset[str] | None
+) -> list[Stream] | None:
+    """None for an extractor that has no catalog."""
+    if only is None:
+        return selection.chosen if selection else None
+    if not (selection and selection.flag):
+        raise ConfigurationError(
+            f"The {extractor} takes no catalog, so it cannot send some streams alone.",
+            "Run all of its streams.",
+        )
+    refuse_partial_log(selection, only)
+    if gone := sorted(only - {stream.id for stream in selection.chosen}):
+        raise ConfigurationError(
+            f"The {extractor} has no selected stream {', '.join(map(repr, gone))}.",
+            "Run `meltano-dagster prepare` to bring its list of streams up to date.",
+        )
+    return [stream for stream in selection.chosen if stream.id in only]

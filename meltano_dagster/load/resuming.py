@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,15 +10,17 @@ from itertools import islice
 
 from meltano_dagster.load.discovery import Selection
 from meltano_dagster.load.landing import ALL_STREAMS
+from meltano_dagster.load.lineage import find_lineage
 from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.load.request import StateKeyKind
-from meltano_dagster.load.subsets import bookmark_names, find_lineage
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.settings.expansion import references
 from meltano_dagster.settings.sources import Store
 from meltano_dagster.singer import rules
+from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state import Shard, StateLayout, StateStrategy, is_position
-from meltano_dagster.singer.state_policy import Lineage, StatePolicy, StoredState
+from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage.ledger import Record, Topic
 from meltano_dagster.storage.runs import Run, RunState
 
@@ -235,6 +238,12 @@ class Resumption:
             f"{', '.join(sorted(late))}, which would resume from a position that they moved."
         )
         return replace(policy, resync=policy.resync | late)
+
+
+def bookmark_names(catalog: Collection[Stream]) -> dict[str, str]:
+    """A stream's ID by each name that its bookmark may have. Tables in two schemas share a name."""
+    uses = Counter(name for stream in catalog for name in {stream.id, stream.name})
+    return {n: s.id for s in catalog for n in (s.id, s.name) if n == s.id or uses[n] == 1}
 
 
 def _picked(streams: Collection[str], select: Collection[str]) -> frozenset[str]:

@@ -19,13 +19,14 @@ from meltano_dagster.errors import (
     RunCancelledError,
 )
 from meltano_dagster.load.discovery import Selection, select_streams
+from meltano_dagster.load.lineage import find_lineage
 from meltano_dagster.load.mappings import catalog_problems
 from meltano_dagster.load.pace import last_seconds
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.request import StateKey, route_of
 from meltano_dagster.load.review import streams_to_keep
 from meltano_dagster.load.sent_streams import SentStreams, recall_sent_streams
-from meltano_dagster.load.subsets import find_lineage, roots_of
+from meltano_dagster.load.shards import roots_of
 from meltano_dagster.operations.prepared import (
     Prepared,
     PreparedPair,

@@ -125,6 +125,11 @@ class Plugin:
     def sensitive_names(self) -> tuple[str, ...]:
         return tuple(name for each in self.settings if each.sensitive for name in each.names)
 
+    @property
+    def is_editable(self) -> bool:
+        """Whether its code is installed in place, and so may change while `pip_url` does not."""
+        return any(word.startswith(("-e", "--editable")) for word in (self.pip_url or "").split())
+
     def is_sensitive(self, name: str) -> bool:
         """Whether a setting is declared as a secret, or is a key inside one that is."""
         return is_within(name, self.sensitive_names)

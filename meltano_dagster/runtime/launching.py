@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from meltano_dagster.errors import ConfigurationError, StorageError
+from meltano_dagster.plugins.environments import interpreter_of
 from meltano_dagster.processes.guard import Command, write_private
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.context import RunContext
@@ -49,6 +51,16 @@ def launch_command(
     if plugin.type is PluginType.TRANSFORMERS:
         cwd = cwd / (resolved.settings.get("project_dir") or "")
     return Command(plugin.name, [program, *first, *arguments], variables, cwd)
+
+
+def python_script(command: Command) -> tuple[list[str], Path] | None:
+    """The Python that would run a command's program, and that program. None if it is no script."""
+    with suppress(OSError, ValueError):  # The program says why when it is run.
+        if script := shutil.which(command.argv[0], path=command.env.get("PATH")):
+            python = interpreter_of(Path(script))
+            if any(Path(word).name.startswith("python") for word in python):
+                return python, Path(script)
+    return None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.logs import folder_name
 from meltano_dagster.settings.resolver import Inputs, Resolver
+from meltano_dagster.storage.retention import Retention
 from meltano_dagster.storage.storage import Storage
 
 NO_ENVIRONMENT = "null"
@@ -102,6 +103,21 @@ class Workspace:
             pauses=[max(settings["database_retry_timeout"] or 0, 0)]
             * (settings["database_max_retries"] or 0),
         )
+
+    def retention(self) -> Retention:
+        """How much history the project keeps."""
+        settings, given = self.resolver.settings, {}
+        for name in ("days", "megabytes"):
+            if (value := settings[f"retention.{name}"]) is None:
+                continue
+            if type(value) is not int or value < 1:
+                raise ConfigurationError(
+                    f"`retention.{name}` must be a whole number of 1 or more.",
+                    "To keep everything, make it large.",
+                    settings.where(f"retention.{name}"),
+                )
+            given[name] = value
+        return Retention(**given)
 
     def reloaded(self) -> Workspace:
         """The same, once the project's files have been edited."""

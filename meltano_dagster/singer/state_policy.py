@@ -28,8 +28,6 @@ from meltano_dagster.singer.state import (
     without_markers,
 )
 
-__all__ = ["Aside", "Lineage", "OneOff", "StatePolicy", "StoredState"]
-
 # Each subset of a pair's streams is a kind of run. The ones that ran longest ago give way.
 MOST_KINDS_ASIDE = 200
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,24 @@ class Ledger:
                     *(*row, text),
                 )
         return record
+
+    def entries(self, topic: Topic, key: str | None) -> Record:
+        """A record that has an entry for each stream. Under no key, nothing is remembered."""
+        return (self.read(topic, key) if key else None) or {}
+
+    def update_entries(
+        self, topic: Topic, key: str | None, entries: Mapping[str, Record | None]
+    ) -> None:
+        """Replace some entries, or with None remove them. Those of other streams stay."""
+
+        def change(record: Record | None) -> Record | None:
+            merged = {**(record or {}), **entries}
+            return {name: entry for name, entry in merged.items() if entry is not None} or None
+
+        if key and entries:
+            stored = self.read(topic, key)
+            if change(stored) != stored:  # Most runs change nothing, and so need take no lock.
+                self.update(topic, key, change)
 
 
 def _name(key: str) -> str:

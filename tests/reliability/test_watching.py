@@ -5,7 +5,8 @@ import json
 import pytest
 
 from meltano_dagster.load import pace
-from meltano_dagster.load.pace import balanced, bottleneck
+from meltano_dagster.load.pace import bottleneck
+from meltano_dagster.load.shards import balanced
 from meltano_dagster.runtime.events import Notice, StreamProgress, Timing
 from tests.support.loading import load
 from tests.support.unruly import MAPPED, PAIR, assert_nothing_survives, rewrite

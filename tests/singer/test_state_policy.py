@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state import StateLayout, StateStrategy
-from meltano_dagster.singer.state_policy import Lineage, OneOff, StatePolicy, StoredState
+from meltano_dagster.singer.state_policy import OneOff, StatePolicy, StoredState
 
 BOTH = frozenset({"orders", "users"})
 ORDERS, USERS = frozenset({"orders"}), frozenset({"users"})

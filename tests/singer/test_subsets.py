@@ -1,12 +1,9 @@
-from meltano_dagster.load.subsets import (
-    ancestors_of,
-    bookmark_names,
-    dealer,
-    log_based_left_out,
-    roots_of,
-)
+from meltano_dagster.load.lineage import ancestors_of
+from meltano_dagster.load.log_based import log_based_left_out
+from meltano_dagster.load.resuming import bookmark_names
+from meltano_dagster.load.shards import dealer, roots_of
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.state_policy import Lineage
+from meltano_dagster.singer.separability import Lineage
 
 
 def test_a_subset_holds_all_of_the_log_based_streams_or_none():

@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
+from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state import StateLayout, StateStrategy
-from meltano_dagster.singer.state_policy import Lineage, StatePolicy
+from meltano_dagster.singer.state_policy import StatePolicy
 from meltano_dagster.storage.storage import Storage
 from tests.support.environment import REPOSITORY
 

@@ -16,8 +16,9 @@ from meltano_dagster.project.blocks import parse_blocks
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state import AIRBYTE, StateLayout, StateStrategy
-from meltano_dagster.singer.state_policy import Lineage, OneOff, StatePolicy, StoredState
+from meltano_dagster.singer.state_policy import OneOff, StatePolicy, StoredState
 from tests.support import styled_tap
 from tests.support.styled_tap import STREAMS
 

@@ -1,17 +1,25 @@
-"""Replication slots. Reading one consumes it, so each may serve one state ID only."""
+"""Log-based streams, which are read from a database's log of changes and not from its tables.
+
+They share one position in that log, so a run takes all of them or none. PostgreSQL keeps that
+position in a replication slot, which reading consumes, so a slot serves one state ID only.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
+from typing import Any
 
-from meltano_dagster.errors import ConfigurationError, Problem
-from meltano_dagster.load.plan import LoadPlan, Part
-from meltano_dagster.load.request import StateKey, StateKeyKind
+from meltano_dagster.errors import ConfigurationError, Problem, Warn
+from meltano_dagster.load.discovery import Selection
+from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind
 from meltano_dagster.masking.secrets import hide_url_secrets
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.settings.resolver import ResolvedPlugin
-from meltano_dagster.singer.state import bookmark_of
+from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.state import bookmark_of, bookmarks_in
 from meltano_dagster.singer.state_policy import StatePolicy
 from meltano_dagster.storage.ledger import Ledger, Record, Topic
 
@@ -30,12 +38,51 @@ _SNAPSHOTS = "auto_bootstrap_log_based"
 _AIRBYTE_SLOT = "airbyte_config.replication_method.replication_slot"
 
 
-def reserve_slot(context: RunContext, plan: LoadPlan, part: Part, policy: StatePolicy) -> None:
+def refuse_partial_log(selection: Selection, asked_for: Collection[str]) -> None:
+    """A subset holds all of the log-based streams, or none."""
+    if left_out := log_based_left_out(selection.chosen, asked_for):
+        raise ConfigurationError.of(_splits_the_log(left_out))
+
+
+def refuse_split_log(selection: Selection, stored: Mapping[str, Any], warn: Warn) -> None:
+    """A filter may split log-based streams only if those left out never share this state."""
+    left_out = log_based_left_out(selection.streams, {stream.id for stream in selection.chosen})
+    if at_risk := [name for name in left_out if name in bookmarks_in(stored)]:
+        raise ConfigurationError.of(_splits_the_log(at_risk))
+    if left_out:
+        warn(replace(_splits_the_log(left_out), hint=None))
+
+
+def log_based_left_out(streams: Sequence[Stream], chosen: Collection[str]) -> list[str]:
+    """The log-based streams that a subset lacks, if it holds any other log-based one.
+
+    They share one position in the source's log, so running some skips the others' changes.
+    """
+    log_based = [stream.id for stream in streams if stream.selected and stream.is_log_based]
+    left_out = [name for name in log_based if name not in chosen]
+    return left_out if len(left_out) < len(log_based) else []
+
+
+def _splits_the_log(left_out: Sequence[str]) -> Problem:
+    return Problem(
+        "Log-based streams share one position in the source's log, so running some without "
+        f"{', '.join(left_out)} would skip the changes of those for good.",
+        "Run all of the log-based streams together, or none of them.",
+    )
+
+
+def reserve_slot(
+    context: RunContext,
+    request: LoadRequest,
+    extractor: ResolvedPlugin,
+    running: Sequence[Stream],
+    policy: StatePolicy,
+) -> None:
     """Refuse to read changes that the state ID which the slot serves would then never get."""
-    extractor, key = plan.pipeline.extractor, plan.request.state_key
-    if not (streams := _read_from_a_slot(extractor, part)):
+    key = request.state_key
+    if not (streams := _read_from_a_slot(extractor, running)):
         return
-    is_unsaved = plan.request.window is not None or not plan.request.options.save_state
+    is_unsaved = request.window is not None or not request.options.save_state
     is_split = bool(policy.left_out and _has_airbyte_slot(extractor))
     if is_unsaved or is_split or policy.is_sure_to_go_aside(streams):
         raise ConfigurationError(
@@ -82,8 +129,8 @@ def _takes_snapshots(extractor: ResolvedPlugin) -> bool:
     return not is_theirs or bool(extractor.settings.get(_SNAPSHOTS))
 
 
-def _read_from_a_slot(extractor: ResolvedPlugin, part: Part) -> list[str]:
-    streams, plugin = part.streams or [], extractor.plugin
+def _read_from_a_slot(extractor: ResolvedPlugin, streams: Sequence[Stream]) -> list[str]:
+    plugin = extractor.plugin
     if _has_airbyte_slot(extractor):
         return [stream.id for stream in streams]
     name = f"{plugin.definition.name} {PurePath(plugin.executable).name}".lower()
