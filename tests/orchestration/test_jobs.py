@@ -5,10 +5,20 @@ from dagster._core.execution.api import execute_run
 
 from meltano_dagster import build_meltano_definitions
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
-from tests.support.dagster import as_the_ui_has_them, failure, materialize, planned, rows, run_job
+from tests.support.dagster import (
+    ROWS,
+    as_the_ui_has_them,
+    failure,
+    materialize,
+    observed,
+    planned,
+    rows,
+    run_job,
+)
 from tests.support.project import STATE_ID
 
 USERS, ORDERS = (dg.AssetKey(["target-files", "tap-shop", name]) for name in ("users", "orders"))
+VERSION = "dagster/data_version"
 PLAN = [
     f"target-files/tap-shop/{stream}{check}"
     for stream in ("orders", "users")
@@ -64,17 +74,52 @@ def test_the_assets_of_a_failed_job_have_it_as_their_latest_run(project, define,
     assert record.asset_entry.last_materialization.run_id == earlier.run_id
 
 
-def test_a_pair_that_is_in_two_tasks_is_planned_once_and_reported_twice(project, define, instance):
-    add_job(project, "twice", "tap-shop target-files", "tool:one", "tap-shop target-files")
-    result = run_job(define(), "twice", instance)
+def test_an_asset_of_two_tasks_is_made_only_once_both_have_succeeded(project, define, instance):
+    project.write("bin/lose", "#!/bin/sh\n[ ! -e lose ] || rm source.json\n")
+    project.document["plugins"]["utilities"].append(project.plugin("lose", "lose"))
+    add_job(project, "twice", "tap-shop target-files", "lose", "tap-shop target-files")
+    defs = define()
+    earlier = materialize(defs, instance=instance)
+    project.source(users=4, orders=5)
 
+    result = run_job(defs, "twice", instance)
     assert planned(instance, result.run_id) == PLAN
-    loads = instance.fetch_materializations(USERS, limit=9, ascending=True).records
-    assert [each.asset_materialization.metadata["meltano/rows_sent"].value for each in loads] == [
-        3,
-        0,
-    ]
-    assert len(result.get_asset_check_evaluations()) == 4
+    assert observed(result)["target-files/tap-shop/users"][ROWS] == 1
+    assert rows(result) == {"users": 0, "orders": 0}
+    latest, before = instance.fetch_materializations(USERS, limit=2).records
+    assert before.run_id == earlier.run_id
+    assert latest.asset_materialization.tags[VERSION] != before.asset_materialization.tags[VERSION]
+
+    project.write("lose", "")
+    assert rows(run_job(defs, "twice", instance, ok=False)) == {}
+
+
+def test_a_stream_that_only_the_first_of_two_tasks_loads_is_still_made(project, define):
+    project.add_mappings(no_users={"users": None}, no_orders={"orders": None})
+    tasks = ["tap-shop no_users target-files", "tap-shop no_orders target-files"]
+    project.tap["capabilities"].remove("state")
+    add_job(project, "halves", *tasks)
+    job = define().resolve_job_def("halves")
+
+    assert rows(job.execute_in_process()) == {"users": 3, "orders": 5}
+    assert rows(job.execute_in_process(asset_selection=[ORDERS])) == {"orders": 5}
+
+
+def test_a_job_that_ran_for_some_of_its_assets_starts_no_other(project, define, instance):
+    add_job(project, "load", "tool:one", "tap-shop target-files")
+    add_job(project, "export", "tool:two", after="load")
+    defs = define()
+
+    def starts_export(**selection):
+        run = instance.add_run(dg.DagsterRun("load", **selection))
+        ended = dg.DagsterEvent(dg.DagsterEventType.RUN_SUCCESS.value, "load")
+        context = dg.build_run_status_sensor_context("export_after", ended, instance, run)
+        return isinstance(defs.resolve_sensor_def("export_after")(context), dg.RunRequest)
+
+    assert starts_export()
+    assert starts_export(asset_selection={USERS, ORDERS})
+    assert not starts_export(asset_selection={USERS})
+    assert not starts_export(asset_check_selection={dg.AssetCheckKey(USERS, "columns_unchanged")})
 
 
 def test_a_job_launched_for_all_its_assets_as_the_ui_does_runs_every_task(project, define):

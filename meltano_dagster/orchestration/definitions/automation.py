@@ -12,6 +12,7 @@ import dagster as dg
 from meltano_dagster.errors import Problem, suggest
 from meltano_dagster.orchestration.attributes import dagster_cron, job_owners_and_tags, report
 from meltano_dagster.orchestration.definitions.jobs import SCHEDULE_TAG
+from meltano_dagster.orchestration.definitions.ordered_job import is_partial
 from meltano_dagster.orchestration.execution.dev_runs import UNFINISHED
 from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import Job, Schedule, endless_circle
@@ -67,19 +68,24 @@ def after_sensor(
     if circle := endless_circle(job, jobs):
         report(circle)
         return None
-    watched = [each for other in job.annotations.after for each in built.get(other, ())]
+    watched = {each.name: each for other in job.annotations.after for each in built.get(other, ())}
     if not watched:
         return None
 
     @dg.run_status_sensor(
         name=name,
         run_status=dg.DagsterRunStatus.SUCCESS,
-        monitored_jobs=watched,
+        monitored_jobs=list(watched.values()),
         request_job=built[job.name][0],
         description=f"Starts '{job.name}' when {_either(job.annotations.after)} succeeds.",
     )
-    def sensor(context: dg.RunStatusSensorContext) -> dg.RunRequest:
-        return dg.RunRequest(run_key=context.dagster_run.run_id)
+    def sensor(context: dg.RunStatusSensorContext) -> dg.RunRequest | dg.SkipReason:
+        run = context.dagster_run
+        # A re-execution selects what is missing, and so completes what its first run set out to do.
+        first = context.instance.get_run_by_id(run.root_run_id or run.run_id) or run
+        if is_partial(watched[run.job_name], first):
+            return dg.SkipReason(f"The run {run.run_id} was of only a part of its job.")
+        return dg.RunRequest(run_key=run.run_id)
 
     return sensor
 

@@ -171,11 +171,6 @@ class JobBuilder:
             tasks = [Task("invalid", _raiser(error))]
             description = f"{title}. {with_cause('It cannot run', error)}"
 
-        # Dagster takes one plan for a key in a run. The last task has it, since re-executing from
-        # any failure runs that one.
-        last = {
-            key: n for n, task in enumerate(tasks, 1) for key in task.makes if key in self.plannable
-        }
         labels, steps = Names(None), []
         for number, task in enumerate(tasks, 1):
             placed = step_options(*task.plugins)
@@ -183,7 +178,8 @@ class JobBuilder:
             step = ordered_step(
                 labels.reserve(str(number), task.label),
                 self._in_step(task.work, schedule, job),
-                [key for key in task.makes if last.get(key) == number],
+                [key for key in task.makes if key in self.plannable],
+                {key for later in tasks[number:] for key in later.makes},
                 op_name=self.names.reserve("op", f"{name}_step_{number}"),
                 description=f"`{task.label}`",
                 required_resource_keys={RESOURCE_KEY, STATE_KEY},
@@ -246,12 +242,12 @@ class JobBuilder:
 
         def load(launch: Launch) -> Iterator[Any]:
             context, request = op_context(launch.context), launch.request(pair, schedule)
-            if not (context.has_assets_def and context.assets_def.is_subset):
-                return launch.load(request)
-            if not context.selected_asset_keys:
+            selected = context.job_def.asset_layer.selected_asset_keys & set(keys)
+            if context.has_assets_def and not selected:
                 return launch.materialize(asset)  # Only its checks.
-            streams = asset.subset([ids[key] for key in context.selected_asset_keys if key in ids])
-            return launch.load(replace(request, streams=streams))
+            if not selected or all(key in selected for key in keys if key in self.plannable):
+                return launch.load(request)
+            return launch.load(replace(request, streams=asset.subset([ids[k] for k in selected])))
 
         checks = [column_check_spec(key).key for key in ids]
         return Task(str(pair), load, [pair.extractor, pair.loader], [*keys, *checks])

@@ -14,6 +14,7 @@ from typing import Any, cast
 import dagster as dg
 from dagster import JobDefinition  # AssetSelectionData looks this name up in its caller's module.
 
+from meltano_dagster.orchestration.execution.results import materialization
 from meltano_dagster.orchestration.internals import (
     AssetGraph,
     AssetLayer,
@@ -30,6 +31,7 @@ EntityKey = dg.AssetKey | dg.AssetCheckKey
 _AFTER, _DONE = "after", "result"
 _DAGSTERS_OWN = "__ASSET_JOB"
 _UNSELECTED = "meltano/unselected"
+_MADE_AGAIN = "Made by one task of a job, in which a later task is to make it again."
 
 
 @dataclass(frozen=True)
@@ -44,21 +46,28 @@ class OrderedStep:
 def ordered_step(
     name: str,
     work: Callable[[dg.OpExecutionContext], Iterator[Any]],
-    planned: Collection[EntityKey],
+    makes: Collection[EntityKey],
+    made_later: Collection[EntityKey],
     op_name: str,
     **options: Any,
 ) -> OrderedStep:
-    """`work` reports with plain events, so the next step waits for none of them in particular."""
-    assets = {unique(*key.path): key for key in planned if isinstance(key, dg.AssetKey)}
+    """A step whose `work` reports with plain events, so the next waits for none in particular.
+
+    Dagster takes one plan for a key in a run, so the last of the steps that make a key plans it.
+    """
+    assets = {unique(*key.path): key for key in makes if isinstance(key, dg.AssetKey)}
+    planned = {output: key for output, key in assets.items() if key not in made_later}
     specs = (
-        CheckSpec(k.name, asset=k.asset_key) for k in planned if isinstance(k, dg.AssetCheckKey)
+        CheckSpec(key.name, asset=key.asset_key)
+        for key in makes
+        if isinstance(key, dg.AssetCheckKey) and key not in made_later
     )
     checks = {spec.get_python_identifier(): spec for spec in specs}
     outputs = {each: dg.Out(dg.Nothing, is_required=False) for each in sorted([*assets, *checks])}
 
     def compute(context: dg.OpExecutionContext) -> Iterator[Any]:
         if _UNSELECTED not in context.op.tags or _is_left_over(context):
-            yield from work(context)
+            yield from _materialized_by_last_task(context, work(context))
         else:
             context.log.info("This task is left out, since it makes none of the selected assets.")
         expect_no_more_outputs(context)
@@ -70,16 +79,42 @@ def ordered_step(
         out={_DONE: dg.Out(dg.Nothing), **outputs},
         **options,
     )(compute)
-    if not planned:
+    if not (planned or checks):
         return OrderedStep(name, op, None)
     definition = WideAssetsDefinition(
         node_def=op,
-        specs=[dg.AssetSpec(key) for key in assets.values()],
-        keys_by_output_name=assets,
+        specs=[dg.AssetSpec(key) for key in planned.values()],
+        keys_by_output_name=planned,
         check_specs_by_output_name=checks,
         can_subset=True,
     )
     return OrderedStep(name, op, definition)
+
+
+def _materialized_by_last_task(
+    context: dg.OpExecutionContext, events: Iterator[Any]
+) -> Iterator[Any]:
+    """A task's events, with an observation for each asset that a later task is to make again.
+
+    An asset that a run has materialized stays green, whatever fails afterwards.
+    """
+    job, own = context.job_def, context.op_handle.name
+    names = [node.name for node in job.nodes_in_topological_order]
+    later = {*names[names.index(own) + 1 :]}.intersection(context.run.step_keys_to_execute or names)
+    planners = {k: d.node_handle.name for d in job.asset_layer.data for k in d.assets_def.keys}
+    awaited = {key for key, name in planners.items() if name == own}
+    for event in events:
+        if isinstance(event, dg.AssetMaterialization):
+            awaited.discard(event.asset_key)
+            if planners.get(event.asset_key) in later:
+                event = dg.AssetObservation(event.asset_key, _MADE_AGAIN, event.metadata)
+        yield event
+    # This task may turn out not to make one, as when its mapping drops the stream.
+    kind = dg.DagsterEventType.ASSET_OBSERVATION
+    entries = context.instance.all_logs(context.run_id, of_type=kind) if awaited else ()
+    seen = (entry.get_dagster_event().asset_observation_data.asset_observation for entry in entries)
+    made = {each.asset_key: each.metadata for each in seen if each.description == _MADE_AGAIN}
+    yield from (materialization(key, made[key]) for key in sorted(awaited & made.keys()))
 
 
 def _is_left_over(context: dg.OpExecutionContext) -> bool:
@@ -101,8 +136,14 @@ def _is_left_over(context: dg.OpExecutionContext) -> bool:
 
 
 def ordered_job(name: str, steps: Sequence[OrderedStep], **options: Any) -> JobDefinition:
-    """No two steps may plan the same asset or check."""
     return _OrderedJob(graph_def=_graph(name, steps), asset_layer=_layer(steps), **options)
+
+
+def is_partial(job: JobDefinition, run: dg.DagsterRun) -> bool:
+    """Whether a run was launched for only some of a job's assets or steps."""
+    if run.asset_selection or run.asset_check_selection:
+        return set(run.asset_selection or ()) < job.asset_layer.selected_asset_keys
+    return bool(run.op_selection) and len(run.resolved_op_selection or job.nodes) < len(job.nodes)
 
 
 def first_choice_job(jobs: Iterable[object]) -> Any:
@@ -212,8 +253,10 @@ class _OrderedJob(JobDefinition):
             OrderedStep(node.name, cast("dg.OpDefinition", node.definition), parts.get(node.name))
             for node in self.nodes_in_topological_order
         ]
+        outputs = {unique(*key.path) for key in assets}
+        unselected = [s.name for s in steps if not s.planned and outputs.isdisjoint(s.op.outs)]
         return self._copy(
-            graph_def=_graph(self.name, steps, {step.name for step in steps} - parts.keys()),
+            graph_def=_graph(self.name, steps, unselected),
             asset_layer=_layer(steps),
             _subset_selection_data=selection,
         )
