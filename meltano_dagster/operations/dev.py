@@ -48,7 +48,8 @@ _STATUS = f"{{ workspaceOrError {{ {_OUTCOME} }} }}"
 _RELOAD = f"mutation {{ reloadWorkspace {{ {_OUTCOME} }} }}"
 
 _DBT_SUFFIXES = (".sql", ".yml", ".yaml", ".py", ".csv", ".md")
-_NOT_DBT_SOURCE = ("target", "logs", "dbt_packages", "node_modules", "venv", "__pycache__")
+_WRITTEN_BY_DBT = ("target", "logs", "dbt_packages")
+_NEVER_DBT_SOURCE = ("node_modules", "venv", "__pycache__")
 
 Process = subprocess.Popen[bytes]
 Versions = dict[Path, tuple[int, int]]
@@ -76,7 +77,9 @@ def _project_files(workspace: Workspace) -> Iterator[Path]:
 def _dbt_files(directories: Iterable[Path]) -> Iterator[Path]:
     for directory in directories:
         for folder, folders, names in os.walk(directory):
-            folders[:] = [f for f in folders if not f.startswith(".") and f not in _NOT_DBT_SOURCE]
+            # Further down, `logs` may well be a folder of models.
+            skipped = _NEVER_DBT_SOURCE + (_WRITTEN_BY_DBT if "dbt_project.yml" in names else ())
+            folders[:] = [f for f in folders if not f.startswith(".") and f not in skipped]
             visible = (name for name in names if not name.startswith("."))
             yield from (Path(folder, name) for name in visible if name.endswith(_DBT_SUFFIXES))
 
