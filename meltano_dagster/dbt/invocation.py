@@ -8,9 +8,8 @@ import math
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,7 +31,7 @@ from meltano_dagster.dbt.results import (
     LogEvent,
     read_results,
 )
-from meltano_dagster.dbt.secrets import PARSE_CACHE, GivenSecrets
+from meltano_dagster.dbt.secrets import PARSE_CACHE, GivenSecrets, masking_files
 from meltano_dagster.dbt.selection import Selections
 from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import (
@@ -87,8 +86,6 @@ class DbtPackages:
 _SKIP_PRE_INVOKE = "DBT_EXT_SKIP_PRE_INVOKE"
 # Raise it when what `parse` keeps changes, so that the next `prepare` parses again.
 _KEPT_FORMAT = "3"
-# A file system may round the time of a change down by as much.
-_CLOCK_SLACK_SECONDS = 2
 _AUDIBLE = {"log_format": "json", "log_level": "info", "quiet": "false", "write_json": "false"}
 _LISTED = re.compile(r'\{"unique_id": (".*")\}')
 
@@ -175,27 +172,27 @@ class Dbt:
             self._run_reporting(arguments, name)
             return
         command = self.command(arguments, name)
-        with self.running(command) as results:
+        with self.running(command):
             self.context.chain([command]).run()
-        # dbt 1.9.0 exits with 0 when only some of a model's batches fail.
-        if partial := [node_of(each) for each in results if status_of(each) == "partial success"]:
-            raise PluginFailedError(f"'{command.name}' failed in batches of {', '.join(partial)}.")
         self._note_packages(command)
 
     @contextmanager
-    def running(self, command: Command) -> Iterator[list[LogEvent]]:
-        """The turn of a command outside Dagster. Its results fill the list, and go to Dagster."""
+    def running(self, command: Command) -> Iterator[None]:
+        """What surrounds a command outside Dagster: its locks, its masking and its results."""
         events: list[LogEvent] = []
         results = self._results_file(command, self._target(command))
         with holding(self.context, self.files(command)):
             before = _modified(results)
             try:
-                with self._cleaning(command, self._target(command)):
-                    yield events
+                with self._masking_files(command, self._target(command)):
+                    yield
             finally:
                 if results and _modified(results) != before:
                     events += map(self._masked, read_results(results))
                     self._record(command, events)
+        # dbt 1.9.0 exits with 0 when only some of a model's batches fail.
+        if partial := [node_of(each) for each in events if status_of(each) == "partial success"]:
+            raise PluginFailedError(f"'{command.name}' failed in batches of {', '.join(partial)}.")
 
     def _record(self, command: Command, events: list[LogEvent]) -> None:
         built_in = self._paths_of(command).warehouse(command.argv[1:])
@@ -295,23 +292,12 @@ class Dbt:
         chain = self.context.chain([command])
         if read:
             chain.output = lambda block: chain.stages[0].log_data(read(block))
-        with self._cleaning(command, target):
+        with self._masking_files(command, target):
             chain.run()
 
-    @contextmanager
-    def _cleaning(self, command: Command, target: Path | None) -> Iterator[None]:
-        """However dbt ends, take the secrets that it was given out of its log and `target`."""
-        since = time.time() - _CLOCK_SLACK_SECONDS
-        try:
-            yield
-        finally:
-            secrets = GivenSecrets.of(self.context.masker, command.argv[1:], command.env)
-            try:
-                secrets.clean_logs(self._paths_of(command).logs(command.argv[1:]), since)
-                if target:
-                    secrets.clean_target(target, since)
-            except (OSError, MeltanoDagsterError) as error:
-                self.context.warn(Problem(f"dbt's log or target may still hold secrets: {error}"))
+    def _masking_files(self, command: Command, target: Path | None) -> AbstractContextManager[None]:
+        logs = self._paths_of(command).logs(command.argv[1:])
+        return masking_files(self.context, command, logs, target)
 
     def _paths_of(self, command: Command) -> DbtPaths:
         return replace(self.paths, project_arguments=command.argv[1:])
@@ -356,7 +342,7 @@ class Dbt:
                 "Use dbt 1.2 or later, and no `target-path` that overrides DBT_TARGET_PATH.",
             )
         manifest = without_secrets(read_json(target / MANIFEST), self.context.masker.mask)
-        secrets = GivenSecrets.of(self.context.masker, command.argv[1:], command.env)
+        secrets = GivenSecrets.of(self.context.masker, command)
         with suppress(FileNotFoundError):
             if not secrets.are_in_cache(cache := (target / PARSE_CACHE).read_bytes()):
                 return manifest, self._cache_header + cache

@@ -1,30 +1,120 @@
-"""Taking the secrets that dbt was given out of the files that it leaves behind."""
+"""The secrets that dbt is given, and how they are taken out of the files that it leaves behind.
+
+They are masked when dbt ends. Until then a note says where it writes, so that if we are killed, the
+next use of dbt can remove those files without knowing the secrets.
+"""
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import re
+import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from meltano_dagster.files import write_atomically
+from meltano_dagster.errors import MeltanoDagsterError, Problem
+from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.masking.secrets import HIDDEN
+from meltano_dagster.processes.guard import Command
+from meltano_dagster.runtime.context import RunContext
 
 PARSE_CACHE = "partial_parse.msgpack"
 
 # Only dbt's own files: a target folder may hold anything, such as a DuckDB database.
-_ARTIFACTS = ("manifest", "run_results", "sources", "catalog", "semantic_manifest")
-_WRITTEN_TEXT = re.compile(r".*\.(sql|py)|static_index\.html")
+_ARTIFACTS = (
+    *("manifest.json", "run_results.json", "sources.json"),
+    *("catalog.json", "semantic_manifest.json"),
+)
+_CACHES = (PARSE_CACHE, "graph.gpickle")
+_COMPILED = ("compiled/**/*.sql", "compiled/**/*.py", "run/**/*.sql", "run/**/*.py")
 # What the project's own files say, which `state:modified` compares.
 _AS_WRITTEN = frozenset({"raw_code", "macro_sql", "block_contents"})
 _NAMES = ("unique_id", "database", "schema", "alias", "identifier", "original_file_path")
 _BLOCK_BYTES = 1 << 20
+# A file system may round the time of a change down by as much.
+_CLOCK_SLACK_SECONDS = 2
+_NOTE_FORMAT = 1
+
+
+@contextmanager
+def masking_files(
+    context: RunContext, command: Command, logs: Path, target: Path | None
+) -> Iterator[None]:
+    """Mask a command's secrets in what it has written to these folders, however it ends."""
+    secrets = GivenSecrets.of(context.masker, command)
+    if not secrets.values:
+        yield
+        return
+    since, root = time.time() - _CLOCK_SLACK_SECONDS, context.workspace.project.root
+    # Relative, so that a copy of the project never removes the original's files.
+    folders = {
+        "logs": os.path.relpath(logs, root),
+        "target": target and os.path.relpath(target, root),
+    }
+    note = _notes_directory(context) / f"{uuid.uuid4().hex}.json"
+    with _open_lock(note.parent) as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        write_atomically(note, json.dumps({"format": _NOTE_FORMAT, "since": since, **folders}))
+        try:
+            yield
+        finally:
+            with _warning_of_failure(context):
+                secrets.mask_logs(logs, since)
+                if target:
+                    secrets.mask_target(target, since)
+                note.unlink()
+
+
+def remove_unmasked_files(context: RunContext) -> None:
+    """Remove what dbt wrote for runs that were killed, unless it is running for another."""
+    directory, root = _notes_directory(context), context.workspace.project.root
+    if not any(directory.glob("*.json")):
+        return
+    with _warning_of_failure(context), _open_lock(directory) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        for path in directory.glob("*.json"):
+            if (note := read_json(path)).get("format") != _NOTE_FORMAT:
+                continue
+            files = _log_files(root / note["logs"], note["since"])
+            files += _target_files(root / note["target"], note["since"]) if note["target"] else []
+            for each in [*files, path]:
+                each.unlink(missing_ok=True)
+            context.inform("Removed dbt's log and artifacts of a killed run, which held secrets.")
+
+
+def _notes_directory(context: RunContext) -> Path:
+    return context.workspace.directory / "run" / "dbt"
+
+
+def _open_lock(directory: Path) -> IO[str]:
+    """The file that each run locks while it has a note, and which its death unlocks."""
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        return (directory / "lock").open("a+")
+    except OSError as error:
+        raise MeltanoDagsterError(
+            f"A lock cannot be taken in {directory}: {error.strerror}.",
+            "Name a folder that can be written in MELTANO_SYS_DIR_ROOT.",
+        ) from None
+
+
+@contextmanager
+def _warning_of_failure(context: RunContext) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MeltanoDagsterError) as error:
+        context.warn(Problem(f"dbt's log or target may still hold secrets: {error}"))
 
 
 @dataclass(frozen=True)
@@ -35,39 +125,34 @@ class GivenSecrets:
     in_arguments: Sequence[str]
 
     @classmethod
-    def of(cls, masker: Masker, arguments: Sequence[str], env: Mapping[str, str]) -> GivenSecrets:
-        held = {name: _hidden_parts(value, masker) for name, value in env.items()}
+    def of(cls, masker: Masker, command: Command) -> GivenSecrets:
+        held = {name: _hidden_parts(value, masker) for name, value in command.env.items()}
         return cls(
             {name: secrets for name, secrets in held.items() if secrets},
-            [secret for word in arguments for secret in _hidden_parts(word, masker)],
+            [secret for word in command.argv[1:] for secret in _hidden_parts(word, masker)],
         )
 
     @cached_property
-    def _all(self) -> set[str]:
+    def values(self) -> set[str]:
         return {*self.in_arguments}.union(*self.by_variable.values())
 
-    def clean_logs(self, folder: Path, since: float) -> None:
-        masker = Masker(self._all)
-        for path in folder.glob("dbt.log*") if self._all else ():
-            if _is_newer(path, since):
-                _mask_in_place(path, masker)
+    def mask_logs(self, folder: Path, since: float) -> None:
+        masker = Masker(self.values)
+        for path in _log_files(folder, since):
+            _mask_in_place(path, masker)
 
-    def clean_target(self, folder: Path, since: float) -> None:
-        """A secret that is also a name, as the password `postgres` often is, stays in names."""
-        if not self._all:
+    def mask_target(self, folder: Path, since: float) -> None:
+        """Mask the artifacts and the compiled SQL, and remove the caches that hold a secret."""
+        masker = Masker(self.values)
+        if not (suspects := [p for p in _target_files(folder, since) if _holds_any(p, masker)]):
             return
-        artifacts = [folder / f"{name}.json" for name in _ARTIFACTS]
-        caches = [folder / PARSE_CACHE, folder / "graph.gpickle"]
-        written = [p for p in (*artifacts, *caches, *_texts(folder)) if _is_newer(p, since)]
-        masker = Masker(self._all)
-        if not (suspects := [path for path in written if _holds_any(path, masker)]):
-            return
+        # A secret that is also a name, as the password `postgres` often is, stays.
         names = _names_in(folder / "manifest.json")
-        masker = Masker(secret for secret in self._all if secret not in names)
+        masker = Masker(secret for secret in self.values if secret not in names)
         for path in suspects:
-            if path in artifacts:
+            if path.name in _ARTIFACTS:
                 _mask_artifact(path, masker)
-            elif path not in caches:
+            elif path.name not in _CACHES:
                 write_atomically(path, _bytes(masker.mask(_text(path.read_bytes()))))
             elif path.name != PARSE_CACHE or self.are_in_cache(path.read_bytes()):
                 path.unlink()  # dbt makes it again.
@@ -136,9 +221,14 @@ def _names_in(manifest: Path) -> str:
     return "\0".join([str(parsed["metadata"].get("adapter_type")), *names])
 
 
-def _texts(target: Path) -> Iterator[Path]:
-    for folder, _, names in os.walk(target):
-        yield from (Path(folder, name) for name in names if _WRITTEN_TEXT.fullmatch(name))
+def _log_files(folder: Path, since: float) -> list[Path]:
+    return [path for path in folder.glob("dbt.log*") if _is_newer(path, since)]
+
+
+def _target_files(target: Path, since: float) -> list[Path]:
+    paths = [target / name for name in (*_ARTIFACTS, *_CACHES, "static_index.html")]
+    paths += [path for pattern in _COMPILED for path in target.glob(pattern) if path.is_file()]
+    return [path for path in paths if _is_newer(path, since)]
 
 
 def _is_newer(path: Path, since: float) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, refreshes_fully, transformer_of
 from meltano_dagster.dbt.invocation import Dbt
 from meltano_dagster.dbt.project import packages_file
+from meltano_dagster.dbt.secrets import remove_unmasked_files
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.pipeline import resolve_pipeline
 from meltano_dagster.project.blocks import CommandBlock, Pair
@@ -96,6 +97,7 @@ def ready_dbt(
         resolved = _resolve_transform(context, transform, pipeline)
         variables = {**(pipeline or {}), **resolved.pipeline_variables()}
     dbt = Dbt(context, context.resolve(plugin, variables))
+    remove_unmasked_files(context)
     install_missing(context, [plugin])
     write_transforms(dbt, pipeline)
     return dbt

@@ -163,6 +163,17 @@ def test_a_model_that_is_gone_since_prepare_fails_only_a_step_that_picks_it(shop
     assert "meltano-dagster prepare" in cause
 
 
+def test_a_model_that_is_missed_by_its_name_fails_even_a_step_that_picks_them_all(shop):
+    rates, seed = source("rates"), node("seed", "rates", schema="raw", alias="rates")
+    shop.write_manifest(seed, rates, node("model", "prices", rates))
+    defs = shop.define()  # These take two calls of dbt, each of which names its nodes.
+    shop.write_manifest(node("model", "moved"))
+
+    assert "dbt did not run model.shop.prices, seed.shop.rates" in failure(
+        materialize(defs, ok=False)
+    )
+
+
 def test_plugins_on_one_dbt_project_share_its_assets(shop):
     other = shop.add_dbt("dbt-other")
     other["commands"] |= {"mine": "run -s people", "docs": "--debug docs serve", "new": "init"}

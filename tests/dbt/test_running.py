@@ -8,6 +8,9 @@ import shutil
 import dagster as dg
 import pytest
 
+from meltano_dagster import MeltanoProject
+from meltano_dagster.operations.dev import Snapshot
+from meltano_dagster.runtime.workspace import Workspace
 from tests.support.dagster import failure, run_job
 from tests.support.dbt import DbtProject, node
 from tests.support.project import wait_until
@@ -131,7 +134,9 @@ def test_a_failed_batch_fails_the_command_line_whatever_the_exit_code(shop):
     shop.write("results.json", json.dumps({"metadata": {}, "results": results}))
     copy = "mkdir -p target && cp ../results.json target/run_results.json"
     shop.write("bin/dbt", f"#!/bin/sh\n{copy}\n")
-    assert "batches of model.shop.people" in shop.cli("run", "dbt-duckdb:build", ok=False).stderr
+    for command in ("run", "invoke"):
+        failed = shop.cli(command, "dbt-duckdb:build", ok=False)
+        assert "batches of model.shop.people" in failed.stderr
 
     shop.write("bin/dbt", "#!/bin/sh\n")
     shop.cli("run", "dbt-duckdb:build")  # An earlier run's results do not count.
@@ -176,3 +181,15 @@ def test_dbt_and_a_load_take_turns_at_one_duckdb_file(shop, words):
             shop.write("release", "")
             assert (dbt.wait(), load.wait()) == (0, 0)
     assert len(shop.rows("users", "target-duckdb")) == 3
+
+
+def test_dev_watches_a_folder_of_models_that_is_named_like_one_of_dbts_own(shop):
+    def watched():
+        workspace = Workspace(MeltanoProject(shop.root))
+        return Snapshot.take(workspace, [shop.root / "transform"])
+
+    before = watched()
+    shop.write("transform/target/compiled/shop/models/people.sql", "select 1")
+    assert watched() == before
+    shop.write("transform/models/logs/requests.sql", "select 1")
+    assert watched() != before

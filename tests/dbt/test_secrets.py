@@ -1,6 +1,7 @@
 """The secrets that dbt was given, and the files that a stand-in leaves them in."""
 
 import json
+import os
 
 import pytest
 
@@ -12,6 +13,7 @@ LEAVES_FILES = """\
 mkdir -p logs target && cp -R ../left/target . && cat ../left/dbt.log >> logs/dbt.log
 exit 1
 """
+HOLDS = "touch ../release.$$ && exec sleep 600"
 
 
 @pytest.fixture
@@ -71,3 +73,27 @@ def test_a_password_that_is_also_a_name_garbles_no_target(shop):
     }
     left = leave(shop, "run dbt-duckdb:run", "postgres", files)
     assert left == {**files, "manifest.json": json.dumps(files["manifest.json"])}
+
+
+def test_what_a_killed_run_left_is_removed_by_the_next_use_of_dbt_but_not_before(shop):
+    shop.write("left/dbt.log", SECRET)
+    shop.write("left/target/compiled/a.sql", SECRET)
+    shop.write("left/target/dev.duckdb", "rows")
+    os.utime(shop.write("transform/target/compiled/old.sql", "select 1"), (0, 0))
+    waits = '[ "$1" = build ] || exit 0\nmkdir'
+    shop.write("bin/dbt", LEAVES_FILES.replace("mkdir", waits).replace("exit 1", HOLDS))
+    written = {"transform/logs/dbt.log", "transform/target/compiled/a.sql"}
+
+    def holders():
+        return {name for name in shop.files_with("hunter2") if not name.startswith("left/")}
+
+    with shop.started("run", "dbt-duckdb:build", env={"DBT_DUCKDB_PASSWORD": SECRET}) as run:
+        shop.held()
+        shop.cli("run", "dbt-duckdb:run")
+        assert holders() == written
+        run.kill()
+
+    shop.cli("run", "dbt-duckdb:run")  # It is not given the secret.
+    assert holders() == set()
+    kept = {path.name for path in (shop.root / "transform/target").rglob("*.*")}
+    assert kept == {"old.sql", "dev.duckdb"}

@@ -155,7 +155,7 @@ def _build(graph: DbtGraph, context: dg.OpExecutionContext, launch: Launch) -> I
         raise PluginFailedError("\n".join(map(str, failures)))
     if unseen:
         message = f"dbt did not run {', '.join(sorted(unseen))}."
-        if not is_whole:
+        if not is_everything:  # A model that has moved is missed by its old name.
             raise ConfigurationError(message, _STALE_GRAPH)
         context.log.warning(str(Problem(message, _STALE_GRAPH)))  # All that is left was built.
 
