@@ -224,7 +224,7 @@ def _set(app: App, configurator: Configurator, name: str, text: str, store: Stor
             if shadow := after.shadow_of(name, store):
                 is_rotated = shadow.store is Store.ROTATED
                 app.warn(
-                    f"That value has been replaced by one in {shadow}. To use it all the same, "
+                    f"That value has been replaced by {shadow}. To use it all the same, "
                     "forget that one with `config unset --store=db`."
                     if is_rotated
                     else f"That value is not used, since {shadow} comes before it."

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from meltano_dagster.errors import ConfigurationError, StorageError
+from meltano_dagster.errors import ConfigurationError, Problem, StorageError
 from meltano_dagster.plugins.environments import interpreter_of
 from meltano_dagster.processes.guard import Command, write_private
 from meltano_dagster.project.plugin import Plugin, PluginType
@@ -41,6 +41,9 @@ def launch_command(
         credentials = Credentials(workspace, resolved)
         resolved, path = context.configs.prepare(credentials, discovers="--discover" in arguments)
         first = ["--config", str(path)]
+        if credentials.refresh_tokens and (fault := workspace.storage.ledger.fault):
+            message = f"The {plugin} gets the refresh token that you gave, and no later one."
+            context.warn(Problem(message, str(fault)))
     variables = {"MELTANO_JOB_TRIGGER": context.trigger, **process_variables(workspace, resolved)}
     _refuse_too_much(plugin, variables)
     if command:

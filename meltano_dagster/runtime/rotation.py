@@ -22,6 +22,7 @@ from meltano_dagster.errors import MeltanoDagsterError, StorageError
 from meltano_dagster.masking.secrets import looks_secret, secrets_in
 from meltano_dagster.processes.guard import Guard, write_private
 from meltano_dagster.project.keys import is_within, split_name, unescape
+from meltano_dagster.project.setting import Kind
 from meltano_dagster.runtime.events import Listener, Notice
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
@@ -51,7 +52,13 @@ class Credentials:
         return Tokens(self.workspace.storage.ledger, program, self._origin_of)
 
     def kept(self) -> dict[str, KeptToken]:
-        return self.tokens.read() if self.given.plugin.type.is_singer else {}
+        """Return the rotated tokens. A plugin with no place for one is spared the look."""
+        may_hold_one = any(
+            each.sensitive or looks_secret(each.name) or each.kind is Kind.OBJECT
+            for each in self.given.settings.definitions.values()
+            if not each.is_extra
+        )
+        return self.tokens.read() if may_hold_one and self.given.plugin.type.is_singer else {}
 
     def current(self, kept: Mapping[str, KeptToken] | None = None) -> ResolvedPlugin:
         """The plugin as it would be started, with the kept tokens in place of the given ones."""
@@ -59,7 +66,7 @@ class Credentials:
             name: Found(
                 token.value,
                 Store.ROTATED,
-                note=f"written by '{token.plugin}' at {token.time:%F %T} UTC",
+                note=f"that '{token.plugin}' wrote at {token.time:%F %T} UTC",
             )
             for name, token in (self.kept() if kept is None else kept).items()
         }
@@ -91,7 +98,8 @@ class Credentials:
     def forget(self, names: Sequence[str], *, shared_too: bool) -> None:
         """Remove kept tokens. Other plugins may be using one that replaced a given value."""
         self.tokens.forget(
-            lambda name: is_within(name, names) and (shared_too or name not in self._secrets)
+            lambda name: is_within(name, names) and (shared_too or name not in self._secrets),
+            must_reach=shared_too,
         )
 
     @property
@@ -289,7 +297,8 @@ class ConfigFiles:
                 f"The {plugin} replaced its '{name}', and the new value was not kept. {error}",
                 "If the old one is spent, authorize the plugin again and set the token it gets.",
             ) from None
-        text = f"The {plugin} replaced its '{name}'. The system database keeps the new value."
+        place = credentials.tokens.ledger.label
+        text = f"The {plugin} replaced its '{name}'. The new value is kept in {place}."
         self._emit(Notice("info", text))
 
     def _watch(self) -> None:

@@ -17,7 +17,7 @@ from meltano_dagster.project.setting import Setting
 class Store(Enum):
     """A place that holds values, in order of precedence. A parent's come before the default."""
 
-    ROTATED = "the system database, as a rotated token"
+    ROTATED = "a rotated token"
     OVERRIDE = "an option of this run"
     ENV = "the environment"
     DOTENV = ".env"

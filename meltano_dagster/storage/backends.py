@@ -29,14 +29,20 @@ class StateBackend:
         self._files: Files | None = None
 
     @property
+    def has_files(self) -> bool:
+        """Whether it is a folder or a bucket, and not the system database."""
+        return self._uri != _SYSTEM_DATABASE
+
+    @property
     def is_shared(self) -> bool:
         """Whether hosts that reach the same system database also reach the same state."""
-        return self._uri == _SYSTEM_DATABASE or self._scheme in SCHEMES
+        return not self.has_files or self._scheme in SCHEMES
 
     def store(self, connection: Connection | None = None) -> StateStore:
-        """To write, give the connection whose transactions the store should be part of."""
-        if self._uri == _SYSTEM_DATABASE:
-            return DatabaseStore(self._database, connection)
+        """Return its store. To write, give the connection whose transactions that should join."""
+        return self.file_store() if self.has_files else DatabaseStore(self._database, connection)
+
+    def file_store(self) -> FileStore:
         self._files = self._files or self._open_files()
         return FileStore(
             self._files,

@@ -41,7 +41,7 @@ class FileStore(StateStore):
 
     def __init__(self, files: Files, *, lock_timeout: float, lock_retry: float) -> None:
         self.label = files.label
-        self._files = files
+        self.files = files
         self._lock_timeout = lock_timeout
         self._lock_retry = lock_retry
 
@@ -57,7 +57,7 @@ class FileStore(StateStore):
             )
 
     def ids(self) -> list[str]:
-        paths = (name.rpartition("/") for name in self._files.names())
+        paths = (name.rpartition("/") for name in self.files.names())
         return [folder for folder, _, name in paths if folder and name == _STATE]
 
     @contextmanager
@@ -65,30 +65,30 @@ class FileStore(StateStore):
         """Hold Meltano's lock file, which has the time at which it was taken."""
         lock = f"{state_id}/{_LOCK}"
         first_seen: dict[bytes | None, float] = {}
-        while not self._files.create(lock, str(time.time()).encode()):
-            content = self._files.read(lock)
+        while not self.files.create(lock, str(time.time()).encode()):
+            content = self.files.read(lock)
             # A lock that is unreadable, or from a clock that is ahead, must also expire.
             taken_at = first_seen.setdefault(content, time.time())
             with suppress(ValueError):
                 taken_at = min(taken_at, float(content or b""))
             if time.time() - taken_at > self._lock_timeout:
-                self._files.remove(lock)
+                self.files.remove(lock)
             elif content is not None:
                 time.sleep(self._lock_retry)
         try:
             yield
         finally:
             with suppress(StorageError):  # It expires, and must not hide how the write went.
-                self._files.remove(lock)
+                self.files.remove(lock)
 
     def delete(self, state_id: str) -> None:
-        self._files.remove(f"{state_id}/{_STATE}")
+        self.files.remove(f"{state_id}/{_STATE}")
 
     def release_after_crash(self, state_id: str) -> None:
-        self._files.remove(f"{state_id}/{_LOCK}")
+        self.files.remove(f"{state_id}/{_LOCK}")
 
     def _read_halves(self, state_id: str) -> tuple[Any, Any]:
-        content = self._files.read(f"{state_id}/{_STATE}")
+        content = self.files.read(f"{state_id}/{_STATE}")
         if content is None:
             return None, None
         document = parse_json(content)
@@ -98,7 +98,7 @@ class FileStore(StateStore):
 
     def _write_completed(self, state_id: str, text: str) -> None:
         document = f'{{"completed": {text}, "partial": {{}}}}'
-        self._files.replace(f"{state_id}/{_STATE}", document.encode())
+        self.files.replace(f"{state_id}/{_STATE}", document.encode())
 
 
 class LocalFiles:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from meltano_dagster.errors import StorageError
+from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.singer.exact_json import dump_json, parse_json
-from meltano_dagster.storage.connection import Row
+from meltano_dagster.storage.backends import StateBackend
+from meltano_dagster.storage.connection import Connection, Query
 from meltano_dagster.storage.database import SystemDatabase
+from meltano_dagster.storage.file_store import FileStore
 
 Record = dict[str, Any]
-
-_SELECT = "SELECT description FROM plugin_settings WHERE namespace = ? AND name = ?"
+_Write = Callable[[bytes | None], None]
 
 
 @dataclass(frozen=True)
@@ -24,46 +27,47 @@ class Topic:
     name: str
     format: int
 
-    @property
-    def namespace(self) -> str:
-        return f"meltano-dagster.{self.name}"
-
 
 class Ledger:
-    """JSON records by topic and key, in the system database.
+    """JSON records by topic and key, kept where they last as long as the state that they explain.
 
-    They are rows of `plugin_settings`, in namespaces that Meltano never reads. A table of our own
-    would need a right that a role which could run pipelines so far may lack.
+    That is the system database, unless it is SQLite and `backend` is a folder or a bucket. Runs
+    may then each start on a new disk, so the records are files beside the state.
     """
 
-    def __init__(self, database: SystemDatabase) -> None:
-        self._database = database
+    def __init__(self, database: SystemDatabase, backend: StateBackend | None = None) -> None:
+        self._place: _Rows | _Files = _Rows(database)
+        if backend and backend.has_files and not database.is_postgres:
+            self._place = _Files(database, backend)
+        self.label = self._place.label
+        self.fault: StorageError | None = None
+        """Why `read_if_reachable` gave up on the state backend, if it did."""
 
     def read(self, topic: Topic, key: str) -> Record | None:
-        """This creates no database."""
-        return _record(topic, self._database.query(_SELECT, topic.namespace, _name(key)))
+        """Return a record, without creating a database."""
+        return self._parsed(topic, self._place.read(topic, _name(key)))
+
+    def read_if_reachable(self, topic: Topic, key: str) -> Record | None:
+        """Return a record, for work that needs no state and so may lack a bucket's credentials."""
+        if self.fault:  # Each try may take a long time.
+            return None
+        try:
+            content = self._place.read(topic, _name(key))
+        except StorageError as error:
+            if isinstance(self._place, _Rows):
+                raise
+            self.fault, content = error, None
+        return self._parsed(topic, content)
 
     def update(
         self, topic: Topic, key: str, change: Callable[[Record | None], Record | None]
     ) -> Record | None:
         """Replace a record with what `change` makes of it, as one step. None removes it."""
-        row = (topic.namespace, _name(key))
-        with (
-            self._database.connect() as connection,
-            connection.mutex(f"ledger {topic.name} {key}"),
-            connection.transaction(),
-        ):
-            rows = connection.execute(_SELECT, *row)
-            record = change(_record(topic, rows))
-            text = dump_json({"format": topic.format, "key": key, "record": record})
-            if rows == [(text,)]:
-                return record
-            connection.execute("DELETE FROM plugin_settings WHERE namespace = ? AND name = ?", *row)
-            if record is not None:
-                connection.execute(
-                    "INSERT INTO plugin_settings (namespace, name, description) VALUES (?, ?, ?)",
-                    *(*row, text),
-                )
+        with self._place.editing(topic, _name(key)) as (before, write):
+            record = change(self._parsed(topic, before))
+            stored = {"format": topic.format, "key": key, "record": record}
+            if (after := None if record is None else dump_json(stored).encode()) != before:
+                write(after)
         return record
 
     def entries(self, topic: Topic, key: str | None) -> Record:
@@ -84,25 +88,114 @@ class Ledger:
             if change(stored) != stored:  # Most runs change nothing, and so need take no lock.
                 self.update(topic, key, change)
 
+    def _parsed(self, topic: Topic, content: bytes | None) -> Record | None:
+        if content is None:
+            return None
+        subject = f"The record of {topic.name} in {self.label}"
+        remedy = f"delete {self._place.describe(topic)}."
+        try:
+            stored = parse_json(content)
+            version, record = stored["format"], dict(stored["record"])
+        except (ValueError, TypeError, KeyError):
+            raise StorageError(
+                f"{subject} is damaged.", f"To have it made again, {remedy}"
+            ) from None
+        if version != topic.format:
+            raise StorageError(
+                f"{subject} was written by a later release.",
+                f"Upgrade meltano-dagster, or {remedy}",
+            )
+        return record
+
 
 def _name(key: str) -> str:
-    """A state ID may be longer than the column."""
+    """The key in a form that fits a column or a file's name, however long its state ID is."""
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 
-def _record(topic: Topic, rows: list[Row]) -> Record | None:
-    if not rows:
-        return None
-    remedy = f"delete the rows of `plugin_settings` whose namespace is '{topic.namespace}'."
-    try:
-        stored = parse_json(rows[0][0])
-        version, record = stored["format"], dict(stored["record"])
-    except (ValueError, TypeError, KeyError):
-        message = f"The system database's record of {topic.name} is damaged."
-        raise StorageError(message, f"To have it made again, {remedy}") from None
-    if version != topic.format:
-        raise StorageError(
-            f"The system database's record of {topic.name} was written by a later release.",
-            f"Upgrade meltano-dagster, or {remedy}",
-        )
-    return record
+class _Rows:
+    """Records as rows of `plugin_settings`, in namespaces that Meltano never reads.
+
+    A table of our own would need a right that a role which could run pipelines so far may lack.
+    """
+
+    label = "the system database"
+    _WHERE = "FROM plugin_settings WHERE namespace = ? AND name = ?"
+
+    def __init__(self, database: SystemDatabase) -> None:
+        self._database = database
+
+    def describe(self, topic: Topic) -> str:
+        return f"the rows of `plugin_settings` whose namespace is '{self._namespace(topic)}'"
+
+    def read(self, topic: Topic, name: str) -> bytes | None:
+        return self._select(self._database.query, self._namespace(topic), name)
+
+    @contextmanager
+    def editing(self, topic: Topic, name: str) -> Iterator[tuple[bytes | None, _Write]]:
+        row = (self._namespace(topic), name)
+        with (
+            self._database.connect() as connection,
+            connection.mutex(f"ledger {topic.name} {name}"),
+            connection.transaction(),
+        ):
+            yield self._select(connection.execute, *row), partial(self._write, connection, row)
+
+    def _namespace(self, topic: Topic) -> str:
+        return f"meltano-dagster.{topic.name}"
+
+    def _select(self, query: Query, *row: str) -> bytes | None:
+        rows = query(f"SELECT description {self._WHERE}", *row)
+        return str(rows[0][0]).encode() if rows else None
+
+    def _write(self, connection: Connection, row: tuple[str, str], content: bytes | None) -> None:
+        connection.execute(f"DELETE {self._WHERE}", *row)
+        if content is not None:
+            connection.execute(
+                "INSERT INTO plugin_settings (namespace, name, description) VALUES (?, ?, ?)",
+                *(*row, content.decode()),
+            )
+
+
+class _Files:
+    """Records as files in the state backend. Meltano takes only a `state.json` for a state ID."""
+
+    label = "the state backend"
+
+    def __init__(self, database: SystemDatabase, backend: StateBackend) -> None:
+        self._database = database
+        self._backend = backend
+
+    def describe(self, topic: Topic) -> str:
+        return f"{self._store.label}/{self._folder(topic)}"
+
+    def read(self, topic: Topic, name: str) -> bytes | None:
+        return self._store.files.read(f"{self._folder(topic)}/{name}/record.json")
+
+    @contextmanager
+    def editing(self, topic: Topic, name: str) -> Iterator[tuple[bytes | None, _Write]]:
+        files, folder = self._store.files, f"{self._folder(topic)}/{name}"
+
+        def write(content: bytes | None) -> None:
+            if content is None:
+                files.remove(f"{folder}/record.json")
+            else:
+                files.replace(f"{folder}/record.json", content)
+
+        # The mutex is for the shards of one run, which would each wait a second for the lock file.
+        with (
+            self._database.connect() as connection,
+            connection.mutex(f"ledger {topic.name} {name}"),
+            self._store.writing(folder),
+        ):
+            yield self.read(topic, name), write
+
+    def _folder(self, topic: Topic) -> str:
+        return f".meltano-dagster/{topic.name}"
+
+    @property
+    def _store(self) -> FileStore:
+        try:
+            return self._backend.file_store()
+        except ConfigurationError as error:  # Such as a client that is not installed.
+            raise StorageError(error.problem.message, error.problem.hint) from None

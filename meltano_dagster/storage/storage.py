@@ -37,7 +37,7 @@ class Storage:
         self._backend = StateBackend(state_backend, self.database)
         self.plugin_settings = PluginSettings(self.database)
         self.states = States(self.database, self._backend)
-        self.ledger = Ledger(self.database)
+        self.ledger = Ledger(self.database, self._backend)
         self.runs = Runs(self.database)
 
     @property

@@ -1,7 +1,7 @@
 """The tokens that plugins have rotated, kept encrypted in the ledger.
 
 A token is filed under, and encrypted with, what the user gave in its place: its *origin*. So the
-database alone reveals neither, and a token stops being found when the user gives another.
+ledger alone reveals neither, and a token stops being found when the user gives another.
 """
 
 from __future__ import annotations
@@ -47,8 +47,8 @@ class Tokens:
     """Gives the origin of a setting, by its name."""
 
     def read(self) -> dict[str, KeptToken]:
-        """By setting, those that follow from the origins of this plugin."""
-        record = self.ledger.read(_TOPIC, self.program)
+        """Return, by setting, the tokens that follow from the origins of this plugin."""
+        record = self.ledger.read_if_reachable(_TOPIC, self.program)
         if record is None:
             return {}
         kept = {}
@@ -74,7 +74,7 @@ class Tokens:
 
         self.ledger.update(_TOPIC, self.program, add)
 
-    def forget(self, is_meant: Callable[[str], bool]) -> None:
+    def forget(self, is_meant: Callable[[str], bool], *, must_reach: bool) -> None:
         """Remove the tokens of the settings whose names `is_meant` picks."""
 
         def remove(record: Record | None) -> Record | None:
@@ -86,7 +86,8 @@ class Tokens:
             left = {name: entries for name, entries in record["settings"].items() if entries}
             return {**record, "settings": left} if left else None
 
-        if self.ledger.read(_TOPIC, self.program):  # Otherwise there may be no database to change.
+        read = self.ledger.read if must_reach else self.ledger.read_if_reachable
+        if read(_TOPIC, self.program):  # Otherwise there may be no database to change.
             self.ledger.update(_TOPIC, self.program, remove)
 
     def is_known_to_be_steady(self) -> bool:
@@ -114,6 +115,6 @@ def _decrypt(cipher: Fernet, name: str, text: str) -> Any:
         return parse_json(cipher.decrypt(text))
     except InvalidToken:
         raise StorageError(
-            f"The value that the system database keeps for '{name}' is damaged.",
+            f"The rotated token that is kept for '{name}' is damaged.",
             f"Remove it with `config unset PLUGIN {name} --store=db`.",
         ) from None

@@ -66,7 +66,7 @@ def test_each_launch_gets_the_newest_token_and_none_is_shown(api):
     assert api.current()["refresh_token"] == "alice-6"
 
     listed = api.cli("config", "list", "tap-api", "--filter=refresh")
-    assert "from the system database, as a rotated token written by 'tap-api' at" in listed.stdout
+    assert "from a rotated token that 'tap-api' wrote at" in listed.stdout
     assert "shadows '*****' (from TAP_API_REFRESH_TOKEN in" in listed.stdout
     assert "now using *****" in results[0].stderr
     for result in [*results, listed, api.cli("config", "print", "tap-api")]:

@@ -1,7 +1,8 @@
-"""The ledger, on each system database."""
+"""The ledger, in each system database and beside the state."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -12,13 +13,13 @@ from meltano_dagster.storage.ledger import Topic
 TOPIC = Topic("things", 1)
 
 
-def test_a_record_is_written_changed_and_removed(database):
-    ledger = database.storage.ledger
+def test_a_record_is_written_changed_and_removed(anywhere):
+    ledger = anywhere.storage.ledger
     assert ledger.read(TOPIC, "a") is None
     assert ledger.update(TOPIC, "a", lambda old: {"was": old}) == {"was": None}
     ledger.update(TOPIC, "a", lambda old: {"was": old})
     ledger.update(Topic("others", 1), "a", lambda _: {})
-    assert database.storage.ledger.read(TOPIC, "a") == {"was": {"was": None}}
+    assert anywhere.storage.ledger.read(TOPIC, "a") == {"was": {"was": None}}
     assert ledger.update(TOPIC, "a", lambda _: None) is None
     assert (ledger.read(TOPIC, "a"), ledger.read(Topic("others", 1), "a")) == (None, {})
 
@@ -28,6 +29,26 @@ def test_its_rows_have_the_documented_format(database):
     [row] = database.sql("SELECT namespace, name, description, value, enabled FROM plugin_settings")
     assert (row[0], row[1][:8], row[3:]) == ("meltano-dagster.things", "ca978112", (None, None))
     assert json.loads(row[2]) == {"format": 1, "key": "a", "record": {"n": 1}}
+
+
+def test_its_files_have_the_documented_format_and_are_no_state(folder):
+    folder.storage.ledger.update(TOPIC, "a", lambda _: {"n": 1})
+    [path] = (folder.root / "state/.meltano-dagster/things").glob("ca978112*/*")
+    assert path.name == "record.json"
+    assert json.loads(path.read_text()) == {"format": 1, "key": "a", "record": {"n": 1}}
+    assert folder.states.ids(with_aside=True) == []
+
+
+def test_no_update_of_a_file_is_lost_to_another_host(folder):
+    folder.backend["lock_retry_seconds"] = 0.01
+
+    def count(number):
+        host = replace(folder, root=folder.root / str(number % 4))
+        host.storage.ledger.update(TOPIC, "a", lambda old: {"n": (old or {"n": 0})["n"] + 1})
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(count, range(24)))
+    assert folder.storage.ledger.read(TOPIC, "a") == {"n": 24}
 
 
 def test_reading_creates_no_database(sqlite):
