@@ -138,6 +138,11 @@ class Destination:
         return self.family.appends
 
     @property
+    def has_one_table(self) -> bool:
+        """Whether its settings put every stream into the same table."""
+        return bool(self.config.get("table_name"))
+
+    @property
     def configured_schema(self) -> str | None:
         """The schema that its settings name for every stream, which dbt is told after `elt`."""
         return self.family.setting("schema", "default_target_schema")

@@ -51,6 +51,8 @@ class TableStatus:
     output: str
     table: str
     exists: bool
+    is_certain: bool
+    """Whether we know how the database spells names, so that one which is not found is missing."""
     has_rows: bool
     row_count: int | None
     is_estimate: bool
@@ -64,11 +66,13 @@ class Expectation:
     key_properties: Sequence[str]
     rows: int
     records: Sequence[str]
-    """All or a sample, as JSON. Each has only its key, unless there is a `schema`."""
+    """All or a sample, as JSON. Each has only its keys, unless there is a `schema`."""
     schema: str | None = None
     """As JSON, if the loader's own maps must first be applied to the records."""
     is_filtered: bool = False
     is_sample: bool = False
+    replication_key: str | None = None
+    """The column that tells a row which was updated from one which was left as it was."""
     rows_before: Mapping[str, int] | None = None
     """For a stream with no key, the rows that each table had, by its name in lower case."""
 
@@ -83,6 +87,8 @@ class Shortfall:
     missing: int
     merged: int = 0
     """Those of the missing keys that the table's columns cannot tell from another."""
+    outdated: int = 0
+    """The keys whose rows are there, but with an older replication key than was sent."""
 
 
 def why_never_looked_into(destination: Destination) -> str | None:

@@ -66,13 +66,18 @@ class EarlierRows:
 
     def require(
         self, resuming: Iterable[str], with_children: Callable[[], Collection[str]]
-    ) -> None:
-        """Raise if one of these streams, or a child of one, has lost its earlier rows."""
+    ) -> frozenset[str]:
+        """Raise if one of these streams, or a child of one, has lost its earlier rows.
+
+        Return those that must be read from the start: they have no table, and may have had one.
+        """
         self.resuming = list(resuming)
         others = self._catalog.keys() - self.resuming
         if any(map(self._may_lack_rows, others)):
             self.resuming += sorted(others.intersection(with_children()))
-        self._refuse_gaps()
+        again = self._without_a_table(self._refuse_gaps())
+        self.resuming = [stream for stream in self.resuming if stream not in again]
+        return again
 
     def note_emptied_tables(self, state_id: str) -> None:
         """A backfill would otherwise hide from the next ordinary run that a table was dropped."""
@@ -145,9 +150,10 @@ class EarlierRows:
             return False
         return self._lacking(tables, place, has_moved=False) is not None
 
-    def _refuse_gaps(self) -> None:
+    def _refuse_gaps(self) -> dict[str, TableStatus]:
+        """Return the missing table of each stream that is not known to have had rows."""
         gone: dict[str, str] = {}
-        unknown: dict[str, str] = {}
+        unknown: dict[str, TableStatus] = {}
         unseen: dict[str, str] = {}
         for stream in self.resuming:
             place = self.places.get(stream)
@@ -162,23 +168,44 @@ class EarlierRows:
                     unseen[stream] = str(error)
                 continue
             if lacking := self._lacking(tables, place, has_moved):
-                state = "is empty" if lacking.exists else "does not exist"
-                is_sure = place is not None and (has_moved or place.filled)
-                (gone if is_sure else unknown)[stream] = f"{lacking.table} {state}"
+                if place is not None and (has_moved or place.filled):
+                    gone[stream] = _state_of(lacking)
+                else:
+                    unknown[stream] = lacking
             elif place and may_be_short and (fewer := self._fewer_rows(tables, place)):
                 gone[stream] = fewer
         if gone:
             raise self._gone(gone)
         if unseen:
             raise self._moved_unseen(unseen)
-        if unknown:
-            self._context.warn(
-                Problem(
-                    "These streams resume from a bookmark, but have no table. Any rows from before "
-                    f"it are not loaded again:{listed(unknown)}",
-                    self.resync_hint(unknown),
-                )
+        return unknown
+
+    def _without_a_table(self, missing: Mapping[str, TableStatus]) -> frozenset[str]:
+        """Warn of these streams, and return those that are to be read from the start.
+
+        Their rows may be gone, or there may never have been any, so stopping could be a false
+        alarm. But a second copy of the rows must not go into a table that is there after all.
+        """
+        selection, lines = self._plan.selection, {s: _state_of(t) for s, t in missing.items()}
+        can_resync = bool(selection and selection.flag) and self._pipeline.knows_names
+        if not missing:
+            return frozenset()
+        if (
+            can_resync
+            and all(table.is_certain for table in missing.values())
+            and not any(stream.is_log_based for stream in self._catalog.values())
+        ):
+            message = "These streams have a bookmark, but have no table, so this run resyncs them:"
+            self._context.warn(Problem(message + listed(lines)))
+            return frozenset(missing)
+        self._context.warn(
+            Problem(
+                "These streams resume from a bookmark, but seem to have no table. Any rows from "
+                f"before it are not loaded again:{listed(lines)}",
+                self.resync_hint(lines),
             )
+        )
+        return frozenset()
 
     def _lacking(
         self, tables: Sequence[TableStatus], place: Place | None, has_moved: bool
@@ -257,6 +284,10 @@ class EarlierRows:
             f"To load them from scratch, run `{shlex.join(words)}`, or put {field} in Dagster's "
             "launchpad."
         )
+
+
+def _state_of(lacking: TableStatus) -> str:
+    return f"{lacking.table} {'is empty' if lacking.exists else 'does not exist'}"
 
 
 def _in_yaml(name: str) -> str:

@@ -99,16 +99,18 @@ class Landing:
 
     def before(
         self, resuming: Collection[str], with_children: Callable[[], Collection[str]] = frozenset
-    ) -> None:
+    ) -> frozenset[str]:
         """Raise if a stream would resume after rows that the destination does not have.
 
         `resuming` has the streams that will not be read in full, or `ALL_STREAMS`. `with_children`
-        adds those that resume from a parent's bookmark, which takes time to find out.
+        adds those that resume from a parent's bookmark, which takes time to find out. The result
+        has those that must be read in full after all.
         """
         earlier, request = self._earlier, self._plan.request
         known = self._catalog if self._part.streams is not None else earlier.places
         chosen = dict.fromkeys([*(known if ALL_STREAMS in resuming else ()), *sorted(resuming)])
         chosen.pop(ALL_STREAMS, None)
+        again: frozenset[str] = frozenset()
         with self._inspector.visit():
             try:
                 self._traits = self._inspector.traits()
@@ -122,11 +124,12 @@ class Landing:
             except CannotLookError as error:
                 self._why_not = None if self._traits else str(error)
             if chosen and not request.options.accept_destination:
-                earlier.require(chosen, with_children)
+                again = earlier.require(chosen, with_children)
                 self._refuse_unchecked_losses()
             key = request.state_key
             if key and self._plan.ledger_key and self._saves_under != key.id:
                 earlier.note_emptied_tables(key.id)
+        return again
 
     def _refuse_unchecked_losses(self) -> None:
         """A run that was killed has saved the states that the loader confirmed, with no check."""
@@ -163,10 +166,22 @@ class Landing:
                     maps if self._traits.follows_maps else None,
                     self._on_schema,
                     self._on_records,
+                    replication_keys=self._replication_keys(),
                 )
             self._keys.observe(block)
         except sqlite3.Error as error:
             self._why_not = f"its keys could not be kept in the temporary folder: {error}"
+
+    def _replication_keys(self) -> dict[str, str | None] | None:
+        """By name. None where streams may share a table, and so replace each other's rows."""
+        pipeline = self._pipeline
+        if pipeline.pair.extractor.annotations.shared_tables or pipeline.destination.has_one_table:
+            return None
+        return {
+            name: stream.replication_key
+            for stream in self._catalog.values()
+            for name in self._earlier.possible_names(stream.id)
+        }
 
     def _on_schema(self, sent: SentStream) -> None:
         with suppress(CannotLookError):
@@ -413,7 +428,7 @@ class Landing:
 
 
 def _without_prose(expectation: Expectation) -> Expectation:
-    """A key may be a name or an email address, which has no place in the system database."""
+    """A key may be a name or an email address, which has no place in the ledger."""
     decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
     records = [
         record
@@ -426,12 +441,18 @@ def _without_prose(expectation: Expectation) -> Expectation:
 
 def _losses(shortfalls: Iterable[Shortfall], expectation: Expectation) -> str | None:
     losses = []
+    sample = f", in a sample of the {expectation.rows:,} rows sent" if expectation.is_sample else ""
     for each in shortfalls:
-        counts = f"{each.missing:,} of {each.checked:,} {'keys' if each.by_key else 'rows'}"
-        text = f"{counts} {'is' if each.missing == 1 else 'are'} missing from {each.table}"
-        if each.by_key and expectation.is_sample:
-            text += f", in a sample of the {expectation.rows:,} rows sent"
-        if each.merged:
-            text += f" ({each.merged:,} as its key's column is too coarse to tell them from others)"
-        losses += [text] if each.missing else []
+        if each.missing:
+            counts = f"{each.missing:,} of {each.checked:,} {'keys' if each.by_key else 'rows'}"
+            text = f"{counts} {'is' if each.missing == 1 else 'are'} missing from {each.table}"
+            text += sample if each.by_key else ""
+            coarse = "as its key's column is too coarse to tell them from others"
+            losses.append(f"{text} ({each.merged:,} {coarse})" if each.merged else text)
+        if each.outdated:
+            losses.append(
+                f"{each.outdated:,} of {each.checked:,} rows in {each.table} "
+                f"{'has' if each.outdated == 1 else 'have'} an older "
+                f"`{expectation.replication_key}` than was sent{sample}"
+            )
     return "; ".join(losses) or None

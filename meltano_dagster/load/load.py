@@ -115,11 +115,11 @@ class _PartLoad:
                 files = files_written(workspace, plan.pipeline.loader, workspace.cwd)
                 locks.enter_context(holding(context, files))
                 policy = session.policy if session else self._resumption.policy(StoredState())
+                policy = self._check_destination(policy)
 
                 arguments = self._extractor_arguments(policy)
                 streams = self._part.streams or ()
                 reserve_slot(context, plan.request, plan.pipeline.extractor, streams, policy)
-                self._check_destination(policy)
                 context.inform(f"Running {self.label}.")
                 self._transfer = transfer = self._wired(Transfer(context, plan, self._part))
                 self._run_and_verify(transfer, arguments)
@@ -170,14 +170,19 @@ class _PartLoad:
             )
         return arguments
 
-    def _check_destination(self, policy: StatePolicy) -> None:
-        """An extractor that takes no state reads every row, whatever is stored."""
+    def _check_destination(self, policy: StatePolicy) -> StatePolicy:
+        """Look for the earlier rows, and return the policy that holds given what is there."""
         resumption = self._resumption
+        # An extractor that takes no state reads every row, whatever is stored.
         resumes = "state" in self._plan.request.pair.extractor.capabilities
-        self._landing.before(
+        again = self._landing.before(
             resumption.resuming(policy) if resumes else (),
             lambda: resumption.resuming(resumption.with_lineage(policy)) if resumes else (),
         )
+        if again and self._session:
+            policy = replace(resumption.with_lineage(policy), resync=policy.resync | again)
+            self._session.follow(policy)
+        return policy
 
     def _wired(self, transfer: Transfer) -> Transfer:
         transfer.on_sent += [self._landing.observe, self._before_sending]

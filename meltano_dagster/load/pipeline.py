@@ -48,6 +48,11 @@ class Pipeline:
     def stream_maps(self) -> list[StreamMaps]:
         return [StreamMaps(mapper.config()) for mapper in self.mappers]
 
+    @property
+    def knows_names(self) -> bool:
+        """Whether each mapper takes `stream_maps`, so that we know what the loader is sent."""
+        return all("stream_maps" in maps.config for maps in self.stream_maps)
+
     def extracted_as(self, stream: str) -> list[str]:
         """The names under which the extractor sends a stream, by its own `stream_maps`."""
         return self.extractor_maps.outputs(stream)

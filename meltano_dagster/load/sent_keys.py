@@ -40,6 +40,7 @@ class _Message(msgspec.Struct, gc=False):
     record: Record | None = None
     version: Any = None
     key_properties: list[str] | str | None = None
+    bookmark_properties: Any = None
     schema: msgspec.Raw = msgspec.Raw(b"{}")
     value: msgspec.Raw = msgspec.Raw(b"null")
 
@@ -56,6 +57,8 @@ class SentStream:
     name: str
     number: int
     key_properties: tuple[str, ...] = ()
+    replication_key: str | None = None
+    """Its value is kept beside each key, since the key alone does not show an update."""
     schema: str | None = None
     """As JSON, if the loader's own maps change which keys it stores. Whole records are kept."""
     is_filtered: bool = False
@@ -73,6 +76,7 @@ class SentStream:
     cutoff: int = sys.maxsize
     """The highest hash of a key that is in the sample."""
     added: int = 0
+    first: bytes | None = None
     last: tuple[bytes, int, bytes | None] | None = None
     rows_at: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=1000))
     """How many of its rows had been sent at the position of each state."""
@@ -83,7 +87,8 @@ class SentKeys:
 
     The sample is the keys with the lowest hashes, so a key that is repeated or deleted is always
     the same one to it. With no `size`, every key is kept. `on_schema` hears of each SCHEMA message,
-    and `on_records` of each run of records.
+    and `on_records` of each run of records. `replication_keys` has the catalog's, by stream, for a
+    schema that names none. Without it, no replication key is kept.
     """
 
     def __init__(
@@ -93,6 +98,7 @@ class SentKeys:
         on_schema: Callable[[SentStream], None] = lambda _: None,
         on_records: Callable[[SentStream], None] = lambda _: None,
         size: int | None = SAMPLE_SIZE,
+        replication_keys: Mapping[str, str | None] | None = None,
     ) -> None:
         self.streams: dict[str, SentStream] = {}
         self.states = SentStates()
@@ -100,13 +106,14 @@ class SentKeys:
         self._on_schema = on_schema
         self._on_records = on_records
         self._size = size
+        self._replication_keys = replication_keys
         self._position = 0
         self._moved: dict[str, SentStream] = {}
         self._file = sqlite3.connect(path, check_same_thread=False)
         self._file.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; "
             "CREATE TABLE sent (stream INTEGER, key BLOB, hash INTEGER, position INTEGER, "
-            "record BLOB, PRIMARY KEY (stream, key)) WITHOUT ROWID"
+            "last_position INTEGER, record BLOB, PRIMARY KEY (stream, key)) WITHOUT ROWID"
         )
 
     def close(self) -> None:
@@ -140,14 +147,15 @@ class SentKeys:
         if stream.last and stream.last[1] < limit:
             records[stream.last[0]] = stream.last[2] or stream.last[0]
         kept = self._file.execute(
-            "SELECT key, coalesce(record, key) FROM sent WHERE stream = ? AND position < ? "
-            "ORDER BY hash LIMIT ?",
+            "SELECT key, coalesce(record, key), last_position FROM sent "
+            "WHERE stream = ? AND position < ? ORDER BY hash LIMIT ?",
             (stream.number, limit, size + 1),
         )
         room, is_sample = _SAMPLE_BYTES, stream.cutoff < sys.maxsize
-        for key, record in kept:
+        for key, record, last_position in kept:
             if key in records or (len(records) < size and (room := room - len(record)) > 0):
-                records[key] = record
+                # The loader has not vouched for an update that came later.
+                records[key] = record if last_position < limit or stream.schema else key
             else:
                 is_sample = True
         return Expectation(
@@ -158,6 +166,7 @@ class SentKeys:
             stream.schema,
             stream.is_filtered,
             is_sample,
+            stream.replication_key,
         )
 
     def _stream(self, name: str) -> SentStream:
@@ -202,7 +211,17 @@ class SentKeys:
         stream.may_have_no_key = not keys or "__key_properties__" in named
         is_reshaped = named & {"__filter__", "__key_properties__", *keys}
         stream.schema = bytes(message.schema).decode(errors="replace") if is_reshaped else None
+        stream.replication_key = None if applied else self._replication_key(stream, message)
         self._on_schema(stream)
+
+    def _replication_key(self, stream: SentStream, message: _Message) -> str | None:
+        if self._replication_keys is None or not stream.key_properties:
+            return None
+        match message.bookmark_properties:
+            case str(name) | [str(name)]:
+                return None if name in stream.key_properties else name
+        listed = self._replication_keys.get(stream.name)
+        return None if listed in stream.key_properties else listed
 
     def _start_again(self, stream: SentStream, version: Any) -> None:
         """What was sent so far has another key, or is of a version that the loader may delete."""
@@ -246,21 +265,22 @@ class SentKeys:
     def _keep(self, stream: SentStream, keys: Sequence[bytes], records: Sequence[Record]) -> None:
         if not keys:
             return
-        start, cutoff, is_whole = self._position, stream.cutoff, stream.schema is not None
-        hashes = list(map(hash, keys))
+        start, cutoff, hashes = self._position, stream.cutoff, list(map(hash, keys))
         if stream.rows == stream.deletions:
-            hashes[0] = _FIRST
+            stream.first = keys[0]
+        if stream.first in keys:
+            hashes = [_FIRST if key == stream.first else hash(key) for key in keys]
         chosen = [
-            (stream.number, keys[i], each, start + i, _encode(records[i]) if is_whole else None)
+            (stream.number, keys[i], each, start + i, _beyond_key(stream, records[i]))
             for i, each in enumerate(hashes)
             if each <= cutoff
         ]
         self._file.executemany(
-            "INSERT INTO sent VALUES (?, ?, ?, ?, ?) ON CONFLICT (stream, key) "
-            "DO UPDATE SET record = excluded.record WHERE record IS NOT NULL",
+            "INSERT INTO sent VALUES (?1, ?2, ?3, ?4, ?4, ?5) ON CONFLICT (stream, key) "
+            "DO UPDATE SET last_position = ?4, record = ?5 WHERE record IS NOT ?5",
             chosen,
         )
-        stream.last = (keys[-1], start + len(keys) - 1, _encode(records[-1]) if is_whole else None)
+        stream.last = (keys[-1], start + len(keys) - 1, _beyond_key(stream, records[-1]))
         stream.added += len(chosen)
         if self._size and stream.added > 2 * self._size:
             self._thin(stream, self._size)
@@ -319,6 +339,15 @@ class SentStates:
         self._earlier, _ = self._recent.popleft()
         self._bytes -= len(self._earlier)
         return self._earlier
+
+
+def _beyond_key(stream: SentStream, record: Record) -> bytes | None:
+    """What is kept of a record, if that is more than its key."""
+    if stream.schema is not None:
+        return _encode(record)
+    if stream.replication_key is None or record.get(stream.replication_key) in _NOTHING:
+        return None
+    return _encode({n: record.get(n) for n in (*stream.key_properties, stream.replication_key)})
 
 
 def _is_kept(record: Record) -> bool:

@@ -69,7 +69,7 @@ def _refuse_unless_meant(pipeline: Pipeline, first: str, second: str, table: str
     parts = table.lower().split(".")
     names = [".".join(parts[start:]) for start in range(len(parts))]
     shared = extractor.annotations.shared_tables
-    if pipeline.destination.config.get("table_name") or any(
+    if pipeline.destination.has_one_table or any(
         matches(name, glob.lower()) for name in names for glob in shared
     ):
         return

@@ -86,12 +86,15 @@ class StateSession:
             self._resources = stack.pop_all()
         with ExitStack() as stack:
             stack.push(self.__exit__)
-            self.policy = self._policy_for(self.stored)
-            self._progress = self.policy.progress()
+            self.follow(self._policy_for(self.stored))
             if self._shard:
                 self.policy.require_bookmarks_for_shards(self.policy.start)
             stack.pop_all()
         return self
+
+    def follow(self, policy: StatePolicy) -> None:
+        """Go by this policy. It may be changed until the loader is sent anything."""
+        self.policy, self._progress = policy, policy.progress()
 
     @property
     def state(self) -> State:

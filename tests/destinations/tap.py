@@ -3,6 +3,7 @@
 A stream has `columns` (JSON Schemas by name), `keys`, and `rows`: a number of them, or a list in
 which each is a record, the JSON text of one, or `{"message": ...}` for any other message. With
 `is_whole` it keeps no bookmark. `id` and `listed_as` are its ID and its name in the catalog.
+`replication_key` is named in its catalog, and `bookmark_properties` in its schema.
 The settings `fail_after` and `hold_after` name a stream after which it fails, or waits for ever.
 """
 
@@ -30,6 +31,7 @@ def schema_of(stream):
 def entry(name, stream):
     method = stream.get("method") or ("FULL_TABLE" if stream.get("is_whole") else "INCREMENTAL")
     own = {"table-key-properties": stream.get("keys", ["id"]), "replication-method": method}
+    own["replication-key"] = stream.get("replication_key")
     return {
         "tap_stream_id": stream.get("id", name),
         "stream": stream.get("listed_as", name),
@@ -44,6 +46,7 @@ def send(name, stream, bookmarks):
         stream=name,
         schema=schema_of(stream),
         key_properties=stream.get("keys", ["id"]),
+        bookmark_properties=stream.get("bookmark_properties", []),
     )
     rows, mark = stream["rows"], stream.get("id", name)
     start = bookmarks.get(mark, {}).get("offset", 0)

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.destinations.keys import AWKWARD, NUMBER, ODD, named, stream
+from tests.destinations.keys import AWKWARD, MOMENT, NUMBER, ODD, TEXT, named, stream
 from tests.support.project import wait_until
 
 pytestmark = pytest.mark.slow
@@ -57,7 +57,7 @@ def test_sound_loads_raise_no_alarm_and_verify_agrees(warehouse):
         warehouse.name, """it's 100% :odd? "x\""""
     )
     streams = AWKWARD | ODD | {odd: named(odd, "x') OR true --", "%s")}
-    warehouse.source(streams, deleted={"columns": columns, "rows": rows})
+    warehouse.source(streams, deleted={"columns": columns, "rows": rows}, **updates(7))
     if hasattr(warehouse, "database"):  # A time with an offset is stored in the server's zone.
         warehouse.sql(f"ALTER DATABASE {warehouse.database.name} SET timezone = 'Asia/Tokyo'")
 
@@ -67,6 +67,45 @@ def test_sound_loads_raise_no_alarm_and_verify_agrees(warehouse):
     sent = {name: len(each["rows"]) for name, each in streams.items()} | {"pairs": 3}
     assert {name: each["at_source"] for name, each in compared.items()} == sent
     assert compared[odd]["at_destination"] == 2
+
+
+def updated(column, old, new, times):
+    """Rows 1 to 3, and then updates to them. The last update of row 3 goes back in time."""
+    versions = [(1, old), (2, old), (3, old), (1, new), (2, new), (3, new), (3, old)]
+    rows = [{"id": key, "at": at, "note": "lost" if key == 1 else "kept"} for key, at in versions]
+    return {"columns": {"id": {"type": "integer"}, "at": column}, "rows": rows[:times]}
+
+
+def updates(times):
+    zoned = updated(MOMENT, "2024-03-01T23:00:00+09:00", "2024-03-02T23:00:00.9999999-08:00", times)
+    return {
+        "zoned": zoned | {"replication_key": "at"},
+        "naive": updated(MOMENT, "2024-03-01 10:00:00", "2024-03-02 10:00:00", times)
+        | {"bookmark_properties": ["at"]},
+        "counted": updated({"type": "integer"}, 9, 10, times) | {"replication_key": "at"},
+    }
+
+
+@on("sqlite", "postgres", "pipelinewise")
+def test_an_update_that_is_lost_is_missed_and_no_other(warehouse):
+    if hasattr(warehouse, "database"):
+        warehouse.sql(f"ALTER DATABASE {warehouse.database.name} SET timezone = 'America/Denver'")
+    warehouse.source(updates(3))
+    assert_verified(warehouse.run())
+    for table in updates(3):
+        warehouse.lose_rows(table)
+        if hasattr(warehouse, "database"):
+            warehouse.sql(
+                f"CREATE TRIGGER keep BEFORE UPDATE ON raw.{table} FOR EACH ROW "
+                "WHEN (NEW.note = 'lost') EXECUTE FUNCTION lose()"
+            )
+    warehouse.source(updates(7))
+
+    output = warehouse.run(ok=False)
+
+    for table in updates(7):
+        assert re.search(f"{table}: 1 of 3 rows in .* has an older `at` than was sent", output)
+    assert warehouse.offsets() == dict.fromkeys(updates(7), 3)
 
 
 @on("sqlite")
@@ -91,6 +130,19 @@ def test_no_other_row_stands_in_for_one_that_is_lost(warehouse):
     shared = {"eu-hits": (1, 2), "us-hits": (1, 3)}
     assert losses(output) == {"versioned": (1, 2), "coarse": (1, 4)} | shared
     assert "too coarse" in output
+
+
+def test_an_update_that_duckdb_takes_for_a_header_is_missed(warehouse):
+    # Its only types are text, so the first row of the batch is dropped.
+    rows = [{"id": key, "at": "2024-01-02T10:00:00Z", "note": "new"} for key in "ab"]
+    columns = {"id": TEXT, "at": TEXT}
+    warehouse.sql(
+        "CREATE SCHEMA raw; "
+        'CREATE TABLE raw.customers ("at" TEXT, id TEXT PRIMARY KEY, note TEXT); '
+        "INSERT INTO raw.customers VALUES ('2024-01-01', 'a', ''), ('2024-01-01', 'b', '')"
+    )
+    warehouse.source(customers={"columns": columns, "rows": rows, "replication_key": "at"})
+    assert "1 of 2 rows in dev.raw.customers has an older `at`" in warehouse.run(ok=False)
 
 
 def test_the_row_that_duckdb_takes_for_a_header_is_missed_until_the_advice_is_followed(warehouse):

@@ -76,17 +76,32 @@ def test_a_load_that_saves_no_state_does_not_hide_that_a_table_was_dropped(wareh
         assert ("users: dev.raw.users has 1 of the 3 rows" in output) is (rows == 1)
 
 
-def test_state_that_no_look_came_with_only_warns(warehouse):
-    state = {"singer_state": {"bookmarks": {"users": {"offset": 2}, "void": {"offset": 1}}}}
-    warehouse.source(users=3, void=1)
-    warehouse.save().cli("state", "set", "--force", warehouse.state_id, json.dumps(state))
-    output = warehouse.run()
-    assert re.search(r"have no table.*\n.*users: dev\.raw\.users does not exist", output)
-    assert warehouse.count("users") == 1
+def test_under_state_that_no_look_came_with_a_missing_table_is_loaded_again(warehouse):
+    warehouse.source(orders=5)
+    warehouse.save().cli("el", "tap-shop", warehouse.name)
+    marks = {"users": {"offset": 2}, "orders": {"offset": 5}, "void": {"offset": 1}}
+    state = json.dumps({"singer_state": {"bookmarks": marks}})
+    warehouse.cli("state", "set", "--force", warehouse.state_id, state)
+    warehouse.source(users=3, orders=5, void=0)
 
+    output = warehouse.run()
+
+    assert re.search(r"warning.*have no table.*\n.*users: dev\.raw\.users does not exist", output)
+    assert warehouse.count("users") == 3
+    assert warehouse.tap_calls()[-1]["state"] == {"bookmarks": {"orders": {"offset": 5}}}
+    assert warehouse.offsets() == {"users": 3, "orders": 5, "void": 0}
     # No table that has only been seen empty has lost rows at a new address.
     warehouse.config["filepath"] = (warehouse.root / "dev.duckdb").as_posix()
     assert "resync" not in warehouse.run()
+
+
+def test_a_bookmark_that_may_be_no_streams_only_warns_of_its_table(warehouse):
+    warehouse.tap["capabilities"] = ["state"]
+    state = {"bookmarks": {"account": {"offset": 1}, "users": {"offset": 2}}}
+    stored = json.dumps({"singer_state": state})
+    warehouse.save().cli("state", "set", "--force", warehouse.state_id, stored)
+    assert "seem to have no table" in warehouse.run()
+    assert warehouse.tap_calls()[-1]["state"] == state
 
 
 def test_tables_may_be_emptied_on_purpose(warehouse):
@@ -146,6 +161,7 @@ def test_a_child_that_resumes_from_its_parent_needs_its_table_too(warehouse):
     warehouse.sql("DROP TABLE raw.notes")
     output = warehouse.cli("run", "--state-id-suffix=old", "tap-tracker", warehouse.name).stderr
     assert re.search(r"have no table.*\n.*notes: dev\.raw\.notes does not exist", output)
+    assert warehouse.count("notes") == 2
 
 
 def test_a_warehouse_that_has_moved_out_of_sight_waits_for_a_word(project):

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from meltano_dagster.destinations.inspector_process.databases import DbApi, Postgres, TableName
-from meltano_dagster.destinations.inspector_process.keys import Column, Speller
+from meltano_dagster.destinations.inspector_process.keys import Column, Speller, is_older
 
 TABLE = TableName(None, "public", "t")
 
@@ -46,7 +46,7 @@ def test_a_key_is_found_as_postgres_stores_it(postgres, connection):
         columns = database.columns(TABLE)
         for find in (database.find, database.scan_for):
             speller = Speller(columns, dt.timezone.utc, is_untyped=False)
-            missing = speller.missing([[stored], [absent]], partial(find, TABLE, columns))
+            missing = speller.missing([[stored], [absent]], partial(find, TABLE, columns, []))
             assert (missing, speller.unreadable) == ([[absent]], 0), type_name
         database.rest()
 
@@ -56,7 +56,7 @@ def test_the_plain_sql_for_redshift_and_snowflake_finds_keys(postgres, connectio
     postgres.query("""CREATE TABLE t (a int, "b%" text); INSERT INTO t VALUES (1, 'x'), (2, 'y')""")
     database = DbApi(connection, "redshift")
     columns = sorted(database.columns(TABLE), key=lambda column: column.name)
-    lookup = partial(database.find, TABLE, columns)
+    lookup = partial(database.find, TABLE, columns, [])
     assert Speller(columns, None, False).missing([[1, "x"], [1, "y"]], lookup) == [[1, "y"]]
     assert (database.count(TABLE), database.count(TABLE, 1)) == (2, 1)
     assert database.columns(TABLE._replace(name="none")) == []
@@ -73,7 +73,7 @@ def test_keys_are_probed_for_even_if_the_index_is_not_unique(postgres, connectio
     key, ranged = ([each] for each in sorted(database.columns(TABLE), key=lambda c: c.name))
     assert (database.is_indexed(TABLE, key), database.is_indexed(TABLE, ranged)) == (True, False)
 
-    assert database.find(TABLE, key, [[50000], [50001]]) == [(50000,)]
+    assert database.find(TABLE, key, [], [[50000], [50001]]) == [(50000,)]
 
     cursor = connection.cursor()
     cursor.execute("SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 't'")
@@ -97,3 +97,29 @@ def test_keys_that_a_column_stores_alike_have_lost_a_row(first, second, is_merge
 def test_a_collation_that_ignores_case_raises_no_alarm():
     speller = Speller([Column.of("id", "NVARCHAR(50)")], None, is_untyped=False)
     assert speller.missing([["Ann"], ["Bob"]], lambda _: [["ANN "]]) == [["Bob"]]
+
+
+@pytest.mark.parametrize(
+    ("stored", "sent", "expected"),
+    [
+        (9, 10, True),
+        ("9", "10", True),
+        (Decimal("10.00"), Decimal("10.004"), False),
+        (1.7e18, 1700000000000000001, False),
+        ("2024-01-01 09:59:59", "2024-01-01T10:00:00Z", True),
+        ("2024-01-01 10:00:00", "2024-01-01T10:00:00.999Z", False),
+        # A loader may move a time to UTC, or drop its offset.
+        ("2024-01-01 08:00:00", "2024-01-01T10:00:00+02:00", False),
+        ("2024-01-01 10:00:00", "2024-01-01T10:00:00-02:00", False),
+        ("2024-01-01 09:00:00+00", "2024-01-01T10:00:00Z", True),
+        ("2024-01-01 01:00:00+00", "2024-01-01T10:00:00", False),
+        (dt.date(2024, 1, 1), "2024-01-01T10:00:00Z", False),
+        (dt.date(2024, 1, 1), "2024-01-02", True),
+        (None, 1, False),
+        ("a", "b", False),
+        ("2024-01-01", "2024-13-01", False),
+        ("0001-01-01 00:00:00", "0001-01-01T00:00:01+02:00", False),
+    ],
+)
+def test_a_row_is_older_only_if_no_way_of_storing_explains_it(stored, sent, expected):
+    assert is_older(stored, sent, [dt.timezone.utc, None]) is expected

@@ -99,3 +99,17 @@ def test_a_state_vouches_for_the_records_before_it(keys, confirmed, a, b):
     for _ in range(2):
         keys.states.confirm({"bookmarks": confirmed})
     assert [sampled(keys, name, before=keys.states.vouched_for(name)) for name in "ab"] == [a, b]
+
+
+def test_a_key_is_expected_with_the_last_update_that_the_loader_has_vouched_for():
+    def versions(**options):
+        records = map(json.loads, keys.expectation(keys.streams["a"], **options).records)
+        return {each["id"]: each.get("at") for each in records}
+
+    with closing(SentKeys(":memory:", None, size=5, replication_keys={"a": "at"})) as keys:
+        keys.observe(block([SCHEMA, *(record(key, at=5) for key in range(100)), state(a=1)]))
+        assert set(versions().values()) == {5}
+        keys.observe(block(record(key, at=3) for key in range(100)))
+        assert versions()[0] == 3
+        assert set(versions().values()) == {3}
+        assert set(versions(before=100).values()) == {None}

@@ -16,6 +16,11 @@ _QUICK_TO_SCAN_ROWS = 5_000_000
 # The other engines keep columns, and skip the blocks that cannot hold a key without any index.
 _ROW_STORES = ("postgresql", "sqlite", "mysql", "mariadb", "mssql", "oracle")
 
+Columns = Sequence[Column]
+Keys = Sequence[Key]
+Rows = Any
+"""Whatever the driver iterates over."""
+
 
 class TableName(NamedTuple):
     database: str | None
@@ -56,19 +61,19 @@ class Database(ABC):
         """The columns of each index, and whether it is unique."""
         return ()
 
-    def is_indexed(self, table: TableName, columns: Sequence[Column]) -> bool:
+    def is_indexed(self, table: TableName, columns: Columns) -> bool:
         key = {column.name for column in columns}
         return not self.is_row_store or any(
             set(names[: len(key)]) == key or (is_unique and names and key.issuperset(names))
             for names, is_unique in self.indexes(table)
         )
 
-    def scan_for(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
+    def scan_for(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
         """As `find`, for a table with no index on the key: it is read only once."""
         if len(keys) <= 100:
-            return self.find(table, columns, keys)
+            return self.find(table, columns, more, keys)
         wanted = {canonical(columns, key).casefold() for key in keys}
-        rows = self.keys(table, columns, None)
+        rows = self.keys(table, [*columns, *more], None)
         return (row for row in rows if canonical(columns, row).casefold() in wanted)
 
     @abstractmethod
@@ -79,13 +84,11 @@ class Database(ABC):
     def count(self, table: TableName, most: int | None = None) -> int: ...
 
     @abstractmethod
-    def find(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
-        """The key of a row for each of these keys that the table has."""
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
+        """The rows that have these keys, each as its key and then its values in `more`."""
 
     @abstractmethod
-    def keys(
-        self, table: TableName, columns: Sequence[Column], unless: Column | None
-    ) -> Iterator[Key]:
+    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
         """The key of each row that has no value in `unless`, a few at a time."""
 
     @abstractmethod
@@ -113,16 +116,15 @@ class DbApi(Database):
             rows = f"(SELECT 1 AS one FROM {rows} LIMIT {most:d}) AS head"
         return int(self._run(f"SELECT count(*) FROM {rows}").fetchall()[0][0])
 
-    def find(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
         names, marks = self._names(columns), f"({', '.join(['%s'] * len(columns))})"
+        selected = self._names([*columns, *more])
         for some in _batches(keys, 5000):
             wanted = f"({names}) IN ({', '.join([marks] * len(some))})"
-            sql = f"SELECT DISTINCT {names} FROM {self._table(table)} WHERE {wanted}"
+            sql = f"SELECT DISTINCT {selected} FROM {self._table(table)} WHERE {wanted}"
             yield from self._run(sql, *(value for key in some for value in key)).fetchall()
 
-    def keys(
-        self, table: TableName, columns: Sequence[Column], unless: Column | None
-    ) -> Iterator[Key]:
+    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
         cursor = self._run(self._select_keys(table, columns, unless))
         while rows := cursor.fetchmany(_FETCHED_ROWS):
             yield from rows
@@ -135,16 +137,14 @@ class DbApi(Database):
         cursor.execute(sql, values)
         return cursor
 
-    def _select_keys(
-        self, table: TableName, columns: Sequence[Column], unless: Column | None
-    ) -> str:
+    def _select_keys(self, table: TableName, columns: Columns, unless: Column | None) -> str:
         where = f" WHERE {self._names([unless])} IS NULL" if unless else ""
         return f"SELECT {self._names(columns) or 1} FROM {self._table(table)}{where}"
 
     def _quoted(self, name: str) -> str:
         return _quoted(name).replace("%", "%%")
 
-    def _names(self, columns: Sequence[Column]) -> str:
+    def _names(self, columns: Columns) -> str:
         return ", ".join(self._quoted(column.name) for column in columns)
 
     def _table(self, table: TableName) -> str:
@@ -195,27 +195,27 @@ class Postgres(DbApi):
         )
         return list(rows.fetchall())
 
-    def find(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
         """One probe of the index for each key, whatever the table's statistics say."""
         # Under a LIMIT, the planner would bet on meeting a key early if the index is not unique.
         self._run("SET LOCAL enable_seqscan = off")
-        names, given = self._names(columns), self._given(columns)
+        names, given = self._names([*columns, *more]), self._given(columns)
+        rows = "OFFSET 0" if more else "LIMIT 1"  # Either keeps it from being planned as a join.
         row = ", ".join(f"given.k{number}" for number in range(len(columns)))
         stored = ", ".join(f"t.{self._quoted(column.name)}" for column in columns)
         sql = (
             f"SELECT found.* FROM ({given}) AS given, LATERAL (SELECT {names} "
-            f"FROM {self._table(table)} AS t WHERE ({stored}) = ({row}) LIMIT 1) AS found"
+            f"FROM {self._table(table)} AS t WHERE ({stored}) = ({row}) {rows}) AS found"
         )
         return self._run(sql, *_as_texts(keys)).fetchall()
 
-    def scan_for(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
-        names, given = self._names(columns), self._given(columns)
-        sql = f"SELECT DISTINCT {names} FROM {self._table(table)} WHERE ({names}) IN ({given})"
+    def scan_for(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
+        wanted = f"({self._names(columns)}) IN ({self._given(columns)})"
+        names = self._names([*columns, *more])
+        sql = f"SELECT DISTINCT {names} FROM {self._table(table)} WHERE {wanted}"
         return self._run(sql, *_as_texts(keys)).fetchall()
 
-    def keys(
-        self, table: TableName, columns: Sequence[Column], unless: Column | None
-    ) -> Iterator[Key]:
+    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
         self._run(f"DECLARE keys NO SCROLL CURSOR FOR {self._select_keys(table, columns, unless)}")
         while rows := self._run(f"FETCH {_FETCHED_ROWS} FROM keys").fetchall():
             yield from rows
@@ -234,7 +234,7 @@ class Postgres(DbApi):
             )
         return super()._run(sql, *values)
 
-    def _given(self, columns: Sequence[Column]) -> str:
+    def _given(self, columns: Columns) -> str:
         types = (column.type.replace("%", "%%") for column in columns)
         return "SELECT " + ", ".join(
             f"unnest(%s::text[])::{name} AS k{number}" for number, name in enumerate(types)
@@ -263,7 +263,7 @@ class DuckDb(DbApi):
             return []
         return [Column.of(*row[:2]) for row in rows]
 
-    def find(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
         """The keys go as JSON, since DuckDB is slow to bind values one by one."""
         import duckdb
 
@@ -276,8 +276,11 @@ class DuckDb(DbApi):
             for number, column in enumerate(columns)
         )
         same = " AND ".join(f"t.{_quoted(c.name)} = given.k{n}" for n, c in enumerate(columns))
+        names = [f"t.{_quoted(column.name)}" for column in columns]
+        # It needs pytz to return a time with a zone as anything but text.
+        names += [f"t.{_quoted(column.name)}::VARCHAR" for column in more]
         sql = (
-            f"SELECT DISTINCT {', '.join(f't.{_quoted(column.name)}' for column in columns)} "
+            f"SELECT DISTINCT {', '.join(names)} "
             f"FROM {self._table(table)} AS t JOIN (SELECT {given}) AS given ON {same}"
         )
         return self._run(sql, *map(json.dumps, _as_texts(keys))).fetchall()
@@ -328,9 +331,10 @@ class Alchemy(Database):
             for constraint in self._inspector.get_unique_constraints(*name):
                 yield constraint["column_names"], True
 
-    def find(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
         sa = self._sa
-        fields = list(self._table(table, columns).c)
+        selected = list(self._table(table, [*columns, *more]).c)
+        fields = selected[: len(columns)]
         # Row stores take few values in one statement, and a warehouse is slow to start each.
         size = (500 if self.is_row_store else 10_000) // len(fields)
         for some in _batches(keys, size):
@@ -339,11 +343,9 @@ class Alchemy(Database):
             else:  # Not every database has an IN for rows, or uses an index for it.
                 each = (map(lambda field, v: field == sa.literal(v), fields, key) for key in some)
                 wanted = sa.or_(*(sa.and_(*parts) for parts in each))
-            yield from self._connection.execute(sa.select(*fields).where(wanted).distinct())
+            yield from self._connection.execute(sa.select(*selected).where(wanted).distinct())
 
-    def keys(
-        self, table: TableName, columns: Sequence[Column], unless: Column | None
-    ) -> Iterator[Key]:
+    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
         sa = self._sa
         rows = self._table(table, [*columns, *filter(None, [unless])])
         fields = [rows.c[column.name] for column in columns] or [sa.literal_column("1")]
@@ -367,7 +369,7 @@ class Alchemy(Database):
             return table.name, table.schema
         return dialect.normalize_name(table.name), dialect.normalize_name(table.schema)
 
-    def _table(self, table: TableName, columns: Sequence[Column] = ()) -> Any:
+    def _table(self, table: TableName, columns: Columns = ()) -> Any:
         name, schema = self._reflected(table)
         return self._sa.table(name, *(self._sa.column(c.name) for c in columns), schema=schema)
 
@@ -390,12 +392,10 @@ class Absent(Database):
     def count(self, table: TableName, most: int | None = None) -> int:
         return 0
 
-    def find(self, table: TableName, columns: Sequence[Column], keys: Sequence[Key]) -> Any:
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
         return ()
 
-    def keys(
-        self, table: TableName, columns: Sequence[Column], unless: Column | None
-    ) -> Iterator[Key]:
+    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
         return iter(())
 
     def close(self) -> None:
@@ -406,10 +406,10 @@ def _quoted(name: str) -> str:
     return '"{}"'.format(name.replace('"', '""'))
 
 
-def _batches(keys: Sequence[Key], size: int) -> Iterator[Sequence[Key]]:
+def _batches(keys: Keys, size: int) -> Iterator[Keys]:
     return (keys[start : start + size] for start in range(0, len(keys), size))
 
 
-def _as_texts(keys: Sequence[Key]) -> list[list[str]]:
+def _as_texts(keys: Keys) -> list[list[str]]:
     """A list for each column, which the database casts to that column's type."""
     return [[str(key[number]) for key in keys] for number in range(len(keys[0]))]

@@ -11,8 +11,9 @@ import itertools
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from decimal import ROUND_HALF_UP, Context, Decimal
+from decimal import ROUND_FLOOR, ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
 UTC = dt.timezone.utc
@@ -40,6 +41,7 @@ _AS_IN_JSON = {code: _ESCAPES.get(code, f"\\u{code:04x}") for code in range(32)}
 _ROUNDED = ("decimal", "float", "timestamp", "instant", "date")
 _EXACT = Context(prec=1000)
 _MOST_SPELLINGS = 64
+_EARLIEST_ZONE = dt.timezone(dt.timedelta(hours=14))
 
 
 class CannotLookError(Exception):
@@ -81,6 +83,8 @@ class Column:
             return str(value.astimezone(UTC))
         return value.hex if isinstance(value, uuid.UUID) else str(value)
 
+
+_IN_SECONDS = Column.of("", "timestamp(0)")
 
 Key = Sequence[Any]
 Lookup = Callable[[Sequence[Key]], Iterable[Key]]
@@ -132,6 +136,12 @@ class Speller:
         self.merged += len(merged)
         absent = self._absent(likeliest, lookup)
         return self._absent([(key, self._other_spellings(key)) for key in absent], lookup) + merged
+
+    def texts(self, key: Key) -> Iterator[str]:
+        """What `canonical` may give for the key's row, likeliest first."""
+        with suppress(ValueError, TypeError, ArithmeticError):
+            yield canonical(self.columns, tuple(map(next, map(self._spell, self.columns, key))))
+            yield from (canonical(self.columns, each) for each in self._other_spellings(key))
 
     def _merges(self, key: Key, other: Key) -> bool:
         """Whether two keys with one likeliest spelling differ, and any loader stores them alike."""
@@ -235,6 +245,26 @@ class Speller:
             return moment if moment.tzinfo else moment.replace(tzinfo=self._zone or UTC)
         moved = moment.astimezone(self._zone) if moment.tzinfo and self._zone else moment
         return moved.replace(tzinfo=None)
+
+
+def is_older(stored: Any, sent: Any, zones: Sequence[dt.tzinfo | None]) -> bool:
+    """Whether a row's replication key is before the one that was sent, however it was stored.
+
+    Only whole numbers and whole seconds count, so that no rounding does.
+    """
+    old, new = str(stored), str(sent)
+    if _NUMBER.fullmatch(old) and _NUMBER.fullmatch(new):
+        there, given = (float(Decimal(each).to_integral_value(ROUND_FLOOR)) for each in (old, new))
+        return there < given
+    try:
+        was, moment = (_moments(each, _IN_SECONDS)[0] for each in (old, new))
+        if was.tzinfo:
+            return was < moment.replace(tzinfo=moment.tzinfo or _EARLIEST_ZONE)
+        moment = moment.replace(tzinfo=moment.tzinfo or UTC)
+        clocks = [moment.astimezone(zone or moment.tzinfo).replace(tzinfo=None) for zone in zones]
+    except (ValueError, OverflowError):
+        return False
+    return was < min(clocks) if ":" in old else was.date() < min(clocks).date()
 
 
 def _moments(text: str, column: Column) -> list[dt.datetime]:

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .databases import Database, DuckDb, TableName
-from .keys import CannotLookError, Column, Key, Speller, canonical
+from .keys import CannotLookError, Column, Key, Speller, canonical, is_older
 from .loaders import Json, Loader, Output, find_loader
 
 # Rows that are quick to count, and to read through where the key has no index.
@@ -113,6 +114,7 @@ class Server:
             "output": output,
             "table": str(table),
             "exists": exists,
+            "is_certain": database.is_tested,
             "has_rows": has_rows,
             "row_count": rows if has_rows or not exists else 0,
             "is_estimate": is_estimate,
@@ -153,7 +155,7 @@ class Server:
         if not (stored or database.is_tested):
             raise CannotLookError(f"the table {table} was not found under that name")
         if output.key_properties:
-            counts = self._check_keys(table, stored, output, sent["rows"])
+            counts = self._check_keys(table, stored, output, sent)
         else:
             counts = self._check_growth(table, output, sent)
         return {"table": str(table), "by_key": bool(output.key_properties), **counts}
@@ -168,7 +170,7 @@ class Server:
         return {"checked": rows, "missing": min(max(rows - grown, 0), rows)}
 
     def _check_keys(
-        self, table: TableName, stored: list[Column], output: Output, sent_rows: int
+        self, table: TableName, stored: list[Column], output: Output, sent: Json
     ) -> Json:
         database = self._database
         keys = list(_keys_of(output))
@@ -177,19 +179,44 @@ class Server:
         columns = self._key_columns(table, stored, output)
         find = database.find
         if not database.is_indexed(table, columns):
-            find, most = database.scan_for, max(_SCANNED_ROWS, 10 * sent_rows)
+            find, most = database.scan_for, max(_SCANNED_ROWS, 10 * sent["rows"])
             if (database.estimate(table) or database.count(table, most + 1)) > most:
                 raise CannotLookError(f"{table} is large, and has no index on its key")
+        name = sent["replication_key"]
+        more = self._replication_column(stored, output, name)
+        versions: dict[str, list[Any]] = defaultdict(list)
+
+        def lookup(wanted: Sequence[Key]) -> Iterator[Key]:
+            for row in find(table, columns, more, wanted):
+                versions[canonical(columns, row)] += row[len(columns) :]
+                yield row
 
         def attempt(speller: Speller) -> Json:
-            missing = len(speller.missing(keys, partial(find, table, columns)))
-            checked = len(keys) - speller.unreadable
-            return {"checked": checked, "missing": missing, "merged": speller.merged}
+            missing, outdated = len(speller.missing(keys, lookup)), 0
+            zones = database.zones() if more else []
+            for key, record in zip(keys, output.records) if more else ():  # noqa: B905
+                # A loader that appends has a row for each version, and one of them must be new.
+                found = next(filter(None, map(versions.get, speller.texts(key))), None)
+                if found and all(is_older(each, record.get(name), zones) for each in found):
+                    outdated += 1
+            checked, merged = len(keys) - speller.unreadable, speller.merged
+            return {"checked": checked, "missing": missing, "merged": merged, "outdated": outdated}
 
         best = self._in_the_best_zone(columns, attempt)
-        if best["checked"] < len(keys) and not best["missing"]:
+        if best["checked"] < len(keys) and not (best["missing"] or best["outdated"]):
             raise CannotLookError("it has records whose key is null, or of another type")
         return best
+
+    def _replication_column(
+        self, stored: list[Column], output: Output, name: str | None
+    ) -> list[Column]:
+        """That of the replication key, if it is known to keep a number or a time in order."""
+        if not (name and self._database.is_tested):
+            return []
+        column = _column_named(stored, self._loader.column(output.name, name))
+        if column is None or column.kind in ("other", "boolean", "uuid", "time"):
+            return []
+        return [column] if column.kind != "float" or "double" in column.type.lower() else []
 
     def _in_the_best_zone(
         self, columns: Sequence[Column], attempt: Callable[[Speller], Json]
