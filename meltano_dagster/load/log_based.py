@@ -33,7 +33,7 @@ _NAMES_A_SOURCE = re.compile(r"(.*[._])?(host|port|dbname|database|url|uri|dsn)"
 _NAMES_A_SLOT = re.compile(r"(.*[._])?(slot|slot_name|tap_id)")
 _URL = re.compile(r"\w[\w+]*://(?:[^/]*@)?(?P<host>[^:/?]*)(?::(?P<port>\d+))?/(?P<name>[^?]*)")
 _DEFAULT_SLOT = "tappostgres"  # That of MeltanoLabs' tap-postgres.
-_SNAPSHOTS = "auto_bootstrap_log_based"
+_SNAPSHOTS = ("auto_bootstrap_log_based", "log_based_single_connection")
 # Airbyte's source reads all of its streams from this slot, though its catalog does not say so.
 _AIRBYTE_SLOT = "airbyte_config.replication_method.replication_slot"
 
@@ -90,6 +90,8 @@ def reserve_slot(
             "their replication slot consumes it, so the usual load would miss those changes.",
             "Run the whole pair as usual, or leave the log-based streams out of this run.",
         )
+    if policy.full_refresh or policy.resync.intersection(streams):
+        _refuse_refresh_without_snapshot(extractor)
     storage, slot = context.workspace.storage, _slot_of(extractor)
     own_id = key.id if key and key.kind is not StateKeyKind.GENERATED else None
 
@@ -110,23 +112,21 @@ def reserve_slot(
             "`meltano-dagster state move` or `state clear` frees the slot.",
             extractor.plugin.location,
         )
-    if policy.is_refresh and not _takes_snapshots(extractor):
-        context.warn(
-            Problem(
-                f"The {extractor.plugin} loads a log-based stream from scratch with only the "
-                "changes that its replication slot still holds, and not with the table's rows.",
-                f"To have it copy the table first, set `{_SNAPSHOTS}: true`.",
-                extractor.plugin.location,
-            )
-        )
 
 
-def _takes_snapshots(extractor: ResolvedPlugin) -> bool:
-    """MeltanoLabs' tap-postgres does so only when asked."""
+def _refuse_refresh_without_snapshot(extractor: ResolvedPlugin) -> None:
+    """MeltanoLabs' tap-postgres copies a table's rows only when asked."""
     plugin = extractor.plugin
     origin = f"{plugin.definition.name} {plugin.definition.variant} {plugin.pip_url}".lower()
     is_theirs = "meltanolabs" in origin and "tap-postgres" in origin
-    return not is_theirs or bool(extractor.settings.get(_SNAPSHOTS))
+    if is_theirs and (unset := [name for name in _SNAPSHOTS if not extractor.settings.get(name)]):
+        raise ConfigurationError(
+            f"The {plugin} would load a log-based stream from scratch with only the changes that "
+            "its replication slot still holds, and not with the table's rows.",
+            f"To have it copy the table first, set {' and '.join(f'`{n}: true`' for n in unset)}. "
+            "That takes its release 0.10 or later.",
+            plugin.location,
+        )
 
 
 def _read_from_a_slot(extractor: ResolvedPlugin, streams: Sequence[Stream]) -> list[str]:

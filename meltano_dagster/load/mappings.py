@@ -17,6 +17,7 @@ from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.yaml.read import where_in
 from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.settings.expansion import Expander, Subject, references
 from meltano_dagster.singer.catalog import Catalog, streams_of
 from meltano_dagster.singer.likeness import is_alike
 from meltano_dagster.singer.mapping_check import Fault, MappingCheck, Matches, malformed
@@ -200,6 +201,21 @@ def config_findings(pipeline: Pipeline) -> list[MapProblem]:
                 MapProblem(Problem(message, "Move them under `config`.", plugin.location))
             )
     return findings
+
+
+def refuse_unset_variables(pipeline: Pipeline) -> None:
+    """Elsewhere one gives nothing, with a warning. In maps, that could hash with no salt."""
+    strict = Expander({}, is_strict=True)
+    for member in pipeline.members:
+        plugin, settings = member.plugin, member.settings
+        for key, value in (written := plugin.mappings.get(plugin.active_mapping or "", {})).items():
+            label = f"'{key}' of the mapping '{plugin.active_mapping}'"
+            strict.expand(value, member.variables, Subject(label, where_in(written, key), key))
+        for name in settings.definitions:
+            source = settings.value_of(name).source if name.startswith("stream_map") else None
+            if source and source.store.is_expanded and references(source.value):
+                subject = Subject(f"setting '{name}' of the {plugin}", settings.where(name), name)
+                strict.expand(source.value, member.variables, subject)
 
 
 def ignored_maps(workspace: Workspace, pipeline: Pipeline) -> Iterator[Problem]:

@@ -11,6 +11,7 @@ from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.load.discovery import Selection, select_streams
 from meltano_dagster.load.lineage import find_lineage
 from meltano_dagster.load.log_based import refuse_partial_log
+from meltano_dagster.load.mappings import refuse_unset_variables
 from meltano_dagster.load.one_off import one_off_of
 from meltano_dagster.load.pace import last_seconds
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
@@ -21,6 +22,7 @@ from meltano_dagster.load.shared_tables import refuse_shared_tables
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing
+from meltano_dagster.runtime.rotation import Credentials
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state_policy import OneOff
@@ -84,6 +86,7 @@ def plan_load(
     """Resolve, install and discover. This raises for whatever is known to make the load unsafe."""
     pair = request.pair
     pipeline = resolve_pipeline(context, pair)
+    refuse_unset_variables(pipeline)
     if request.window is not None and pipeline.destination.overwrites:
         raise ConfigurationError(
             f"The {pair.loader} is set to overwrite its tables, so each window of a backfill "
@@ -94,6 +97,10 @@ def plan_load(
     install_missing(context, pair.plugins)
     if inspector:
         inspector.start(pipeline.loader)
+    if request.state_key and Credentials(context.workspace, pipeline.extractor).refresh_tokens:
+        # With its successor out of reach, discovery would send a spent token. An API may then
+        # revoke both.
+        context.workspace.storage.states.get(request.state_key.id)
     started = time.monotonic()
     discovered = select_streams(
         context,

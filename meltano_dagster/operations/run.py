@@ -145,7 +145,7 @@ def resync(
     state_id: str | None = None,
 ) -> None:
     """`resync`: load some streams from scratch, as their pair would, and under its state ID."""
-    context = context.within(context.workspace.for_schedule(planned.schedule))
+    context = context.within(context.workspace.with_env(planned.env))
     if planned.mappings is None:
         raise ConfigurationError(
             f"The project does not say which mappings go between '{planned.extractor.name}' and "

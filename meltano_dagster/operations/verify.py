@@ -19,6 +19,7 @@ from meltano_dagster.destinations.inspector import (
 )
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, Problem, suggest
 from meltano_dagster.load.discovery import Selection, select_streams
+from meltano_dagster.load.mappings import refuse_unset_variables
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.sent_keys import SentKeys, SentStream
 from meltano_dagster.load.sent_streams import match_sent_names
@@ -67,6 +68,7 @@ def verify(context: RunContext, pair: Pair, streams: Sequence[str] = ()) -> list
     """Extract these streams, or all, in full. Nothing is loaded, and no state is read or saved."""
     context, [pair] = with_locks(context, [pair])
     pipeline = resolve_pipeline(context, pair)
+    refuse_unset_variables(pipeline)
     with (
         context.logged(f"verify-{pair.extractor.name}-to-{pair.loader.name}"),
         Inspector(context) as inspector,

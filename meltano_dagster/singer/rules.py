@@ -163,6 +163,27 @@ def unmatched_patterns(catalog: Catalog, patterns: Iterable[Any]) -> list[str]:
     ]
 
 
+def excluded_in_vain(catalog: Catalog, patterns: Iterable[Any]) -> dict[str, set[str]]:
+    """By stream, the columns that an exclusion names, and that the tap sends all the same.
+
+    It does so with those whose inclusion is `automatic`, as is that of one it does not describe.
+    """
+    parsed = (each for each in map(Pattern.parse, patterns) if each.excludes)
+    named = [Rule(p.stream, p.path, "selected", False) for p in parsed if p.path != ("*",)]
+    numbers_for, found = _rules_by_stream(named), {}
+    for stream in catalog["streams"] if named else ():
+        tests = [_glob(_joined(named[n].path)) for n in numbers_for(stream["tap_stream_id"])]
+        if columns := {
+            ".".join(entry["breadcrumb"][1::2])
+            for entry in (stream.get("metadata") or () if tests else ())
+            if entry["metadata"].get("inclusion") == "automatic"
+            and entry["metadata"].get("selected") is False
+            and any(matches(".".join(entry["breadcrumb"])) for matches in tests)
+        }:
+            found[stream["tap_stream_id"]] = columns
+    return found
+
+
 def _rules_by_stream(rules: Sequence[Rule]) -> Callable[[str], tuple[int, ...]]:
     """For a stream's name, the numbers of its rules. Most rules name one, and are looked up."""
     by_pattern: dict[str, list[int]] = {}

@@ -23,6 +23,18 @@ def test_a_slip_stops_the_run_before_the_tap_starts(project, stream_maps, messag
     assert not project.tap_calls()
 
 
+@pytest.mark.parametrize("place", ["mapping", "loader"])
+def test_a_variable_that_is_not_set_stops_the_run(project, place):
+    project.add_mappings(mask={"users": HIDE})
+    [mapping] = project.document["plugins"]["mappers"][0]["mappings"]
+    config = (mapping if place == "mapping" else project.target)["config"]
+    config["stream_map_config"] = {"seed": "$SEED"}
+    assert "$SEED, which is not set" in project.save().cli(*MAPPED, ok=False).stderr
+    assert not project.tap_calls()
+    project.write(".env", "SEED=")
+    project.cli(*MAPPED)
+
+
 def test_another_unmatched_key_is_a_warning(project):
     stderr = project.add_mappings(mask={"us*": HIDE, "invoices": HIDE}).cli(*MAPPED).stderr
     assert "the key 'invoices' of the mapping 'mask' matches no stream" in stderr

@@ -94,9 +94,16 @@ def test_airbyte_reads_every_stream_from_the_slot_that_its_settings_name(project
         assert "consumes it" in project.cli(*arguments, ok=False).stderr
 
 
-def test_a_refresh_is_warned_that_the_tap_would_not_copy_the_table(project):
+def test_a_refresh_for_which_the_tap_would_not_copy_the_table_is_refused(project):
     project.tap.update(name="tap-postgres", variant="meltanolabs")
-    refresh = ("run", "tap-postgres", "target-files", "--full-refresh")
-    assert "auto_bootstrap_log_based: true" in project.save().cli(*refresh).stderr
+    pair = ("tap-postgres", "target-files")
+    project.save().cli("run", *pair)
+    project.cli("resync", *pair, "orders")
+    assert (
+        "auto_bootstrap_log_based: true" in project.cli("resync", *pair, "users", ok=False).stderr
+    )
     project.tap["config"]["auto_bootstrap_log_based"] = True
-    assert "warning" not in project.save().cli(*refresh).stderr
+    refusal = project.save().cli("run", *pair, "--full-refresh", ok=False).stderr
+    assert "set `log_based_single_connection: true`" in refusal
+    project.tap["config"]["log_based_single_connection"] = True
+    assert "warning" not in project.save().cli("run", *pair, "--full-refresh").stderr
