@@ -6,13 +6,14 @@ import base64
 import json
 import re
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 from urllib.parse import quote, quote_plus
 
 from meltano_dagster.masking.escapes import plain
-from meltano_dagster.masking.secrets import HIDDEN, evident_spans, hide, inner_secrets
+from meltano_dagster.masking.secrets import HIDDEN, Span, evident_spans, hide, inner_secrets
 from meltano_dagster.project.project import MeltanoProject
 
 # A shorter piece of a secret is as likely to be ordinary text.
@@ -35,14 +36,16 @@ _SUBSTITUTIONS = [
 _JSON_DIALECTS = [str.maketrans({"/": "\\/"}), {ord(c): f"\\u{ord(c):04x}" for c in "&<>"}]
 # What Python, SQLAlchemy, JavaScript and requests leave unescaped in a URL.
 _URL_SAFE = ("", "/", " +", "!*'()", "!#$%&'()*+,/:;=?@[]~")
+_NEVER_ESCAPED = str.maketrans("_.~-", "aaaa")
 
 
 def spellings(secret: str) -> set[str]:
+    """The forms in which a program may print a secret: quoted, escaped, encoded or in lines."""
     found: set[str] = set()
     # A plugin takes a service account's key or a connection string apart, and may print a part.
     for piece in {p for each in (secret, *inner_secrets(secret)) for p in _pieces(each.strip())}:
         found.update([piece], _in_base64(piece.encode(errors="replace")))
-        if not (piece.isascii() and piece.isalnum()):
+        if not (piece.isascii() and piece.translate(_NEVER_ESCAPED).isalnum()):
             once = {*_quoted(piece), *_escaped(piece)}
             # A log line often quotes a request or a message, which has quoted the secret before.
             found.update(once, *map(_quoted, once))
@@ -92,8 +95,89 @@ def _in_base64(secret: bytes) -> Iterator[str]:
 
 # A shorter secret is masked only where it stands alone, or every log line would be garbled.
 _DISTINCTIVE_LENGTH = 4
+_JOINED_BEFORE = re.compile(r"(?<=[\w.:-])")
+_JOINED_AFTER = re.compile(r"[\w:-]")
 _UNFINISHED_URL = re.compile(r"(?:https?)?:/(?:/[^\s/]*)?\Z")
 _LONGEST_URL_AUTHORITY = 1024
+# Up to here, searching a text for each spelling is quicker than looking up each of its places.
+_FEW_SPELLINGS = 1000
+_PROBE_LENGTH = 32
+
+
+class _Finder:
+    """The search for a fixed set of spellings, whose cost does not grow with their number."""
+
+    def __init__(self, spellings: frozenset[str], public: frozenset[str]) -> None:
+        self.spellings = spellings
+        self._public = public
+
+    def spans(self, text: str) -> set[Span]:
+        """Where the text has a spelling, other than as a part of a public name."""
+        spans = {
+            (start, end)
+            for start, end in self._occurrences(text)
+            if end - start >= _DISTINCTIVE_LENGTH
+            or not (_JOINED_BEFORE.match(text, start) or _JOINED_AFTER.match(text, end))
+        }
+        for name, inner in self._spared.items() if spans else ():
+            for at in _places(name, text):
+                spans -= {(at + start, at + end) for start, end in inner}
+        return spans
+
+    def unfinished_start(self, text: str) -> int:
+        """Where the end of the text could be the beginning of a spelling, or else its length."""
+
+        def begins_one(tail: str) -> bool:
+            index = bisect_left(self._sorted, tail)
+            return index < len(self._sorted) and self._sorted[index].startswith(tail)
+
+        for start in range(max(0, len(text) - self._longest), len(text)):
+            if begins_one(text[start : start + _PROBE_LENGTH]) and begins_one(text[start:]):
+                return start
+        return len(text)
+
+    def _occurrences(self, text: str) -> Iterator[Span]:
+        if len(self.spellings) <= _FEW_SPELLINGS:
+            for spelling in filter(text.__contains__, self.spellings):
+                yield from ((at, at + len(spelling)) for at in _places(spelling, text))
+            return
+        short, by_beginning = self._lengths.get("", ()), self._lengths
+        for start in range(len(text)):
+            for length in (
+                *short,
+                *by_beginning.get(text[start : start + _DISTINCTIVE_LENGTH], ()),
+            ):
+                if start + length <= len(text) and text[start : start + length] in self.spellings:
+                    yield start, start + length
+
+    @cached_property
+    def _lengths(self) -> Mapping[str, set[int]]:
+        """The lengths of the spellings by their first letters, and of the short ones by none."""
+        lengths: dict[str, set[int]] = {}
+        for each in self.spellings:
+            beginning = each[:_DISTINCTIVE_LENGTH] if len(each) >= _DISTINCTIVE_LENGTH else ""
+            lengths.setdefault(beginning, set()).add(len(each))
+        return lengths
+
+    @cached_property
+    def _spared(self) -> Mapping[str, set[Span]]:
+        """The public names that hold a spelling, each with where it does."""
+        inner = {name: set(self._occurrences(name)) - {(0, len(name))} for name in self._public}
+        return {name: spans for name, spans in inner.items() if spans}
+
+    @cached_property
+    def _sorted(self) -> list[str]:
+        return sorted([*self.spellings, *self._spared])
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._sorted), default=0)
+
+
+def _places(part: str, text: str) -> Iterator[int]:
+    at = -1
+    while (at := text.find(part, at + 1)) >= 0:
+        yield at
 
 
 class Masker:
@@ -105,10 +189,8 @@ class Masker:
 
     def __init__(self, secrets: Iterable[str] = (), *, public: Iterable[str] = ()) -> None:
         self._secrets: frozenset[str] = frozenset()
-        self._spellings: frozenset[str] = frozenset()
         self._public = frozenset(public)
-        self._spared: frozenset[str] = frozenset()
-        """The public names that hold a secret."""
+        self._finder = _Finder(frozenset(), self._public)
         self._sources: list[Callable[[], Iterable[str]]] = []
         self._lock = threading.Lock()
         self.add(secrets)
@@ -116,14 +198,13 @@ class Masker:
     def add(self, secrets: Iterable[str]) -> None:
         if not (new := set(secrets) - self._secrets):
             return
-        added = set().union(*map(spellings, new))
+        added = {spelling for secret in new for spelling in spellings(secret)}
         with self._lock:
-            self._spared |= {name for name in self._public if any(each in name for each in added)}
-            self._spellings |= added
+            self._finder = _Finder(self._finder.spellings | added, self._public)
             self._secrets |= new
 
     def follow(self, source: Callable[[], Iterable[str]]) -> None:
-        """`source` is asked for further secrets before each text is masked."""
+        """Ask `source` for further secrets before each text is masked."""
         self._sources.append(source)
 
     def mask(self, text: str) -> str:
@@ -154,39 +235,16 @@ class Masker:
         """How much of an unfinished line can be shown without cutting a secret in two."""
         self._catch_up()
         url = _UNFINISHED_URL.search(text, max(0, len(text) - _LONGEST_URL_AUTHORITY))
-        end = url.start() if url else len(text)
-        for spelling in self._spellings | self._spared:
-            start = text.find(spelling[0], max(0, len(text) - len(spelling)))
-            while 0 <= start < end and not spelling.startswith(text[start:]):
-                start = text.find(spelling[0], start + 1)
-            end = min(end, start) if start >= 0 else end
-        return min((start for start, stop in self._spans(text) if start < end < stop), default=end)
+        end = min(url.start() if url else len(text), self._finder.unfinished_start(text))
+        cut = (start for start, stop in self._finder.spans(text) if start < end < stop)
+        return min(cut, default=end)
 
     def _catch_up(self) -> None:
         for source in self._sources:
             self.add(source())
 
     def _mask(self, text: str) -> str:
-        return hide(text, [*self._spans(text), *evident_spans(text)])
-
-    def _spans(self, text: str) -> list[tuple[int, int]]:
-        # Looking for each is far quicker than one pattern for all, and most text holds none.
-        spans = {
-            match.span(1)
-            for spelling in self._spellings
-            if spelling in text
-            for match in re.finditer(_pattern(spelling), text)
-        }
-        for name in self._spared if spans else ():
-            inner = [
-                match.span(1)
-                for spelling in self._spellings
-                if spelling != name and spelling in name
-                for match in re.finditer(f"(?=({re.escape(spelling)}))", name)
-            ]
-            for found in re.finditer(re.escape(name), text):
-                spans -= {(found.start() + start, found.start() + end) for start, end in inner}
-        return sorted(spans)
+        return hide(text, [*self._finder.spans(text), *evident_spans(text)])
 
 
 def public_names(project: MeltanoProject) -> set[str]:
@@ -196,9 +254,3 @@ def public_names(project: MeltanoProject) -> set[str]:
         *(mapping.name for mapping in project.mappings),
         *(*project.environments, *project.jobs, *project.schedules),
     }
-
-
-def _pattern(spelling: str) -> str:
-    if len(spelling) < _DISTINCTIVE_LENGTH:
-        return rf"(?<![\w.:-])({re.escape(spelling)})(?![\w:-])"
-    return f"(?=({re.escape(spelling)}))"

@@ -93,3 +93,14 @@ def test_escape_sequences_are_removed_whole():
     text = "\x1b]8;;link\x1b\\a\x1b[2K\x1b(B\x1b[1;31mé\x00\x9b\r\n\t"
     assert plain(text) == "aé\n\t"
     assert colours_only(text) == "a\x1b[1;31mé\n\t"
+
+
+def test_a_great_many_secrets_are_masked_as_a_few_are():
+    secrets = [SECRET, "12", "postgres", "hunter2", "hunter2-and-more"]
+    others = [f"unused-{number}" for number in range(2000)]
+    few, many = (Masker(each, public=["target-postgres"]) for each in (secrets, secrets + others))
+    dice = random.Random(1)
+    for _ in range(200):
+        text = "".join(dice.choices([*secrets, "target-", "hunt", " ", "1", "é"], k=8))
+        assert (many.mask(text), many.safe_length(text)) == (few.mask(text), few.safe_length(text))
+    assert many.mask("a unused-1999 b") == "a ***** b"
