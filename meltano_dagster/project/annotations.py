@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Warn
-from meltano_dagster.project.fields import Fields
+from meltano_dagster.project.fields import GUARDING_ANNOTATIONS, Fields, guards_data
 
 CADENCES = ("hourly", "daily", "weekly", "monthly")
 AUTOMATIONS = ("eager", "on_missing", "on_new_rows")
@@ -120,7 +120,10 @@ KEYS_BY_PLACE = {
 
 
 def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Warn) -> Annotations:
-    """Lay an entry's options over the inherited ones. A faulty one is reported and left out."""
+    """Lay an entry's options over the inherited ones.
+
+    A faulty one is reported and left out, unless it is there to keep data out of a destination.
+    """
     try:
         outer = entry.section("annotations")
         fields = Fields(
@@ -129,9 +132,11 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
             outer.where("dagster"),
         )
     except ConfigurationError as error:
+        if guards_data(entry.data.get("annotations")):
+            raise
         warn(error.problem)
         return inherited
-    for problem in outer.unknown_keys(["dagster"]):
+    for problem in outer.unknown_keys(["dagster"], GUARDING_ANNOTATIONS):
         if problem.hint:  # Other tools have keys here too, so only a near miss is a slip.
             warn(problem)
     values = _read_options(fields, KEYS_BY_PLACE.get(place, ()), warn)
@@ -141,13 +146,15 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
 
 
 def _read_options(fields: Fields, known: Collection[str], warn: Warn) -> dict[str, Any]:
-    for problem in fields.unknown_keys(known):
+    for problem in fields.unknown_keys(known, GUARDING_ANNOTATIONS):
         warn(problem)
     values: dict[str, Any] = {}
     for key in filter(fields.__contains__, known):
         try:
             values[key] = _streams(fields, warn) if key == "streams" else _READERS[key](fields, key)
         except ConfigurationError as error:
+            if key in GUARDING_ANNOTATIONS:
+                raise
             warn(error.problem)
     return values
 
@@ -177,8 +184,7 @@ def _timezone(fields: Fields, key: str) -> str:
 
 def _backfill(outer: Fields, key: str) -> Backfill:
     fields = _section(outer, key, "cadence", "start", "start_setting", "end_setting", "partitioned")
-    if (cadence := fields.required_text("cadence")) not in CADENCES:
-        raise fields.error("cadence", f"one of {', '.join(CADENCES)}")
+    cadence = fields.choice("cadence", CADENCES) or fields.required_text("cadence")
     try:
         start = dt.datetime.fromisoformat(fields.required_text("start").replace("Z", "+00:00"))
     except ValueError:
@@ -241,21 +247,13 @@ def _op_tags(fields: Fields, key: str) -> dict[str, Any]:
 
 
 def _on_new(fields: Fields, key: str) -> str:
-    if (value := fields.required_text(key)) not in ON_NEW:
-        raise fields.error(key, f"one of {', '.join(ON_NEW)}")
-    return value
+    return fields.choice(key, ON_NEW) or fields.required_text(key)
 
 
 def _dbt_metadata(fields: Fields, key: str) -> tuple[str, ...]:
     if not set(values := fields.texts(key)) <= set(DBT_METADATA):
         raise fields.error(key, f"a list of {' or '.join(DBT_METADATA)}, or of both")
     return values
-
-
-def _switch(fields: Fields, key: str) -> bool:
-    if not isinstance(value := fields.data[key], bool):
-        raise fields.error(key, "true or false")
-    return value
 
 
 def _number(least: int, most: int) -> Callable[[Fields, str], int | None]:
@@ -274,13 +272,13 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "mappings": Fields.texts,
     "shards": _number(1, 64),
     "backfill": _backfill,
-    "independent_streams": _switch,
+    "independent_streams": Fields.flag,
     "new_columns": _on_new,
     "new_streams": _on_new,
     "stall_seconds": _number(1, 604_800),
     "shared_tables": Fields.texts,
-    "emptied_tables": _switch,
-    "shared_disk": _switch,
+    "emptied_tables": Fields.flag,
+    "shared_disk": Fields.flag,
     "flush_seconds": _number(0, 86_400),
     "look_seconds": _number(0, 86_400),
     "after": Fields.texts,

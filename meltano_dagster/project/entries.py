@@ -90,10 +90,12 @@ def read_environment(entry: Fields, warn: Warn) -> Environment:
         *config.unknown_keys(["plugins"]),
         *by_type.unknown_keys([plugin_type.value for plugin_type in PluginType]),
     ]
+    read_annotations(entry, "environment", Annotations(), warn)  # It takes none.
     plugins: dict[tuple[PluginType, str], Configuration] = {}
     for plugin_type in PluginType:
         for plugin in by_type.entries(plugin_type.value, plugin_type.singular):
             problems += plugin.unknown_keys([*PLUGIN_KEYS, *extra_keys(plugin_type)])
+            read_annotations(plugin, "environment", Annotations(), warn)
             key = (plugin_type, plugin.required_text("name"))
             if key in plugins:
                 problems.append(repeated(plugin, plugins[key].location))
@@ -124,16 +126,13 @@ def read_schedule(entry: Fields, inherited: Annotations, warn: Warn) -> Schedule
     for problem in entry.unknown_keys([*known, "annotations"]):
         warn(problem)
     job = entry.text("job")
-    transform = entry.text("transform") or "skip"
-    if transform not in TRANSFORM_MODES:
-        raise entry.error("transform", f"one of {', '.join(TRANSFORM_MODES)}")
     return Schedule(
         name=entry.required_text("name"),
         interval=entry.text("interval"),
         job=job,
         extractor=None if job else entry.required_text("extractor"),
         loader=None if job else entry.required_text("loader"),
-        transform=transform,
+        transform=entry.choice("transform", TRANSFORM_MODES) or "skip",
         env=entry.variables(),
         annotations=read_annotations(entry, "schedule", inherited, warn),
         location=entry.location,

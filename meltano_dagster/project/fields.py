@@ -6,7 +6,19 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Location, Problem, did_you_mean
+from meltano_dagster.project.keys import is_slip
 from meltano_dagster.project.yaml.read import YamlMap
+
+# The keys that keep data out of a destination. To pass over one would load that data.
+GUARDING_ANNOTATIONS = ("mappings", "new_columns", "new_streams")
+_GUARDING = {*GUARDING_ANNOTATIONS, "select", "select_filter", "stream_maps"}
+
+
+def guards_data(value: Any) -> bool:
+    """Whether a value has, at any depth, a key that keeps data out of a destination."""
+    if isinstance(value, Mapping):
+        return not _GUARDING.isdisjoint(value) or any(map(guards_data, value.values()))
+    return isinstance(value, list) and any(map(guards_data, value))
 
 
 class Fields:
@@ -43,6 +55,11 @@ class Fields:
         if value := self.text(key):
             return value
         raise ConfigurationError(f"'{key}' is missing from {self.what}.", location=self.location)
+
+    def choice(self, key: str, choices: Collection[str]) -> str | None:
+        if (value := self.text(key)) and value not in choices:
+            raise self.error(key, f"one of {', '.join(choices)}")
+        return value
 
     def flag(self, key: str) -> bool:
         value = self.data.get(key)
@@ -87,10 +104,24 @@ class Fields:
                 variables.put(name, value, section.where(name))
         return variables
 
-    def unknown_keys(self, known: Collection[str]) -> Iterator[Problem]:
+    def unknown_keys(self, known: Collection[str], astray: Collection[str] = ()) -> list[Problem]:
+        """Return a warning for each, but refuse a slip that would let data through.
+
+        `astray` are keys that belong elsewhere, and that people are apt to write here.
+        """
+        problems = []
         for key in self.data:
-            if key not in known:
-                hint = did_you_mean(key, known)
-                yield Problem(
-                    f"The key '{key}' of {self.what} is not known.", hint, self.where(key)
+            if key in known:
+                continue
+            message = f"The key '{key}' of {self.what} is not known"
+            meant = next((each for each in (*known, *astray) if is_slip(key, each)), None)
+            if meant and guards_data({meant: self.data[key]}):
+                raise ConfigurationError(
+                    f"{message}, so what it is meant to leave out would be loaded.",
+                    f"Did you mean '{meant}'?"
+                    if meant in known
+                    else f"Put `{meant}` under the extractor's `annotations.dagster`.",
+                    self.where(key),
                 )
+            problems.append(Problem(f"{message}.", did_you_mean(key, known), self.where(key)))
+        return problems

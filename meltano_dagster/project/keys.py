@@ -1,4 +1,4 @@
-"""Dotted setting names, and the nested mappings that they stand for."""
+"""The names of settings: dotted ones and the mappings that they stand for, and slips in them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.project.yaml.read import MAX_DEPTH, where_in
 
 _UNESCAPED_DOT = re.compile(r"(?<!\\)\.")
+_SHORTEST_NAME = 4
+_SHORTEST_WORD = 5
 
 
 @dataclass(frozen=True)
@@ -100,3 +102,28 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 @cache  # Each setting is looked for under a few names, many times.
 def variable_name(*parts: str) -> str:
     return "_".join(re.sub("[^A-Za-z0-9]", "_", part).upper() for part in parts if part)
+
+
+def is_slip(written: str, meant: str) -> bool:
+    """Whether names differ only in case, punctuation and a letter, or one in each long word."""
+    words, meant_words = (re.findall(r"[^\W_]+", name.lower()) for name in (written, meant))
+    letters, meant_letters = "".join(words), "".join(meant_words)
+    if letters == meant_letters:
+        return True
+    if re.sub(r"\d", "", letters) == re.sub(r"\d", "", meant_letters):  # As `host` and `host2`.
+        return False
+    if len(meant_letters) >= _SHORTEST_NAME and _is_one_edit(letters, meant_letters):
+        return True
+    return len(words) == len(meant_words) and all(
+        word == other or (len(other) >= _SHORTEST_WORD and _is_one_edit(word, other))
+        for word, other in zip(words, meant_words, strict=True)
+    )
+
+
+def _is_one_edit(a: str, b: str) -> bool:
+    """Whether a letter that is added, dropped, changed or swapped with the next makes b of a."""
+    same = next((i for i, pair in enumerate(zip(a, b, strict=False)) if pair[0] != pair[1]), None)
+    if same is None:
+        return abs(len(a) - len(b)) <= 1
+    a, b = a[same:], b[same:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or a == b[1::-1] + b[2:]

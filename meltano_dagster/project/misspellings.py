@@ -6,12 +6,11 @@ has. So a near miss is narrow: of the Hub's 8,595 settings, 7 would pass for one
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from meltano_dagster.errors import Problem
-from meltano_dagster.project.keys import split_name
+from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.project.keys import is_slip, split_name
 from meltano_dagster.project.plugin import Configuration, Plugin, PluginType
 
 # The Singer SDK gives these to every plugin of a type, and few definitions declare them.
@@ -21,8 +20,6 @@ _BUILT_IN = {
     PluginType.LOADERS: (*_OF_THE_SDK, "default_target_schema", "load_method", "validate_records"),
     PluginType.MAPPERS: _OF_THE_SDK,
 }
-_SHORTEST_NAME = 4
-_SHORTEST_WORD = 5
 
 
 class SettingNames:
@@ -44,7 +41,7 @@ class SettingNames:
             known, path = self._inside.get(outer, {}), (*outer, key)
             if key not in known:
                 if known and path not in self._nearest:
-                    self._nearest[path] = next((k for k in known if _is_slip(key, k)), None)
+                    self._nearest[path] = next((k for k in known if is_slip(key, k)), None)
                 meant = self._nearest.get(path)
                 return (".".join(path), ".".join([*outer, meant])) if meant else None
             outer = path
@@ -57,6 +54,7 @@ def misspelt_settings(plugin: Plugin, configurations: Iterable[Configuration]) -
         return
     names = SettingNames(plugin)
     for configuration in configurations:
+        _refuse_misplaced_select(plugin, configuration)
         reported = set()
         for name, written in configuration.values.items():
             miss = None if name.startswith("_") else names.near_miss(name)
@@ -70,26 +68,15 @@ def misspelt_settings(plugin: Plugin, configurations: Iterable[Configuration]) -
                 )
 
 
-def _is_slip(written: str, meant: str) -> bool:
-    """Whether they differ in case, punctuation and one letter, or one in each of two long words."""
-    words, meant_words = (re.findall(r"[^\W_]+", name.lower()) for name in (written, meant))
-    letters, meant_letters = "".join(words), "".join(meant_words)
-    if letters == meant_letters:
-        return True
-    if re.sub(r"\d", "", letters) == re.sub(r"\d", "", meant_letters):  # As `host` and `host2`.
-        return False
-    if len(meant_letters) >= _SHORTEST_NAME and _is_one_edit(letters, meant_letters):
-        return True
-    return len(words) == len(meant_words) and all(
-        word == other or (len(other) >= _SHORTEST_WORD and _is_one_edit(word, other))
-        for word, other in zip(words, meant_words, strict=True)
-    )
-
-
-def _is_one_edit(a: str, b: str) -> bool:
-    """Whether a letter that is added, dropped, changed or swapped with the next makes b of a."""
-    same = next((i for i, pair in enumerate(zip(a, b, strict=False)) if pair[0] != pair[1]), None)
-    if same is None:
-        return abs(len(a) - len(b)) <= 1
-    a, b = a[same:], b[same:]
-    return a[1:] in (b, b[1:]) or a == b[1:] or a == b[1::-1] + b[2:]
+def _refuse_misplaced_select(plugin: Plugin, configuration: Configuration) -> None:
+    written = configuration.values.get("select")
+    if not written or plugin.type is not PluginType.EXTRACTORS:
+        return
+    items = map(str, written.value if isinstance(written.value, list) else ())
+    has_patterns = any(item.startswith("!") or item.endswith(".*") for item in items)
+    if has_patterns and all("select" not in each.names for each in plugin.settings):
+        raise ConfigurationError(
+            f"The `select` of the {plugin} stands inside its `config`, and leaves nothing out.",
+            "Move it beside `config`. If it is a setting, declare it under `settings`.",
+            written.location,
+        )

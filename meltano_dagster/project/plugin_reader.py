@@ -10,7 +10,7 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError, Location, Problem, Warn, did_you_mean
 from meltano_dagster.files import read_json
 from meltano_dagster.project.annotations import Annotations, read_annotations
-from meltano_dagster.project.fields import Fields
+from meltano_dagster.project.fields import GUARDING_ANNOTATIONS, Fields
 from meltano_dagster.project.keys import Written, flatten
 from meltano_dagster.project.plugin import (
     Configuration,
@@ -202,7 +202,8 @@ class PluginReader:
             name.replace("-", "_") if inherits else base.namespace
         )
         declared = [setting.name[1:] for setting in base.settings if setting.is_extra]
-        for problem in entry.unknown_keys([*PLUGIN_KEYS, *extra_keys(self._type), *declared]):
+        known = [*PLUGIN_KEYS, *extra_keys(self._type), *declared]
+        for problem in entry.unknown_keys(known, GUARDING_ANNOTATIONS):
             self._warn(problem)
         return replace(
             plugin,

@@ -11,8 +11,8 @@ from meltano_dagster.errors import ConfigurationError, Location, Problem, sugges
 from meltano_dagster.project import entries
 from meltano_dagster.project.annotations import Annotations, read_annotations
 from meltano_dagster.project.entries import Environment, Job, Schedule
-from meltano_dagster.project.fields import Fields
-from meltano_dagster.project.keys import flatten
+from meltano_dagster.project.fields import Fields, guards_data
+from meltano_dagster.project.keys import flatten, is_slip, split_name
 from meltano_dagster.project.misspellings import misspelt_settings
 from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
 from meltano_dagster.project.plugin_reader import PluginReader
@@ -210,13 +210,19 @@ class MeltanoProject:
     def _configured_but_undeclared(self) -> Iterator[Problem]:
         for environment in self.environments.values():
             for (plugin_type, name), configuration in environment.plugins.items():
-                if not self.find_plugin(name, plugin_type):
-                    yield Problem(
-                        f"The environment '{environment.name}' configures the "
-                        f"{plugin_type.singular} '{name}', which the project does not have.",
-                        suggest(name, [plugin.name for plugin in self.plugins_of(plugin_type)]),
-                        configuration.location,
-                    )
+                if self.find_plugin(name, plugin_type):
+                    continue
+                known = [plugin.name for plugin in self.plugins_of(plugin_type)]
+                problem = Problem(
+                    f"The environment '{environment.name}' configures the "
+                    f"{plugin_type.singular} '{name}', which the project does not have.",
+                    suggest(name, known),
+                    configuration.location,
+                )
+                keys = dict.fromkeys(split_name(key)[0].lstrip("_") for key in configuration.values)
+                if guards_data(keys) and any(is_slip(name, each) for each in known):
+                    raise ConfigurationError.of(problem)
+                yield problem
 
 
 def _own_settings(document: Fields) -> YamlMap:

@@ -29,7 +29,7 @@ plugins:
       size: swordfish-two
       mode: swordfish-three
       login: {secret: sword$FISHFOUR}
-    selct: [users.*]
+    metdata: {}
     annotations: {dagster: {loaders: [target-flies], shard: 2}}
   - name: tap-unlocked
     config: {url: 'https://me:swordfish-five@db.example', host: $NOWHERE}
