@@ -99,8 +99,10 @@ _PARSERS: Mapping[Kind | None, tuple[Callable[[str], Any], str]] = {
 }
 
 
-_ISO_8601 = re.compile(r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d:\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:\d\d)?")
-_DAY_AND_MONTH = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-](?:\d{4}|\d\d)\b")
+_ISO_8601 = re.compile(
+    r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d:\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:\d\d)?|\d{8}T[\d.Z+-]+"
+)
+_DAY_AND_MONTH = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-](\d{4}|\d\d)\b")
 _LONGEST_DATE = 100
 
 
@@ -113,12 +115,20 @@ def parse_date(text: str) -> str:
         return text
     if match := _DAY_AND_MONTH.match(date):
         first, second = int(match[1]), int(match[2])
-        if first != second and max(first, second) <= 12:
-            raise ValueError(
-                "written YYYY-MM-DD, since its day and month could be either way round"
-            )
+        if len(match[3]) == 2 or (first != second and max(first, second) <= 12):
+            raise ValueError("written YYYY-MM-DD, since its parts could be in another order")
 
     import dateparser  # Slower to import than a whole run takes.
 
-    parsed = dateparser.parse(date, settings={"RELATIVE_BASE": dt.datetime.now(dt.timezone.utc)})
+    # By default it takes a missing day or month from today, so `2024-01` would move each day.
+    missing: Any = "first" if re.search(r"\d{4}", date) else "current"
+    now = dt.datetime.now(dt.timezone.utc)
+    parsed = dateparser.parse(
+        date,
+        settings={
+            "RELATIVE_BASE": now,
+            "PREFER_DAY_OF_MONTH": missing,
+            "PREFER_MONTH_OF_YEAR": missing,
+        },
+    )
     return parsed.isoformat() if parsed else text

@@ -87,7 +87,20 @@ def test_a_relative_date_counts_back_from_now():
     assert abs(age - dt.timedelta(days=30)) < dt.timedelta(days=1)
 
 
-@pytest.mark.parametrize("text", ["01/02/2024", "1.2.24", "01-02-2024 10:00"])
+@pytest.mark.parametrize("text", ["01/02/2024", "1.2.24", "01-02-2024 10:00", "24-01-25"])
 def test_a_date_that_could_be_read_two_ways_is_refused(text):
     with pytest.raises(ValueError, match="YYYY-MM-DD"):
         post_process(DATE, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "date"),
+    [
+        ("2024", "2024-01-01T00:00:00"),
+        ("2024-03", "2024-03-01T00:00:00"),
+        ("March 2024", "2024-03-01T00:00:00"),
+        ("20240105T101010Z", "20240105T101010Z"),
+    ],
+)
+def test_no_part_of_a_written_date_is_taken_from_today(text, date):
+    assert post_process(DATE, text) == date
