@@ -69,11 +69,14 @@ def invoke(
             print_json(require_selection(context, resolved, refresh=refresh_catalog).as_sent())
         if dump or only_install:
             return
-        if sys.stdin.isatty():  # The terminal sends Ctrl-C to the plugin too, which may carry on.
-            signal.signal(signal.SIGINT, lambda *_: None)
         block = CommandBlock(plugin, command or None)
         code = operations.invoke(
-            context, block, arguments, _to_stderr, refresh_catalog=refresh_catalog
+            context,
+            block,
+            arguments,
+            _to_stderr,
+            refresh_catalog=refresh_catalog,
+            on_start=_leave_ctrl_c,
         )
     sys.exit(code)
 
@@ -103,6 +106,12 @@ def test(
     rows = [[name, "failed" if code else "passed"] for name, code in codes.items()]
     print_table(["Test", "Outcome"], rows)
     sys.exit(1 if any(codes.values()) else 0)
+
+
+def _leave_ctrl_c() -> None:
+    """Ignore Ctrl-C, which a terminal sends to the plugin too, and the plugin may carry on."""
+    if sys.stdin.isatty():
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 def _to_stderr(text: str) -> None:

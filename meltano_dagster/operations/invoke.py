@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import ExitStack, suppress
 
 from meltano_dagster.dbt.commands import runs_dbt
 from meltano_dagster.dbt.transforms import ready_dbt
@@ -15,7 +15,7 @@ from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.project import find_plugin_or_mapping
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import lock_missing, ready
-from meltano_dagster.runtime.launching import launch_command
+from meltano_dagster.runtime.launching import launch_command, taking_turns
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.messages import Tally
 
@@ -39,20 +39,22 @@ def invoke(
     write_stderr: Callable[[str], None],
     *,
     refresh_catalog: bool = False,
+    on_start: Callable[[], object] = lambda: None,
 ) -> int:
     """Run a plugin on the user's own input and output, and return its exit code."""
     plugin = block.plugin
-    around: AbstractContextManager[object] = nullcontext()
-    if runs_dbt(plugin, block.command):
-        dbt = ready_dbt(context, plugin)
-        command = dbt.command(arguments, block.command)
-        around = dbt.running(command)
-    else:
-        resolved = ready(context, plugin)
-        if plugin.type is PluginType.EXTRACTORS and not (arguments or block.command):
-            arguments = _catalog_arguments(context, resolved, refresh=refresh_catalog)
-        command = launch_command(context, resolved, arguments, command=block.command)
-    with around:
+    with ExitStack() as stack:
+        if runs_dbt(plugin, block.command):
+            dbt = ready_dbt(context, plugin)
+            command = dbt.command(arguments, block.command)
+            stack.enter_context(dbt.running(command))
+        else:
+            resolved = ready(context, plugin)
+            if plugin.type is PluginType.EXTRACTORS and not (arguments or block.command):
+                arguments = _catalog_arguments(context, resolved, refresh=refresh_catalog)
+            stack.enter_context(taking_turns(context, [resolved]))
+            command = launch_command(context, resolved, arguments, command=block.command)
+        on_start()
         return run_attached(
             command, context.guard, context.masker, context.cancellation, write_stderr
         )
@@ -91,10 +93,9 @@ def try_extractor(context: RunContext, plugin: Plugin) -> None:
         if tally.rows or tally.batched:
             raise _SeenEnoughError
 
-    command = launch_command(
-        context, resolved, _catalog_arguments(context, resolved, refresh=False)
-    )
-    with suppress(_SeenEnoughError):
+    arguments = _catalog_arguments(context, resolved, refresh=False)
+    with taking_turns(context, [resolved]), suppress(_SeenEnoughError):
+        command = launch_command(context, resolved, arguments)
         context.chain([command], output=look_for_a_record).run()
         raise PluginFailedError(
             f"The {plugin} ended without sending a record.",

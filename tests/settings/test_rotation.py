@@ -233,3 +233,15 @@ def test_a_token_from_the_launchpad_is_followed_in_dagster_and_never_stored(
     assert "bobby" not in logs
     assert b"bobby" not in b"".join(p.read_bytes() for p in api.root.glob(".meltano/meltano.db*"))
     assert api.current()["refresh_token"] == "alice-1"
+
+
+def test_invoke_waits_for_a_load_that_uses_its_token(api):
+    with api.configure(then="hold").started(*RUN) as run:
+        api.held()
+        with api.started("invoke", "tap-api", "--discover") as invoked:
+            wait_until(
+                lambda: invoked.poll() is not None or "Waiting" in str(api.lines("output.txt"))
+            )
+            assert len(api.tap_calls()) == 2
+            api.write("release", "")
+            assert (run.wait(), invoked.wait()) == (0, 0)
