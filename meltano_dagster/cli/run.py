@@ -227,7 +227,7 @@ def resync(
     planned = pair_named(workspace.project, extractor, loader)
     if mappings or skip_mappings:
         planned = replace(planned, mappings=mappings)
-    given = run_options(flags, workspace.inputs.shell, declared_env(None, planned.schedule))
+    given = run_options(flags, workspace.inputs.shell, declared_env(planned.job, planned.schedule))
     with app.run_context(workspace, installs=installs) as context:
         run_operations.resync(given.applied_to(context), planned, streams, given, state_id)
 

@@ -59,7 +59,7 @@ def verify(
         )
     pair = planned.pair(project, mappings if mappings or skip_mappings else None)
     with app.run_context(workspace, installs=installs) as context:
-        context = context.within(workspace.for_schedule(planned.schedule))
+        context = context.within(workspace.with_env(planned.env))
         comparisons = operations.verify(context, pair, streams)
         mask = context.masker.mask_values
         keys = [

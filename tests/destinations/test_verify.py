@@ -100,3 +100,10 @@ def test_a_million_rows_take_under_150_mb_in_all_of_its_processes_together(wareh
         " ".join(warehouse.lines("output.txt")).split()
     )
     assert 20e6 < peak < 150e6
+
+
+def test_it_looks_where_the_env_of_the_pairs_job_loads(warehouse):
+    env = {"LOADER_DEFAULT_TARGET_SCHEMA": "eu"}
+    warehouse.save(jobs=[{"name": "eu", "tasks": [f"tap-shop {warehouse.name}"], "env": env}])
+    warehouse.cli("run", "eu")
+    assert counts(warehouse.verify("users")) == {"users": (3, 3, 0, 0)}
