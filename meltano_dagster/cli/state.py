@@ -100,7 +100,10 @@ def merge(
     states = _states(app)
     if from_state_id and (text or filed):
         raise ConfigurationError("Give the state, --input-file or --from-state-id: one of them.")
-    states.merge(state_id, states.get(from_state_id) if from_state_id else _given(text, filed))
+    if from_state_id:
+        states.merge_from(from_state_id, state_id)
+    else:
+        states.merge(state_id, _given(text, filed))
     app.inform(f"The state of '{state_id}' was merged.")
 
 

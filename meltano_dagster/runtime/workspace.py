@@ -97,7 +97,9 @@ class Workspace:
             )
         return Storage(
             # Meltano takes a relative file from where it is run, which is where plugins run.
-            re.sub(r"^sqlite:///(?![/:])", lambda match: f"{match[0]}{self.cwd}/", str(uri)),
+            re.sub(
+                r"^sqlite(\+\w+)?:///(?![/:])", lambda match: f"{match[0]}{self.cwd}/", str(uri)
+            ),
             state_backend=self.resolver.state_backend(),
             lock_directory=self.lock_directory,
             pauses=[max(settings["database_retry_timeout"] or 0, 0)]

@@ -99,6 +99,10 @@ class States:
         with self._editing(state_id) as editor:
             editor.put(state_id, merge_deeply(editor.store.read(state_id), payload), "merge")
 
+    def merge_from(self, src: str, dst: str) -> None:
+        self.check_id(src)
+        self.merge(dst, _existing(self._backend.store(), src))
+
     def copy(self, src: str, dst: str) -> None:
         _require_different(src, dst)
         self.check_id(src)

@@ -71,3 +71,8 @@ def test_an_edit_that_is_not_valid_is_offered_again(project):
 
     project.cli(*edit, env={"VISUAL": str(editor)}, input="y\n")
     assert json.loads(project.cli("state", "get", "a").stdout) == {"singer_state": {"n": 2}}
+
+
+def test_merging_from_an_id_with_no_state_says_so(project):
+    refused = project.cli("state", "merge", "a", "--from-state-id=b", ok=False)
+    assert "No state is stored for 'b'" in refused.stderr
