@@ -211,9 +211,11 @@ def _configurator(app: App, name: str, plugin_type: PluginType | None) -> Config
 
 
 def _set(app: App, configurator: Configurator, name: str, text: str, store: Store | None) -> None:
-    store = configurator.set(name, text, store)
+    store, variables = configurator.set(name, text, store)
     click.echo(f"The setting '{name}' of {configurator.settings.owner} was set in {store.value}.")
-    if doubt := configurator.doubt_about(name, text):
+    if variables:
+        click.echo(f"It refers to {', '.join(variables)} in .env, which holds the secret.")
+    if doubt := configurator.doubt_about(name):
         app.warn(str(doubt))
     with configurator.workspace.reloaded() as workspace:
         plugin = configurator.plugin

@@ -9,17 +9,17 @@ from functools import cached_property
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem, did_you_mean, suggest
-from meltano_dagster.masking.secrets import looks_secret
+from meltano_dagster.masking.secrets import inner_secrets, looks_secret
 from meltano_dagster.operations.editing import Entry, edit_file, edit_plugin
 from meltano_dagster.project.dotenv import remove_variables, write_variables
-from meltano_dagster.project.keys import fill, is_too_deep, is_within, split_name
+from meltano_dagster.project.keys import fill, is_too_deep, is_within, split_name, variable_name
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.plugin_reader import PLUGIN_KEYS
 from meltano_dagster.project.setting import Kind, Setting
 from meltano_dagster.runtime.rotation import Credentials
 from meltano_dagster.runtime.workspace import Workspace, settings_namespace
 from meltano_dagster.settings.casting import as_text, cast, post_process
-from meltano_dagster.settings.expansion import without_references
+from meltano_dagster.settings.expansion import expand, references, without_references
 from meltano_dagster.settings.sources import Found, Store
 from meltano_dagster.settings.values import Settings
 
@@ -49,23 +49,29 @@ class Configurator:
             return self.settings
         return self._credentials(self.plugin).current().settings
 
-    def set(self, name: str, text: str, store: Store | None = None) -> Store:
-        """Return the store that the value went to."""
+    def set(self, name: str, text: str, store: Store | None = None) -> tuple[Store, list[str]]:
+        """Set a value. Return its store, and the variables of .env that got the secrets in it."""
         _check_name(name)
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise ConfigurationError("The value is not UTF-8 text.", "Encode it, as Base64 say.")
         self._refuse_mapping()
         setting = self.settings.definition(name)
         if setting is None and (secret := self._secret_object_around(name)):
-            return self._set_inside(secret, name, text, store)
+            return self._set_inside(secret, name, text, store), []
         if setting is None and self.plugin is None:
             raise ConfigurationError(
                 f"The project has no setting '{name}'.", suggest(name, self.settings.definitions)
             )
-        store = self._own(store) or self._fitting_store(setting)
-        value = self._cast(setting, text, store) if setting else text
-        self._write(store, setting, name, value)
-        return store
+        chosen = self._own(store) or self._fitting_store(setting)
+        value = self._cast(setting, text, chosen) if setting else text
+        secrets: dict[str, str] = {}
+        if store is None and chosen.is_expanded:
+            value = self._with_references(name, value, secrets)
+        if secrets:
+            self.workspace.raise_if_readonly()
+            write_variables(self.workspace.dotenv_path, secrets)
+        self._write(chosen, setting, name, value)
+        return chosen, list(secrets)
 
     def unset(self, name: str, store: Store | None = None) -> None:
         setting = self.settings.definition(name) or Setting(name)
@@ -83,24 +89,17 @@ class Configurator:
         is_above = found and not found.parent and found.store.rank < store.rank
         return found if is_above else None
 
-    def doubt_about(self, name: str, text: str | None = None) -> Problem | None:
-        """What may be a slip in setting, or with no text unsetting, a name that is not declared."""
+    def doubt_about(self, name: str) -> Problem | None:
+        """The warning for a name that is not declared, and so may be a slip."""
         definitions = self.settings.definitions.values()
         setting = self.settings.definition(name)
         if setting and not setting.custom:
             return None
-        owner = self.settings.owner
-        is_declared = self._secret_object_around(name) or (setting and setting.sensitive)
-        if text and looks_secret(name) and without_references(text) == text and not is_declared:
-            return Problem(
-                f"'{name}' looks like a secret, but {owner} does not declare it as one.",
-                "To keep it in .env, declare it under `settings` with `sensitive: true`.",
-            )
         root = split_name(name)[0]
         if any(split_name(known)[0] == root for s in definitions for known in s.names):
             return None
         hint = did_you_mean(name, self.settings.definitions)
-        return Problem(f"'{name}' is not a setting that {owner} declares.", hint)
+        return Problem(f"'{name}' is not a setting that {self.settings.owner} declares.", hint)
 
     def _credentials(self, plugin: Plugin) -> Credentials:
         return Credentials(self.workspace, self.workspace.resolver.plugin(plugin))
@@ -142,6 +141,31 @@ class Configurator:
             ) from None
         return value
 
+    def _with_references(self, name: str, value: Any, secrets: dict[str, str]) -> Any:
+        """The value with a reference in place of each text that holds a secret.
+
+        The setting's own variable would not do: it beats every environment, and sets no key that
+        nothing declares.
+        """
+        if isinstance(value, Mapping):
+            return {k: self._with_references(f"{name}.{k}", v, secrets) for k, v in value.items()}
+        if isinstance(value, list):
+            return [self._with_references(f"{name}_{i}", v, secrets) for i, v in enumerate(value)]
+        is_text = isinstance(value, str) and value and not references(value)
+        if not is_text or name.startswith(("_", "stream_maps.")):
+            return value
+        if not (looks_secret(name) or any(inner_secrets(value))):
+            return value
+        variable = variable_name(self._secrets_prefix, name)
+        secrets[variable] = expand(value, {}, lambda _: None)
+        return f"${{{variable}}}"
+
+    @property
+    def _secrets_prefix(self) -> str:
+        if self.plugin is None:
+            return variable_name("secret", "meltano")
+        return variable_name("secret", self.workspace.environment_name or "", self.plugin.name)
+
     def _write(self, store: Store, setting: Setting | None, name: str, value: Any) -> None:
         if store in (Store.ENVIRONMENT, Store.FILE):
             with self._entry(store) as entry:
@@ -170,17 +194,24 @@ class Configurator:
 
     def _remove(self, settings: Sequence[Setting], only: Store | None) -> None:
         self._refuse_mapping()
-        stores = [self._own(only)] if only else _WRITABLE
-        variables = [name for setting in settings for name in self._variables(setting)]
+        stores = [self._own(only) or only] if only else _WRITABLE
+        variables = [
+            v for each in settings for v in self._variables(each) if Store.DOTENV in stores
+        ]
+        prefix = f"{self._secrets_prefix}_"
         names = [name for setting in settings for name in setting.names]
         if Store.DATABASE in stores and self.plugin:
             with suppress(ConfigurationError):  # A wrong value must not keep itself in place.
                 self._credentials(self.plugin).forget(names, shared_too=only is Store.DATABASE)
-        if Store.DOTENV in stores and self.workspace.resolver.inputs.dotenv.keys() & variables:
+        written = {store: self._written(store, names) for store in stores if store.is_expanded}
+        variables += [
+            name for name in references(list(written.values())) if name.startswith(prefix)
+        ]
+        if self.workspace.resolver.inputs.dotenv.keys() & variables:
             self.workspace.raise_if_readonly()
             remove_variables(self.workspace.dotenv_path, variables)
-        for store in (Store.ENVIRONMENT, Store.FILE):
-            if store in stores and self._holds_any(store, names):
+        for store, values in written.items():
+            if values:
                 with self._entry(store) as entry:
                     for path in self._paths(entry, names):
                         entry.remove(path)
@@ -190,14 +221,15 @@ class Configurator:
             for name in stored.read(namespace).keys() & names:
                 stored.remove(namespace, name)
 
-    def _holds_any(self, store: Store, names: Sequence[str]) -> bool:
+    def _written(self, store: Store, names: Sequence[str]) -> dict[str, Any]:
+        """What a place in meltano.yml holds under these names."""
         if self.plugin is None:
             written = self.workspace.project.settings if store is Store.FILE else {}
         elif store is Store.FILE:
             written = dict(self.plugin.configuration.values)
         else:
             written = dict(self.workspace.resolver.in_environment(self.plugin).values)
-        return not written.keys().isdisjoint(names)
+        return {name: written[name].value for name in names if name in written}
 
     def _entry(self, store: Store) -> AbstractContextManager[Entry]:
         if self.plugin is None:

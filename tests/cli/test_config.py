@@ -82,7 +82,6 @@ def test_a_file_is_found_from_the_given_folder(shop):
     [
         ("set tap-shop prot 81", {}, "Did you mean 'port'?"),
         ("unset tap-shop prot", {}, "Did you mean 'port'?"),
-        ("set tap-shop api_key hunter22", {}, "looks like a secret"),
         ("set tap-shop port 81", {"TAP_SHOP_PORT": "82"}, "TAP_SHOP_PORT in the environment"),
     ],
 )
@@ -136,3 +135,30 @@ def test_a_read_only_project_keeps_its_files(shop):
         assert "read-only" in shop.cli(*words.split(), ok=False).stderr
     assert (shop.lines("meltano.yml"), shop.lines(".env")) == (before, [])
     assert printed(shop)["password"] == "hunter22"
+
+
+def test_a_secret_that_nothing_declares_stays_out_of_the_projects_file(shop):
+    shop.tap["settings"].append({"name": "headers", "kind": "object"})
+    shop.save()
+    values = {
+        "api_key": "hunter22",
+        "url": "postgresql://me:hunter23@db/shop",
+        "headers": {"Authorization": "Bearer hunter24", "Accept": "text/csv"},
+    }
+    for name, value in values.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        shop.cli("config", "set", "tap-shop", name, text)
+    in_dev = ("--environment=dev", "config")
+    shop.cli(*in_dev, "set", "tap-shop", "api_key", "hunter25")
+
+    written = (shop.root / "meltano.yml").read_text()
+    assert "hunter" not in written + shop.cli("config", "list", "tap-shop").stdout
+    assert "text/csv" in written
+    assert values.items() <= printed(shop).items()
+    assert "hunter25" in shop.cli(*in_dev, "print", "--unsafe", "tap-shop").stdout
+    shop.cli("config", "unset", "tap-shop", "api_key")
+    shop.cli("config", "unset", "tap-shop", "headers")
+    assert [line.partition("=")[0] for line in shop.lines(".env")] == [
+        "SECRET_TAP_SHOP_URL",
+        "SECRET_DEV_TAP_SHOP_API_KEY",
+    ]

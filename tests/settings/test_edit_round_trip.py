@@ -101,6 +101,6 @@ def test_set_then_unset(change, store, plugin, environment):
 def test_a_secret_is_never_expanded(secret):
     with project() as root:
         with configurator(root) as editor:
-            assert editor.set("secret", secret) is Store.DOTENV
+            assert editor.set("secret", secret) == (Store.DOTENV, [])
         with configurator(root) as editor:
             assert editor.settings["secret"] == secret
