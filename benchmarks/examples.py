@@ -51,4 +51,4 @@ def _check_job(root, built, output):
     require("whether dbt passed", "Completed successfully" in output, True)
 
 
-WORKLOADS = [Workload("example", _job, goal=1.8, scales=False)]
+WORKLOADS = [Workload("example", _job, goal=1.8, scales=False, rounds=5)]

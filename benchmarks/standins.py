@@ -130,10 +130,10 @@ def _shards(scale):
 
 WORKLOADS = [
     _standin("empty", lambda _: ("An empty run", {}), goal=5, scales=False, rounds=5),
-    _standin("records", _records, goal=9, most_megabytes=100),
+    _standin("records", _records, goal=9, most_megabytes=100, rounds=5),
     _standin("interleaved", _interleaved, goal=5),
     _standin("states", _states, goal=15, rounds=1),
     _standin("logs", _logs, goal=6),
-    _standin("catalog", _catalog, goal=12),
+    _standin("catalog", _catalog, goal=12, rounds=5),
     _standin("shards", _shards, goal=3, rounds=1),
 ]

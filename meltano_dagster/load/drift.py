@@ -145,7 +145,7 @@ def change_of(accepted: Outline | None, now: Outline) -> Change:
         return _NO_CHANGE
     if accepted is None:
         return Change(is_new=True)
-    if not accepted.columns:
+    if not accepted.columns or (accepted.columns, accepted.key) == (now.columns, now.key):
         return _NO_CHANGE
     known, present = accepted.known, now.known
     is_key_lost = set(accepted.key) != set(now.key) or bool(known & set(accepted.key) - present)

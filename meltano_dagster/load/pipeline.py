@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from meltano_dagster.destinations.destination import Destination, Table, tables_for
@@ -23,6 +23,7 @@ class Pipeline:
     mappers: tuple[ResolvedPlugin, ...]
     loader: ResolvedPlugin
     project: MeltanoProject
+    _loaded_as: dict[str, list[str]] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def resolve(cls, resolver: Resolver, pair: Pair) -> Pipeline:
@@ -64,7 +65,9 @@ class Pipeline:
 
     def loaded_as(self, stream: str) -> list[str]:
         """The names under which the loader gets a stream: none, if it is dropped on the way."""
-        return self.mapped_as(self.extracted_as(stream))
+        if stream not in self._loaded_as:  # Each check of a load asks, for each stream.
+            self._loaded_as[stream] = self.mapped_as(self.extracted_as(stream))
+        return self._loaded_as[stream]
 
     def loaded_columns(self, stream: Stream) -> tuple[Column, ...]:
         columns, names = stream.columns, [stream.id]

@@ -79,15 +79,18 @@ def metadata_rules(metadata: Mapping[str, Any]) -> list[Rule]:
 
 def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> None:
     """Later rules win. Streams that match the same rules share the work for a property name."""
-    numbers_for = _rules_by_stream(rules)
-    path_tests = [_glob(_joined(rule.path)) for rule in rules]
+    numbers_for = _index([rule.stream for rule in rules])
+    numbers_at = _index([_joined(rule.path) for rule in rules])
+
+    @cache
+    def numbers_of(*breadcrumb: Any) -> frozenset[int]:
+        return frozenset(numbers_at(".".join(map(str, breadcrumb))))
 
     @cache
     def rules_by_breadcrumb(numbers: tuple[int, ...]) -> Callable[..., list[Rule]]:
         @cache
         def matching(*breadcrumb: Any) -> list[Rule]:
-            joined = ".".join(map(str, breadcrumb))
-            return [rules[n] for n in numbers if path_tests[n](joined)]
+            return [rules[n] for n in filter(numbers_of(*breadcrumb).__contains__, numbers)]
 
         return matching
 
@@ -170,7 +173,7 @@ def excluded_in_vain(catalog: Catalog, patterns: Iterable[Any]) -> dict[str, set
     """
     parsed = (each for each in map(Pattern.parse, patterns) if each.excludes)
     named = [Rule(p.stream, p.path, "selected", False) for p in parsed if p.path != ("*",)]
-    numbers_for, found = _rules_by_stream(named), {}
+    numbers_for, found = _index([rule.stream for rule in named]), {}
     for stream in catalog["streams"] if named else ():
         tests = [_glob(_joined(named[n].path)) for n in numbers_for(stream["tap_stream_id"])]
         if columns := {
@@ -184,11 +187,11 @@ def excluded_in_vain(catalog: Catalog, patterns: Iterable[Any]) -> dict[str, set
     return found
 
 
-def _rules_by_stream(rules: Sequence[Rule]) -> Callable[[str], tuple[int, ...]]:
-    """For a stream's name, the numbers of its rules. Most rules name one, and are looked up."""
+def _index(patterns: Sequence[str]) -> Callable[[str], tuple[int, ...]]:
+    """For a name, the numbers of the patterns that match. Most are no globs, and are looked up."""
     by_pattern: dict[str, list[int]] = {}
-    for number, rule in enumerate(rules):
-        by_pattern.setdefault(rule.stream, []).append(number)
+    for number, pattern in enumerate(patterns):
+        by_pattern.setdefault(pattern, []).append(number)
     globs = [(_glob(p), by_pattern.pop(p)) for p in list(by_pattern) if _GLOB_CHARACTERS.search(p)]
 
     def numbers_for(name: str) -> tuple[int, ...]:
@@ -215,6 +218,10 @@ def _complete_metadata(stream: CatalogEntry) -> list[MetadataEntry]:
     """Give every property an entry. One that the tap did not describe is always sent."""
     entries = stream.get("metadata") or []
     stream["metadata"] = entries
+    properties = stream.get("schema", {}).get("properties")
+    # Most taps describe each column, and most columns have no properties of their own.
+    if isinstance(properties, dict) and _are_all_described(properties, entries):
+        return entries
     described = {tuple(entry["breadcrumb"][1::2]) for entry in entries}
     for path in [(), *_paths(stream.get("schema"))]:
         if path not in described:
@@ -222,6 +229,15 @@ def _complete_metadata(stream: CatalogEntry) -> list[MetadataEntry]:
             breadcrumb = [word for name in path for word in ("properties", name)]
             entries.append({"breadcrumb": breadcrumb, "metadata": {"inclusion": inclusion}})
     return entries
+
+
+def _are_all_described(properties: Json, entries: Sequence[MetadataEntry]) -> bool:
+    breadcrumbs = [entry["breadcrumb"] for entry in entries]
+    return (
+        [] in breadcrumbs
+        and properties.keys() <= {each[1] for each in breadcrumbs if len(each) == 2}
+        and not [c for c in properties.values() if type(c) is dict and "properties" in c]
+    )
 
 
 def _paths(schema: Any, parent: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
