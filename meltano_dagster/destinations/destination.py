@@ -114,7 +114,7 @@ class Destination:
 
     @property
     def location(self) -> tuple[str, ...] | None:
-        """Equal for two configs that load into the same tables. None for an unknown loader."""
+        """A value that is equal for two configs which load the same tables. None if unknown."""
         if not (self.address and (self.family.is_known or self.writes_files)):
             return None
         naming = {name: self.config[name] for name in _NAMING if self.config.get(name)}

@@ -96,6 +96,11 @@ class Family:
         return False
 
     @property
+    def could_copy(self) -> bool:
+        """Whether it has the setting `use_copy`, which loads faster, and that is off."""
+        return False
+
+    @property
     def _named_database(self) -> str | None:
         if self.url:
             return self.url.database

@@ -29,7 +29,7 @@ class Folder(Family):
         return [self.setting("custom_name") or stream]
 
     def overwrites(self, stream: str | None) -> bool:
-        """A file whose name holds the time of the run replaces none."""
+        """Whether a load replaces a file. One with the run's time in its name does not."""
         if "{timestamp}" in (self.setting("file_naming_scheme") or ""):
             return False
         return super().overwrites(stream)

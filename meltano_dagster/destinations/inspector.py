@@ -122,7 +122,7 @@ class Inspector:
         self.stop()
 
     def start(self, loader: ResolvedPlugin) -> None:
-        """This does not wait, so that the loader's imports pass while the extractor discovers."""
+        """Start its process and do not wait, so that its imports pass during discovery."""
         self._seconds = loader.plugin.annotations.look_seconds
         self._never = why_never_looked_into(Destination.of(loader))
         if self._seconds == 0:
@@ -201,7 +201,7 @@ class Inspector:
         return [Shortfall(**each) for each in self._ask("check", vars(expectation))]
 
     def compare(self, table: str, streams: Sequence[Mapping[str, Any]], file: Path) -> Any:
-        """This reads a whole table, and so has no time limit."""
+        """Compare all of a table's keys with those in a file. This has no time limit."""
         return self._ask("compare", table, streams, str(file), seconds=math.inf)
 
     def _launch(self) -> None:
@@ -246,7 +246,7 @@ class Inspector:
         raise CannotLookError(reason)
 
     def _give_up(self, reason: str) -> CannotLookError:
-        """For the rest of this visit. The next one starts another process."""
+        """Answer nothing more in this visit. The next one starts another process."""
         self.stop()
         self._not_now = reason
         return CannotLookError(reason)

@@ -77,7 +77,7 @@ def underscored(name: str) -> str:
 
 
 def snake_case(name: str) -> str:
-    """`HTTP-ErrorLogs` gives `http_error_logs`."""
+    """A name in snake case: `HTTP-ErrorLogs` gives `http_error_logs`."""
     between_words = r"[^\w]+|(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
     return re.sub(between_words, "_", name, flags=re.ASCII).lower()
 
@@ -92,5 +92,5 @@ def without_symbols(name: str) -> str:
 
 
 def without_leading_digit(name: str) -> str:
-    """The Singer SDK turns a leading 0 to 9 into a to j."""
+    """A name with a leading 0 to 9 turned into a to j, as the Singer SDK does."""
     return re.sub("^[0-9]", lambda digit: "abcdefghij"[int(digit[0])], name)

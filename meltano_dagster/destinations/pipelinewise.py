@@ -11,7 +11,10 @@ from meltano_dagster.destinations.names import Url, plain, underscored
 
 
 class Pipelinewise(Family):
-    """A stream is `[[database-]schema-]table`, and its schema only picks a `schema_mapping`."""
+    """PipelineWise's loaders.
+
+    A stream is `[[database-]schema-]table`, and its schema only picks a `schema_mapping`.
+    """
 
     is_known = True
 
@@ -44,7 +47,10 @@ class DuckDb(Pipelinewise):
 
     @property
     def file(self) -> str | None:
-        """`path` wins over `filepath`, to which the Hub gives a default. A token may follow it."""
+        """The database's file.
+
+        `path` wins over `filepath`, to which the Hub gives a default. A token may follow it.
+        """
         return (self.setting("path", "filepath") or "").partition("?")[0] or None
 
     @property

@@ -9,7 +9,10 @@ from meltano_dagster.destinations.names import conformed, without_leading_digit,
 
 
 class Sdk(Family):
-    """The last part of a stream is its table, and the one before it the schema if none is set."""
+    """A SQL loader on the Singer SDK.
+
+    The last part of a stream is its table, and the one before it the schema if none is set.
+    """
 
     is_known = True
 
@@ -36,6 +39,10 @@ class Postgres(Sdk):
 
     def overwrites(self, stream: str | None) -> bool:
         return False
+
+    @property
+    def could_copy(self) -> bool:
+        return not self.config.get("use_copy")
 
 
 class Snowflake(Sdk):
@@ -97,6 +104,6 @@ class ClickHouse(Sdk):
 
 
 def _split_at_capitals(name: str) -> str:
-    """`Account_History` gives `account__history`."""
+    """A name split at its capitals: `Account_History` gives `account__history`."""
     split = re.sub("(?<=.)(?=[A-Z][a-z])|(?<=[a-z0-9])(?=[A-Z])", "_", name)
     return without_leading_digit(split.lower())

@@ -107,7 +107,7 @@ def select_streams(
     refresh: bool = False,
     with_columns: bool = True,
 ) -> Selection | None:
-    """None for an extractor that has no catalog."""
+    """Discover or read the catalog, and apply the extras. None for an extractor that has none."""
     plugin, settings = extractor.plugin, extractor.settings
     flag = next((f"--{c}" for c in ("catalog", "properties") if c in plugin.capabilities), None)
     unmatched: list[str] = []
@@ -211,7 +211,7 @@ def _patterns(extractor: ResolvedPlugin, extra: str) -> list[str]:
 
 @contextmanager
 def _located(extractor: ResolvedPlugin, extra: str) -> Iterator[None]:
-    """The rules know no files, so their errors are given a place here."""
+    """Give the errors of an extra's rules the place where that extra is written."""
     try:
         yield
     except ConfigurationError as error:
@@ -271,7 +271,7 @@ def _discovered(context: RunContext, extractor: ResolvedPlugin, *, refresh: bool
 
 
 def _describes_a_secret(context: RunContext, catalog: bytes) -> bool:
-    """A tap may quote its connection in a description, and must get its catalog back unmasked."""
+    """Whether a description quotes a secret. A cached catalog could not be masked."""
     found = re.findall(rb'"description": *"((?:[^"\\]+|\\.)*)', catalog)
     text = b"\n".join(found).decode(errors="replace")
     return context.masker.mask(text) != text

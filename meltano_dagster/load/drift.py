@@ -94,7 +94,7 @@ _NO_CHANGE = Change()
 
 
 def outlines_of(catalog: Catalog) -> dict[str, Outline]:
-    """What a tap calls `unsupported` is never sent, and so counts as absent."""
+    """The outline of each stream of a catalog. An `unsupported` one counts as absent."""
     source = {}
     for entry in catalog["streams"]:
         if own_metadata(entry).get("inclusion") == "unsupported":
@@ -203,7 +203,7 @@ def after_load(
 
 
 @dataclass(frozen=True)
-class Memory:
+class SourceRecord:
     """The ledger's record for one state ID and extractor, as one destination sees it."""
 
     ledger: Ledger
@@ -211,7 +211,7 @@ class Memory:
     destination: str
 
     @classmethod
-    def of(cls, ledger: Ledger, state_id: str, extractor: str, location: Any) -> Memory:
+    def of(cls, ledger: Ledger, state_id: str, extractor: str, location: Any) -> SourceRecord:
         destination = hashlib.sha256(json.dumps(location).encode()).hexdigest()[:32]
         return cls(ledger, f"{state_id} {extractor}", destination)
 
@@ -224,7 +224,7 @@ class Memory:
     def update(
         self, change: Callable[[Outlines | None], Outlines], stages: Mapping[str, Any]
     ) -> None:
-        """`change` is given the accepted streams as they stand, since shards end together."""
+        """Store the accepted streams as `change` makes them, from what other shards have left."""
 
         def changed(record: Record | None) -> Record:
             record = record or {}
@@ -239,7 +239,7 @@ class Memory:
         self.ledger.update(SOURCES, self.key, changed)
 
     def _accepted(self, record: Record) -> Outlines | None:
-        """A new destination starts from the last one's, or moving would accept every change."""
+        """The accepted streams. A new destination has the last one's, so moving accepts nothing."""
         known = record.get("destinations") or []
         own = next((d for d in known if d["id"] == self.destination), known[0] if known else None)
         return None if own is None else {n: _loaded(each) for n, each in own["streams"].items()}

@@ -6,63 +6,28 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 
-from meltano_dagster.destinations.inspector import CannotLookError, Inspector, TableStatus
+from meltano_dagster.destinations.inspector import CannotLookError, TableStatus
 from meltano_dagster.errors import ConfigurationError, Problem
-from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.load.request import StateKey
-from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.storage.ledger import Topic
-
-# By stream ID, a `Place`.
-PLACES = Topic("destinations", 1)
+from meltano_dagster.load.tables import Place, Tables
 
 ACCEPT = "run once with --accept-destination, or `accept_destination: true` in the launchpad."
 _MOST_LISTED = 20
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where a stream was last loaded."""
-
-    address: str | None
-    tables: list[str]
-    """As the loader's settings name them, so that a move shows without a look."""
-    sent_as: str
-    """The name that the extractor's messages give it, which is usually its ID."""
-    filled: list[str] | None = None
-    """The outputs whose tables had rows, or None if they have never been seen."""
-    rows: Mapping[str, int] = field(default_factory=dict)
-    """By output, where they were counted. After a move, these tell a table from an old copy."""
-    was_emptied: bool = False
-    """Whether a load that leaves the bookmarks alone has found its rows gone, and added some."""
-
-
 class EarlierRows:
-    """Where one part's streams were last loaded, set against the destination as it now is.
+    """The check that one part's tables still have the rows which its streams resume after."""
 
-    A *stream* is the extractor's, and a *name* is one under which the loader gets it.
-    """
-
-    def __init__(
-        self, context: RunContext, plan: LoadPlan, part: Part, inspector: Inspector
-    ) -> None:
+    def __init__(self, tables: Tables) -> None:
         self.resuming: list[str] = []
         """The streams that were checked, as they rely on their earlier rows."""
         self.unseen: dict[str, str] = {}
         """By stream, why its tables could not be looked at."""
-        self.found: dict[str, list[TableStatus]] = {}
-        """By name, its tables as they were last found."""
-        self._context = context
-        self._plan = plan
-        self._part = part
-        self._pipeline = plan.pipeline
-        self._loader = plan.pipeline.pair.loader
-        self._inspector = inspector
-        self._ledger = context.workspace.storage.ledger
-        self._catalog = {stream.id: stream for stream in part.streams or ()}
+        self._tables = tables
+        self._context, self._plan, self._part = tables.context, tables.plan, tables.part
+        self._loader = tables.plan.pipeline.pair.loader
 
     def require(
         self, resuming: Iterable[str], with_children: Callable[[], Collection[str]]
@@ -72,7 +37,7 @@ class EarlierRows:
         Return those that must be read from the start: they have no table, and may have had one.
         """
         self.resuming = list(resuming)
-        others = self._catalog.keys() - self.resuming
+        others = self._part.by_id.keys() - self.resuming
         if any(map(self._may_lack_rows, others)):
             self.resuming += sorted(others.intersection(with_children()))
         again = self._without_a_table(self._refuse_gaps())
@@ -80,72 +45,33 @@ class EarlierRows:
         return again
 
     def note_emptied_tables(self, state_id: str) -> None:
-        """A backfill would otherwise hide from the next ordinary run that a table was dropped."""
-        stored = self._ledger.entries(PLACES, state_id)
-        places = {stream: Place(**place) for stream, place in stored.items()}
+        """Remember the tables that have lost their rows, before a backfill can hide that."""
         emptied = {
-            stream: vars(replace(place, was_emptied=True))
-            for stream, place in places.items()
-            if (stream in self._catalog or self._part.streams is None)
-            and not self._has_moved(stream, place)
+            stream: replace(place, was_emptied=True)
+            for stream, place in self._tables.places_under(state_id).items()
+            if (stream in self._part.by_id or self._part.streams is None)
+            and not self._tables.has_moved(stream, place)
             and self._is_emptied(stream, place)
         }
-        self._ledger.update_entries(PLACES, state_id, emptied)
-
-    @cached_property
-    def places(self) -> dict[str, Place]:
-        """A one-off load that has no record of its own yet starts from its state ID's."""
-        key = self._plan.request.state_key
-        usual = self._ledger.entries(PLACES, key.id) if key and self._plan.one_off else {}
-        places = {**usual, **self._ledger.entries(PLACES, self._plan.ledger_key)}
-        return {stream: Place(**place) for stream, place in places.items()}
-
-    @cached_property
-    def address(self) -> str | None:
-        """A folder of files is no warehouse: it may well be a new one each day."""
-        destination = self._pipeline.destination
-        return None if destination.writes_files else destination.address
-
-    def tables(self, stream: str) -> list[str]:
-        return [str(table) for table in self._pipeline.tables(stream)]
-
-    def possible_names(self, stream: str) -> list[str]:
-        """Older taps send a stream under its name in the catalog, rather than its ID."""
-        other = self._catalog[stream].name if stream in self._catalog else stream
-        by_name = [] if other in self._catalog else self._pipeline.loaded_as(other)
-        return list(dict.fromkeys([*self._names(stream), *by_name]))
-
-    def look(self, names: Iterable[str], *, counts: bool = False) -> list[TableStatus]:
-        """Rows are counted if that is asked for, or if assets will show their number."""
-        counts, tables = counts or self._context.reports_assets, []
-        for name in names:
-            if name not in self.found:
-                self.found[name] = self._inspector.look(name, counts=counts)
-            tables += self.found[name]
-        return tables
+        self._tables.remember(state_id, emptied)
 
     def _names(self, stream: str) -> list[str]:
-        place = self.places.get(stream)
-        return self._pipeline.loaded_as(place.sent_as if place else stream)
-
-    def _has_moved(self, stream: str, place: Place) -> bool:
-        """A mapping's new copy of a stream has not moved what was there."""
-        address, tables = self.address, self.tables(stream)
-        is_renamed = bool(tables and place.tables) and not set(tables) & set(place.tables)
-        return None not in (address, place.address) and (address != place.address or is_renamed)
+        tables = self._tables
+        is_known = stream in tables.places
+        return tables.last_names(stream) if is_known else tables.possible_names(stream)
 
     def _may_lack_rows(self, stream: str) -> bool:
-        place = self.places.get(stream)
-        if place and (place.was_emptied or self._has_moved(stream, place)):
+        place = self._tables.places.get(stream)
+        if place and (place.was_emptied or self._tables.has_moved(stream, place)):
             return True
         return self._is_emptied(stream, place)
 
     def _is_emptied(self, stream: str, place: Place | None) -> bool:
-        """With no place, as under state that Meltano wrote, whether its table is missing."""
+        """Whether its table has lost its rows or, with nothing remembered, is missing."""
         if place and not place.filled:
             return False
         try:
-            tables = self.look(self._names(stream) if place else self.possible_names(stream))
+            tables = self._tables.look(self._names(stream))
         except CannotLookError:
             return False
         return self._lacking(tables, place, has_moved=False) is not None
@@ -156,12 +82,11 @@ class EarlierRows:
         unknown: dict[str, TableStatus] = {}
         unseen: dict[str, str] = {}
         for stream in self.resuming:
-            place = self.places.get(stream)
-            has_moved = place is not None and self._has_moved(stream, place)
+            place = self._tables.places.get(stream)
+            has_moved = place is not None and self._tables.has_moved(stream, place)
             may_be_short = place is not None and (has_moved or place.was_emptied)
-            names = self._names(stream) if place else self.possible_names(stream)
             try:
-                tables = self.look(names, counts=may_be_short)
+                tables = self._tables.look(self._names(stream), counts=may_be_short)
             except CannotLookError as error:
                 self.unseen[stream] = str(error)
                 if has_moved:
@@ -187,13 +112,13 @@ class EarlierRows:
         alarm. But a second copy of the rows must not go into a table that is there after all.
         """
         selection, lines = self._plan.selection, {s: _state_of(t) for s, t in missing.items()}
-        can_resync = bool(selection and selection.flag) and self._pipeline.knows_names
+        can_resync = bool(selection and selection.flag) and self._plan.pipeline.knows_names
         if not missing:
             return frozenset()
         if (
             can_resync
             and all(table.is_certain for table in missing.values())
-            and not any(stream.is_log_based for stream in self._catalog.values())
+            and not any(stream.is_log_based for stream in self._part.by_id.values())
         ):
             message = "These streams have a bookmark, but have no table, so this run resyncs them:"
             self._context.warn(Problem(message + listed(lines)))
@@ -232,7 +157,7 @@ class EarlierRows:
 
     def _gone(self, gone: Mapping[str, str]) -> ConfigurationError:
         first = next(iter(gone))
-        if self._has_moved(first, self.places[first]):
+        if self._tables.has_moved(first, self._tables.places[first]):
             cause = (
                 f"{self._move(first)} These streams would resume there without their earlier rows"
             )
@@ -254,10 +179,10 @@ class EarlierRows:
         )
 
     def _move(self, stream: str) -> str:
-        place = self.places[stream]
-        old, new = place.address, self.address
+        place = self._tables.places[stream]
+        old, new = place.address, self._tables.address
         if old == new:
-            old, new = place.tables[0], self.tables(stream)[0]
+            old, new = place.tables[0], self._tables.configured(stream)[0]
         return f"The {self._loader} last loaded into {old}, and is now set to load into {new}."
 
     def resync_hint(self, streams: Collection[str]) -> str:

@@ -23,13 +23,12 @@ from meltano_dagster.destinations.pipelinewise import DuckDb
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.load.earlier_rows import (
     ACCEPT,
-    PLACES,
     EarlierRows,
-    Place,
     listed,
 )
 from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.load.shared_tables import SharedTableGuard, refuse_shared_tables
+from meltano_dagster.load.tables import Place, Tables
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Verification
 from meltano_dagster.singer.state import State
@@ -66,15 +65,11 @@ class Landing:
     def __init__(
         self, context: RunContext, plan: LoadPlan, part: Part, inspector: Inspector
     ) -> None:
-        self._context = context
-        self._plan = plan
-        self._part = part
-        self._pipeline = plan.pipeline
-        self._loader = plan.pipeline.pair.loader
-        self._inspector = inspector
+        self._context, self._plan, self._part, self._inspector = context, plan, part, inspector
+        self._pipeline, self._loader = plan.pipeline, plan.pipeline.pair.loader
         self._ledger = context.workspace.storage.ledger
-        self._catalog = {stream.id: stream for stream in part.streams or ()}
-        self._earlier = EarlierRows(context, plan, part, inspector)
+        self._tables = Tables(context, plan, part, inspector)
+        self._earlier = EarlierRows(self._tables)
         # A load that moves no bookmark must not vouch for a destination that it only added to.
         saves = plan.request.options.save_state and plan.request.window is None
         self._saves_under = plan.ledger_key if saves else None
@@ -107,7 +102,7 @@ class Landing:
         has those that must be read in full after all.
         """
         earlier, request = self._earlier, self._plan.request
-        known = self._catalog if self._part.streams is not None else earlier.places
+        known = self._part.by_id if self._part.streams is not None else self._tables.places
         chosen = dict.fromkeys([*(known if ALL_STREAMS in resuming else ()), *sorted(resuming)])
         chosen.pop(ALL_STREAMS, None)
         again: frozenset[str] = frozenset()
@@ -132,12 +127,12 @@ class Landing:
         return again
 
     def _refuse_unchecked_losses(self) -> None:
-        """A run that was killed has saved the states that the loader confirmed, with no check."""
+        """Make the check that a killed run never reached, for the states that it saved."""
         if self._loader.annotations.emptied_tables or not self._traits:
             return
         unchecked, lost = self._ledger.entries(_UNCHECKED, self._plan.ledger_key), {}
         for stream in self._earlier.resuming:
-            for name in filter(unchecked.__contains__, self._earlier.possible_names(stream)):
+            for name in filter(unchecked.__contains__, self._tables.possible_names(stream)):
                 expectation = Expectation(**unchecked[name])
                 with suppress(CannotLookError):
                     if losses := _losses(self._inspector.check(expectation), expectation):
@@ -173,14 +168,14 @@ class Landing:
             self._why_not = f"its keys could not be kept in the temporary folder: {error}"
 
     def _replication_keys(self) -> dict[str, str | None] | None:
-        """By name. None where streams may share a table, and so replace each other's rows."""
+        """The catalog's replication keys by name, or None if streams may share a table."""
         pipeline = self._pipeline
         if pipeline.pair.extractor.annotations.shared_tables or pipeline.destination.has_one_table:
             return None
         return {
             name: stream.replication_key
-            for stream in self._catalog.values()
-            for name in self._earlier.possible_names(stream.id)
+            for stream in self._part.by_id.values()
+            for name in self._tables.possible_names(stream.id)
         }
 
     def _on_schema(self, sent: SentStream) -> None:
@@ -206,7 +201,10 @@ class Landing:
         """Note what a state rests on before it is saved, in case the run is killed."""
         if not self._has_noted_places:
             self._has_noted_places = True
-            self._remember({stream: self._place(stream, None) for stream in self._catalog})
+            self._tables.remember(
+                self._saves_under,
+                {stream: self._place(stream, None) for stream in self._part.by_id},
+            )
         if self._keys is None or self._why_not:
             return
         self._keys.states.confirm(state)
@@ -244,8 +242,8 @@ class Landing:
 
     def _after(self, streams: list[str], completed: bool) -> LandingResult:
         # Only the tables that this load has left alone are still as they were found before it.
-        for name in list(filter(self._has_touched, self._earlier.found)):
-            del self._earlier.found[name]
+        for name in list(filter(self._has_touched, self._tables.found)):
+            del self._tables.found[name]
         expected = {name for stream in streams for name in self._names(stream)}
         streams += [name for name in self._sent if name not in expected and name not in streams]
         verifications, lost, places, checked = {}, {}, {}, []
@@ -261,16 +259,16 @@ class Landing:
                 reason = str(error)
             try:
                 was_sent = any(self._sent[name].rows for name in names if name in self._sent)
-                tables = self._earlier.look(names, counts=was_sent)
+                tables = self._tables.look(names, counts=was_sent)
             except CannotLookError as error:
                 reason = reason or str(error)
             verifications[stream] = self._verification(stream, tables, self._why_not or reason)
             places[stream] = self._place(stream, tables)
         if completed or self._has_sent:
-            self._remember(places)
+            self._tables.remember(self._saves_under, places)
             checked = streams if completed else checked if self._keys and not self._why_not else []
             names = [name for stream in checked for name in self._names(stream)]
-            names += [name for stream in checked for name in self._earlier.possible_names(stream)]
+            names += [name for stream in checked for name in self._tables.possible_names(stream)]
             self._ledger.update_entries(_UNCHECKED, self._saves_under, dict.fromkeys(names))
         return LandingResult(verifications, frozenset(lost), self._lost(lost) if lost else None)
 
@@ -285,7 +283,7 @@ class Landing:
         if sent is None:
             return self._why_not is not None
         is_replaced = sent.is_versioned or self._pipeline.destination.overwrites
-        is_created = not all(each.exists for each in self._earlier.found[name])
+        is_created = not all(each.exists for each in self._tables.found[name])
         return bool(sent.rows or sent.is_batched or is_replaced or is_created)
 
     def _check(self, names: Iterable[str], completed: bool) -> str | None:
@@ -339,7 +337,7 @@ class Landing:
         self, stream: str, tables: Sequence[TableStatus] | None, reason: str | None
     ) -> Verification:
         if not tables:
-            named = self._earlier.tables(stream) if self._family_is_known else []
+            named = self._tables.configured(stream) if self._family_is_known else []
             return Verification(reason is None, reason, named[0] if named else None)
         first = tables[0]
         return Verification(reason is None, reason, first.table, first.row_count, first.is_estimate)
@@ -348,7 +346,7 @@ class Landing:
 
     def _place(self, stream: str, tables: Sequence[TableStatus] | None) -> Place | None:
         """Where a stream now is, given how its tables were found. None if there is no telling."""
-        earlier = self._earlier.places.get(stream)
+        earlier = self._tables.places.get(stream)
         resumes = stream in self._earlier.resuming
         filled = earlier.filled if earlier and resumes else None
         sent = [self._sent[name] for name in self._names(stream) if name in self._sent]
@@ -362,7 +360,7 @@ class Landing:
                 filled = sorted({*found, *(filled or ())})
         elif filled == [] and (self._why_not or any(each.rows for each in sent)):
             filled = None
-        address = self._earlier.address
+        address = self._tables.address
         if address is None and filled is None and earlier is None:
             return None
         counted = (each for each in tables or () if not each.is_estimate)
@@ -374,12 +372,13 @@ class Landing:
             earlier and earlier.was_emptied and resumes and stream in self._earlier.unseen
         )
         return Place(
-            address, self._earlier.tables(stream), self._sent_as(stream), filled, rows, was_emptied
+            address,
+            self._tables.configured(stream),
+            self._sent_as(stream),
+            filled,
+            rows,
+            was_emptied,
         )
-
-    def _remember(self, places: Mapping[str, Place | None]) -> None:
-        entries = {stream: vars(place) for stream, place in places.items() if place}
-        self._ledger.update_entries(PLACES, self._saves_under, entries)
 
     # Streams, names and tables.
 
@@ -394,13 +393,15 @@ class Landing:
     def _sent_as(self, stream: str) -> str:
         if stream in self._other_names:
             return self._other_names[stream]
-        place = self._earlier.places.get(stream)
+        place = self._tables.places.get(stream)
         is_by_id = any(name in self._sent for name in self._pipeline.loaded_as(stream))
         return place.sent_as if place and not is_by_id else stream
 
     def _names(self, stream: str) -> list[str]:
         names = self._pipeline.loaded_as(self._sent_as(stream))
-        is_made_up = stream not in self._catalog and not any(name in self._sent for name in names)
+        is_made_up = stream not in self._part.by_id and not any(
+            name in self._sent for name in names
+        )
         return [stream] if is_made_up and stream in self._sent else names
 
     def _stored_in(self, name: str) -> list[str]:
@@ -428,7 +429,7 @@ class Landing:
 
 
 def _without_prose(expectation: Expectation) -> Expectation:
-    """A key may be a name or an email address, which has no place in the ledger."""
+    """The expectation without the keys that may be names or addresses, and so are not stored."""
     decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
     records = [
         record

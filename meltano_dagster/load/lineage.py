@@ -30,7 +30,7 @@ _OF_A_DATABASE = ("schema-name", "database-name", "is-view")
 
 
 def find_lineage(context: RunContext, extractor: ResolvedPlugin, selection: Selection) -> Lineage:
-    """What the catalog, the annotation or an SDK tap's own streams say of who leans on whom."""
+    """The lineage that the catalog, the annotation or an SDK tap's own streams show."""
     metadata = {
         entry["tap_stream_id"]: own_metadata(entry) for entry in selection.catalog["streams"]
     }
@@ -90,7 +90,7 @@ def _parents_in_sdk(
 
 
 def _cache_key(extractor: ResolvedPlugin, script: Path, streams: Collection[str]) -> str | None:
-    """None for a tap whose code may change without an install, which writes its script anew."""
+    """What a probe's answer depends on. None for a tap whose code may change with no install."""
     plugin = extractor.plugin
     if not plugin.pip_url or plugin.is_editable or not (script.parents[1] / "pyvenv.cfg").exists():
         return None

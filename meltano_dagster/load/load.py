@@ -60,7 +60,10 @@ def load(context: RunContext, request: LoadRequest) -> None:
 
 
 def _run_at_once(context: RunContext, parts: Sequence[_PartLoad]) -> None:
-    """A shard that fails leaves the others to finish and to save their work."""
+    """Run the parts side by side.
+
+    A shard that fails leaves the others to finish and to save their work.
+    """
     if len(parts) == 1:
         parts[0].run()
         return
@@ -80,7 +83,7 @@ def _run_at_once(context: RunContext, parts: Sequence[_PartLoad]) -> None:
 
 
 def _remove_old_history(context: RunContext, state_id: str) -> None:
-    """A fault here is no fault of the run, so it is only a warning."""
+    """Apply the project's retention. A fault here is none of the run's, so it only warns."""
     workspace = context.workspace
     try:
         retention = workspace.retention()

@@ -39,13 +39,13 @@ _AIRBYTE_SLOT = "airbyte_config.replication_method.replication_slot"
 
 
 def refuse_partial_log(selection: Selection, asked_for: Collection[str]) -> None:
-    """A subset holds all of the log-based streams, or none."""
+    """Refuse a subset that has some of the log-based streams, and not all."""
     if left_out := log_based_left_out(selection.chosen, asked_for):
         raise ConfigurationError.of(_splits_the_log(left_out))
 
 
 def refuse_split_log(selection: Selection, stored: Mapping[str, Any], warn: Warn) -> None:
-    """A filter may split log-based streams only if those left out never share this state."""
+    """Refuse a filter that leaves out a log-based stream which shares this state."""
     left_out = log_based_left_out(selection.streams, {stream.id for stream in selection.chosen})
     if at_risk := [name for name in left_out if name in bookmarks_in(stored)]:
         raise ConfigurationError.of(_splits_the_log(at_risk))
@@ -115,7 +115,7 @@ def reserve_slot(
 
 
 def _refuse_refresh_without_snapshot(extractor: ResolvedPlugin) -> None:
-    """MeltanoLabs' tap-postgres copies a table's rows only when asked."""
+    """Refuse MeltanoLabs' tap-postgres unless it is set to copy a table's rows first."""
     plugin = extractor.plugin
     origin = f"{plugin.definition.name} {plugin.definition.variant} {plugin.pip_url}".lower()
     is_theirs = "meltanolabs" in origin and "tap-postgres" in origin

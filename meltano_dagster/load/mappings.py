@@ -101,7 +101,10 @@ class PipelineCheck:
         return {s.id: {"digest": s.digest, "matches": s.check.matches} for s in self._mapping}
 
     def add(self, shape: Shape, *, is_last: bool = False) -> list[MapProblem]:
-        """What a stream shows, whatever others follow. `is_last` closes the case of its own key."""
+        """Follow a stream through the maps, and return the problems that no later one can settle.
+
+        With `is_last`, the rules under its own key are judged too.
+        """
         findings, shapes = [], [shape]
         for number, stage in enumerate(self._stages, 1):
             shapes = list(map(stage.check.named, shapes))
@@ -131,7 +134,7 @@ class PipelineCheck:
                 yield MapProblem(problem, is_fatal=hides)
 
     def verdict(self) -> list[MapProblem]:
-        """What holds if no other stream follows."""
+        """The problems that hold if no other stream follows."""
         return [f for stage in self._mapping for f in self._found(stage, stage.check.verdict())]
 
     @property
@@ -163,7 +166,7 @@ def catalog_problems(pipeline: Pipeline, catalog: Catalog) -> list[tuple[Problem
 
 
 def shapes_of(catalog: Catalog) -> Iterator[Shape]:
-    """With all their columns, selected or not: a rule for one that is left out is no slip."""
+    """A catalog's streams with all their columns, since a rule for an unselected one is no slip."""
     streams = streams_of(catalog, with_columns=False)
     ids = {stream.id for stream in streams}
     for stream, entry in zip(streams, catalog["streams"], strict=True):
@@ -174,7 +177,7 @@ def shapes_of(catalog: Catalog) -> Iterator[Shape]:
 
 
 def config_findings(pipeline: Pipeline) -> list[MapProblem]:
-    """What shows in the settings alone."""
+    """The problems of the maps that show in the settings alone."""
     extractor, findings = pipeline.pair.extractor, []
     for stage, member in zip(_stages(pipeline, {}), pipeline.members, strict=True):
         findings += [_finding(extractor, stage, fault) for fault in malformed(stage.maps)]
@@ -204,7 +207,7 @@ def config_findings(pipeline: Pipeline) -> list[MapProblem]:
 
 
 def refuse_unset_variables(pipeline: Pipeline) -> None:
-    """Elsewhere one gives nothing, with a warning. In maps, that could hash with no salt."""
+    """Refuse maps that refer to a variable which is not set, and so might hash with no salt."""
     strict = Expander({}, is_strict=True)
     for member in pipeline.members:
         plugin, settings = member.plugin, member.settings
@@ -223,7 +226,7 @@ def ignored_maps(workspace: Workspace, pipeline: Pipeline) -> Iterator[Problem]:
 
 
 def _why_ignored(workspace: Workspace, stage: _Stage) -> Problem | None:
-    """A plugin that is not built on the SDK ignores `stream_maps`, and an old SDK ignores globs."""
+    """Why a plugin would ignore its maps: it is not on the SDK, or on one without globs."""
     plugin = stage.plugin
     environment = environment_of(workspace, plugin)
     if not (environment and environment.venv.is_dir()):
@@ -250,9 +253,10 @@ def _why_ignored(workspace: Workspace, stage: _Stage) -> Problem | None:
 
 
 def unmapped_batch(pipeline: Pipeline, sent: str, sources: Iterable[str]) -> Problem | None:
-    """The SDK hands on a `BATCH` file as it is, whatever the maps say about its rows.
+    """The problem, if maps would change a stream that is sent as `BATCH` files.
 
-    `sources` are the streams that the extractor's own maps send under this name.
+    The SDK hands on such a file as it is. `sources` are the streams that the extractor's own maps
+    send under this name.
     """
     names = list(sources)
     for stage in _stages(pipeline, {}):

@@ -31,7 +31,7 @@ class _Changes:
 
 
 def one_off_of(workspace: Workspace, request: LoadRequest, pipeline: Pipeline) -> OneOff | None:
-    """None for a load whose rows and destination are known to be the usual ones."""
+    """How a load differs from the usual one. None if its rows and destination are the usual."""
     changes = _changes(workspace, request, pipeline)
     names = [*changes.source, *(f"{pipeline.pair.loader.name}.{name}" for name in changes.loader)]
     if not (names or request.branch):
@@ -116,7 +116,7 @@ def _without_secrets(value: Any) -> str:
 def _variables(
     before: Workspace, now: Workspace, pipeline: Pipeline
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Those that a plugin may read by itself: of the source, and of the loader by their names."""
+    """The changed variables that a plugin may read by itself: the source's, and the loader's."""
     inputs = before.resolver.inputs
     usual = {**values_of(inputs.dotenv), **inputs.shell, **inputs.forced_env}
     values = [v for member in pipeline.members for v in member.settings.values(extras=None)]

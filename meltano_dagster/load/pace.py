@@ -19,7 +19,7 @@ _BOTTLENECK_SHARE = 0.7
 
 
 def last_pace(workspace: Workspace, key: str | None) -> dict[str, dict[str, Any]]:
-    """The record only informs estimates, so one that cannot be read counts as empty."""
+    """The last pace of each stream. It only informs estimates, so a fault counts as none."""
     with suppress(StorageError):
         return workspace.storage.ledger.entries(PACE, key)
     return {}
@@ -31,7 +31,7 @@ def last_seconds(workspace: Workspace, key: str | None) -> dict[str, float]:
 
 
 def rows_field(*, is_whole: bool) -> str:
-    """A stream that resumes sends far fewer rows than one that is read whole."""
+    """The field for a stream's rows. One that resumes sends far fewer than one read whole."""
     return "whole_rows" if is_whole else "resumed_rows"
 
 

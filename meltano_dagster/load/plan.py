@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from meltano_dagster.destinations.inspector import Inspector
 from meltano_dagster.errors import ConfigurationError, suggest
@@ -36,6 +37,10 @@ class Part:
     streams: list[Stream] | None
     """Those that the extractor is asked for, or None if it has no catalog."""
     shard: int | None = None
+
+    @cached_property
+    def by_id(self) -> dict[str, Stream]:
+        return {stream.id: stream for stream in self.streams or ()}
 
 
 @dataclass(frozen=True)
@@ -156,7 +161,7 @@ def _asked_for(request: LoadRequest, review: SourceReview) -> frozenset[str] | N
 def _chosen_streams(
     extractor: Plugin, selection: Selection | None, only: frozenset[str] | None
 ) -> list[Stream] | None:
-    """None for an extractor that has no catalog."""
+    """The streams to ask the extractor for, or None if it has no catalog."""
     if only is None:
         return selection.chosen if selection else None
     if not (selection and selection.flag):

@@ -32,7 +32,7 @@ _RUNS_LOOKED_BACK = 20
 
 @dataclass
 class Resumption:
-    """The part of one part's policy that takes the project, the ledger or the tap to work out."""
+    """The maker of a part's state policy, from the project, the ledger and the extractor."""
 
     context: RunContext
     plan: LoadPlan
@@ -51,7 +51,7 @@ class Resumption:
         return Shard(str(self.context.run_id), self.part.shard, own)
 
     def policy(self, stored: StoredState) -> StatePolicy:
-        """Called with what is stored, once the state ID is locked."""
+        """The policy for what is stored, once the state ID is locked."""
         plan, options, key = self.plan, self.plan.request.options, self.plan.request.state_key
         keeps_state = key is not None and key.kind is not StateKeyKind.GENERATED
         # Such a tap may have a catalog to show, but it sends all of its streams whatever is asked.
@@ -95,7 +95,7 @@ class Resumption:
         return frozenset([*names, *([ALL_STREAMS] if given.shared else ())])
 
     def note_that_it_runs(self, policy: StatePolicy) -> None:
-        """From here on the state ID serves these streams, and no others of the catalog.
+        """Remember that the state ID serves these streams, and no others of the catalog.
 
         Its positions may move without those, so one that comes back is a newcomer again.
         """
@@ -148,13 +148,13 @@ class Resumption:
 
     @property
     def _follows_a_failure(self) -> bool:
-        """Then a key that the tap does not mention may be the page at which it was stopped."""
+        """Whether the last run failed, and so may have left a page offset in the state."""
         ended = (run for run in self._latest_runs if run.state is not RunState.RUNNING)
         return any(run.state is RunState.FAIL for run in islice(ended, 1))
 
     @property
     def _is_ledger_whole(self) -> bool:
-        """Meltano may have taken a turn, and does not say which streams it ran."""
+        """Whether the ledger has every stream that ran. Meltano's runs do not name theirs."""
         return self._ran == frozenset() or all(run.notes for run in self._latest_runs)
 
     def _ran_for_certain(self) -> frozenset[str] | None:
@@ -167,7 +167,7 @@ class Resumption:
         return frozenset(named) or None
 
     def _served(self, selection: Selection, policy: StatePolicy) -> frozenset[str]:
-        """Those that have run under the ID or have a bookmark in it, and that the files select."""
+        """The streams that the files select, and that have run under the ID or have a bookmark."""
         key, pair = self.plan.request.state_key, self.plan.request.pair
         assert key
         chosen = frozenset(stream.id for stream in selection.chosen)
@@ -226,7 +226,7 @@ class Resumption:
         return selected, frozenset(rules.filtered(selected, settings["_select_filter"] or ()))
 
     def _catching_up(self, policy: StatePolicy) -> StatePolicy:
-        """A stream that is new to the ID must not start from a position that others have moved."""
+        """The policy with a resync of each new stream that would start from a moved position."""
         if not (self._ran and policy.stored.state and self._running - self._ran):
             return policy
         # Meltano may have run them since, but does not say so. In doubt, they are read again.
@@ -247,7 +247,7 @@ def bookmark_names(catalog: Collection[Stream]) -> dict[str, str]:
 
 
 def _picked(streams: Collection[str], select: Collection[str]) -> frozenset[str]:
-    """An exclusion of some columns leaves their stream selected."""
+    """The streams that a `select` picks. Excluding some columns leaves a stream selected."""
     patterns = [
         p for p in select if not (each := rules.Pattern.parse(p)).excludes or each.path == ("*",)
     ]

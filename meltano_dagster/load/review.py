@@ -12,7 +12,14 @@ from functools import cached_property
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.discovery import Selection, select_streams
-from meltano_dagster.load.drift import Change, Memory, Outlines, after_load, compare, outlines_of
+from meltano_dagster.load.drift import (
+    Change,
+    Outlines,
+    SourceRecord,
+    after_load,
+    compare,
+    outlines_of,
+)
 from meltano_dagster.load.exclusions import refuse_missed_exclusions
 from meltano_dagster.load.mappings import (
     MapProblem,
@@ -44,7 +51,7 @@ class SourceReview:
     request: LoadRequest
     pipeline: Pipeline
     discovered: Selection | None
-    memory: Memory
+    record: SourceRecord
     accepted: Outlines | None
     """None before the first load."""
     remembered: Remembered
@@ -78,12 +85,15 @@ class SourceReview:
 
     @property
     def has_own_catalog(self) -> bool:
-        """Whether it was given one for this run. What that lacks has not left the source."""
+        """Whether this run was given a catalog. What that lacks has not left the source."""
         return _is_given_for_this_run(self.pipeline.extractor, "catalog")
 
     @cached_property
     def subjects(self) -> frozenset[str]:
-        """The streams that the load is about. One of all that are known is about new ones too."""
+        """The streams that the load is about.
+
+        If all the known ones are asked for, new ones count too.
+        """
         chosen = {stream.id for stream in self.discovered.chosen} if self.discovered else set()
         known = {name for name in chosen if not self.drift.get(name, Change()).is_new}
         asked = self.request.streams
@@ -111,7 +121,7 @@ class SourceReview:
 
     @cached_property
     def blocked_columns(self) -> Mapping[str, frozenset[str]]:
-        """Also those that `select` leaves out, since a tap may send them all the same."""
+        """By stream, the new columns to hold back, unselected ones too: a tap may send those."""
         if self.policy.new_columns != "block" or not self.accepted:
             return {}
         waiting = self.source.keys() & self.accepted.keys() - (
@@ -122,7 +132,7 @@ class SourceReview:
 
     @cached_property
     def excluded_columns(self) -> Mapping[str, Collection[str]]:
-        """Those that `select` excludes, and that the tap sends all the same."""
+        """By stream, the columns that `select` excludes, and that the tap sends all the same."""
         return self.discovered.withheld if self.discovered else {}
 
     @cached_property
@@ -175,7 +185,7 @@ class SourceReview:
 
     @property
     def remedy(self) -> str:
-        """It completes "If that is right, ..."."""
+        """The way to accept the changes, in words that complete "If that is right, ..."."""
         how = "--accept-changes (in Dagster's launchpad, `accept_changes`)."
         if self.discovered is None or self.is_overridden:
             return f"run it with {how}"
@@ -214,7 +224,7 @@ class SourceReview:
 
         is_matched = all(self.remembered.get(stage) == each for stage, each in matches.items())
         if not (self.is_last_destination and is_matched and change(self.accepted) == self.accepted):
-            self.memory.update(change, matches)
+            self.record.update(change, matches)
 
     def refusals(self, context: RunContext) -> Iterator[str]:
         """Why the catalog is more likely to be broken than changed."""
@@ -246,7 +256,7 @@ class SourceReview:
             yield f"has the new stream '{min(self.blocked_streams)}', and no way to leave it out"
 
     def _gone_since_bookmarked(self, context: RunContext) -> list[str]:
-        """State that Meltano or an earlier release left is the only sign of what there was."""
+        """The streams that have a bookmark and are gone, for a source with nothing remembered."""
         missing = self._named_outright() - self.source.keys()
         if not (key := self.request.state_key) or (self.source and not missing):
             return []
@@ -337,7 +347,10 @@ def streams_to_keep(
 def _compared(
     context: RunContext, request: LoadRequest, pipeline: Pipeline, selection: Selection | None
 ) -> SourceReview:
-    """A load that keeps no state is compared with the pair's own record: it may not slip by."""
+    """The review of a source, with nothing refused or reported yet.
+
+    A load that keeps no state is compared with the pair's own record: it may not slip by.
+    """
     workspace, pair, key = context.workspace, request.pair, request.state_key
     try:
         own = StateKey.of(workspace, pair)
@@ -346,7 +359,7 @@ def _compared(
     if key is None or key.kind is StateKeyKind.GENERATED:
         key = own
     location = pipeline.destination.location
-    memory = Memory.of(workspace.storage.ledger, key.id, pair.extractor.name, location)
+    record = SourceRecord.of(workspace.storage.ledger, key.id, pair.extractor.name, location)
     words = ["accept", *str(pair).split(" ")] + ([] if key.id == own.id else ["--state-id", key.id])
     schedule = workspace.project.schedules.get(key.id)
     if schedule and not schedule.job and key.id not in workspace.project.jobs:
@@ -354,7 +367,7 @@ def _compared(
     if (environment := workspace.environment_name) != workspace.resolver.default_environment:
         words.insert(0, f"--environment={environment}" if environment else "--no-environment")
     return SourceReview(
-        *(request, pipeline, selection, memory, *memory.read()),
+        *(request, pipeline, selection, record, *record.read()),
         accept_command=shlex.join(["meltano-dagster", *words]),
         is_overridden=one_off_of(workspace, request, pipeline) is not None
         or _is_given_for_this_run(pipeline.extractor, "catalog"),

@@ -52,7 +52,7 @@ class SdkRules:
 
 
 def sdk_rules(workspace: Workspace, loader: ResolvedPlugin) -> SdkRules | None:
-    """None unless the loader would validate each record as it was sent, by the default rules."""
+    """The rules by which the loader validates, or None unless they are known to be the SDK's."""
     settings, config = loader.settings, loader.config()
     is_set = SETTING in settings.definitions and not settings.value_of(SETTING).is_default
     changes_records = config.get("stream_maps") or config.get("flattening_enabled")

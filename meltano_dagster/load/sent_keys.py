@@ -224,7 +224,7 @@ class SentKeys:
         return None if listed in stream.key_properties else listed
 
     def _start_again(self, stream: SentStream, version: Any) -> None:
-        """What was sent so far has another key, or is of a version that the loader may delete."""
+        """Forget what was sent: it has another key, or a version that the loader may delete."""
         self._file.execute("DELETE FROM sent WHERE stream = ?", (stream.number,))
         stream.rows = stream.deletions = stream.added = 0
         stream.version, stream.last, stream.cutoff = version, None, sys.maxsize
@@ -312,7 +312,10 @@ class SentStates:
             self._forget_oldest()
 
     def confirm(self, state: State) -> None:
-        """A PipelineWise loader confirms a mix of states: each bookmark moves as it flushes."""
+        """Note how far a state that the loader confirmed vouches for each stream.
+
+        A PipelineWise loader confirms a mix of states: each bookmark moves as it flushes.
+        """
         confirmed = _loosely(dump_json(state).encode())
         wanted = _bookmarks(confirmed)
         earlier = _loosely(self._earlier)
@@ -355,7 +358,7 @@ def _is_kept(record: Record) -> bool:
 
 
 def _leniently(line: bytes) -> _Message | None:
-    """Python's own parser, which loaders use, also takes NaN and half a surrogate pair."""
+    """A line's message as a loader would read it, with NaN and half a surrogate pair."""
     with suppress(ValueError, RecursionError):
         return _DECODER.decode(line)
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
@@ -372,7 +375,7 @@ def _raw(value: Any) -> msgspec.Raw:
 
 
 def _loosely(state: bytes) -> Any:
-    """With floats for decimals, as a loader may have read it."""
+    """A state with floats for its decimals, as a loader may have read it."""
     try:
         return msgspec.json.decode(state)
     except (ValueError, RecursionError):

@@ -27,7 +27,7 @@ def known_tables(pipeline: Pipeline, name: str) -> dict[str, str]:
 
 
 class SharedTableGuard:
-    """The same guard for streams as they are sent. Those that a mapping joins have one name."""
+    """The guard for streams as they are sent. Those that a mapping joins have one name."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline

@@ -30,7 +30,8 @@ from meltano_dagster.runtime.events import (
 )
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.singer.catalog import Stream, columns_of, own_metadata, row_count
-from meltano_dagster.singer.messages import Flow, RequestCount, Tally, without_activations
+from meltano_dagster.singer.filters import without_activations
+from meltano_dagster.singer.messages import Flow, RequestCount, Tally
 from meltano_dagster.singer.state import State, bookmark_of
 
 if TYPE_CHECKING:
@@ -132,7 +133,7 @@ class Transfer:
             pace.remember_pace(self._context.workspace, key, results)
 
     def ended(self, *, succeeded: bool, state: State) -> LoadEnded:
-        """`state` is the one that the next such load would start from."""
+        """The report of this part. `state` is the one that the next such load would start from."""
         pair, key, counts = self._pipeline.pair, self._plan.request.state_key, self._counts
         landed = self._landed()
         results = {}
@@ -160,7 +161,7 @@ class Transfer:
         )
 
     def rows(self) -> dict[str, int | None]:
-        """By stream, once `run` has returned."""
+        """The rows that were sent of each stream, once `run` has returned."""
         return {name: count.rows for name, count in self._counts.items()}
 
     @cached_property
@@ -220,7 +221,7 @@ class Transfer:
             ) from None
 
     def _prepare_validator(self) -> None:
-        """Its libraries are slow to import, so that is done while the plugins start."""
+        """Make the validator while the plugins start, since its libraries are slow to import."""
         if self._rules and not self._validator:
             from meltano_dagster.singer.validation import RecordValidator
 
@@ -267,7 +268,7 @@ class Transfer:
 
     @cached_property
     def _expected_rows(self) -> dict[str, int]:
-        """By each name that the loader may get a stream under."""
+        """The rows to expect, by each name that the loader may get a stream under."""
         last = pace.last_pace(self._context.workspace, self._plan.ledger_key)
         entries = self._plan.selection.catalog["streams"] if self._plan.selection else []
         in_source = {entry["tap_stream_id"]: row_count(entry) for entry in entries}
@@ -292,7 +293,7 @@ class Transfer:
 
     @cached_property
     def _counts(self) -> dict[str, _Count]:
-        """By the extractor's name for each stream."""
+        """What passed of each stream, by the extractor's name for it."""
         extracted, sent = self._extracted, self._sent
         streams, seen = list(self._streams or ()), extracted.streams
         spoken = {s.id: self._pipeline.extracted_as(self.sent_as.get(s.id, s.id)) for s in streams}
@@ -361,13 +362,8 @@ class Transfer:
         )
 
     def _name_bottleneck(self, timing: Timing) -> None:
-        workspace, pipeline, selection = (
-            self._context.workspace,
-            self._pipeline,
-            self._plan.selection,
-        )
-        extractor, destination = pipeline.pair.extractor, pipeline.destination
-        origin = f"{destination.variant} {destination.pip_url}".lower()
+        workspace, pipeline = self._context.workspace, self._pipeline
+        extractor, selection = pipeline.pair.extractor, self._plan.selection
         line = pace.bottleneck(
             timing,
             str(extractor),
@@ -377,9 +373,7 @@ class Transfer:
             and bool(selection and selection.flag)
             and not any(stream.is_log_based for stream in self._streams or ()),
             shares_a_file=bool(files_written(workspace, pipeline.loader, workspace.cwd)),
-            can_copy="meltanolabs" in origin
-            and "target-postgres" in destination.loader
-            and not destination.config.get("use_copy"),
+            can_copy=pipeline.destination.family.could_copy,
         )
         if line:
             self._context.inform(line)
@@ -405,7 +399,7 @@ def _streams_in(tally: Tally, names: Iterable[str]) -> Iterator[Stream]:
 
 
 def _usage_by_name(processes: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:
-    """One mapper may run several mappings, each in a process of its own."""
+    """The usage of each plugin. A mapper has a process for each of its mappings."""
     usage: dict[str, Usage] = {}
     for name, each in processes:
         other = usage.get(name, Usage(0.0, 0))

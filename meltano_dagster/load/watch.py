@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from io import BytesIO
@@ -24,8 +24,8 @@ from meltano_dagster.load.mappings import (
 )
 from meltano_dagster.load.review import SourceReview
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.singer.catalog import Stream, properties_of
-from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.filters import messages_naming, without_columns
 from meltano_dagster.singer.messages import Tally, parse_message
 from meltano_dagster.singer.stream_maps import Shape
 
@@ -33,7 +33,7 @@ MOST_WAITING_BYTES = 128 * 2**20
 
 
 class SourceWatch:
-    """What stands between the extractor and the rest of one part of a load.
+    """The check of what an extractor sends in one part of a load, before anything else gets it.
 
     `streams` are those that the extractor was asked for, or None if it has no catalog.
     """
@@ -101,7 +101,7 @@ class SourceWatch:
             self._refuse_ignored_drops(block, first)
             self._check_first_rows(block, first & self._open.keys())
         if self._stripped:
-            block = self._without_withheld(block)
+            block = without_columns(block, self._stripped)
         return self._after_waiting(block) if self._unproven or self._waiting else block
 
     def rest(self, extracted: Tally) -> bytes:
@@ -179,7 +179,7 @@ class SourceWatch:
             self._raise_if_fatal(self._unlisted.near_misses())
 
     def _check_first_rows(self, block: bytes, streams: set[str]) -> None:
-        """With an open schema, only a row can show that a rule misspells its column."""
+        """Check the maps against each stream's first row, since an open schema lacks columns."""
         for line in BytesIO(block):
             if not streams:
                 return
@@ -199,7 +199,7 @@ class SourceWatch:
         return PipelineCheck(self._pipeline, sent=True)
 
     def _note_unlisted(self, name: str, stream: str, columns: set[str]) -> None:
-        """A cached catalog, or one in a file, does not show what the source has gained since."""
+        """Note the columns that a stream is sent with, and that an older catalog lacks."""
         review = self._review
         outline = self._source.get(stream) or review.source.get(stream)
         if not (outline and outline.is_selected):
@@ -218,7 +218,7 @@ class SourceWatch:
         self._stripped[name] = self._stripped.get(name, frozenset()).union(columns)
 
     def _refuse_misnamed_key(self, name: str, other: str | None) -> None:
-        """An extractor's own maps go by the name that it sends, and not by the catalog's other."""
+        """Refuse an extractor's own map that goes by a name which it does not send."""
         maps = self._pipeline.extractor_maps
         if other and not maps.matching(name) and (entry := maps.primary(other)).changes_rows:
             raise ConfigurationError(
@@ -237,7 +237,7 @@ class SourceWatch:
 
     @cached_property
     def _unlisted(self) -> PipelineCheck:
-        """For what the catalog did not foretell. That a key matches the catalog is no excuse."""
+        """The check of the streams and columns that the catalog did not foretell."""
         return PipelineCheck(self._pipeline, sent=True)
 
     def _raise_if_fatal(self, findings: Iterable[MapProblem]) -> None:
@@ -301,7 +301,7 @@ class SourceWatch:
             )
 
     def _refuse_ignored_drops(self, block: bytes, streams: Iterable[str]) -> None:
-        """A stream's first rows show whether the extractor has applied its own maps."""
+        """Refuse first rows that still have a column which the extractor's own maps drop."""
         maps = self._pipeline.extractor_maps
         dropped = {
             name: columns
@@ -309,7 +309,7 @@ class SourceWatch:
             if len(applied := maps.applied(name)) == 1 and self._sources_of(name) == [name]
             if (columns := {c for c, rule in applied[0].rules.items() if rule.drops})
         }
-        for _, message in _messages(block, set().union(*dropped.values())):
+        for _, message in messages_naming(block, set().union(*dropped.values())):
             record = message.get("record")
             columns = dropped.get(str(message.get("stream")), set())
             if isinstance(record, dict) and (left := columns & record.keys()):
@@ -320,24 +320,8 @@ class SourceWatch:
                     self._extractor.location,
                 )
 
-    def _without_withheld(self, block: bytes) -> bytes:
-        """A tap need not heed a catalog's choice of columns, and many do not."""
-        changed = {}
-        for number, message in _messages(block, set().union(*self._stripped.values())):
-            if not (columns := self._stripped.get(str(message.get("stream")))):
-                continue
-            _remove_values(message.get("record"), columns)
-            _remove_properties(message.get("schema"), columns)
-            try:
-                changed[number] = dump_json(message).encode()
-            except ValueError as error:
-                self._refuse(f"sends a message out of which no column can be left: {error}")
-        if not changed:
-            return block
-        return b"\n".join(changed.get(n, line) for n, line in enumerate(block.split(b"\n")))
-
     def _after_waiting(self, block: bytes) -> bytes:
-        """With no catalog, only a later stream can show that a key or a rule is no slip."""
+        """Hold the output back until a later stream has shown that a key or a rule is no slip."""
         self._waiting += block
         if self._unproven is None:
             released, self._waiting = bytes(self._waiting), bytearray()
@@ -362,46 +346,3 @@ def _key_of(key_properties: Any) -> tuple[str, ...]:
 
 def _table(stream: str) -> str:
     return re.split("[-.]", stream)[-1].lower()
-
-
-def _remove_values(value: Any, columns: Collection[str], path: str = "") -> None:
-    """`columns` may name the properties of objects, also of those in a list: `profile.phone`."""
-    for item in value if isinstance(value, list) else ():
-        _remove_values(item, columns, path)
-    for name in list(value) if isinstance(value, dict) else ():
-        if path + name in columns:
-            del value[name]
-        elif isinstance(value[name], dict | list):
-            _remove_values(value[name], columns, f"{path}{name}.")
-
-
-def _remove_properties(schema: Any, columns: Collection[str], path: str = "") -> None:
-    for name, child in list(properties_of(schema)):
-        if path + name in columns:
-            del schema["properties"][name]
-            if isinstance(required := schema.get("required"), list):
-                schema["required"] = [each for each in required if each != name]
-        else:
-            _remove_properties(child.get("items", child), columns, f"{path}{name}.")
-
-
-def _messages(block: bytes, columns: set[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The messages that may name one of these columns, each with the number of its line."""
-    # JSON has several spellings of any other name, and all of them have a backslash.
-    names = {c.split(".", n)[-1] for c in columns for n in range(c.count(".") + 1)}
-    signs = {f'"{name}"'.encode(errors="replace") for name in names}
-    if not all(re.fullmatch(r"[\w.]+", name, re.ASCII) for name in names):
-        signs.add(b"\\")
-    if not any(sign in block for sign in signs):
-        return
-    for number, line in enumerate(block.split(b"\n")):
-        if any(sign in line for sign in signs):
-            try:
-                message = parse_json(line)
-            except ValueError:
-                raise ConfigurationError(
-                    "The extractor sent a line that is not JSON, and may hold a column that must "
-                    "be left out."
-                ) from None
-            if isinstance(message, dict):
-                yield number, message

@@ -44,7 +44,7 @@ def accept(
 def _pairs(
     context: RunContext, words: Sequence[str], flags: Mapping[str, Any]
 ) -> Iterator[tuple[RunContext, Pair, StateKey]]:
-    """Each in the context that it runs in, since an `env` may choose its source or destination."""
+    """The pairs that the words name, each in its own context: an `env` may choose its source."""
     project = context.workspace.project
     name = words[0] if len(words) == 1 else ""
     schedule = None if name in project.jobs else project.schedules.get(name)
@@ -65,7 +65,7 @@ def _pairs(
 
 
 def _as_it_runs(project: MeltanoProject, pair: Pair) -> Pair:
-    """Without its mappings, a renamed column could be accepted that they no longer hide."""
+    """The pair with its mappings, so that no renamed column is accepted which they would miss."""
     names = () if pair.mappings else standing_mappings(project, pair.extractor, pair.loader)
     mappings = tuple(find_mapping(project, name) for name in names or ())
     return replace(pair, mappings=pair.mappings or mappings)

@@ -73,7 +73,7 @@ def run(
 
 
 def _with_mappings(stage: Stage, words: Sequence[str]) -> Stage:
-    """A job's tasks run as they are written, since that is what the project says."""
+    """The stage with each pair's standing mappings. A job's tasks run as they are written."""
     project = stage.context.workspace.project
     of_jobs = {
         block for word in words if word in project.jobs for block in valid_blocks(project, word)
@@ -193,7 +193,10 @@ def _state_key(context: RunContext, pair: Pair, suffix: str | None) -> StateKey 
 
 
 def _describe(context: RunContext, title: str, block: Runnable) -> None:
-    """A dry run discovers, but installs nothing, and passes where the source is out of reach."""
+    """Say what a block would do.
+
+    A dry run discovers, but installs nothing, and passes where the source is out of reach.
+    """
     if not isinstance(block, LoadRequest):
         context.inform(f"Dry run: {title}.")
         return

@@ -55,12 +55,12 @@ class Comparison:
         return bool(self.missing or self.deleted)
 
     def as_json(self) -> dict[str, Any]:
-        """Without the keys themselves, which may be personal."""
+        """Its numbers, without the keys themselves, which may be personal."""
         return {name: value for name, value in vars(self).items() if not name.endswith("_keys")}
 
 
 def can_verify(destination: Destination) -> bool:
-    """False if a loader's settings alone show that it cannot be looked into."""
+    """Whether a loader might be looked into, as far as its settings show."""
     return why_never_looked_into(destination) is None
 
 
@@ -164,7 +164,7 @@ class _Verifier:
         return [stream for stream in selected.values() if not asked or stream.id in asked]
 
     def _with_sharers(self, wanted: Sequence[Stream]) -> list[Stream]:
-        """The rows of another stream in the same table would otherwise look deleted."""
+        """These streams, and those that share their tables, whose rows would else look deleted."""
         tables = {table for stream in wanted for table in self._tables(stream)}
         chosen = self.selection.chosen if self.selection else []
         return [stream for stream in chosen if tables.intersection(self._tables(stream))]
@@ -208,7 +208,7 @@ class _Verifier:
         return {name: id_ for id_, its in names.items() for name in its}
 
     def _names(self, stream: Stream, sent: Collection[str]) -> list[str]:
-        """Messages carry a stream's ID or, with older taps, its name."""
+        """The loader's names for a stream, by its ID or, with older taps, by its name."""
         by_id, by_name = map(self.pipeline.loaded_as, (stream.id, stream.name))
         is_by_name = any(n in sent for n in by_name) and not any(n in sent for n in by_id)
         return by_name if is_by_name else by_id

@@ -24,7 +24,7 @@ def run_attached(
     cancellation: Cancellation,
     write_stderr: Callable[[str], None],
 ) -> int:
-    """Return its exit code as a shell would. Its stdout is data and stays as it is."""
+    """Run a command, and return its exit code as a shell would. Its stdout stays as it is."""
     stderr = TextOutlet(masker, write_stderr)
     own_group = not _has_terminal()
     send = signal_group if own_group else Popen.send_signal

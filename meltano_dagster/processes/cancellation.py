@@ -23,7 +23,7 @@ class Cancellation:
         self._outer: Cancellation | None = None
 
     def limited(self, timeout: float | None, *, elapsed: float = 0.0) -> Cancellation:
-        """For a part of the run that has a timeout of its own, of which `elapsed` has passed."""
+        """The same for a part of the run with its own timeout, of which `elapsed` is gone."""
         if timeout is None:
             return self
         inner = Cancellation(timeout)

@@ -131,7 +131,7 @@ class Stage:
         return True
 
     def signal_if_due(self) -> None:
-        """Its group outlives it if it was only a wrapper, so this goes on after it has ended."""
+        """Send the signal that is due, even once it has ended: a wrapper's group outlives it."""
         now = time.monotonic()
         if now >= self._kill_at:
             self._signal(signal.SIGKILL)
@@ -139,7 +139,7 @@ class Stage:
             self._signal(signal.SIGTERM)
 
     def give_up_on_descendants(self, *, is_held_back: bool) -> None:
-        """A process may leave a child that keeps its pipes open, and so never closes them."""
+        """Stop waiting for pipes that a child of the ended process keeps open."""
         now = time.monotonic()
         if now > self._kill_at + _LINGER_SECONDS and not is_held_back:
             quiet_since = -math.inf
@@ -313,7 +313,7 @@ class Chain:
         return all(stage.is_drained for stage in self.stages)
 
     def _let_a_trickle_gather(self) -> None:
-        """Many taps write each record apart, and waking for each would cost us a core."""
+        """Pause for a tap that writes each record apart: waking for each would cost a core."""
         relayed, self._relayed = self._relayed, 0
         if relayed:
             self._small_steps = self._small_steps + 1 if relayed < _SMALL_BLOCK_BYTES else 0
@@ -427,7 +427,7 @@ class Chain:
             stage.stop_within(0 if index <= through else self.flush_seconds)
 
     def _is_held_back(self, index: int) -> bool:
-        """Reading no further while the next process is behind is what keeps memory flat."""
+        """Whether the next process is behind. Reading no further is what keeps memory flat."""
         inlet = self._inlet_after(index)
         return inlet is not None and inlet.is_full
 
@@ -436,6 +436,6 @@ class Chain:
 
 
 def _is_about_to_end(stage: Stage) -> bool:
-    """Its pipes close a moment before it can be waited for, unless it closed them itself."""
+    """Whether its pipes have just closed, which they do a moment before it can be waited for."""
     has_just_closed = not stage.stderr.is_open and time.monotonic() - stage.stderr.last_read < 1
     return stage.exit_code is None and has_just_closed

@@ -75,7 +75,10 @@ class Guard:
         stderr: int | None,
         own_group: bool = True,
     ) -> subprocess.Popen[bytes]:
-        """Only a process without `own_group` can use the terminal, and it gets Ctrl-C itself."""
+        """Start a command.
+
+        Only a process without `own_group` can use the terminal, and it gets Ctrl-C itself.
+        """
         marks = f"{command.env.get(MARK_VARIABLE, '')} {self._mark}".strip()
         try:
             process = subprocess.Popen(
@@ -117,7 +120,7 @@ class Guard:
 
 
 def signal_group(leader: subprocess.Popen[bytes], number: int) -> bool:
-    """Tell whether the group had any member."""
+    """Signal a process's group, and tell whether it had any member."""
     try:
         os.killpg(leader.pid, number)
     except (ProcessLookupError, PermissionError):

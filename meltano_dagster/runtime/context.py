@@ -66,7 +66,7 @@ class RunContext:
         installs: bool | None = None,
         reports_assets: bool = False,
     ) -> Iterator[RunContext]:
-        """Leaving the `with` block ends whatever the run started and removes its private files."""
+        """Begin a run. Leaving the block ends its processes and removes its private files."""
         masker = Masker(workspace.resolver.secrets(), public=public_names(workspace.project))
         with ExitStack() as exits:
             exits.enter_context(workspace)
@@ -100,7 +100,7 @@ class RunContext:
         return replace(self, _is_quiet=True)
 
     def emit(self, event: Event) -> None:
-        """The one way out for events, and so the one place where they are masked."""
+        """Mask an event, and hand it to the log and the listener. No event leaves another way."""
         if self._is_quiet and isinstance(event, Output):
             event = Notice("debug", event.text)
         event, audience = masked(event, self.masker), self._audience

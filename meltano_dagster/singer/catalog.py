@@ -118,7 +118,10 @@ def validated(catalog: Any) -> Catalog:
 def streams_of(
     catalog: Catalog, default_method: str | None = None, *, with_columns: bool = True
 ) -> list[Stream]:
-    """`default_method` is for taps that take the replication method from a setting."""
+    """The streams of a catalog.
+
+    `default_method` is for taps that take the replication method from a setting.
+    """
     return [_stream(entry, default_method, with_columns) for entry in catalog["streams"]]
 
 
@@ -130,7 +133,7 @@ def columns_of(schema: Any) -> tuple[Column, ...]:
 
 
 def column_types(schema: Any) -> dict[str, str]:
-    """The same as names and types alone, which is far quicker for a wide catalog."""
+    """The type of each column. For a wide catalog, this is far quicker than `columns_of`."""
     types, last, last_type = {}, None, ""
     for name, child in properties_of(schema):
         if child != last:  # Columns of one type tend to stand together.
@@ -161,7 +164,7 @@ def properties_of(schema: Any) -> Iterator[tuple[str, Json]]:
 
 
 def selection_of(metadata: Mapping[str, Any]) -> str:
-    """One of `automatic`, `unsupported`, `selected` and `excluded`."""
+    """What metadata says of a column: `automatic`, `unsupported`, `selected` or `excluded`."""
     if metadata.get("inclusion") in ("automatic", "unsupported"):
         return str(metadata["inclusion"])
     selected = metadata.get("selected")
@@ -219,7 +222,7 @@ def _stream(entry: CatalogEntry, default_method: str | None, with_columns: bool)
 
 
 def _sent_columns(entry: CatalogEntry, is_selected: bool) -> tuple[Column, ...]:
-    """Of a stream that is not selected, all of them."""
+    """The columns that a stream is sent with: all of them, if it is not selected."""
     left_out = columns_left_out(entry) if is_selected else {}
     return tuple(c for c in columns_of(entry.get("schema")) if c.name not in left_out)
 

@@ -21,7 +21,7 @@ _FILLERS = frozenset({"address", "addr", "number", "num", "nbr", "no", "nr"})
 
 @lru_cache(maxsize=65_536)
 def words(name: str) -> tuple[str, ...]:
-    """`emailAddress`, `email_address` and `Email Address` have the same."""
+    """The words of a name. `emailAddress`, `email_address` and `Email Address` have the same."""
     return tuple(word.lower() for word in _WORD.findall(name))
 
 
@@ -30,7 +30,10 @@ def letters(name: str) -> str:
 
 
 def is_typo(one: str, other: str) -> bool:
-    """They differ by case, by punctuation or by one letter. A number or a plural is on purpose."""
+    """Whether two names differ only by case, by punctuation or by one letter.
+
+    A number or a plural is on purpose.
+    """
     a, b = letters(one), letters(other)
     if a == b:
         return True
@@ -48,13 +51,13 @@ def is_typo(one: str, other: str) -> bool:
 
 
 def is_synonym(one: str, other: str) -> bool:
-    """As `is_typo`, but for words that say nothing more: `email_address` is an `email`."""
+    """Whether they are a typo apart but for empty words: `email_address` is an `email`."""
     a, b = ("".join(w for w in words(name) if w not in _FILLERS) for name in (one, other))
     return is_typo(one, other) or bool(a and b and is_typo(a, b))
 
 
 def is_alike(one: str, other: str) -> bool:
-    """As `is_synonym`, and also a plural, the words in another order, or a few more slips."""
+    """Whether they are synonyms, or differ by a plural, the order of words or a few slips."""
     ones, others = _stems(one), _stems(other)
     if ones == others or is_synonym(one, other):
         return True
@@ -103,7 +106,7 @@ class SimilarNames(Generic[T]):
         return [*_found(self._whole, own + tails), *_found(self._tails, own)]
 
     def overlapping(self, name: str) -> list[T]:
-        """Those that it begins or ends with, or that do so with it: `users` and `users_v2`."""
+        """The names that it begins or ends with, or that do so with it: `users` and `users_v2`."""
         return [*_found(self._exact, _ends(name)), *self._ends.get(letters(name), ())]
 
 
@@ -112,7 +115,10 @@ def _found(index: dict[str, list[T]], signs: Iterable[str]) -> Iterator[T]:
 
 
 def _signs(name: str) -> set[str]:
-    """Names that are alike share one: two that are a slip apart agree once a letter is left out."""
+    """The marks under which a name is indexed.
+
+    Names that are alike share one: two that are a slip apart agree once a letter is left out.
+    """
     whole = letters(name)
     signs = {whole, " ".join(sorted(_stems(name))) or whole}
     if len(whole) >= _SHORTEST_WITH_A_SLIP:

@@ -90,7 +90,10 @@ class MappingCheck:
 
     @property
     def matches(self) -> Matches:
-        """Less a glob's streams that are not selected: nobody is asked to accept their loss."""
+        """What each key and rule has matched.
+
+        A glob's unselected streams are left out, so that nobody is asked to accept their loss.
+        """
         unselected = {name for name, shape in self._streams.items() if not shape.is_selected}
         ignored = {entry.key: unselected for entry in self.maps.entries if entry.is_glob}
         return {
@@ -304,7 +307,7 @@ class MappingCheck:
                 yield name
 
     def _bypassed(self, shape: Shape) -> Iterator[Fault]:
-        """A copy is made from the stream as it came, so no other key's rules apply to it."""
+        """The faults of copies, which are made from a stream as it came, before any key's rules."""
         name, primary = shape.name, self.maps.primary(shape.name)
         hiders = [primary]
         if primary.drops_stream:  # Its copies stand for it, and a glob's rules were for them too.
@@ -321,7 +324,7 @@ class MappingCheck:
                     yield Fault(copy.key, None, what, advice)
 
     def _idle_else(self, entry: StreamMap, shape: Shape) -> Iterator[Fault]:
-        """The `__else__` beside the keys drops only the streams that no key matches."""
+        """The faults of an `__else__` beside the keys, which drops only unmatched streams."""
         named = [c for c, rule in entry.rules.items() if not (rule.hides or c in self._hiders)]
         is_allow_list = len(named) > 1 or len(named) == len(entry.rules) == 1
         if is_allow_list and (column := next(filter(entry.passes, shape.properties), None)):
@@ -339,7 +342,7 @@ class MappingCheck:
     # Rules that miss their column.
 
     def _renamed_columns(self, entry: StreamMap, shape: Shape) -> Iterator[Fault]:
-        """A rule has lost the column that it had in this stream, and a new one passes unchanged."""
+        """The rules that have lost their column here, while a new one passes unchanged."""
         if not (new := sorted(c for c in shape.new_columns if c in shape.properties)):
             return
         suspect = next(filter(entry.passes, new), None)
@@ -377,14 +380,17 @@ class MappingCheck:
             self._open.add(entry.key)
 
     def _rules_like(self, entry: StreamMap, column: str) -> list[Rule]:
-        """Under a glob, thousands of streams share the same few names of columns."""
+        """The rules that seem meant for a column. Thousands of streams may share its name."""
         if (entry, column) not in self._resembling:
             rules = [rule for rule in entry.rules.values() if _is_meant_for(rule, column)]
             self._resembling[entry, column] = rules
         return self._resembling[entry, column]
 
     def _idle_rules(self, entry: StreamMap) -> Iterator[Fault]:
-        """A column may be called `__index_level_0__`, so only one that is not is a directive."""
+        """The faults of a key's rules that match no column.
+
+        A column may be called `__index_level_0__`, so only such a rule is taken for a directive.
+        """
         is_fatal = entry.key in self._reached and not (self._is_shared and entry.is_glob)
         what = f"matches no column of {'any stream' if entry.is_glob else repr(entry.source)}"
         advice = f"Give it the name of the column that it should hide, or remove it. {_IN_CLEAR}"
@@ -495,7 +501,7 @@ def _exposed(hider: StreamMap, other: StreamMap, shape: Shape) -> list[str]:
 
 
 def _is_exception(winner: StreamMap, loser: StreamMap) -> bool:
-    """As `users` is to a `'*': __NULL__` before it: the narrower key is the one that was meant."""
+    """Whether a narrower key is meant to win, as `users` is over a `'*': __NULL__` before it."""
     return loser.is_glob and (not winner.is_glob or bool(Globs([loser.key]).matching(winner.key)))
 
 

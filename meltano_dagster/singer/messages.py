@@ -17,7 +17,7 @@ from meltano_dagster.singer.state import AIRBYTE, CURRENTLY_SYNCING, State, book
 
 # Nearly every tap starts a record with its type and stream, as the SDK and singer-python do.
 # Any other line is parsed, so counts are exact whatever a tap writes.
-_RECORD_PREFIX = re.compile(rb'\{ ?"type": ?"RECORD", ?"stream": ?"([^"\\\n]*)",')
+RECORD_PREFIX = re.compile(rb'\{ ?"type": ?"RECORD", ?"stream": ?"([^"\\\n]*)",')
 _STATE_PREFIX = re.compile(rb'\{ ?"type": ?"STATE",')
 # This finds what a line is. Its numbers are wrong, since `int` refuses thousands of digits.
 _LENIENT = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
@@ -165,7 +165,7 @@ class Tally:
 
     def _take_if_all_alike(self, block: bytes, start: int) -> bool:
         """Count the lines from `start` in one search, if all are records of the first's stream."""
-        first, flow = _RECORD_PREFIX.match(block), self._current
+        first, flow = RECORD_PREFIX.match(block), self._current
         if not (first and flow and block.startswith(first[0], start)):
             return False
         if not (rows := _rows_if_all_start_with(first[0], block)):
@@ -181,7 +181,7 @@ class Tally:
         for line in lines:
             if (flow := known.get(line[:width])) is None:
                 self._current = current
-                if match := _RECORD_PREFIX.match(line):
+                if match := RECORD_PREFIX.match(line):
                     flow = self._flow(match[1].decode(errors="replace"))
                     width = self._width = max(width, match.end())
                     known[line[:width]] = flow
@@ -258,15 +258,6 @@ def parse_message(line: bytes) -> tuple[str, dict[str, Any]]:
     return kind, message
 
 
-def without_activations(block: bytes) -> bytes:
-    """Whole lines, less each ACTIVATE_VERSION, on which a loader deletes its other rows."""
-    return b"".join(
-        line
-        for line in BytesIO(block)
-        if _RECORD_PREFIX.match(line) or parse_message(line)[0] != "ACTIVATE_VERSION"
-    )
-
-
 def _is_same(sent: Any, confirmed: Any) -> bool:
     try:
         return bool(
@@ -302,7 +293,7 @@ class RequestCount:
                 self._counted[stream] += int(value) if value.isdecimal() else 0
 
     def of(self, names: Collection[str] | None) -> int | None:
-        """Those for a stream with these names, or with None all. None if none was reported."""
+        """The requests for a stream with these names, or for all. None if none was logged."""
         reported = self._timed.keys() | self._counted.keys() if names is None else names
         counts = [max(self._timed[name], self._counted[name]) for name in reported]
         return sum(counts) or None

@@ -50,7 +50,10 @@ class Rule(NamedTuple):
 
 
 def select_rules(patterns: Iterable[Any]) -> list[Rule]:
-    """Nothing is selected unless a pattern says so, and an exclusion wins wherever it stands."""
+    """The rules of a `select`.
+
+    Nothing is selected unless a pattern says so, and an exclusion wins wherever it stands.
+    """
     rules = []
     parsed = sorted(map(Pattern.parse, patterns), key=lambda pattern: pattern.excludes)
     for stream, path, excludes in [Pattern("*", ("*",), True), *parsed]:
@@ -78,7 +81,10 @@ def metadata_rules(metadata: Mapping[str, Any]) -> list[Rule]:
 
 
 def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> None:
-    """Later rules win. Streams that match the same rules share the work for a property name."""
+    """Set the catalog's metadata by the rules, of which later ones win.
+
+    Streams that match the same rules share the work for a property's name.
+    """
     numbers_for = _index([rule.stream for rule in rules])
     numbers_at = _index([_joined(rule.path) for rule in rules])
 
@@ -269,7 +275,7 @@ def _by_stream(extra: Any, name: str) -> Mapping[str, Mapping[str, Any]]:
 
 
 def _joined(path: Sequence[str]) -> str:
-    """Globs match the joined breadcrumb, so that `*` takes in nested properties too."""
+    """A path as globs match it: joined, so that `*` takes in nested properties too."""
     return ".".join(f"properties.{name}" for name in path)
 
 

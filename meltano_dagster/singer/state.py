@@ -114,7 +114,10 @@ class StateLayout:
         return set(filter(None, owners))
 
     def has_shared_position(self, positions: Positions) -> bool:
-        """A bookmark with no owner counts, unless it looks like that of a stream that has gone."""
+        """Whether streams may share a position in this state.
+
+        A bookmark with no owner counts, unless it looks like that of a stream that has gone.
+        """
         marks = [(self.owner(p), m) for p, m in positions.bookmarks.items() if is_position(m)]
         owned = {isinstance(mark, dict) for owner, mark in marks if owner}
         unowned = {isinstance(mark, dict) for owner, mark in marks if not owner}
@@ -276,7 +279,7 @@ def _is_airbyte(state: Mapping[str, Any]) -> bool:
 
 
 def _airbyte_path(entry: Any) -> Path | None:
-    """None for a GLOBAL or LEGACY entry, which is one position for every stream."""
+    """The path of an Airbyte entry. None for a GLOBAL or LEGACY one, which serves every stream."""
     match entry:
         case {"stream": {"stream_descriptor": {"name": str(name), **more}}}:
             return AIRBYTE, str(more.get("namespace") or ""), name

@@ -367,7 +367,10 @@ class StatePolicy:
         return Positions({**others, **own.bookmarks}, own.rest)
 
     def _base(self, usual: Positions, streams: Collection[str], state: State | None) -> str:
-        """Other streams may go on meanwhile, unless this progress moved their bookmarks too."""
+        """A digest of the positions that progress aside rests on.
+
+        Other streams may go on meanwhile, unless this progress moved their bookmarks too.
+        """
         moved, streams = self.layout.split(state or {}).bookmarks, set(streams)
         relevant = [
             (path, mark)
@@ -447,7 +450,10 @@ class StatePolicy:
         return {*streams, *self.lineage.ancestors_of(streams)}
 
     def _left_by_refresh(self, aside: Aside) -> Aside | None:
-        """Other kinds of run that load into the same tables must forget their positions too."""
+        """What a refresh leaves of some progress aside.
+
+        Other kinds of run that load into the same tables must forget their positions too.
+        """
         if self.running and self._refreshed.isdisjoint(aside.streams):
             return aside
         if not (self.one_off and self._is_detached):

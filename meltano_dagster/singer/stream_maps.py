@@ -188,7 +188,7 @@ class StreamMap:
         return self.drops_stream or self.drops_other_columns
 
     def name_for(self, stream: str) -> str | None:
-        """None for an alias that only the mapper can work out."""
+        """The name that a stream comes out under, or None if only the mapper can tell."""
         alias = self.directives.get("__alias__")
         name = self.key if self.is_copy or alias is None else _alias(alias, stream)
         return stream if name == self.source else name
@@ -260,7 +260,7 @@ class StreamMaps:
         return self._matching[stream]
 
     def primary(self, stream: str) -> StreamMap:
-        """Keys do not add up: the last one that matches a stream is the only one that counts."""
+        """The key in force for a stream. Keys do not add up: only the last that matches counts."""
         return next((e for e in reversed(self.matching(stream)) if not e.is_copy), self.default)
 
     def applied(self, stream: str) -> list[StreamMap]:
@@ -301,7 +301,7 @@ class StreamMaps:
             yield self._flattened(mapped) if self.flattening_depth > 0 else mapped
 
     def _flattened(self, shape: Shape) -> Shape:
-        """The SDK flattens last, so only a later plugin's rules can name `profile__phone`."""
+        """A stream once flattened. The SDK does that last, so only later plugins see it."""
         properties: dict[str, Json] = {}
         is_open, waiting = shape.is_open, [(n, s, 0) for n, s in shape.properties.items()]
         while waiting:
@@ -322,7 +322,7 @@ class StreamMaps:
 
 
 def _takes_more(schema: Json) -> bool:
-    """JSON Schema allows more by default, but taps send what they list unless they say so."""
+    """Whether a schema says that records may have more columns. Taps mean no more by default."""
     is_stated = schema.get("additionalProperties", False) not in (False, None)
     return is_stated or bool(schema.get("patternProperties"))
 
@@ -357,7 +357,7 @@ def _column_if_there(node: ast.AST) -> str | None:
 
 
 def _alias(alias: Any, stream: str) -> str | None:
-    """An alias is an expression in `__stream_name__`, or else a name."""
+    """The name that an alias gives: it is an expression in `__stream_name__`, or else a name."""
     try:
         if (tree := _parsed(alias)) is not None:
             return str(_evaluate(tree, stream))

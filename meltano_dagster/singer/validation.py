@@ -81,7 +81,7 @@ class RecordValidator:
         yield block
 
     def _check(self, line: bytes) -> None:
-        """Whatever is no well-formed record passes, since the loader refuses that by itself."""
+        """Check a record, or note a schema. The loader itself refuses a line that is neither."""
         try:
             message, is_rough = _ROUGH.decode(line), True
         except (ValueError, RecursionError):

@@ -17,14 +17,14 @@ _LONGEST_ID_BYTES = 200
 
 
 def aside_id(state_id: str) -> str:
-    """To Meltano this is another ID, whose Singer state is empty."""
+    """The ID that progress aside is kept under. To Meltano it is one with an empty state."""
     if len(state_id.encode()) > _LONGEST_ID_BYTES:
         state_id = hashlib.sha256(state_id.encode()).hexdigest()
     return state_id + SUFFIX
 
 
 def read_aside(store: StateStore, state_id: str) -> dict[str, Aside]:
-    """What cannot be understood counts as none, which only has rows read again."""
+    """The progress aside. What cannot be understood counts as none, so rows are read again."""
     with suppress(DamagedStateError, KeyError, TypeError, AttributeError):
         document = store.read(aside_id(state_id))[_KEY]
         if document["format"] == _FORMAT:
@@ -33,7 +33,7 @@ def read_aside(store: StateStore, state_id: str) -> dict[str, Aside]:
 
 
 def write_aside(store: StateStore, state_id: str, asides: Mapping[str, Aside]) -> None:
-    """The caller holds the state ID's own write lock."""
+    """Store the progress aside. The caller holds the state ID's own write lock."""
     if not asides:
         store.delete(aside_id(state_id))
         return

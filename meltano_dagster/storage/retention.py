@@ -61,7 +61,7 @@ def prune_states(database: SystemDatabase, state_id: str, retention: Retention) 
 
 
 def _rows_of_recent_runs(query: Query, state_id: str) -> list[int]:
-    """Their ids, newest first; none if there are no older rows."""
+    """The ids of the rows that always stay, newest first. None if there are no older rows."""
     numbers, run_ids = list[int](), set[object]()
     for number, run_id in query(
         "SELECT id, run_id FROM runs WHERE job_name = ? ORDER BY id DESC LIMIT ?",

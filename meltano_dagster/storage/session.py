@@ -25,7 +25,10 @@ _Result = TypeVar("_Result")
 
 
 def _pause_after_save(seconds: float) -> float:
-    """A loader that confirms nonstop must not keep the database locked, or the relay waiting."""
+    """How long to wait before the next save.
+
+    A loader that confirms nonstop must not keep the database locked, or the relay waiting.
+    """
     return min(max(0.1, 4 * seconds), _HEARTBEAT_SECONDS)
 
 

@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 from meltano_dagster.processes.pipes import DataOutlet
-from meltano_dagster.singer.messages import RequestCount, Tally, without_activations
+from meltano_dagster.singer.filters import without_activations
+from meltano_dagster.singer.messages import RequestCount, Tally
 
 STREAMS = ["users", "users2", "a/b", 'quo"te', "back\\slash", "é😀", "tab\t", "", "RECORD"]
 DECOY = {"type": "RECORD", "stream": "users", "record": {}}

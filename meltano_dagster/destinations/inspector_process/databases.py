@@ -78,7 +78,7 @@ class Database(ABC):
 
     @abstractmethod
     def columns(self, table: TableName) -> list[Column]:
-        """None at all, if there is no such table."""
+        """A table's columns, or none at all if there is no such table."""
 
     @abstractmethod
     def count(self, table: TableName, most: int | None = None) -> int: ...
@@ -196,7 +196,7 @@ class Postgres(DbApi):
         return list(rows.fetchall())
 
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        """One probe of the index for each key, whatever the table's statistics say."""
+        """Find the rows by one probe of the index for each key, whatever the statistics say."""
         # Under a LIMIT, the planner would bet on meeting a key early if the index is not unique.
         self._run("SET LOCAL enable_seqscan = off")
         names, given = self._names([*columns, *more]), self._given(columns)
@@ -264,7 +264,7 @@ class DuckDb(DbApi):
         return [Column.of(*row[:2]) for row in rows]
 
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        """The keys go as JSON, since DuckDB is slow to bind values one by one."""
+        """Find the rows by a join. The keys go as JSON, since DuckDB is slow to bind values."""
         import duckdb
 
         if self.count(table) > _QUICK_TO_SCAN_ROWS:
@@ -363,7 +363,7 @@ class Alchemy(Database):
         self._engine.dispose()
 
     def _reflected(self, table: TableName) -> tuple[str, str | None]:
-        """SQLAlchemy has lower case for a name that Snowflake or Oracle keeps in upper case."""
+        """A table's name and schema for SQLAlchemy, which has Snowflake's upper case in lower."""
         dialect = self._engine.dialect
         if not dialect.requires_name_normalize:
             return table.name, table.schema

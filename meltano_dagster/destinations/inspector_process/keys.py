@@ -225,7 +225,7 @@ class Speller:
             yield text.translate(_AS_IN_JSON)
 
     def _times_as_text(self, column: Column, text: str) -> Iterator[str]:
-        """The Singer SDK parses a time before it is stored, even in a column of text."""
+        """The spellings of a time in a column of text. The Singer SDK parses it even for that."""
         try:
             moment = _moments(text, column)[0]
         except ValueError:

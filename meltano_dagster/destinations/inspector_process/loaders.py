@@ -177,7 +177,7 @@ class PipelinewiseLoader(Loader):
         return self.config.get("dbname")
 
     def _stored(self, schema: str) -> str:
-        """It does not quote a schema, so the database folds the name unless the user does."""
+        """A schema's name as the database has it: folded, unless the user has quoted it."""
         if schema.startswith('"'):
             return schema.strip('"')
         return schema.upper() if self._dialect == "snowflake" else schema.lower()

@@ -36,7 +36,10 @@ class UnreachableError(CannotLookError):
 
 
 class Server:
-    """A request names a public method. `stream` is a name under which the loader gets records."""
+    """The answers to requests, each of which names a public method.
+
+    A `stream` is a name under which the loader gets records.
+    """
 
     def __init__(self, loader: Loader, seconds: int) -> None:
         self._loader = loader
@@ -71,7 +74,7 @@ class Server:
         return {str(table).lower(): self._count(table) for table in tables}
 
     def count_all(self) -> dict[str, int] | None:
-        """For an exclusive loader, which cannot be asked once a stream turns out to have no key."""
+        """The rows of every table, for a loader that keeps us out while it runs."""
         if self._loader.config.get("primary_key_required", not self._loader.follows_maps):
             return {}
         database = self._database
@@ -210,7 +213,7 @@ class Server:
     def _replication_column(
         self, stored: list[Column], output: Output, name: str | None
     ) -> list[Column]:
-        """That of the replication key, if it is known to keep a number or a time in order."""
+        """The replication key's column, if it is known to keep a number or a time in order."""
         if not (name and self._database.is_tested):
             return []
         column = _column_named(stored, self._loader.column(output.name, name))
@@ -221,7 +224,10 @@ class Server:
     def _in_the_best_zone(
         self, columns: Sequence[Column], attempt: Callable[[Speller], Json]
     ) -> Json:
-        """One zone holds for all keys. Else a lost 10:00+02:00 would pass for the row of 08:00."""
+        """The result of the attempt whose time zone leaves the fewest keys missing.
+
+        One zone holds for all keys. Else a lost 10:00+02:00 would pass for the row of 08:00.
+        """
         database, results = self._database, []
         for zone in database.zones():
             speller = Speller(columns, zone, database.dialect == "sqlite", database.is_tested)
@@ -328,7 +334,7 @@ def _keys_of(output: Output) -> Iterator[Key]:
 
 
 def _column_named(columns: Sequence[Column], name: str) -> Column | None:
-    """Loaders change the case of a name, and some its punctuation too."""
+    """The column for a name. Loaders change its case, and some its punctuation too."""
     spellings: list[Callable[[str], str]] = [
         str,
         str.lower,
@@ -342,7 +348,7 @@ def _column_named(columns: Sequence[Column], name: str) -> Column | None:
 
 
 def _reason(error: BaseException) -> str:
-    """Only the driver's first line: SQLAlchemy goes on to quote the keys that it was given."""
+    """Why a look failed, in the driver's first line only: SQLAlchemy goes on to quote keys."""
     if isinstance(error, CannotLookError):
         return str(error)
     cause = getattr(error, "orig", None) or error
@@ -351,7 +357,10 @@ def _reason(error: BaseException) -> str:
 
 
 def main() -> None:
-    """Usage: SCRIPT CONFIG SECONDS. The first answer says whether we know the loader."""
+    """Answer requests until they end.
+
+    Usage: SCRIPT CONFIG SECONDS. The first answer says whether we know the loader.
+    """
     script, config, seconds = sys.argv[1:]
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     nothing = os.open(os.devnull, os.O_RDWR)  # The loader's code must reach neither.

@@ -83,7 +83,7 @@ def as_failure() -> Iterator[None]:
 def refuse_state_that_would_be_lost(
     context: dg.OpExecutionContext, workspace: Workspace, warn: Warn
 ) -> None:
-    """State on a disk is safe only where every step of every run is known to see that disk."""
+    """Refuse state on a disk, unless every step of every run is known to see that disk."""
     if workspace.storage.is_shared or workspace.project.annotations.shared_disk:
         return
     hint = (
@@ -116,7 +116,7 @@ def _platform_with_own_disks(instance: dg.DagsterInstance) -> str | None:
 
 
 class ProgressReports:
-    """Picks the few reports of a load's progress that are worth an event in Dagster's log."""
+    """The few reports of a load's progress that are worth an event in Dagster's log."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[float, Mapping[str, int]]] = {}
@@ -235,7 +235,7 @@ class Step:
 
 @contextmanager
 def _masked_surprises() -> Iterator[None]:
-    """Dagster stores a traceback as it is. The run masks our errors, so any other becomes one."""
+    """Turn any other error into one of ours, which is masked: Dagster stores its traceback."""
     try:
         yield
     except MeltanoDagsterError:
@@ -250,7 +250,7 @@ def _seconds_running(context: dg.OpExecutionContext) -> float:
 
 
 def run_id_of(context: Context) -> uuid.UUID:
-    """The same for every step of a run, which is how its shards know each other."""
+    """The ID of the step's run. All of its steps have the same, so shards know each other."""
     name = op_context(context).run_id
     with suppress(ValueError):
         return uuid.UUID(name)
