@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -48,8 +48,6 @@ class Selection:
     usual: list[Stream]
     """Those that it sends when no option of the run narrows them."""
     unmatched_patterns: list[str]
-    withheld: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """By stream, the columns that `select` excludes, and that we must take out of its messages."""
 
     @property
     def is_empty(self) -> bool:
@@ -111,7 +109,6 @@ def select_streams(
     plugin, settings = extractor.plugin, extractor.settings
     flag = next((f"--{c}" for c in ("catalog", "properties") if c in plugin.capabilities), None)
     unmatched: list[str] = []
-    in_vain: dict[str, set[str]] = {}
     if flag is None:
         _warn_of_unused_rules(context, extractor)
     if settings["_catalog"]:
@@ -125,7 +122,6 @@ def select_streams(
         select = _patterns(extractor, "select") if flag else ["*.*"]
         unmatched = rules.unmatched_patterns(catalog, select)
         rules.apply_rules(catalog, [*rules.select_rules(select), *metadata])
-        in_vain = rules.excluded_in_vain(catalog, select)
     elif flag:
         raise ConfigurationError(
             f"The {plugin} takes a catalog, but cannot discover one.",
@@ -150,10 +146,6 @@ def select_streams(
     is_for_this_run = source is not None and source.store is Store.OVERRIDE
     usual = [stream for stream in streams if stream.selected] if is_for_this_run else chosen
     selection = Selection(catalog, flag, streams, chosen, usual, unmatched)
-    # A loader cannot do without the key, nor a tap without the column that it resumes by.
-    needed = {s.id: {*s.key_properties, s.replication_key} for s in chosen if s.id in in_vain}
-    if withheld := {s: rest for s, kept in needed.items() if (rest := in_vain[s] - kept)}:
-        selection = replace(selection.without((), withheld), withheld=withheld)
     if selection.is_empty:
         context.warn(nothing_selected(extractor))
     return selection
@@ -226,7 +218,8 @@ def _warn_of_unused_rules(context: RunContext, extractor: ResolvedPlugin) -> Non
         if not settings.value_of(f"_{extra}").is_default:
             context.warn(
                 Problem(
-                    f"The {extractor.plugin} takes no catalog, so its `{extra}` does nothing.",
+                    f"The {extractor.plugin} takes no catalog, so its `{extra}` does nothing"
+                    f"{' but exclude columns' if extra == 'select' else ''}.",
                     "If it can take one, add `discover` and `catalog` to its capabilities.",
                     settings.where(f"_{extra}"),
                 )

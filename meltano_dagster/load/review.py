@@ -6,7 +6,7 @@ It stores nothing. `SourceReview.commit` does, once the load has succeeded or th
 from __future__ import annotations
 
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -20,7 +20,7 @@ from meltano_dagster.load.drift import (
     compare,
     outlines_of,
 )
-from meltano_dagster.load.exclusions import refuse_missed_exclusions
+from meltano_dagster.load.exclusions import missed_exclusions
 from meltano_dagster.load.mappings import (
     MapProblem,
     PipelineCheck,
@@ -129,11 +129,6 @@ class SourceReview:
         )
         new = {name: self.source[name].beyond(self.accepted[name]) for name in waiting}
         return {name: columns for name, columns in new.items() if columns}
-
-    @cached_property
-    def excluded_columns(self) -> Mapping[str, Collection[str]]:
-        """By stream, the columns that `select` excludes, and that the tap sends all the same."""
-        return self.discovered.withheld if self.discovered else {}
 
     @cached_property
     def absent(self) -> frozenset[str]:
@@ -298,12 +293,9 @@ def review_source(
             f"Check its config and its rights at the source. If that is right, {review.remedy}",
             extractor.location,
         )
-    if selection.unmatched_patterns:
-        sent = {s.id: review.source[s.id] for s in selection.chosen if s.id in review.source}
-        unblocked = {} if review.blocked_columns else review.changes
-        refuse_missed_exclusions(
-            pipeline.extractor, selection.unmatched_patterns, sent, review.accepted or {}, unblocked
-        )
+    unblocked = {} if review.blocked_columns else review.changes
+    for problem in missed_exclusions(pipeline.extractor, selection, review.accepted, unblocked):
+        raise ConfigurationError.of(problem)
     if check.is_needed:
         findings = []
         for shape in shapes_of(selection.catalog):

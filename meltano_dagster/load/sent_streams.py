@@ -5,15 +5,12 @@ Only a load can find that out, so it is kept in the ledger for `prepare` to read
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 
 from meltano_dagster.load.plan import LoadPlan
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.storage.ledger import Record, Topic
 
 _TOPIC = Topic("sent-streams", 1)
@@ -26,35 +23,6 @@ class SentStreams:
     names: Mapping[str, str] = field(default_factory=dict)
     """By its ID in the catalog, the other name that a stream's messages carry."""
     uncatalogued: list[str] = field(default_factory=list)
-
-
-def match_sent_names(silent: Iterable[Stream], unexpected: Iterable[str]) -> dict[str, str]:
-    """By a silent stream's ID, the unexpected name that it was sent under.
-
-    Database taps qualify a table in their catalog and in their messages to different depths, as
-    `db-public-users` and `public_users`. So one name must be the end of the other, and neither
-    may fit any other.
-    """
-    whole: dict[str, set[str]] = defaultdict(set)
-    ending: dict[str, set[str]] = defaultdict(set)
-    for stream in silent:
-        endings = _endings(stream.id)
-        whole[endings[0]].add(stream.id)
-        for each in endings:
-            ending[each].add(stream.id)
-    fitting: dict[str, list[str]] = defaultdict(list)
-    for name in unexpected:
-        own, *shorter = _endings(name)
-        ids = ending.get(own) or {id_ for each in shorter for id_ in whole.get(each, ())}
-        if len(ids) == 1:
-            fitting[min(ids)].append(name)
-    return {id_: names[0] for id_, names in fitting.items() if len(names) == 1}
-
-
-def _endings(name: str) -> list[str]:
-    """The name, and then the name without each of its qualifiers in turn."""
-    parts = re.split(r"[-.]", name.casefold())
-    return ["_".join(parts[start:]) for start in range(len(parts))]
 
 
 def recall_sent_streams(workspace: Workspace, pair: Pair) -> SentStreams:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import PluginFailedError, Problem
 from meltano_dagster.load import pace
+from meltano_dagster.load.exclusions import ExclusionFilter
 from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.load.sdk_loader import SETTING, sdk_rules
-from meltano_dagster.load.sent_streams import match_sent_names
 from meltano_dagster.load.watch import SourceWatch
 from meltano_dagster.processes.chain import OnBlock, Relay
 from meltano_dagster.runtime.context import RunContext
@@ -31,6 +31,7 @@ from meltano_dagster.runtime.events import (
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.singer.catalog import Stream, columns_of, own_metadata, row_count
 from meltano_dagster.singer.filters import without_activations
+from meltano_dagster.singer.likeness import match_sent_names
 from meltano_dagster.singer.messages import Flow, RequestCount, Tally
 from meltano_dagster.singer.state import State, bookmark_of
 
@@ -74,8 +75,10 @@ class Transfer:
         self._is_window = plan.request.window is not None
         self._watch = SourceWatch(context, plan.review, part.streams)
         self._is_watched = self._watch.is_needed
+        self._exclusions = ExclusionFilter(pipeline, plan.selection)
         self._sent = Tally()
-        self._extracted = Tally() if pipeline.mappers or self._is_watched else self._sent
+        is_changed = pipeline.mappers or self._is_watched or self._exclusions.is_needed
+        self._extracted = Tally() if is_changed else self._sent
         self._requests = RequestCount()
         self._rules = sdk_rules(context.workspace, pipeline.loader)
         self._validator: RecordValidator | None = None
@@ -194,6 +197,8 @@ class Transfer:
         return self._onward(self._watch.rest(self._extracted) if self._is_watched else b"")
 
     def _onward(self, block: bytes) -> Iterable[bytes]:
+        if self._exclusions.is_needed:
+            block = self._exclusions.passed(block, self._extracted)
         return [block] if self._pipeline.mappers else self._to_loader(block)
 
     def _to_loader(self, block: bytes) -> Iterator[bytes]:

@@ -26,7 +26,7 @@ from meltano_dagster.load.review import SourceReview
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.filters import messages_naming, without_columns
-from meltano_dagster.singer.messages import Tally, parse_message
+from meltano_dagster.singer.messages import Tally, key_of, parse_message
 from meltano_dagster.singer.stream_maps import Shape
 
 MOST_WAITING_BYTES = 128 * 2**20
@@ -55,7 +55,7 @@ class SourceWatch:
         self._open: dict[str, Shape] = {}
         """The streams whose rows may have columns that no schema lists."""
         self._stripped: dict[str, frozenset[str]] = {}
-        """By the name that a stream is sent under, the columns to take out of it."""
+        """By the name that a stream is sent under, the blocked columns to take out of it."""
         self._source: dict[str, Outline] = {}
         self._drift: dict[str, Change] = {}
         """These two hold what the messages have shown, and no catalog has."""
@@ -70,10 +70,9 @@ class SourceWatch:
         review = self._review
         is_mapped = self._check.is_needed or self._pipeline.extractor_maps.is_given
         is_blocking = review.policy.new_columns == "block" or bool(review.blocked_streams)
-        is_withholding = is_blocking or bool(review.excluded_columns)
         settings = self._pipeline.extractor.settings
         may_be_stale = bool(settings["_catalog"] or settings["_use_cached_catalog"])
-        return self._streams is None or is_mapped or is_withholding or may_be_stale
+        return self._streams is None or is_mapped or is_blocking or may_be_stale
 
     @property
     def changes(self) -> Mapping[str, Sequence[str]]:
@@ -157,11 +156,9 @@ class SourceWatch:
         if origins and all(stream in review.blocked_streams for stream, _ in origins):
             self._refuse(f"sends the new stream '{name}' although it was left out")
         # A catalog's `db-public-users` may be sent as `public-users`.
-        sources = [stream for stream, _ in origins] or self._withheld_by_table.get(_table(name), [])
-        blocked = {c for s in sources for c in review.blocked_columns.get(s, ())}
-        excluded = {c for s in sources for c in review.excluded_columns.get(s, ())}
-        if withheld := blocked | excluded.difference(_key_of(key)):
-            self._strip(name, withheld)
+        sources = [stream for stream, _ in origins] or self._blocked_by_table.get(_table(name), [])
+        if blocked := {c for s in sources for c in review.blocked_columns.get(s, ())}:
+            self._strip(name, blocked)
         for stream, listed in origins:
             # Against the catalog, the review has checked the columns that it lists.
             more = {c for c in shape.properties.keys() - listed.properties if c[:5] != "_sdc_"}
@@ -229,9 +226,9 @@ class SourceWatch:
             )
 
     @cached_property
-    def _withheld_by_table(self) -> Mapping[str, list[str]]:
+    def _blocked_by_table(self) -> Mapping[str, list[str]]:
         streams = defaultdict(list)
-        for stream in {*self._review.blocked_columns, *self._review.excluded_columns}:
+        for stream in self._review.blocked_columns:
             streams[_table(stream)].append(stream)
         return streams
 
@@ -245,7 +242,7 @@ class SourceWatch:
 
     def _check_without_catalog(self, shape: Shape, schema: Any, key: Any) -> None:
         review, name = self._review, shape.name
-        outline = Outline(types_in(schema), key=_key_of(key))
+        outline = Outline(types_in(schema), key=key_of(key))
         if earlier := self._source.get(name):
             outline = replace(outline, columns={**earlier.columns, **outline.columns})
         self._source[name] = outline
@@ -291,14 +288,7 @@ class SourceWatch:
         if problem := unmapped_batch(self._pipeline, name, self._sources_of(name)):
             raise ConfigurationError.of(problem)
         if name in self._stripped:
-            reason = f"sends '{name}' as batch files, out of which no column can be left"
-            if self._review.policy.new_columns == "block":
-                self._refuse(reason)
-            raise ConfigurationError(
-                f"The {self._extractor} {reason}, and `select` excludes one that it always sends.",
-                "Remove the extractor's `batch_config`.",
-                self._extractor.location,
-            )
+            self._refuse(f"sends '{name}' as batch files, out of which no new column can be left")
 
     def _refuse_ignored_drops(self, block: bytes, streams: Iterable[str]) -> None:
         """Refuse first rows that still have a column which the extractor's own maps drop."""
@@ -338,10 +328,6 @@ class SourceWatch:
     def _refuse(self, reason: str) -> None:
         hint = f"If that is right, {self._review.remedy}"
         raise ConfigurationError(f"The {self._extractor} {reason}.", hint, self._extractor.location)
-
-
-def _key_of(key_properties: Any) -> tuple[str, ...]:
-    return tuple(map(str, key_properties)) if isinstance(key_properties, list) else ()
 
 
 def _table(stream: str) -> str:

@@ -22,13 +22,13 @@ from meltano_dagster.load.discovery import Selection, select_streams
 from meltano_dagster.load.mappings import refuse_unset_variables
 from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.sent_keys import SentKeys, SentStream
-from meltano_dagster.load.sent_streams import match_sent_names
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import install_missing, with_locks
 from meltano_dagster.runtime.launching import launch_command, taking_turns
 from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.likeness import match_sent_names
 
 
 @dataclass(frozen=True)

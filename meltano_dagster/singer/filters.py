@@ -22,14 +22,19 @@ def without_activations(block: bytes) -> bytes:
     )
 
 
-def without_columns(block: bytes, withheld: Mapping[str, frozenset[str]]) -> bytes:
-    """Whole lines, less some columns of each stream, in its records and in its schema."""
+def without_columns(
+    block: bytes, withheld: Mapping[str, frozenset[str]], *, keeps_schema: bool = False
+) -> bytes:
+    """Whole lines, less some columns of each stream.
+
+    With `keeps_schema`, the schema still lists them, though no longer as required.
+    """
     changed = {}
     for number, message in messages_naming(block, set().union(*withheld.values())):
         if not (columns := withheld.get(str(message.get("stream")))):
             continue
         _remove_values(message.get("record"), columns)
-        _remove_properties(message.get("schema"), columns)
+        _remove_properties(message.get("schema"), columns, keeps_schema)
         try:
             changed[number] = dump_json(message).encode()
         except ValueError as error:
@@ -74,11 +79,12 @@ def _remove_values(value: Any, columns: Collection[str], path: str = "") -> None
             _remove_values(value[name], columns, f"{path}{name}.")
 
 
-def _remove_properties(schema: Any, columns: Collection[str], path: str = "") -> None:
+def _remove_properties(schema: Any, columns: Collection[str], keeps: bool, path: str = "") -> None:
     for name, child in list(properties_of(schema)):
         if path + name in columns:
-            del schema["properties"][name]
+            if not keeps:
+                del schema["properties"][name]
             if isinstance(required := schema.get("required"), list):
                 schema["required"] = [each for each in required if each != name]
         else:
-            _remove_properties(child.get("items", child), columns, f"{path}{name}.")
+            _remove_properties(child.get("items", child), columns, keeps, f"{path}{name}.")

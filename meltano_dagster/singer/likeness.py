@@ -9,6 +9,8 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Generic, TypeVar
 
+from meltano_dagster.singer.catalog import Stream
+
 T = TypeVar("T")
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
@@ -108,6 +110,35 @@ class SimilarNames(Generic[T]):
     def overlapping(self, name: str) -> list[T]:
         """The names that it begins or ends with, or that do so with it: `users` and `users_v2`."""
         return [*_found(self._exact, _ends(name)), *self._ends.get(letters(name), ())]
+
+
+def match_sent_names(silent: Iterable[Stream], unexpected: Iterable[str]) -> dict[str, str]:
+    """By a silent stream's ID, the unexpected name that it was sent under.
+
+    Database taps qualify a table in their catalog and in their messages to different depths, as
+    `db-public-users` and `public_users`. So one name must be the end of the other, and neither
+    may fit any other.
+    """
+    whole: dict[str, set[str]] = defaultdict(set)
+    ending: dict[str, set[str]] = defaultdict(set)
+    for stream in silent:
+        endings = _endings(stream.id)
+        whole[endings[0]].add(stream.id)
+        for each in endings:
+            ending[each].add(stream.id)
+    fitting: dict[str, list[str]] = defaultdict(list)
+    for name in unexpected:
+        own, *shorter = _endings(name)
+        ids = ending.get(own) or {id_ for each in shorter for id_ in whole.get(each, ())}
+        if len(ids) == 1:
+            fitting[min(ids)].append(name)
+    return {id_: names[0] for id_, names in fitting.items() if len(names) == 1}
+
+
+def _endings(name: str) -> list[str]:
+    """The name, and then the name without each of its qualifiers in turn."""
+    parts = re.split(r"[-.]", name.casefold())
+    return ["_".join(parts[start:]) for start in range(len(parts))]
 
 
 def _found(index: dict[str, list[T]], signs: Iterable[str]) -> Iterator[T]:

@@ -258,6 +258,12 @@ def parse_message(line: bytes) -> tuple[str, dict[str, Any]]:
     return kind, message
 
 
+def key_of(properties: Any) -> tuple[str, ...]:
+    """The columns that a SCHEMA message's `key_properties` or `bookmark_properties` name."""
+    given = [properties] if isinstance(properties, str) else properties
+    return tuple(map(str, given)) if isinstance(given, list) else ()
+
+
 def _is_same(sent: Any, confirmed: Any) -> bool:
     try:
         return bool(

@@ -172,25 +172,21 @@ def unmatched_patterns(catalog: Catalog, patterns: Iterable[Any]) -> list[str]:
     ]
 
 
-def excluded_in_vain(catalog: Catalog, patterns: Iterable[Any]) -> dict[str, set[str]]:
-    """By stream, the columns that an exclusion names, and that the tap sends all the same.
+def excluded_columns(patterns: Iterable[Pattern]) -> Callable[[CatalogEntry], set[str]]:
+    """For a stream with `select` applied, the columns that these exclusions have deselected."""
+    exclusions = list(patterns)
+    numbers_for = _index([each.stream for each in exclusions])
 
-    It does so with those whose inclusion is `automatic`, as is that of one it does not describe.
-    """
-    parsed = (each for each in map(Pattern.parse, patterns) if each.excludes)
-    named = [Rule(p.stream, p.path, "selected", False) for p in parsed if p.path != ("*",)]
-    numbers_for, found = _index([rule.stream for rule in named]), {}
-    for stream in catalog["streams"] if named else ():
-        tests = [_glob(_joined(named[n].path)) for n in numbers_for(stream["tap_stream_id"])]
-        if columns := {
+    def columns(stream: CatalogEntry) -> set[str]:
+        tests = [_glob(_joined(exclusions[n].path)) for n in numbers_for(stream["tap_stream_id"])]
+        return {
             ".".join(entry["breadcrumb"][1::2])
             for entry in (stream.get("metadata") or () if tests else ())
-            if entry["metadata"].get("inclusion") == "automatic"
-            and entry["metadata"].get("selected") is False
+            if entry["metadata"].get("selected") is False
             and any(matches(".".join(entry["breadcrumb"])) for matches in tests)
-        }:
-            found[stream["tap_stream_id"]] = columns
-    return found
+        }
+
+    return columns
 
 
 def _index(patterns: Sequence[str]) -> Callable[[str], tuple[int, ...]]:

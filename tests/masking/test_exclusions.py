@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.unruly import PAIR
+from tests.support.unruly import MAPPED, PAIR
 
 
 def source(project, personal="email_address"):
@@ -54,8 +54,29 @@ def test_an_excluded_column_that_the_source_renames_stops_the_run(project):
     selecting(project, "!public-users.contact").cli(*PAIR)
 
 
-def test_a_column_that_the_tap_always_sends_is_taken_out_but_not_the_key(project):
+@pytest.mark.parametrize("capabilities", [["discover", "catalog"], ["discover"], []])
+def test_a_column_that_the_tap_sends_all_the_same_is_taken_out(project, capabilities):
     source(project)
+    project.tap["capabilities"] = capabilities
     selecting(project, "!*.email_*", "!public-users.id").cli(*PAIR)
     [row] = project.rows("public-users")
     assert row.keys() == {"id", "ssn_seen_at"}
+    assert project.rows("public-orders_2024")[0].keys() == {"id", "email"}
+
+
+def test_a_column_that_metadata_selects_again_is_loaded(project):
+    source(project)
+    project.tap["metadata"] = {"public-users": {"email_address": {"selected": True}}}
+    selecting(project, "!*.email*").cli(*PAIR)
+    assert "email_address" in project.rows("public-users")[0]
+    assert "email" not in project.rows("public-orders_2024")[0]
+
+
+def test_an_excluded_stream_of_a_tap_without_a_catalog_is_not_loaded(project):
+    source(project)
+    project.tap["capabilities"] = []
+    stderr = selecting(project, "!public-users.*").cli(*PAIR, ok=False).stderr
+    assert "`public-users: __NULL__` in a mapping" in stderr
+    assert not project.rows("public-users")
+    project.add_mappings(mask={"public-users": None}).cli(*MAPPED)
+    assert project.rows("public-orders_2024")

@@ -12,11 +12,11 @@ from meltano_dagster import (
     meltano_assets,
 )
 from meltano_dagster.load.pace import PACE
-from meltano_dagster.load.sent_streams import match_sent_names
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.orchestration.internals import AssetLayer
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.likeness import match_sent_names
 from tests.support.dagster import (
     ROWS,
     asset_keys,
