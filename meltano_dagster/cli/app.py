@@ -99,7 +99,7 @@ class App:
         self._exits.close()
 
     def workspace(self, *, use_default_environment: bool = True, warn: bool = True) -> Workspace:
-        """Commands that edit the project pass over its default environment, as Meltano's do."""
+        """Open the project. As in Meltano, commands that edit it skip the default environment."""
         if self.env_file and not self.env_file.exists():
             raise ConfigurationError("The file does not exist.", location=Location(self.env_file))
         shell = dict(os.environ)

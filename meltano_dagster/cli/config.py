@@ -256,7 +256,7 @@ def _ask(
 
 
 def _quoted(value: str) -> str:
-    """As Meltano quotes it, or with an apostrophe so that a shell and .env read it alike."""
+    """Quote a value as Meltano does or, if it has an apostrophe, so that a shell can read it."""
     if "'" not in value:
         return f"'{value}'"
     return '"' + re.sub(r'["\\$`]', r"\\\g<0>", value) + '"'

@@ -77,7 +77,7 @@ class _Commands(click.Group):
 
 
 def _explained(error: OSError) -> MeltanoDagsterError:
-    """A file or an output that the system refuses is the user's to mend. Raise anything else."""
+    """Word a refusal of the system, which is the user's to mend. Raise any other error."""
     if isinstance(error.filename, str):
         path = Path(error.filename)
         return MeltanoDagsterError(f"It cannot be used: {error.strerror}.", None, Location(path))

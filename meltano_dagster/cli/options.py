@@ -48,7 +48,7 @@ def is_cron(expression: str) -> bool:
 
 
 def ignored_flag(name: str) -> Callable[[F], F]:
-    """One of Meltano's that changes nothing here, and is taken so that scripts keep working."""
+    """A flag of Meltano's that changes nothing here, and is taken so that scripts keep working."""
     return click.option(name, is_flag=True, hidden=True, expose_value=False)
 
 

@@ -57,7 +57,7 @@ def init(app: App, folder: str | None, force: bool) -> None:
 
 
 def _hub(app: App) -> Hub:
-    """A newcomer looks at the Hub before making a project."""
+    """The project's Hub or, for a newcomer who has no project yet, the one that variables name."""
     try:
         find_root(app.cwd, os.environ)
     except ConfigurationError:
@@ -146,7 +146,7 @@ _include_related = click.option(
 def _split(
     words: Sequence[str], plugin_type: PluginType | None
 ) -> tuple[PluginType | None, Sequence[str]]:
-    """The type may come first, as before Meltano 4, where `-` stood for any."""
+    """Split words into a type and names. As before Meltano 4, a type or `-` may come first."""
     if words[:1] == ("-",):
         return plugin_type, words[1:]
     named = PluginType.named(words[0]) if words else None

@@ -103,7 +103,7 @@ class Reporter:
         self._write("".join(f"{render({**common, **record})}\n" for record in records))
 
     def _write(self, text: str) -> None:
-        """A display that has gone, such as a closed pipe or terminal, does not stop a load."""
+        """Write to standard error. A closed pipe or terminal does not stop a load."""
         # The reset ends any colour that a plugin left on.
         text = f"{colours_only(text)}\x1b[0m" if self._is_fancy else plain(text)
         try:
@@ -213,7 +213,7 @@ class LiveProgress:
                 live.stop()
 
     def write_above(self, text: str) -> None:
-        """As it is: having rich lay out a flood of lines would hold up the records."""
+        """Print text above the progress, as it is: laying out a flood would hold up the records."""
         from rich.segment import Segment, Segments
 
         assert self._live is not None

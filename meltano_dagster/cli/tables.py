@@ -18,7 +18,7 @@ def print_table(
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], *, title: str | None) -> str:
-    """Plain columns: nothing is wrapped or cut, so that a line can be searched for or copied."""
+    """Lay out plain columns. Nothing is wrapped or cut, so that a line can be found or copied."""
     cells = [list(headers), *([plain(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -15,10 +15,10 @@ def plain(text: str) -> str:
 
 
 def colours_only(text: str) -> str:
-    """A plugin must not move the cursor or retitle the window. Colours are harmless."""
+    """Keep the colours of a text, and drop the escapes that move the cursor or retitle a window."""
     return text if _is_ordinary(text) else _ESCAPE.sub(r"\1", text)
 
 
 def _is_ordinary(text: str) -> bool:
-    """Many times quicker than the pattern, which matters in a flood of log lines."""
+    """Whether a text is printable ASCII. In a flood of log lines, the pattern is far slower."""
     return text.isascii() and not text.encode().translate(None, _ORDINARY)

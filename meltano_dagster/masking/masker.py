@@ -84,7 +84,7 @@ def _escaped(text: str) -> Iterator[str]:
 
 
 def _in_base64(secret: bytes) -> Iterator[str]:
-    """As in `Authorization: Basic`, where it may start at any of three places in a group."""
+    """The secret as it shows inside Base64, at each of the three places where it may start."""
     for before in range(3):
         encoded = base64.b64encode(bytes(before) + secret).decode()
         # The characters at each end also hold bits of the text around the secret.
@@ -181,7 +181,7 @@ def _places(part: str, text: str) -> Iterator[int]:
 
 
 class Masker:
-    """Masks the secrets that it is given, in the spellings that programs print, and evident ones.
+    """The hider of given secrets, in the spellings that programs print, and of evident ones.
 
     A secret stays where it is only a part of one of the `public` names: `target-*****` would garble
     a remedy, and tell every reader that the password is `postgres`.

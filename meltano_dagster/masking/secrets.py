@@ -96,12 +96,12 @@ def looks_secret(name: str) -> bool:
 
 
 def is_secret(setting: Setting, value: Any) -> bool:
-    """A declared setting is taken at its word. Any other is judged by its name."""
+    """Whether a setting is a secret: by its declaration or, if it has none, by its name."""
     return setting.sensitive or (setting.custom and is_named_secret(setting.name, value))
 
 
 def is_named_secret(name: str, value: Any) -> bool:
-    """A guess, so short values such as `true` or `none` are not worth garbling logs for."""
+    """Whether a name says secret, and its value is too long to be such as `true` or `none`."""
     if type(value) is int and name.lower().endswith("s"):  # A count, such as `max_tokens`.
         return False
     items = value if isinstance(value, list) else [value]
@@ -110,7 +110,7 @@ def is_named_secret(name: str, value: Any) -> bool:
 
 
 def secrets_in(value: Any, *, whole: bool) -> Iterator[str]:
-    """All the text in a value that is secret as a `whole`, and in any value the secrets inside."""
+    """Yield the secrets inside a value, or all of its text if it is secret as a `whole`."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             if whole or key != "stream_maps":
@@ -183,7 +183,7 @@ def hide(text: str, spans: Iterable[Span]) -> str:
 
 
 def _is_secret_entry(mapping: Mapping[Any, Any], key: Any) -> bool:
-    """Headers are often listed as `{name: X-Api-Key, value: ...}`."""
+    """Whether an entry is named as a secret, also in the form `{name: X-Api-Key, value: ...}`."""
     name = mapping.get("name", mapping.get("key", key)) if key == "value" else key
     return is_named_secret(str(name), mapping[key])
 
@@ -251,7 +251,7 @@ def _spans_in_setting(text: str) -> Iterator[Span]:
 
 
 def _assigned_spans(text: str) -> Iterator[Span]:
-    """`name=value`, as libpq, ODBC, JDBC, Azure and the query of a URL write it."""
+    """Find the secrets in `name=value`, as libpq, ODBC, JDBC, Azure and URLs write it."""
     position, assignment = 0, re.compile(_ASSIGNMENT)
     while match := assignment.search(text, position):
         name, start = match[1], match.end()

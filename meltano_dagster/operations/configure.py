@@ -38,13 +38,13 @@ class Configurator:
 
     @cached_property
     def settings(self) -> Settings:
-        """As the user gives them."""
+        """The settings as the user gives them."""
         resolver = self.workspace.resolver
         return resolver.plugin(self.plugin).settings if self.plugin else resolver.settings
 
     @cached_property
     def current_settings(self) -> Settings:
-        """As a run would get them, with the tokens that the plugin has rotated."""
+        """The settings as a run would get them, with the tokens that the plugin has rotated."""
         if self.plugin is None:
             return self.settings
         return self._credentials(self.plugin).current().settings
@@ -113,7 +113,7 @@ class Configurator:
             )
 
     def _own(self, store: Store | None) -> Store | None:
-        """A plugin's place in meltano.yml is in the environment, when one is active."""
+        """The store that is meant: with an active environment, meltano.yml means its entry."""
         if store is Store.DATABASE and self.plugin is None:
             raise ConfigurationError(
                 "The project's own settings cannot be kept in the system database.",
@@ -247,7 +247,7 @@ class Configurator:
         return next((s for s in objects if s.sensitive and name.startswith(f"{s.name}.")), None)
 
     def _set_inside(self, secret: Setting, name: str, text: str, store: Store | None) -> Store:
-        """A new key of a secret object joins the object, so that it stays out of meltano.yml."""
+        """Set a key inside a secret object, so that it stays out of meltano.yml."""
         store = self._own(store) or self._fitting_store(secret)
         if store.is_expanded:
             self._write(store, None, name, text)

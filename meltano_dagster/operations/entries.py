@@ -41,7 +41,7 @@ def remove_job(workspace: Workspace, name: str) -> None:
 def add_schedule(
     workspace: Workspace, name: str, fields: Mapping[str, str], is_cron: intervals.IsCron
 ) -> None:
-    """`fields` has `interval`, and `job` or else `extractor`, `loader` and perhaps `transform`."""
+    """Add a schedule, whose `fields` are `interval`, and `job` or else those of a pair."""
     if "job" not in fields:
         fields = {**fields, "transform": fields.get("transform", "skip")}
     elif fields.get("transform") == "skip":

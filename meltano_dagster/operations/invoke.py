@@ -63,7 +63,7 @@ def invoke(
 def chosen_tests(
     context: RunContext, names: Sequence[str], *, everything: bool
 ) -> tuple[RunContext, list[CommandBlock]]:
-    """A test is a command whose name starts with `test`. A plugin's name stands for all of its."""
+    """Find the commands to run. A plugin's name stands for each that starts with `test`."""
     if everything:
         names = [plugin.name for plugin in context.workspace.project.plugins if _tests(plugin)]
     tests = []

@@ -189,7 +189,7 @@ class PluginEnvironment:
         return hashlib.sha256(os.fsencode(" ".join(words))).hexdigest().encode()
 
     def _lock_digest(self, venv: Path) -> bytes:
-        """Of the lock and of what is installed, which Meltano or a person may have changed."""
+        """The digest of the lock and of the installed packages, which others may have changed."""
         names = "\n".join(folder.name for folder in _package_records(venv))
         lock = self.package_lock.read_bytes() if self.package_lock else b""
         return hashlib.sha256(lock + os.fsencode(names)).hexdigest().encode()
@@ -286,7 +286,7 @@ def _repoint_script(script: Path, former_bin: Path, bin_folder: Path) -> None:
 
 
 def _remove_stale_bytecode(venv: Path) -> None:
-    """uv leaves that of a top-level module, which passes for a new one of its size and second."""
+    """Remove the old bytecode that uv leaves, which passes for new if size and second agree."""
     for cached in venv.glob("lib/*/site-packages/__pycache__/*.pyc"):
         source = cached.parent.with_name(f"{cached.name.partition('.')[0]}.py")
         if source.exists() and source.stat().st_mtime_ns > cached.stat().st_mtime_ns:
@@ -294,7 +294,7 @@ def _remove_stale_bytecode(venv: Path) -> None:
 
 
 def _own_interpreter(script: Path) -> list[str]:
-    """A link, such as `python`, leads out of the environment."""
+    """The words that start a script, or none for a link, which leads out of the environment."""
     return [] if script.is_symlink() else interpreter_of(script)
 
 

@@ -62,7 +62,7 @@ def without_credentials(url: str) -> str:
 def download(
     url: str, *, timeout: float, home: str | None = None, authorization: str | None = None
 ) -> Reply:
-    """GET `url`. Credentials, in `authorization` or `home`, go only to the origin of `home`."""
+    """Fetch `url`. Credentials, in `authorization` or `home`, go only to the origin of `home`."""
     import httpx
 
     shown = without_credentials(url)
@@ -148,7 +148,7 @@ class HubEntry:
 
     @property
     def variants(self) -> tuple[str, ...]:
-        """The default first."""
+        """The names of its variants, the default first."""
         return tuple(sorted(self.references, key=lambda name: name != self.default_variant))
 
 
@@ -224,7 +224,7 @@ def fetch_reference(url: str) -> str:
 
 
 def _entries(index: Any, url: str) -> list[HubEntry]:
-    """A name that could not be part of a path is left out, and does not hide the others."""
+    """Read an index. A name that could not be part of a path is left out."""
     return [
         HubEntry(
             name,

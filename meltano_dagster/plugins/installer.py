@@ -61,7 +61,7 @@ def install_packages(
     force: bool,
     with_pip: bool,
 ) -> None:
-    """Each reads only its own settings, such as a private index, so pip is the last resort."""
+    """Install with uv or, as the last resort, with pip. Each reads only its own settings."""
     python = venv / "bin" / "python"
     arguments = _without_editable_repositories(pip_args)
     if upgrade and not any(map(_UPGRADE.match, arguments)):
@@ -99,7 +99,7 @@ def uv_understands(pip_args: Sequence[str]) -> bool:
 
 
 def _uv_takes(command: str, arguments: Sequence[str]) -> bool:
-    """Which of pip's options it has depends on its version. It checks them before it gives help."""
+    """Whether this uv has these options, which it checks before it gives help."""
     trial = [_uv(), "pip", command, *arguments, "--help"]
     return subprocess.run(trial, env={}, capture_output=True).returncode == 0
 

@@ -146,7 +146,7 @@ def _invalid(cause: str) -> ConfigurationError:
 
 
 def declared_definitions(project: MeltanoProject) -> dict[Plugin, DefinitionName]:
-    """For each plugin that rests directly on a lock file, be that missing or damaged.
+    """The definition of each plugin that rests on a lock file, be that missing or damaged.
 
     Unlike `Plugin.definition`, these have a variant only where the entry states one.
     """
@@ -182,7 +182,7 @@ def implied_variants(project: MeltanoProject) -> dict[Plugin, str]:
 
 
 def unlocked_namesakes(project: MeltanoProject, locking: Iterable[Plugin]) -> list[Plugin]:
-    """Plugins to lock first: they name no variant, and would take these plugins' for their own."""
+    """The plugins to lock first: they name no variant, and would take that of these plugins."""
     unstated = {DefinitionName(plugin.type, plugin.definition.name) for plugin in locking}
     return [p for p in project.plugins if p.lacks_lock and p.definition in unstated]
 

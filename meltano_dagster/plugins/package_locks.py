@@ -121,7 +121,7 @@ class PackageResolver:
         self._uses_pip = environment.uses_pip()
 
     def resolve(self, old: PackageLock | None, *, keep: bool = True) -> PackageLock:
-        """With `keep`, versions stay as `old` pins them, or else as they are installed."""
+        """Pin the packages. With `keep`, versions stay as `old` has them, or else as installed."""
         environment, pip_url = self._environment, self._pip_url
         if not pip_url.requirements:
             raise environment.empty_pip_url()
@@ -162,7 +162,7 @@ class PackageResolver:
         ]
 
     def _at_kept_commits(self, kept: Sequence[str], unchanged: Sequence[str]) -> Iterator[str]:
-        """Neither installer takes a commit as a preference, so it replaces the branch."""
+        """The requirements with kept commits for branches, since no installer can prefer one."""
         commits = {repository_of(self._pip_url.restored(pin)): revision_of(pin) for pin in kept}
         for line in self._pip_url.requirements:
             commit = commits.get(repository_of(line))
@@ -186,7 +186,7 @@ class PackageResolver:
         return [line for line in lines if not re.match("-[^e]", line)], target
 
     def _with_pip(self, venv: Path, wanted: Path, preferred: Sequence[str]) -> list[str]:
-        """Only pip may know the index, so the pins are those of an install by pip."""
+        """Pin the packages by a trial install with pip, which alone may know the index."""
         options = [word for option in self._pip_url.resolving_options for word in option]
         limits = self._write("kept.txt", [without_hashes(pin) for pin in preferred])
         arguments = ["-r", str(wanted), *options]
@@ -205,7 +205,7 @@ class PackageResolver:
 
 
 def _by_package(pins: Sequence[str]) -> Mapping[str, list[str]]:
-    """A package has several pins where platforms or versions of Python need different ones."""
+    """Group pins by package. One has several if platforms or Pythons need different ones."""
     grouped: dict[str, list[str]] = defaultdict(list)
     for pin in pins:
         grouped[re.split("==| @ ", without_hashes(pin))[0]].append(pin)

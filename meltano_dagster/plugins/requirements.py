@@ -78,7 +78,7 @@ class PipUrl:
         return [self.portable(without_hashes(line)) for line in (*self.requirements, *choosing)]
 
     def files_digest(self) -> str:
-        """Of its constraints, of its wheels, and of where its folders declare what they need."""
+        """The digest of its constraints, its wheels, and the files in which folders list needs."""
         names = [option[-1] for option in self._options if option[0] in _LIMITS]
         names += [re.sub(r"^-e |\[.*\]$", "", line) for line in self.requirements]
         digest = hashlib.sha256()
@@ -116,7 +116,7 @@ class PipUrl:
         return _URL.sub(completed, line)
 
     def _take(self, word: Option, folder: Path, line: str | None) -> None:
-        """`line` is the word as it stands in a requirements file, if it comes from one."""
+        """File a word as a requirement or an option. `line` is its text in a requirements file."""
         name, value = word[0], word[-1]
         is_local = "://" not in value
         if name in _EDITABLE:

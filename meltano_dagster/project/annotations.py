@@ -79,7 +79,7 @@ class Annotations:
     include_metadata: tuple[str, ...] = ()
 
     def for_stream(self, name: str) -> Annotations:
-        """Every glob that matches applies, and a later one wins."""
+        """The options of one stream. Every glob that matches applies, and a later one wins."""
         annotations = self
         for glob, values in self.streams.items():
             if matches(name, glob):
@@ -87,13 +87,13 @@ class Annotations:
         return annotations
 
     def overlaid(self, values: Mapping[str, Any]) -> Annotations:
-        """Tags add to those that are here. Any other option replaces its own."""
+        """The options with these laid over them. Tags add up, and any other option is replaced."""
         tags = {key: {**getattr(self, key), **values.get(key, {})} for key in ("tags", "op_tags")}
         return replace(self, **{**values, **tags})
 
 
 def matches(stream: str, glob: str) -> bool:
-    """A stream whose name holds a bracket is still matched by that name."""
+    """Whether a glob matches a stream, or is its very name, which may hold a bracket."""
     return stream == glob or fnmatchcase(stream, glob)
 
 
@@ -220,7 +220,7 @@ def _duration(fields: Fields, key: str) -> dt.timedelta:
 
 
 def _asset_keys(fields: Fields, key: str) -> tuple[tuple[str, ...], ...]:
-    """A key is written as Dagster shows it, `a/b`, or as the list of its parts."""
+    """Read asset keys, each written as Dagster shows it, `a/b`, or as the list of its parts."""
     value = fields.data[key]
     keys = [
         item if isinstance(item, list) else item.split("/") if isinstance(item, str) else [item]
@@ -241,7 +241,7 @@ def _pool(fields: Fields, key: str) -> str:
 
 
 def _op_tags(fields: Fields, key: str) -> dict[str, Any]:
-    """A value may be a whole mapping, as that of `dagster-k8s/config` is."""
+    """Read an op's tags, whose values may be whole mappings, as that of `dagster-k8s/config` is."""
     tags = fields.section(key).data
     return {str(name): value for name, value in tags.items() if value is not None}
 

@@ -245,7 +245,7 @@ def _extras(entry: Fields) -> YamlMap:
 
 
 def _described(base: Plugin, fields: Fields) -> Plugin:
-    """Settings, commands and requirements extend those of the base; all else replaces."""
+    """The base with a definition laid over it. Settings, commands and requirements add up."""
     own = [read_setting(entry) for entry in fields.entries("settings", "setting")]
     replaced = {setting.name for setting in own}
     groups = Fields(

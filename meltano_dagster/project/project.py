@@ -60,7 +60,7 @@ def _matches(root: Path, pattern: str, location: Location | None) -> list[Path]:
 
 
 def _merge(into: YamlMap, fields: Fields) -> None:
-    """Mappings merge, lists extend, and any other value replaces. `into` owns its containers."""
+    """Merge a file in: mappings merge, lists extend, and any other value replaces."""
     for key, value in fields.data.items():
         present = into.get(key)
         if isinstance(value, YamlMap):
@@ -140,7 +140,7 @@ class MeltanoProject:
         return [plugin for plugin in self.plugins if plugin.type == plugin_type]
 
     def find_plugin(self, name: str, plugin_type: PluginType | None = None) -> Plugin | None:
-        """Of plugins that share a name, one that can be run comes first."""
+        """Find a plugin by name. Of those that share one, a plugin that can be run comes first."""
         matches = [
             plugin
             for plugin in self._plugins_by_name.get(name, [])
@@ -184,7 +184,7 @@ class MeltanoProject:
             ).plugins()
 
     def _by_name(self, section: Fields, key: str, what: str) -> dict[str, Fields]:
-        """As in Meltano, the first of two entries wins, unless both are in included files."""
+        """The entries by name. Of two the first wins, as in Meltano, unless both are included."""
         by_name: dict[str, Fields] = {}
         for entry in section.entries(key, what):
             first = by_name.setdefault(entry.required_text("name"), entry)
@@ -259,7 +259,7 @@ def _named(known: Mapping[str, T], what: str, name: str, location: Location | No
 def find_plugin_or_mapping(
     project: MeltanoProject, name: str, plugin_type: PluginType | None = None
 ) -> Plugin:
-    """`invoke` and `config` take a mapping's name for its mapper, configured by that mapping."""
+    """Find a plugin or, by a mapping's name, its mapper with that mapping's config."""
     is_mapping = plugin_type in (None, PluginType.MAPPERS) and any(
         mapping.name == name for mapping in project.mappings
     )

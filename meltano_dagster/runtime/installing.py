@@ -103,7 +103,7 @@ def write_lock(context: RunContext, definition: DefinitionName, content: Mapping
 
 
 def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | None:
-    """None for a plugin with no package. A transform's `pip_url` names a dbt package."""
+    """A plugin's virtual environment, or None if it has no Python package, like a transform."""
     if not plugin.pip_url or plugin.type is PluginType.TRANSFORMS:
         return None
     resolver = workspace.resolver
@@ -130,7 +130,7 @@ def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | 
 
 
 def installed_version(workspace: Workspace, plugin: Plugin) -> str | None:
-    """Such as `0.8.0`, or with a commit `0.8.0 (1a377d9)`. None if we have not installed it."""
+    """A plugin's version, such as `0.8.0` or `0.8.0 (1a377d9)`. None if it is not installed."""
     folder = _directory_of(workspace, plugin)
     environment = PluginEnvironment(folder, (), None, workspace.project.root)
     return environment.version(plugin.executable) if plugin.pip_url else None
@@ -199,7 +199,7 @@ def _pinned_arguments(
     force: bool,
     frozen: bool,
 ) -> list[str]:
-    """Where the lock no longer covers the `pip_url`, as few packages as possible depart from it."""
+    """The installer's arguments for a package lock, with as few departures from it as need be."""
     from meltano_dagster.plugins.package_locks import PackageLock
 
     path = package_lock_path(context.workspace.project.root, plugin)
@@ -252,7 +252,7 @@ def install_missing(context: RunContext, plugins: Iterable[Plugin]) -> None:
 
 
 def _use_as_it_is(context: RunContext, plugin: Plugin, environment: PluginEnvironment) -> None:
-    """With nothing to be installed, what was installed before the project moved must still run."""
+    """Make an environment usable without installing, even if the project has moved since."""
     hint = f"Run `meltano-dagster install {shlex.quote(plugin.name)}` where the project will run."
     python = environment.bin / "python"
     if python.is_symlink() and not python.exists():

@@ -34,7 +34,7 @@ def launch_command(
     command: str | None = None,
     executable: str | None = None,
 ) -> Command:
-    """A named command brings its own arguments; without one, a Singer plugin gets its config."""
+    """The command that starts a plugin: a named one, or for a Singer plugin with its config."""
     plugin, workspace = resolved.plugin, context.workspace
     first: list[str] = []
     if plugin.type.is_singer:
@@ -70,7 +70,7 @@ def python_script(command: Command) -> tuple[list[str], Path] | None:
 def taking_turns(
     context: RunContext, plugins: Sequence[ResolvedPlugin], *, is_shard: bool = False
 ) -> Iterator[None]:
-    """Launch and run plugins inside this. It waits while another process uses a token of theirs.
+    """Hold the plugins' rotating tokens while they run, and wait while another process does.
 
     Two that started with one single-use token would both try to spend it. Shards start at the same
     moment, so they take turns with any refresh token until its program is seen not to rotate it.
@@ -155,7 +155,7 @@ def private_json(context: RunContext, name: str, text: str) -> str:
 
 
 def command_arguments(plugin: Plugin, command: str, variables: dict[str, str]) -> list[str]:
-    """Words are split before they are expanded, so that a value is never more than one."""
+    """A command's arguments. They are split before they are expanded, so a value is one word."""
     try:
         words = shlex.split(plugin.command(command).args)
     except ValueError:

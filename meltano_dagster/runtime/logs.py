@@ -29,7 +29,7 @@ def log_path(system_directory: Path, state_id: str, run_id: str) -> Path:
 
 
 def logs_of_run(system_directory: Path, run_id: str) -> list[Path]:
-    """One for each of its pairs and commands, in the order in which they ended."""
+    """The logs of a run's pairs and commands, in the order in which they ended."""
     paths = logs_directory(system_directory).glob(f"*/{run_id}/elt.log")
     return sorted(paths, key=lambda path: path.stat().st_mtime_ns)
 

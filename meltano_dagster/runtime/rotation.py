@@ -272,7 +272,7 @@ class ConfigFiles:
                             del launches.unsaved[name]
 
     def _file_for(self, launches: _Launches, kept: dict[str, Any]) -> _ConfigFile:
-        """The last file serves again, unless a sync changed more in it than its secrets.
+        """The config file for a launch: the last one, unless a sync changed more than secrets.
 
         What a sync writes beside them, such as a later start date, could make another skip rows.
         """

@@ -59,7 +59,7 @@ class Workspace:
 
     @property
     def directory(self) -> Path:
-        """`.meltano`, unless MELTANO_SYS_DIR_ROOT names another."""
+        """The folder for our files: `.meltano`, unless MELTANO_SYS_DIR_ROOT names another."""
         return self.resolver.system_directory
 
     @property
@@ -129,7 +129,7 @@ class Workspace:
         return self.with_env(schedule.env) if schedule else self
 
     def with_env(self, env: Mapping[str, str]) -> Workspace:
-        """A schedule's or a job's `env` stands in for the shell, as when Meltano runs one."""
+        """The same, with a schedule's or a job's `env` laid over the shell, as Meltano does."""
         if not env:
             return self
         return replace(

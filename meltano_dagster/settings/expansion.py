@@ -91,7 +91,7 @@ class Expander:
         return expand(value, variables, lambda name: self._unset(name, subject, secrets))
 
     def expand_env(self, env: YamlMap, below: Mapping[str, Written]) -> dict[str, Written]:
-        """One level of `env`, which sees the levels below it, but not itself."""
+        """Expand one level of `env`, which sees the levels below it, but not itself."""
         visible = values_of(below) if env else {}
         expanded = {}
         for name, value in env.items():

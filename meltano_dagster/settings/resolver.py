@@ -160,11 +160,11 @@ class Resolver:
 
     @property
     def default_environment(self) -> Any:
-        """Known even in strict mode with secrets unset, as where definitions are loaded."""
+        """The default environment's name, which is known even in strict mode with secrets unset."""
         return self._lenient.settings["default_environment"]
 
     def plugin(self, plugin: Plugin, pipeline: Mapping[str, str] | None = None) -> ResolvedPlugin:
-        """`pipeline` holds the variables that describe the plugins before it in a pipeline."""
+        """Resolve a plugin. `pipeline` has the variables that describe the plugins before it."""
         plugin.raise_if_broken()
         resolved = self._resolved(plugin, pipeline or {})
         if (name := plugin.active_mapping) is None:
@@ -199,7 +199,7 @@ class Resolver:
         return dict(backend["state_backend"])
 
     def secrets(self) -> set[str]:
-        """Those of every plugin, since each is handed the variables that hold the others'."""
+        """The secrets of every plugin, since each is handed the variables that hold the others'."""
         quiet = Resolver(self.project, self.environment, self.inputs, heeds_strict_mode=False)
         found = set(quiet.settings.secrets())
         for variables in (self.inputs.dotenv, quiet._level.variables):
@@ -210,7 +210,7 @@ class Resolver:
 
     @cached_property
     def _level(self) -> ProjectLevel:
-        """Strict mode is itself a setting, which the root `env` can switch on."""
+        """The project's level, made strict if its own settings, or its `env`, say so."""
         if not (self._heeds_strict_mode and self._lenient.settings["ff.strict_env_var_mode"]):
             return self._lenient
         strict = Expander(self.warnings, is_strict=True)
@@ -244,7 +244,7 @@ class Resolver:
         return ResolvedPlugin(plugin, settings, visible, values_of(declared), pipeline=pipeline)
 
     def _declared_env(self, plugin: Plugin, below: Variables) -> Variables:
-        """The plugin's `env` extends the environment's, yet yields to it."""
+        """The variables from each `env`. The plugin's sees the environment's, yet yields to it."""
         expand = self._level.expander.expand_env
         of_environment = expand(self.environment.env if self.environment else YamlMap(), below)
         of_plugin = expand(plugin.configuration.env, {**below, **of_environment})

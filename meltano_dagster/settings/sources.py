@@ -28,7 +28,7 @@ class Store(Enum):
 
     @property
     def rank(self) -> int:
-        """The lower wins."""
+        """Its place in the order of precedence. The lower wins."""
         return list(Store).index(self)
 
     @property
@@ -106,7 +106,7 @@ def variables_layer(
 
 
 def database_layer(read: Callable[[], Mapping[str, Any]]) -> Layer:
-    """`read` is called only when a setting gets this far, so installing needs no database."""
+    """The layer of the system database, which is read only when a setting gets this far."""
 
     def find(setting: Setting) -> Found | None:
         value = read().get(setting.name)
@@ -148,7 +148,7 @@ _prefix = cache(variable_name)
 
 
 def is_stream_map_entry(name: str) -> bool:
-    """There a null is a value: it tells the plugin to drop a column or a stream."""
+    """Whether a setting is inside `stream_maps`, where a null drops a column or a stream."""
     return name.startswith("stream_maps.")
 
 

@@ -271,7 +271,7 @@ class BucketFiles:
             self._bucket.put(self._prefix + name, content)
 
     def create(self, name: str, content: bytes) -> bool:
-        """Some services that resemble S3 refuse a condition, or ignore it, so this looks first."""
+        """Write a file unless it exists. It looks first, as some services ignore a condition."""
         key = self._prefix + name
         with self._explaining():
             return self._bucket.get(key) is None and self._bucket.put_if_absent(key, content)

@@ -98,7 +98,7 @@ def now() -> datetime:
 
 
 def to_column(moment: datetime) -> str:
-    """Meltano's columns hold UTC with no zone; SQLite compares them as this text."""
+    """A time as Meltano's columns hold it: UTC with no zone, which SQLite compares as text."""
     return moment.strftime("%Y-%m-%d %H:%M:%S.%f")
 
 

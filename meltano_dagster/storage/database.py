@@ -79,7 +79,7 @@ def create_tables(connection: Connection) -> None:
 
 
 def create_indexes(connection: Connection) -> None:
-    """Pipelines run without them too, as for a user who does not own the table."""
+    """Add our indexes if this user may. Pipelines run without them too."""
     missing = _INDEXES.keys() - {name for (name,) in connection.execute(connection.LIST_INDEXES)}
     if missing and connection.execute(connection.MAY_INDEX):
         with suppress(StorageError), connection.mutex("schema"):

@@ -42,7 +42,7 @@ class StateVersion:
 
 
 def versions(query: Query, state_id: str, *, through: int | None = None) -> Iterator[StateVersion]:
-    """Newest first, from the row `through`, back to where retention has taken the states."""
+    """Yield the versions from the row `through` back, as far as retention has left them."""
     rows = _without_needless_finds(_with_states(_newest_first(query, state_id, through)))
     # The shards of a run make one version, which succeeded if each one's last try did.
     for _, group in groupby(rows, lambda row: row[0].run_id if row[0].shard else row[0].id):
@@ -86,7 +86,7 @@ def version_of_run(query: Query, state_id: str, run_id: UUID) -> StateVersion | 
 
 
 def _newest_first(query: Query, state_id: str, through: int | None = None) -> Iterator[Run]:
-    """By when each was last written, which only its payload says, but is not after its end."""
+    """Yield the runs by when each was last written, which its payload says, newest first."""
     read: list[tuple[float, int, Run]] = []
     for ended, number in _by_end(query, state_id, through or _LAST_ID):
         while read and read[0][:2] < (-ended.timestamp(), -number):
@@ -120,7 +120,7 @@ def _written_at(run: Run) -> datetime:
 
 
 def _with_states(runs: Iterable[Run]) -> Iterator[tuple[Run, State]]:
-    """Ours hold the whole state. One of Meltano's may hold a part or none, on top of the last."""
+    """Pair each run with the whole state after it. Meltano's rows may hold a part, or none."""
     waiting: list[Run] = []
     for run in runs:
         if run.is_pruned:
@@ -141,7 +141,7 @@ def _replayed(runs: list[Run]) -> Iterator[tuple[Run, State]]:
 
 
 def _without_needless_finds(rows: Iterable[tuple[Run, State]]) -> Iterator[tuple[Run, State]]:
-    """0.1.0 also entered a state as found where earlier rows add up to it."""
+    """Leave out the `found` rows that earlier ones add up to, which 0.1.0 also wrote."""
     for row, before in pairwise(chain(rows, [None])):
         if row and not (row[0].notes.get("action") == FOUND and before and before[1] == row[1]):
             yield row

@@ -71,7 +71,7 @@ class Ledger:
         return record
 
     def entries(self, topic: Topic, key: str | None) -> Record:
-        """A record that has an entry for each stream. Under no key, nothing is remembered."""
+        """Return a record that has an entry for each stream. Under no key, it is empty."""
         return (self.read(topic, key) if key else None) or {}
 
     def update_entries(

@@ -128,7 +128,7 @@ class PostgresConnection(Connection):
         self._postgres.close()
 
     def prepare_new_database(self) -> None:
-        """The server's own settings serve."""
+        """Do nothing, since the server's own settings serve."""
 
     def reconnect_if_broken(self) -> bool:
         with suppress(StorageError):
@@ -152,7 +152,7 @@ class PostgresConnection(Connection):
         return bool(self.execute("SELECT pg_try_advisory_xact_lock(?)", _key(name))[0][0])
 
     def show_alive(self, token: str) -> None:
-        """Behind a pooler the lock may outlive us, which its shared mode tells to others."""
+        """Take the lock. Behind a pooler it may outlive us, which its shared mode tells others."""
         key = _key(token)
         if self._is_pooled:
             statement = f"SELECT pg_advisory_lock_shared(?) WHERE NOT EXISTS (SELECT {_FROM_LOCKS})"

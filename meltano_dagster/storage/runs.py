@@ -212,7 +212,7 @@ def read_notes(payload: str | None) -> dict[str, Any]:
 
 
 def _read_object(text: str) -> dict[str, Any]:
-    """A damaged payload counts as empty: no run starts from one, and it must not hide the rest."""
+    """Parse a payload. A damaged one counts as empty, so that it does not hide the others."""
     try:
         payload = parse_json(text)
     except ValueError:
@@ -233,7 +233,7 @@ class RunSummary:
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> RunSummary:
-        """`runs` are its rows, oldest first. It succeeded if the last try of each shard did."""
+        """Sum up a run's rows, oldest first. It succeeded if the last try of each shard did."""
         last = runs[-1]
         states = {run.shard and run.shard.index: run.state for run in runs}.values()
         state = next((each for each in states if each is not RunState.SUCCESS), last.state)

@@ -112,7 +112,7 @@ class DatabaseStore(StateStore):
         self._execute("DELETE FROM state WHERE state_id = ?", state_id)
 
     def release_after_crash(self, state_id: str) -> None:
-        """The database has rolled back by itself."""
+        """Do nothing, since the database has rolled back by itself."""
 
     def _read_halves(self, state_id: str) -> tuple[Any, Any]:
         rows = self._execute(

@@ -31,7 +31,7 @@ def check_catalogs(
     *,
     discover: bool,
 ) -> Iterator[Finding]:
-    """An extractor is started only if it has patterns or mappings to check."""
+    """Check patterns and mappings against catalogs. Only an extractor that has some is started."""
     workspace = context.workspace
     mapped = _mapped_pairs(workspace.resolver)
     usage = Usage(workspace.project)
@@ -62,7 +62,7 @@ def check_catalogs(
 
 
 def check_overruled_patterns(extractor: ResolvedPlugin) -> Iterator[Finding]:
-    """Patterns that select only what an exclusion leaves out. That takes no catalog to see."""
+    """Find the patterns that select only what an exclusion leaves out. That takes no catalog."""
     try:
         patterns = {text: Pattern.parse(text) for text in extractor.settings["_select"] or []}
     except (ConfigurationError, TypeError):  # That is a finding of its own.

@@ -75,7 +75,7 @@ class Usage:
                 self._note(scheduled_plugins(project, schedule), schedule.env)
 
     def _note_pairs(self) -> None:
-        """With neither jobs nor schedules, and no choice of loader, the pairs are what is run."""
+        """Note the annotated pairs as run, and all if there are neither jobs nor schedules."""
         project = self._project
         has_only_pairs = not (project.jobs or project.schedules)
         for pair in plan_pairs(project):

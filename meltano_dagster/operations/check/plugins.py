@@ -182,7 +182,7 @@ _MOST_GROUPS_SHOWN = 3
 
 
 def check_values(resolved: ResolvedPlugin, subject: str, level: Level | None) -> Iterator[Finding]:
-    """`level` is that of missing settings."""
+    """Check that each value fits its kind and, at `level`, that no required one is missing."""
     settings = resolved.settings
     given: set[str] = set()
     fits = True
@@ -208,7 +208,7 @@ def check_values(resolved: ResolvedPlugin, subject: str, level: Level | None) ->
 def _check_required(
     resolved: ResolvedPlugin, given: set[str], subject: str, level: Level
 ) -> Iterator[Finding]:
-    """Any one group of `settings_group_validation` suffices."""
+    """Check that at least one group of `settings_group_validation` is complete."""
     given.update(name[:i] for name in list(given) for i, mark in enumerate(name) if mark == ".")
     gaps = {
         tuple(name for name in group if name not in given): len(group)
@@ -252,7 +252,7 @@ _UPSERTS: Mapping[str, Any] = {"load_method": "upsert", "upsert": True}
 
 
 def _check_appending(loader: ResolvedPlugin) -> Iterator[Finding]:
-    """Files are appended to by their nature. A table is only worth a warning by default."""
+    """Report a loader that appends to tables. It is a warning only where that is a default."""
     destination = Destination.of(loader)
     if destination.writes_files or not destination.appends:
         return

@@ -56,7 +56,7 @@ def check_project(
 
 
 def _planned_pairs(workspace: Workspace, *, reads_state: bool) -> list[PlannedPair]:
-    """The pairs with state are read where state is kept, or else from what `prepare` found."""
+    """The project's pairs, with those that have state: as stored, or as `prepare` found them."""
     project = workspace.project
     if reads_state and missing_loaders(project, plan_pairs(project)):
         with suppress(ConfigurationError, StorageError):

@@ -71,7 +71,7 @@ class Addition:
 
     @property
     def is_declared(self) -> bool:
-        """As in Meltano, a bundle is not, unless it has files to keep up to date."""
+        """Whether it goes into meltano.yml. As in Meltano, a bundle does only if it has updates."""
         has_updates = "update" in (self.lock or self.entry)
         return self.plugin.type is not PluginType.FILES or has_updates
 
@@ -207,7 +207,7 @@ class Planner:
         return Addition(plugin, entry, lock, tuple(notes))
 
     def _follows_its_lock(self, plugin: Plugin) -> bool:
-        """False if the user has chosen its `pip_url`."""
+        """Whether its `pip_url` is that of its lock file, and not one that the user has chosen."""
         path = find_lock(self.workspace.project.root, plugin.definition)
         if plugin.problem or not path:
             return False
@@ -268,7 +268,7 @@ def add(
     force: bool = False,
     include_related: bool = False,
 ) -> None:
-    """A plugin that fails to install stays in the project, where its `pip_url` can be mended."""
+    """Add plugins. One that fails to install stays, so that its `pip_url` can be mended."""
     context.workspace.raise_if_readonly()
     planner = Planner(context.workspace)
     for request in requests:
@@ -350,7 +350,7 @@ def write_additions(context: RunContext, planner: Planner) -> tuple[RunContext, 
 
 
 def install_transforms(context: RunContext) -> None:
-    """A transform is installed by naming it in the dbt project, from where `dbt deps` gets it."""
+    """Name the transforms in the dbt project, from where `dbt deps` gets them."""
     transformer = transformer_of(context.workspace.project)
     write_transforms(Dbt(context, context.resolve(transformer)))
 

@@ -192,7 +192,7 @@ def _with_related(
 def chosen_plugins(
     project: MeltanoProject, plugin_type: PluginType | None, names: Sequence[str]
 ) -> list[Plugin]:
-    """With no names, all of the type. A name that the project lacks is an error."""
+    """The plugins of these names or, with none, all of the type. An unknown name is an error."""
     for name in names:
         project.plugin(name, plugin_type)
     return [

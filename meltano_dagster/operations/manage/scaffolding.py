@@ -38,7 +38,7 @@ _IGNORED = (".meltano", ".env", ".venv")
 
 
 def init(root: Path, *, force: bool = False) -> None:
-    """`force` replaces meltano.yml. No other file is ever replaced."""
+    """Make a new project. `force` replaces meltano.yml, and no other file is ever replaced."""
     if (root / PROJECT_FILE).exists() and not force:
         raise ConfigurationError(
             "There is a project here already.",
@@ -56,7 +56,7 @@ def init(root: Path, *, force: bool = False) -> None:
 
 
 def create_output_folder(root: Path) -> None:
-    """The Hub's file loaders and DuckDB write there by default, and not all of them create it."""
+    """Make `output`, where the Hub's file loaders and DuckDB write, and which some need."""
     if not (root / "output").exists():
         create_file(root, root / "output" / ".gitignore", "*\n!.gitignore\n")
 
@@ -87,14 +87,15 @@ _DBT_IGNORED = "target/\ndbt_packages/\nlogs/\n.user.yml\n"
 
 
 def is_replaced_bundle(required: DefinitionName) -> bool:
-    """Meltano's own bundles for dbt need a git host, and are written for versions long gone."""
+    """Whether it is a dbt bundle of Meltano's. Those need a git host, and suit only old dbts."""
     is_of_meltano = required.type is PluginType.FILES and required.variant == "meltano"
     return is_of_meltano and re.fullmatch(r"files-dbt(-\w+)?", required.name) is not None
 
 
 def with_working_dbt(pip_url: str) -> str:
-    """The Hub pins its transformers to dbt 1.2 and 1.3, which predate Python 3.11.
+    """The `pip_url` with a dbt that installs and runs.
 
+    The Hub pins its transformers to dbt 1.2 and 1.3, which predate Python 3.11.
     From 1.12 on, installing dbt downloads a program from outside the package index.
     """
     return re.sub(r"\bdbt-core(?!\S)", "dbt-core<1.12", _OUTDATED_PIN.sub(r"\1", pip_url))
@@ -191,7 +192,7 @@ _HEADER = "# The values come from the settings of the plugin in meltano.yml, thr
 
 
 def profiles_text(plugin: Plugin, profile: str) -> str | None:
-    """None if the plugin does not show which adapter it is for."""
+    """The text of its profiles.yml, or None if the plugin does not show its adapter."""
     if any(setting.name == "target" for setting in plugin.settings):
         target, outputs = "postgres", list(_outputs_after_loaders())
     elif adapter := _adapter(plugin):
@@ -224,7 +225,7 @@ def _own_output(plugin: Plugin, adapter: str) -> Iterator[str]:
 
 
 def _outputs_after_loaders() -> Iterator[str]:
-    """Plain `dbt` has no connection of its own, and takes that of the loader before it."""
+    """The outputs of plain `dbt`, which takes the connection of the loader before it."""
     for adapter in ("postgres", "redshift", "snowflake", "bigquery", "duckdb"):
         yield from (f"    {adapter}: &{adapter}", f"      type: {adapter}")
         for key, default in _ADAPTERS[adapter].items():

@@ -263,7 +263,7 @@ def _plain(value: Any, *, keep_spelling: bool = False, depth: int = 0) -> Any:
 
 
 def _same(first: Any, second: Any) -> bool:
-    """Equality by which 1, 1.0 and true differ, and NaN is itself."""
+    """Whether two values are equal, where 1, 1.0 and true differ, and NaN is itself."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
     if isinstance(first, list) and isinstance(second, list):

@@ -53,7 +53,7 @@ class YamlMap(dict[str, Any]):
 
 
 def where_in(mapping: Mapping[str, Any], key: str) -> Location | None:
-    """None in a mapping that was not read from YAML, such as a lock file's."""
+    """Where a key is written, or None in a mapping that was not read from YAML."""
     return mapping.where(key) if isinstance(mapping, YamlMap) else None
 
 

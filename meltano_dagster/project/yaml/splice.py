@@ -39,7 +39,7 @@ class YamlText:
 
     @cached_property
     def anchor_counts(self) -> Counter[str | None]:
-        """YAML lets a later anchor take over the name of an earlier one."""
+        """How often each anchor's name is given. YAML lets a later anchor take one over."""
         return Counter(node.anchor for node in self.root.walk())
 
     def replace(self, node: YamlNode, value: Any, *, anchor: str | None = None) -> str:
@@ -170,7 +170,7 @@ class YamlText:
         return self._apply((start, skip(re.compile(" *"), self.text, after_comma), ""))
 
     def _end_with_comments(self, entry: YamlItem) -> int:
-        """Comments that follow an entry belong to it if they are indented further."""
+        """Where an entry ends, with the comments that follow it and are indented further."""
         deeper = re.compile(rf"(?:[\r\n]+ {{{self._column(entry.start) + 1},}}#[^\r\n]*)*")
         return skip(deeper, self.text, self._line_end(entry.value.end))
 
@@ -214,7 +214,7 @@ class YamlText:
         return start - self._column(start), skip(_LINE_BREAK, self.text, self._line_end(end)), ""
 
     def _apply(self, *splices: Splice) -> str:
-        """The splices are in the order of the text."""
+        """The text with these splices made. They must be in the order of the text."""
         text = self.text
         for start, end, replacement in reversed(splices):
             text = text[:start] + replacement + text[end:]
