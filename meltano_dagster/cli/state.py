@@ -12,7 +12,6 @@ from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.masking.masker import Masker, public_names
-from meltano_dagster.operations.state_export import export_states, import_states
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.storage.states import States
@@ -175,7 +174,7 @@ def edit(app: App, state_id: str) -> None:
 @_command
 def export(app: App) -> None:
     """Print every state, in the form that `import` reads."""
-    click.echo(dump_json(export_states(_states(app))))
+    click.echo(dump_json(_states(app).export()))
 
 
 @state.command("import")
@@ -183,7 +182,7 @@ def export(app: App) -> None:
 @_command
 def import_(app: App, text: str) -> None:
     """Store each state of an export."""
-    for state_id in import_states(_states(app), _parsed(text)):
+    for state_id in _states(app).import_(_parsed(text)):
         app.inform(f"The state of '{state_id}' was set.")
 
 

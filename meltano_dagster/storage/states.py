@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import reduce
 from itertools import islice
 from typing import Any
 from uuid import UUID
@@ -119,6 +120,19 @@ class States:
         with self._editing(state_id) as editor:
             editor.put(state_id, {}, "clear")
 
+    def export(self) -> dict[str, Any]:
+        """Every state as one document, in the form that Meltano exports and imports."""
+        return {each: {"completed": self.get(each), "partial": {}} for each in self.ids()}
+
+    def import_(self, export: Any) -> Iterator[str]:
+        """Set each state of an export, and yield its ID. If any part is faulty, none is set."""
+        payloads = _exported_payloads(export)
+        for state_id in payloads:
+            self.check_id(state_id)
+        for state_id, payload in payloads.items():
+            self.set(state_id, payload)
+            yield state_id
+
     def history(self, state_id: str, limit: int | None = None) -> list[StateVersion]:
         """The state after each run and edit, newest first."""
         self.check_id(state_id)
@@ -175,6 +189,24 @@ def _valid(payload: object) -> Payload:
             f"The given state is not valid: {error}.",
             'Write it as {"singer_state": {"bookmarks": {...}}}.',
         ) from None
+
+
+def _exported_payloads(export: Any) -> dict[str, Any]:
+    hint = "Give what `state export` prints."
+    if not isinstance(export, dict):
+        raise ConfigurationError("The export is not a JSON object.", hint)
+    payloads = {}
+    for state_id, parts in export.items():
+        try:
+            if not isinstance(parts, dict) or not parts.keys() & {"completed", "partial"}:
+                raise ValueError("it has no 'completed' or 'partial'")
+            halves = [check_payload(parts[k]) for k in ("completed", "partial") if parts.get(k)]
+        except ValueError as error:
+            message = f"The state of '{state_id}' is not valid: {error}."
+            raise ConfigurationError(message, hint) from None
+        if halves:
+            payloads[state_id] = reduce(merge_deeply, halves)
+    return payloads
 
 
 def _require_different(src: str, dst: str) -> None:
