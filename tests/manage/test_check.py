@@ -353,3 +353,9 @@ def test_real_projects(project, name):
     ]
     assert tuple(summary) == REAL_FINDINGS[name]
     assert all((project.root / each["file"]).is_file() for each in found["warnings"])
+
+
+def test_a_retention_that_no_run_would_follow_is_an_error(project):
+    [error] = report(project.save(retention={"days": 0}))["errors"]
+    assert "`retention.days` must be" in error["message"]
+    assert error["line"] == len(project.lines("meltano.yml"))

@@ -37,6 +37,7 @@ def check_project(
     pairs = _planned_pairs(context.workspace, reads_state=discover)
     findings = [
         *(Finding("warning", "project", problem) for problem in project.warnings),
+        *_look_up("project's settings", None, "setting", context.workspace.retention),
         *_check_references(project, is_cron),
         *_unsettled_mappings(project, pairs),
         *(Finding("warning", "no-loader", problem) for problem in missing_loaders(project, pairs)),
@@ -173,4 +174,4 @@ def _look_up(
 
 def _within(subject: str, location: Location | None, problem: Problem) -> Problem:
     message = f"In the {subject}: {problem.message[0].lower()}{problem.message[1:]}"
-    return replace(problem, message=message, location=location)
+    return replace(problem, message=message, location=location or problem.location)
