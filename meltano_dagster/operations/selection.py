@@ -40,9 +40,14 @@ def listed(context: RunContext, extractor: Plugin, *, refresh: bool) -> Iterator
 
 
 def add_pattern(workspace: Workspace, extractor: Plugin, pattern: str) -> None:
+    """Add a pattern. A new list hides the inherited one, so it takes over its exclusions."""
+    inherited = workspace.resolver.written(extractor).get("_select")
     with edit_plugin(workspace, extractor, in_environment=True) as entry:
-        if pattern not in (entry.get("select") or []):
-            entry.append(["select"], pattern)
+        is_new = entry.get("select") is None and isinstance(inherited, list)
+        exclusions = [each for each in inherited or () if str(each)[:1] == "!"] if is_new else []
+        for each in (*exclusions, pattern):
+            if each not in (entry.get("select") or []):
+                entry.append(["select"], each)
 
 
 def remove_pattern(workspace: Workspace, extractor: Plugin, pattern: str) -> None:

@@ -183,6 +183,16 @@ class Resolver:
         """What the active environment sets for a plugin."""
         return self.environment.configuration(plugin) if self.environment else Configuration()
 
+    def written(self, plugin: Plugin) -> dict[str, Any]:
+        """What the project's files set for a plugin, unexpanded. It never fails."""
+        values: dict[str, Any] = {}
+        for member in plugin.lineage():
+            for configuration in (self.in_environment(member), member.configuration):
+                for name, written in configuration.values.items():
+                    if written.value is not None or sources.is_stream_map_entry(name):
+                        values.setdefault(name, written.value)
+        return values
+
     def expand(self, value: Any, variables: Mapping[str, str], subject: Subject) -> Any:
         return self._level.expander.expand(value, variables, subject)
 

@@ -1,6 +1,7 @@
 """Commands that edit the project change only what they are asked to."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -70,3 +71,11 @@ def test_a_schedule_may_come_before_its_job(project):
     result = project.cli("schedule", "add", "often", "--job", "tidi", "--interval", "@daily")
     assert "Did you mean 'tidy'?" in result.stderr
     assert "meltano.yml:27: " in project.cli("schedule", "run", "often", ok=False).stderr
+
+
+def test_an_environments_first_pattern_keeps_the_columns_that_were_left_out(project):
+    project.tap["select"] = ["*.*", "!users.email"]
+    in_dev = ("--environment=dev", "select", "tap-shop")
+    project.save().cli(*in_dev, "users")
+    listed = project.cli(*in_dev, "--list").stdout.partition("Selected properties:")[2]
+    assert re.findall(r"\] (.*)", listed) == ["users.id"]

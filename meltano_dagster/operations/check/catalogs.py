@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
 from meltano_dagster.load.discovery import nothing_selected, select_streams
@@ -14,7 +13,6 @@ from meltano_dagster.load.mappings import catalog_problems, config_findings, ign
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.operations.check.findings import Finding, Usage
 from meltano_dagster.project.blocks import Pair, valid_blocks
-from meltano_dagster.project.keys import values_of
 from meltano_dagster.project.pairs import plan_pairs
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.context import RunContext
@@ -99,21 +97,14 @@ def _is_glob(text: str) -> bool:
     return bool(set("*?[").intersection(text))
 
 
-def _written(resolver: Resolver, plugin: Plugin) -> Iterator[tuple[str, Any]]:
-    """What meltano.yml sets for a plugin, the nearest first. Resolving it could fail."""
-    for member in plugin.lineage():
-        for configuration in (resolver.in_environment(member), member.configuration):
-            yield from values_of(configuration.values).items()
-
-
 def _has_patterns(resolver: Resolver, extractor: Plugin) -> bool:
-    selects = (value for name, value in _written(resolver, extractor) if name == "_select")
-    return bool(next(selects, ["*.*"]) != ["*.*"])
+    return resolver.written(extractor).get("_select") not in (None, ["*.*"])
 
 
 def _has_own_maps(resolver: Resolver, pair: Pair) -> bool:
-    names = (name for plugin in pair.plugins for name, _ in _written(resolver, plugin))
-    return any(map(is_stream_map_entry, names))
+    return any(
+        is_stream_map_entry(name) for each in pair.plugins for name in resolver.written(each)
+    )
 
 
 def _mapped_pairs(resolver: Resolver) -> dict[Plugin, list[Pair]]:
