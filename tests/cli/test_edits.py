@@ -1,7 +1,6 @@
 """Commands that edit the project change only what they are asked to."""
 
 import json
-import re
 import shlex
 
 import pytest
@@ -75,7 +74,6 @@ def test_a_schedule_may_come_before_its_job(project):
 
 def test_an_environments_first_pattern_keeps_the_columns_that_were_left_out(project):
     project.tap["select"] = ["*.*", "!users.email"]
-    in_dev = ("--environment=dev", "select", "tap-shop")
-    project.save().cli(*in_dev, "users")
-    listed = project.cli(*in_dev, "--list").stdout.partition("Selected properties:")[2]
-    assert re.findall(r"\] (.*)", listed) == ["users.id"]
+    project.save().cli("--environment=dev", "select", "tap-shop", "users")
+    project.cli("run", "tap-shop", "target-files")
+    assert (project.rows("users")[0], project.rows("orders")) == ({"id": 1}, [])

@@ -359,3 +359,11 @@ def test_a_retention_that_no_run_would_follow_is_an_error(project):
     [error] = report(project.save(retention={"days": 0}))["errors"]
     assert "`retention.days` must be" in error["message"]
     assert error["line"] == len(project.lines("meltano.yml"))
+
+
+def test_an_exclusion_that_has_missed_its_column_is_one_error(project):
+    project.tap["select"] = ["*.*", "!users.emial", "!users.ssn"]
+    found = report(project.save())
+    [error], [warning] = messages(found["errors"]), messages(found["warnings"])
+    assert "'users.email' would be loaded" in error
+    assert "!users.ssn" in warning

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
 from meltano_dagster.load.discovery import nothing_selected, select_streams
+from meltano_dagster.load.exclusions import missed_exclusions
 from meltano_dagster.load.mappings import catalog_problems, config_findings, ignored_maps
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.operations.check.findings import Finding, Usage
@@ -142,7 +143,11 @@ def _check_extractor(
         yield Finding("note", "not-checked", Problem(message, None, extractor.location))
         return
     streams = [stream.id for stream in selection.streams]
+    missed = list(missed_exclusions(resolved, selection))
+    yield from (Finding("error", "select", problem) for problem in missed)
     for pattern in selection.unmatched_patterns:
+        if any(f"'{pattern}' of the" in problem.message for problem in missed):
+            continue
         parsed = Pattern.parse(pattern)
         problem = Problem(
             f"The select pattern '{pattern}' of the {extractor} matches nothing.",
@@ -150,7 +155,7 @@ def _check_extractor(
             or f"`meltano-dagster select {extractor.name} --list --all` shows what there is.",
             resolved.settings.where("_select"),
         )
-        # An exclusion may be there as a precaution.
+        # Any other exclusion may be there as a precaution.
         yield Finding("warning" if parsed.excludes else "error", "select", problem)
     if selection.is_empty:
         yield Finding("warning", "select", nothing_selected(resolved))
