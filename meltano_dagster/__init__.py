@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from meltano_dagster.orchestration.definitions.build import build_meltano_definitions
     from meltano_dagster.orchestration.definitions.component import MeltanoProjectComponent
     from meltano_dagster.orchestration.definitions.dbt_translator import MeltanoDbtTranslator
-    from meltano_dagster.orchestration.execution.io_manager import MeltanoStateIOManager
+    from meltano_dagster.orchestration.execution.io_manager import (
+        MeltanoStateIOManager,
+        StreamReference,
+    )
     from meltano_dagster.orchestration.execution.resource import MeltanoResource
-    from meltano_dagster.orchestration.execution.results import StreamReference
     from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, MeltanoStreamData
     from meltano_dagster.project.project import MeltanoProject
 
@@ -43,7 +45,7 @@ _MODULES = {
     "MeltanoResource": "orchestration.execution.resource",
     "MeltanoStateIOManager": "orchestration.execution.io_manager",
     "MeltanoStreamData": "orchestration.translator",
-    "StreamReference": "orchestration.execution.results",
+    "StreamReference": "orchestration.execution.io_manager",
     "build_meltano_definitions": "orchestration.definitions.build",
     "meltano_assets": "orchestration.definitions.assets",
 }

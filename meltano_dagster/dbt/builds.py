@@ -6,9 +6,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meltano_dagster.dbt.log import node_of
-from meltano_dagster.dbt.results import LogEvent
 from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.events import DbtNodeEnded
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.storage.ledger import Record, Topic
 
@@ -24,32 +23,33 @@ class NodeResult:
     run_id: str
     microseconds: int
     """Since 1970. No two results have the same, and a later one has more, whatever the clocks."""
-    event: LogEvent
+    node: DbtNodeEnded
 
 
-def record_results(context: RunContext, plugin: str, events: Sequence[LogEvent]) -> None:
-    """The events must be masked, and in the order in which their nodes ended."""
+def record_results(context: RunContext, plugin: str, nodes: Sequence[DbtNodeEnded]) -> None:
+    """Store the results of one command. They must be masked, and in the order that they ended."""
 
     def add(record: Record | None) -> Record:
-        record = record or {"latest": 0, "plugins": {}}
-        nodes = record["plugins"].setdefault(plugin, {})
-        for event in events:
+        record = {"latest": 0, "results": {}, **(record or {})}
+        results = record["results"].setdefault(plugin, {})
+        for node in nodes:
             record["latest"] = max(time.time_ns() // 1000, record["latest"] + 1)
-            nodes[node_of(event)] = [str(context.run_id), record["latest"], event]
+            known = {name: value for name, value in vars(node).items() if value not in (None, ())}
+            results[node.unique_id] = [str(context.run_id), record["latest"], known]
         return record
 
-    if events:
+    if nodes:
         context.workspace.storage.ledger.update(_BUILDS, _key(context.workspace), add)
 
 
-def results_since(workspace: Workspace, microseconds: int) -> list[NodeResult]:
-    """Those of the workspace's environment, oldest first."""
-    record = workspace.storage.ledger.read(_BUILDS, _key(workspace)) or {"plugins": {}}
+def results_since(workspace: Workspace, since: int) -> list[NodeResult]:
+    """The results in the workspace's environment after so many `microseconds`, oldest first."""
+    record = workspace.storage.ledger.read(_BUILDS, _key(workspace)) or {}
     results = [
-        NodeResult(plugin, *stored)
-        for plugin, nodes in record["plugins"].items()
-        for stored in nodes.values()
-        if stored[1] > microseconds
+        NodeResult(plugin, run_id, microseconds, DbtNodeEnded(**node))
+        for plugin, stored in record.get("results", {}).items()
+        for run_id, microseconds, node in stored.values()
+        if microseconds > since
     ]
     return sorted(results, key=lambda result: result.microseconds)
 

@@ -52,8 +52,8 @@ _TEMPLATE = """
 _DIALECTS = {"sqlserver": "tsql", "synapse": "tsql", "glue": "spark"}
 
 
-class Survey:
-    """What to ask the warehouse about some built nodes, and what it has answered."""
+class MetadataQueries:
+    """The queries for the metadata of some built nodes, and what the warehouse has answered."""
 
     def __init__(self, target: Path, built: Collection[str], wanted: Collection[str]) -> None:
         self._target, self._manifest = target, read_artifact(target / MANIFEST)
@@ -63,7 +63,7 @@ class Survey:
         self._found: dict[str, dict[str, Any]] = {}
 
     def templates(self) -> Iterator[str]:
-        """A view's rows are not counted, since that would run its whole query."""
+        """The templates for dbt to compile. They count no view, which would run its query."""
         describes = "column_metadata" in self._wanted
         counted = {
             unique_id
@@ -71,7 +71,7 @@ class Survey:
             if "row_count" in self._wanted
             and self._nodes[unique_id]["config"].get("materialized") != "view"
         }
-        parents = (p for each in self._built for p in upstream_of(self._nodes, each))
+        parents = upstream_of(self._nodes, *self._built)
         asked = dict.fromkeys([*self._built, *parents]) if describes else sorted(counted)
         questions = [[unique_id, unique_id in counted, describes] for unique_id in asked]
         for start in range(0, len(questions), _NODES_PER_TEMPLATE):
@@ -89,9 +89,12 @@ class Survey:
                 others.append(line)
         return "\n".join(others)
 
-    def facts(self, unique_id: str) -> dict[str, Any]:
-        """A node's `row_count` and `columns`, as far as they were found."""
-        return {key: value for key, value in self._found.get(unique_id, {}).items() if value != []}
+    def row_count(self, unique_id: str) -> int | None:
+        return self._found.get(unique_id, {}).get("row_count")
+
+    def columns(self, unique_id: str) -> Columns:
+        columns: Columns = self._found.get(unique_id, {}).get("columns", ())
+        return columns
 
     def lineage(self, unique_id: str) -> dict[str, list[list[str]]] | None:
         """By column, each parent and its column that it comes from. None if there is no SQL.
@@ -99,11 +102,11 @@ class Survey:
         Raises:
             ValueError: sqlglot does not understand the SQL.
         """
-        node, columns = self._nodes.get(unique_id, {}), self._columns(unique_id)
+        node, columns = self._nodes.get(unique_id, {}), self.columns(unique_id)
         if not (columns and node.get("language") == "sql" and (sql := self._compiled(node))):
             return None
         parents = [self._nodes[parent] for parent in upstream_of(self._nodes, unique_id)]
-        tables = [(each, self._columns(each["unique_id"])) for each in (*parents, node)]
+        tables = [(each, self.columns(each["unique_id"])) for each in (*parents, node)]
         adapter = self._manifest["metadata"].get("adapter_type") or ""
         dialect = _DIALECTS.get(adapter, adapter if sqlglot.Dialect.get(adapter) else None)
         try:
@@ -118,16 +121,12 @@ class Survey:
         }
 
     def _compiled(self, node: Node) -> str | None:
-        """The manifest has no SQL for a microbatch model, but each of its batches has a file."""
+        """A model's SQL. For a microbatch model that is only in the files of its batches."""
         if not is_microbatch(node):
             return node.get("compiled_code")
         path = self._target / "compiled" / node["package_name"] / node["original_file_path"]
         batches = path.with_suffix("").glob(f"{glob.escape(path.stem)}_[0-9]*.sql")
         return next(map(lenient_text, batches), None)
-
-    def _columns(self, unique_id: str) -> Columns:
-        columns: Columns = self._found.get(unique_id, {}).get("columns", ())
-        return columns
 
 
 def column_origins(
@@ -178,7 +177,7 @@ def _origin(node: Node, columns: Columns, column: str) -> tuple[str, str]:
 
 
 def _parts_of(node: Node, dialect: str | None) -> tuple[str, ...]:
-    """dbt-duckdb's source may be a file or a whole subquery, which is no table."""
+    """The parts of a node's table name. A source of dbt-duckdb may be a file, and have none."""
     try:
         table = exp.to_table(node.get("relation_name") or "", dialect=dialect)
     except SqlglotError:

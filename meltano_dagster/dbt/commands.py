@@ -70,7 +70,7 @@ def uses_invoker(plugin: Plugin, command: str | None) -> bool:
 
 
 def dbt_plugins(plugins: Iterable[Plugin]) -> list[Plugin]:
-    """Of a transformer and a utility with one name, only the first can be called by it."""
+    """The plugins that are dbt. Of two with one name, only the first can be called by it."""
     by_name: dict[str, Plugin] = {}
     for plugin in filter(is_dbt, plugins):
         by_name.setdefault(plugin.name, plugin)
@@ -78,7 +78,7 @@ def dbt_plugins(plugins: Iterable[Plugin]) -> list[Plugin]:
 
 
 def runs_dbt(plugin: Plugin, command: str | None) -> bool:
-    """False for a command with a program of its own, such as `dbt_extension describe`."""
+    """Whether a command starts dbt, and no other program such as `dbt_extension`."""
     executable = _executable(plugin, command)
     return is_dbt(plugin) and (executable == plugin.executable or _is_dbt_program(executable))
 
@@ -93,7 +93,7 @@ def checks_freshness(arguments: Sequence[str]) -> bool:
 
 
 def refreshes_fully(variables: Mapping[str, str]) -> bool:
-    """By the words that dbt's command line takes for true."""
+    """Whether DBT_FULL_REFRESH is set to a word that dbt takes for true."""
     value = option("full-refresh", (), variables) or ""
     return value.strip().lower() in ("1", "true", "t", "yes", "y", "on")
 

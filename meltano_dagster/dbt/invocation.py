@@ -21,14 +21,13 @@ from meltano_dagster.dbt import commands, fingerprints
 from meltano_dagster.dbt.builds import record_results
 from meltano_dagster.dbt.commands import option, with_options
 from meltano_dagster.dbt.fingerprints import packages_fingerprint
-from meltano_dagster.dbt.log import LogReader, node_of, status_of, was_built
+from meltano_dagster.dbt.log import LogReader
 from meltano_dagster.dbt.manifest import without_secrets
 from meltano_dagster.dbt.project import DbtPaths, is_writable
 from meltano_dagster.dbt.results import (
     FRESHNESS,
     MANIFEST,
     RUN_RESULTS,
-    LogEvent,
     read_results,
 )
 from meltano_dagster.dbt.secrets import PARSE_CACHE, GivenSecrets, masking_files
@@ -73,12 +72,12 @@ class DbtPackages:
                 write_atomically(self.paths.packages / _MARKER, description)
 
     def installed(self) -> list[str]:
-        """A local package is a link, which in a copy of the project still leads to the original."""
+        """The packages' real folders, since a local one is a link that a copy does not move."""
         folders = sorted(path for path in self.paths.packages.glob("*") if path.is_dir())
         return [os.path.relpath(folder.resolve(), self.paths.project) for folder in folders]
 
     def _description(self) -> str | None:
-        """What is declared and what is there."""
+        """The marker's text: what is declared and what is installed, if anything is declared."""
         declared = packages_fingerprint(self.paths.project, self.paths.variables)
         return declared and "\n".join([declared, *self.installed(), ""])
 
@@ -86,7 +85,7 @@ class DbtPackages:
 _SKIP_PRE_INVOKE = "DBT_EXT_SKIP_PRE_INVOKE"
 # Raise it when what `parse` keeps changes, so that the next `prepare` parses again.
 _KEPT_FORMAT = "3"
-_AUDIBLE = {"log_format": "json", "log_level": "info", "quiet": "false", "write_json": "false"}
+_JSON_LOG = {"log_format": "json", "log_level": "info", "quiet": "false", "write_json": "false"}
 _LISTED = re.compile(r'\{"unique_id": (".*")\}')
 
 
@@ -135,6 +134,7 @@ class Dbt:
         return DbtPackages(self.paths)
 
     def fingerprint(self) -> str:
+        """A hash of all that decides what `parse` and `list_nodes` give."""
         profiles = self.paths.profiles_in_use
         files = fingerprints.manifest_fingerprint(self.project_directory, profiles, self.variables)
         # Another version of dbt writes another manifest.
@@ -161,86 +161,89 @@ class Dbt:
     def command(self, arguments: Sequence[str], name: str | None) -> Command:
         """The command as Meltano would start it, but for `dbt_invoker`'s needless preamble."""
         command = self._launch(arguments, name)
-        if commands.uses_invoker(self.resolved.plugin, name) and self._user_skips() is None:
+        if commands.uses_invoker(self.resolved.plugin, name) and self._skip_pre_invoke() is None:
             if commands.needs_packages(command.argv[1:]):
                 self.install_packages()
             return replace(command, env={**command.env, _SKIP_PRE_INVOKE: "true"})
         return command
 
     def run(self, arguments: Sequence[str], name: str | None) -> None:
+        """Run the plugin's command `name`, or dbt itself if that is None, with these arguments."""
         if self.context.reports_assets:
             self._run_reporting(arguments, name)
             return
         command = self.command(arguments, name)
         with self.running(command):
             self.context.chain([command]).run()
-        self._note_packages(command)
+        self._mark_packages(command)
 
     @contextmanager
     def running(self, command: Command) -> Iterator[None]:
         """What surrounds a command outside Dagster: its locks, its masking and its results."""
-        events: list[LogEvent] = []
-        results = self._results_file(command, self._target(command))
-        with holding(self.context, self.files(command)):
+        nodes: list[DbtNodeEnded] = []
+        results = _results_file(command, target := self._target(command))
+        with holding(self.context, self._files(command)):
             before = _modified(results)
             try:
-                with self._masking_files(command, self._target(command)):
+                with self._masking_files(command, target):
                     yield
             finally:
                 if results and _modified(results) != before:
-                    events += map(self._masked, read_results(results))
-                    self._record(command, events)
+                    nodes += read_results(results)
+                    self._record(command, nodes)
         # dbt 1.9.0 exits with 0 when only some of a model's batches fail.
-        if partial := [node_of(each) for each in events if status_of(each) == "partial success"]:
+        if partial := [node.unique_id for node in nodes if node.status == "partial success"]:
             raise PluginFailedError(f"'{command.name}' failed in batches of {', '.join(partial)}.")
 
-    def _record(self, command: Command, events: list[LogEvent]) -> None:
+    def _record(self, command: Command, nodes: Sequence[DbtNodeEnded]) -> None:
+        """Keep the results for the sensor, unless other tables were built than the assets'."""
         built_in = self._paths_of(command).warehouse(command.argv[1:])
         if built_in != self.paths.warehouse(self.project_arguments):
-            return  # These are not the tables that the assets stand for.
+            return
+        masked = [node.masked(self.context.masker.mask) for node in nodes]
         try:
-            record_results(self.context, self.resolved.plugin.name, events)
+            record_results(self.context, self.resolved.plugin.name, masked)
         except MeltanoDagsterError as error:
             self.context.warn(Problem(f"Dagster will not hear of what dbt has built. {error}"))
 
     def _run_reporting(self, arguments: Sequence[str], name: str | None) -> None:
-        """Run with a JSON log, and emit an event for each node that ends."""
+        """Run a command in Dagster: with a JSON log, and an event for each node that ends."""
         command = self._direct(arguments, name)
         if commands.needs_packages(command.argv[1:]):
-            self._before_reporting()
-        command = _given(command, log_format="json")
+            self._run_preamble()
+        command = _with_options(command, log_format="json")
         usual = target = self._target(command)
-        if self._results_file(command, usual):
+        if _results_file(command, usual):
             # Two steps at once must not write each other's compiled SQL and results.
             target = self._private_target()
             command = _redirected(command, usual, target)
         # A model's metadata is known only once dbt has ended, and its checks come after it.
-        held: list[LogEvent] = []
-        surveys = self.resolved.plugin.annotations.include_metadata
-        reader = LogReader(held.append if surveys else self._emit)
+        held: list[DbtNodeEnded] = []
+        wants_metadata = self.resolved.plugin.annotations.include_metadata
+        reader = LogReader(held.append if wants_metadata else self.context.emit)
         try:
-            with holding(self.context, self.files(command)):
-                failure = self._run_reading(command, reader, target, usual)
-                if built := list(filter(was_built, held)):
-                    self._survey(command, target, built)
+            with holding(self.context, self._files(command)):
+                failure = self._run_with_reader(command, reader, target, usual)
+                if any(node.was_built for node in held):
+                    held = list(self._with_metadata(command, target, held))
         finally:
-            for event in held:
-                self._emit(event)
+            for node in held:
+                self.context.emit(node)
         # They say more than dbt's last lines, and dbt 1.9.0 exits with 0 when only batches fail.
         if faults := reader.faults():
             raise PluginFailedError(f"'{command.name}' failed in these nodes.\n{faults}")
         if failure:
             raise failure
-        self._note_packages(command)
+        self._mark_packages(command)
 
-    def _run_reading(
+    def _run_with_reader(
         self, command: Command, reader: LogReader, target: Path, usual: Path
     ) -> PluginFailedError | None:
-        """Leave the results where `dbt retry`, or the next task of a job, looks for them."""
-        results = self._results_file(command, target)
+        """Run dbt and return its failure. Its results go to `usual`, as `dbt retry` expects."""
+        results = _results_file(command, target)
         before = _modified(results)
         try:
-            self._run_plainly(command, target, reader.read)
+            self._execute(command, target, reader.read)
         except PluginFailedError as error:
             return error
         finally:
@@ -251,44 +254,42 @@ class Dbt:
                         write_atomically(usual / name, (target / name).read_bytes())
         return None
 
-    def _survey(self, command: Command, target: Path, built: Sequence[LogEvent]) -> None:
-        """Add the row counts, columns and lineage that the plugin asks for. No fault is fatal."""
-        from meltano_dagster.dbt.columns import Survey  # Slow to import.
+    def _with_metadata(
+        self, command: Command, target: Path, nodes: Sequence[DbtNodeEnded]
+    ) -> Iterator[DbtNodeEnded]:
+        """The nodes, with the row counts, columns and lineage that could be fetched for them."""
+        from meltano_dagster.dbt.columns import MetadataQueries  # Slow to import.
 
-        wanted = self.resolved.plugin.annotations.include_metadata
-        survey = Survey(target, list(map(node_of, built)), wanted)
+        built = [node.unique_id for node in nodes if node.was_built]
+        queries = MetadataQueries(target, built, self.resolved.plugin.annotations.include_metadata)
         options = commands.as_words(commands.project_flags(command.argv[1:]))
         quiet = replace(self, context=self.context.quiet())
         try:
-            for template in survey.templates():
+            for template in queries.templates():
                 asking = self._direct(["compile", *options, "--inline", template], None)
-                asking = _given(asking, target_path=target, **_AUDIBLE)
-                quiet._run_plainly(asking, target, survey.read)
+                asking = _with_options(asking, target_path=target, **_JSON_LOG)
+                quiet._execute(asking, target, queries.read)
         except PluginFailedError as error:
             self.context.warn(Problem(f"Some models' metadata could not be fetched. {error}"))
-        for event in built:
-            event["data"] |= survey.facts(node_of(event))
-            try:
-                event["data"]["lineage"] = survey.lineage(node_of(event))
-            except ValueError as error:
-                self.context.warn(Problem(f"{node_of(event)} has no column lineage: {error}"))
+        for node in nodes:
+            if node.was_built:
+                name = node.unique_id
+                node = replace(
+                    node, row_count=queries.row_count(name), columns=queries.columns(name)
+                )
+                try:
+                    node = replace(node, lineage=queries.lineage(name))
+                except ValueError as error:
+                    self.context.warn(Problem(f"{name} has no column lineage: {error}"))
+            yield node
 
-    def _emit(self, event: LogEvent) -> None:
-        self.context.emit(DbtNodeEnded(self._masked(event)))
-
-    def _masked(self, event: LogEvent) -> LogEvent:
-        for part, key in (("info", "msg"), ("data", "query"), ("data", "relation_name")):
-            if event[part].get(key):
-                event[part][key] = self.context.masker.mask(str(event[part][key]))
-        return event
-
-    def _run_plainly(
+    def _execute(
         self,
         command: Command,
         target: Path | None = None,
         read: Callable[[bytes], str] | None = None,
     ) -> None:
-        """`read` is given dbt's standard output, and returns the text of it to show."""
+        """Run one process of dbt. `read` takes its standard output, and returns what to show."""
         chain = self.context.chain([command])
         if read:
             chain.output = lambda block: chain.stages[0].log_data(read(block))
@@ -305,15 +306,8 @@ class Dbt:
     def _target(self, command: Command) -> Path:
         return self._paths_of(command).target(command.argv[1:])
 
-    @staticmethod
-    def _results_file(command: Command, target: Path) -> Path | None:
-        arguments = command.argv[1:]
-        if commands.checks_freshness(arguments):
-            named = commands.flags(arguments).get("-o") or option("output", arguments, {})
-            return command.cwd / named if named else target / FRESHNESS
-        return target / RUN_RESULTS if commands.builds(arguments) else None
-
     def _private_target(self) -> Path:
+        """A target folder that ends with the run, and starts with the last `prepare`'s cache."""
         target = self.context.guard.private_directory()
         kept = self.context.workspace.dbt_directory(self.resolved.plugin.name) / PARSE_CACHE
         with suppress(OSError):
@@ -323,7 +317,7 @@ class Dbt:
 
     @property
     def _cache_header(self) -> bytes:
-        """dbt's cache has the whole path of each seed, so ours begins with where it was made."""
+        """The start of a kept cache, which says where it was made: it has each seed's full path."""
         return b"1\0%s\0" % os.fsencode(self.project_directory)
 
     def parse(self) -> tuple[dict[str, Any], bytes | None]:
@@ -332,8 +326,10 @@ class Dbt:
         # Before 1.5, `dbt parse` writes no manifest, and `dbt ls` does.
         for arguments in (["parse"], ["--quiet", "ls"]):
             command = self._direct([*arguments, *self.project_arguments], None)
-            command = _given(command, target_path=target, write_json="true", use_colors="false")
-            self._run_plainly(command)
+            command = _with_options(
+                command, target_path=target, write_json="true", use_colors="false"
+            )
+            self._execute(command)
             if (target / MANIFEST).exists():
                 break
         else:
@@ -360,7 +356,7 @@ class Dbt:
         output = ["--output", "json", "--output-keys", "unique_id"]
         command = self._direct(["ls", *self.project_arguments, *output, *selection], None)
         options = {"log_format": "text", "use_colors": "false", "write_json": "false"}
-        self._run_plainly(_given(command, target_path=self._scratch, **options), None, read)
+        self._execute(_with_options(command, target_path=self._scratch, **options), None, read)
         return found
 
     @cached_property
@@ -371,28 +367,29 @@ class Dbt:
     def install_packages(self) -> None:
         """Run `dbt deps`, but only if the packages have changed or are missing."""
         # Who sets `skip_pre_invoke` or makes them read-only looks after them, once there are any.
-        is_looked_after = self._user_skips() or not is_writable(self.paths.packages)
+        is_looked_after = self._skip_pre_invoke() or not is_writable(self.paths.packages)
         if self._packages.are_current() or (is_looked_after and self._packages.installed()):
             return
         with holding(self.context, [self.paths.packages]):
             if not self._packages.are_current():
                 command = self._direct(["deps", *self.project_arguments], None)
-                self._run_plainly(command)
-                self._note_packages(command)
+                self._execute(command)
+                self._mark_packages(command)
 
-    def _note_packages(self, command: Command) -> None:
+    def _mark_packages(self, command: Command) -> None:
         if commands.installs_packages(command.argv[1:]):
             self._packages.mark_as_current()
 
-    def _before_reporting(self) -> None:
-        skips = self._user_skips()
+    def _run_preamble(self) -> None:
+        """Do what `dbt_invoker` would before a command, since Dagster's steps go round it."""
+        skips = self._skip_pre_invoke()
         if skips is None:
             self.install_packages()
         elif not skips:
             for subcommand in ("clean", "deps"):
-                self._run_plainly(self._direct([subcommand, *self.project_arguments], None))
+                self._execute(self._direct([subcommand, *self.project_arguments], None))
 
-    def _user_skips(self) -> bool | None:
+    def _skip_pre_invoke(self) -> bool | None:
         """What the user set `skip_pre_invoke` to, if anything."""
         if not self.paths.has_invoker:
             return None
@@ -404,31 +401,40 @@ class Dbt:
         return None if given is None else given.lower() == "true"
 
     def _direct(self, arguments: Sequence[str], name: str | None) -> Command:
-        """dbt itself: `dbt_invoker` moves its log to stderr, and dies of a line over 64 KiB."""
+        """The command without `dbt_invoker`, which logs to stderr and dies of a long line."""
         command = self._launch(arguments, name)
         if not commands.uses_invoker(self.resolved.plugin, name):
             return command
         # The invoker, too, takes dbt from PATH and runs it in the project's folder.
         folder = self.paths.configured_project
         direct = replace(command, argv=["dbt", *command.argv[1:]], cwd=folder)
-        return _given(direct, project_dir=folder)
+        return _with_options(direct, project_dir=folder)
 
     def _launch(self, arguments: Sequence[str], name: str | None) -> Command:
         command = launch_command(self.context, self.resolved, arguments, command=name)
         # dbt hides these in its log, but not always in its results.
         secrets = (v for k, v in command.env.items() if k.startswith(fingerprints.SECRET_PREFIX))
         self.context.masker.add(filter(str.strip, secrets))
-        return _given(command, **self.paths.spare_folders(command.argv[1:]))
+        return _with_options(command, **self.paths.spare_folders(command.argv[1:]))
 
-    def files(self, command: Command) -> list[Path]:
+    def _files(self, command: Command) -> list[Path]:
         """The DuckDB or SQLite files that a command opens."""
         if not commands.may_connect(command.argv[1:]):
             return []
         return files_written(self.context.workspace, self.resolved, self.project_directory)
 
 
-def _given(command: Command, **options: object) -> Command:
+def _with_options(command: Command, **options: object) -> Command:
     return replace(command, env=with_options(command.env, **options))
+
+
+def _results_file(command: Command, target: Path) -> Path | None:
+    """Where a command writes how its nodes ended, if it has any."""
+    arguments = command.argv[1:]
+    if commands.checks_freshness(arguments):
+        named = commands.flags(arguments).get("-o") or option("output", arguments, {})
+        return command.cwd / named if named else target / FRESHNESS
+    return target / RUN_RESULTS if commands.builds(arguments) else None
 
 
 def _redirected(command: Command, usual: Path, private: Path) -> Command:
@@ -438,10 +444,10 @@ def _redirected(command: Command, usual: Path, private: Path) -> Command:
         with suppress(OSError):  # `source_status:fresher` selects by it.
             shutil.copyfile(usual / FRESHNESS, private / FRESHNESS)
     if commands.subcommand(arguments) == "retry" and not option("state", arguments, command.env):
-        command = _given(command, state=usual)
+        command = _with_options(command, state=usual)
     if option("target-path", arguments, {}):
         command = replace(command, argv=[*command.argv, "--target-path", str(private)])
-    return _given(command, target_path=private)
+    return _with_options(command, target_path=private)
 
 
 def _modified(path: Path | None) -> int | None:

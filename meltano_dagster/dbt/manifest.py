@@ -1,14 +1,13 @@
-"""A dbt manifest's nodes, and the arguments that select some of them and no others."""
+"""A dbt manifest: what kind each of its nodes is, and which others it reads."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from pathlib import PurePosixPath
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
 
 Node = Mapping[str, Any]
+K = TypeVar("K", bound=Hashable)
 
 _SOURCE_OR_REF = re.compile(r"\b(?:source|ref)\('(.*?)'(?:, '(.*?)')?[,)]")
 # What dbt fills in from `env_var()`, and within that, what names or places an asset.
@@ -41,6 +40,11 @@ def is_built(node: Node) -> bool:
     )
 
 
+def is_rebuilt_whole(node: Node) -> bool:
+    """Whether each build replaces all of it."""
+    return node["config"].get("materialized") in ("table", "view", "seed")
+
+
 def is_microbatch(node: Node) -> bool:
     config = node.get("config") or {}
     kind = config.get("materialized"), config.get("incremental_strategy")
@@ -66,21 +70,35 @@ def parents_of(node: Node) -> list[str]:
     return list((node.get("depends_on") or {}).get("nodes", ()))
 
 
-def upstream_of(nodes: Mapping[str, Node], unique_id: str) -> list[str]:
-    """The tables and views that a node reads, even through ephemeral models and functions."""
-    found, seen, pending = [], set(), parents_of(nodes[unique_id])
+def read_by(nodes: Mapping[str, Node], unique_ids: Iterable[str]) -> dict[str, Node]:
+    """The parents of some nodes, with those of any ephemeral model or function among them."""
+    found: dict[str, Node] = {}
+    pending = [parent for unique_id in unique_ids for parent in parents_of(nodes[unique_id])]
     for parent in pending:
-        if parent in nodes and parent not in seen:
-            seen.add(parent)
-            if parent.startswith("source.") or is_built(nodes[parent]):
-                found.append(parent)
-            else:
-                pending += parents_of(nodes[parent])
+        if parent in nodes and parent not in found:
+            found[parent] = nodes[parent]
+            pending += [] if is_built(nodes[parent]) else parents_of(nodes[parent])
     return found
 
 
+def upstream_of(nodes: Mapping[str, Node], *unique_ids: str) -> list[str]:
+    """The tables and views that some nodes read, even through ephemeral models and functions."""
+    read = read_by(nodes, unique_ids)
+    return [name for name, node in read.items() if name.startswith("source.") or is_built(node)]
+
+
+def reachable(edges: Mapping[K, Iterable[K]], start: Iterable[K]) -> set[K]:
+    """All that is one or more edges away from `start`, in any graph."""
+    reached, pending = set[K](), list(start)
+    while pending:
+        new = set(edges.get(pending.pop(), ())) - reached
+        reached |= new
+        pending += new
+    return reached
+
+
 def is_enabled_test(node: Node) -> bool:
-    """A test that reads a disabled node is disabled too, but stays among the enabled nodes."""
+    """Whether it is a test that runs. One that reads a disabled node stays in the manifest."""
     return node["resource_type"] == "test" and node["config"].get("enabled") is not False
 
 
@@ -102,88 +120,3 @@ def declared_on(test: Node) -> str | None:
     name = ".".join(filter(None, call.groups()))
     parents: list[str] = test["depends_on"]["nodes"]
     return next((parent for parent in parents if parent.split(".", 2)[2] == name), None)
-
-
-# With no selection at all, the project's default selector would choose.
-EVERYTHING = ("--select", "fqn:*")
-
-
-def selection_arguments(manifest: Mapping[str, Any], chosen: Collection[str]) -> list[str]:
-    """Select nodes by unique ID, and no test but those among them."""
-    nodes = runnable_nodes(manifest)
-
-    def comes_along(node: Node) -> bool:
-        is_test = is_enabled_test(node) or node["resource_type"] == "unit_test"
-        parents = parents_of(node)
-        return is_test and bool(parents) and all(parent in chosen for parent in parents)
-
-    # dbt goes through every node for each selector, so name no more than it needs.
-    implied = {unique_id for unique_id, node in nodes.items() if comes_along(node)}
-    selectors = _Selectors(manifest)
-    named = ({*chosen} - implied) | _functions_called(manifest, chosen)
-    selected = set(map(selectors.of, named))
-    # No selector parts tests that differ only in the punctuation of their arguments.
-    excluded = set(map(selectors.of, implied - {*chosen})) - set(map(selectors.of, chosen))
-    arguments = ["--indirect-selection", "cautious"]
-    for flag, words in (("--select", selected), ("--exclude", excluded)):
-        if words:
-            arguments += [flag, *sorted(words)]
-    return arguments
-
-
-def source_arguments(manifest: Mapping[str, Any], chosen: Collection[str]) -> list[str]:
-    """Select sources by unique ID."""
-    return ["--select", *sorted(map(_Selectors(manifest).of, chosen))]
-
-
-def _functions_called(manifest: Mapping[str, Any], chosen: Collection[str]) -> set[str]:
-    """A function is no asset, so it is built with what calls it, even through ephemeral models."""
-    nodes, functions = runnable_nodes(manifest), manifest.get("functions", {})
-    seen, pending = set(chosen), list(chosen)
-    while pending:
-        for parent in parents_of(nodes[pending.pop()]):
-            if parent in nodes and parent not in seen and not is_built(nodes[parent]):
-                seen.add(parent)
-                pending.append(parent)
-    return seen.intersection(functions)
-
-
-class _Selectors:
-    """For each node, the words that select it and no other."""
-
-    def __init__(self, manifest: Mapping[str, Any]) -> None:
-        self._nodes, self._sources = runnable_nodes(manifest), manifest["sources"]
-        # A dotted name selects all that start with it, with or without their package's name.
-        named = (node for name, node in self._nodes.items() if name not in self._sources)
-        names = [".".join(node["fqn"]).split(".") for node in named]
-        self._matches = Counter(
-            ".".join(name[start : end + 1])
-            for name in names
-            for start in (0, 1)
-            for end in range(start, len(name))
-        )
-
-    def of(self, unique_id: str) -> str:
-        if source := self._sources.get(unique_id):
-            names = (source[part] for part in ("package_name", "source_name", "name"))
-            return "source:" + ".".join(_literal(name).replace(".", "?") for name in names)
-        node = self._nodes[unique_id]
-        name = ".".join(node["fqn"])
-        parts = [f"fqn:{_literal(name)}"]
-        # dbt matches a versioned model by its name and version alone.
-        if self._matches[name] > 1 or node.get("version") is not None:
-            parts.append(f"package:{node['package_name']}")
-        if self._matches[name] > 1:
-            file = PurePosixPath(node["original_file_path"]).name
-            if node["resource_type"] == "test":  # Tests of two models may have one name.
-                parts += [f"{self._first(parent)}+1" for parent in node["depends_on"]["nodes"]]
-            parts += [f"file:{_literal(file)}", f"resource_type:{node['resource_type']}"]
-        return ",".join(parts)
-
-    def _first(self, unique_id: str) -> str:
-        return self.of(unique_id).partition(",")[0]
-
-
-def _literal(name: str) -> str:
-    """dbt has no way to quote what parts selectors or makes a pattern, but `?` matches it."""
-    return re.sub(r"[\s,*\[\]+]", "?", name)

@@ -45,7 +45,7 @@ class PreparedDbt:
 def prepare_dbt(
     dbt: Dbt, before: PreparedDbt | None, loaded: Mapping[StreamKey, Sequence[Table]]
 ) -> PreparedDbt:
-    """If this fails, the manifest that goes with `before` is still there."""
+    """Parse the project if it has changed, and link its sources. A failure spares `before`."""
     workspace = dbt.context.workspace
     path = workspace.dbt_directory(dbt.resolved.plugin.name) / MANIFEST
     dbt.install_packages()

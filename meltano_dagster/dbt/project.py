@@ -109,7 +109,7 @@ class DbtPaths:
 
     @property
     def profiles(self) -> Path:
-        """Where dbt looks first."""
+        """The folder in which dbt first looks for profiles.yml."""
         return self._start / (self._named_profiles or "")
 
     @property

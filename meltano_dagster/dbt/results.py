@@ -1,4 +1,4 @@
-"""The results that dbt writes to its target folder, in the shape that its log gives them."""
+"""The results that dbt writes to its target folder, with each failure put in plain words."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from meltano_dagster.dbt.manifest import Node, declared_on
-
-LogEvent = dict[str, Any]
+from meltano_dagster.masking.escapes import plain
+from meltano_dagster.runtime.events import DbtNodeEnded
 
 MANIFEST = "manifest.json"
 RUN_RESULTS = "run_results.json"
@@ -19,8 +19,8 @@ _UNITS = (("day", 86_400), ("hour", 3_600), ("minute", 60))
 _LONGEST_ARGUMENTS = 300
 
 
-def read_results(path: Path) -> Iterator[LogEvent]:
-    """Those of run_results.json or sources.json. dbt writes neither if it is cut short."""
+def read_results(path: Path) -> Iterator[DbtNodeEnded]:
+    """The nodes in run_results.json or sources.json. dbt writes neither if it is cut short."""
     run = read_artifact(path)
     if run.get("args", {}).get("which") in ("compile", "generate"):  # `retry` may repeat these.
         return
@@ -29,26 +29,26 @@ def read_results(path: Path) -> Iterator[LogEvent]:
     manifest = read_artifact(path.with_name(MANIFEST)) if has_failed_test else {}
     for result in results:
         unique_id, message = result["unique_id"], result.get("message") or result.get("error")
-        facts = {
-            "execution_time": result.get("execution_time"),
-            "num_failures": result.get("failures"),
-            "relation_name": result.get("relation_name"),
-        }
+        query = None
         if "criteria" in result:
-            message, facts["max_loaded_at"] = _freshness(result), result["max_loaded_at"]
+            message = _freshness(result)
         elif _is_failed_test(result) and (test := manifest.get("nodes", {}).get(unique_id)):
-            message = _failed_test(test, result)
-            facts["query"] = (test.get("compiled_code") or "").strip()
-        yield {
-            "info": {"msg": message, "invocation_id": run["metadata"].get("invocation_id")},
-            "data": {
-                "node_info": {"unique_id": unique_id, "node_status": result["status"]},
-                **{key: value for key, value in facts.items() if value is not None},
-            },
-        }
+            message, query = _failed_test(test, result), test.get("compiled_code")
+        yield DbtNodeEnded(
+            unique_id,
+            str(result["status"]).lower(),
+            plain(str(message or "")),
+            invocation_id=run["metadata"].get("invocation_id"),
+            seconds=result.get("execution_time"),
+            relation=result.get("relation_name"),
+            failures=result.get("failures"),
+            query=query and query.strip(),
+            max_loaded_at=result.get("max_loaded_at"),
+        )
 
 
 def read_artifact(path: Path) -> dict[str, Any]:
+    """One of dbt's JSON files, which counts as empty if it is missing or broken."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError):
@@ -60,7 +60,7 @@ def _is_failed_test(result: Mapping[str, Any]) -> bool:
 
 
 def _failed_test(test: Node, result: Mapping[str, Any]) -> str:
-    """What was found and where, before dbt's own "Got 1 result". It quotes no row."""
+    """A failed test's message: what was found and where, without quoting any row."""
     sentences = [
         _finding(test, result.get("failures") or 0),
         f"{result.get('message')}.",
@@ -114,6 +114,6 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _short(value: object) -> str:
-    """Long arguments are left out whole, since part of a secret could not be masked."""
+    """A test's arguments as text. Long ones are left out, as half a secret cannot be masked."""
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_ARGUMENTS else "those that the test lists"

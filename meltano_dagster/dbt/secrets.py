@@ -158,7 +158,7 @@ class GivenSecrets:
                 path.unlink()  # dbt makes it again.
 
     def are_in_cache(self, cache: bytes) -> bool:
-        """dbt's parse cache has the variables that the project reads, but not the profile's."""
+        """Whether a parse cache holds one. It has the project's variables, not the profile's."""
         read = (each for name, each in self.by_variable.items() if _bytes(name) in cache)
         return any(_bytes(secret) in cache for secret in {*self.in_arguments}.union(*read))
 
@@ -172,7 +172,7 @@ def _hidden_parts(text: str, masker: Masker) -> list[str]:
 
 
 def _mask_in_place(path: Path, masker: Masker) -> None:
-    """No line changes its length, since another dbt may be adding to the same log."""
+    """Mask a log, and keep the length of each line, since another dbt may be adding to it."""
     with path.open("rb") as file, path.open("r+b", buffering=0) as writer:
         position = 0
         while lines := file.readlines(_BLOCK_BYTES):

@@ -66,7 +66,7 @@ class Selections:
                 arguments = command_arguments(plugin, name, variables)
                 subcommand = commands.subcommand(arguments) or ""
                 if commands.runs_dbt(plugin, name) and subcommand in _KINDS_RUN_BY:
-                    by_command[name] = subcommand, _selecting(arguments)
+                    by_command[name] = subcommand, _selection_arguments(arguments)
         used = _used_in_jobs(project, plugin)
         in_jobs = tuple(name for name, (_, words) in by_command.items() if words and name in used)
         select, exclude = plugin.annotations.select, plugin.annotations.exclude
@@ -83,7 +83,7 @@ class Selections:
             return ask_dbt(arguments) & everything if arguments or self.has_default else everything
 
         selected = listed(annotated_selection(self.select, ()))
-        selected = selected | _of_their_sources(manifest, selected, with_tests=bool(self.select))
+        selected = selected | _sources_read(manifest, selected, with_tests=bool(self.select))
         # Apart, since with `--exclude` dbt sets the default selector aside.
         selected -= listed(("--select", *self.exclude)) if self.exclude else set()
         plans = {}
@@ -103,29 +103,25 @@ def annotated_selection(select: Sequence[str], exclude: Sequence[str]) -> Argume
 
 
 def _has_default_selector(folder: Path) -> bool:
-    """Not from the manifest, which keeps the old selectors if no other file has changed."""
+    """Whether selectors.yml has a default. The manifest may still have the selectors of before."""
     selectors = (read_mapping(folder / "selectors.yml") or {}).get("selectors")
     listed = selectors if isinstance(selectors, list) else []
     return any(isinstance(each, Mapping) and each.get("default") for each in listed)
 
 
-def _of_their_sources(
-    manifest: Mapping[str, Any], selected: set[str], *, with_tests: bool
-) -> set[str]:
-    """A selection that names no source still needs the checks on those that its models read."""
+def _sources_read(manifest: Mapping[str, Any], selected: set[str], *, with_tests: bool) -> set[str]:
+    """The sources that the selected models read, unless the selection names sources itself."""
     if not selected.isdisjoint(manifest["sources"]):
         return set()
     nodes = runnable_nodes(manifest)
-    read = {
-        parent for name in selected if is_built(nodes[name]) for parent in upstream_of(nodes, name)
-    }
-    sources = read.intersection(manifest["sources"])
+    models = (name for name in selected if is_built(nodes[name]))
+    sources = set(upstream_of(nodes, *models)).intersection(manifest["sources"])
     tests = {name: parents_of(node) for name, node in nodes.items() if is_enabled_test(node)}
     guards = {name for name, tested in tests.items() if tested and sources.issuperset(tested)}
     return sources | guards if with_tests else sources
 
 
-def _selecting(arguments: Sequence[str]) -> Arguments:
+def _selection_arguments(arguments: Sequence[str]) -> Arguments:
     kept, is_selecting = list[str](), False
     for word in arguments:
         if word.startswith("-"):

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
-from meltano_dagster.dbt.manifest import Node, has_asset_key, is_built, parents_of, runnable_nodes
+from meltano_dagster.dbt.manifest import (
+    K,
+    Node,
+    has_asset_key,
+    is_built,
+    parents_of,
+    reachable,
+    runnable_nodes,
+)
 from meltano_dagster.destinations.destination import FILE_FORMATS, NAMES_A_FORMAT, Table, engine_in
 
 
@@ -52,7 +60,7 @@ def _source(unique_id: str, node: Mapping[str, Any], adapter: str) -> Source:
 
 
 def _reading_files(source: Source, relation: str) -> Source:
-    """Read `'out/users.csv'`, `'out/users-*.csv'` and `read_csv('out/users/*')` alike."""
+    """A source that reads files, as `'out/users-*.csv'` and `read_csv('out/users/*')` do."""
     quoted = re.search("""['"]([^'"]+)['"]""", relation)
     path = PurePosixPath(quoted[1] if quoted else "")
     file_format = NAMES_A_FORMAT.search(f"{''.join(path.suffixes)} {relation.partition('(')[0]}")
@@ -64,9 +72,6 @@ def _reading_files(source: Source, relation: str) -> Source:
     folder, name = [None, *names][-2], names[-1]
     whole = name.casefold() if not file.strip("*-_.") else None
     return Source(source.unique_id, folder, name, None, file_format[0], source.has_asset_key, whole)
-
-
-K = TypeVar("K", bound=Hashable)
 
 
 def link_sources(
@@ -83,14 +88,14 @@ def link_sources(
         for source in sources
     }
     places = {table for table in read.values() if table.schema}
-    claims: dict[Table, list[K]] = defaultdict(list)
+    filled_by: dict[Table, list[K]] = defaultdict(list)
     waiting = {key: [_folded(table) for table in tables] for key, tables in loaded.items()}
     for schema_known in (True, False):
-        index = _index(places.difference(claims), schema_known)
+        index = _index(places.difference(filled_by), schema_known)
         for key, tables in list(waiting.items()):
             usable = (table for table in tables if bool(table.schema) is schema_known)
             if place := _only_match(usable, index):
-                claims[place].append(key)
+                filled_by[place].append(key)
                 del waiting[key]
 
     in_folder: dict[tuple[str, str | None], list[K]] = defaultdict(list)
@@ -99,7 +104,7 @@ def link_sources(
             if table.schema and table.engine in FILE_FORMATS:
                 in_folder[table.schema, table.engine].append(key)
     return {
-        source.unique_id: claims.get(table) or in_folder[source.folder or "", source.engine]
+        source.unique_id: filled_by.get(table) or in_folder[source.folder or "", source.engine]
         for source, table in read.items()
         if not source.has_asset_key
     }
@@ -125,7 +130,7 @@ def built_sources(manifests: Mapping[K, Mapping[str, Any]]) -> dict[tuple[K, str
             place = _place(manifest, manifest["sources"][source.unique_id], source.identifier)
             own = project, source.unique_id
             builder = min(builders[place], key=lambda each: each[0] != project, default=None)
-            if builder and own not in _ancestors(parents, builder):
+            if builder and own not in reachable(parents, [builder]):
                 parents[own], links[own] = [builder], builder
     return links
 
@@ -135,22 +140,13 @@ def _place(manifest: Mapping[str, Any], node: Node, name: str) -> tuple[str, ...
     return tuple((part or "").strip('"`').casefold() for part in parts)
 
 
-def _ancestors(parents: Mapping[K, Sequence[K]], node: K) -> set[K]:
-    found, pending = set(), [node]
-    while pending:
-        new = [parent for parent in parents.get(pending.pop(), ()) if parent not in found]
-        found.update(new)
-        pending += new
-    return found
-
-
 def _folded(table: Table) -> Table:
     schema, database = ((n or "").casefold() or None for n in (table.schema, table.database))
     return Table(schema, table.name.casefold(), database, table.engine)
 
 
 def _index(places: Iterable[Table], with_schema: bool) -> dict[Table, list[Table]]:
-    """File each place under its database ("" for none), and under None for any database."""
+    """The tables by name, under their database ("" for none) and under None for any."""
     index: dict[Table, list[Table]] = defaultdict(list)
     for place in places:
         for database in (place.database or "", None):

@@ -28,6 +28,7 @@ _REVISION = re.compile(r"(?P<git>(?:\w+://[^/]*/|[^/:]+:(?!//)|\.{0,2}/)[^@]+)@(
 
 
 def run_dbt(context: RunContext, block: CommandBlock | TransformBlock | DbtBuild) -> None:
+    """Run one of dbt's commands, the transform after a pair, or the build of some assets."""
     if isinstance(block, DbtBuild):
         dbt = dbt_for_assets(context, block.plugin)
         if block.partly_built and refreshes_fully(dbt.variables):
@@ -60,7 +61,7 @@ def dbt_for_assets(context: RunContext, plugin: Plugin) -> Dbt:
 
 
 def pipeline_for_assets(context: RunContext, plugin: Plugin) -> dict[str, str] | None:
-    """The classic `dbt` takes its target from a loader, so it is told what its pairs agree on."""
+    """The variables that all its pairs agree on, for a dbt that takes its target from them."""
     project = context.workspace.project
     values = [setting.default for setting in plugin.settings]
     values += [written.value for written in plugin.configuration.values.values()]
@@ -161,7 +162,7 @@ def _package(dbt: Dbt, plugin: Plugin) -> dict[str, str] | None:
 def _resolve_transform(
     context: RunContext, plugin: Plugin, pipeline: Mapping[str, str] | None
 ) -> ResolvedPlugin:
-    """Its vars end up in a file that users commit, so none may expand to a secret."""
+    """Resolve a transform, and refuse a secret in its vars, which end up in a committed file."""
     transform = context.resolve(plugin, pipeline)
     resolved = transform.settings.value_of("_vars")
     for key, part in resolved.parts.items():

@@ -222,7 +222,7 @@ class DevServer:
             context.inform(success)
 
     def _ask(self, query: str) -> dict[str, Any] | None:
-        """The workspace or an error, or None while there is neither."""
+        """Dagster's reply, which is its workspace or an error. None while it has neither."""
         import httpx
 
         try:

@@ -80,6 +80,7 @@ def prepare(context: RunContext, *, discover: bool = True) -> Outcome:
 
 
 def is_needed(plugin: Plugin) -> bool:
+    """Whether we ever run a plugin, and so must install it."""
     return plugin.type not in _NEVER_RUN and plugin.definition.name != "airflow"
 
 
@@ -102,7 +103,10 @@ def pairs_with_state(workspace: Workspace) -> list[str]:
 
 
 def _dealt_again(pair: PreparedPair, seconds: Mapping[str, float], shards: int) -> PreparedPair:
-    """Only for a real gain: a step that is re-executed should find the streams that it had."""
+    """The pair with its shards dealt by new durations, if that is a real gain.
+
+    A step that is re-executed should find the streams that it had.
+    """
 
     def slowest(dealt: PreparedPair) -> float:
         return max(sum(seconds.get(name, 0) for name in each) for each in dealt.shards(shards))
@@ -130,7 +134,9 @@ class _Preparation:
         self._lock_and_install()
         workspace = self._context.workspace
         project = workspace.project
-        with_state = self._stored(lambda: pairs_with_state(workspace), self._before.with_state)
+        with_state = self._from_storage(
+            lambda: pairs_with_state(workspace), self._before.with_state
+        )
         planned = plan_pairs(project, with_state)
         pairs = {each.key: pair for each in planned if (pair := self._pair(each))}
         unpaired = {
@@ -179,7 +185,7 @@ class _Preparation:
             chosen = planned.pair(workspace.project, planned.mappings or ())
             pipeline = resolve_pipeline(context, chosen)
             if self._discover or pair is None:
-                with self._trying(planned.key, planned.extractor), self._if_template(planned):
+                with self._trying(planned.key, planned.extractor), self._excusing_template(planned):
                     pair = self._discovered(context, planned, pipeline, pair)
             if pair:
                 self._note_tables(pipeline, pair)
@@ -203,14 +209,14 @@ class _Preparation:
             return before
         for problem, _ in catalog_problems(pipeline, selection.catalog):
             context.warn(problem)
-        sent = self._stored(
+        sent = self._from_storage(
             lambda: recall_sent_streams(context.workspace, pipeline.pair),
             SentStreams(before.sent_as, list(before.uncatalogued)) if before else SentStreams(),
         )
         catalogued = {stream.id for stream in selection.streams}
         uncatalogued = tuple(name for name in sent.uncatalogued if name not in catalogued)
         key = StateKey.of(context.workspace, pipeline.pair, planned.schedule)
-        kept = self._stored(
+        kept = self._from_storage(
             lambda: streams_to_keep(context, pipeline, key, selection), selection.chosen
         )
         streams = [
@@ -233,7 +239,7 @@ class _Preparation:
         if (shards := planned.extractor.annotations.shards) == 1:
             return pair
         pair = replace(pair, roots=roots_of(find_lineage(context, pipeline.extractor, selection)))
-        seconds = self._stored(lambda: last_seconds(context.workspace, key.id), pair.seconds)
+        seconds = self._from_storage(lambda: last_seconds(context.workspace, key.id), pair.seconds)
         return _dealt_again(pair, seconds, shards)
 
     def _note_tables(self, pipeline: Pipeline, pair: PreparedPair) -> None:
@@ -243,7 +249,7 @@ class _Preparation:
                 self._tables[loader, extractor, stream.id, name] = pipeline.tables_named(name)
 
     def _unpaired(self, extractor: Plugin) -> PreparedPair | None:
-        """Nothing runs it yet, so a failure to discover is only a warning."""
+        """The streams of an extractor with no loader. Nothing runs it, so a failure only warns."""
         before = self._before.unpaired.get(extractor.name)
         if extractor.name in self._errors or (before and not self._discover):
             return before
@@ -265,7 +271,7 @@ class _Preparation:
         return PreparedPair(streams, selected, selection.flag is not None)
 
     def _shown(self, stream: Stream, columns: Sequence[Column]) -> Stream:
-        """A tap may put its settings in a column's description, which the UI shows."""
+        """The stream as the UI shows it, masked: a tap may put its settings in a description."""
         mask = self._context.masker.mask
         shown = (
             replace(c, description=mask(c.description)) if c.description else c for c in columns
@@ -282,7 +288,7 @@ class _Preparation:
         return self._selections[key]
 
     def _dbt(self, plugin: Plugin) -> PreparedDbt | None:
-        """While dbt does not parse, its last good graph stays."""
+        """A dbt plugin's project as it is now, or as it last was if it does not parse."""
         before = self._before.dbt.get(plugin.name)
         with self._trying(plugin.name, plugin):
             dbt = dbt_for_assets(self._context.quiet(), plugin)
@@ -290,8 +296,8 @@ class _Preparation:
             return prepare_dbt(dbt, before, self._tables)
         return before
 
-    def _stored(self, read: Callable[[], T], before: T) -> T:
-        """An image is often prepared where the system database is out of reach."""
+    def _from_storage(self, read: Callable[[], T], before: T) -> T:
+        """What `read` finds in storage, or `before` if that is out of reach, as for an image."""
         if self._has_storage:
             try:
                 return read()
@@ -305,6 +311,7 @@ class _Preparation:
 
     @contextmanager
     def _trying(self, key: str, needs: Plugin | None = None) -> Iterator[None]:
+        """Note a failure under `key` and go on. One that follows from `needs` is not repeated."""
         try:
             yield
         except RunCancelledError:
@@ -318,7 +325,7 @@ class _Preparation:
                 self._errors[key] = str(error)
 
     @contextmanager
-    def _if_template(self, planned: PlannedPair) -> Iterator[None]:
+    def _excusing_template(self, planned: PlannedPair) -> Iterator[None]:
         try:
             yield
         except PluginFailedError as error:

@@ -63,7 +63,7 @@ class Prepared:
 
 
 def read_prepared(workspace: Workspace) -> Prepared:
-    """It is a cache: one that is missing, damaged or of another format counts as empty."""
+    """What the last `prepare` found. If missing, damaged or of another format, it is empty."""
     try:
         data = json.loads((workspace.prepared_directory / "prepared.json").read_bytes())
         if data["format"] != FORMAT:

@@ -36,6 +36,7 @@ class MeltanoProjectWarning(UserWarning):
 
 
 def report(problem: Problem) -> None:
+    """Warn of a fault in the project while its definitions load."""
     warnings.warn(str(problem), MeltanoProjectWarning, stacklevel=1)
 
 
@@ -47,21 +48,21 @@ def with_cause(heading: str, cause: object) -> str:
 
 @contextmanager
 def without_beta_warnings() -> Iterator[None]:
-    """Code references are our choice, so a warning for each asset tells the user nothing."""
+    """Silence Dagster's warnings about the beta features that we use, and the user did not."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dg.BetaWarning)
         yield
 
 
 def owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
-    """An asset's. Dagster limits its kinds, of which the integration itself gives it two."""
+    """An asset's owners and tags. Dagster limits its kinds, and two are taken already."""
     tags = {k: v for k, v in annotations.tags.items() if not k.startswith(_EXECUTOR_TAG)}
     define = partial(dg.AssetSpec, kinds={"_tool", "_storage"})
     return _accepted(replace(annotations, tags=tags), location, define)
 
 
 def job_owners_and_tags(annotations: Annotations, location: Location | None) -> dict[str, Any]:
-    """The tag of a job or a run may hold any text, such as the JSON of `dagster-k8s/config`."""
+    """The owners and tags of a job or a run, whose tags may hold any text, such as JSON."""
     return _accepted(
         annotations, location, lambda name, **given: dg.GraphDefinition(name).to_job(**given)
     )
@@ -70,7 +71,7 @@ def job_owners_and_tags(annotations: Annotations, location: Location | None) -> 
 def _accepted(
     annotations: Annotations, location: Location | None, define: Callable[..., object]
 ) -> dict[str, Any]:
-    """What `define` would refuse is reported and left out, so that it hides nothing else."""
+    """The owners and tags that `define` takes. Each of the others is reported and left out."""
 
     def is_accepted(**attribute: object) -> bool:
         try:
@@ -97,7 +98,7 @@ def _refusal(error: Exception, location: Location | None) -> Problem:
 def automation_condition(
     plugin: Plugin, annotations: Annotations | None = None
 ) -> dg.AutomationCondition[Any] | None:
-    """`annotations` are one stream's, where they differ from its extractor's."""
+    """The condition that a plugin's `automation` names, or that of one stream's `annotations`."""
     annotations = annotations or plugin.annotations
     if (automation := annotations.automation) is None:
         return None

@@ -40,7 +40,7 @@ class WideAssetsDefinition(dg.AssetsDefinition):
         return super().asset_and_check_keys
 
 
-def keep_output_keys(context: dg.OpExecutionContext | dg.AssetExecutionContext) -> None:
+def keep_output_keys(context: dg.OpExecutionContext) -> None:
     """Have this step list its assets once, where Dagster lists them all for each of its results."""
     step = context.get_step_execution_context()
     step.get_output_asset_keys = cache(step.get_output_asset_keys)  # type: ignore[method-assign]
@@ -52,7 +52,7 @@ def expect_no_more_outputs(context: dg.OpExecutionContext) -> None:
 
 
 def release_downstream(context: dg.OpExecutionContext, key: dg.AssetKey) -> dg.DagsterEvent:
-    """An asset's output with no materialization. Dagster skips each step that misses an output."""
+    """An asset's output with no materialization, so that the steps which read it still run."""
     step = context.get_step_execution_context()
     handle = StepOutputHandle(step.step.key, context.assets_def.get_output_name_for_asset_key(key))
     # The UI cannot show an output that has no type check.

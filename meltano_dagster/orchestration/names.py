@@ -18,6 +18,7 @@ _RESERVED = frozenset(
 
 
 def sanitized(text: str) -> str:
+    """The nearest name that Dagster takes for a job or an op. Two texts may give the same."""
     unaccented = "".join(
         char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char)
     )

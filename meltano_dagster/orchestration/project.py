@@ -1,9 +1,9 @@
-"""A project as Dagster sees it: its pairs, and the asset that each of their streams is."""
+"""A project as Dagster sees it: the asset of each stream, and the graph of each dbt project."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -72,7 +72,7 @@ class ProjectAssets:
         return assets
 
     def plugins_of_other_projects(self) -> set[str]:
-        """A code location's projects share one resource, whose config may name any of these."""
+        """The plugins that only other projects have, which their shared resource may name."""
         known = {plugin.name for other in list(_LOADED) for plugin in other.project.plugins}
         return known - {plugin.name for plugin in self.project.plugins}
 
@@ -93,7 +93,7 @@ class ProjectAssets:
         return dict(sorted((planned.key, planned) for planned in pairs))
 
     def prepared_pair(self, extractor: Plugin, loader: Plugin) -> PreparedPair | None:
-        """None while the pair is one asset, for want of known streams."""
+        """What `prepare` found of a pair, or None while it has no known streams."""
         known = self.prepared.pairs.get(pair_key(extractor.name, loader.name))
         # `@meltano_assets` may choose the loader that the project does not.
         known = known or self.prepared.unpaired.get(extractor.name)
@@ -104,6 +104,7 @@ class ProjectAssets:
         return PairAsset(self, planned, known.streams if known else ())
 
     def spec(self, extractor: Plugin, loader: Plugin, stream: Stream | None) -> dg.AssetSpec:
+        """A stream's spec, or the whole pair's. The translator is asked only once."""
         identity = (extractor.name, loader.name, stream.id if stream else None)
         if identity not in self._specs:
             self._specs[identity] = self._new_spec(MeltanoStreamData(extractor, loader, stream))
@@ -132,7 +133,7 @@ class ProjectAssets:
 
 
 def _value(given: T) -> T | str:
-    """What decides which assets there are is read as they load, even from a `dg.EnvVar`."""
+    """An argument's value. A `dg.EnvVar` is read at once, as it decides what assets there are."""
     if not isinstance(given, dg.EnvVar):
         return given
     if (value := given.get_value()) is None:
@@ -143,7 +144,7 @@ def _value(given: T) -> T | str:
     return value
 
 
-_KEY = "meltano/pair"
+_PAIR_METADATA = "meltano/pair"
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +168,7 @@ class PairAsset:
         return bool(self.prepared and self.prepared.can_subset)
 
     def specs(self) -> list[dg.AssetSpec]:
-        """In the order of `streams`, as the translator gives them."""
+        """The translator's spec for each of `streams`, or the one for the whole pair."""
         extractor, loader = self.planned.extractor, self.planned.loader
         return [
             self.project_assets.spec(extractor, loader, each) for each in self.streams or [None]
@@ -180,16 +181,45 @@ class PairAsset:
         return chosen if can_ask and len(chosen) < len(self.streams) else None
 
     def metadata(self, stream: Stream | None) -> dict[str, Any]:
-        """In the UI this shows as the pair's words; in a step it gives this object back."""
+        """An asset's metadata, which shows the pair in the UI and lets `of` find it in a step."""
         planned = self.planned
         words = [planned.extractor.name, *(planned.mappings or ()), planned.loader.name]
-        return {_KEY: ObjectMetadataValue(" ".join(words), instance=(self, stream))}
+        return {_PAIR_METADATA: ObjectMetadataValue(" ".join(words), instance=(self, stream))}
 
     @staticmethod
     def of(metadata: Mapping[str, Any]) -> tuple[PairAsset, Stream | None]:
-        value = metadata.get(_KEY)
+        value = metadata.get(_PAIR_METADATA)
         if not isinstance(value, ObjectMetadataValue):
             raise dg.DagsterInvariantViolationError(
                 "This asset was not made by @meltano_assets or build_meltano_definitions."
             )
         return cast("tuple[PairAsset, Stream | None]", value.instance)
+
+
+@dataclass(frozen=True, eq=False)
+class DbtGraph:
+    """A dbt project's assets and checks, by unique ID, as one of the plugins on it has them."""
+
+    plugin: Plugin
+    manifest: Mapping[str, Any] = field(default_factory=lambda: {"nodes": {}})
+    keys: Mapping[str, Sequence[dg.AssetKey]] = field(default_factory=dict)
+    """A node has one. A source has that of each asset that fills its table."""
+    specs: Mapping[str, dg.AssetSpec] = field(default_factory=dict)
+    checks: Mapping[str, Sequence[dg.AssetCheckSpec]] = field(default_factory=dict)
+    """The checks of each test, and of each source whose freshness is checked."""
+    own: Set[str] = frozenset()
+    """The nodes that this plugin's steps run. Another plugin on the project may have the rest."""
+    plans: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By command, the nodes that it runs."""
+    stream_columns: Mapping[dg.AssetKey, Sequence[str]] = field(default_factory=dict)
+    """The names of each stream's columns, at which a model's column lineage ends."""
+    error: str | None = None
+    """Why it has no assets, though dbt has parsed it."""
+
+    def planned(self, command: str | None) -> tuple[list[dg.AssetKey], list[dg.AssetCheckKey]]:
+        """What a command is expected to build and check: nothing, if only running it can tell."""
+        nodes = self.plans.get(command or "", ())
+        return (
+            [self.specs[node].key for node in nodes if node in self.specs],
+            [check.key for node in nodes for check in self.checks.get(node, ())],
+        )

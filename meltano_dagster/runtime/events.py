@@ -146,9 +146,45 @@ class LoadEnded:
 
 @dataclass(frozen=True)
 class DbtNodeEnded:
-    """dbt's own event for the result of a model, seed, snapshot or test."""
+    """One of dbt's nodes has ended: a model, seed, snapshot or test, or a source's freshness."""
 
-    event: dict[str, Any]
+    unique_id: str
+    status: str
+    """In dbt's own words, such as `success`, `warn` or `partial success`."""
+    message: str = ""
+    invocation_id: str | None = None
+    seconds: float | None = None
+    relation: str | None = None
+    """The full name of the table or view that it built."""
+    failures: int | None = None
+    query: str | None = None
+    """For a test that failed, the SQL that lists the failing rows."""
+    max_loaded_at: str | None = None
+    row_count: int | None = None
+    columns: Sequence[Sequence[str]] = ()
+    """Each column's name and type."""
+    lineage: Mapping[str, Sequence[Sequence[str]]] | None = None
+    """By column, the unique ID and the column of each node that it is made from."""
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status in ("error", "fail", "partial success", "runtime error")
+
+    @property
+    def has_passed(self) -> bool:
+        """A model that warns has been built, but a test or a source that warns has not passed."""
+        is_check = self.unique_id.startswith(("test.", "source."))
+        return not (self.has_failed or (is_check and self.status == "warn"))
+
+    @property
+    def was_built(self) -> bool:
+        """With `no-op` and `reused`, dbt found the table as it should be."""
+        is_table = self.unique_id.startswith(("model.", "seed.", "snapshot."))
+        return is_table and self.status in ("success", "warn", "no-op", "reused")
+
+    def masked(self, mask: Callable[[str], str]) -> DbtNodeEnded:
+        query, relation = (text and mask(text) for text in (self.query, self.relation))
+        return replace(self, message=mask(self.message), query=query, relation=relation)
 
 
 Event = Output | Notice | Progress | LoadEnded | DbtNodeEnded
@@ -177,8 +213,7 @@ def masked(event: Event, masker: Masker) -> Event:
             drift = {name: list(map(mask, changes)) for name, changes in event.drift.items()}
             return replace(event, streams=streams, drift=drift)
         case DbtNodeEnded():
-            info = event.event["info"]
-            return DbtNodeEnded({**event.event, "info": {**info, "msg": masker.mask(info["msg"])}})
+            return event.masked(masker.mask)
     return event
 
 

@@ -1,8 +1,8 @@
 import json
 
-from meltano_dagster.dbt.log import LogReader, message_of, node_of, status_of
+from meltano_dagster.dbt.log import LogReader
 from meltano_dagster.masking.masker import Masker
-from meltano_dagster.runtime.events import DbtNodeEnded, masked
+from meltano_dagster.runtime.events import masked
 
 
 def logged(name, node, node_status, message="a line", **data):
@@ -13,13 +13,13 @@ def logged(name, node, node_status, message="a line", **data):
 def read(lines, results=None, path=None):
     """Return the text, and the nodes that were reported while dbt ran and after it."""
     events, masker = [], Masker(["hunter2"])
-    reader = LogReader(lambda event: events.append(masked(DbtNodeEnded(event), masker).event))
+    reader = LogReader(lambda event: events.append(masked(event, masker)))
     text = masker.mask(reader.read("\n".join(lines).encode()))
     live = len(events)
     if results is not None:
         path.write_text(json.dumps({"metadata": {}, "results": results}))
     reader.finish(path)
-    nodes = [(node_of(event), status_of(event), message_of(event)) for event in events]
+    nodes = [(event.unique_id, event.status, event.message) for event in events]
     return text, nodes[:live], nodes[live:]
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from meltano_dagster.dbt.columns import column_origins
-from meltano_dagster.dbt.order import BuildOrder
+from meltano_dagster.dbt.planning import BuildOrder
 from meltano_dagster.dbt.selection import Selections
 from tests.support.dbt import node, source
 

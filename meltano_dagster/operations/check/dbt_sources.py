@@ -73,7 +73,7 @@ def _unlinked(known: PreparedDbt, sources: Mapping[str, Any], folder: Path) -> I
 
 
 def _line(lines: list[str], source: Mapping[str, Any]) -> int | None:
-    """The manifest has no lines, so take where the table is first named after its source."""
+    """The line on which a table is first named after its source. The manifest has none."""
     names = [source["source_name"], source["name"]]
     for number, line in enumerate(lines, 1):
         while match := re.search(rf"""\bname:\s*["']?{re.escape(names[0])}(?![\w-])""", line):

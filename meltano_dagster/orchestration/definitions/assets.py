@@ -98,10 +98,9 @@ def meltano_assets(
 
 
 def in_shards(whole: PairAsset) -> list[PairAsset]:
-    """Each shard as a step of its own, where every shard has an asset to be launched by.
+    """The pair's steps: one for each shard, or else one that runs all the shards itself.
 
-    Otherwise the one step deals the shards itself. It must for a stream that the catalog lacks,
-    which any shard may send.
+    A shard needs an asset to be launched by, and any may send a stream that the catalog lacks.
     """
     known, count = whole.prepared, whole.planned.extractor.annotations.shards
     if count == 1 or not (known and known.can_subset) or known.uncatalogued:
@@ -131,11 +130,11 @@ def pair_decorator(
     retry_policy: dg.RetryPolicy | None = None,
     hooks: Set[dg.HookDefinition] | None = None,
 ) -> Decorator:
-    """What is given here beats what the translator and the annotations say."""
+    """The decorator for a pair's step. Its arguments beat the translator and the annotations."""
     extractor, loader = pair.planned.extractor, pair.planned.loader
     if isinstance(partitions_def or partitions_of(pair), dg.TimeWindowPartitionsDefinition):
         backfill_policy = backfill_policy or dg.BackfillPolicy.single_run()
-    pair, specs = _in_order(pair, [lineage.applied(spec) for spec in pair.specs()])
+    pair, specs = _parents_first(pair, [lineage.applied(spec) for spec in pair.specs()])
     remark = _remark(pair)
     specs = [
         spec.replace_attributes(
@@ -173,8 +172,10 @@ def partitions_of(pair: PairAsset) -> dg.PartitionsDefinition[Any] | None:
     return next(iter(owners), None)
 
 
-def _in_order(pair: PairAsset, specs: list[dg.AssetSpec]) -> tuple[PairAsset, list[dg.AssetSpec]]:
-    """Dagster wants the result of a stream before those of the streams that depend on it."""
+def _parents_first(
+    pair: PairAsset, specs: list[dg.AssetSpec]
+) -> tuple[PairAsset, list[dg.AssetSpec]]:
+    """The pair and its specs with each stream after its parents, as Dagster wants its results."""
     numbers = {spec.key: number for number, spec in enumerate(specs)}
     earlier = {
         number: {numbers.get(dep.asset_key, number) for dep in spec.deps} - {number}
@@ -187,7 +188,7 @@ def _in_order(pair: PairAsset, specs: list[dg.AssetSpec]) -> tuple[PairAsset, li
 
 
 def _remark(pair: PairAsset) -> str | None:
-    """What a user should know before launching it."""
+    """The end of each asset's description: what a user should know before launching it."""
     planned = pair.planned
     problem = planned.extractor.problem or planned.loader.problem
     if cause := problem or pair.project_assets.prepared.errors.get(planned.key):

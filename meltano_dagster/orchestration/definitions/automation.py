@@ -19,7 +19,7 @@ from meltano_dagster.project.entries import Job, Schedule, endless_circle
 
 
 def usable_cron(schedule: Schedule) -> str | None:
-    """None for a schedule that is run by hand, or whose interval is reported as unsupported."""
+    """A schedule's cron expression. None if it is run by hand, or Dagster cannot keep it."""
     cron = schedule.cron and dagster_cron(schedule.cron)
     if schedule.cron and not cron:
         message = (
@@ -60,7 +60,10 @@ def unfinished_runs(instance: dg.DagsterInstance, job_name: str) -> list[dg.Dags
 def after_sensor(
     name: str, job: Job, jobs: Mapping[str, Job], built: Mapping[str, Sequence[dg.JobDefinition]]
 ) -> dg.SensorDefinition | None:
-    """`built` has, for each Meltano job, its own definition and then those of its schedules."""
+    """The sensor that starts a job after others, or None if it could start nothing sound.
+
+    `built` has, for each Meltano job, its own definition and then those of its schedules.
+    """
     for other in job.annotations.after:
         if other not in jobs:
             message = f"The job '{job.name}' is to run after '{other}', which is no job."
@@ -110,12 +113,12 @@ def files_sensor(name: str, job: Job, target: dg.JobDefinition, root: Path) -> d
 
 
 def _either(names: Sequence[str]) -> str:
-    """In quotes, since Dagster shows the descriptions of schedules and sensors as plain text."""
+    """The names in quotes, since Dagster shows a sensor's description as plain text."""
     return " or ".join(f"'{name}'" for name in names)
 
 
 def _versions(root: Path, patterns: Sequence[str]) -> Iterator[str]:
-    """A digest for each file, since one that is moved into place may be older than the last."""
+    """A digest of each file's name, size and time. One that has just arrived may be old."""
     for pattern in patterns:
         for name in glob.iglob(pattern, root_dir=root, recursive=True):  # noqa: PTH207
             with suppress(FileNotFoundError):

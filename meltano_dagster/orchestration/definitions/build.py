@@ -39,7 +39,8 @@ from meltano_dagster.orchestration.definitions.outside_loads import (
 )
 from meltano_dagster.orchestration.execution.celery_workers import watching_workers
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY, MeltanoStateIOManager
-from meltano_dagster.orchestration.execution.resource import RESOURCE_KEY, MeltanoResource
+from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
+from meltano_dagster.orchestration.execution.resource import MeltanoResource
 from meltano_dagster.orchestration.names import Names, sanitized
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets, ProjectLike
 from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator
@@ -98,8 +99,8 @@ def definitions_of(
 ) -> dg.Definitions:
     executor = executor and watching_workers(executor, RESOURCE_KEY)
     with without_beta_warnings():
-        assembly = _Assembly(assets, executor, _Excluded.of(assets.project, exclude))
-        return assembly.definitions({**_RESOURCES, **(resources or {})})
+        builder = _DefinitionsBuilder(assets, executor, _Excluded.of(assets.project, exclude))
+        return builder.definitions({**_RESOURCES, **(resources or {})})
 
 
 def _load_streams(context: dg.AssetExecutionContext, meltano: MeltanoResource) -> Iterator[Any]:
@@ -138,8 +139,8 @@ class _Excluded:
         return extractor in self.plugins or any(extractor is each for each, _ in self.pairs)
 
 
-class _Assembly:
-    """One project's definitions as they are put together: assets first, for its jobs to plan."""
+class _DefinitionsBuilder:
+    """The maker of one project's definitions. Assets come first, for the jobs to plan."""
 
     def __init__(
         self, assets: ProjectAssets, executor: dg.ExecutorDefinition | None, excluded: _Excluded
@@ -191,7 +192,7 @@ class _Assembly:
         )
 
     def _reserve(self, kind: str, names: Iterable[str]) -> dict[str, str]:
-        """A name that Dagster accepts keeps it. Nothing depends on the order in the file."""
+        """Dagster's name for each of these. One that is valid stays, whatever their order."""
         in_order = sorted(names, key=lambda name: (sanitized(name) != name, name))
         return {name: self._names.reserve(kind, name) for name in in_order}
 
@@ -205,7 +206,7 @@ class _Assembly:
         def built_by(block: CommandBlock) -> set[dg.AssetKey]:
             graph = self._graphs.get(block.plugin.name)
             if graph and not graph.error:
-                return specs.keys() & graph.planned(block)[0]
+                return specs.keys() & graph.planned(block.command)[0]
             # With no graph, a dbt project is one asset.
             whole = self._assets.prefixed(dg.AssetKey(block.plugin.name))
             return {whole} if block.plugin in self._dbt and whole in specs else set()
@@ -312,7 +313,7 @@ class _Assembly:
 
 
 def _unpartitioned(definitions: Sequence[dg.AssetsDefinition]) -> set[EntityKey]:
-    """A job's task loads or builds no window, so it must mark no partition."""
+    """The assets and checks that a job may plan. Its tasks have no window, and mark none."""
     specs = [spec for each in definitions for spec in each.specs]
     partitioned = {spec.key for spec in specs if spec.partitions_def}
     checks = (key for each in definitions for key in each.check_keys)

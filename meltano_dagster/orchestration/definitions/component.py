@@ -11,7 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.orchestration.definitions.build import build_meltano_definitions
-from meltano_dagster.orchestration.execution.resource import RESOURCE_KEY, MeltanoResource
+from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
+from meltano_dagster.orchestration.execution.resource import MeltanoResource
 from meltano_dagster.orchestration.internals import TranslationFnResolver
 from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, MeltanoStreamData
 from meltano_dagster.project.project import MeltanoProject
@@ -38,7 +39,7 @@ class _Scaffolder(dg.Scaffolder[_ScaffoldParameters]):
 
 
 def _stream_variables(data: MeltanoStreamData) -> Mapping[str, Any]:
-    """A template must also load before `prepare`, when the extractor stands for its streams."""
+    """What a `translation` can use. Before `prepare`, the extractor stands for its streams."""
     stream = data.stream or Stream(data.extractor.name, data.extractor.name)
     return {"data": data, "extractor": data.extractor, "loader": data.loader, "stream": stream}
 

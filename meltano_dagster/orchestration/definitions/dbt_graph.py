@@ -1,12 +1,9 @@
-"""A dbt project as asset specs and checks, and the events that its nodes' results give them.
-
-Each source is joined to the assets that fill it.
-"""
+"""dbt's manifests as asset specs and checks, with each source joined to the assets that fill it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,8 +14,7 @@ from typing import Any
 import dagster as dg
 from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings, DbtProject
 
-from meltano_dagster.dbt import log
-from meltano_dagster.dbt.commands import TransformBlock, dbt_plugins
+from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.dbt.manifest import (
     Node,
     declared_on,
@@ -32,7 +28,7 @@ from meltano_dagster.dbt.manifest import (
 )
 from meltano_dagster.dbt.prepare import PreparedDbt
 from meltano_dagster.dbt.project import packages_directory, project_name
-from meltano_dagster.dbt.results import MANIFEST, LogEvent
+from meltano_dagster.dbt.results import MANIFEST
 from meltano_dagster.dbt.sources import built_sources
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json
@@ -49,13 +45,10 @@ from meltano_dagster.orchestration.definitions.dbt_partitions import partitions_
 from meltano_dagster.orchestration.definitions.dbt_translator import stream_assets
 from meltano_dagster.orchestration.execution.results import (
     COLUMNS_CHECK,
-    AssetEvent,
-    materialization,
 )
 from meltano_dagster.orchestration.names import CheckSpec
-from meltano_dagster.orchestration.project import ProjectAssets
+from meltano_dagster.orchestration.project import DbtGraph, ProjectAssets
 from meltano_dagster.orchestration.translator import group_name
-from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.plugin import Plugin
 
 WHY_UNLINKED = "meltano/why_unlinked"
@@ -63,133 +56,15 @@ FRESHNESS_CHECK = "source_freshness"
 _KIND = "dagster/kind/"
 
 
-@dataclass(frozen=True, eq=False)
-class DbtGraph:
-    """One dbt project in Dagster, as one of the plugins on it sees it. All is by unique ID."""
-
-    plugin: Plugin
-    manifest: Mapping[str, Any] = field(default_factory=lambda: {"nodes": {}})
-    keys: Mapping[str, Sequence[dg.AssetKey]] = field(default_factory=dict)
-    """A node has one. A source has that of each asset that fills its table."""
-    specs: Mapping[str, dg.AssetSpec] = field(default_factory=dict)
-    checks: Mapping[str, Sequence[dg.AssetCheckSpec]] = field(default_factory=dict)
-    """Those of each test, and of each source whose freshness is checked."""
-    own: Set[str] = frozenset()
-    """The nodes that this plugin's steps run. Another plugin on the project may have the rest."""
-    plans: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By command, the nodes that it runs."""
-    stream_columns: Mapping[dg.AssetKey, Sequence[str]] = field(default_factory=dict)
-    error: str | None = None
-    """Why it has no assets, though dbt has parsed it."""
-
-    def planned(
-        self, block: CommandBlock | TransformBlock
-    ) -> tuple[list[dg.AssetKey], list[dg.AssetCheckKey]]:
-        """What a command is expected to build and check: nothing, if only running it can tell."""
-        nodes = self.plans.get(block.command or "", ())
-        return (
-            [self.specs[node].key for node in nodes if node in self.specs],
-            [check.key for node in nodes for check in self.checks.get(node, ())],
-        )
-
-    def events(self, raw: LogEvent) -> Iterator[AssetEvent]:
-        """A node that is no asset, or was added after the last `prepare`, has none."""
-        node, message = log.node_of(raw), log.message_of(raw)
-        if log.status_of(raw) == "skipped":
-            return
-        if node in self.specs and log.was_built(raw):
-            documented = self.manifest["nodes"][node].get("columns", {})
-            facts = _table_facts(raw, documented, self.keys, self.stream_columns)
-            yield materialization(self.specs[node].key, _result_facts(raw) | facts)
-        elif node in self.specs:
-            yield dg.AssetObservation(self.specs[node].key, message, {"status": log.status_of(raw)})
-        elif node in self.checks:
-            yield from (_evaluation(check, raw) for check in self.checks[node])
-        elif node.startswith("test.") and node in self.manifest["nodes"]:
-            for parent in parents_of(self.manifest["nodes"][node]):
-                if parent in self.specs or parent in self.manifest["sources"]:
-                    for key in self.keys[parent]:
-                        yield dg.AssetObservation(key, message or None, _result_facts(raw))
-
-
-def _evaluation(check: dg.AssetCheckSpec, raw: LogEvent) -> dg.AssetCheckEvaluation:
-    passed, is_test = not log.went_wrong(raw), log.node_of(raw).startswith("test.")
-    severities = dg.AssetCheckSeverity
-    return dg.AssetCheckEvaluation(
-        asset_key=check.asset_key,
-        check_name=check.name,
-        passed=passed,
-        severity=severities.WARN if log.status_of(raw) == "warn" else severities.ERROR,
-        metadata=_result_facts(raw),
-        description=None if passed and is_test else log.message_of(raw),
-    )
-
-
-def _result_facts(raw: LogEvent) -> dict[str, Any]:
-    data = raw["data"]
-    facts = {
-        "unique_id": log.node_of(raw),
-        "invocation_id": raw["info"].get("invocation_id"),
-        "status": log.status_of(raw),
-        "Execution Duration": data.get("execution_time"),
-        "dagster_dbt/failed_row_count": data.get("num_failures"),
-        "meltano/max_loaded_at": data.get("max_loaded_at"),
-    }
-    if query := data.get("query"):
-        facts["meltano/failing_rows"] = dg.MetadataValue.md(f"````sql\n{query}\n````")
-    return {key: value for key, value in facts.items() if value is not None}
-
-
-def _table_facts(
-    raw: LogEvent,
-    documented: Mapping[str, Mapping[str, Any]],
-    keys: Mapping[str, Sequence[dg.AssetKey]],
-    stream_columns: Mapping[dg.AssetKey, Sequence[str]],
-) -> dict[str, Any]:
-    """What `include_metadata` asked for, under the names that dagster-dbt gives it."""
-
-    def column_deps(origins: Sequence[Sequence[str]]) -> list[dg.TableColumnDep]:
-        found = (
-            (key, _as_in_stream(column, stream_columns.get(key, ())))
-            for parent, column in origins
-            for key in keys.get(parent, ())
-        )
-        return [dg.TableColumnDep(*each) for each in dict.fromkeys(found)]
-
-    data, facts = raw["data"], {}
-    if "row_count" in data:
-        facts["dagster/row_count"] = data["row_count"]
-    if "columns" in data:
-        notes = {name.lower(): each.get("description") for name, each in documented.items()}
-        facts["dagster/column_schema"] = dg.TableSchema(
-            [dg.TableColumn(n, kind, notes.get(n.lower()) or None) for n, kind in data["columns"]]
-        )
-    if data.get("lineage"):
-        facts["dagster/column_lineage"] = dg.TableColumnLineage(
-            {name: column_deps(origins) for name, origins in data["lineage"].items()}
-        )
-    return facts
-
-
-def _as_in_stream(column: str, names: Sequence[str]) -> str:
-    """A loader may change a name's case or punctuation, and flatten `a: {b: 1}` to `a__b`."""
-
-    def bare(name: str) -> str:
-        return "".join(filter(str.isalnum, name.casefold()))
-
-    wanted = () if column in names else (bare(column), bare(column.partition("__")[0]))
-    return next((name for each in wanted for name in names if each and bare(name) == each), column)
-
-
 def dbt_graphs(project_assets: ProjectAssets) -> dict[str, DbtGraph]:
-    """By plugin name, for the plugins whose dbt project has been parsed."""
+    """The graph of each plugin whose dbt project has been parsed, by the plugin's name."""
     by_directory: dict[str, list[Plugin]] = defaultdict(list)
     for plugin in dbt_plugins(project_assets.project.plugins):
         if not plugin.problem and (prepared := project_assets.prepared.dbt.get(plugin.name)):
             by_directory[prepared.project_directory].append(plugin)
     if not by_directory:
         return {}
-    shared, graphs = _Shared(project_assets), dict[str, DbtGraph]()
+    registry, graphs = _Registry(project_assets), dict[str, DbtGraph]()
 
     @contextmanager
     def trying(plugins: Sequence[Plugin]) -> Iterator[None]:
@@ -201,10 +76,10 @@ def dbt_graphs(project_assets: ProjectAssets) -> dict[str, DbtGraph]:
             graphs.update((each.name, DbtGraph(plugins[0], error=message)) for each in plugins)
 
     # Every project's keys come first, since a source of one may be a table of another.
-    projects: list[_Project] = []
+    projects: list[_GraphBuilder] = []
     for plugins in by_directory.values():
         with trying(plugins):
-            projects.append(_Project(shared, plugins))
+            projects.append(_GraphBuilder(registry, plugins))
     builders = built_sources({project: project.manifest for project in projects})
     for (project, source), (other, node) in builders.items():
         project.keys[source] += other.keys[node]
@@ -215,8 +90,8 @@ def dbt_graphs(project_assets: ProjectAssets) -> dict[str, DbtGraph]:
 
 
 @dataclass
-class _Shared:
-    """What the dbt projects must agree on: the streams, and the keys that are taken."""
+class _Registry:
+    """What a Meltano project's dbt projects share: its streams, and the keys that are taken."""
 
     project_assets: ProjectAssets
     unlinked: dict[dg.AssetKey, Mapping[str, Any]] = field(default_factory=dict)
@@ -240,7 +115,7 @@ class _Shared:
         self._checks = {dg.AssetCheckKey(key, COLUMNS_CHECK) for key in self.taken}
 
     def free_check_name(self, key: dg.AssetKey, wanted: str) -> str:
-        """Two dbt projects may test one stream alike."""
+        """Reserve a name for a check, numbered if two dbt projects test one stream alike."""
         name, number = wanted, 1
         while dg.AssetCheckKey(key, name) in self._checks:
             name = f"{wanted}_{(number := number + 1)}"
@@ -260,12 +135,12 @@ class _FinalKeys(DagsterDbtTranslator):
         return known[0] if known else super().get_asset_key(dbt_resource_props)
 
 
-class _Project:
-    """One dbt project. A node belongs to the first of the plugins on it that selects the node."""
+class _GraphBuilder:
+    """The maker of one dbt project's graphs. A node belongs to the first plugin to select it."""
 
-    def __init__(self, shared: _Shared, plugins: Sequence[Plugin]) -> None:
-        self._shared, self.plugins = shared, plugins
-        self._assets = assets = shared.project_assets
+    def __init__(self, registry: _Registry, plugins: Sequence[Plugin]) -> None:
+        self._registry, self.plugins = registry, plugins
+        self._assets = assets = registry.project_assets
         self.manifest = read_json(assets.workspace().dbt_directory(plugins[0].name) / MANIFEST)
         self._nodes = runnable_nodes(self.manifest)
         self._directory = Path(assets.project.root, self._prepared().project_directory).resolve()
@@ -278,13 +153,13 @@ class _Project:
             self._owners |= dict.fromkeys(chosen, plugin)
 
         self._by_key: dict[dg.AssetKey, str] = {}
-        for node in sorted(filter(is_built, self._nodes.values()), key=self._claim_order):
+        for node in sorted(filter(is_built, self._nodes.values()), key=self._key_order):
             prefixes = [[], [plugins[0].name], [plugins[0].name, node["package_name"]]]
-            self._by_key[self._first_free(node, prefixes, shared.taken)] = node["unique_id"]
-        shared.taken.update(self._by_key)
+            self._by_key[self._free_key(node, prefixes, registry.taken)] = node["unique_id"]
+        registry.taken.update(self._by_key)
         self.keys = {unique_id: [key] for key, unique_id in self._by_key.items()}
         for source in self.manifest["sources"]:
-            streams = filter(None, map(shared.streams.get, self._prepared().streams_of(source)))
+            streams = filter(None, map(registry.streams.get, self._prepared().streams_of(source)))
             self.keys[source] = [spec.key for spec, _ in streams]
 
     def graphs(self) -> dict[str, DbtGraph]:
@@ -299,10 +174,14 @@ class _Project:
         checks = dict(self._checks(specs))
         return {
             plugin.name: DbtGraph(
-                *(plugin, self.manifest, self.keys, specs, checks),
+                plugin,
+                self.manifest,
+                self.keys,
+                specs,
+                checks,
                 own={unique_id for unique_id, owner in self._owners.items() if owner is plugin},
                 plans=self._prepared(plugin).plans,
-                stream_columns=self._shared.columns,
+                stream_columns=self._registry.columns,
             )
             for plugin in self.plugins
         }
@@ -318,11 +197,11 @@ class _Project:
         needed = self._translator.settings.enable_code_references
         return DbtProject(self._directory) if needed else None
 
-    def _claim_order(self, node: Node) -> tuple[bool, bool, str]:
-        """Who asks first has the plain key."""
+    def _key_order(self, node: Node) -> tuple[bool, bool, str]:
+        """The order in which nodes ask for keys. Of two with one name, the first has it plain."""
         return not has_asset_key(node), node["package_name"] != self._own_package, node["unique_id"]
 
-    def _first_free(
+    def _free_key(
         self, node: Node, prefixes: list[list[str]], taken: Collection[dg.AssetKey]
     ) -> dg.AssetKey:
         key = self._translated(node["unique_id"]).key
@@ -336,24 +215,24 @@ class _Project:
         )
 
     def _unlinked_key(self, source: Node) -> dg.AssetKey:
-        """An unlinked source is only depended on, so that the user can define an asset for it."""
+        """The key of a source that nothing fills. It gets no spec, so the user can define one."""
         if has_asset_key(source):
             return self._translated(source["unique_id"]).key
-        key = self._first_free(source, [[], ["sources"]], ())
+        key = self._free_key(source, [[], ["sources"]], ())
         if note := self._prepared().notes.get(source["unique_id"]):
             facts = {**self._translator.get_metadata(source), **self._code_reference(source)}
             described = {"description": source["description"]} if source.get("description") else {}
-            self._shared.unlinked.setdefault(key, {**facts, **described, WHY_UNLINKED: note})
+            self._registry.unlinked.setdefault(key, {**facts, **described, WHY_UNLINKED: note})
         return key
 
     def _specs(self) -> dict[str, dg.AssetSpec]:
-        """Parents come first, since a model may take its partitions from them."""
+        """Each selected model's spec, made after its parents', whose partitions it may take."""
         deps = {unique_id: self._deps(unique_id) for unique_id in self._by_key.values()}
         parents = {
             unique_id: {self._by_key.get(dep.asset_key, unique_id) for dep in each} - {unique_id}
             for unique_id, each in deps.items()
         }
-        specs, windows = {}, self._shared.windows
+        specs, windows = {}, self._registry.windows
         for unique_id in TopologicalSorter(parents).static_order():
             above = {each for dep in deps[unique_id] for each in windows.get(dep.asset_key, ())}
             if plugin := self._owners.get(unique_id):
@@ -366,7 +245,7 @@ class _Project:
         return dict(sorted(specs.items()))
 
     def _deps(self, unique_id: str) -> list[dg.AssetDep]:
-        """The translator's, with its keys for nodes and sources replaced by the final ones."""
+        """A model's dependencies: the translator's, with our keys in place of its own."""
         final: dict[dg.AssetKey, list[dg.AssetKey]] = defaultdict(list)
         for parent in upstream_of(self._nodes, unique_id):
             final[self._translated(parent).key] += self.keys[parent]
@@ -379,7 +258,7 @@ class _Project:
         }
         return [
             dg.AssetDep(
-                key, partition_mapping=mappings[key], metadata=self._shared.unlinked.get(key)
+                key, partition_mapping=mappings[key], metadata=self._registry.unlinked.get(key)
             )
             for key in sorted(mappings)
         ]
@@ -392,7 +271,7 @@ class _Project:
         partitions_above: Collection[dg.PartitionsDefinition],
         is_root: bool,
     ) -> dg.AssetSpec:
-        """The plugin's annotations fill in what dbt and the translator leave open."""
+        """A model's spec, in which annotations fill in what dbt and the translator leave open."""
         node, spec = self._nodes[unique_id], self._translated(unique_id)
         annotations, defaults = plugin.annotations, self._defaults[plugin.name]
         more = {*annotated_deps(annotations)} - {dep.asset_key for dep in deps} if is_root else ()
@@ -473,7 +352,7 @@ class _Project:
             if spec:
                 return [
                     CheckSpec(
-                        self._shared.free_check_name(key, spec.name),
+                        self._registry.free_check_name(key, spec.name),
                         asset=key,
                         description=spec.description or test.get("description") or None,
                         additional_deps=sorted(read & in_graph - {key}),
@@ -489,7 +368,7 @@ class _Project:
     def _freshness_check(self, source: Node, key: dg.AssetKey) -> dg.AssetCheckSpec:
         name = f"{source['source_name']}.{source['name']}"
         return CheckSpec(
-            self._shared.free_check_name(key, FRESHNESS_CHECK),
+            self._registry.free_check_name(key, FRESHNESS_CHECK),
             asset=key,
             description=f"Whether the dbt source `{name}` is as fresh as its `freshness` asks.",
         )

@@ -1,4 +1,4 @@
-"""Partitioned dbt models: which windows of time a model has, and how dbt is given one."""
+"""Partitioned dbt models: which windows of time a model has, and whether it can honour them."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ from typing import Any
 
 import dagster as dg
 
-from meltano_dagster.dbt.manifest import Node, dagster_meta, is_microbatch
+from meltano_dagster.dbt.manifest import Node, dagster_meta, is_microbatch, is_rebuilt_whole
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.orchestration.attributes import report, time_partitions
 from meltano_dagster.project.annotations import CADENCES
 from meltano_dagster.project.plugin import Plugin
-
-REBUILT_WHOLE = ("table", "view", "seed")
 
 _READS_WINDOW = re.compile(r"""\bvar\s*\(\s*\\?['"]window_start\b""")
 _BATCH_SIZES = {"hour": "hourly", "day": "daily", "month": "monthly"}
@@ -29,9 +27,10 @@ def partitions_of_model(
     above: Collection[dg.PartitionsDefinition],
     plugin: Plugin,
 ) -> dg.PartitionsDefinition | None:
-    """The translator's, or those of `meta.dagster.partitioned`. `above` are the nearest upstream.
+    """A model's partitions: the translator's, or those of `meta.dagster.partitioned`.
 
-    A model that could not honour a window stays unpartitioned, so no partition is marked falsely.
+    `above` are the nearest partitions upstream. A model that could not honour a window has none,
+    so that no partition is marked falsely.
     """
     asked = dagster_meta(node).get("partitioned")
     if not (translated or asked):
@@ -46,17 +45,6 @@ def partitions_of_model(
         report(Problem(message, error.problem.hint, plugin.location))
         return None
     return partitions
-
-
-def window_arguments(window: dg.TimeWindow) -> list[str]:
-    """For microbatch models. dbt takes these as UTC, and refuses a time zone."""
-    start, end = (f"{_in_utc(moment):%Y-%m-%d %H:%M:%S}" for moment in (window.start, window.end))
-    return ["--event-time-start", start, "--event-time-end", end]
-
-
-def window_variables(window: dg.TimeWindow) -> dict[str, str]:
-    """For other models, written as dbt writes the bounds of a batch."""
-    return {"window_start": str(_in_utc(window.start)), "window_end": str(_in_utc(window.end))}
 
 
 def _asked_for(
@@ -85,8 +73,8 @@ def _asked_for(
 
 
 def _check_that_it_takes_a_window(manifest: Mapping[str, Any], node: Node) -> None:
-    """A table or view that ignores the window is rebuilt whole, which covers every partition."""
-    is_replaced = node["config"].get("materialized") in REBUILT_WHOLE
+    """Raise unless a run fills its window and keeps the others, or else rebuilds them all."""
+    is_replaced = is_rebuilt_whole(node)
     if node["config"].get("full_refresh") is True and not is_replaced:
         raise ConfigurationError(
             "Each window would replace all the others.", "Take `full_refresh` out of its config."
@@ -104,7 +92,7 @@ def _check_that_it_takes_a_window(manifest: Mapping[str, Any], node: Node) -> No
 
 
 def _reads_window(manifest: Mapping[str, Any], node: Node) -> bool:
-    """In its own SQL, or in that of a macro or an ephemeral model that it takes in."""
+    """Whether it reads `window_start`, even in a macro or an ephemeral model that it takes in."""
     parts = {**manifest.get("macros", {}), **manifest["nodes"]}
     pending, seen = [node], set[str]()
     for part in pending:
@@ -127,7 +115,3 @@ def _moment(value: object) -> dt.datetime:
         return dt.datetime.fromisoformat(str(value).replace("Z", "+00:00"))
     except ValueError:
         raise ConfigurationError(f"'{value}' is no date, such as 2024-01-31.") from None
-
-
-def _in_utc(moment: dt.datetime) -> dt.datetime:
-    return moment.astimezone(dt.timezone.utc)

@@ -73,7 +73,7 @@ class MeltanoDbtTranslator(DagsterDbtTranslator):
     def get_asset_spec(
         self, manifest: Mapping[str, Any], unique_id: str, project: DbtProject | None
     ) -> dg.AssetSpec:
-        """A model whose source several streams fill depends on all of them."""
+        """A node's spec. A model depends on every stream that fills one of its sources."""
         self._link(manifest)
         spec = super().get_asset_spec(manifest, unique_id, project)
         if streams := self._streams.get(unique_id):  # Whatever a subclass makes of keys.

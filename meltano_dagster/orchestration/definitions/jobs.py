@@ -18,18 +18,19 @@ from meltano_dagster.orchestration.attributes import (
     time_partitions,
     with_cause,
 )
-from meltano_dagster.orchestration.definitions.dbt_graph import DbtGraph
 from meltano_dagster.orchestration.definitions.ordered_job import (
     EntityKey,
     ordered_job,
     ordered_step,
 )
+from meltano_dagster.orchestration.execution.dbt_steps import node_events
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
-from meltano_dagster.orchestration.execution.resource import RESOURCE_KEY, Launch
+from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
+from meltano_dagster.orchestration.execution.resource import Launch
 from meltano_dagster.orchestration.execution.results import PairEvents, column_check_spec
-from meltano_dagster.orchestration.execution.step import as_failure, op_context
+from meltano_dagster.orchestration.execution.step import as_failure
 from meltano_dagster.orchestration.names import Names
-from meltano_dagster.orchestration.project import PairAsset, ProjectAssets
+from meltano_dagster.orchestration.project import DbtGraph, PairAsset, ProjectAssets
 from meltano_dagster.project.annotations import Annotations, Backfill
 from meltano_dagster.project.blocks import Block, CommandBlock, Pair, parse_blocks
 from meltano_dagster.project.entries import Job, Schedule
@@ -64,7 +65,7 @@ class JobBuilder:
     """The assets and checks that these definitions have, less those with partitions."""
 
     def of_job(self, name: str, job: Job, schedule: Schedule | None = None) -> dg.JobDefinition:
-        """With a schedule, a job that always has that schedule's `env`."""
+        """The job for a Meltano job. Given a schedule, it always runs with that one's `env`."""
         scheduled = f", as the schedule `{schedule.name}` runs it" if schedule else ""
         return self._chain(
             name,
@@ -162,7 +163,7 @@ class JobBuilder:
         job: Job | None = None,
         **options: Any,
     ) -> dg.JobDefinition:
-        """A job whose tasks cannot be made still appears, and fails with the cause."""
+        """A job of tasks. If they cannot be made, it still appears, and fails with the cause."""
         try:
             tasks = make_tasks()
             description = f"{title}: {', then '.join(f'`{task.label}`' for task in tasks)}."
@@ -241,13 +242,13 @@ class JobBuilder:
         ids = dict(zip(keys, (stream.id for stream in asset.streams), strict=False))
 
         def load(launch: Launch) -> Iterator[Any]:
-            context, request = op_context(launch.context), launch.request(pair, schedule)
+            context, request = launch.context, launch.request(pair, schedule)
             selected = context.job_def.asset_layer.selected_asset_keys & set(keys)
             if context.has_assets_def and not selected:
                 return launch.materialize(asset)  # Only its checks.
             if not selected or all(key in selected for key in keys if key in self.plannable):
                 return launch.load(request)
-            return launch.load(replace(request, streams=asset.subset([ids[k] for k in selected])))
+            return launch.load(launch.narrowed(request, asset, [ids[key] for key in selected]))
 
         checks = [column_check_spec(key).key for key in ids]
         return Task(str(pair), load, [pair.extractor, pair.loader], [*keys, *checks])
@@ -257,9 +258,9 @@ class JobBuilder:
 
         def report_nodes(launch: Launch) -> Iterator[Any]:
             for node in launch.dbt_nodes(block):
-                yield from graph.events(node) if graph else ()
+                yield from node_events(graph, node) if graph else ()
 
-        models, tests = graph.planned(block) if graph else ((), ())
+        models, tests = graph.planned(block.command) if graph else ((), ())
         return Task(str(block), report_nodes, [plugin], [*models, *tests])
 
 

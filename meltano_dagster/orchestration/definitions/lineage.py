@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 import dagster as dg
 
+from meltano_dagster.dbt.manifest import reachable
 from meltano_dagster.errors import Problem
 from meltano_dagster.orchestration.attributes import report
 from meltano_dagster.orchestration.project import PairAsset
 from meltano_dagster.project.blocks import CommandBlock, Pair, valid_blocks
 from meltano_dagster.project.pairs import pair_key
 from meltano_dagster.project.project import MeltanoProject
-
-Edges = Mapping[dg.AssetKey, set[dg.AssetKey]]
 
 
 class Lineage:
@@ -63,14 +62,14 @@ class Lineage:
         for key, parents in self._parents.items():
             for parent in parents:
                 children[parent].add(key)
-        earlier = models - _reached(streams, children)
+        earlier = models - reachable(children, streams)
         # The last models stand for their ancestors, which saves an edge for each and each stream.
-        last = earlier - _reached(earlier, self._parents)
+        last = earlier - reachable(self._parents, earlier)
         for stream in streams:
             self._parents[stream] |= last
 
     def _break_a_cycle(self) -> bool:
-        """Dagster would refuse every definition for one, so the dependency is reported instead."""
+        """Leave out one dependency of a cycle, if there is any, or Dagster would load nothing."""
         sorter: TopologicalSorter[Hashable] = TopologicalSorter()
         for key, parents in self._parents.items():
             sorter.add(self._node(key), *{self._node(each) for each in parents} - {self._node(key)})
@@ -86,7 +85,7 @@ class Lineage:
         return False
 
     def _node(self, key: dg.AssetKey) -> Hashable:
-        """Streams that can only run together are one."""
+        """An asset's place in the graph, which streams that can only run together share."""
         owner = self._owners.get(key)
         return key if owner is None or self._pairs[owner].can_subset else owner
 
@@ -100,14 +99,3 @@ class Lineage:
         )
         hint = "Take it out of `deps`, or give it only to other streams, under `streams`."
         report(Problem(message, hint, extractor.location))
-
-
-def _reached(start: Iterable[dg.AssetKey], edges: Edges) -> set[dg.AssetKey]:
-    """All that is one or more edges away."""
-    reached: set[dg.AssetKey] = set()
-    waiting = list(start)
-    while waiting:
-        new = edges.get(waiting.pop(), set()) - reached
-        reached |= new
-        waiting += new
-    return reached

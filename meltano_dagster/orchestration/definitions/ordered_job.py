@@ -264,16 +264,16 @@ class _OrderedJob(JobDefinition):
     def as_ephemeral_job(
         self, *arguments: Any, asset_selection: Sequence[dg.AssetKey] | None = None, **options: Any
     ) -> JobDefinition:
-        """What `execute_in_process` runs."""
+        """The job that `execute_in_process` runs."""
         job = _as_ordered(super().as_ephemeral_job(*arguments, **options))
         return job.get_subset(asset_selection=set(asset_selection or ()))
 
     def _copy(self, **changes: Any) -> JobDefinition:
-        """How Dagster gives a job its resources, among much else."""
+        """A changed copy, by which Dagster gives a job its resources, among much else."""
         return _as_ordered(super()._copy(**changes))
 
 
 def _as_ordered(job: JobDefinition) -> JobDefinition:
-    """Dagster's copies are always of its own class."""
+    """The job with our class again, since Dagster's copies are always of its own."""
     job.__class__ = _OrderedJob
     return job

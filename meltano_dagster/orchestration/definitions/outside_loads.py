@@ -10,12 +10,12 @@ from itertools import islice, takewhile
 
 import dagster as dg
 
-from meltano_dagster.dbt.builds import NodeResult, results_since
+from meltano_dagster.dbt.builds import results_since
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.masking.masker import Masker
-from meltano_dagster.orchestration.definitions.dbt_graph import DbtGraph
+from meltano_dagster.orchestration.execution.dbt_steps import node_events
 from meltano_dagster.orchestration.execution.results import (
     ENVIRONMENT,
     ROWS_SENT,
@@ -27,12 +27,12 @@ from meltano_dagster.orchestration.execution.results import (
 )
 from meltano_dagster.orchestration.execution.step import TRIGGER, as_failure
 from meltano_dagster.orchestration.names import digest
-from meltano_dagster.orchestration.project import ProjectAssets
+from meltano_dagster.orchestration.project import DbtGraph, ProjectAssets
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.pairs import PlannedPair, pair_key
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.runtime.events import LoadEnded, StreamResult
+from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded, StreamResult
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.state import bookmark_of
 from meltano_dagster.storage.runs import Run, RunCursor, RunState
@@ -45,10 +45,10 @@ _CURSOR_FORMAT = 2
 
 
 def outside_loads_name(project_assets: ProjectAssets) -> str:
-    """After a pair, which no other project in a code location can have.
+    """The sensor's name, made from a pair, which no other project in a code location can have.
 
-    A folder's name would not do: two projects may share one, and each release may have another.
-    Dagster keeps the cursor by this name, so it depends on the project's files alone.
+    Dagster keeps the cursor by this name, so it depends on the project's files alone. A folder's
+    name would not do: two projects may share one, and each release may have another.
     """
     project = project_assets.project
     first = _first_pair(project) or next((p.name for p in dbt_plugins(project.plugins)), "")
@@ -56,7 +56,10 @@ def outside_loads_name(project_assets: ProjectAssets) -> str:
 
 
 def _first_pair(project: MeltanoProject) -> str | None:
-    """The first that the project names. With one loader or no name, each extractor counts."""
+    """The key of the first pair that the project names, or else that its plugins could make.
+
+    With one loader, any extractor counts. Another rule would rename sensors and lose their cursors.
+    """
     extractors, loaders = (
         [plugin.name for plugin in project.plugins_of(kind)]
         for kind in (PluginType.EXTRACTORS, PluginType.LOADERS)
@@ -141,16 +144,18 @@ class _Tick:
         # Read first, so that no build is seen without the loads that came before it.
         builds = _builds(self.graphs, self.workspace, before.builds)
         built = list(islice(builds, _EVENTS_PER_TICK))
-        loads, position, horizon = self._next(before.loads) if before.loads else self._first()
+        loads, position, horizon = (
+            self._loads_since(before.loads) if before.loads else self._latest_loads()
+        )
         built = list(takewhile(lambda each: not horizon or each.at <= horizon, built))
         reports = [*self._reports(loads), *built]
         # Dagster calls a model out of date if its parent's event was stored after its own.
         reports.sort(key=lambda report: report.at)
         after = _Cursor(position, built[-1].build_cursor if built else before.builds)
-        return list(self._news(reports, before)), after
+        return list(self._unreported(reports, before)), after
 
-    def _first(self) -> tuple[list[tuple[Run, LoadEnded]], str, None]:
-        """Of a history that may be years long, only the latest runs are news."""
+    def _latest_loads(self) -> tuple[list[tuple[Run, LoadEnded]], str, None]:
+        """The loads and the cursor of a first tick, which looks back only a few runs."""
         stored = self.workspace.storage.runs
         cursor = stored.cursor_at_end()
         latest = stored.latest(limit=_FIRST_RUNS)
@@ -167,7 +172,9 @@ class _Tick:
             trimmed += [(run, replace(load, streams=own))] if own or not load.streams else []
         return trimmed, cursor, None
 
-    def _next(self, cursor: str) -> tuple[list[tuple[Run, LoadEnded]], str, dt.datetime | None]:
+    def _loads_since(
+        self, cursor: str
+    ) -> tuple[list[tuple[Run, LoadEnded]], str, dt.datetime | None]:
         """The loads since the cursor, the next cursor, and how far that is if more are waiting."""
         pairs = self.project_assets.prepared.pairs.values()
         widest = max((len(pair.streams) for pair in pairs), default=0)
@@ -186,7 +193,7 @@ class _Tick:
         return loads, cursor, horizon
 
     def _loads(self, runs: Iterable[Run]) -> Iterator[tuple[Run, LoadEnded]]:
-        """Those that were made outside Dagster, of a pair that has assets, in its environment."""
+        """The runs that loaded a pair with assets, outside Dagster and in their environment."""
         for run in runs:
             # Meltano takes any trigger from MELTANO_JOB_TRIGGER, but writes no notes.
             if (run.trigger == TRIGGER and run.notes) or not (planned := self._pair_of(run)):
@@ -225,8 +232,8 @@ class _Tick:
             }
             yield from (_Report(at, each) for each in versions.kept(results, run.state_id, idle))
 
-    def _news(self, reports: Sequence[_Report], cursor: _Cursor) -> Iterator[AssetEvent]:
-        """Leave out what has been overtaken, or with no cursor may have been reported before."""
+    def _unreported(self, reports: Sequence[_Report], cursor: _Cursor) -> Iterator[AssetEvent]:
+        """The events, less those that a later one overtakes or a first tick would repeat."""
         keys = {report.event.asset_key for report in reports}
         latest = self.instance.get_latest_materialization_events(keys) if keys else {}
         for report in reports:
@@ -248,7 +255,7 @@ class _Tick:
         }
 
     def _pair_of(self, run: Run) -> PlannedPair | None:
-        """Our own runs say which pair they were. Meltano's are told by their state ID."""
+        """A run's pair. Our own runs name it, and Meltano's are known by their state ID."""
         pairs = self.project_assets.pairs
         if details := run.details:
             return pairs.get(pair_key(details["extractor"], details["loader"]))
@@ -259,7 +266,7 @@ class _Tick:
         return next((p for p in pairs.values() if key.names(p.extractor, p.loader)), None)
 
     def _ran_in(self, environment: str | None, run: Run) -> bool:
-        """Meltano records the environment only in the state ID of its `run`."""
+        """Whether a run was in an environment, which Meltano records only in a state ID."""
         if run.details:
             return bool(run.details.get("environment") == environment)
         if schedule := self.workspace.project.schedules.get(run.state_id):
@@ -270,14 +277,14 @@ class _Tick:
 def _builds(
     graphs: Mapping[str, DbtGraph], workspace: Workspace, cursor: str | None
 ) -> Iterator[_Report]:
-    """Oldest first, for the workspace's environment. With no cursor, each node's latest result."""
+    """The events of dbt's builds since the cursor, or of each node's latest, oldest first."""
     for result in results_since(workspace, int(cursor or 0)) if graphs else ():
         graph = graphs.get(result.plugin)
-        if not (graph and _is_of_the_asset(graph, result)):
+        if not (graph and _is_of_the_asset(graph, result.node)):
             continue
         at = dt.datetime.fromtimestamp(result.microseconds / 1e6, dt.timezone.utc)
         description = f"Built outside Dagster, by the run {result.run_id} at {at:%F %T} UTC."
-        events = list(graph.events(result.event))
+        events = list(node_events(graph, result.node))
         for event in events:
             # A sensor that stops between the events of one result starts again at the first.
             after = str(result.microseconds - (event is not events[-1]))
@@ -286,13 +293,12 @@ def _builds(
             yield _Report(at, event, after)
 
 
-def _is_of_the_asset(graph: DbtGraph, result: NodeResult) -> bool:
-    """A variable can send a build to another schema or database than the asset's."""
-    data = result.event["data"]
-    unique_id, built = data["node_info"]["unique_id"], data.get("relation_name")
-    if unique_id not in graph.specs or not built:
+def _is_of_the_asset(graph: DbtGraph, node: DbtNodeEnded) -> bool:
+    """Whether it built the asset's own table, where a variable could have sent it to another."""
+    if node.unique_id not in graph.specs or not node.relation:
         return True
-    return bool(built == graph.manifest["nodes"][unique_id].get("relation_name", built))
+    own = graph.manifest["nodes"][node.unique_id].get("relation_name", node.relation)
+    return bool(node.relation == own)
 
 
 def _end_of(run: Run) -> dt.datetime:

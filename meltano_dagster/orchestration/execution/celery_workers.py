@@ -37,7 +37,7 @@ _BEAT = "meltano_beat"
 
 @contextmanager
 def heartbeat() -> Iterator[None]:
-    """Does nothing outside a step on a Celery worker."""
+    """Report that this step is alive until the block ends, if it runs on a Celery worker."""
     celery = sys.modules.get("celery")
     task = celery and celery.current_app.current_task
     if not (task and task.name == "execute_plan"):
@@ -63,7 +63,7 @@ def heartbeat() -> Iterator[None]:
 
 @cache  # Dagster merges two projects' definitions only if they hold the very same executor.
 def watching_workers(executor: dg.ExecutorDefinition, resource_key: str) -> dg.ExecutorDefinition:
-    """`celery_executor` watches the steps that use the resource. Any other is left as it is."""
+    """The executor, with a watch on the steps that use the resource if it is Celery's."""
     create = executor.executor_creation_fn
     if create is None or create.__module__ != "dagster_celery.executor":
         return executor

@@ -86,7 +86,7 @@ class DevRuns:
         return started[-1].get_dagster_event().pid if started else None
 
     def _is_alive(self, run: dg.DagsterRun) -> bool:
-        """By its code server, where it has one: after a restart, a stranger may have its pid."""
+        """Whether a run's code server, or else its process, is there. A pid may be reused."""
         try:
             if path := _server_socket(run):
                 with socket.socket(socket.AF_UNIX) as probe:
@@ -106,7 +106,7 @@ def _is_of_dev(run: dg.DagsterRun) -> bool:
 
 
 def _server_socket(run: dg.DagsterRun) -> str | None:
-    """That of the server which launched it or, while it waits, of the one that it came from."""
+    """The socket of the code server that launched a run, or that a waiting one came from."""
     if _SERVER_TAG in run.tags:
         return str(json.loads(run.tags[_SERVER_TAG]).get("socket") or "")
     origin = run.remote_job_origin and run.remote_job_origin.repository_origin

@@ -1,5 +1,6 @@
 """The IO manager, through which an asset takes a stream as its input."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
@@ -11,13 +12,31 @@ from meltano_dagster.orchestration.execution.results import (
     FULL_TABLE,
     STATE_ID,
     TABLE,
-    StreamReference,
 )
 from meltano_dagster.orchestration.execution.step import as_failure
 from meltano_dagster.orchestration.project import PairAsset
 from meltano_dagster.singer.state import bookmark_of
 
 STATE_KEY = "meltano_state"
+
+
+@dataclass(frozen=True)
+class StreamReference:
+    """Where a stream was loaded, and how far. Its rows are in the destination, not here.
+
+    Example:
+        >>> @dg.asset(ins={"orders": dg.AssetIn(["target-duckdb", "tap-spreadsheets", "orders"])})
+        ... def report(orders: StreamReference) -> None:
+        ...     print(orders.table, orders.bookmark)
+    """
+
+    stream: str | None
+    """None for a pair whose streams are not known, which is one asset."""
+    table: str | None
+    """As `schema.table`, where the loader's way of naming tables is known."""
+    bookmark: Any
+    """The stream's part of the stored state, or None if it has none."""
+    state_id: str
 
 
 class MeltanoStateIOManager(dg.ConfigurableIOManager):
@@ -27,7 +46,7 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
     """
 
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
-        """There is nothing to store: the load has saved its state, and its rows are elsewhere."""
+        """Store nothing: the load has saved its state, and its rows are elsewhere."""
 
     def load_input(self, context: dg.InputContext) -> StreamReference:
         upstream = context.upstream_output

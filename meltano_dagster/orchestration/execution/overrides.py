@@ -23,10 +23,12 @@ from meltano_dagster.errors import ConfigurationError, Problem, Warn
 from meltano_dagster.masking.secrets import looks_secret, secrets_in
 from meltano_dagster.project.keys import flatten, is_within, values_of, variable_name
 from meltano_dagster.project.misspellings import SettingNames
-from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.expansion import expand, references, without_references
 from meltano_dagster.settings.resolver import Resolver
+
+RESOURCE_KEY = "meltano"
 
 _SWITCHES = ("true", "false", "0", "1")  # As in USE_PASSWORD=true.
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d(?:[T -]\d\d:\d\d[\d:.+Z-]*)?")
@@ -85,8 +87,51 @@ def overrides_in(config: Mapping[str, Any], origin: Origin) -> Iterator[Override
             yield Override((option,), _with_variables(value), origin)
 
 
+def resource_overrides(
+    resource: object, defaults: Mapping[str, Any], context: dg.OpExecutionContext
+) -> Iterator[Override]:
+    """The resource's config, each value with where it was given. `defaults` are its fields'.
+
+    Once a run has any config for a resource, Dagster drops all that the code gave it. So that is
+    taken from the resource's definition, where it stands as the default.
+    """
+    resources = context.resources.original_resource_dict
+    key = next((key for key, each in resources.items() if each is resource), None)
+
+    def default_of(owner: Any) -> Any:
+        schema = owner and owner.config_schema
+        value = schema.default_value if schema and schema.default_provided else None
+        return value if isinstance(value, Mapping) else {}
+
+    def values(config: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+        return {each.path: each.value for each in overrides_in(config, Origin.RESOURCE)}
+
+    def of_run(run_config: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+        entry = (run_config.get("resources") or {}).get(key or RESOURCE_KEY)
+        return values((entry or {}).get("config") or {})
+
+    unset = values(defaults).items()
+    in_run = of_run(context.run.run_config)
+    in_code = values(default_of(key and context.job_def.resource_defs[key]))
+    # Dagster keeps a job's `config` as the default of a mapping, filled in with ours.
+    filled = of_run(default_of(key and context.job_def.config_mapping))
+    in_job = {path: value for path, value in filled.items() if (path, value) not in unset}
+    yield from (Override(path, value, Origin.RESOURCE) for path, value in in_code.items())
+    for path, value in in_job.items():
+        if value != in_code.get(path):
+            yield Override(path, value, Origin.JOB)
+    ordinary = {**in_code, **in_job}.items()
+    for path, value in values({name: getattr(resource, name) for name in defaults}).items():
+        if path in in_run:
+            # The launchpad starts out filled with what the code gives.
+            if (path, in_run[path]) not in ordinary:
+                yield Override(path, value, Origin.LAUNCH)
+        elif path not in in_job and (path, value) not in unset:
+            yield Override(path, value, Origin.RESOURCE)
+
+
 def as_config(value: Any) -> Any:
-    """Dagster writes any `dg.EnvVar` as `{env: NAME}`, which loses that one is an integer."""
+    """A value for Dagster's config, in which a `dg.EnvVar.int` stays marked as an integer."""
     if isinstance(value, int) and (name := getattr(value, "env_var_name", None)):
         return {"env": name, "type": "integer"}
     if isinstance(value, Mapping):
@@ -118,7 +163,7 @@ def _with_variables(value: Any) -> Any:
 
 
 class Overrides:
-    """Those that hold for a step: for each path, the one from the latest origin."""
+    """The overrides that hold for a step: for each path, the one from the latest origin."""
 
     def __init__(self, given: Iterable[Override]) -> None:
         self._given = sorted(given, key=lambda each: each.origin)
@@ -147,10 +192,10 @@ class Overrides:
         return override and _read(override, workspace, expands=False)
 
     def by_plugin(self, option: str, workspace: Workspace) -> dict[str, list[str]]:
-        return {each.path[1]: _read(each, workspace, expands=False) for each in self._of(option)}
+        return {each.path[1]: _read(each, workspace, expands=False) for each in self._under(option)}
 
     def secrets(self, workspace: Workspace) -> Iterator[str]:
-        """What `run` was given, since a vault's value may have any name.
+        """The texts to mask: all that `run` was given, since a vault's value may have any name.
 
         Dates, extras and the parts of a table's name are known to be none, and are worth showing.
         """
@@ -161,7 +206,7 @@ class Overrides:
                         yield text
 
     def passed_to(self, extractor: Plugin, workspace: Workspace) -> dict[tuple[str, ...], Any]:
-        """What `run` was given for an extractor: what may carry a partition."""
+        """The settings and variables that `run` was given, and that reach an extractor."""
         names = [member.name for member in extractor.lineage()]
         return {
             each.path: _read(each, workspace, expands=False)
@@ -171,8 +216,10 @@ class Overrides:
         }
 
     def secret_paths(self, workspace: Workspace) -> set[tuple[str, ...]]:
-        is_secret = _SecretTest(workspace)
-        return {each.path for each in (*self._of("settings"), *self._of("env")) if is_secret(each)}
+        is_secret = _HoldsSecret(workspace)
+        return {
+            each.path for each in (*self._under("settings"), *self._under("env")) if is_secret(each)
+        }
 
     def applied(self, workspace: Workspace) -> Workspace:
         """The workspace with their environment, variables and settings."""
@@ -183,7 +230,7 @@ class Overrides:
             raise ConfigurationError(
                 "An override in `env` cannot set MELTANO_ENVIRONMENT.", "Give it as `environment`."
             )
-        is_secret = _SecretTest(workspace)
+        is_secret = _HoldsSecret(workspace)
 
         def read(each: Override) -> Any:
             has_secret = is_secret(each)
@@ -197,18 +244,18 @@ class Overrides:
             expands = each.origin is not Origin.CALL
             return _read(each, workspace, expands=expands, has_secret=has_secret)
 
-        forced = {each.path[1]: _as_text(each, read(each)) for each in self._of("env")}
+        forced = {each.path[1]: _as_text(each, read(each)) for each in self._under("env")}
         settings: dict[str, dict[str, Any]] = {}
-        for each in self._of("settings"):
+        for each in self._under("settings"):
             settings.setdefault(each.path[1], {})[each.path[2]] = read(each)
         inputs = replace(workspace.inputs, forced_env=forced, forced_settings=settings)
         return replace(workspace, inputs=inputs)
 
     def refuse_misspellings(self, workspace: Workspace, warn: Warn) -> None:
-        """A plugin ignores a setting that it does not know, and so does its usual work."""
+        """Raise for a near miss of a setting, which its plugin would ignore and run as usual."""
         project = workspace.project
         known: dict[str, SettingNames] = {}
-        for each in self._of("settings"):
+        for each in self._under("settings"):
             plugin, name = project.plugin(each.path[1]), each.path[2]
             if plugin.name not in known:
                 written = _written_names(workspace, plugin)
@@ -219,19 +266,21 @@ class Overrides:
                     f"The {plugin} has no setting '{miss[0]}' to override.",
                     f"Did you mean '{miss[1]}'? If not, declare it under the plugin's `settings`.",
                 )
-            if _is_unknown(workspace, plugin, name):
+            if is_unknown_setting(workspace, plugin, name):
                 warn(Problem(f"The {plugin} declares no setting '{name}', and may ignore it."))
-        for each in self._of("env"):
+        for each in self._under("env"):
             _refuse_misspelt_variable(each.path[1], workspace)
+        for each in (*self._under("mappings"), *self._under("resync")):
+            project.plugin(each.path[1], PluginType.EXTRACTORS)
 
-    def _of(self, option: str) -> list[Override]:
+    def _under(self, option: str) -> list[Override]:
         return [each for path, each in self._by_path.items() if path[0] == option]
 
 
 def _read(
     override: Override, workspace: Workspace, *, expands: bool, has_secret: bool = False
 ) -> Any:
-    """Its value, with each `dg.EnvVar` read and, if it `expands`, each `$NAME` too."""
+    """An override's value, with each `dg.EnvVar` read and, if it `expands`, each `$NAME` too."""
     name = override.path[-1]
 
     def outside() -> dict[str, str]:
@@ -278,8 +327,8 @@ def _as_text(override: Override, value: Any) -> str:
     return str(value)
 
 
-class _SecretTest:
-    """Tells whether an override holds a secret itself, rather than the name of one."""
+class _HoldsSecret:
+    """A test of whether an override holds a secret itself, rather than the name of one."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -301,7 +350,7 @@ class _SecretTest:
 
 
 def _secret_variables(resolver: Resolver) -> Iterator[str]:
-    """Those that a sensitive setting is read from, or that one is set to, as in `key: $NAME`."""
+    """The variables that a sensitive setting is read from, or is set to, as in `key: $NAME`."""
     for plugin in [None, *resolver.project.plugins]:
         with suppress(ConfigurationError):  # It stops that plugin, and must not stop another.
             settings = resolver.plugin(plugin).settings if plugin else resolver.settings
@@ -314,20 +363,8 @@ def _secret_variables(resolver: Resolver) -> Iterator[str]:
                         yield from () if without_references(text) else references(text)
 
 
-def refuse_unknown_settings(workspace: Workspace, extractor: Plugin, names: Iterable[str]) -> None:
-    """A tap that ignores the bounds of a window loads everything, and that is no partition."""
-    for name in names:
-        if _is_unknown(workspace, extractor, name):
-            raise ConfigurationError(
-                f"The {extractor} declares no setting '{name}', so it may ignore its window.",
-                "Correct the `backfill` annotation. If the tap does have that setting, declare it "
-                "under the plugin's `settings`.",
-                extractor.location,
-            )
-
-
-def _is_unknown(workspace: Workspace, plugin: Plugin, name: str) -> bool:
-    """Of a plugin that the project defines itself, any setting may be undeclared."""
+def is_unknown_setting(workspace: Workspace, plugin: Plugin, name: str) -> bool:
+    """Whether a plugin lacks a setting. One that the project defines itself may have any."""
     declared = [each for setting in plugin.settings for each in setting.names]
     known = [each.partition(".")[0] for each in (*declared, *_written_names(workspace, plugin))]
     is_custom = any(member.is_custom for member in plugin.lineage())
@@ -345,7 +382,7 @@ def _written_names(workspace: Workspace, plugin: Plugin) -> list[str]:
 
 
 def _refuse_misspelt_variable(variable: str, workspace: Workspace) -> None:
-    """One that starts as a plugin's variables do, and then just misses one of its settings."""
+    """Raise for a name that starts as a plugin's variables do, and just misses a setting."""
     project, meant = workspace.project, None
     for plugin in project.plugins:
         for prefix in {f"{variable_name(each)}_" for each in (plugin.name, plugin.namespace)}:

@@ -39,32 +39,13 @@ StreamEvent = dg.AssetMaterialization | dg.AssetObservation
 _Event = TypeVar("_Event", bound=AssetEvent)
 
 
-@dataclass(frozen=True)
-class StreamReference:
-    """Where a stream was loaded, and how far. Its rows are in the destination, not here.
-
-    Example:
-        >>> @dg.asset(ins={"orders": dg.AssetIn(["target-duckdb", "tap-spreadsheets", "orders"])})
-        ... def report(orders: StreamReference) -> None:
-        ...     print(orders.table, orders.bookmark)
-    """
-
-    stream: str | None
-    """None for a pair whose streams are not known, which is one asset."""
-    table: str | None
-    """As `schema.table`, where the loader's way of naming tables is known."""
-    bookmark: Any
-    """The stream's part of the stored state, or None if it has none."""
-    state_id: str
-
-
 def materialization(
     key: dg.AssetKey,
     metadata: Mapping[str, Any],
     description: str | None = None,
     data_version: str | None = None,
 ) -> dg.AssetMaterialization:
-    """Without a data version, nothing downstream would count as out of date."""
+    """A materialization with a data version, without which no reader would be out of date."""
     tags = {_DATA_VERSION: data_version or uuid.uuid4().hex}
     return dg.AssetMaterialization(key, description, metadata, tags=tags)
 
@@ -95,13 +76,13 @@ class PairEvents:
 
     @cached_property
     def known(self) -> Mapping[str, Stream]:
-        """The streams that are assets."""
+        """The streams that are assets, by their IDs."""
         prepared = self.project_assets.prepared_pair(self.extractor, self.loader)
         return {stream.id: stream for stream in prepared.streams} if prepared else {}
 
     @property
     def environment(self) -> str | None:
-        """The one that its assets were prepared in, and run in unless a run chooses another."""
+        """The environment that the assets run in, unless a run chooses another."""
         planned = self.project_assets.pairs.get(pair_key(self.extractor.name, self.loader.name))
         env = planned.env if planned else {}
         return env.get("MELTANO_ENVIRONMENT") or self.project_assets.environment_name
@@ -110,7 +91,7 @@ class PairEvents:
         return self._spec(name).key
 
     def streams_by_key(self, names: Iterable[str]) -> dict[dg.AssetKey, str | None]:
-        """With None for the whole pair, while that is one asset."""
+        """These streams by their keys, with None for the whole pair while that is one asset."""
         return {self.key(name): name for name in [*names, *([] if self.known else [None])]}
 
     def of_load(
@@ -150,7 +131,7 @@ class PairEvents:
     def column_checks(
         self, names: Iterable[str], changes: Mapping[str, Sequence[str]]
     ) -> Iterator[dg.AssetCheckEvaluation]:
-        """For each of these streams that is an asset. `changes` are those not yet accepted."""
+        """The check of each of these streams that is an asset, given the unaccepted `changes`."""
         for name in filter(self.known.__contains__, names):
             found = changes.get(name, ())
             advice = "To accept that, run with `accept_changes: true` in the launchpad."
@@ -197,7 +178,7 @@ def _stream_facts(result: StreamResult) -> dict[str, Any]:
 
 
 class DataVersions:
-    """Carries a stream's data version over a load that left its table as it was."""
+    """The rule by which a stream keeps its data version, if a load left its table as it was."""
 
     def __init__(
         self, instance: dg.DagsterInstance, workspace: Workspace, run_id: uuid.UUID | None
@@ -254,6 +235,7 @@ class DataVersions:
         state_id: str | None,
         stream: str | None,
     ) -> bool:
+        """Whether the table is known to be as the materialization `before` left it."""
         counts = [_value(each, ROW_COUNT) for each in (event, before)]
         is_exact = not any(_IS_ESTIMATE in each.metadata for each in (event, before))
         if is_exact and None not in counts and counts[0] != counts[1]:
@@ -268,7 +250,7 @@ class DataVersions:
         return runs is not None and not any(self._may_have_sent(run, stream) for run in runs)
 
     def _runs_since(self, state_id: str, since: float) -> list[Run] | None:
-        """None if they are too many to read."""
+        """A state ID's runs that started since a time, or None if they are too many to read."""
         limit, runs = self._runs.get(state_id, (0, []))
         while len(runs) == limit and not (runs and runs[-1].started_at.timestamp() < since):
             if limit >= _MOST_RUNS_BACK:
@@ -292,7 +274,7 @@ def _value(event: StreamEvent, key: str) -> Any:
 
 
 def as_result(context: dg.OpExecutionContext, event: AssetEvent) -> Any:
-    """What the step was selected to give is a result; anything else that it touched is an event."""
+    """The event as a step's result, if it is of a selected asset or check, and else unchanged."""
     if (
         isinstance(event, dg.AssetMaterialization)
         and event.asset_key in context.selected_asset_keys
