@@ -161,6 +161,8 @@ def test_a_model_that_is_gone_since_prepare_fails_only_a_step_that_picks_it(shop
     cause = failure(materialize(defs, ["gone"], ok=False))
     assert "dbt did not run model.shop.gone" in cause
     assert "meltano-dagster prepare" in cause
+    shop.write_manifest(node("model", "new"))
+    assert "dbt did not run" in failure(materialize(defs, ["kept", "gone"], ok=False))
 
 
 def test_a_model_that_is_missed_by_its_name_fails_even_a_step_that_picks_them_all(shop):

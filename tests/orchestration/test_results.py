@@ -173,6 +173,12 @@ def test_a_vanished_stream_is_not_materialized_and_fails_its_check(project, defi
     assert sorted(verdicts) == [("orders", False), ("refunds", True), ("users", True)]
 
 
+def test_a_step_that_loads_none_of_its_streams_fails(project, define):
+    result = materialize(define(), ok=False, settings={"tap-shop": {"_select": ["usrs.*"]}})
+
+    assert "has loaded none of these assets' streams" in failure(result)
+
+
 def test_checks_alone_move_no_data_and_notice_a_lost_stream(project, define):
     defs = define()
     materialize(defs)

@@ -80,7 +80,8 @@ def build_selected(graph: DbtGraph, launch: Launch) -> Iterator[Any]:
         raise PluginFailedError("\n".join(map(str, failures)))
     if unseen:
         message = f"dbt did not run {', '.join(sorted(unseen))}."
-        if not is_everything:  # A model that has moved is missed by its old name.
+        # Unless dbt was asked for everything, a model that has only moved is missed too.
+        if not is_everything or unseen == chosen:
             raise ConfigurationError(message, _STALE_GRAPH)
         launch.warn(Problem(message, _STALE_GRAPH))  # All that is left was built.
 

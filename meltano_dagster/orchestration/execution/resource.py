@@ -213,6 +213,13 @@ class Launch:
             for check in events.column_checks([names[k.asset_key] for k in unchecked], changes):
                 yield as_result(context, check)
         if absent := sorted(names[key] for key in awaited if key in names):
+            is_excused = asset.shard or self._run_options.load.accept_changes
+            if awaited == context.selected_asset_keys and not is_excused:
+                raise ConfigurationError(
+                    f"The {asset.planned.extractor} has loaded none of these assets' streams.",
+                    "Correct what it selects, or run `meltano-dagster prepare` to bring its list "
+                    "of streams up to date.",
+                )
             self.warn(
                 Problem(
                     "These streams were not loaded, so whatever reads one gets the rows that it "
