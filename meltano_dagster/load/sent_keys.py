@@ -17,7 +17,9 @@ from typing import Any
 import msgspec
 
 from meltano_dagster.destinations.inspector import Expectation
+from meltano_dagster.singer.catalog import properties_of
 from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.messages import key_of
 from meltano_dagster.singer.state import State
 
 SAMPLE_SIZE = 10_000
@@ -191,8 +193,7 @@ class SentKeys:
                 self._start_again(stream, message.version)
 
     def _describe(self, stream: SentStream, message: _Message) -> None:
-        given = message.key_properties or ()
-        keys = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+        keys = tuple(dict.fromkeys(key_of(message.key_properties)))
         if set(keys) == set(stream.key_properties):
             keys = stream.key_properties
         elif stream.rows:
@@ -217,11 +218,12 @@ class SentKeys:
     def _replication_key(self, stream: SentStream, message: _Message) -> str | None:
         if self._replication_keys is None or not stream.key_properties:
             return None
-        match message.bookmark_properties:
-            case str(name) | [str(name)]:
-                return None if name in stream.key_properties else name
-        listed = self._replication_keys.get(stream.name)
-        return None if listed in stream.key_properties else listed
+        named = key_of(message.bookmark_properties)
+        name = named[0] if len(named) == 1 else self._replication_keys.get(stream.name)
+        if name is None or name in stream.key_properties:
+            return None
+        # A loader leaves a column as it was if the schema does not list it.
+        return name if name in dict(properties_of(_loosely(bytes(message.schema)))) else None
 
     def _start_again(self, stream: SentStream, version: Any) -> None:
         """Forget what was sent: it has another key, or a version that the loader may delete."""
@@ -374,10 +376,10 @@ def _raw(value: Any) -> msgspec.Raw:
     return msgspec.Raw(dump_json(value).encode())
 
 
-def _loosely(state: bytes) -> Any:
-    """A state with floats for its decimals, as a loader may have read it."""
+def _loosely(text: bytes) -> Any:
+    """JSON with floats for its decimals, as a loader may have read it."""
     try:
-        return msgspec.json.decode(state)
+        return msgspec.json.decode(text)
     except (ValueError, RecursionError):
         return object()
 

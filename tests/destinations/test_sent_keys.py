@@ -107,7 +107,10 @@ def test_a_key_is_expected_with_the_last_update_that_the_loader_has_vouched_for(
         return {each["id"]: each.get("at") for each in records}
 
     with closing(SentKeys(":memory:", None, size=5, replication_keys={"a": "at"})) as keys:
-        keys.observe(block([SCHEMA, *(record(key, at=5) for key in range(100)), state(a=1)]))
+        keys.observe(block([SCHEMA]))
+        assert keys.streams["a"].replication_key is None, "its schema lacks the column"
+        schema = SCHEMA | {"schema": {"properties": {"at": {}}}}
+        keys.observe(block([schema, *(record(key, at=5) for key in range(100)), state(a=1)]))
         assert set(versions().values()) == {5}
         keys.observe(block(record(key, at=3) for key in range(100)))
         assert versions()[0] == 3
