@@ -219,7 +219,9 @@ class _PartLoad:
 
     def _verify(self, transfer: Transfer, *, completed: bool) -> MeltanoDagsterError | None:
         """Look for the rows at the destination, and put back the bookmarks of lost ones."""
-        self._outcome = self._landing.after(transfer.rows(), transfer.sent_as, completed=completed)
+        self._outcome = self._landing.after(
+            transfer.account.rows(), transfer.account.sent_as, completed=completed
+        )
         if self._session and self._outcome.lost:
             policy = self._resumption.with_lineage(self._session.policy)
             self._session.revert(self._outcome.lost, policy)
@@ -229,7 +231,7 @@ class _PartLoad:
         context, session, pair = self._context, self._session, self._plan.request.pair
         if session is None:
             return
-        rows = transfer.rows()
+        rows = transfer.account.rows()
         details: dict[str, Any] = {
             "extractor": pair.extractor.name,
             "loader": pair.loader.name,
@@ -237,7 +239,7 @@ class _PartLoad:
             "rows": rows,
         }
         session.commit(details, sent=rows)
-        remember_sent_streams(context.workspace, self._plan, rows, transfer.sent_as)
+        remember_sent_streams(context.workspace, self._plan, rows, transfer.account.sent_as)
         if problem := session.why_aside():
             if self._part.shard is None or self._plan.leaves_streams_out:
                 context.warn(problem)
