@@ -43,7 +43,6 @@ from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.storage.buckets import SCHEMES
 
 TRIGGER = "dagster"
-Context = dg.OpExecutionContext | dg.AssetExecutionContext
 
 # Dagster's event log takes a thousand times longer over a line than stderr does.
 _MOST_PLUGIN_LINES = 20
@@ -140,7 +139,7 @@ class Step:
 
     def __init__(
         self,
-        context: Context,
+        context: dg.OpExecutionContext,
         workspace: Workspace,
         run_id: uuid.UUID,
         secrets: Sequence[str],
@@ -155,35 +154,41 @@ class Step:
         self._error: BaseException | None = None
         self._workspace = workspace
         self._progress = ProgressReports()
-        elapsed = _seconds_running(op_context(context)) if timeout else 0
+        elapsed = _seconds_running(context) if timeout else 0
         self._cancellation = Cancellation().limited(timeout, elapsed=elapsed)
 
     def run(self, work: Callable[[RunContext], None]) -> Iterator[LoadEnded | DbtNodeEnded]:
         """Yield results as they come, and then raise whatever the work raised."""
         ended = threading.Event()
-        threading.Thread(target=self._work, args=(work, ended), daemon=True).start()
+        thread = threading.Thread(target=self._work, args=(work, ended), daemon=True)
         try:
-            while not (ended.is_set() and self._events.empty()):
-                try:
-                    event = self._events.get(timeout=POLL_SECONDS)
-                except queue.Empty:
-                    continue
-                if isinstance(event, Notice):
-                    self._log(event)
-                elif isinstance(event, LoadEnded | DbtNodeEnded):
-                    yield event
+            thread.start()
+            # Python 3.11 can raise an interrupt outside a `try` whose body is a loop.
+            yield from self._results(ended)
         except BaseException:
-            self._stop(ended)
+            self._cancellation.request("Dagster")
+            if thread.ident:
+                self._wait_for_the_end(ended)
             raise
         if self._error:
             raise self._error
 
+    def _results(self, ended: threading.Event) -> Iterator[LoadEnded | DbtNodeEnded]:
+        while not (ended.is_set() and self._events.empty()):
+            try:
+                event = self._events.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                continue
+            if isinstance(event, Notice):
+                self._log(event)
+            elif isinstance(event, LoadEnded | DbtNodeEnded):
+                yield event
+
     def _log(self, notice: Notice) -> None:
         getattr(self._context.log, notice.level)(notice.text)
 
-    def _stop(self, ended: threading.Event) -> None:
+    def _wait_for_the_end(self, ended: threading.Event) -> None:
         """Wait for the plugins to end, and tell what went wrong meanwhile, such as saving state."""
-        self._cancellation.request("Dagster")
         ended.wait()
         if self._error and not isinstance(self._error, RunCancelledError):
             self._events.put(Notice("error", str(self._error)))
@@ -249,15 +254,15 @@ def _seconds_running(context: dg.OpExecutionContext) -> float:
     return time.time() - record.start_time if record and record.start_time else 0
 
 
-def run_id_of(context: Context) -> uuid.UUID:
+def run_id_of(context: dg.OpExecutionContext) -> uuid.UUID:
     """The ID of the step's run. All of its steps have the same, so shards know each other."""
-    name = op_context(context).run_id
+    name = context.run_id
     with suppress(ValueError):
         return uuid.UUID(name)
     return uuid.uuid5(uuid.NAMESPACE_OID, name)
 
 
-def op_context(context: Context) -> dg.OpExecutionContext:
+def op_context(context: dg.OpExecutionContext | dg.AssetExecutionContext) -> dg.OpExecutionContext:
     return (
         context.op_execution_context if isinstance(context, dg.AssetExecutionContext) else context
     )
