@@ -1,6 +1,7 @@
 """An interrupt stops a step's work in order, wherever in the step's thread it lands."""
 
 import _thread
+import signal
 import time
 import uuid
 
@@ -12,7 +13,15 @@ from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.workspace import Workspace
 
 
-def test_an_interrupt_that_wakes_no_wait_still_stops_the_work(project):
+@pytest.fixture
+def interruptible():
+    """A shell has the commands that it starts in the background ignore SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_that_wakes_no_wait_still_stops_the_work(project, interruptible):
     reasons = []
 
     def work(run):
