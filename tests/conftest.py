@@ -1,4 +1,7 @@
+import gc
 import os
+import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +19,23 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(("MELTANO_", "DAGSTER_", "DBT_"))]:
     del os.environ[name]
 os.environ.update(NO_TELEMETRY)
+
+# Many container images set this, and each of some thousands of processes would compile its modules.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# Under nohup every child would ignore the signal too, whereas a handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_collection_modifyitems(items):
+    """The slow tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Dagster's modules and the tests all stay, so they need no search for garbage.
 
 
 @pytest.fixture
