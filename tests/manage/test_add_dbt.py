@@ -9,7 +9,8 @@ from tests.support.hub import real_entries
 
 pytestmark = pytest.mark.slow
 
-PINS = "dbt-core<1.12 dbt-duckdb==1.11.1 duckdb==1.2.2 meltano-dbt-ext==0.5.0"
+# Compiling all of it would take longer than the few calls that each test makes.
+PINS = "dbt-core<1.12 dbt-duckdb==1.11.1 duckdb==1.2.2 meltano-dbt-ext==0.5.0 --no-compile-bytecode"
 
 
 def publish(hub, plugin_type, name, **changes):

@@ -11,7 +11,7 @@ from tests.support.examples import Example
 def published(tmp_path_factory):
     """The example project, with its mapper installed."""
     example = Example(tmp_path_factory.mktemp("published") / "example", tmp_path_factory)
-    example.cli("install", "meltano-map-transformer")
+    example.install("meltano-map-transformer")
     return example
 
 

@@ -28,3 +28,7 @@ class Example(Project):
         for folder in _PLUGIN_FOLDERS:
             (shared / "plugins" / folder).mkdir(parents=True, exist_ok=True)
             (self.root / ".meltano" / folder).symlink_to(shared / "plugins" / folder)
+
+    def install(self, plugin):
+        """The command `install` would upgrade it, while another worker may be using it."""
+        self.cli("invoke", "--only-install", plugin)
