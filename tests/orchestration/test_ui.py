@@ -91,6 +91,7 @@ def test_a_slow_load_shows_progress_and_its_schedule_outlasts_ctrl_c(project):
             assert [run["status"] for run in server.runs()] == ["CANCELED", "CANCELED"]
             page.goto(f"{server.url}/locations/meltano/schedules/often")
             expect(page.get_by_text("The Meltano schedule 'often'.")).to_be_visible()
+            page.goto("about:blank")  # It would keep the server busy for up to a minute.
             server.switch_on("schedule", "often")
             run = server.latest_run("SUCCESS")
             page.goto(f"{server.url}/locations/meltano/schedules/often")

@@ -15,7 +15,11 @@ def browser_page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=program("chromium"),
-            args=["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
+            args=[
+                "--disable-gpu",  # With none, Chromium would spend a core on imitating one.
+                "--disable-quic",
+                "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            ],
         )
         page = browser.new_page(viewport={"width": 1700, "height": 900}, reduced_motion="reduce")
         page.set_default_timeout(PATIENCE_MILLISECONDS)

@@ -8,6 +8,10 @@ from tests.support.environment import free_port
 from tests.support.project import wait_until
 
 LOCATION = {"repositoryLocationName": "meltano", "repositoryName": "__repository__"}
+# A new client reads every certificate. No connection is kept, as a server may close an idle one.
+_CLIENT = httpx.Client(
+    timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+)
 
 
 class DevServer:
@@ -17,7 +21,7 @@ class DevServer:
 
     def query(self, text, **variables):
         body = {"query": text, "variables": variables}
-        reply = httpx.post(f"{self.url}/graphql", json=body, timeout=60, trust_env=False).json()
+        reply = _CLIENT.post(f"{self.url}/graphql", json=body).json()
         assert "errors" not in reply, reply
         return next(iter(reply["data"].values()))
 
