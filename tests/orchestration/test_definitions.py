@@ -48,7 +48,12 @@ def test_public_projects_load_as_published_and_only_read(tmp_path, monkeypatch):
         ({"dagstr": {"group": "a"}}, "Did you mean 'dagster'"),
         ({"dagster": {"shards": "four"}}, "whole number from 1 to 64"),
         ({"dagster": {"owners": ["nobody"]}}, "Invalid owner 'nobody'. Owner must"),
-        ({"dagster": {"tags": {"a b": "c"}}}, "a b"),
+        pytest.param(
+            {"dagster": {"tags": {"a b": "c"}}},
+            "a b",
+            # Dagster refuses the key on an asset, and has its own warning for it on a job.
+            marks=pytest.mark.filterwarnings("ignore:Non-compliant tag keys"),
+        ),
         ({"dagster": {"loaders": ["target-file"]}}, "Did you mean 'target-files'"),
         ({"dagster": {"automation": "0 0 31 2 *"}}, "0 0 31 2"),
         ({"dagster": {"backfill": {"cadence": "daily"}}}, "'start' is missing"),
