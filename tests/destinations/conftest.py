@@ -50,8 +50,8 @@ class Warehouse(Example):
         plugin["annotations"] = {"dagster": options}
 
     def offsets(self):
-        state = json.loads(self.cli("state", "get", self.state_id).stdout).get("singer_state", {})
-        return {name: mark.get("offset") for name, mark in state.get("bookmarks", {}).items()}
+        marks = self.state(self.state_id).get("bookmarks", {})
+        return {name: mark.get("offset") for name, mark in marks.items()}
 
     def count(self, table):
         return self.sql(f"SELECT count(*) FROM {self.schema}{table}")[0][0]

@@ -17,7 +17,7 @@ def define(project):
     def define(prepare=True, **options):
         project.save()
         if prepare:
-            project.cli("prepare")
+            project.inline("prepare")
         return build_meltano_definitions(project.root, **options)
 
     return define

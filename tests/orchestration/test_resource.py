@@ -16,7 +16,7 @@ SECRET = "hunter2-$HOME-$Value"
 @pytest.fixture
 def run_own(project, instance):
     """Materialize the pair through a function of one's own."""
-    project.cli("prepare")
+    project.inline("prepare")
 
     def run(resource=None, launch=None, job_config=None, ok=True, **arguments):
         @meltano_assets(project=project.root, extractor="tap-shop", loader="target-files")

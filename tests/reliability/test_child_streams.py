@@ -28,7 +28,7 @@ def ids(project, stream):
 
 
 def state(project):
-    return json.loads(project.cli("state", "get", STATE_ID).stdout)["singer_state"]
+    return json.loads(project.inline("state", "get", STATE_ID))["singer_state"]
 
 
 def positions(project):

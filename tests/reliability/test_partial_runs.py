@@ -26,7 +26,7 @@ def after_a_whole_run(project, style):
 
 
 def state(project, state_id=STATE_ID):
-    return json.loads(project.cli("state", "get", state_id).stdout).get("singer_state")
+    return json.loads(project.inline("state", "get", state_id)).get("singer_state")
 
 
 @pytest.mark.parametrize("style", STYLES)

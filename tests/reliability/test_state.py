@@ -12,7 +12,7 @@ from tests.support.unruly import MAPPED, PAIR, output, rewrite
 
 
 def stored(project):
-    return json.loads(project.cli("state", "get", STATE_ID).stdout).get("singer_state")
+    return json.loads(project.inline("state", "get", STATE_ID)).get("singer_state")
 
 
 def test_only_what_the_loader_confirmed_is_saved_and_the_rest_is_warned_of(project):

@@ -48,7 +48,7 @@ class Api(Project):
         return [c["config"].get(key) for c in self.tap_calls() if mode in (None, c["mode"])]
 
     def current(self, *arguments, plugin="tap-api"):
-        return json.loads(self.cli(*arguments, "config", "print", "--unsafe", plugin).stdout)
+        return json.loads(self.inline(*arguments, "config", "print", "--unsafe", plugin))
 
 
 @pytest.fixture

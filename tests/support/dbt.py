@@ -73,7 +73,7 @@ class DbtProject(Project):
         self.write(f"{folder}/models/manifest.yml", json.dumps(manifest))
 
     def define(self, **options):
-        self.save().cli("prepare")
+        self.save().inline("prepare")
         return build_meltano_definitions(self.root, **options)
 
     def calls(self):

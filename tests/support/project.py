@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
+from click.testing import CliRunner
 
+from meltano_dagster.cli.main import main
 from tests.support.environment import CLI
 
 STATE_ID = "dev:tap-shop-to-target-files"
@@ -105,9 +107,11 @@ class Project:
 
     def bookmarks(self, state_id=STATE_ID):
         """Each stream's stored offset."""
-        payload = json.loads(self.cli("state", "get", state_id).stdout)
-        marks = payload.get("singer_state", {}).get("bookmarks", {})
+        marks = self.state(state_id).get("bookmarks", {})
         return {stream: mark["offset"] for stream, mark in marks.items()}
+
+    def state(self, state_id=STATE_ID):
+        return json.loads(self.inline("state", "get", state_id)).get("singer_state", {})
 
     def held(self, name="release"):
         """Wait for a plugin with `hold: <name>`, and return the IDs of all that are held."""
@@ -128,6 +132,16 @@ class Project:
         assert "Traceback" not in result.stderr, result.stderr
         assert ok is None or (result.returncode == 0) == ok, result.stderr
         return result
+
+    def inline(self, *arguments):
+        """Run a command in the test's own process, which saves starting one, and return its output.
+
+        It is for setting a test up and for reading its outcome. What is under test goes to `cli`.
+        """
+        words = ["--cwd", str(self.root), *map(str, arguments)]
+        result = CliRunner().invoke(main, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.stderr
+        return result.stdout
 
     @contextmanager
     def started(self, *arguments, env=None):
