@@ -434,7 +434,10 @@ def _without_prose(expectation: Expectation) -> Expectation:
     records = [
         record
         for record in expectation.records
-        if all(isinstance(v, str) and _CODE.fullmatch(v) for v in decode(record).values())
+        if all(
+            value is None or (isinstance(value, str) and _CODE.fullmatch(value))
+            for value in decode(record).values()
+        )
     ]
     is_sample = expectation.is_sample or len(records) < len(expectation.records)
     return replace(expectation, records=records, is_sample=is_sample)

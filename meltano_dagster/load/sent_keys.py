@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sqlite3
 import sys
 from collections import deque
@@ -29,6 +30,10 @@ _STATE_BYTES = 4_000_000
 _FEWEST_STATES = 16
 _FIRST = -sys.maxsize - 1
 _DELETED_AT = "_sdc_deleted_at"
+# A loader writes its own values into these, whatever it is sent.
+_OF_THE_LOADER = re.compile(
+    "_sdc_(sequence|table_version|(extracted|received|batched|sync_started)_at)"
+)
 _NOTHING = (None, msgspec.Raw(b"null"), msgspec.Raw(b'""'))
 
 Record = dict[str, msgspec.Raw]
@@ -220,7 +225,7 @@ class SentKeys:
             return None
         named = key_of(message.bookmark_properties)
         name = named[0] if len(named) == 1 else self._replication_keys.get(stream.name)
-        if name is None or name in stream.key_properties:
+        if name is None or name in stream.key_properties or _OF_THE_LOADER.fullmatch(name):
             return None
         # A loader leaves a column as it was if the schema does not list it.
         return name if name in dict(properties_of(_loosely(bytes(message.schema)))) else None

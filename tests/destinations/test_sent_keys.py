@@ -116,3 +116,11 @@ def test_a_key_is_expected_with_the_last_update_that_the_loader_has_vouched_for(
         assert versions()[0] == 3
         assert set(versions().values()) == {3}
         assert set(versions(before=100).values()) == {None}
+
+
+def test_a_column_that_the_loader_fills_itself_shows_no_update():
+    schema = {**SCHEMA, "schema": {"properties": {"id": {}, "_sdc_sequence": {}, "_sdc_lsn": {}}}}
+    for column, expected in {"_sdc_sequence": None, "_sdc_lsn": "_sdc_lsn"}.items():
+        with closing(SentKeys(":memory:", None, replication_keys={"a": column})) as keys:
+            keys.observe(block([schema, record(1)]))
+            assert keys.expectation(keys.streams["a"]).replication_key == expected

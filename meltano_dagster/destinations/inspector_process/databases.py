@@ -164,12 +164,14 @@ class Postgres(DbApi):
         self._is_in_transaction = False
 
     def zones(self) -> list[dt.tzinfo | None]:
-        [(name,)] = self._run("SHOW TimeZone").fetchall()
+        sql = "SELECT current_setting('TimeZone'), extract(timezone FROM now())::int"
+        [(name, seconds)] = self._run(sql).fetchall()
+        zone: dt.tzinfo = dt.timezone(dt.timedelta(seconds=seconds))  # For one such as `UTC+3`.
         with suppress(ImportError, LookupError, ValueError):
             from zoneinfo import ZoneInfo
 
-            return super().zones() if "UTC" in name else [ZoneInfo(name), *super().zones()]
-        return super().zones()
+            zone = UTC if name.endswith("UTC") else ZoneInfo(name)
+        return list(dict.fromkeys([zone, *super().zones()]))
 
     def columns(self, table: TableName) -> list[Column]:
         rows = self._run(

@@ -41,7 +41,7 @@ _AS_IN_JSON = {code: _ESCAPES.get(code, f"\\u{code:04x}") for code in range(32)}
 _ROUNDED = ("decimal", "float", "timestamp", "instant", "date")
 _EXACT = Context(prec=1000)
 _MOST_SPELLINGS = 64
-_EARLIEST_ZONE = dt.timezone(dt.timedelta(hours=14))
+_NO_TIME, _SECOND = dt.timedelta(0), dt.timedelta(seconds=1)
 
 
 class CannotLookError(Exception):
@@ -248,23 +248,41 @@ class Speller:
 
 
 def is_older(stored: Any, sent: Any, zones: Sequence[dt.tzinfo | None]) -> bool:
-    """Whether a row's replication key is before the one that was sent, however it was stored.
+    """Whether a row's replication key is null or before the one that was sent, however it is kept.
 
     Only whole numbers and whole seconds count, so that no rounding does.
     """
     old, new = str(stored), str(sent)
-    if _NUMBER.fullmatch(old) and _NUMBER.fullmatch(new):
-        there, given = (float(Decimal(each).to_integral_value(ROUND_FLOOR)) for each in (old, new))
-        return there < given
+    if _NUMBER.fullmatch(new) and (stored is None or _NUMBER.fullmatch(old)):
+        return stored is None or _whole(old) < _whole(new)
     try:
-        was, moment = (_moments(each, _IN_SECONDS)[0] for each in (old, new))
-        if was.tzinfo:
-            return was < moment.replace(tzinfo=moment.tzinfo or _EARLIEST_ZONE)
-        moment = moment.replace(tzinfo=moment.tzinfo or UTC)
-        clocks = [moment.astimezone(zone or moment.tzinfo).replace(tzinfo=None) for zone in zones]
+        moment = _moments(new, _IN_SECONDS)[0]
+        if stored is None:
+            return True
+        was = _moments(old, _IN_SECONDS)[0]
+        if ":" not in old + new:
+            return was < moment
+        ways = _as_stored(moment, was.tzinfo, zones)
     except (ValueError, OverflowError):
         return False
-    return was < min(clocks) if ":" in old else was.date() < min(clocks).date()
+    if ":" not in old:
+        ways = [each.replace(hour=0, minute=0, second=0) for each in ways]
+    return was < max(ways) and not any(was - each in (_NO_TIME, _SECOND) for each in ways)
+
+
+def _whole(number: str) -> float:
+    return float(Decimal(number).to_integral_value(ROUND_FLOOR))
+
+
+def _as_stored(
+    moment: dt.datetime, shown_in: dt.tzinfo | None, zones: Sequence[dt.tzinfo | None]
+) -> list[dt.datetime]:
+    """Each time that a loader may make of one, in a column with an offset or without."""
+    if shown_in:
+        assumed = [moment.tzinfo] if moment.tzinfo else [shown_in, *filter(None, zones)]
+        return [moment.replace(tzinfo=zone).astimezone(UTC) for zone in assumed]
+    moment = moment.replace(tzinfo=moment.tzinfo or UTC)
+    return [moment.astimezone(zone or moment.tzinfo).replace(tzinfo=None) for zone in zones]
 
 
 def _moments(text: str, column: Column) -> list[dt.datetime]:
