@@ -30,17 +30,21 @@ class EarlierRows:
         self._loader = tables.plan.pipeline.pair.loader
 
     def require(
-        self, resuming: Iterable[str], with_children: Callable[[], Collection[str]]
+        self,
+        resuming: Iterable[str],
+        with_children: Callable[[], Collection[str]],
+        apart: Callable[[frozenset[str]], frozenset[str]],
     ) -> frozenset[str]:
         """Raise if one of these streams, or a child of one, has lost its earlier rows.
 
         Return those that must be read from the start: they have no table, and may have had one.
+        `apart` picks those that can be, with no other stream read again.
         """
         self.resuming = list(resuming)
         others = self._part.by_id.keys() - self.resuming
         if any(map(self._may_lack_rows, others)):
             self.resuming += sorted(others.intersection(with_children()))
-        again = self._without_a_table(self._refuse_gaps())
+        again = self._without_a_table(self._refuse_gaps(), apart)
         self.resuming = [stream for stream in self.resuming if stream not in again]
         return again
 
@@ -105,32 +109,41 @@ class EarlierRows:
             raise self._moved_unseen(unseen)
         return unknown
 
-    def _without_a_table(self, missing: Mapping[str, TableStatus]) -> frozenset[str]:
+    def _without_a_table(
+        self, missing: Mapping[str, TableStatus], apart: Callable[[frozenset[str]], frozenset[str]]
+    ) -> frozenset[str]:
         """Warn of these streams, and return those that are to be read from the start.
 
         Their rows may be gone, or there may never have been any, so stopping could be a false
-        alarm. But a second copy of the rows must not go into a table that is there after all.
+        alarm. But a second copy of rows must not go into any table that is there.
         """
-        selection, lines = self._plan.selection, {s: _state_of(t) for s, t in missing.items()}
-        can_resync = bool(selection and selection.flag) and self._plan.pipeline.knows_names
-        if not missing:
-            return frozenset()
-        if (
-            can_resync
-            and all(table.is_certain for table in missing.values())
-            and not any(stream.is_log_based for stream in self._part.by_id.values())
-        ):
+        again = apart(frozenset(missing)) if missing and self._are_sure(missing) else frozenset()
+        if lines := {s: _state_of(table) for s, table in missing.items() if s in again}:
             message = "These streams have a bookmark, but have no table, so this run resyncs them:"
             self._context.warn(Problem(message + listed(lines)))
-            return frozenset(missing)
-        self._context.warn(
-            Problem(
-                "These streams resume from a bookmark, but seem to have no table. Any rows from "
-                f"before it are not loaded again:{listed(lines)}",
-                self.resync_hint(lines),
+        if lines := {s: _state_of(table) for s, table in missing.items() if s not in again}:
+            self._context.warn(
+                Problem(
+                    "These streams resume from a bookmark, but seem to have no table. If they had "
+                    f"rows before it, those are not loaded again:{listed(lines)}",
+                    self.resync_hint(lines),
+                )
             )
+        return again
+
+    def _are_sure(self, missing: Mapping[str, TableStatus]) -> bool:
+        """Whether these tables cannot be there under other names, and a resync would fill them."""
+        selection, streams = self._plan.selection, self._part.by_id
+        if not (selection and selection.flag and self._plan.pipeline.knows_names):
+            return False
+        # A tap that lists `db-public-users` as `users` may send it as `public_users`.
+        is_plain = all(streams[stream].name == stream for stream in missing)
+        has_found_any = any(each.exists for found in self._tables.found.values() for each in found)
+        return (
+            (is_plain or has_found_any)
+            and all(table.is_certain for table in missing.values())
+            and not any(stream.is_log_based for stream in streams.values())
         )
-        return frozenset()
 
     def _lacking(
         self, tables: Sequence[TableStatus], place: Place | None, has_moved: bool

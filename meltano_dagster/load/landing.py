@@ -93,13 +93,16 @@ class Landing:
     # Before the load.
 
     def before(
-        self, resuming: Collection[str], with_children: Callable[[], Collection[str]] = frozenset
+        self,
+        resuming: Collection[str],
+        with_children: Callable[[], Collection[str]],
+        apart: Callable[[frozenset[str]], frozenset[str]],
     ) -> frozenset[str]:
         """Raise if a stream would resume after rows that the destination does not have.
 
         `resuming` has the streams that will not be read in full, or `ALL_STREAMS`. `with_children`
         adds those that resume from a parent's bookmark, which takes time to find out. The result
-        has those that must be read in full after all.
+        has those that must be read in full after all, of which `apart` says that they can be.
         """
         earlier, request = self._earlier, self._plan.request
         known = self._part.by_id if self._part.streams is not None else self._tables.places
@@ -119,7 +122,7 @@ class Landing:
             except CannotLookError as error:
                 self._why_not = None if self._traits else str(error)
             if chosen and not request.options.accept_destination:
-                again = earlier.require(chosen, with_children)
+                again = earlier.require(chosen, with_children, apart)
                 self._refuse_unchecked_losses()
             key = request.state_key
             if key and self._plan.ledger_key and self._saves_under != key.id:
@@ -356,7 +359,7 @@ class Landing:
             deletes = any(each.deletions or each.is_versioned for each in sent)
             if not resumes or deletes or self._pipeline.destination.overwrites:
                 filled = found
-            elif any(each.exists for each in tables):
+            elif any(each.exists or each.is_certain for each in tables):
                 filled = sorted({*found, *(filled or ())})
         elif filled == [] and (self._why_not or any(each.rows for each in sent)):
             filled = None

@@ -181,6 +181,7 @@ class _PartLoad:
         again = self._landing.before(
             resumption.resuming(policy) if resumes else (),
             lambda: resumption.resuming(resumption.with_lineage(policy)) if resumes else (),
+            lambda streams: resumption.with_lineage(policy).resyncable_apart(streams),
         )
         if again and self._session:
             policy = replace(resumption.with_lineage(policy), resync=policy.resync | again)

@@ -178,6 +178,20 @@ class StatePolicy:
         sharing = self.running.difference(full_table) if is_shared else ()
         return self.running & {*bookmarked, *children, *sharing}
 
+    def resyncable_apart(self, streams: frozenset[str]) -> frozenset[str]:
+        """Those of the streams that can start from scratch while every other one resumes."""
+        given, resuming = self.layout.split(self.given()), self.resuming()
+        own = streams & self.layout.bookmarked(given)
+        unaided = frozenset(s for s in own if self.lineage.ancestors_of([s]) <= own)
+        for some in (streams, unaided):
+            resynced = replace(self, resync=self.resync | some)
+            gone = given.bookmarks.keys() - self.layout.split(resynced.given()).bookmarks.keys()
+            # A bookmark with no owner may be that of any other stream.
+            is_theirs = some >= self.running or all(map(self.layout.owner, gone))
+            if is_theirs and resuming - some <= resynced.resuming():
+                return some
+        return frozenset()
+
     def would_skip_rows(self, newcomers: frozenset[str]) -> frozenset[str]:
         """Of streams that the ID has not been serving, those for which its state is ahead."""
         old, lineage = self.layout.split(self._resumed), self.lineage

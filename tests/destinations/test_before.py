@@ -95,6 +95,17 @@ def test_under_state_that_no_look_came_with_a_missing_table_is_loaded_again(ware
     assert "resync" not in warehouse.run()
 
 
+def test_a_table_that_may_have_another_name_is_not_loaded_twice(warehouse):
+    warehouse.config["primary_key_required"] = False
+    users = {"rows": 3, "keys": [], "id": "db-public-users", "listed_as": "users"}
+    warehouse.source(public_users=users)
+    warehouse.save().cli("el", "tap-shop", warehouse.name)
+    state = json.dumps({"singer_state": {"bookmarks": {"db-public-users": {"offset": 3}}}})
+    warehouse.cli("state", "set", "--force", warehouse.state_id, state)
+    warehouse.run()
+    assert warehouse.count("public_users") == 3
+
+
 def test_a_bookmark_that_may_be_no_streams_only_warns_of_its_table(warehouse):
     warehouse.tap["capabilities"] = ["state"]
     state = {"bookmarks": {"account": {"offset": 1}, "users": {"offset": 2}}}
@@ -159,9 +170,13 @@ def test_a_child_that_resumes_from_its_parent_needs_its_table_too(warehouse):
     state = warehouse.cli("state", "get", f"dev:tap-tracker-to-{warehouse.name}").stdout
     warehouse.cli("state", "set", "--force", f"dev:tap-tracker-to-{warehouse.name}:old", state)
     warehouse.sql("DROP TABLE raw.notes")
+    issues = warehouse.count("issues")
     output = warehouse.cli("run", "--state-id-suffix=old", "tap-tracker", warehouse.name).stderr
-    assert re.search(r"have no table.*\n.*notes: dev\.raw\.notes does not exist", output)
-    assert warehouse.count("notes") == 2
+    # The child may never have had a row, and its parent's rows would be loaded twice.
+    assert re.search(r"seem to have no table.*\n.*notes: dev\.raw\.notes does not exist", output)
+    assert warehouse.count("issues") == issues
+    output = warehouse.cli("run", "--state-id-suffix=old", "tap-tracker", warehouse.name).stderr
+    assert "no table" not in output
 
 
 def test_a_warehouse_that_has_moved_out_of_sight_waits_for_a_word(project):
