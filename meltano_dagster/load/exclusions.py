@@ -2,23 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase, translate
 from functools import cached_property
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.discovery import Selection
-from meltano_dagster.load.drift import Change, Outline, Outlines, outlines_of, types_in
+from meltano_dagster.load.drift import Change, Outlines, outlines_of
 from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer import rules
-from meltano_dagster.singer.catalog import CatalogEntry, streams_of
+from meltano_dagster.singer.catalog import CatalogEntry, streams_of, takes_more
 from meltano_dagster.singer.filters import without_columns
-from meltano_dagster.singer.likeness import SimilarNames, is_alike, match_sent_names
+from meltano_dagster.singer.likeness import SentNames, SimilarNames, is_alike, is_variant
 from meltano_dagster.singer.messages import Tally, key_of
-from meltano_dagster.singer.rules import Pattern
-from meltano_dagster.singer.stream_maps import Shape
+from meltano_dagster.singer.rules import Pattern, Place, is_glob
+
+
+class _Exclusions:
+    """An extractor's exclusions, and the columns that they keep out of each stream."""
+
+    def __init__(self, extractor: ResolvedPlugin) -> None:
+        settings = extractor.settings
+        # `select` does not apply to a catalog that is read from a file.
+        written = [] if settings["_catalog"] else settings["_select"] or []
+        self.texts = [text for text in written if str(text).startswith("!")]
+        self.of_columns = [each for each in map(Pattern.parse, self.texts) if each.path != ("*",)]
+        self._reach = rules.Reach(self.of_columns)
+
+    def columns(self, entry: CatalogEntry, schema: Any) -> dict[str, Place]:
+        """Those of a schema, less the stream's keys and any that `metadata` selects again."""
+        numbers = self._reach.numbers_for(entry["tap_stream_id"])
+        if not (matches := list(self._reach.within(schema, numbers))):
+            return {}
+        [stream] = streams_of({"streams": [entry]}, with_columns=False)
+        selected = {
+            ".".join(each["breadcrumb"][1::2])
+            for each in entry.get("metadata") or ()
+            if each["metadata"].get("selected")
+        }
+        return {
+            column: place
+            for _, column, place in matches
+            if column not in (*stream.key_properties, stream.replication_key)
+            and not (place is Place.PROPERTY and column in selected)
+        }
 
 
 def missed_exclusions(
@@ -35,40 +65,94 @@ def missed_exclusions(
     unmatched = [text for text in selection.unmatched_patterns if text.startswith("!")]
     if not unmatched:
         return
-    chosen = {stream.id for stream in selection.chosen}
-    sent = {name: each for name, each in outlines_of(selection.catalog).items() if name in chosen}
-    similar = SimilarNames((name, name) for name in sent)
+    loaded = _Loaded(_Exclusions(extractor), selection, accepted or {}, changes or {})
     for text in unmatched:
-        pattern = Pattern.parse(text)
-        named = [name for name in sent if fnmatchcase(name.lower(), pattern.stream.lower())]
-        for stream in named or similar.like(pattern.stream):
-            before, change = (accepted or {}).get(stream), (changes or {}).get(stream, Change())
-            if meant := _meant(pattern, stream, sent[stream], before, change.added):
-                yield Problem(
-                    f"The exclusion '{text}' of the {extractor.plugin} matches nothing, and "
-                    f"'{meant}' would be loaded.",
-                    "If that is what it should keep out, correct it. If not, remove it.",
-                    extractor.settings.where("_select"),
-                )
-                break
+        if meant := next(loaded.meant_by(Pattern.parse(text)), None):
+            yield Problem(
+                f"The exclusion '{text}' of the {extractor.plugin} matches nothing, and "
+                f"'{meant}' would be loaded.",
+                "If that is what it should keep out, correct it. If not, remove it.",
+                extractor.settings.where("_select"),
+            )
 
 
-def _meant(
-    pattern: Pattern, stream: str, now: Outline, accepted: Outline | None, added: Iterable[str]
-) -> str | None:
-    """The stream, a column that is named much like the one excluded, or its likely new name."""
-    if pattern.path == ("*",):
-        return stream
-    path = ".".join(pattern.path)
-    is_glob = not set(path).isdisjoint("*?[")
-    suspects = [
-        column
-        for column in now.columns
-        if fnmatchcase(column.lower(), path.lower()) or (not is_glob and is_alike(path, column))
-    ]
-    if accepted and any(fnmatchcase(column, path) for column in accepted.known):
-        suspects += added
-    return f"{stream}.{suspects[0]}" if suspects else None
+class _Loaded:
+    """The streams and columns that would be loaded, among which an exclusion's aim is sought."""
+
+    def __init__(
+        self,
+        exclusions: _Exclusions,
+        selection: Selection,
+        accepted: Outlines,
+        changes: Mapping[str, Change],
+    ) -> None:
+        self._exclusions, self._accepted, self._changes = exclusions, accepted, changes
+        chosen = {stream.id for stream in selection.chosen}
+        entries = (each for each in selection.catalog["streams"] if each["tap_stream_id"] in chosen)
+        self._entries = {entry["tap_stream_id"]: entry for entry in entries}
+        self._folded = {name: _folded(name) for name in self._entries}
+        self._columns: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def meant_by(self, pattern: Pattern) -> Iterator[str]:
+        stream, path = pattern.stream, pattern.path
+        if named := self._named(stream):
+            yield from self._meant_in(named, pattern)
+            return
+        # A glob such as `users_*` is as like `users` as a slip is, so a column must bear it out.
+        if not (is_glob(stream) and path == ("*",)):
+            yield from self._meant_in(tuple(self._similar.like(stream)), pattern)
+        for end in range(1, len(path) + 1):  # As `public.users.email`, for `public-users`.
+            longer = Pattern(".".join((stream, *path[:end])), path[end:] or ("*",), True)
+            yield from self._meant_in(self._named(longer.stream), longer)
+
+    @cached_property
+    def _similar(self) -> SimilarNames[str]:
+        return SimilarNames((name, name) for name in self._entries)
+
+    def _named(self, pattern: str) -> tuple[str, ...]:
+        matches = re.compile(translate(_folded(pattern))).match
+        return tuple(name for name, folded in self._folded.items() if matches(folded))
+
+    def _meant_in(self, streams: tuple[str, ...], pattern: Pattern) -> Iterator[str]:
+        """The streams, a column that is named much like the one excluded, or its new name."""
+        if pattern.path == ("*",):
+            yield from streams
+            return
+        path = ".".join(pattern.path)
+        # Among the columns of every stream, one such as `cash` is like `hash` by chance.
+        is_like = is_variant if is_glob(pattern.stream) else is_alike
+        matches, is_exact = re.compile(translate(path.lower())).match, not is_glob(path)
+        columns = self._columns_of(streams)
+        for column, stream in columns.items():
+            if matches(column.lower()) or (is_exact and is_like(path, column)):
+                yield f"{stream}.{column}"
+        # A glob finds nothing inside a column whose properties are not listed.
+        outer = path.rpartition(".")[0]
+        is_listed = any(column.startswith(f"{outer}.") for column in columns if outer)
+        if outer in columns and not (is_exact or is_listed):
+            yield f"{columns[outer]}.{outer}"
+        for stream in filter(self._changes.__contains__, streams):
+            before = self._accepted.get(stream)
+            if before and any(fnmatchcase(column, path) for column in before.known):
+                loaded = self._columns_of((stream,))
+                yield from (f"{stream}.{c}" for c in self._changes[stream].added if c in loaded)
+
+    def _columns_of(self, streams: tuple[str, ...]) -> dict[str, str]:
+        """Each column that these streams would load, with the first stream that has it."""
+        if streams not in self._columns:
+            found = self._columns.setdefault(streams, {})
+            entries = [self._entries[name] for name in streams]
+            for name, outline in outlines_of({"streams": entries}).items():
+                entry = self._entries[name]
+                out = tuple(f"{c}." for c in self._exclusions.columns(entry, entry.get("schema")))
+                for column in outline.columns:
+                    if not f"{column}.".startswith(out):
+                        found.setdefault(column, name)
+        return self._columns[streams]
+
+
+def _folded(stream: str) -> str:
+    return stream.lower().replace(".", "-")
 
 
 class ExclusionFilter:
@@ -79,25 +163,21 @@ class ExclusionFilter:
     """
 
     def __init__(self, pipeline: Pipeline, selection: Selection | None) -> None:
-        settings = pipeline.extractor.settings
-        # `select` does not apply to a catalog that is read from a file.
-        written = [] if settings["_catalog"] else settings["_select"] or []
-        texts = [text for text in written if str(text).startswith("!")]
         self._pipeline = pipeline
         self._selection = selection if selection and selection.flag else None
-        self._rules = rules.select_rules(["*.*", *texts])
-        of_columns = [each for each in map(Pattern.parse, texts) if each.path != ("*",)]
-        self._excluded = rules.excluded_columns(of_columns)
-        self.is_needed = bool(of_columns if self._selection else texts)
+        self._exclusions = exclusions = _Exclusions(pipeline.extractor)
+        self._rules = rules.select_rules(["*.*", *exclusions.texts])
+        self.is_needed = bool(exclusions.of_columns if self._selection else exclusions.texts)
         self._announced = 0
         self._withheld: dict[str, frozenset[str]] = {}
+        self._unfit_for_batches: set[str] = set()
 
     def passed(self, block: bytes, extracted: Tally) -> bytes:
         """What may go on, now that the tally has seen this block. Raise to stop the load."""
         for message in extracted.schema_messages[self._announced :]:
             self._announced += 1
             self._note(message)
-        if batched := extracted.batched & self._withheld.keys():
+        if batched := extracted.batched & self._unfit_for_batches:
             raise self._refusal(
                 f"sends '{min(batched)}' as batch files, with a column that `select` excludes",
                 "Remove the extractor's `batch_config`.",
@@ -107,28 +187,47 @@ class ExclusionFilter:
     def _note(self, message: Mapping[str, Any]) -> None:
         name, schema = message["stream"], message.get("schema")
         entry = self._listed(name) if self._selection else self._unlisted(name, schema)
-        if not (entry and (columns := self._excluded(entry))):
+        if entry is None:
             return
-        [stream] = streams_of({"streams": [entry]}, with_columns=False)
-        keys = (*key_of(message.get("key_properties")), *key_of(message.get("bookmark_properties")))
-        columns -= {*keys, *stream.key_properties, stream.replication_key}
-        if not Shape.of(name, schema).is_open:  # Then a tap that heeds its catalog costs nothing.
-            columns &= types_in(schema).keys()
+        keys = {*key_of(message.get("key_properties")), *key_of(message.get("bookmark_properties"))}
+        places = self._exclusions.columns(entry, entry.get("schema"))
+        inner = [c for c, place in places.items() if "." in c and place is not Place.PROPERTY]
+        if inner and self._pipeline.extractor_maps.flattening_depth:
+            raise self._refusal(
+                f"flattens its records, so '{name}.{inner[0]}' cannot be taken out of them",
+                "Exclude the whole column, or have a mapper or the loader flatten them.",
+            )
+        listed = places.keys() - keys
+        # A tap that heeds its catalog leaves them out of its schema, and then costs nothing.
+        columns = self._exclusions.columns(entry, schema).keys() - keys
+        columns |= listed if takes_more(schema) else set()
         if columns:
             self._withheld[name] = frozenset(columns)
+        # The SDK writes every column into a batch file, unless its query of a table leaves it out.
+        destination = self._pipeline.destination
+        loads_by_schema = destination.family.is_known and not destination.writes_files
+        if columns or (listed and not (entry.get("table_name") or loads_by_schema)):
+            self._unfit_for_batches.add(name)
 
     def _listed(self, name: str) -> CatalogEntry | None:
         """The catalog's entry for a stream, under whichever name it is sent."""
+        return self._entries.get(name) or self._entries.get(self._sent_names.id_of(name) or name)
+
+    @cached_property
+    def _sent_names(self) -> SentNames:
         assert self._selection
-        if name not in self._entries:
-            name = next(iter(match_sent_names(self._selection.chosen, [name])), name)
-        return self._entries.get(name)
+        return SentNames(self._selection.chosen)
 
     @cached_property
     def _entries(self) -> dict[str, CatalogEntry]:
         assert self._selection
         by_id = {entry["tap_stream_id"]: entry for entry in self._selection.catalog["streams"]}
-        return {stream.name: by_id[stream.id] for stream in self._selection.chosen} | by_id
+        renamed = {
+            name: by_id[stream.id]
+            for stream in self._selection.chosen
+            for name in (stream.name, *self._pipeline.extracted_as(stream.id))
+        }
+        return renamed | by_id
 
     def _unlisted(self, name: str, schema: Any) -> CatalogEntry:
         """The entry that a stream would have had, if the extractor took a catalog."""

@@ -299,7 +299,7 @@ class SourceWatch:
             if len(applied := maps.applied(name)) == 1 and self._sources_of(name) == [name]
             if (columns := {c for c, rule in applied[0].rules.items() if rule.drops})
         }
-        for _, message in messages_naming(block, set().union(*dropped.values())):
+        for message in messages_naming(block, set().union(*dropped.values())):
             record = message.get("record")
             columns = dropped.get(str(message.get("stream")), set())
             if isinstance(record, dict) and (left := columns & record.keys()):

@@ -163,6 +163,19 @@ def properties_of(schema: Any) -> Iterator[tuple[str, Json]]:
             yield name, child if isinstance(child, dict) else {}
 
 
+def takes_more(schema: Any) -> bool:
+    """Whether a value may have properties that its schema does not list.
+
+    A tap that lists some means no more, unless it says so.
+    """
+    if not isinstance(schema, dict):
+        return True
+    if not any(properties_of(schema)):
+        return any(kind in str(schema.get("type", "object")) for kind in ("object", "array"))
+    is_stated = schema.get("additionalProperties", False) not in (False, None)
+    return is_stated or bool(schema.get("patternProperties"))
+
+
 def selection_of(metadata: Mapping[str, Any]) -> str:
     """What metadata says of a column: `automatic`, `unsupported`, `selected` or `excluded`."""
     if metadata.get("inclusion") in ("automatic", "unsupported"):

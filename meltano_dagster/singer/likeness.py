@@ -54,15 +54,20 @@ def is_typo(one: str, other: str) -> bool:
 
 def is_synonym(one: str, other: str) -> bool:
     """Whether they are a typo apart but for empty words: `email_address` is an `email`."""
-    a, b = ("".join(w for w in words(name) if w not in _FILLERS) for name in (one, other))
+    a, b = _without_fillers(one), _without_fillers(other)
     return is_typo(one, other) or bool(a and b and is_typo(a, b))
 
 
+def is_variant(one: str, other: str) -> bool:
+    """Whether they are synonyms, or differ by a plural or the order of words."""
+    return _stems(one) == _stems(other) or is_synonym(one, other)
+
+
 def is_alike(one: str, other: str) -> bool:
-    """Whether they are synonyms, or differ by a plural, the order of words or a few slips."""
-    ones, others = _stems(one), _stems(other)
-    if ones == others or is_synonym(one, other):
+    """Whether they are variants, or differ by a few slips."""
+    if is_variant(one, other):
         return True
+    ones, others = _stems(one), _stems(other)
     if ones < others or others < ones:
         return False
     # The words that they share, such as `customer`, do not make the rest alike.
@@ -112,26 +117,35 @@ class SimilarNames(Generic[T]):
         return [*_found(self._exact, _ends(name)), *self._ends.get(letters(name), ())]
 
 
-def match_sent_names(silent: Iterable[Stream], unexpected: Iterable[str]) -> dict[str, str]:
-    """By a silent stream's ID, the unexpected name that it was sent under.
+class SentNames:
+    """An index of streams by the other names that they may be sent under.
 
     Database taps qualify a table in their catalog and in their messages to different depths, as
-    `db-public-users` and `public_users`. So one name must be the end of the other, and neither
-    may fit any other.
+    `db-public-users` and `public_users`. So one name must be the end of the other.
     """
-    whole: dict[str, set[str]] = defaultdict(set)
-    ending: dict[str, set[str]] = defaultdict(set)
-    for stream in silent:
-        endings = _endings(stream.id)
-        whole[endings[0]].add(stream.id)
-        for each in endings:
-            ending[each].add(stream.id)
-    fitting: dict[str, list[str]] = defaultdict(list)
-    for name in unexpected:
+
+    def __init__(self, streams: Iterable[Stream]) -> None:
+        self._whole: dict[str, set[str]] = defaultdict(set)
+        self._ending: dict[str, set[str]] = defaultdict(set)
+        for stream in streams:
+            endings = _endings(stream.id)
+            self._whole[endings[0]].add(stream.id)
+            for each in endings:
+                self._ending[each].add(stream.id)
+
+    def id_of(self, name: str) -> str | None:
+        """The ID of the stream that a name fits, if it fits no other."""
         own, *shorter = _endings(name)
-        ids = ending.get(own) or {id_ for each in shorter for id_ in whole.get(each, ())}
-        if len(ids) == 1:
-            fitting[min(ids)].append(name)
+        ids = self._ending.get(own) or {i for each in shorter for i in self._whole.get(each, ())}
+        return min(ids) if len(ids) == 1 else None
+
+
+def match_sent_names(silent: Iterable[Stream], unexpected: Iterable[str]) -> dict[str, str]:
+    """By a silent stream's ID, the unexpected name that it was sent under, if only one fits."""
+    index, fitting = SentNames(silent), defaultdict(list)
+    for name in unexpected:
+        if (id_ := index.id_of(name)) is not None:
+            fitting[id_].append(name)
     return {id_: names[0] for id_, names in fitting.items() if len(names) == 1}
 
 
@@ -170,6 +184,11 @@ def _ends(name: str) -> list[str]:
 @lru_cache(maxsize=65_536)
 def _stems(name: str) -> frozenset[str]:
     return frozenset(re.sub(r"ies$|[esy]+$", "", word) or word for word in words(name))
+
+
+@lru_cache(maxsize=65_536)
+def _without_fillers(name: str) -> str:
+    return "".join(word for word in words(name) if word not in _FILLERS)
 
 
 def _without_digits(text: str) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import fnmatch
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -18,6 +19,7 @@ from meltano_dagster.singer.catalog import (
     MetadataEntry,
     own_metadata,
     properties_of,
+    takes_more,
 )
 
 _GLOB_CHARACTERS = re.compile(r"[*?\[]")
@@ -157,36 +159,87 @@ def narrowed(catalog: Catalog, keep: Collection[str]) -> Catalog:
 
 def unmatched_patterns(catalog: Catalog, patterns: Iterable[Any]) -> list[str]:
     """The `select` patterns that name no stream, or no property of the streams that they name."""
+    texts = [text for text in patterns if text != "*.*"]
+    parsed = [Pattern.parse(text) for text in texts]
+    reach, unmatched = Reach(parsed), set(range(len(parsed)))
+    whole = {number for number in unmatched if parsed[number].path == ("*",)}
+    for stream in catalog["streams"]:
+        if not unmatched:
+            break
+        numbers = reach.numbers_for(stream["tap_stream_id"]) & unmatched
+        unmatched -= numbers & whole
+        for each in reach.within(stream.get("schema"), numbers - whole):
+            # A tap chooses among properties alone. Only an exclusion is carried out further in.
+            if each.place is Place.PROPERTY or (
+                parsed[each.number].excludes and each.place is not Place.UNLISTED
+            ):
+                unmatched.discard(each.number)
+    return [texts[number] for number in sorted(unmatched)]
 
-    def matches_something(pattern: Pattern) -> bool:
-        is_stream, is_path = _glob(pattern.stream), _glob(_joined(pattern.path))
-        return any(
-            pattern.path == ("*",)
-            or any(is_path(_joined(path)) for path in _paths(stream.get("schema")))
-            for stream in catalog["streams"]
-            if is_stream(stream["tap_stream_id"])
-        )
 
-    return [
-        text for text in patterns if text != "*.*" and not matches_something(Pattern.parse(text))
-    ]
+class Place(Enum):
+    """Where in a schema a pattern finds a column."""
+
+    PROPERTY = auto()
+    IN_A_LIST = auto()
+    UNDESCRIBED = auto()
+    """Inside an object of whose properties the schema says nothing, such as a JSON column."""
+    UNLISTED = auto()
+    """Beside the listed properties, where the schema allows more."""
 
 
-def excluded_columns(patterns: Iterable[Pattern]) -> Callable[[CatalogEntry], set[str]]:
-    """For a stream with `select` applied, the columns that these exclusions have deselected."""
-    exclusions = list(patterns)
-    numbers_for = _index([each.stream for each in exclusions])
+class Match(NamedTuple):
+    number: int
+    column: str
+    place: Place
 
-    def columns(stream: CatalogEntry) -> set[str]:
-        tests = [_glob(_joined(exclusions[n].path)) for n in numbers_for(stream["tap_stream_id"])]
-        return {
-            ".".join(entry["breadcrumb"][1::2])
-            for entry in (stream.get("metadata") or () if tests else ())
-            if entry["metadata"].get("selected") is False
-            and any(matches(".".join(entry["breadcrumb"])) for matches in tests)
-        }
 
-    return columns
+class Reach:
+    """An index of `select` patterns, which finds the columns that each names, by its number."""
+
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        self._patterns = patterns
+        self._for_stream = _index([each.stream for each in patterns])
+        self._at = cache(_index([_joined(each.path) for each in patterns]))
+        self._below: dict[tuple[str, ...], list[int]] = {}
+        for number, each in enumerate(patterns):
+            for end in range(len(each.path)):
+                self._below.setdefault(each.path[:end], []).append(number)
+
+    def numbers_for(self, stream: str) -> set[int]:
+        return set(self._for_stream(stream))
+
+    def within(
+        self,
+        schema: Any,
+        numbers: Set[int],
+        path: tuple[str, ...] = (),
+        place: Place = Place.PROPERTY,
+    ) -> Iterator[Match]:
+        if not numbers:
+            return
+        if isinstance(schema, dict) and "items" in schema and "properties" not in schema:
+            yield from self.within(schema["items"], numbers, path, Place.IN_A_LIST)
+            return
+        properties = dict(properties_of(schema))
+        for name, child in properties.items():
+            inner = (*path, name)
+            for number in filter(numbers.__contains__, self._at(_joined(inner))):
+                yield Match(number, ".".join(inner), place)
+            if inner in self._below or "properties" in child or "items" in child:
+                yield from self.within(child, numbers, inner, place)
+        if path in self._below and takes_more(schema):
+            place = Place.UNDESCRIBED if path and not properties else Place.UNLISTED
+            for number in filter(numbers.__contains__, self._below[path]):
+                rest = self._patterns[number].path[len(path) :]
+                if path and rest == ("*",):
+                    yield Match(number, ".".join(path), place)
+                elif rest[0] not in properties and not is_glob("".join(rest)):
+                    yield Match(number, ".".join((*path, *rest)), place)
+
+
+def is_glob(pattern: str) -> bool:
+    return _GLOB_CHARACTERS.search(pattern) is not None
 
 
 def _index(patterns: Sequence[str]) -> Callable[[str], tuple[int, ...]]:

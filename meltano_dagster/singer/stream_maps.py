@@ -12,7 +12,7 @@ from fnmatch import translate
 from functools import cached_property
 from typing import Any
 
-from meltano_dagster.singer.catalog import Column, Json, properties_of
+from meltano_dagster.singer.catalog import Column, Json, properties_of, takes_more
 
 DROP = (None, "__NULL__")
 DIRECTIVES = ("__alias__", "__else__", "__filter__", "__key_properties__", "__source__")
@@ -60,7 +60,7 @@ class Shape:
     @classmethod
     def of(cls, name: str, schema: Any, **more: Any) -> Shape:
         properties = dict(properties_of(schema))
-        return cls(name, properties, not properties or _takes_more(schema), **more)
+        return cls(name, properties, not properties or takes_more(schema), **more)
 
 
 @dataclass(frozen=True)
@@ -308,7 +308,7 @@ class StreamMaps:
             name, schema, level = waiting.pop()
             is_object = "object" in str(schema.get("type")) and "properties" in schema
             if is_object and level < self.flattening_depth:
-                is_open = is_open or _takes_more(schema)
+                is_open = is_open or takes_more(schema)
                 inner = properties_of(schema)
                 waiting += [(f"{name}{self._separator}{n}", s, level + 1) for n, s in inner]
             else:
@@ -319,12 +319,6 @@ class StreamMaps:
         return replace(
             shape, properties=properties, is_open=is_open, new_columns=shape.new_columns | new
         )
-
-
-def _takes_more(schema: Json) -> bool:
-    """Whether a schema says that records may have more columns. Taps mean no more by default."""
-    is_stated = schema.get("additionalProperties", False) not in (False, None)
-    return is_stated or bool(schema.get("patternProperties"))
 
 
 def _type_of(column: Column | None) -> str:

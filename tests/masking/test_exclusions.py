@@ -1,5 +1,10 @@
 """An exclusion of `select` that misses does not load what it was to keep out."""
 
+import json
+import shlex
+import sys
+from pathlib import Path
+
 import pytest
 
 from tests.support.unruly import MAPPED, PAIR
@@ -24,6 +29,7 @@ def selecting(project, *exclusions):
         ("!users.email_address", "public-users.email_address"),
         ("!public-usres.*", "public-users"),
         ("!users", "public-users"),
+        ("!public.users.email_address", "public-users.email_address"),
     ],
 )
 def test_a_slip_stops_the_run(project, exclusion, meant):
@@ -37,6 +43,7 @@ def test_a_slip_stops_the_run(project, exclusion, meant):
 def test_exclusions_for_what_this_source_lacks_only_warn(project):
     source(project)
     sound = ["!*.ssn", "!public-orders_2023.*", "!crm-users.*", "!users.phone", "!*.secret_*"]
+    sound += ["!public-users_*.*", "!*.ssn_seen_by"]
     stderr = selecting(project, *sound).cli(*PAIR).stderr
     assert stderr.count("matches nothing") == len(sound)
 
@@ -80,3 +87,44 @@ def test_an_excluded_stream_of_a_tap_without_a_catalog_is_not_loaded(project):
     assert not project.rows("public-users")
     project.add_mappings(mask={"public-users": None}).cli(*MAPPED)
     assert project.rows("public-orders_2024")
+
+
+def test_a_column_that_another_exclusion_keeps_out_is_no_slip(project):
+    source(project)
+    selecting(project, "!public-users.email", "!*.email_address").cli(*PAIR)
+
+
+def nested(project):
+    """A tap that ignores its catalog's choice of columns, and sends JSON."""
+    tap = shlex.join([sys.executable, str(Path(__file__).parents[1] / "destinations" / "tap.py")])
+    project.write("bin/tap", f'#!/bin/sh\nexec {tap} "$@"\n')
+    phone = {"type": "object", "properties": {"number": {}, "kind": {}}}
+    columns = {"id": {}, "phones": {"type": "array", "items": phone}}
+    columns |= {"extra": {"type": "object"}, "raw": {"type": "object"}}
+    row = {"id": 1, "phones": [{"number": "1", "kind": "a"}], "extra": {"dob": 1, "k": 2}}
+    project.source(users={"columns": columns, "rows": [row | {"raw": {"a": 1}}]})
+
+
+def test_an_exclusion_reaches_into_lists_and_json_columns(project):
+    nested(project)
+    selecting(project, "!users.phones.number", "!*.extra.dob", "!users.raw.*")
+    assert "matches nothing" not in project.cli(*PAIR).stderr
+    assert project.rows("users") == [{"id": 1, "phones": [{"kind": "a"}], "extra": {"k": 2}}]
+
+    project.tap["config"] |= {"flattening_enabled": True, "flattening_max_depth": 1}
+    assert "flattens its records" in project.save().cli(*PAIR, ok=False).stderr
+    stderr = selecting(project, "!users.extra.d*").cli(*PAIR, ok=False).stderr
+    assert "'users.extra' would be loaded" in stderr
+
+
+def test_a_batch_file_may_hold_a_column_that_its_schema_lacks(project):
+    catalog = {"tap_stream_id": "users", "schema": {"properties": {"id": {}, "email": {}}}}
+    schema = {"type": "SCHEMA", "stream": "users", "schema": {"properties": {"id": {}}}}
+    batch = {"type": "BATCH", "stream": "users", "manifest": []}
+    project.write("sent.jsonl", f"{json.dumps(schema)}\n{json.dumps(batch)}\n")
+    script = 'case "$*" in *--discover*) cat catalog.json;; *) cat sent.jsonl;; esac'
+    project.write("bin/tap", f"#!/bin/sh\n{script}\n")
+    selecting(project, "!users.email").write("catalog.json", json.dumps({"streams": [catalog]}))
+    assert "as batch files" in project.cli(*PAIR, ok=False).stderr
+    project.write("catalog.json", json.dumps({"streams": [catalog | {"table_name": "users"}]}))
+    project.cli(*PAIR)
