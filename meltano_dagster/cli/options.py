@@ -90,6 +90,19 @@ _refresh_catalog = partial(
 )
 refresh_catalog = _refresh_catalog(envvar="MELTANO_RUN_REFRESH_CATALOG")
 refresh_catalog_of_run = _refresh_catalog()  # A run reads its variables through `run_options`.
+pair = stacked(click.argument("extractor"), click.argument("loader"))
+skip_mappings = click.option(
+    "--skip-mappings",
+    is_flag=True,
+    help="Go without the mappings that the project always gives the pair.",
+)
+mappings = click.option(
+    "--mapping",
+    "mappings",
+    multiple=True,
+    metavar="NAME",
+    help="Use this mapping, in place of those that the project gives the pair.",
+)
 text_or_json = click.option(
     "--format", "output_format", type=click.Choice(["text", "json"]), default="text"
 )

@@ -28,11 +28,7 @@ def _positive(_ctx: click.Context, _param: click.Parameter, seconds: float | Non
 
 
 _load_options = options.stacked(
-    click.option(
-        "--skip-mappings",
-        is_flag=True,
-        help="Load without the mappings that the project always gives the pair.",
-    ),
+    options.skip_mappings,
     click.option(
         "--accept-changes",
         is_flag=True,
@@ -120,8 +116,7 @@ def run(
 
 
 _pair_options = options.stacked(
-    click.argument("extractor"),
-    click.argument("loader"),
+    options.pair,
     click.option("--state-id", envvar="MELTANO_STATE_ID", help="What state is kept under."),
     click.option("--select", "-s", multiple=True, metavar="STREAM", help="Send only these."),
     click.option("--exclude", "-e", multiple=True, metavar="STREAM", help="Leave these out."),
@@ -202,10 +197,9 @@ def _run_pair(
 
 
 @click.command()
-@click.argument("extractor")
-@click.argument("loader")
+@options.pair
 @click.argument("streams", nargs=-1, required=True, metavar="STREAM...")
-@click.option("--mapping", "mappings", multiple=True, help="Use this in place of the pair's own.")
+@options.mappings
 @click.option("--state-id", help="The state ID, if it is not the pair's own.")
 @_state_id_suffix
 @_load_options

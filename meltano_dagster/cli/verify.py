@@ -19,17 +19,10 @@ _HEADERS = ("Stream", "Table", "Source", "Destination", "Missing", "Deleted at s
 
 
 @click.command()
-@click.argument("extractor")
-@click.argument("loader")
+@options.pair
 @click.argument("streams", nargs=-1)
-@click.option(
-    "--mapping",
-    "mappings",
-    multiple=True,
-    metavar="NAME",
-    help="Read through this mapping, in place of those that the project gives the pair.",
-)
-@click.option("--skip-mappings", is_flag=True, help="Read through no mapping.")
+@options.mappings
+@options.skip_mappings
 @options.text_or_json
 @options.installs
 @options.database_uri
