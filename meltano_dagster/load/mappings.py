@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from meltano_dagster.errors import Location, Problem
+from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.load.pipeline import Pipeline
+from meltano_dagster.masking.secrets import looks_secret
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.project.yaml.read import where_in
@@ -27,6 +28,7 @@ Remembered = Mapping[str, Mapping[str, Any]]
 """By stage, a `digest` of its maps and their `matches` in the last load."""
 
 _FIRST_SDK_WITH_GLOBS = (0, 37)
+_SALT = r"(?i)(^|_)(salt|seed|pepper|hash_?key)(_|$)"
 
 
 @dataclass(frozen=True)
@@ -208,17 +210,28 @@ def config_findings(pipeline: Pipeline) -> list[MapProblem]:
 
 def refuse_unset_variables(pipeline: Pipeline) -> None:
     """Refuse maps that refer to a variable which is not set, and so might hash with no salt."""
-    strict = Expander({}, is_strict=True)
     for member in pipeline.members:
         plugin, settings = member.plugin, member.settings
         for key, value in (written := plugin.mappings.get(plugin.active_mapping or "", {})).items():
             label = f"'{key}' of the mapping '{plugin.active_mapping}'"
-            strict.expand(value, member.variables, Subject(label, where_in(written, key), key))
+            _require_variables(value, member.variables, Subject(label, where_in(written, key), key))
         for name in settings.definitions:
             source = settings.value_of(name).source if name.startswith("stream_map") else None
             if source and source.store.is_expanded and references(source.value):
                 subject = Subject(f"setting '{name}' of the {plugin}", settings.where(name), name)
-                strict.expand(source.value, member.variables, subject)
+                _require_variables(source.value, member.variables, subject)
+
+
+def _require_variables(value: Any, variables: Mapping[str, str], subject: Subject) -> None:
+    Expander({}, is_strict=True).expand(value, variables, subject)
+    # A variable is empty if it is made from one that is not set, in `env`, .env or a CI job.
+    for name in references(value):
+        if not variables[name] and (looks_secret(name) or re.search(_SALT, name)):
+            raise ConfigurationError(
+                f"The {subject.label} refers to ${name}, which is empty.",
+                "Give it its value. To hash with no salt, write '' in place of the reference.",
+                subject.location,
+            )
 
 
 def ignored_maps(workspace: Workspace, pipeline: Pipeline) -> Iterator[Problem]:

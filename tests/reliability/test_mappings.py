@@ -31,7 +31,10 @@ def test_a_variable_that_is_not_set_stops_the_run(project, place):
     config["stream_map_config"] = {"seed": "$SEED"}
     assert "$SEED, which is not set" in project.save().cli(*MAPPED, ok=False).stderr
     assert not project.tap_calls()
-    project.write(".env", "SEED=")
+    project.write(".env", "SEED=${FROM_THE_VAULT}")
+    assert "$SEED, which is empty" in project.cli(*MAPPED, ok=False).stderr
+    config["stream_map_config"]["suffix"] = "$SUFFIX"
+    project.save().write(".env", "SEED=s3cret\nSUFFIX=")
     project.cli(*MAPPED)
 
 
