@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Warn
-from meltano_dagster.project.fields import GUARDING_ANNOTATIONS, Fields, guards_data
+from meltano_dagster.project.fields import ASTRAY, GUARDING_ANNOTATIONS, Fields, guards_data
 
 CADENCES = ("hourly", "daily", "weekly", "monthly")
 AUTOMATIONS = ("eager", "on_missing", "on_new_rows")
@@ -136,7 +136,7 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
             raise
         warn(error.problem)
         return inherited
-    for problem in outer.unknown_keys(["dagster"], GUARDING_ANNOTATIONS):
+    for problem in outer.unknown_keys(["dagster"], ASTRAY):
         if problem.hint:  # Other tools have keys here too, so only a near miss is a slip.
             warn(problem)
     values = _read_options(fields, KEYS_BY_PLACE.get(place, ()), warn)
@@ -146,7 +146,7 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
 
 
 def _read_options(fields: Fields, known: Collection[str], warn: Warn) -> dict[str, Any]:
-    for problem in fields.unknown_keys(known, GUARDING_ANNOTATIONS):
+    for problem in fields.unknown_keys(known, ASTRAY):
         warn(problem)
     values: dict[str, Any] = {}
     for key in filter(fields.__contains__, known):

@@ -12,6 +12,11 @@ from meltano_dagster.project.yaml.read import YamlMap
 # The keys that keep data out of a destination. To pass over one would load that data.
 GUARDING_ANNOTATIONS = ("mappings", "new_columns", "new_streams")
 _GUARDING = {*GUARDING_ANNOTATIONS, "select", "select_filter", "stream_maps"}
+ASTRAY = {
+    **dict.fromkeys(GUARDING_ANNOTATIONS, "under the extractor's `annotations.dagster`"),
+    "dagster": "under the extractor's `annotations`",
+}
+ASTRAY_IN_A_LOADER = {**ASTRAY, "select": "in the extractor's entry, beside `config`"}
 
 
 def guards_data(value: Any) -> bool:
@@ -104,12 +109,14 @@ class Fields:
                 variables.put(name, value, section.where(name))
         return variables
 
-    def unknown_keys(self, known: Collection[str], astray: Collection[str] = ()) -> list[Problem]:
+    def unknown_keys(
+        self, known: Collection[str], astray: Mapping[str, str] | None = None
+    ) -> list[Problem]:
         """Return a warning for each, but refuse a slip that would let data through.
 
-        `astray` are keys that belong elsewhere, and that people are apt to write here.
+        `astray` has keys that people are apt to write here, each with the place where it belongs.
         """
-        problems = []
+        problems, astray = [], astray or {}
         for key in self.data:
             if key in known:
                 continue
@@ -120,7 +127,7 @@ class Fields:
                     f"{message}, so what it is meant to leave out would be loaded.",
                     f"Did you mean '{meant}'?"
                     if meant in known
-                    else f"Put `{meant}` under the extractor's `annotations.dagster`.",
+                    else f"Put `{meant}` {astray[meant]}.",
                     self.where(key),
                 )
             problems.append(Problem(f"{message}.", did_you_mean(key, known), self.where(key)))

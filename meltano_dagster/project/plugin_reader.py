@@ -10,7 +10,7 @@ from typing import Any
 from meltano_dagster.errors import ConfigurationError, Location, Problem, Warn, did_you_mean
 from meltano_dagster.files import read_json
 from meltano_dagster.project.annotations import Annotations, read_annotations
-from meltano_dagster.project.fields import GUARDING_ANNOTATIONS, Fields
+from meltano_dagster.project.fields import ASTRAY, ASTRAY_IN_A_LOADER, Fields
 from meltano_dagster.project.keys import Written, flatten
 from meltano_dagster.project.plugin import (
     Configuration,
@@ -203,7 +203,8 @@ class PluginReader:
         )
         declared = [setting.name[1:] for setting in base.settings if setting.is_extra]
         known = [*PLUGIN_KEYS, *extra_keys(self._type), *declared]
-        for problem in entry.unknown_keys(known, GUARDING_ANNOTATIONS):
+        astray = ASTRAY_IN_A_LOADER if self._type is PluginType.LOADERS else ASTRAY
+        for problem in entry.unknown_keys(known, astray):
             self._warn(problem)
         return replace(
             plugin,

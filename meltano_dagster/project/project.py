@@ -220,7 +220,9 @@ class MeltanoProject:
                     configuration.location,
                 )
                 keys = dict.fromkeys(split_name(key)[0].lstrip("_") for key in configuration.values)
-                if guards_data(keys) and any(is_slip(name, each) for each in known):
+                # Whoever configures both side by side means two plugins.
+                others = (each for each in known if (plugin_type, each) not in environment.plugins)
+                if guards_data(keys) and any(is_slip(name, each) for each in others):
                     raise ConfigurationError.of(problem)
                 yield problem
 

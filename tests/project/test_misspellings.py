@@ -50,6 +50,7 @@ def in_dev(**entry):
         ({"config": {"select": HIDE}}, {}, "Move it beside `config`"),
         ({"confg": {"stream_maps": {}}}, {}, "Did you mean 'config'?"),
         ({"new_columns": "block"}, {}, "under the extractor's `annotations.dagster`"),
+        ({"dagster": {"new_columns": "block"}}, {}, "under the extractor's `annotations`"),
         ({"anotations": {"dagster": {"mappings": ["hide"]}}}, {}, "Did you mean 'annotations'?"),
         ({"annotations": {"mappings": ["hide"]}}, {}, "`annotations.dagster`"),
         ({"annotations": {"dagster": [{"mappings": ["hide"]}]}}, {}, "must be a mapping"),
@@ -79,6 +80,18 @@ def test_a_slip_that_would_let_data_through_is_refused(project, of_tap, of_proje
 def test_any_other_unknown_key_stops_nothing(project, of_tap, of_project):
     project.tap.update(of_tap)
     assert MeltanoProject(project.save(**of_project).root).plugin("tap-shop").problem is None
+
+
+def test_a_select_is_astray_in_a_loader(project):
+    project.target["select"] = HIDE
+    with pytest.raises(ConfigurationError, match="in the extractor's entry"):
+        MeltanoProject(project.save().root).plugin("target-files").raise_if_broken()
+
+
+def test_a_plugin_that_is_configured_beside_its_like_is_no_slip(project):
+    [dev] = in_dev(select=HIDE)
+    dev["config"]["plugins"]["extractors"].append({"name": "tap-shops", "select": HIDE})
+    assert MeltanoProject(project.save(environments=[dev]).root).plugin("tap-shop").problem is None
 
 
 def test_a_misspelt_select_loads_nothing(project):
