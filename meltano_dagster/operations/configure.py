@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from meltano_dagster.settings.expansion import expand, references, without_refer
 from meltano_dagster.settings.sources import Found, Store
 from meltano_dagster.settings.values import Settings
 
+_SWITCH_OR_COUNT = r"(?i)true|false|\d{1,4}"  # As of `use_token` and `max_tokens`.
 _WRITABLE = (Store.DOTENV, Store.ENVIRONMENT, Store.FILE, Store.DATABASE)
 
 
@@ -151,13 +153,14 @@ class Configurator:
             return {k: self._with_references(f"{name}.{k}", v, secrets) for k, v in value.items()}
         if isinstance(value, list):
             return [self._with_references(f"{name}_{i}", v, secrets) for i, v in enumerate(value)]
-        is_text = isinstance(value, str) and value and not references(value)
+        is_text = isinstance(value, str) and value and not _is_reference(value)
         if not is_text or name.startswith(("_", "stream_maps.")):
             return value
-        if not (looks_secret(name) or any(inner_secrets(value))):
+        is_named = looks_secret(name) and not re.fullmatch(_SWITCH_OR_COUNT, value)
+        if not (is_named or any(inner_secrets(value))):
             return value
         variable = variable_name(self._secrets_prefix, name)
-        secrets[variable] = expand(value, {}, lambda _: None)
+        secrets[variable] = value if references(value) else expand(value, {}, lambda _: None)
         return f"${{{variable}}}"
 
     @property
@@ -259,6 +262,14 @@ class Configurator:
             fill(whole, [key], value)
         self._write(store, secret, secret.name, whole)
         return store
+
+
+def _is_reference(text: str) -> bool:
+    """Whether a text refers to a variable on purpose. A password may have `$Q7` in it by chance."""
+    return any(
+        re.search(rf"\$\{{{name}\}}|(?<![^\s:=/])\${name}(?![^\s@/;&])", text)
+        for name in references(text)
+    )
 
 
 def _check_name(name: str) -> None:

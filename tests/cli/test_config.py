@@ -162,3 +162,11 @@ def test_a_secret_that_nothing_declares_stays_out_of_the_projects_file(shop):
         "SECRET_TAP_SHOP_URL",
         "SECRET_DEV_TAP_SHOP_API_KEY",
     ]
+
+
+def test_a_dollar_sign_in_a_password_is_no_reference(shop):
+    values = {"api_key": "x9$Q7z", "auth_token": "Bearer $TOKEN", "max_tokens": "4096"}
+    for name, value in values.items():
+        shop.cli("config", "set", "tap-shop", name, value)
+    assert shop.lines(".env") == ["SECRET_TAP_SHOP_API_KEY='x9$Q7z'"]
+    assert printed(shop)["api_key"] == "x9$Q7z"
