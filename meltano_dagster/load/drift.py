@@ -213,7 +213,7 @@ class SourceRecord:
     @classmethod
     def of(cls, ledger: Ledger, state_id: str, extractor: str, location: Any) -> SourceRecord:
         destination = hashlib.sha256(json.dumps(location).encode()).hexdigest()[:32]
-        return cls(ledger, f"{state_id} {extractor}", destination)
+        return cls(ledger, source_key(state_id, extractor), destination)
 
     def read(self) -> tuple[Outlines | None, dict[str, Any], bool]:
         """The accepted streams, what each stage's maps matched, and whether it was loaded last."""
@@ -243,6 +243,10 @@ class SourceRecord:
         known = record.get("destinations") or []
         own = next((d for d in known if d["id"] == self.destination), known[0] if known else None)
         return None if own is None else {n: _loaded(each) for n, each in own["streams"].items()}
+
+
+def source_key(state_id: str, extractor: str) -> str:
+    return f"{state_id} {extractor}"
 
 
 def _dumped(outline: Outline) -> dict[str, Any]:

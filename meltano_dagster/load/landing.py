@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from meltano_dagster.load.sent_keys import SentKeys, SentStream
 
 # By the loader's name for a stream, an `Expectation` that a saved state rests on, until its check.
-_UNCHECKED = Topic("unchecked-keys", 1)
+UNCHECKED = Topic("unchecked-keys", 1)
 
 ALL_STREAMS = "*"
 _UNCHECKED_KEYS = 10_000
@@ -133,7 +133,7 @@ class Landing:
         """Make the check that a killed run never reached, for the states that it saved."""
         if self._loader.annotations.emptied_tables or not self._traits:
             return
-        unchecked, lost = self._ledger.entries(_UNCHECKED, self._plan.ledger_key), {}
+        unchecked, lost = self._ledger.entries(UNCHECKED, self._plan.ledger_key), {}
         for stream in self._earlier.resuming:
             for name in filter(unchecked.__contains__, self._tables.possible_names(stream)):
                 expectation = Expectation(**unchecked[name])
@@ -223,7 +223,7 @@ class Landing:
             if self._noted_keys.get(each.name, 0) < (position := vouched_for(each.name)):
                 self._noted_keys[each.name] = position
                 notes[each.name] = vars(_without_prose(self._expectation(each, position, size)))
-        self._ledger.update_entries(_UNCHECKED, self._saves_under, notes)
+        self._ledger.update_entries(UNCHECKED, self._saves_under, notes)
         self._noting_seconds += time.monotonic() - started
 
     # After the load.
@@ -272,7 +272,7 @@ class Landing:
             checked = streams if completed else checked if self._keys and not self._why_not else []
             names = [name for stream in checked for name in self._names(stream)]
             names += [name for stream in checked for name in self._tables.possible_names(stream)]
-            self._ledger.update_entries(_UNCHECKED, self._saves_under, dict.fromkeys(names))
+            self._ledger.update_entries(UNCHECKED, self._saves_under, dict.fromkeys(names))
         return LandingResult(verifications, frozenset(lost), self._lost(lost) if lost else None)
 
     def _is_confirmed(self, names: Iterable[str]) -> bool:

@@ -14,7 +14,7 @@ from meltano_dagster.load.plan import LoadPlan, Part
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.storage.ledger import Topic
 
-_PLACES = Topic("destinations", 1)
+PLACES = Topic("destinations", 1)
 """By stream ID, a `Place`."""
 
 
@@ -54,12 +54,12 @@ class Tables:
         return usual | self.places_under(self.plan.ledger_key)
 
     def places_under(self, key: str | None) -> dict[str, Place]:
-        entries = self.context.workspace.storage.ledger.entries(_PLACES, key)
+        entries = self.context.workspace.storage.ledger.entries(PLACES, key)
         return {stream: Place(**entry) for stream, entry in entries.items()}
 
     def remember(self, key: str | None, places: Mapping[str, Place | None]) -> None:
         entries = {stream: vars(place) for stream, place in places.items() if place}
-        self.context.workspace.storage.ledger.update_entries(_PLACES, key, entries)
+        self.context.workspace.storage.ledger.update_entries(PLACES, key, entries)
 
     @cached_property
     def address(self) -> str | None:

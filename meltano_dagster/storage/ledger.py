@@ -70,6 +70,11 @@ class Ledger:
                 write(after)
         return record
 
+    def copy(self, topic: Topic, key: str, to: str) -> None:
+        """Put a record, if there is one, under another key too."""
+        if (record := self.read(topic, key)) is not None:
+            self.update(topic, to, lambda _: record)
+
     def entries(self, topic: Topic, key: str | None) -> Record:
         """Return a record that has an entry for each stream. Under no key, it is empty."""
         return (self.read(topic, key) if key else None) or {}

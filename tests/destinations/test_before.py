@@ -115,6 +115,17 @@ def test_a_bookmark_that_may_be_no_streams_only_warns_of_its_table(warehouse):
     assert warehouse.tap_calls()[-1]["state"] == state
 
 
+def test_a_state_that_is_moved_still_knows_its_tables_and_columns(warehouse):
+    warehouse.annotate(warehouse.tap, new_columns="block")
+    warehouse.run()
+    warehouse.cli("state", "move", "--force", warehouse.state_id, f"{warehouse.state_id}:new")
+    warehouse.sql("DELETE FROM raw.users")
+    warehouse.source(users=3, orders={"rows": 5, "columns": {"id": {}, "card": {}}})
+    output = warehouse.run("--state-id-suffix=new", ok=False)
+    assert "dev.raw.users is empty" in output
+    assert "`card` is new, and is left out" in output
+
+
 def test_tables_may_be_emptied_on_purpose(warehouse):
     warehouse.run()
     warehouse.sql("DELETE FROM raw.users; DROP TABLE raw.orders")

@@ -1,0 +1,20 @@
+"""Moving a state to another ID, with what the ledger knows of the loads that led to it."""
+
+from __future__ import annotations
+
+from meltano_dagster.load.drift import SOURCES, source_key
+from meltano_dagster.load.landing import UNCHECKED
+from meltano_dagster.load.resuming import SERVED
+from meltano_dagster.load.tables import PLACES
+from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.runtime.workspace import Workspace
+
+
+def move_state(workspace: Workspace, old: str, new: str) -> None:
+    """Move a state, so that a lost table or a new column is still noticed under the new ID."""
+    storage, extractors = workspace.storage, workspace.project.plugins_of(PluginType.EXTRACTORS)
+    storage.states.move(old, new)
+    for topic in (PLACES, SERVED, UNCHECKED):
+        storage.ledger.copy(topic, old, new)
+    for each in extractors:
+        storage.ledger.copy(SOURCES, source_key(old, each.name), source_key(new, each.name))
