@@ -251,11 +251,13 @@ class _PartLoad:
         session = self._session
         state = session.state if session else transfer.confirmed
         ended, outcome = transfer.ended(succeeded=succeeded, state=state or {}), self._outcome
+        # Rows that one stream has lost fail the load, but the others are whole.
+        is_whole = bool(outcome.lost) and transfer.account.is_complete
         streams = {
             name: replace(
                 result,
                 verification=outcome.verifications.get(name),
-                has_landed=result.has_landed and name not in outcome.lost,
+                has_landed=(is_whole or result.has_landed) and name not in outcome.lost,
             )
             for name, result in ended.streams.items()
         }

@@ -246,3 +246,13 @@ def test_in_dagster_an_asset_tells_of_its_table_and_a_deleted_warehouse_fails(wa
 
     materialize(defs, resync={"tap-shop": ["orders", "users"]})
     assert warehouse.count("orders") == 5
+
+
+def test_dagster_materializes_the_streams_that_lost_no_rows(warehouse):
+    # target-duckdb takes the first row of a stream that is all text for a header.
+    texts = {"columns": {"id": {"type": "string"}}, "rows": [{"id": "a", "note": "b"}]}
+    warehouse.source(users=3, texts=texts)
+    warehouse.save().cli("prepare")
+    result = materialize(build_meltano_definitions(warehouse.root), ok=False)
+    assert "1 of 1 keys is missing" in failure(result)
+    assert list(materialized(result)) == ["target-duckdb/tap-shop/users"]
