@@ -56,16 +56,19 @@ def missed_exclusions(
     selection: Selection,
     accepted: Outlines | None = None,
     changes: Mapping[str, Change] | None = None,
+    blocked: Mapping[str, frozenset[str]] | None = None,
 ) -> Iterator[Problem]:
     """The exclusions that match nothing, while something that is loaded seems to be meant.
 
     Any other is harmless, as in a `select` that several extractors share. `changes` are those
-    since the source was `accepted`, if its new columns would be loaded.
+    since the source was `accepted`, and `blocked` has its new columns that are held back.
     """
     unmatched = [text for text in selection.unmatched_patterns if text.startswith("!")]
     if not unmatched:
         return
-    loaded = _Loaded(_Exclusions(extractor), selection, accepted or {}, changes or {})
+    loaded = _Loaded(
+        _Exclusions(extractor), selection, accepted or {}, changes or {}, blocked or {}
+    )
     for text in unmatched:
         if meant := next(loaded.meant_by(Pattern.parse(text)), None):
             yield Problem(
@@ -85,7 +88,9 @@ class _Loaded:
         selection: Selection,
         accepted: Outlines,
         changes: Mapping[str, Change],
+        blocked: Mapping[str, frozenset[str]],
     ) -> None:
+        self._blocked = blocked
         self._exclusions, self._accepted, self._changes = exclusions, accepted, changes
         chosen = {stream.id for stream in selection.chosen}
         entries = (each for each in selection.catalog["streams"] if each["tap_stream_id"] in chosen)
@@ -144,7 +149,8 @@ class _Loaded:
             entries = [self._entries[name] for name in streams]
             for name, outline in outlines_of({"streams": entries}).items():
                 entry = self._entries[name]
-                out = tuple(f"{c}." for c in self._exclusions.columns(entry, entry.get("schema")))
+                excluded = self._exclusions.columns(entry, entry.get("schema"))
+                out = tuple(f"{column}." for column in (*excluded, *self._blocked.get(name, ())))
                 for column in outline.columns:
                     if not f"{column}.".startswith(out):
                         found.setdefault(column, name)
@@ -200,6 +206,7 @@ class ExclusionFilter:
         listed = places.keys() - keys
         # A tap that heeds its catalog leaves them out of its schema, and then costs nothing.
         columns = self._exclusions.columns(entry, schema).keys() - keys
+        self._refuse_rules_that_read(name, columns)
         columns |= listed if takes_more(schema) else set()
         if columns:
             self._withheld[name] = frozenset(columns)
@@ -208,6 +215,18 @@ class ExclusionFilter:
         loads_by_schema = destination.family.is_known and not destination.writes_files
         if columns or (listed and not (entry.get("table_name") or loads_by_schema)):
             self._unfit_for_batches.add(name)
+
+    def _refuse_rules_that_read(self, name: str, columns: set[str]) -> None:
+        """Name the cause, where the next maps would fail for want of an excluded column."""
+        maps = next(iter(self._pipeline.stream_maps), self._pipeline.loader_maps)
+        for entry in maps.applied(name) if columns else ():
+            for rule in entry.expressions.values():
+                if needed := rule.reads & columns:
+                    raise self._refusal(
+                        f"has '{name}.{min(needed)}' excluded by its `select`, but the rule for "
+                        f"'{rule.column}' in `stream_maps` reads it",
+                        "Remove the exclusion, and have the mapping hide or drop that column.",
+                    )
 
     def _listed(self, name: str) -> CatalogEntry | None:
         """The catalog's entry for a stream, under whichever name it is sent."""

@@ -293,8 +293,8 @@ def review_source(
             f"Check its config and its rights at the source. If that is right, {review.remedy}",
             extractor.location,
         )
-    unblocked = {} if review.blocked_columns else review.changes
-    for problem in missed_exclusions(pipeline.extractor, selection, review.accepted, unblocked):
+    drift = (review.accepted, review.changes, review.blocked_columns)
+    for problem in missed_exclusions(pipeline.extractor, review.selection or selection, *drift):
         raise ConfigurationError.of(problem)
     if check.is_needed:
         findings = []

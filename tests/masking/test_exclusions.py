@@ -128,3 +128,18 @@ def test_a_batch_file_may_hold_a_column_that_its_schema_lacks(project):
     assert "as batch files" in project.cli(*PAIR, ok=False).stderr
     project.write("catalog.json", json.dumps({"streams": [catalog | {"table_name": "users"}]}))
     project.cli(*PAIR)
+
+
+def test_a_rule_that_reads_an_excluded_column_is_named(project):
+    source(project)
+    project.add_mappings(mask={"public-users": {"digest": "md5(email_address)"}})
+    stderr = selecting(project, "!*.email_address").cli(*MAPPED, ok=False).stderr
+    assert "the rule for 'digest' in `stream_maps` reads it" in stderr
+
+
+def test_a_renamed_column_that_is_blocked_as_new_stops_nothing(project):
+    source(project, "email")
+    project.tap["annotations"] = {"dagster": {"new_columns": "block"}}
+    selecting(project, "!public-users.email").cli(*PAIR)
+    source(project)
+    assert "`email_address` is new, and is left out" in project.cli(*PAIR).stderr
