@@ -6,7 +6,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.environment import NO_TELEMETRY
+from tests.support.environment import NO_TELEMETRY, python_path
 from tests.support.examples import Example
 from tests.support.project import Project
 
@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 # The developer's own Meltano or Dagster variables would change what the tests see.
 for name in [name for name in os.environ if name.startswith(("MELTANO_", "DAGSTER_", "DBT_"))]:
     del os.environ[name]
-os.environ.update(NO_TELEMETRY)
+os.environ.update(NO_TELEMETRY, PYTHONPATH=python_path())
 
 # Many container images set this, and each of some thousands of processes would compile its modules.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

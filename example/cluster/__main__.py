@@ -53,7 +53,8 @@ class Cluster:
         self._start_redis()
         variables = "".join(f"{name}={value}\n" for name, value in self._shared.items())
         (self._home / "variables").write_text(variables)
-        self._shared |= {"PYTHONPATH": str(HERE), "TMPDIR": str(self._guard.private_directory())}
+        modules = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+        self._shared |= {"PYTHONPATH": modules, "TMPDIR": str(self._guard.private_directory())}
 
         dagster = self._machine("dagster")
         prepared = dagster.copy_project(project)

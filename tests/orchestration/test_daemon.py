@@ -8,7 +8,7 @@ import pytest
 
 from meltano_dagster.orchestration.execution.dev_runs import DevRuns
 from tests.support.dev_server import dev_server, eventually
-from tests.support.environment import free_port
+from tests.support.environment import free_port, python_path
 from tests.support.processes import is_alive
 
 
@@ -42,7 +42,7 @@ def test_dev_runs_sensors_follows_edits_and_tells_of_problems(project):
     def output():
         return "\n".join(project.lines("output.txt"))
 
-    with dev_server(project, env={"PYTHONPATH": str(packages)}) as server:
+    with dev_server(project, env={"PYTHONPATH": python_path(packages)}) as server:
         eventually(lambda: "Dagster is ready" in output())
         server.switch_on("sensor", "tidy_after")
         eventually(lambda: "tidy_after skipped" in output())

@@ -12,7 +12,7 @@ import pytest
 from meltano_dagster import MeltanoProject, build_meltano_definitions
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from tests.support.dagster import asset_keys, failure, materialize, run_job
-from tests.support.environment import shared
+from tests.support.environment import python_path, shared
 from tests.support.project import Project
 
 
@@ -147,7 +147,11 @@ def test_dg_scaffolds_the_component_and_lists_its_assets(project, define, tmp_pa
         result = subprocess.run(
             [Path(sys.executable).with_name("dg"), *arguments],
             cwd=root,
-            env={**os.environ, "PYTHONPATH": str(root), "DAGSTER_DG_UPDATE_CHECK_ENABLED": "0"},
+            env={
+                **os.environ,
+                "PYTHONPATH": python_path(root),
+                "DAGSTER_DG_UPDATE_CHECK_ENABLED": "0",
+            },
             capture_output=True,
             text=True,
         )

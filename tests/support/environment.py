@@ -4,12 +4,14 @@ import os
 import shutil
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 CLI = str(Path(sys.executable).with_name("meltano-dagster"))
+_STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
 
 NO_TELEMETRY = {
     "MELTANO_SEND_ANONYMOUS_USAGE_STATS": "false",
@@ -45,6 +47,18 @@ def meltano():
     """The real Meltano, which has an environment of its own so that ours never holds it."""
     path = REPOSITORY / ".peers/meltano/bin/meltano"
     return str(path) if path.exists() else missing("Meltano is absent: run `make peers`")
+
+
+def python_path(*folders):
+    """A value for PYTHONPATH with these folders, and last the one that has `sitecustomize`."""
+    return os.pathsep.join(map(str, [*folders, _STARTUP.parent]))
+
+
+def customize_plugins(root):
+    """Link `sitecustomize` into a project's installed plugins, which are given no PYTHONPATH."""
+    for packages in root.glob(".meltano/*/*/venv/lib/*/site-packages"):
+        with suppress(OSError):  # It is there already, or the test has made the folder read-only.
+            (packages / _STARTUP.name).symlink_to(_STARTUP)
 
 
 def free_port():

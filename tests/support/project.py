@@ -13,7 +13,7 @@ import yaml
 from click.testing import CliRunner
 
 from meltano_dagster.cli.main import main
-from tests.support.environment import CLI
+from tests.support.environment import CLI, customize_plugins
 
 STATE_ID = "dev:tap-shop-to-target-files"
 
@@ -129,6 +129,7 @@ class Project:
             **({} if "input" in options else {"stdin": subprocess.DEVNULL}),
             **options,
         )
+        customize_plugins(self.root)
         assert "Traceback" not in result.stderr, result.stderr
         assert ok is None or (result.returncode == 0) == ok, result.stderr
         return result

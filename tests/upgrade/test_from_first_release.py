@@ -12,7 +12,14 @@ import pytest
 import yaml
 
 from tests.support import deployment
-from tests.support.environment import CLI, REPOSITORY, missing, program
+from tests.support.environment import (
+    CLI,
+    REPOSITORY,
+    customize_plugins,
+    missing,
+    program,
+    python_path,
+)
 from tests.support.project import STATE_ID
 
 pytestmark = pytest.mark.slow
@@ -51,6 +58,7 @@ class Release:
             capture_output=True,
             text=True,
         )
+        customize_plugins(self.project)
         assert result.returncode == 0, result.stderr[-5000:]
         return result
 
@@ -80,16 +88,15 @@ def releases(first_release, tmp_path, example):
     project = shutil.copytree(first_release / "source" / example, tmp_path / "project")
     (home := tmp_path / "dagster").mkdir()
     env = {"DAGSTER_HOME": str(home)}
-    return Release(project, {**env, "PYTHONPATH": str(first_release / "site")}), Release(
-        project, env
-    )
+    old = Release(project, {**env, "PYTHONPATH": python_path(first_release / "site")})
+    return old, Release(project, env)
 
 
 def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged):
     """The last three are the rows that a load sends of each stream."""
     old.cli("prepare")
     before = old.dagster("tick", "materialize", "tick")
-    assert before["package"].startswith(old.env["PYTHONPATH"])
+    assert before["package"].startswith(old.env["PYTHONPATH"].split(os.pathsep)[0])
     assert before["steps"] == [[], {"rows": first, "alarms": []}, []]
     add_a_row()
     old.cli(f"run {pair}")  # The sensor has yet to report this one.
@@ -181,7 +188,7 @@ def test_a_project_on_postgres(first_release, tmp_path, postgres_server):
 
 @pytest.mark.parametrize("backend", ["systemdb", "file://${MELTANO_PROJECT_ROOT}/state"])
 def test_shards_subsets_failures_and_edits(first_release, project, backend):
-    old = Release(project.root, {"PYTHONPATH": str(first_release / "site")})
+    old = Release(project.root, {"PYTHONPATH": python_path(first_release / "site")})
     new, run = Release(project.root, {}), "run tap-shop target-files"
     subset = "el tap-shop target-files --select users --state-id users-only"
     project.tap["annotations"] = {"dagster": {"shards": 2}}
