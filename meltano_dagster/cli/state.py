@@ -124,7 +124,7 @@ def copy(app: App, source: str, destination: str) -> None:
 @_command
 def move(app: App, source: str, destination: str) -> None:
     """Move a state to another ID."""
-    from meltano_dagster.load.moved_state import move_state  # Slow to import.
+    from meltano_dagster.operations.move_state import move_state  # Slow to import.
 
     move_state(app.workspace(use_default_environment=False), source, destination)
     app.inform(f"The state of '{source}' was moved to '{destination}'.")

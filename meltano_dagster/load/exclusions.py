@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase, translate
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem
@@ -18,7 +19,7 @@ from meltano_dagster.singer.catalog import CatalogEntry, streams_of, takes_more
 from meltano_dagster.singer.filters import without_columns
 from meltano_dagster.singer.likeness import SentNames, SimilarNames, is_alike, is_variant
 from meltano_dagster.singer.messages import Tally, key_of
-from meltano_dagster.singer.rules import Pattern, Place, is_glob
+from meltano_dagster.singer.rules import ColumnKind, Pattern, is_glob
 
 
 class _Exclusions:
@@ -30,12 +31,12 @@ class _Exclusions:
         written = [] if settings["_catalog"] else settings["_select"] or []
         self.texts = [text for text in written if str(text).startswith("!")]
         self.of_columns = [each for each in map(Pattern.parse, self.texts) if each.path != ("*",)]
-        self._reach = rules.Reach(self.of_columns)
+        self._index = rules.PatternIndex(self.of_columns)
 
-    def columns(self, entry: CatalogEntry, schema: Any) -> dict[str, Place]:
+    def columns(self, entry: CatalogEntry, schema: Any) -> dict[str, ColumnKind]:
         """Those of a schema, less the stream's keys and any that `metadata` selects again."""
-        numbers = self._reach.numbers_for(entry["tap_stream_id"])
-        if not (matches := list(self._reach.within(schema, numbers))):
+        numbers = self._index.numbers_for(entry["tap_stream_id"])
+        if not (matches := list(self._index.within(schema, numbers))):
             return {}
         [stream] = streams_of({"streams": [entry]}, with_columns=False)
         selected = {
@@ -44,10 +45,10 @@ class _Exclusions:
             if each["metadata"].get("selected")
         }
         return {
-            column: place
-            for _, column, place in matches
+            column: kind
+            for _, column, kind in matches
             if column not in (*stream.key_properties, stream.replication_key)
-            and not (place is Place.PROPERTY and column in selected)
+            and not (kind is ColumnKind.PROPERTY and column in selected)
         }
 
 
@@ -70,7 +71,10 @@ def missed_exclusions(
         _Exclusions(extractor), selection, accepted or {}, changes or {}, blocked or {}
     )
     for text in unmatched:
-        if meant := next(loaded.meant_by(Pattern.parse(text)), None):
+        suspects = loaded.meant_by(Pattern.parse(text))
+        if "." not in text and not is_glob(text):  # `!email` names a stream, and no column.
+            suspects = chain(suspects, loaded.columns_named(text[1:]))
+        if meant := next(suspects, None):
             yield Problem(
                 f"The exclusion '{text}' of the {extractor.plugin} matches nothing, and "
                 f"'{meant}' would be loaded.",
@@ -109,6 +113,10 @@ class _Loaded:
         for end in range(1, len(path) + 1):  # As `public.users.email`, for `public-users`.
             longer = Pattern(".".join((stream, *path[:end])), path[end:] or ("*",), True)
             yield from self._meant_in(self._named(longer.stream), longer)
+
+    def columns_named(self, name: str) -> Iterator[str]:
+        if stream := self._columns_of(tuple(self._entries)).get(name):
+            yield f"{stream}.{name}"
 
     @cached_property
     def _similar(self) -> SimilarNames[str]:
@@ -196,14 +204,14 @@ class ExclusionFilter:
         if entry is None:
             return
         keys = {*key_of(message.get("key_properties")), *key_of(message.get("bookmark_properties"))}
-        places = self._exclusions.columns(entry, entry.get("schema"))
-        inner = [c for c, place in places.items() if "." in c and place is not Place.PROPERTY]
+        kinds = self._exclusions.columns(entry, entry.get("schema"))
+        inner = [c for c, kind in kinds.items() if "." in c and kind is not ColumnKind.PROPERTY]
         if inner and self._pipeline.extractor_maps.flattening_depth:
             raise self._refusal(
                 f"flattens its records, so '{name}.{inner[0]}' cannot be taken out of them",
                 "Exclude the whole column, or have a mapper or the loader flatten them.",
             )
-        listed = places.keys() - keys
+        listed = kinds.keys() - keys
         # A tap that heeds its catalog leaves them out of its schema, and then costs nothing.
         columns = self._exclusions.columns(entry, schema).keys() - keys
         self._refuse_rules_that_read(name, columns)

@@ -161,24 +161,24 @@ def unmatched_patterns(catalog: Catalog, patterns: Iterable[Any]) -> list[str]:
     """The `select` patterns that name no stream, or no property of the streams that they name."""
     texts = [text for text in patterns if text != "*.*"]
     parsed = [Pattern.parse(text) for text in texts]
-    reach, unmatched = Reach(parsed), set(range(len(parsed)))
+    index, unmatched = PatternIndex(parsed), set(range(len(parsed)))
     whole = {number for number in unmatched if parsed[number].path == ("*",)}
     for stream in catalog["streams"]:
         if not unmatched:
             break
-        numbers = reach.numbers_for(stream["tap_stream_id"]) & unmatched
+        numbers = index.numbers_for(stream["tap_stream_id"]) & unmatched
         unmatched -= numbers & whole
-        for each in reach.within(stream.get("schema"), numbers - whole):
+        for each in index.within(stream.get("schema"), numbers - whole):
             # A tap chooses among properties alone. Only an exclusion is carried out further in.
-            if each.place is Place.PROPERTY or (
-                parsed[each.number].excludes and each.place is not Place.UNLISTED
+            if each.kind is ColumnKind.PROPERTY or (
+                parsed[each.number].excludes and each.kind is not ColumnKind.UNLISTED
             ):
                 unmatched.discard(each.number)
     return [texts[number] for number in sorted(unmatched)]
 
 
-class Place(Enum):
-    """Where in a schema a pattern finds a column."""
+class ColumnKind(Enum):
+    """How a schema has a column that a pattern names."""
 
     PROPERTY = auto()
     IN_A_LIST = auto()
@@ -188,13 +188,15 @@ class Place(Enum):
     """Beside the listed properties, where the schema allows more."""
 
 
-class Match(NamedTuple):
+class ColumnMatch(NamedTuple):
+    """A column that the pattern with this number names."""
+
     number: int
     column: str
-    place: Place
+    kind: ColumnKind
 
 
-class Reach:
+class PatternIndex:
     """An index of `select` patterns, which finds the columns that each names, by its number."""
 
     def __init__(self, patterns: Sequence[Pattern]) -> None:
@@ -214,28 +216,28 @@ class Reach:
         schema: Any,
         numbers: Set[int],
         path: tuple[str, ...] = (),
-        place: Place = Place.PROPERTY,
-    ) -> Iterator[Match]:
+        kind: ColumnKind = ColumnKind.PROPERTY,
+    ) -> Iterator[ColumnMatch]:
         if not numbers:
             return
         if isinstance(schema, dict) and "items" in schema and "properties" not in schema:
-            yield from self.within(schema["items"], numbers, path, Place.IN_A_LIST)
+            yield from self.within(schema["items"], numbers, path, ColumnKind.IN_A_LIST)
             return
         properties = dict(properties_of(schema))
         for name, child in properties.items():
             inner = (*path, name)
             for number in filter(numbers.__contains__, self._at(_joined(inner))):
-                yield Match(number, ".".join(inner), place)
+                yield ColumnMatch(number, ".".join(inner), kind)
             if inner in self._below or "properties" in child or "items" in child:
-                yield from self.within(child, numbers, inner, place)
+                yield from self.within(child, numbers, inner, kind)
         if path in self._below and takes_more(schema):
-            place = Place.UNDESCRIBED if path and not properties else Place.UNLISTED
+            kind = ColumnKind.UNDESCRIBED if path and not properties else ColumnKind.UNLISTED
             for number in filter(numbers.__contains__, self._below[path]):
                 rest = self._patterns[number].path[len(path) :]
                 if path and rest == ("*",):
-                    yield Match(number, ".".join(path), place)
+                    yield ColumnMatch(number, ".".join(path), kind)
                 elif rest[0] not in properties and not is_glob("".join(rest)):
-                    yield Match(number, ".".join((*path, *rest)), place)
+                    yield ColumnMatch(number, ".".join((*path, *rest)), kind)
 
 
 def is_glob(pattern: str) -> bool:

@@ -29,6 +29,7 @@ def selecting(project, *exclusions):
         ("!users.email_address", "public-users.email_address"),
         ("!public-usres.*", "public-users"),
         ("!users", "public-users"),
+        ("!email_address", "public-users.email_address"),
         ("!public.users.email_address", "public-users.email_address"),
     ],
 )

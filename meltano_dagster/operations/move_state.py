@@ -1,4 +1,4 @@
-"""Moving a state to another ID, with what the ledger knows of the loads that led to it."""
+"""`state move`: a state goes to another ID, with what the ledger knows of its loads."""
 
 from __future__ import annotations
 
