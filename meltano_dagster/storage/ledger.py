@@ -63,11 +63,15 @@ class Ledger:
         self, topic: Topic, key: str, change: Callable[[Record | None], Record | None]
     ) -> Record | None:
         """Replace a record with what `change` makes of it, as one step. None removes it."""
-        with self._place.editing(topic, _name(key)) as (before, write):
-            record = change(self._parsed(topic, before))
-            stored = {"format": topic.format, "key": key, "record": record}
-            if (after := None if record is None else dump_json(stored).encode()) != before:
-                write(after)
+        try:
+            with self._place.editing(topic, _name(key)) as (before, write):
+                record = change(self._parsed(topic, before))
+                stored = {"format": topic.format, "key": key, "record": record}
+                if (after := None if record is None else dump_json(stored).encode()) != before:
+                    write(after)
+        except StorageError as error:  # It names the record only by a digest, if at all.
+            message = f"The record '{topic.name}' of '{key}' was not saved."
+            raise StorageError(f"{message} {error.problem.message}", error.problem.hint) from None
         return record
 
     def copy(self, topic: Topic, key: str, to: str) -> None:
