@@ -67,6 +67,8 @@ class Stage:
         self.cpu_seconds = 0.0
         self.peak_bytes = 0
         self._sampled_at = -math.inf
+        self._own_bytes = 0
+        """What had been written to its output when it ended."""
         self._command = command
         self._masker = masker
         self._log = log
@@ -128,6 +130,8 @@ class Stage:
             if peak > _peak_bytes("self"):  # Linux starts a child's count at its parent's size.
                 self.peak_bytes = peak
         self._ended_at = now
+        if self.stdout.is_open:
+            self._own_bytes = self.stdout.bytes_read + self.stdout.unread_bytes()
         return True
 
     def signal_if_due(self) -> None:
@@ -138,8 +142,12 @@ class Stage:
         elif now >= self._terminate_at and not self.was_signalled:
             self._signal(signal.SIGTERM)
 
-    def give_up_on_descendants(self, *, is_held_back: bool) -> None:
-        """Stop waiting for pipes that a child of the ended process keeps open."""
+    def give_up_on_descendants(self, patience: float, *, is_held_back: bool) -> None:
+        """Stop waiting for pipes that a child of the ended process keeps open.
+
+        One that seems to be sending its data may be silent for `patience` seconds. Then this
+        raises, since what the next process got may not be whole.
+        """
         now = time.monotonic()
         if now > self._kill_at + _LINGER_SECONDS and not is_held_back:
             quiet_since = -math.inf
@@ -149,12 +157,35 @@ class Stage:
             # Data may still come through a child, such as `tee`; chatter must not hold us up.
             is_data = isinstance(self.stdout, DataOutlet)
             quiet_since = max(self._ended_at, self.stdout.last_read if is_data else 0.0)
-        if self.exit_code is not None and now > quiet_since + _LINGER_SECONDS:
-            self.was_cut_off |= self.stdout.is_open and isinstance(self.stdout, DataOutlet)
-            for outlet in (self.stdout, self.stderr):
-                if outlet.is_open and outlet.unread_bytes():
-                    outlet.read()
-                outlet.finish()
+        if self.exit_code is None or now <= quiet_since + _LINGER_SECONDS:
+            return
+        is_unfinished = self._kill_at == math.inf and self._may_send_more()
+        if is_unfinished and now <= quiet_since + patience:
+            return
+        if is_unfinished:
+            raise PluginFailedError(
+                f"'{self.name}' ended, but left a process that may have had more to send, and "
+                "that then fell silent.",
+                "Have its script `wait` for that process. If it is not to send data, start it "
+                "with `>/dev/null`.",
+            )
+        self.was_cut_off |= self.stdout.is_open and isinstance(self.stdout, DataOutlet)
+        for outlet in (self.stdout, self.stderr):
+            if outlet.is_open and outlet.unread_bytes():
+                outlet.read()
+            outlet.finish()
+
+    def _may_send_more(self) -> bool:
+        """Whether data for the next process could still come from one that this has left.
+
+        It cannot if this wrote whole lines before it ended, none has come since, and what is left
+        passes nothing on, as with a tunnel.
+        """
+        output = self.stdout
+        if not (isinstance(output, DataOutlet) and output.feeds and output.is_open):
+            return False
+        is_whole = 0 < output.bytes_read == self._own_bytes and not output.rest
+        return not is_whole or output.is_written_by_a_filter(other_than=self.inlet)
 
     def release(self, *, keep_descendants: bool) -> None:
         process, self._process = self._process, None
@@ -352,7 +383,7 @@ class Chain:
         stage, inlet = self.stages[index], self._inlet_after(index)
         if stage.exit_code is None:
             return
-        stage.give_up_on_descendants(is_held_back=self._is_held_back(index))
+        stage.give_up_on_descendants(self.flush_seconds, is_held_back=self._is_held_back(index))
         if stage.stdout.is_open:
             return
         # A last line with no newline goes to a process only if its writer ended well, and unasked.

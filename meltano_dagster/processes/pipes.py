@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.masking.masker import Masker
@@ -60,6 +61,7 @@ class Outlet(Pipe):
     def __init__(self, *, large: bool = False) -> None:
         super().__init__(large=large)
         self.last_read = time.monotonic()
+        self.bytes_read = 0
         # Used again and again: new memory for each read costs more than the reading does.
         self._buffer = bytearray(_READ_BYTES)
 
@@ -79,6 +81,7 @@ class Outlet(Pipe):
     def read(self) -> None:
         try:
             if size := os.readv(self.reader, [self._buffer]):
+                self.bytes_read += size
                 self._take(self._buffer, size)
             else:
                 self.finish()
@@ -109,6 +112,13 @@ class DataOutlet(Outlet):
             super().read()
             if self.feeds and self.feeds.pending:
                 break
+
+    def is_written_by_a_filter(self, other_than: Pipe | None) -> bool:
+        """Whether /proc shows a process that writes here and reads some other pipe."""
+        us = Path("/proc/self")
+        ours, excepted = _file_of(us, self.reader), other_than and _file_of(us, other_than.reader)
+        inputs = [_file_of(p, 0) for p in Path("/proc").glob("[0-9]*") if _file_of(p, 1) == ours]
+        return any(name.startswith("pipe:") and name != excepted for name in inputs)
 
     def deliver_rest(self) -> None:
         if self.rest:
@@ -210,6 +220,14 @@ class Inlet(Pipe):
         """Drop what is still to come, since the child has gone or is about to."""
         self.abandoned, self.pending = True, 0
         self._queue.clear()
+
+
+def _file_of(process: Path, descriptor: int) -> str:
+    """What a process's descriptor refers to, as `pipe:[123]`, or nothing once it is closed."""
+    try:
+        return str((process / "fd" / str(descriptor)).readlink())
+    except OSError:
+        return ""
 
 
 def transfer(outlets: list[Outlet], inlets: list[Inlet], timeout: float) -> None:

@@ -75,12 +75,13 @@ def test_the_tap_is_not_started_if_the_loader_cannot_be(project):
     assert not project.tap_calls()
 
 
-@pytest.mark.parametrize("role", ["tap", "target"])
+@pytest.mark.parametrize("role", NAMES)
 def test_a_descendant_that_keeps_the_pipes_open_does_not_hold_up_the_run(project, role):
+    project.add_mappings(mask={"users": {}})
     chatter = "trap '' PIPE; for n in $(seq 600); do echo tick >&2; sleep 0.1; done"
     body = f"subprocess.Popen(['sh', '-c', {chatter!r}], start_new_session=True); {role}(config)"
     rewrite(project, role, body)
-    assert "held its output open" in project.cli(*PAIR, timeout=30).stderr
+    assert "held its output open" in project.cli(*MAPPED, timeout=30).stderr
     assert project.bookmarks() == {"users": 3, "orders": 5}
     assert_nothing_survives(project)
 
@@ -89,6 +90,33 @@ def test_records_that_come_through_a_descendant_after_the_tap_ended_arrive(proje
     rewrite(project, "tap", "if not os.fork():\n for n in range(6): time.sleep(0.5); record(n)")
     project.cli(*PAIR)
     assert len(project.rows("users")) == 6
+
+
+SLOW_FILTER = """
+script = 'read -r line; echo "$line"; touch passed; sleep 3; cat'
+os.dup2(subprocess.Popen(['sh', '-c', script], stdin=subprocess.PIPE).stdin.fileno(), 1)
+record(0); record(1); wait_for('passed')
+"""
+LEFT_BEHIND = {
+    "has sent nothing yet": "if not os.fork(): time.sleep(3); record(0); record(1)",
+    "has begun": "if not os.fork(): time.sleep(0.5); record(0); time.sleep(3); record(1)",
+    "is a filter": SLOW_FILTER,
+}
+
+
+@pytest.mark.parametrize("body", LEFT_BEHIND.values(), ids=LEFT_BEHIND)
+def test_a_descendant_that_sends_the_records_may_pause(project, body):
+    rewrite(project, "tap", body)
+    assert "held its output open" not in project.cli(*PAIR).stderr
+    assert len(project.rows("users")) == 2
+
+
+def test_a_descendant_that_sends_the_records_and_falls_silent_fails_the_run(project):
+    rewrite(project, "tap", "if not os.fork(): time.sleep(0.5); record(0); forever()")
+    flush_within(project, 3)
+    assert "may have had more to send" in project.cli(*PAIR, ok=False, timeout=30).stderr
+    assert len(project.rows("users")) == 1
+    assert_nothing_survives(project)
 
 
 def test_a_dead_wrappers_child_is_asked_to_stop(project):
