@@ -16,7 +16,7 @@ from meltano_dagster.load.pipeline import Pipeline
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer import rules
 from meltano_dagster.singer.catalog import CatalogEntry, streams_of, takes_more
-from meltano_dagster.singer.filters import without_columns
+from meltano_dagster.singer.filters import ColumnFilter, Columns
 from meltano_dagster.singer.likeness import SentNames, SimilarNames, is_alike, is_variant
 from meltano_dagster.singer.messages import Tally, key_of
 from meltano_dagster.singer.rules import ColumnKind, Pattern, is_glob
@@ -38,18 +38,28 @@ class _Exclusions:
         numbers = self._index.numbers_for(entry["tap_stream_id"])
         if not (matches := list(self._index.within(schema, numbers))):
             return {}
-        [stream] = streams_of({"streams": [entry]}, with_columns=False)
-        selected = {
-            ".".join(each["breadcrumb"][1::2])
-            for each in entry.get("metadata") or ()
-            if each["metadata"].get("selected")
-        }
+        keys, selected = _keys(entry), _selected(entry)
         return {
             column: kind
             for _, column, kind in matches
-            if column not in (*stream.key_properties, stream.replication_key)
-            and not (kind is ColumnKind.PROPERTY and column in selected)
+            if column not in keys and not (kind is ColumnKind.PROPERTY and column in selected)
         }
+
+    def as_written(self, entry: CatalogEntry) -> tuple[set[str], set[str]]:
+        """The columns of a stream that are excluded by name, and the globs for its own columns."""
+        paths = [self.of_columns[n].path for n in self._index.numbers_for(entry["tap_stream_id"])]
+        names = {".".join(path) for path in paths if not is_glob("".join(path))}
+        return names, {path[0] for path in paths if len(path) == 1} - names
+
+
+def _keys(entry: CatalogEntry) -> set[str]:
+    [stream] = streams_of({"streams": [entry]}, with_columns=False)
+    return {*stream.key_properties, *filter(None, [stream.replication_key])}
+
+
+def _selected(entry: CatalogEntry) -> set[str]:
+    entries = entry.get("metadata") or ()
+    return {".".join(e["breadcrumb"][1::2]) for e in entries if e["metadata"].get("selected")}
 
 
 def missed_exclusions(
@@ -173,7 +183,8 @@ class ExclusionFilter:
     """The filter that takes excluded columns out of an extractor's records.
 
     A tap sends them if their inclusion is `automatic`, if it ignores its catalog's choice of
-    columns, or if it takes no catalog. A stream's key and its replication key stay.
+    columns, if it takes no catalog, or if its schema lacks them. A stream's key and its
+    replication key stay.
     """
 
     def __init__(self, pipeline: Pipeline, selection: Selection | None) -> None:
@@ -183,7 +194,7 @@ class ExclusionFilter:
         self._rules = rules.select_rules(["*.*", *exclusions.texts])
         self.is_needed = bool(exclusions.of_columns if self._selection else exclusions.texts)
         self._announced = 0
-        self._withheld: dict[str, frozenset[str]] = {}
+        self._filter = ColumnFilter(keeps_schema=True)
         self._unfit_for_batches: set[str] = set()
 
     def passed(self, block: bytes, extracted: Tally) -> bytes:
@@ -196,13 +207,12 @@ class ExclusionFilter:
                 f"sends '{min(batched)}' as batch files, with a column that `select` excludes",
                 "Remove the extractor's `batch_config`.",
             )
-        return without_columns(block, self._withheld, keeps_schema=True)
+        return self._filter.passed(block)
 
     def _note(self, message: Mapping[str, Any]) -> None:
         name, schema = message["stream"], message.get("schema")
         entry = self._listed(name) if self._selection else self._unlisted(name, schema)
-        if entry is None:
-            return
+        entry = entry or {"tap_stream_id": name, "schema": schema or {}}
         keys = {*key_of(message.get("key_properties")), *key_of(message.get("bookmark_properties"))}
         kinds = self._exclusions.columns(entry, entry.get("schema"))
         inner = [c for c, kind in kinds.items() if "." in c and kind is not ColumnKind.PROPERTY]
@@ -212,12 +222,14 @@ class ExclusionFilter:
                 "Exclude the whole column, or have a mapper or the loader flatten them.",
             )
         listed = kinds.keys() - keys
-        # A tap that heeds its catalog leaves them out of its schema, and then costs nothing.
         columns = self._exclusions.columns(entry, schema).keys() - keys
         self._refuse_rules_that_read(name, columns)
         columns |= listed if takes_more(schema) else set()
-        if columns:
-            self._withheld[name] = frozenset(columns)
+        # Many taps send more than their schemas list, so the exclusions hold as they are written.
+        names, globs = self._exclusions.as_written(entry)
+        if columns or listed or names or globs:
+            kept = keys | _keys(entry) | _selected(entry)
+            self._filter.withhold(name, Columns(columns | listed | (names - kept), globs, kept))
         # The SDK writes every column into a batch file, unless its query of a table leaves it out.
         destination = self._pipeline.destination
         loads_by_schema = destination.family.is_known and not destination.writes_files

@@ -25,7 +25,7 @@ from meltano_dagster.load.mappings import (
 from meltano_dagster.load.review import SourceReview
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.filters import messages_naming, without_columns
+from meltano_dagster.singer.filters import ColumnFilter, Columns, messages_naming
 from meltano_dagster.singer.messages import Tally, key_of, parse_message
 from meltano_dagster.singer.stream_maps import Shape
 
@@ -54,8 +54,7 @@ class SourceWatch:
         self._batched: set[str] = set()
         self._open: dict[str, Shape] = {}
         """The streams whose rows may have columns that no schema lists."""
-        self._stripped: dict[str, frozenset[str]] = {}
-        """By the name that a stream is sent under, the blocked columns to take out of it."""
+        self._blocked = ColumnFilter()
         self._source: dict[str, Outline] = {}
         self._drift: dict[str, Change] = {}
         """These two hold what the messages have shown, and no catalog has."""
@@ -99,8 +98,7 @@ class SourceWatch:
             self._with_rows |= first
             self._refuse_ignored_drops(block, first)
             self._check_first_rows(block, first & self._open.keys())
-        if self._stripped:
-            block = without_columns(block, self._stripped)
+        block = self._blocked.passed(block)
         return self._after_waiting(block) if self._unproven or self._waiting else block
 
     def rest(self, extracted: Tally) -> bytes:
@@ -212,7 +210,8 @@ class SourceWatch:
         self._source[stream] = replace(outline, unlisted=tuple(sorted(known | columns)))
 
     def _strip(self, name: str, columns: Iterable[str]) -> None:
-        self._stripped[name] = self._stripped.get(name, frozenset()).union(columns)
+        earlier = self._blocked.withheld.get(name, Columns(()))
+        self._blocked.withhold(name, Columns(earlier.names.union(columns)))
 
     def _refuse_misnamed_key(self, name: str, other: str | None) -> None:
         """Refuse an extractor's own map that goes by a name which it does not send."""
@@ -287,7 +286,7 @@ class SourceWatch:
     def _refuse_batch(self, name: str) -> None:
         if problem := unmapped_batch(self._pipeline, name, self._sources_of(name)):
             raise ConfigurationError.of(problem)
-        if name in self._stripped:
+        if name in self._blocked.withheld:
             self._refuse(f"sends '{name}' as batch files, out of which no new column can be left")
 
     def _refuse_ignored_drops(self, block: bytes, streams: Iterable[str]) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import cache, lru_cache
 from io import BytesIO
 from typing import Any
 
@@ -12,6 +13,10 @@ from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.singer.catalog import properties_of
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.messages import RECORD_PREFIX, parse_message
+
+# Searching a block for more names than this costs more than decoding its records.
+_MOST_SIGNS = 32
+_MOST_KEYS = 2**14
 
 
 def without_activations(block: bytes) -> bytes:
@@ -23,63 +28,102 @@ def without_activations(block: bytes) -> bytes:
     )
 
 
-def without_columns(
-    block: bytes, withheld: Mapping[str, frozenset[str]], *, keeps_schema: bool = False
-) -> bytes:
-    """Whole lines, less some columns of each stream.
+class Columns:
+    """Some columns of one stream.
 
-    With `keeps_schema`, the schema still lists them, though no longer as required.
+    `names` may be properties, such as `profile.phone`. `globs` match a record's own keys, but
+    none of those in `kept`.
     """
-    signs = _signs(set().union(*withheld.values()))
-    if not any(sign in block for sign in signs):
-        return block
-    lines, remove = block.split(b"\n"), _quick_remover()
-    for number, line in enumerate(lines):
-        if record := RECORD_PREFIX.match(line):
-            columns = withheld.get(record[1].decode(errors="replace"))
-            if shorter := remove(line, columns) if columns else line:
-                lines[number] = shorter
-                continue
-        if any(sign in line for sign in signs):
-            lines[number] = _without(line, withheld, keeps_schema)
-    return b"\n".join(lines)
 
+    def __init__(
+        self, names: Iterable[str], globs: Iterable[str] = (), kept: Collection[str] = ()
+    ) -> None:
+        self.names, globs = frozenset(names), tuple(globs)
+        self.signs = _signs(self.names) | set(map(_sign_of_glob, globs))
+        self._are_nested = any("." in name for name in self.names)
 
-@cache
-def _quick_remover() -> Callable[[bytes, frozenset[str]], bytes | None]:
-    """What takes columns out of a RECORD without decoding its values, or gives None if it can't."""
-    import msgspec  # Slow to import.
+        @lru_cache(_MOST_KEYS)
+        def has_key(key: str) -> bool:
+            is_matched = key not in kept and any(fnmatchcase(key, glob) for glob in globs)
+            return is_matched or key in self.names
 
-    decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-    are_nested = cache(lambda columns: any("." in column for column in columns))
+        self._has_key = has_key
 
-    def remove(line: bytes, columns: frozenset[str]) -> bytes | None:
-        if are_nested(columns):
+    def out_of_record(self, line: bytes) -> bytes | None:
+        """A RECORD less these, without its values decoded, or None if that cannot be done."""
+        if self._are_nested:
             return None
+        decode, encode = _shallow_json()
         try:
             message = decode(line)
             record = decode(message["record"])
         except (ValueError, KeyError, RecursionError):
             return None
-        for column in columns:
-            record.pop(column, None)
-        return msgspec.json.encode({**message, "record": record})
+        if not (found := list(filter(self._has_key, record))):
+            return line
+        for key in found:
+            del record[key]
+        return encode({**message, "record": record})
 
-    return remove
+    def out_of_message(self, line: bytes, *, keeps_schema: bool) -> bytes:
+        message = _parsed(line)
+        record = message.get("record")
+        names = self.names.union(filter(self._has_key, record if isinstance(record, dict) else ()))
+        _remove_properties(message.get("schema"), names, keeps_schema)
+        if not (_remove_values(record, names) or "schema" in message):
+            return line
+        try:
+            return dump_json(message).encode()
+        except ValueError as error:
+            raise ConfigurationError(
+                f"The extractor sent a message out of which no column can be left: {error}."
+            ) from None
 
 
-def _without(line: bytes, withheld: Mapping[str, frozenset[str]], keeps_schema: bool) -> bytes:
-    message = _parsed(line)
-    if not (columns := withheld.get(str(message.get("stream")))):
-        return line
-    _remove_values(message.get("record"), columns)
-    _remove_properties(message.get("schema"), columns, keeps_schema)
-    try:
-        return dump_json(message).encode()
-    except ValueError as error:
-        raise ConfigurationError(
-            f"The extractor sent a message out of which no column can be left: {error}."
-        ) from None
+class ColumnFilter:
+    """The filter that takes some columns out of each stream's messages.
+
+    With `keeps_schema`, a schema still lists them, though no longer as required.
+    """
+
+    def __init__(self, *, keeps_schema: bool = False) -> None:
+        self.withheld: dict[str, Columns] = {}
+        self._keeps_schema = keeps_schema
+        self._signs: set[bytes] = set()
+
+    def withhold(self, stream: str, columns: Columns) -> None:
+        self.withheld[stream] = columns
+        self._signs |= columns.signs
+
+    def passed(self, block: bytes) -> bytes:
+        if not _may_have_any(self._signs, block):
+            return block
+        suspects = cache(lambda columns: _may_have_any(columns.signs, block))
+        lines = block.split(b"\n")
+        for number, line in enumerate(lines):
+            record = RECORD_PREFIX.match(line)
+            stream = record[1].decode(errors="replace") if record else self._stream_of(line)
+            if (columns := self.withheld.get(stream)) and suspects(columns):
+                lines[number] = (record and columns.out_of_record(line)) or (
+                    columns.out_of_message(line, keeps_schema=self._keeps_schema)
+                    if _may_have_any(columns.signs, line)
+                    else line
+                )
+        return b"\n".join(lines)
+
+    def _stream_of(self, line: bytes) -> str:
+        kind, message = parse_message(line)
+        if not kind and line.strip() and any(sign in line for sign in self._signs):
+            message = _parsed(line)
+        return str(message.get("stream"))
+
+
+@cache
+def _shallow_json() -> tuple[Callable[[Any], dict[str, Any]], Callable[[Any], bytes]]:
+    """A decoder of an object that leaves its values as bytes, and the encoder to match."""
+    import msgspec  # Slow to import.
+
+    return msgspec.json.Decoder(dict[str, msgspec.Raw]).decode, msgspec.json.encode
 
 
 def messages_naming(block: bytes, columns: set[str]) -> Iterator[dict[str, Any]]:
@@ -90,7 +134,7 @@ def messages_naming(block: bytes, columns: set[str]) -> Iterator[dict[str, Any]]
             yield _parsed(line)
 
 
-def _signs(columns: set[str]) -> set[bytes]:
+def _signs(columns: Collection[str]) -> set[bytes]:
     """The bytes of which a line that names one of these columns has some."""
     names = {c.split(".", n)[-1] for c in columns for n in range(c.count(".") + 1)}
     signs = {f'"{name}"'.encode(errors="replace") for name in names}
@@ -98,6 +142,15 @@ def _signs(columns: set[str]) -> set[bytes]:
     if not all(re.fullmatch(r"[\w.]+", name, re.ASCII) for name in names):
         signs.add(b"\\")
     return signs
+
+
+def _sign_of_glob(glob: str) -> bytes:
+    words: list[str] = re.findall(r"\w+", glob.partition("[")[0], re.ASCII)
+    return max(words, key=len, default="").encode()
+
+
+def _may_have_any(signs: Collection[bytes], data: bytes) -> bool:
+    return len(signs) > _MOST_SIGNS or any(sign in data for sign in signs)
 
 
 def _parsed(line: bytes) -> dict[str, Any]:
@@ -111,15 +164,18 @@ def _parsed(line: bytes) -> dict[str, Any]:
     return message if isinstance(message, dict) else {}
 
 
-def _remove_values(value: Any, columns: Collection[str], path: str = "") -> None:
-    """Remove columns, which may be properties such as `profile.phone`, in a list too."""
-    for item in value if isinstance(value, list) else ():
-        _remove_values(item, columns, path)
+def _remove_values(value: Any, columns: Collection[str], path: str = "") -> int:
+    """Remove columns, which may be properties such as `profile.phone`, and say how many."""
+    if isinstance(value, list):
+        return sum(_remove_values(item, columns, path) for item in value)
+    removed = 0
     for name in list(value) if isinstance(value, dict) else ():
         if path + name in columns:
             del value[name]
+            removed += 1
         elif isinstance(value[name], dict | list):
-            _remove_values(value[name], columns, f"{path}{name}.")
+            removed += _remove_values(value[name], columns, f"{path}{name}.")
+    return removed
 
 
 def _remove_properties(schema: Any, columns: Collection[str], keeps: bool, path: str = "") -> None:

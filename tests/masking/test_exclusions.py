@@ -118,6 +118,39 @@ def test_an_exclusion_reaches_into_lists_and_json_columns(project):
     assert "'users.extra' would be loaded" in stderr
 
 
+def sending(project, *records, listed=("id",), stream="users"):
+    """A tap whose catalog has `users` with these columns, and whose schema has only `id`."""
+    catalog = {"tap_stream_id": "users", "schema": {"properties": {name: {} for name in listed}}}
+    schema = {"type": "SCHEMA", "stream": stream, "schema": {"properties": {"id": {}}}}
+    lines = [json.dumps(schema | {"key_properties": ["id"]}), *records]
+    project.write("catalog.json", json.dumps({"streams": [catalog]}))
+    project.write("sent.jsonl", "".join(f"{line}\n" for line in lines))
+    script = 'case "$*" in *--discover*) cat catalog.json;; *) cat sent.jsonl;; esac'
+    project.write("bin/tap", f"#!/bin/sh\n{script}\n")
+
+
+@pytest.mark.parametrize(
+    ("listed", "stream"), [(["id"], "users"), (["id", "ssn"], "users"), (["id"], "guests")]
+)
+def test_a_column_that_no_schema_announces_is_taken_out(project, listed, stream):
+    row = {"id": 1, "ssn": "1", "api_token": "t", "more": {"dob": 1, "ssn": 2, "a_token": 3}}
+    usual = {"type": "RECORD", "stream": stream, "record": row}
+    reordered = {"record": row | {"id": 2}, "stream": stream, "type": "RECORD"}
+    sending(project, json.dumps(usual), json.dumps(reordered), listed=listed, stream=stream)
+    selecting(project, "!*.ssn", "!*.*_token", "!*.more.dob", "!*.i?").cli(*PAIR)
+    more = {"ssn": 2, "a_token": 3}
+    assert project.rows(stream) == [{"id": 1, "more": more}, {"id": 2, "more": more}]
+
+
+@pytest.mark.parametrize("exclusion", ["!users.ssn", "!users.more.ssn", "!users.[s]*"])
+def test_a_record_with_no_excluded_column_passes_as_the_bytes_that_it_was(project, exclusion):
+    line = '{"type": "RECORD", "stream": "users", "record": {"id": 1.50,  "a": NaN, "b": "ssn"}}'
+    sending(project, line, "")
+    project.write("bin/target", "#!/bin/sh\ncat > received.jsonl\n")
+    selecting(project, exclusion).cli(*PAIR)
+    assert project.lines("received.jsonl")[1] == line
+
+
 def test_a_batch_file_may_hold_a_column_that_its_schema_lacks(project):
     catalog = {"tap_stream_id": "users", "schema": {"properties": {"id": {}, "email": {}}}}
     schema = {"type": "SCHEMA", "stream": "users", "schema": {"properties": {"id": {}}}}
