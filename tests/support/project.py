@@ -13,6 +13,7 @@ import yaml
 from click.testing import CliRunner
 
 from meltano_dagster.cli.main import main
+from tests.support.commands import run_command
 from tests.support.environment import CLI, customize_plugins
 
 STATE_ID = "dev:tap-shop-to-target-files"
@@ -119,16 +120,7 @@ class Project:
 
     def cli(self, *arguments, ok=True, env=None, **options):
         """Run a command. With `ok`, True or False, check that it succeeds or fails cleanly."""
-        result = subprocess.run(
-            [CLI, *map(str, arguments)],
-            cwd=self.root,
-            env={**os.environ, **(env or {})},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            **({} if "input" in options else {"stdin": subprocess.DEVNULL}),
-            **options,
-        )
+        result = run_command(arguments, self.root, {**os.environ, **(env or {})}, **options)
         customize_plugins(self.root)
         assert "Traceback" not in result.stderr, result.stderr
         assert ok is None or (result.returncode == 0) == ok, result.stderr

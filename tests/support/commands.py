@@ -1,0 +1,66 @@
+"""The command line, run to its end: as a copy of `startup/fork_server.py` where that will do."""
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from tests.support.environment import CLI
+
+# What an interpreter reads as it starts, and so before the fork.
+_START_UP_VARIABLES = ("PYTHON", "LANG", "LC_", "TZ", "LD_")
+_servers = {}
+
+
+def _start_up(env):
+    return {name: value for name, value in env.items() if name.startswith(_START_UP_VARIABLES)}
+
+
+class ForkServer:
+    """One `fork_server.py`, which runs a command at a time."""
+
+    def __init__(self, env):
+        self.process = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("startup") / "fork_server.py"],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        atexit.register(self.process.stdin.close)
+
+    def run(self, argv, cwd, env):
+        options = {"mode": "r", "errors": "replace"}
+        with NamedTemporaryFile(**options) as stdout, NamedTemporaryFile(**options) as stderr:
+            request = {"argv": argv, "cwd": str(cwd), "env": env}
+            request |= {"stdout": stdout.name, "stderr": stderr.name}
+            try:
+                print(json.dumps(request), file=self.process.stdin, flush=True)
+                exit_code = int(self.process.stdout.readline())
+            except BaseException:  # The test has run out of time, or was interrupted.
+                os.killpg(self.process.pid, signal.SIGKILL)
+                self.process.wait()
+                raise
+            return subprocess.CompletedProcess(argv, exit_code, stdout.read(), stderr.read())
+
+
+def run_command(arguments, cwd, env, **options):
+    """`options` are those of `subprocess.run`. With any, the installed program is started."""
+    argv = [CLI, *map(str, arguments)]
+    is_alone = threading.current_thread() is threading.main_thread()
+    if is_alone and not (options or os.environ.get("NO_FORKS")):
+        key = frozenset(_start_up(env).items())
+        if key not in _servers or _servers[key].process.poll() is not None:
+            _servers[key] = ForkServer(env)
+        return _servers[key].run(argv, cwd, env)
+    if "input" not in options:
+        options["stdin"] = subprocess.DEVNULL
+    return subprocess.run(
+        argv, cwd=cwd, env=env, capture_output=True, text=True, errors="replace", **options
+    )
