@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -14,7 +15,6 @@ from tests.support.environment import CLI
 
 # What an interpreter reads as it starts, and so before the fork.
 _START_UP_VARIABLES = ("PYTHON", "LANG", "LC_", "TZ", "LD_")
-_servers = {}
 
 
 def _start_up(env):
@@ -24,10 +24,10 @@ def _start_up(env):
 class ForkServer:
     """One `fork_server.py`, which runs a command at a time."""
 
-    def __init__(self, env):
+    def __init__(self):
+        self.start_up = _start_up(os.environ)
         self.process = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("startup") / "fork_server.py"],
-            env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -46,19 +46,21 @@ class ForkServer:
             except BaseException:  # The test has run out of time, or was interrupted.
                 os.killpg(self.process.pid, signal.SIGKILL)
                 self.process.wait()
+                _server.cache_clear()
                 raise
             return subprocess.CompletedProcess(argv, exit_code, stdout.read(), stderr.read())
+
+
+_server = cache(ForkServer)
 
 
 def run_command(arguments, cwd, env, **options):
     """`options` are those of `subprocess.run`. With any, the installed program is started."""
     argv = [CLI, *map(str, arguments)]
     is_alone = threading.current_thread() is threading.main_thread()
-    if is_alone and not (options or os.environ.get("NO_FORKS")):
-        key = frozenset(_start_up(env).items())
-        if key not in _servers or _servers[key].process.poll() is not None:
-            _servers[key] = ForkServer(env)
-        return _servers[key].run(argv, cwd, env)
+    may_fork = is_alone and not (options or os.environ.get("NO_FORKS"))
+    if may_fork and _start_up(env) == _server().start_up:
+        return _server().run(argv, cwd, env)
     if "input" not in options:
         options["stdin"] = subprocess.DEVNULL
     return subprocess.run(
