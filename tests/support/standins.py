@@ -12,13 +12,20 @@ import json
 import os
 import sys
 import time
-from pathlib import Path
+
+
+def read(path):
+    with open(path, "rb") as file:
+        return json.load(file)
+
+
+def append(path, text):
+    with open(path, "a") as file:
+        file.write(text)
 
 
 def option(name):
-    if name in sys.argv:
-        return json.loads(Path(sys.argv[sys.argv.index(name) + 1]).read_text())
-    return None
+    return read(sys.argv[sys.argv.index(name) + 1]) if name in sys.argv else None
 
 
 def emit(message):
@@ -27,9 +34,9 @@ def emit(message):
 
 def hold(config):
     if path := config.get("hold"):
-        Path(f"{path}.{os.getpid()}").touch()
+        append(f"{path}.{os.getpid()}", "")
         deadline = time.monotonic() + 300
-        while not Path(path).exists() and time.monotonic() < deadline:
+        while not os.path.exists(path) and time.monotonic() < deadline:
             time.sleep(0.02)
 
 
@@ -54,13 +61,12 @@ def discover(source):
 
 def tap(config):
     """Also takes `fail_in` a stream after its first row, and `hold_after` a stream."""
-    source = json.loads(Path(config["source"]).read_text())
+    source = read(config["source"])
     if "--discover" in sys.argv:
         discover(source)
         sys.exit(0)
     if log := config.get("calls"):
-        with Path(log).open("a") as file:
-            file.write(json.dumps({"config": config, "state": option("--state")}) + "\n")
+        append(log, json.dumps({"config": config, "state": option("--state")}) + "\n")
     if catalog := option("--catalog"):
         chosen = [s["tap_stream_id"] for s in catalog["streams"] if s["selected"]]
         source = {name: source[name] for name in chosen}
@@ -99,13 +105,13 @@ def mapper(config):
 
 def target(config):
     hold(config)
-    directory, waiting = Path(config["destination"]), []
+    directory, waiting = config["destination"], []
 
     def flush():
-        directory.mkdir(parents=True, exist_ok=True)
+        os.makedirs(directory, exist_ok=True)
         for message in waiting:
-            with (directory / f"{message['stream'].replace('/', '%')}.jsonl").open("a") as file:
-                file.write(json.dumps(message["record"]) + "\n")
+            name = message["stream"].replace("/", "%")
+            append(f"{directory}/{name}.jsonl", json.dumps(message["record"]) + "\n")
         waiting.clear()
 
     for line in sys.stdin:
@@ -120,9 +126,8 @@ def target(config):
 
 def util(_):
     """Appends its arguments to $CALLS, and fails if one is the name of a file that exists."""
-    with Path(os.environ["CALLS"]).open("a") as file:
-        file.write(" ".join(sys.argv[2:]) + "\n")
-    if any(Path(word).is_file() for word in sys.argv[2:]):
+    append(os.environ["CALLS"], " ".join(sys.argv[2:]) + "\n")
+    if any(map(os.path.isfile, sys.argv[2:])):
         sys.exit("asked to fail")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -86,6 +87,9 @@ ALARMS = (["warning"], ["error"])
 
 def releases(first_release, tmp_path, example):
     project = shutil.copytree(first_release / "source" / example, tmp_path / "project")
+    # Compiling all of each plugin would take longer than the few runs that follow.
+    settings = project / "meltano.yml"
+    settings.write_text(re.sub("pip_url: .*", r"\g<0> --no-compile-bytecode", settings.read_text()))
     (home := tmp_path / "dagster").mkdir()
     env = {"DAGSTER_HOME": str(home)}
     old = Release(project, {**env, "PYTHONPATH": python_path(first_release / "site")})
