@@ -7,5 +7,5 @@ modules for garbage, most of it at exit. Nothing else about them changes.
 import atexit
 import gc
 
-gc.set_threshold(50_000)
+gc.set_threshold(1_000_000)
 atexit.register(gc.freeze)
