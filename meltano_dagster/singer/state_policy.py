@@ -242,9 +242,7 @@ class StatePolicy:
         }
         state = current.state
         if not self._is_detached:
-            gone = self._old.bookmarks.keys() - self._on_failure.bookmarks.keys()
-            marks = {p: m for p, m in self.layout.split(state).bookmarks.items() if p not in gone}
-            state = Positions(marks, self._on_failure.rest).joined()
+            state = self._forgetting(state)
         return self.in_progress(StoredState(state, asides), self.start)
 
     def in_progress(self, current: StoredState, reached: State) -> StoredState:
@@ -340,7 +338,11 @@ class StatePolicy:
 
         The bookmarks of its own streams that are not separable are as in `fallback`.
         """
-        verdict = self._verdict(self._subset, self._old, new, current)
+        old = self._old
+        if self.is_shard and self._may_lean(self.left_out):
+            # Another shard may have forgotten these to refresh a stream that leans on them.
+            old, fallback = _still_in(now, old), _still_in(now, fallback)
+        verdict = self._verdict(self._subset, old, new, current)
         marks = dict(now.bookmarks)
         for path in {**now.bookmarks, **fallback.bookmarks, **new.bookmarks}:
             if self.layout.owner(path) in self.running:
@@ -493,6 +495,11 @@ class StatePolicy:
         stale = {*self._refreshed, None} if has_unowned else self._refreshed
         kept = {path: mark for path, mark in old.items() if owner(path) not in stale}
         return self.layout.merge(Positions(kept, {}).joined(), reached)
+
+
+def _still_in(now: Positions, earlier: Positions) -> Positions:
+    marks = {path: mark for path, mark in earlier.bookmarks.items() if path in now.bookmarks}
+    return Positions(marks, earlier.rest)
 
 
 def _digest(value: Any) -> str:

@@ -176,6 +176,27 @@ def test_a_shard_that_is_leant_on_waits_for_all_to_succeed(project):
     assert "aside" not in project.cli("state", "get", STATE_ID).stderr
 
 
+def test_no_shard_puts_back_a_bookmark_that_a_resync_in_another_has_forgotten(project):
+    pipeline = after_a_whole_run(project, "leaning")
+    # All three start, and the two that resume wait until the third one's table has been emptied.
+    in_order = """
+case "$*" in *--catalog*)
+    echo >> started
+    until [ "$(wc -l < started)" -ge 3 ]; do sleep 0.05; done
+    case "$*" in *--state*) while [ -s usual/users ]; do sleep 0.05; done ;; esac ;;
+esac
+"""
+    script = (project.root / "bin/tap").read_text()
+    project.write("bin/tap", script.replace("\n", in_order, 1))
+    resync = Load(is_sharded=True, resync=frozenset({"users"}), fail=("users", 0))
+    assert not pipeline.run(resync, LATER)[1]
+    assert pipeline.rows("usual")["users"] == set()
+
+    project.write("bin/tap", script)
+    pipeline.run(Load(), LATER)
+    assert pipeline.rows("usual") == EVERY_ROW
+
+
 @pytest.mark.parametrize("style", ["bookmarks", "cursor"])
 def test_a_load_to_another_place_is_complete_and_takes_nothing_from_the_usual_one(project, style):
     pipeline = after_a_whole_run(project, style)

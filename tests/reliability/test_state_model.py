@@ -6,6 +6,7 @@ The machine runs on `StatePolicy` alone, and on real processes for CHAOS_ROUNDS 
 import os
 import tempfile
 from dataclasses import replace
+from itertools import product
 from random import Random
 
 import pytest
@@ -33,6 +34,8 @@ def any_load(seed):
         resync=frozenset(sometimes(0.2, [random.choice(STREAMS)]) or ()),
         fail=sometimes(0.4, (random.choice(STREAMS), random.randint(0, 4))),
         dropped=sometimes(0.15, random.choice(STREAMS)),
+        timing=seed,
+        starts_together=random.random() < 0.5,
     )
 
 
@@ -55,11 +58,11 @@ class Pipeline(RuleBasedStateMachine):
         self.runner = self.runner_for(self.style)
         self.noted = set() if self.style == "database" else None
 
-    @rule(new_rows=NEW_ROWS, load=LOADS, is_reversed=st.booleans(), then_ordinary=SOMETIMES)
-    def any_run(self, new_rows, load, is_reversed, then_ordinary):
+    @rule(new_rows=NEW_ROWS, load=LOADS, then_ordinary=SOMETIMES)
+    def any_run(self, new_rows, load, then_ordinary):
         for stream in new_rows:
             self.source[stream].append(max(map(max, self.source.values())) + 1)
-        sent, succeeded = self.run(load, lambda streams: sorted(streams, reverse=is_reversed))
+        sent, succeeded = self.run(load)
         if succeeded and load.override != "even":
             tables = self.runner.rows(load.place)
             assert all(tables[s] == set(self.source[s]) for s in load.streams), "green, but short"
@@ -67,7 +70,8 @@ class Pipeline(RuleBasedStateMachine):
         is_blind = self.style == "leaning" and (load.is_sharded or "orders" not in load.streams)
         # Shards that refresh one position void each other's progress aside, which is safe.
         is_contested = load.is_sharded and bool(load.emptied or load.override)
-        if succeeded and sent and not is_blind and (self.style in SEPARABLE or not is_contested):
+        is_apart = self.style in SEPARABLE and not self.may_forget_for_others(load)
+        if succeeded and sent and not is_blind and (is_apart or not is_contested):
             again = replace(load, full_refresh=False, resync=frozenset())
             assert self.run(again)[0] == [], "repeating it read rows again"
         # Had the next run been a whole one, no later refresh could have hidden a loss.
@@ -80,6 +84,12 @@ class Pipeline(RuleBasedStateMachine):
             assert twin.rows(whole.place) == self.every_row(), "a whole run left rows behind"
         if then_ordinary:
             self.ordinary_run()
+
+    def may_forget_for_others(self, load):
+        """A shard that starts during a refresh cannot see which streams had bookmarks before it."""
+        is_refresh = load.full_refresh or bool(load.resync & load.streams)
+        is_staggered = load.is_sharded and not load.starts_together
+        return is_refresh and is_staggered and self.style != "database"
 
     def every_row(self):
         return {stream: set(rows) for stream, rows in self.source.items()}
@@ -94,9 +104,11 @@ class Pipeline(RuleBasedStateMachine):
         if hasattr(self, "runner"):
             self.ordinary_run()
 
-    def run(self, load, order=sorted):
-        sent, succeeded = self.runner.run(load, self.source, order)
+    def run(self, load):
+        sent, succeeded = self.runner.run(load, self.source)
         refreshed = load.streams if load.full_refresh else load.resync & load.streams
+        if self.may_forget_for_others(load):
+            self.noted = None
         if self.noted is not None and refreshed and load.override != "scratch":
             self.noted = {record for record in self.noted if record[0] not in refreshed}
             # Until it has a bookmark again, nothing shows that such a stream is on its own.
@@ -114,6 +126,19 @@ def test_on_the_policy(style):
         lambda: Pipeline(OnPolicy, [style]),
         settings=settings(max_examples=examples, stateful_step_count=15),
     )
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_however_shards_take_turns_a_refresh_that_fails_in_one_is_finished_later(style):
+    source = {stream: [number] for number, stream in enumerate(STREAMS, 1)}
+    loaded = OnPolicy(style)
+    loaded.run(Load(), source)
+    for stream, is_full, timing in product(STREAMS, (False, True), range(40)):
+        runner, resync = loaded.twin(), frozenset({stream})
+        load = Load(is_sharded=True, full_refresh=is_full, resync=resync, fail=(stream, 0))
+        runner.run(replace(load, timing=timing, starts_together=False), source)
+        runner.run(Load(), source)
+        assert runner.rows("usual") == loaded.rows("usual"), (stream, is_full, timing)
 
 
 def test_on_real_processes(tmp_path):

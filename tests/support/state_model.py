@@ -6,7 +6,9 @@ import sys
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from random import Random
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
@@ -37,6 +39,10 @@ class Load:
     """A stream, and after how many messages the tap that runs it fails."""
     dropped: str | None = None
     """A stream whose rows the loader confirms and does not store. Only `OnPolicy` can see that."""
+    timing: int = 0
+    """The seed of the order in which the shards of `OnPolicy` take their steps."""
+    starts_together: bool = True
+    """Whether each of them takes the lock, and then sends something, before any goes on."""
 
     @property
     def emptied(self):
@@ -50,7 +56,7 @@ class Load:
 
 
 class OnPolicy:
-    """Plays the state session's part. Shards all start before any ends, and end in any order."""
+    """Plays the state session's part. Shards take their steps in any order."""
 
     def __init__(self, style):
         self.style, self.stored = style, StoredState()
@@ -66,17 +72,26 @@ class OnPolicy:
         twin.tables = {p: {s: set(r) for s, r in rows.items()} for p, rows in self.tables.items()}
         return twin
 
-    def run(self, load, source, order=sorted):
+    def run(self, load, source):
         """Return the records that were sent, and whether the load succeeded."""
-        parts = [[stream] for stream in order(load.streams)] if load.is_sharded else [load.streams]
+        parts = [[stream] for stream in sorted(load.streams)] if load.is_sharded else [load.streams]
         if load.is_sharded and self.style == "declared child":
             parts = filter(None, [load.streams - {"date"}, load.streams & {"date"}])
         run_id, self._sent = uuid.uuid4().hex, []
         runs = [self._part(load, frozenset(streams), source, run_id) for streams in parts]
-        for run in runs * 2:  # Each takes the lock, and then each sends its first message.
-            next(run, None)
-        outcomes = [list(run) == ["succeeded"] for run in runs]
-        return self._sent, all(outcomes)
+        random, succeeded = Random(load.timing), []
+        if load.starts_together:
+            random.shuffle(runs)
+            for run in runs * 2:
+                next(run, None)
+        while runs:
+            run = random.choice(runs)
+            # Long turns have one shard end before another starts, and short ones mingle them.
+            steps = list(islice(run, random.choice([1, 1, 2, 100])))
+            if not steps or steps[-1] == "succeeded":
+                runs.remove(run)
+                succeeded.append(bool(steps))
+        return self._sent, all(succeeded)
 
     def _part(self, load, streams, source, run_id):
         policy = self._policy(load, streams, run_id)
@@ -105,6 +120,7 @@ class OnPolicy:
                 progress = progress.after(message)
                 if AIRBYTE not in message:
                     self.stored = policy.in_progress(self.stored, progress.state)
+                yield "confirmed"
             if not (fails or has_lost):
                 self.stored = policy.after_success(self.stored, progress.state, progress.last or {})
                 yield "succeeded"
@@ -155,7 +171,7 @@ class OnProcesses:
     def sent(self):
         return [(s, int(row)) for s in STREAMS for row in self.project.lines(f"sent-{s}")]
 
-    def run(self, load, source, order=None):
+    def run(self, load, source):
         self.set_world(source, fail=load.fail, emptied=sorted(load.emptied))
         self.project.tap["annotations"] = {"dagster": {"shards": 3 if load.is_sharded else 1}}
         usual = workspace = Workspace(MeltanoProject(self.project.save().root))
