@@ -45,7 +45,9 @@ def test_the_example_is_materialized_and_a_model_that_fails_in_its_job_turns_red
         expect(page.get_by_text("Materialized", exact=True).first).to_be_visible()
         expect(page.get_by_text("Failed", exact=True)).to_have_count(0)
 
-    assert not [line for line in example.lines("output.txt") if "Warning: " in line]
+    warnings = [line for line in example.lines("output.txt") if "Warning: " in line]
+    # The SDK in a plugin warns by the calendar, once the Python that runs the tests grows old.
+    assert [line for line in warnings if "SingerSDKPythonEOLWarning" not in line] == []
 
 
 def test_a_slow_load_shows_progress_and_its_schedule_outlasts_ctrl_c(project):
