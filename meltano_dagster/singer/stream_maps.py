@@ -28,6 +28,8 @@ _BUILT_IN = frozenset(
     | {"__stream_name__", "__original_stream_name__"}
 )
 _HASHES = ("md5", "sha256")
+# The expressions from whose text the SDK takes a column's type.
+_TYPED = re.compile(r"(?:str|int|float|bool|json\.dumps)\(|datetime\.date|.*\.date\(\)$|'.*'$")
 _MASK = re.compile(r"\*\*|xxx|redacted|masked", re.IGNORECASE)
 _BLANK = re.compile(
     r"[x0\W]*|.*@example\.\w+|\W*(?:|xx+|n/?a|none|null|redacted|masked|hidden|removed|deleted|"
@@ -109,6 +111,13 @@ class Rule:
         texts = (str(node.value) for node in self._nodes[1:] if isinstance(node, ast.Constant))
         is_masked = any(map(_MASK.search, texts))
         return is_masked or not self._names.isdisjoint(_HASHES)
+
+    @cached_property
+    def is_scalar(self) -> bool:
+        """Whether its value is sure to be no object, whatever type the SDK declares."""
+        if isinstance(tree := self._tree, ast.Call):
+            return ast.unparse(tree.func) in _HASHES
+        return isinstance(tree, ast.Constant | ast.JoinedStr)
 
     @cached_property
     def needs_its_column(self) -> bool:
@@ -202,6 +211,30 @@ class StreamMap:
         for name, rule in self.expressions.items():
             kept[name] = rule.copies if rule.copies in given else None
         return kept
+
+    def to_flatten(self, properties: Mapping[str, Json]) -> dict[str, Json]:
+        """Each column that comes out, with the schema by which the SDK would flatten it.
+
+        A rule's value is flattened only if the SDK declares it an object. It takes the type from
+        the column that the rule replaces, or else from one that the expression names bare.
+        """
+        declared = {} if self.drops_other_columns else dict(properties)
+        named = properties if self.drops_other_columns else declared
+        for column, rule in self.rules.items():
+            if rule.drops:
+                declared.pop(column, None)
+            elif _TYPED.match(str(rule.expression)):
+                declared[column] = {}
+            elif rule.expression == "record":
+                declared[column] = {"type": "object", "properties": properties}
+            else:
+                declared[column] = declared.get(column) or named.get(str(rule.expression), {})
+        for column, rule in self.expressions.items():
+            if rule.is_scalar or not _object_in(declared[column]):
+                declared[column] = {}
+            elif rule.copies is not None:
+                declared[column] = properties.get(rule.copies, {})
+        return declared
 
 
 class Globs:
@@ -298,7 +331,10 @@ class StreamMaps:
                 is_open=shape.is_open and not entry.drops_other_columns,
                 removed=shape.removed | (shape.properties.keys() - {*origins, *origins.values()}),
             )
-            yield self._flattened(mapped) if self.flattening_depth > 0 else mapped
+            if self.flattening_depth > 0:
+                nested = entry.to_flatten(shape.properties)
+                mapped = self._flattened(replace(mapped, properties=nested))
+            yield mapped
 
     def _flattened(self, shape: Shape) -> Shape:
         """A stream once flattened. The SDK does that last, so only later plugins see it."""
@@ -306,10 +342,9 @@ class StreamMaps:
         is_open, waiting = shape.is_open, [(n, s, 0) for n, s in shape.properties.items()]
         while waiting:
             name, schema, level = waiting.pop()
-            is_object = "object" in str(schema.get("type")) and "properties" in schema
-            if is_object and level < self.flattening_depth:
-                is_open = is_open or takes_more(schema)
-                inner = properties_of(schema)
+            if (nested := _object_in(schema)) and level < self.flattening_depth:
+                is_open = is_open or takes_more(nested)
+                inner = properties_of(nested)
                 waiting += [(f"{name}{self._separator}{n}", s, level + 1) for n, s in inner]
             else:
                 properties[name] = {}  # What is still nested becomes JSON text.
@@ -319,6 +354,18 @@ class StreamMaps:
         return replace(
             shape, properties=properties, is_open=is_open, new_columns=shape.new_columns | new
         )
+
+
+def _object_in(schema: Json) -> Json | None:
+    """The schema of the object that the SDK's flattening takes apart, if it does."""
+    if "type" in schema:
+        return schema if "object" in str(schema["type"]) and "properties" in schema else None
+    # Of `anyOf` it keeps the column whole only if the first choice has one of these types alone.
+    choices = next(iter(schema.values()), None)
+    choices = [c for c in choices if isinstance(c, dict)] if isinstance(choices, list) else []
+    if not choices or choices[0].get("type") in ("string", "array", "object"):
+        return None
+    return next((c for c in choices if "object" in str(c.get("type"))), None)
 
 
 def _type_of(column: Column | None) -> str:

@@ -2,6 +2,7 @@
 
 import random
 from fnmatch import fnmatchcase
+from itertools import product
 
 import pytest
 
@@ -91,6 +92,31 @@ def test_we_predict_the_streams_and_columns_that_come_out(through_mapper):
             assert ours == [(name, set(record)) for name, record in sent], (seed, config)
             compared += 1
     assert compared > 1000
+
+
+def test_we_predict_which_objects_are_flattened(through_mapper):
+    profile = {"type": "object", "properties": {"phone": TEXT}}
+    nullable, null = {**profile, "type": ["null", "object"]}, {"type": "null"}
+    schemas = [profile, nullable, {"type": "object"}, {}]
+    schemas += [{"anyOf": choices} for choices in ([profile, null], [null, profile], [nullable])]
+    values = ["profile", "_['profile']", "id", "str(profile)", "'redacted'", "md5(id)", None]
+    rules = [*product(("profile", "id", "new"), values), ("new", "record")]
+    rules += [("profile", "self"), ("profile", "{'phone': md5(id)}")]
+    record, compared = {"id": "1", "profile": {"phone": "555"}}, 0
+    cases = list(product(schemas, rules, rules, ({}, {"__else__": None})))
+    for schema, first, second, rest in random.Random(0).sample(cases, 2000):
+        setting = {"users": dict([first, second]) | rest}
+        config = {"stream_maps": setting, "flattening_enabled": True, "flattening_max_depth": 1}
+        users = {"type": "object", "properties": {"id": TEXT, "profile": schema}}
+        messages = [
+            {"type": "SCHEMA", "stream": "users", "schema": users},
+            {"type": "RECORD", "stream": "users", "record": record},
+        ]
+        for _, sent in records(through_mapper, config, messages) or ():
+            [ours] = StreamMaps(config).shapes(shape(messages))
+            assert set(ours.properties) == set(sent), (schema, setting)
+            compared += 1
+    assert compared > 1500
 
 
 def test_once_the_check_passes_no_column_that_a_key_hides_gets_through_unnamed(through_mapper):

@@ -267,6 +267,19 @@ def test_a_flattened_property_can_be_dropped_only_by_a_later_plugin():
     assert faults(setting, flattening.shapes(users)) == []
 
 
+@pytest.mark.parametrize(("expression", "is_flattened"), [("profile", True), ("self", False)])
+def test_an_object_that_an_allow_list_passes_as_text_has_no_flattened_property_to_drop(
+    expression, is_flattened
+):
+    users = Shape("users", {"profile": {"type": "object", "properties": {"phone": {}}}})
+    allowed = {"users": {"profile": expression, "__else__": None}}
+    first = StreamMaps(
+        {"stream_maps": allowed, "flattening_enabled": True, "flattening_max_depth": 1}
+    )
+    found = faults({"users": {"profile__phone": None}}, first.shapes(users))
+    assert {fault.is_fatal for fault in found} == (set() if is_flattened else {True})
+
+
 @pytest.mark.parametrize(
     ("key", "name", "is_near"),
     [
