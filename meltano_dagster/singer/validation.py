@@ -157,7 +157,11 @@ class _StreamValidator:
         record = self._record(_decoded(line))
         try:
             error = next(validator.iter_errors(record), None)
-        except Exception as failure:  # noqa: BLE001  (Whatever it is, the loader would die of it.)
+        except BaseException as failure:
+            # The loader would die of it too. `jsonschema` has parts in Rust, which panic if the
+            # stack ends inside them, and a panic has no class that could be imported.
+            if not (isinstance(failure, Exception) or type(failure).__name__ == "PanicException"):
+                raise
             raise InvalidMessageError(
                 f"A record of the stream '{self._name}' cannot be checked against its schema "
                 f"({type(failure).__name__})."

@@ -171,6 +171,21 @@ def test_a_refusal_names_the_column_and_the_rule(schema, record, words):
     assert "private" not in str(caught.value)
 
 
+def test_a_schema_that_refers_to_itself_for_ever_is_refused_wherever_the_stack_ends():
+    looping = {"not": {"type": "null"}, "type": "integer", "allOf": [{"$ref": "#/properties/a"}]}
+    schema = {"type": "SCHEMA", "stream": "s", "schema": {"properties": {"a": looping}}}
+    record = {"type": "RECORD", "stream": "s", "record": {"a": 1}}
+    block = f"{json.dumps(schema)}\n{json.dumps(record)}\n".encode()
+    validator = RecordValidator("Draft202012Validator", follows_schema=False, adds_metadata=False)
+
+    def check_below(frames):
+        return check_below(frames - 1) if frames else list(validator.valid_part(block))
+
+    for frames in range(12):
+        with pytest.raises(InvalidMessageError, match="cannot be checked"):
+            check_below(frames)
+
+
 KINDS = ["null", "boolean", "integer", "number", "string", "array", "object"]
 NAMES = ["a", "b", "c", "_sdc_deleted_at", "_sdc_sequence"]
 WHOLE = [0, 1, -1, 3, 2**31, 2**53 + 1, 2**62 + 1, 2**63 - 1, 2**63, -(2**63), -(2**63) - 1, 10**30]

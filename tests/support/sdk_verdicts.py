@@ -28,7 +28,7 @@ for line in sys.stdin:
     try:
         message = getattr(target, "message_reader", target).deserialize_json(line)
         getattr(target, f"_process_{message['type'].lower()}_message")(message)
-    except Exception:  # noqa: BLE001
+    except BaseException:  # noqa: BLE001  (A library in Rust may panic, which is no Exception.)
         print(0)
     else:
         print(1)
