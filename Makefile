@@ -29,7 +29,7 @@ test: install peers  ## Run every test.
 quick: install  ## Run the tests that are not marked slow.
 	$(PYTEST) -m "not slow"
 
-chaos: install  ## Kill a process of a run at a random moment, 500 times, and play 100 sequences of runs.
+chaos: install  ## Kill a process of a run at a random moment, 500 times, and play many sequences of runs.
 	CHAOS_ROUNDS=500 MODEL_EXAMPLES=200 $(BIN)/pytest --numprocesses 2 \
 		tests/reliability/test_chaos.py tests/reliability/test_state_model.py
 
