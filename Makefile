@@ -31,7 +31,7 @@ quick: install  ## Run the tests that are not marked slow.
 
 chaos: install  ## Kill a process of a run at a random moment, 500 times, and play many sequences of runs.
 	CHAOS_ROUNDS=500 MODEL_EXAMPLES=200 $(BIN)/pytest --numprocesses 2 \
-		tests/reliability/test_chaos.py tests/reliability/test_state_model.py
+		tests/load/test_chaos.py tests/load/test_state_model.py
 
 bench: install .peers/meltano/installed .peers/dagster-meltano/installed .peers/dlt/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -11,7 +11,7 @@ from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.load.discovery import require_selection
+from meltano_dagster.load.plan.discovery import require_selection
 from meltano_dagster.operations import invoke as operations
 from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.plugin import PluginType

@@ -12,7 +12,7 @@ from meltano_dagster.dbt.invocation import Dbt
 from meltano_dagster.dbt.project import packages_file
 from meltano_dagster.dbt.secrets import remove_unmasked_files
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.load.pipeline import resolve_pipeline
+from meltano_dagster.load.plan.pipeline import resolve_pipeline
 from meltano_dagster.project.blocks import CommandBlock, Pair
 from meltano_dagster.project.keys import nest
 from meltano_dagster.project.pairs import plan_pairs

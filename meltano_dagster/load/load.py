@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.destinations.files import files_written
-from meltano_dagster.destinations.inspector import Inspector
 from meltano_dagster.errors import (
     ConfigurationError,
     Location,
@@ -17,14 +17,14 @@ from meltano_dagster.errors import (
     Problem,
 )
 from meltano_dagster.files import read_json, read_text
-from meltano_dagster.load.landing import Landing, LandingResult
-from meltano_dagster.load.log_based import refuse_split_log, reserve_slot
-from meltano_dagster.load.pipeline import Pipeline
-from meltano_dagster.load.plan import LoadPlan, Part, plan_load
+from meltano_dagster.load.guards.landing import Landing, LandingResult
+from meltano_dagster.load.guards.log_based import refuse_split_log, reserve_slot
+from meltano_dagster.load.plan.pipeline import Pipeline
+from meltano_dagster.load.plan.plan import LoadPlan, Part, plan_load
+from meltano_dagster.load.plan.resuming import Resumption
 from meltano_dagster.load.request import LoadRequest, StateKeyKind, route_of
-from meltano_dagster.load.resuming import Resumption
-from meltano_dagster.load.sent_streams import remember_sent_streams
-from meltano_dagster.load.transfer import Transfer
+from meltano_dagster.load.transfer.sent_streams import remember_sent_streams
+from meltano_dagster.load.transfer.transfer import Transfer
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.file_locks import holding

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.load.discovery import select_streams
-from meltano_dagster.load.pipeline import resolve_pipeline
+from meltano_dagster.load.guards.review import review_source
+from meltano_dagster.load.plan.discovery import select_streams
+from meltano_dagster.load.plan.pipeline import resolve_pipeline
 from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
-from meltano_dagster.load.review import review_source
 from meltano_dagster.operations.options import stages_of
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.pairs import scheduled_pair, standing_mappings

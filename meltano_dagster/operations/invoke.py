@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from meltano_dagster.dbt.commands import runs_dbt
 from meltano_dagster.dbt.transforms import ready_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError
-from meltano_dagster.load.discovery import select_streams
+from meltano_dagster.load.plan.discovery import select_streams
 from meltano_dagster.processes.attached import run_attached
 from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.plugin import Plugin, PluginType

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from meltano_dagster.load.drift import SOURCES, source_key
-from meltano_dagster.load.landing import UNCHECKED
-from meltano_dagster.load.resuming import SERVED
-from meltano_dagster.load.tables import PLACES
+from meltano_dagster.load.guards.drift import SOURCES, source_key
+from meltano_dagster.load.guards.landing import UNCHECKED
+from meltano_dagster.load.guards.tables import PLACES
+from meltano_dagster.load.plan.resuming import SERVED
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.runtime.workspace import Workspace
 

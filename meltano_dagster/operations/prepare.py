@@ -18,15 +18,15 @@ from meltano_dagster.errors import (
     Problem,
     RunCancelledError,
 )
-from meltano_dagster.load.discovery import Selection, select_streams
-from meltano_dagster.load.lineage import find_lineage
-from meltano_dagster.load.mappings import catalog_problems
-from meltano_dagster.load.pace import last_seconds
-from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
+from meltano_dagster.load.guards.mappings import catalog_problems
+from meltano_dagster.load.guards.review import streams_to_keep
+from meltano_dagster.load.plan.discovery import Selection, select_streams
+from meltano_dagster.load.plan.lineage import find_lineage
+from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
+from meltano_dagster.load.plan.shards import roots_of
 from meltano_dagster.load.request import StateKey, route_of
-from meltano_dagster.load.review import streams_to_keep
-from meltano_dagster.load.sent_streams import SentStreams, recall_sent_streams
-from meltano_dagster.load.shards import roots_of
+from meltano_dagster.load.transfer.pace import last_seconds
+from meltano_dagster.load.transfer.sent_streams import SentStreams, recall_sent_streams
 from meltano_dagster.operations.prepared import (
     Prepared,
     PreparedPair,

@@ -10,7 +10,7 @@ from typing import Any
 from meltano_dagster.dbt.prepare import PreparedDbt, StreamKey
 from meltano_dagster.destinations.names import Table
 from meltano_dagster.files import write_atomically
-from meltano_dagster.load.shards import dealer
+from meltano_dagster.load.plan.shards import dealer
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Column, Stream
 

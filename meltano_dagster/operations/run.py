@@ -8,10 +8,10 @@ from typing import Any
 
 from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, runs_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem
-from meltano_dagster.load.discovery import require_selection
 from meltano_dagster.load.load import load, starting_state
-from meltano_dagster.load.pipeline import resolve_pipeline
-from meltano_dagster.load.plan import plan_load
+from meltano_dagster.load.plan.discovery import require_selection
+from meltano_dagster.load.plan.pipeline import resolve_pipeline
+from meltano_dagster.load.plan.plan import plan_load
 from meltano_dagster.load.request import LoadRequest, StateKey
 from meltano_dagster.operations.options import RunOptions, Stage, stages_of
 from meltano_dagster.project.blocks import Block, CommandBlock, Pair, valid_blocks

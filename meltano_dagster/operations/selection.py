@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meltano_dagster.errors import ConfigurationError, suggest
-from meltano_dagster.load.discovery import require_selection
+from meltano_dagster.load.plan.discovery import require_selection
 from meltano_dagster.operations.editing import edit_plugin
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.context import RunContext

@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meltano_dagster.destinations.destination import Destination
-from meltano_dagster.destinations.files import files_written
-from meltano_dagster.destinations.inspector import (
+from meltano_dagster.databases.inspector import (
     CannotLookError,
     Inspector,
     why_never_looked_into,
 )
+from meltano_dagster.destinations.destination import Destination
+from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, Problem, suggest
-from meltano_dagster.load.discovery import Selection, select_streams
-from meltano_dagster.load.mappings import refuse_unset_variables
-from meltano_dagster.load.pipeline import Pipeline, resolve_pipeline
-from meltano_dagster.load.sent_keys import SentKeys, SentStream
+from meltano_dagster.load.guards.mappings import refuse_unset_variables
+from meltano_dagster.load.plan.discovery import Selection, select_streams
+from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
+from meltano_dagster.load.transfer.sent_keys import SentKeys, SentStream
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from tests.destinations.conftest import DuckDb
 from tests.settings.test_rotation import RUN, Api
 from tests.storage.places import Place
 from tests.storage.test_with_meltano import Meltano
+from tests.support.warehouses import DuckDb
 
 pytestmark = pytest.mark.slow
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+SUPPORT = Path(__file__).parent
 CLI = str(Path(sys.executable).with_name("meltano-dagster"))
 _STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
-from meltano_dagster.load.discovery import nothing_selected, select_streams
-from meltano_dagster.load.exclusions import missed_exclusions
-from meltano_dagster.load.mappings import catalog_problems, config_findings, ignored_maps
-from meltano_dagster.load.pipeline import Pipeline
+from meltano_dagster.load.guards.exclusions import missed_exclusions
+from meltano_dagster.load.guards.mappings import catalog_problems, config_findings, ignored_maps
+from meltano_dagster.load.plan.discovery import nothing_selected, select_streams
+from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.operations.check.findings import Finding, Usage
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.pairs import plan_pairs

@@ -8,8 +8,8 @@ from typing import Any
 import dagster as dg
 
 from meltano_dagster.errors import Problem, suggest
+from meltano_dagster.load.plan.shards import dealer
 from meltano_dagster.load.request import ShardChoice
-from meltano_dagster.load.shards import dealer
 from meltano_dagster.orchestration import attributes
 from meltano_dagster.orchestration.attributes import report, with_cause, without_beta_warnings
 from meltano_dagster.orchestration.definitions.lineage import Lineage

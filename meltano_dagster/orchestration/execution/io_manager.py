@@ -5,7 +5,7 @@ from typing import Any
 
 import dagster as dg
 
-from meltano_dagster.load.pipeline import Pipeline
+from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.orchestration.execution.results import (
     ENVIRONMENT,

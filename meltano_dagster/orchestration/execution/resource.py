@@ -16,8 +16,8 @@ import dagster as dg
 from pydantic import Field
 
 from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.load.guards.review import source_changes
 from meltano_dagster.load.request import LoadRequest, StateKey
-from meltano_dagster.load.review import source_changes
 from meltano_dagster.operations.options import RunOptions, declared_env, run_options
 from meltano_dagster.operations.run import Runnable, run_block
 from meltano_dagster.orchestration.execution.celery_workers import heartbeat

@@ -1,0 +1,1 @@
+"""Looking into the databases at a load's two ends, through the plugins' own environments."""

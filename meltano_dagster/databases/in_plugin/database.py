@@ -1,0 +1,183 @@
+"""The few questions that we put to a database, whatever its dialect. All of them only read."""
+
+from __future__ import annotations
+
+import datetime as dt
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .keys import UTC, Column, Key, canonical
+
+FETCHED_ROWS = 10_000
+# The other engines keep columns, and skip the blocks that cannot hold a key without any index.
+_ROW_STORES = ("postgresql", "sqlite", "mysql", "mariadb", "mssql", "oracle")
+
+Columns = Sequence[Column]
+Keys = Sequence[Key]
+Rows = Any
+"""Whatever the driver iterates over."""
+
+
+class TableName(NamedTuple):
+    database: str | None
+    schema: str | None
+    name: str
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, self))
+
+
+class Database(ABC):
+    """An open connection to a destination."""
+
+    dialect: str
+
+    @property
+    def is_row_store(self) -> bool:
+        return self.dialect in _ROW_STORES
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether our tests show how it spells names and times, so that a miss proves a loss."""
+        return self.dialect in ("postgresql", "duckdb", "sqlite")
+
+    def zones(self) -> list[dt.tzinfo | None]:
+        """The zones to which a loader may move a time as it drops the offset."""
+        return [UTC, None]
+
+    def rest(self) -> None:
+        """End any transaction, and so give up its locks on the tables that were read."""
+        return
+
+    def estimate(self, table: TableName) -> int | None:
+        """About how many rows it has, where that takes no reading."""
+        return None
+
+    def indexes(self, table: TableName) -> Iterable[tuple[Sequence[str], bool]]:
+        """The columns of each index, and whether it is unique."""
+        return ()
+
+    def is_indexed(self, table: TableName, columns: Columns) -> bool:
+        key = {column.name for column in columns}
+        return not self.is_row_store or any(
+            set(names[: len(key)]) == key or (is_unique and names and key.issuperset(names))
+            for names, is_unique in self.indexes(table)
+        )
+
+    def scan_for(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
+        """As `find`, for a table with no index on the key: it is read only once."""
+        if len(keys) <= 100:
+            return self.find(table, columns, more, keys)
+        wanted = {canonical(columns, key).casefold() for key in keys}
+        rows = self.keys(table, [*columns, *more], None)
+        return (row for row in rows if canonical(columns, row).casefold() in wanted)
+
+    @abstractmethod
+    def columns(self, table: TableName) -> list[Column]:
+        """A table's columns, or none at all if there is no such table."""
+
+    @abstractmethod
+    def count(self, table: TableName, most: int | None = None) -> int: ...
+
+    @abstractmethod
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
+        """The rows that have these keys, each as its key and then its values in `more`."""
+
+    @abstractmethod
+    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
+        """The key of each row that has no value in `unless`, a few at a time."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class DbApi(Database):
+    """A driver's own connection, to a database with `information_schema`."""
+
+    def __init__(self, connection: Any, dialect: str) -> None:
+        self.dialect = dialect
+        self._connection = connection
+
+    def columns(self, table: TableName) -> list[Column]:
+        rows = self._run(
+            "SELECT column_name, data_type FROM information_schema.columns "
+            "WHERE table_schema = %s AND table_name = %s",
+            *(table.schema, table.name),
+        )
+        return [Column.of(*row) for row in rows.fetchall()]
+
+    def count(self, table: TableName, most: int | None = None) -> int:
+        rows = self._table(table)
+        if most is not None:
+            rows = f"(SELECT 1 AS one FROM {rows} LIMIT {most:d}) AS head"
+        return int(self._run(f"SELECT count(*) FROM {rows}").fetchall()[0][0])
+
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
+        names, marks = self._names(columns), f"({', '.join(['%s'] * len(columns))})"
+        selected = self._names([*columns, *more])
+        for some in batches(keys, 5000):
+            wanted = f"({names}) IN ({', '.join([marks] * len(some))})"
+            sql = f"SELECT DISTINCT {selected} FROM {self._table(table)} WHERE {wanted}"
+            yield from self._run(sql, *(value for key in some for value in key)).fetchall()
+
+    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
+        cursor = self._run(self._select_keys(table, columns, unless))
+        while rows := cursor.fetchmany(FETCHED_ROWS):
+            yield from rows
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _run(self, sql: str, *values: Any) -> Any:
+        cursor = self._connection.cursor()
+        cursor.execute(sql, values)
+        return cursor
+
+    def _select_keys(self, table: TableName, columns: Columns, unless: Column | None) -> str:
+        where = f" WHERE {self._names([unless])} IS NULL" if unless else ""
+        return f"SELECT {self._names(columns) or 1} FROM {self._table(table)}{where}"
+
+    def _quoted(self, name: str) -> str:
+        return quoted(name).replace("%", "%%")
+
+    def _names(self, columns: Columns) -> str:
+        return ", ".join(self._quoted(column.name) for column in columns)
+
+    def _table(self, table: TableName) -> str:
+        return ".".join(self._quoted(part) for part in (table.schema, table.name) if part)
+
+
+class Absent(Database):
+    """A DuckDB or SQLite file that does not exist, and that connecting to would create."""
+
+    def __init__(self, dialect: str) -> None:
+        self.dialect = dialect
+
+    def columns(self, table: TableName) -> list[Column]:
+        return []
+
+    def count(self, table: TableName, most: int | None = None) -> int:
+        return 0
+
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
+        return ()
+
+    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
+        return iter(())
+
+    def close(self) -> None:
+        return
+
+
+def quoted(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+def batches(keys: Keys, size: int) -> Iterator[Keys]:
+    return (keys[start : start + size] for start in range(0, len(keys), size))
+
+
+def as_texts(keys: Keys) -> list[list[str]]:
+    """A list for each column, which the database casts to that column's type."""
+    return [[str(key[number]) for key in keys] for number in range(len(keys[0]))]

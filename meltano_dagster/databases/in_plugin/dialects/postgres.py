@@ -1,0 +1,114 @@
+"""PostgreSQL."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ..database import (
+    FETCHED_ROWS,
+    Columns,
+    DbApi,
+    Keys,
+    Rows,
+    TableName,
+    as_texts,
+)
+from ..keys import UTC, Column, Key
+
+
+class Postgres(DbApi):
+    """PostgreSQL, by `pg_catalog`: `information_schema` hides a table that we may not read."""
+
+    def __init__(self, connection: Any, seconds: int) -> None:
+        super().__init__(connection, "postgresql")
+        self._seconds = seconds
+        self._is_in_transaction = False
+
+    def rest(self) -> None:
+        self._connection.rollback()
+        self._is_in_transaction = False
+
+    def zones(self) -> list[dt.tzinfo | None]:
+        sql = "SELECT current_setting('TimeZone'), extract(timezone FROM now())::int"
+        [(name, seconds)] = self._run(sql).fetchall()
+        zone: dt.tzinfo = dt.timezone(dt.timedelta(seconds=seconds))  # For one such as `UTC+3`.
+        with suppress(ImportError, LookupError, ValueError):
+            from zoneinfo import ZoneInfo
+
+            zone = UTC if name.endswith("UTC") else ZoneInfo(name)
+        return list(dict.fromkeys([zone, *super().zones()]))
+
+    def columns(self, table: TableName) -> list[Column]:
+        rows = self._run(
+            "SELECT attname, format_type(atttypid, atttypmod) FROM pg_catalog.pg_attribute "
+            "WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped",
+            self._literal(table),
+        )
+        return [Column.of(*row) for row in rows.fetchall()]
+
+    def estimate(self, table: TableName) -> int:
+        [(plan,)] = self._run(f"EXPLAIN (FORMAT JSON) SELECT FROM {self._table(table)}").fetchall()
+        return int(plan[0]["Plan"]["Plan Rows"])
+
+    def indexes(self, table: TableName) -> Iterable[tuple[Sequence[str], bool]]:
+        rows = self._run(
+            "SELECT array(SELECT attname::text FROM unnest(indkey) WITH ORDINALITY AS k (n, place) "
+            "LEFT JOIN pg_catalog.pg_attribute ON attrelid = indrelid AND attnum = n "
+            "ORDER BY place), indisunique FROM pg_catalog.pg_index "
+            "JOIN pg_catalog.pg_class AS c ON c.oid = indexrelid "
+            "JOIN pg_catalog.pg_am AS a ON a.oid = relam AND amname IN ('btree', 'hash') "
+            "WHERE indrelid = to_regclass(%s) AND indisvalid AND indpred IS NULL",
+            self._literal(table),
+        )
+        return list(rows.fetchall())
+
+    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
+        """Find the rows by one probe of the index for each key, whatever the statistics say."""
+        # Under a LIMIT, the planner would bet on meeting a key early if the index is not unique.
+        self._run("SET LOCAL enable_seqscan = off")
+        names, given = self._names([*columns, *more]), self._given(columns)
+        rows = "OFFSET 0" if more else "LIMIT 1"  # Either keeps it from being planned as a join.
+        row = ", ".join(f"given.k{number}" for number in range(len(columns)))
+        stored = ", ".join(f"t.{self._quoted(column.name)}" for column in columns)
+        sql = (
+            f"SELECT found.* FROM ({given}) AS given, LATERAL (SELECT {names} "
+            f"FROM {self._table(table)} AS t WHERE ({stored}) = ({row}) {rows}) AS found"
+        )
+        return self._run(sql, *as_texts(keys)).fetchall()
+
+    def scan_for(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
+        wanted = f"({self._names(columns)}) IN ({self._given(columns)})"
+        names = self._names([*columns, *more])
+        sql = f"SELECT DISTINCT {names} FROM {self._table(table)} WHERE {wanted}"
+        return self._run(sql, *as_texts(keys)).fetchall()
+
+    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
+        self._run(f"DECLARE keys NO SCROLL CURSOR FOR {self._select_keys(table, columns, unless)}")
+        while rows := self._run(f"FETCH {FETCHED_ROWS} FROM keys").fetchall():
+            yield from rows
+        self._run("CLOSE keys")
+
+    def _run(self, sql: str, *values: Any) -> Any:
+        if not self._is_in_transaction:
+            self._is_in_transaction = True
+            # For this transaction only, as a pooler may pass the session on. Without row security,
+            # a policy that would hide rows raises an error.
+            super()._run(
+                "SELECT set_config('transaction_read_only', 'on', true), "
+                "set_config('row_security', 'off', true), "
+                "set_config('statement_timeout', %s, true)",
+                f"{self._seconds}s",
+            )
+        return super()._run(sql, *values)
+
+    def _given(self, columns: Columns) -> str:
+        types = (column.type.replace("%", "%%") for column in columns)
+        return "SELECT " + ", ".join(
+            f"unnest(%s::text[])::{name} AS k{number}" for number, name in enumerate(types)
+        )
+
+    def _literal(self, table: TableName) -> str:
+        return self._table(table).replace("%%", "%")

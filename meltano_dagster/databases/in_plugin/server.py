@@ -1,0 +1,390 @@
+"""The requests that the inspector answers, each a line of JSON on standard input."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .database import Database, TableName
+from .dialects.duckdb import DuckDb
+from .keys import CannotLookError, Column, Key, Speller, canonical, is_older
+from .loaders import Json, Loader, Output, find_loader
+
+# Rows that are quick to count, and to read through where the key has no index.
+_FEW_ROWS = 500_000
+_SCANNED_ROWS = 1_000_000
+# Rows that are worth counting twice, for a stream with no key.
+_COUNTED_ROWS = 20_000_000
+_BATCH = 5000
+_EXAMPLES = 10
+
+_parse = json.JSONDecoder(parse_float=Decimal, strict=False).decode
+
+
+class UnreachableError(CannotLookError):
+    """No connection could be made, so that asking about another table is no use."""
+
+
+class Server:
+    """The answers to requests, each of which names a public method.
+
+    A `stream` is a name under which the loader gets records.
+    """
+
+    def __init__(self, loader: Loader, seconds: int) -> None:
+        self._loader = loader
+        self._seconds = seconds
+        self._connected: Database | None = None
+
+    def answer(self, request: str, arguments: Sequence[Any]) -> Any:
+        value = getattr(self, request)(*arguments)
+        if self._connected:
+            self._connected.rest()
+        return value
+
+    def connect(self) -> str:
+        return self._database.dialect
+
+    def release(self) -> None:
+        """Let go of the destination. The next request connects again."""
+        database, self._connected = self._connected, None
+        if database:
+            database.close()
+
+    def tables(self, stream: str) -> dict[str, str]:
+        """The table for each of a stream's outputs. This needs no connection."""
+        return {name: str(self._loader.table(name)) for name in self._loader.outputs(stream)}
+
+    def look(self, stream: str, counts: bool) -> list[Json]:
+        """Whether each table is there and has rows and, if `counts` and it is cheap, how many."""
+        return [self._look(name, counts) for name in self._loader.outputs(stream)]
+
+    def count(self, stream: str) -> dict[str, int]:
+        tables = map(self._loader.table, self._loader.outputs(stream))
+        return {str(table).lower(): self._count(table) for table in tables}
+
+    def count_all(self) -> dict[str, int] | None:
+        """The rows of every table, for a loader that keeps us out while it runs."""
+        if self._loader.config.get("primary_key_required", not self._loader.follows_maps):
+            return {}
+        database = self._database
+        if isinstance(database, DuckDb):
+            return {str(table).lower(): database.count(table) for table in database.tables()}
+        return None if self._loader.follows_maps else {}
+
+    def check(self, sent: Json) -> list[Json]:
+        """How much of an `Expectation` each of the stream's tables lacks."""
+        records = list(map(_parse, sent["records"]))
+        return [self._check(output, sent) for output in self._outputs(sent, records)]
+
+    def compare(self, table: str, streams: list[Json], file: str) -> Json:
+        """All the keys in a `SentKeys` file against all those of a table that the streams fill."""
+        import sqlite3
+
+        self.release()
+        self._seconds = 0  # It takes as long as the table is large.
+        scratch = sqlite3.connect(file)
+        try:
+            return self._compare(table, streams, scratch)
+        finally:
+            scratch.close()
+
+    @property
+    def _database(self) -> Database:
+        if self._connected is None:
+            try:
+                self._connected = self._loader.connect(self._seconds)
+            except Exception as error:
+                raise UnreachableError(_reason(error)) from error
+        return self._connected
+
+    def _look(self, output: str, counts: bool) -> Json:
+        database, table = self._database, self._loader.table(output)
+        exists = bool(database.columns(table))
+        has_rows = exists and database.count(table, 1) > 0
+        rows, is_estimate = self._size(table) if has_rows and counts else (None, False)
+        return {
+            "output": output,
+            "table": str(table),
+            "exists": exists,
+            "is_certain": database.is_tested,
+            "has_rows": has_rows,
+            "row_count": rows if has_rows or not exists else 0,
+            "is_estimate": is_estimate,
+        }
+
+    def _size(self, table: TableName) -> tuple[int | None, bool]:
+        """Its rows, if that is cheap to know, and whether the number is an estimate."""
+        database = self._database
+        if not database.is_row_store:
+            return database.count(table), False
+        estimate = database.estimate(table)
+        if (estimate or 0) > _FEW_ROWS // 2:
+            return estimate, True
+        rows = database.count(table, _FEW_ROWS)
+        return (rows if rows < _FEW_ROWS else None), False
+
+    def _count(self, table: TableName) -> int:
+        database = self._database
+        if not database.columns(table):
+            return 0
+        if not database.is_row_store:
+            return database.count(table)
+        if (database.estimate(table) or 0) < _COUNTED_ROWS and (
+            rows := database.count(table, _COUNTED_ROWS)
+        ) < _COUNTED_ROWS:
+            return rows
+        raise CannotLookError(f"it has no key, and {table} is too large to count")
+
+    def _outputs(self, sent: Json, records: list[Json]) -> list[Output]:
+        stream, key_properties = sent["stream"], sent["key_properties"]
+        if sent["schema"] is not None:
+            return self._loader.mapped(stream, _parse(sent["schema"]), key_properties, records)
+        return [Output(name, key_properties, records) for name in self._loader.outputs(stream)]
+
+    def _check(self, output: Output, sent: Json) -> Json:
+        database, table = self._database, self._loader.table(output.name)
+        stored = database.columns(table)
+        if not (stored or database.is_tested):
+            raise CannotLookError(f"the table {table} was not found under that name")
+        if output.key_properties:
+            counts = self._check_keys(table, stored, output, sent)
+        else:
+            counts = self._check_growth(table, output, sent)
+        return {"table": str(table), "by_key": bool(output.key_properties), **counts}
+
+    def _check_growth(self, table: TableName, output: Output, sent: Json) -> Json:
+        if sent["is_filtered"] and sent["is_sample"]:
+            raise CannotLookError("it has no key, and the loader's `stream_maps` filters it")
+        if sent["rows_before"] is None:
+            raise CannotLookError("it has no key, and its table could not be counted first")
+        rows = len(output.records) if sent["is_filtered"] else sent["rows"]
+        grown = self._count(table) - sent["rows_before"].get(str(table).lower(), 0)
+        return {"checked": rows, "missing": min(max(rows - grown, 0), rows)}
+
+    def _check_keys(
+        self, table: TableName, stored: list[Column], output: Output, sent: Json
+    ) -> Json:
+        database = self._database
+        keys = list(_keys_of(output))
+        if not (stored and keys):
+            return {"checked": len(keys), "missing": len(keys)}
+        columns = self._key_columns(table, stored, output)
+        find = database.find
+        if not database.is_indexed(table, columns):
+            find, most = database.scan_for, max(_SCANNED_ROWS, 10 * sent["rows"])
+            if (database.estimate(table) or database.count(table, most + 1)) > most:
+                raise CannotLookError(f"{table} is large, and has no index on its key")
+        name = sent["replication_key"]
+        more = self._replication_column(stored, output, name)
+        versions: dict[str, list[Any]] = defaultdict(list)
+
+        def lookup(wanted: Sequence[Key]) -> Iterator[Key]:
+            for row in find(table, columns, more, wanted):
+                versions[canonical(columns, row)] += row[len(columns) :]
+                yield row
+
+        def attempt(speller: Speller) -> Json:
+            missing, outdated = len(speller.missing(keys, lookup)), 0
+            zones = database.zones() if more else []
+            for key, record in zip(keys, output.records) if more else ():  # noqa: B905
+                # A loader that appends has a row for each version, and one of them must be new.
+                found = next(filter(None, map(versions.get, speller.texts(key))), None)
+                if found and all(is_older(each, record.get(name), zones) for each in found):
+                    outdated += 1
+            checked, merged = len(keys) - speller.unreadable, speller.merged
+            return {"checked": checked, "missing": missing, "merged": merged, "outdated": outdated}
+
+        best = self._in_the_best_zone(columns, attempt)
+        if best["checked"] < len(keys) and not (best["missing"] or best["outdated"]):
+            raise CannotLookError("it has records whose key is null, or of another type")
+        return best
+
+    def _replication_column(
+        self, stored: list[Column], output: Output, name: str | None
+    ) -> list[Column]:
+        """The replication key's column, if it is known to keep a number or a time in order."""
+        if not (name and self._database.is_tested):
+            return []
+        column = _column_named(stored, self._loader.column(output.name, name))
+        if column is None or column.kind in ("other", "boolean", "uuid", "time"):
+            return []
+        return [column] if column.kind != "float" or "double" in column.type.lower() else []
+
+    def _in_the_best_zone(
+        self, columns: Sequence[Column], attempt: Callable[[Speller], Json]
+    ) -> Json:
+        """The result of the attempt whose time zone leaves the fewest keys missing.
+
+        One zone holds for all keys. Else a lost 10:00+02:00 would pass for the row of 08:00.
+        """
+        database, results = self._database, []
+        for zone in database.zones():
+            speller = Speller(columns, zone, database.dialect == "sqlite", database.is_tested)
+            results.append(attempt(speller))
+            if not (results[-1]["missing"] and speller.depends_on_zone):
+                break
+        best = min(results, key=lambda result: int(result["missing"]))
+        is_rounded = any(c.kind in ("float", "timestamp", "instant", "time") for c in columns)
+        if best["missing"] and is_rounded and not database.is_tested:
+            raise CannotLookError(
+                f"some keys were not found, but {database.dialect} may round them"
+            )
+        return best
+
+    def _key_columns(self, table: TableName, stored: list[Column], output: Output) -> list[Column]:
+        columns = []
+        for name in output.key_properties:
+            column = _column_named(stored, self._loader.column(output.name, name))
+            if column is None:
+                raise CannotLookError(f"{table} has no column for the key '{name}'")
+            if column.kind == "other" and self._database.dialect != "sqlite":
+                raise CannotLookError(f"its key '{name}' is of the type {column.type}")
+            columns.append(column)
+        return columns
+
+    def _compare(self, name: str, streams: list[Json], scratch: Any) -> Json:
+        loader, database = self._loader, self._database
+
+        def outputs() -> Iterator[Output]:
+            for sent in streams:
+                sql = "SELECT coalesce(record, key) FROM sent WHERE stream = ?"
+                rows = scratch.execute(sql, [sent["number"]])
+                batches: Iterator[list[Any]] = iter(partial(rows.fetchmany, _BATCH), [])
+                for batch in itertools.chain([[]], batches):
+                    for output in self._outputs(sent, [_parse(row[0].decode()) for row in batch]):
+                        if str(loader.table(output.name)) == name:
+                            yield output
+
+        first = next(outputs())
+        table = loader.table(first.name)
+        stored = database.columns(table)
+        deleted_at = _column_named(stored, "_sdc_deleted_at")
+        if not (stored and first.key_properties):
+            sent = sum(len(output.records) for output in outputs())
+            there = sum(1 for _ in database.keys(table, [], deleted_at)) if stored else 0
+            return _difference(sent, there, max(sent - there, 0), max(there - sent, 0))
+
+        columns = self._key_columns(table, stored, first)
+        keys = _StoredKeys(scratch, columns, database.keys(table, columns, deleted_at))
+        return self._in_the_best_zone(columns, lambda speller: keys.compare(outputs(), speller))
+
+
+class _StoredKeys:
+    """All the keys of a table, copied to a file so that memory stays flat."""
+
+    def __init__(self, scratch: Any, columns: Sequence[Column], keys: Iterable[Key]) -> None:
+        self._scratch = scratch
+        self._columns = columns
+        scratch.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; DROP TABLE IF EXISTS stored; "
+            "CREATE TABLE stored (key TEXT PRIMARY KEY, is_matched INTEGER) WITHOUT ROWID"
+        )
+        texts = ((canonical(columns, key),) for key in keys)
+        scratch.executemany("INSERT OR IGNORE INTO stored VALUES (?, 0)", texts)
+
+    def compare(self, outputs: Iterable[Output], speller: Speller) -> Json:
+        run = self._scratch.execute
+        run("UPDATE stored SET is_matched = 0 WHERE is_matched")
+        missing = 0
+        examples: list[list[str]] = []
+        for output in outputs:
+            absent = speller.missing(_keys_of(output), self._match)
+            missing += len(absent)
+            examples += [list(map(str, key)) for key in absent[: _EXAMPLES - len(examples)]]
+        [(there, matched)] = run("SELECT count(*), coalesce(sum(is_matched), 0) FROM stored")
+        unmatched = run("SELECT key FROM stored WHERE NOT is_matched LIMIT ?", [_EXAMPLES])
+        if speller.unreadable:
+            raise CannotLookError(f"{speller.unreadable} of its keys are null or of another type")
+        return {
+            **_difference(matched + missing, there, missing, there - matched),
+            "missing_keys": examples,
+            "deleted_keys": [key.split("\x1f") for (key,) in unmatched],
+        }
+
+    def _match(self, keys: Sequence[Key]) -> Iterator[Key]:
+        run = self._scratch.execute
+        for key in keys:
+            text = canonical(self._columns, key)
+            if run("UPDATE stored SET is_matched = 1 WHERE key = ?", [text]).rowcount:
+                yield key
+
+
+def _difference(at_source: int, at_destination: int, missing: int, deleted: int) -> Json:
+    return {
+        "at_source": at_source,
+        "at_destination": at_destination,
+        "missing": missing,
+        "deleted": deleted,
+    }
+
+
+def _keys_of(output: Output) -> Iterator[Key]:
+    return ([record.get(name) for name in output.key_properties] for record in output.records)
+
+
+def _column_named(columns: Sequence[Column], name: str) -> Column | None:
+    """The column for a name. Loaders change its case, and some its punctuation too."""
+    spellings: list[Callable[[str], str]] = [
+        str,
+        str.lower,
+        lambda text: re.sub(r"[\W_]", "", text.lower()),
+    ]
+    for spell in spellings:
+        matching = [column for column in columns if spell(column.name) == spell(name)]
+        if len(matching) == 1:
+            return matching[0]
+    return None
+
+
+def _reason(error: BaseException) -> str:
+    """Why a look failed, in the driver's first line only: SQLAlchemy goes on to quote keys."""
+    if isinstance(error, CannotLookError):
+        return str(error)
+    cause = getattr(error, "orig", None) or error
+    first = str(cause).strip().partition("\n")[0]
+    return f"the look failed: {first or type(cause).__name__}"
+
+
+def main() -> None:
+    """Answer requests until they end.
+
+    Usage: SCRIPT CONFIG SECONDS. The first answer says whether we know the loader.
+    """
+    script, config, seconds = sys.argv[1:]
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+    nothing = os.open(os.devnull, os.O_RDWR)  # The loader's code must reach neither.
+    os.dup2(nothing, 0)
+    os.dup2(nothing, 1)
+    logging.disable()
+
+    def answer(**fields: Any) -> None:
+        print(json.dumps(fields), file=answers, flush=True)
+
+    try:
+        loader = find_loader(Path(script), json.loads(Path(config).read_bytes()))
+    except (Exception, SystemExit) as error:  # noqa: BLE001  (It is the loader's code that runs.)
+        answer(error=_reason(error), is_lasting=True)
+        return
+    traits = ("is_exclusive", "follows_maps", "deletes_old_versions")
+    answer(value={name: getattr(loader, name) for name in traits})
+    server = Server(loader, int(seconds))
+    for line in requests:
+        name, arguments = json.loads(line)
+        try:
+            answer(value=server.answer(name, arguments))
+        except (Exception, SystemExit) as error:  # noqa: BLE001
+            with suppress(Exception):  # A transaction may refuse all else after an error.
+                server.release()
+            answer(error=_reason(error), is_lasting=isinstance(error, UnreachableError))

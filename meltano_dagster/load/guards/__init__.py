@@ -1,0 +1,1 @@
+"""The guards of a load. Each gives refusals, from plain values."""

@@ -1,0 +1,1 @@
+"""What a load will read, and where that goes."""

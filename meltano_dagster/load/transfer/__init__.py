@@ -1,0 +1,1 @@
+"""Moving a load's records: sources, stages and sinks."""

@@ -1,0 +1,394 @@
+"""The keys of the records that a loader is sent: all of them, or a sample of each stream's."""
+
+from __future__ import annotations
+
+import re
+import sqlite3
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from meltano_dagster.databases.inspector import Expectation
+from meltano_dagster.singer.catalog import properties_of
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.messages import key_of
+from meltano_dagster.singer.state import State
+
+SAMPLE_SIZE = 10_000
+
+_SAMPLE_BYTES = 32_000_000
+_STATE_BYTES = 4_000_000
+_FEWEST_STATES = 16
+_FIRST = -sys.maxsize - 1
+_DELETED_AT = "_sdc_deleted_at"
+# A loader writes its own values into these, whatever it is sent.
+_OF_THE_LOADER = re.compile(
+    "_sdc_(sequence|table_version|(extracted|received|batched|sync_started)_at)"
+)
+_NOTHING = (None, msgspec.Raw(b"null"), msgspec.Raw(b'""'))
+
+Record = dict[str, msgspec.Raw]
+
+
+class _Message(msgspec.Struct, gc=False):
+    """A Singer message, of whose values only the names are decoded."""
+
+    type: str
+    stream: str = ""
+    record: Record | None = None
+    version: Any = None
+    key_properties: list[str] | str | None = None
+    bookmark_properties: Any = None
+    schema: msgspec.Raw = msgspec.Raw(b"{}")
+    value: msgspec.Raw = msgspec.Raw(b"null")
+
+
+_DECODER = msgspec.json.Decoder(_Message)
+_encode = msgspec.json.Encoder().encode
+_stream_of = attrgetter("stream")
+
+
+@dataclass
+class SentStream:
+    """One stream as the loader gets it. A position counts the records of all streams."""
+
+    name: str
+    number: int
+    key_properties: tuple[str, ...] = ()
+    replication_key: str | None = None
+    """Its value is kept beside each key, since the key alone does not show an update."""
+    schema: str | None = None
+    """As JSON, if the loader's own maps change which keys it stores. Whole records are kept."""
+    is_filtered: bool = False
+    may_have_no_key: bool = False
+    rows: int = 0
+    ends_at: int = 0
+    """The position after its last record."""
+    deletions: int = 0
+    is_versioned: bool = False
+    """Whether it had an ACTIVATE_VERSION message, at which a loader may delete older rows."""
+    is_batched: bool = False
+    has_changed_key: bool = False
+    """Whether it had records under another key, which cannot be looked up."""
+    version: Any = None
+    cutoff: int = sys.maxsize
+    """The highest hash of a key that is in the sample."""
+    added: int = 0
+    first: bytes | None = None
+    last: tuple[bytes, int, bytes | None] | None = None
+    rows_at: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=1000))
+    """How many of its rows had been sent at the position of each state."""
+
+
+class SentKeys:
+    """The keys in the blocks of messages that a loader is sent, kept in a file.
+
+    The sample is the keys with the lowest hashes, so a key that is repeated or deleted is always
+    the same one to it. With no `size`, every key is kept. `on_schema` hears of each SCHEMA message,
+    and `on_records` of each run of records. `replication_keys` has the catalog's, by stream, for a
+    schema that names none. Without it, no replication key is kept.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        loader_maps: Any,
+        on_schema: Callable[[SentStream], None] = lambda _: None,
+        on_records: Callable[[SentStream], None] = lambda _: None,
+        size: int | None = SAMPLE_SIZE,
+        replication_keys: Mapping[str, str | None] | None = None,
+    ) -> None:
+        self.streams: dict[str, SentStream] = {}
+        self.states = SentStates()
+        self._maps = loader_maps if isinstance(loader_maps, Mapping) else {}
+        self._on_schema = on_schema
+        self._on_records = on_records
+        self._size = size
+        self._replication_keys = replication_keys
+        self._position = 0
+        self._moved: dict[str, SentStream] = {}
+        self._file = sqlite3.connect(path, check_same_thread=False)
+        self._file.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; "
+            "CREATE TABLE sent (stream INTEGER, key BLOB, hash INTEGER, position INTEGER, "
+            "last_position INTEGER, record BLOB, PRIMARY KEY (stream, key)) WITHOUT ROWID"
+        )
+
+    def close(self) -> None:
+        with suppress(sqlite3.Error):
+            self._file.commit()
+        self._file.close()
+
+    def observe(self, block: bytes) -> None:
+        """Take in whole lines. This raises `sqlite3.Error` if the disk is full."""
+        try:
+            messages = _DECODER.decode_lines(block)
+        except (ValueError, RecursionError):
+            messages = [message for line in block.split(b"\n") if (message := _leniently(line))]
+        for kind, group in groupby(messages, attrgetter("type")):
+            if kind.upper() == "RECORD":
+                for name, records in groupby(sorted(group, key=_stream_of), _stream_of):
+                    self._add(self._stream(name), list(records))
+            else:
+                for message in group:
+                    self._note(kind.upper(), message)
+
+    def expectation(
+        self, stream: SentStream, *, before: int | None = None, size: int | None = None
+    ) -> Expectation:
+        """What the stream's tables must hold of the records sent `before` a position, or of all."""
+        rows, size = stream.rows, size or SAMPLE_SIZE
+        if before is not None:
+            rows = max((rows for position, rows in stream.rows_at if position <= before), default=0)
+        limit = self._position if before is None else before
+        records = {}
+        if stream.last and stream.last[1] < limit:
+            records[stream.last[0]] = stream.last[2] or stream.last[0]
+        kept = self._file.execute(
+            "SELECT key, coalesce(record, key), last_position FROM sent "
+            "WHERE stream = ? AND position < ? ORDER BY hash LIMIT ?",
+            (stream.number, limit, size + 1),
+        )
+        room, is_sample = _SAMPLE_BYTES, stream.cutoff < sys.maxsize
+        for key, record, last_position in kept:
+            if key in records or (len(records) < size and (room := room - len(record)) > 0):
+                # The loader has not vouched for an update that came later.
+                records[key] = record if last_position < limit or stream.schema else key
+            else:
+                is_sample = True
+        return Expectation(
+            stream.name,
+            list(stream.key_properties),
+            max(rows - stream.deletions, 0),
+            [record.decode(errors="replace") for record in records.values()],
+            stream.schema,
+            stream.is_filtered,
+            is_sample,
+            stream.replication_key,
+        )
+
+    def _stream(self, name: str) -> SentStream:
+        if name not in self.streams:
+            self.streams[name] = SentStream(name, len(self.streams))
+        return self.streams[name]
+
+    def _note(self, kind: str, message: _Message) -> None:
+        if kind == "STATE":
+            for stream in self._moved.values():
+                stream.rows_at.append((self._position, stream.rows))
+            self._moved.clear()
+            self.states.add(bytes(message.value), self._position)
+        elif kind == "SCHEMA":
+            self._describe(self._stream(message.stream), message)
+        elif kind == "BATCH":
+            self._stream(message.stream).is_batched = True
+        elif kind == "ACTIVATE_VERSION":
+            stream = self._stream(message.stream)
+            stream.is_versioned = True
+            if stream.version not in (None, message.version):
+                self._start_again(stream, message.version)
+
+    def _describe(self, stream: SentStream, message: _Message) -> None:
+        keys = tuple(dict.fromkeys(key_of(message.key_properties)))
+        if set(keys) == set(stream.key_properties):
+            keys = stream.key_properties
+        elif stream.rows:
+            stream.has_changed_key = True
+            self._start_again(stream, stream.version)
+        applied = [
+            each
+            for key, each in self._maps.items()
+            if isinstance(each, Mapping)
+            and (source := str(each.get("__source__", key)))
+            and (source == stream.name or fnmatchcase(stream.name, source))
+        ]
+        named = {name for each in applied for name in each}
+        stream.key_properties = keys
+        stream.is_filtered = "__filter__" in named
+        stream.may_have_no_key = not keys or "__key_properties__" in named
+        is_reshaped = named & {"__filter__", "__key_properties__", *keys}
+        stream.schema = bytes(message.schema).decode(errors="replace") if is_reshaped else None
+        stream.replication_key = None if applied else self._replication_key(stream, message)
+        self._on_schema(stream)
+
+    def _replication_key(self, stream: SentStream, message: _Message) -> str | None:
+        if self._replication_keys is None or not stream.key_properties:
+            return None
+        named = key_of(message.bookmark_properties)
+        name = named[0] if len(named) == 1 else self._replication_keys.get(stream.name)
+        if name is None or name in stream.key_properties or _OF_THE_LOADER.fullmatch(name):
+            return None
+        # A loader leaves a column as it was if the schema does not list it.
+        return name if name in dict(properties_of(_loosely(bytes(message.schema)))) else None
+
+    def _start_again(self, stream: SentStream, version: Any) -> None:
+        """Forget what was sent: it has another key, or a version that the loader may delete."""
+        self._file.execute("DELETE FROM sent WHERE stream = ?", (stream.number,))
+        stream.rows = stream.deletions = stream.added = 0
+        stream.version, stream.last, stream.cutoff = version, None, sys.maxsize
+        stream.rows_at.clear()
+
+    def _add(self, stream: SentStream, messages: Sequence[_Message]) -> None:
+        if stream.is_versioned and stream.version not in (None, messages[-1].version):
+            self._start_again(stream, None)
+        stream.version = messages[-1].version
+        self._on_records(stream)
+        records = [message.record for message in messages if message.record is not None]
+        self._moved[stream.name] = stream
+        for is_kept, group in groupby(records, _is_kept):
+            some = list(group)
+            keys = self._keys(stream, some)
+            if is_kept:
+                self._keep(stream, keys, some)
+            else:
+                stream.deletions += len(some)
+                gone = ((stream.number, key) for key in keys)
+                self._file.executemany("DELETE FROM sent WHERE stream = ? AND key = ?", gone)
+                stream.last = None if stream.last and stream.last[0] in keys else stream.last
+            stream.rows += len(some)
+            stream.ends_at = self._position = self._position + len(some)
+
+    def _keys(self, stream: SentStream, records: Sequence[Record]) -> list[bytes]:
+        """Each key as a JSON object. A record with no key is told apart by its position."""
+        names, start = stream.key_properties, self._position
+        if len(names) == 1:
+            name = names[0]
+            return [_encode({name: record.get(name)}) for record in records]
+        if names:
+            return [_encode({name: record.get(name) for name in names}) for record in records]
+        if stream.schema is None and self._size:  # Its count is all that will be needed.
+            return []
+        return [b'{"":%d}' % position for position in range(start, start + len(records))]
+
+    def _keep(self, stream: SentStream, keys: Sequence[bytes], records: Sequence[Record]) -> None:
+        if not keys:
+            return
+        start, cutoff, hashes = self._position, stream.cutoff, list(map(hash, keys))
+        if stream.rows == stream.deletions:
+            stream.first = keys[0]
+        if stream.first in keys:
+            hashes = [_FIRST if key == stream.first else hash(key) for key in keys]
+        chosen = [
+            (stream.number, keys[i], each, start + i, _beyond_key(stream, records[i]))
+            for i, each in enumerate(hashes)
+            if each <= cutoff
+        ]
+        self._file.executemany(
+            "INSERT INTO sent VALUES (?1, ?2, ?3, ?4, ?4, ?5) ON CONFLICT (stream, key) "
+            "DO UPDATE SET last_position = ?4, record = ?5 WHERE record IS NOT ?5",
+            chosen,
+        )
+        stream.last = (keys[-1], start + len(keys) - 1, _beyond_key(stream, records[-1]))
+        stream.added += len(chosen)
+        if self._size and stream.added > 2 * self._size:
+            self._thin(stream, self._size)
+
+    def _thin(self, stream: SentStream, size: int) -> None:
+        stream.added = size
+        sql = "SELECT hash FROM sent WHERE stream = ? ORDER BY hash LIMIT 1 OFFSET ?"
+        if beyond := self._file.execute(sql, (stream.number, size)).fetchone():
+            stream.cutoff = beyond[0]
+            sql = "DELETE FROM sent WHERE stream = ? AND hash > ?"
+            self._file.execute(sql, (stream.number, stream.cutoff))
+
+
+class SentStates:
+    """The last states that the loader was sent, which tell what a confirmed one vouches for."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[bytes, int]] = deque()
+        self._bytes = 0
+        self._earlier = b"{}"
+        """The state that was sent before the oldest of the recent ones."""
+        self._all_before = 0
+        self._own_before: dict[str, int] = {}
+
+    def add(self, state: bytes, position: int) -> None:
+        self._recent.append((state, position))
+        self._bytes += len(state)
+        while self._bytes > _STATE_BYTES and len(self._recent) > _FEWEST_STATES:
+            self._forget_oldest()
+
+    def confirm(self, state: State) -> None:
+        """Note how far a state that the loader confirmed vouches for each stream.
+
+        A PipelineWise loader confirms a mix of states: each bookmark moves as it flushes.
+        """
+        confirmed = _loosely(dump_json(state).encode())
+        wanted = _bookmarks(confirmed)
+        earlier = _loosely(self._earlier)
+        if earlier == confirmed:
+            return
+        # Where a bookmark was first sent is not known, if that was before the recent states.
+        waiting = {name for name, mark in wanted.items() if _bookmarks(earlier).get(name) != mark}
+        for text, position in self._recent:
+            if (sent := _loosely(text)) == confirmed:
+                self._all_before = position
+                while self._forget_oldest() is not text:
+                    pass
+                return
+            marks = _bookmarks(sent)
+            for name in [name for name in waiting if marks.get(name) == wanted[name]]:
+                self._own_before[name] = position
+                waiting.remove(name)
+
+    def vouched_for(self, stream: str) -> int:
+        """The position before which the loader has said that it stored the stream's records."""
+        return max(self._all_before, self._own_before.get(stream, 0))
+
+    def _forget_oldest(self) -> bytes:
+        self._earlier, _ = self._recent.popleft()
+        self._bytes -= len(self._earlier)
+        return self._earlier
+
+
+def _beyond_key(stream: SentStream, record: Record) -> bytes | None:
+    """What is kept of a record, if that is more than its key."""
+    if stream.schema is not None:
+        return _encode(record)
+    if stream.replication_key is None or record.get(stream.replication_key) in _NOTHING:
+        return None
+    return _encode({n: record.get(n) for n in (*stream.key_properties, stream.replication_key)})
+
+
+def _is_kept(record: Record) -> bool:
+    return _DELETED_AT not in record or record[_DELETED_AT] in _NOTHING
+
+
+def _leniently(line: bytes) -> _Message | None:
+    """A line's message as a loader would read it, with NaN and half a surrogate pair."""
+    with suppress(ValueError, RecursionError):
+        return _DECODER.decode(line)
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        message = parse_json(line.decode(errors="replace"))
+        record = message.pop("record", None)
+        raw = {name: _raw(message.pop(name)) for name in ("schema", "value") if name in message}
+        values = None if record is None else {name: _raw(value) for name, value in record.items()}
+        return msgspec.structs.replace(msgspec.convert(message, _Message), record=values, **raw)
+    return None  # The loader decides what to make of it.
+
+
+def _raw(value: Any) -> msgspec.Raw:
+    return msgspec.Raw(dump_json(value).encode())
+
+
+def _loosely(text: bytes) -> Any:
+    """JSON with floats for its decimals, as a loader may have read it."""
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return object()
+
+
+def _bookmarks(state: Any) -> Mapping[str, Any]:
+    bookmarks = state.get("bookmarks") if isinstance(state, dict) else None
+    return bookmarks if isinstance(bookmarks, dict) else {}

@@ -1,0 +1,134 @@
+"""Matching keys with a table's, for the types and drivers that no loader in these tests has."""
+
+import datetime as dt
+from contextlib import closing
+from decimal import Decimal
+from functools import partial
+
+import pytest
+
+from meltano_dagster.databases.in_plugin.database import DbApi, TableName
+from meltano_dagster.databases.in_plugin.dialects.postgres import Postgres
+from meltano_dagster.databases.in_plugin.keys import Column, Speller, is_older
+
+TABLE = TableName(None, "public", "t")
+
+
+@pytest.fixture
+def connection(postgres):
+    import psycopg2
+
+    with closing(psycopg2.connect(postgres.uri.replace("+psycopg2", ""))) as opened:
+        yield opened
+
+
+@pytest.mark.slow
+def test_a_key_is_found_as_postgres_stores_it(postgres, connection):
+    database = Postgres(connection, 60)
+    for type_name, stored, absent in [
+        ("numeric(6, 2)", Decimal("1.005"), Decimal("1.02")),
+        ("numeric", Decimal("1" * 40 + ".10"), Decimal("1" * 40 + ".11")),
+        ("double precision", Decimal("0.30000000000000004"), Decimal("0.31")),
+        ("bigint", "0042", 43),
+        ("bigint", 2**53, 2**53 + 1),
+        ("bigint", 1, Decimal(f"{2**53 + 1}.0")),
+        ("char(5)", "ab", "abc"),
+        ("text", 12, 13),
+        ("boolean", True, False),
+        ("timestamp(3)", "2024-01-01T10:00:00.9996Z", "2024-01-01T10:00:00.5Z"),
+        ("timestamptz", "2024-01-01T10:00:00+0530", "2024-01-01T10:00:00Z"),
+        ("time", "10:00:00.25", "10:00:01"),
+        ("date", "2024-01-01T00:00:00Z", "2024-01-02"),
+    ]:
+        postgres.query(
+            f"DROP TABLE IF EXISTS t; CREATE TABLE t (id {type_name}); INSERT INTO t VALUES (%s)",
+            [str(stored)],
+        )
+        columns = database.columns(TABLE)
+        for find in (database.find, database.scan_for):
+            speller = Speller(columns, dt.timezone.utc, is_untyped=False)
+            missing = speller.missing([[stored], [absent]], partial(find, TABLE, columns, []))
+            assert (missing, speller.unreadable) == ([[absent]], 0), type_name
+        database.rest()
+
+
+@pytest.mark.slow
+def test_the_plain_sql_for_redshift_and_snowflake_finds_keys(postgres, connection):
+    postgres.query("""CREATE TABLE t (a int, "b%" text); INSERT INTO t VALUES (1, 'x'), (2, 'y')""")
+    database = DbApi(connection, "redshift")
+    columns = sorted(database.columns(TABLE), key=lambda column: column.name)
+    lookup = partial(database.find, TABLE, columns, [])
+    assert Speller(columns, None, False).missing([[1, "x"], [1, "y"]], lookup) == [[1, "y"]]
+    assert (database.count(TABLE), database.count(TABLE, 1)) == (2, 1)
+    assert database.columns(TABLE._replace(name="none")) == []
+
+
+@pytest.mark.slow
+def test_keys_are_probed_for_even_if_the_index_is_not_unique(postgres, connection):
+    postgres.query(
+        "CREATE TABLE t WITH (autovacuum_enabled = false) AS "
+        "SELECT n AS id, n AS ranged FROM generate_series(1, 50000) AS n; "
+        "CREATE INDEX ON t (id); CREATE INDEX ON t USING brin (ranged)"
+    )
+    database = Postgres(connection, 60)
+    key, ranged = ([each] for each in sorted(database.columns(TABLE), key=lambda c: c.name))
+    assert (database.is_indexed(TABLE, key), database.is_indexed(TABLE, ranged)) == (True, False)
+
+    assert database.find(TABLE, key, [], [[50000], [50001]]) == [(50000,)]
+
+    cursor = connection.cursor()
+    cursor.execute("SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 't'")
+    assert cursor.fetchall() == [(0,)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_merged"),
+    [
+        ("10:00:00.0000001Z", "10:00:00.0000002Z", True),
+        ("10:00:00.0000004Z", "10:00:00.0000006Z", False),  # A loader may round them apart.
+        ("10:00:00.5Z", "12:00:00.500+02:00", False),
+    ],
+)
+def test_keys_that_a_column_stores_alike_have_lost_a_row(first, second, is_merged):
+    speller = Speller([Column.of("at", "timestamp")], dt.timezone.utc, False, finds_merged=True)
+    keys = [[f"2024-01-01T{time}"] for time in (first, second)]
+    assert speller.missing(keys, lambda wanted: wanted) == (keys[1:] if is_merged else [])
+
+
+def test_a_collation_that_ignores_case_raises_no_alarm():
+    speller = Speller([Column.of("id", "NVARCHAR(50)")], None, is_untyped=False)
+    assert speller.missing([["Ann"], ["Bob"]], lambda _: [["ANN "]]) == [["Bob"]]
+
+
+@pytest.mark.parametrize(
+    ("stored", "sent", "expected"),
+    [
+        (9, 10, True),
+        ("9", "10", True),
+        (Decimal("10.00"), Decimal("10.004"), False),
+        (1.7e18, 1700000000000000001, False),
+        ("2024-01-01 09:59:59", "2024-01-01T10:00:00Z", True),
+        ("2024-01-01 10:00:00", "2024-01-01T10:00:00.999Z", False),
+        # A loader may move a time to UTC, or drop its offset.
+        ("2024-01-01 08:00:00", "2024-01-01T10:00:00+02:00", False),
+        ("2024-01-01 10:00:00", "2024-01-01T10:00:00-02:00", False),
+        ("2024-01-01 09:00:00+00", "2024-01-01T10:00:00Z", True),
+        ("2024-01-01 10:00:00+09", "2024-01-01T10:00:00", False),
+        ("2024-01-01 10:00:01", "2024-01-01T10:00:00.6Z", False),
+        # An update of a few minutes does not hide among the hours between those zones.
+        ("2024-01-01 11:55:00", "2024-01-01T10:00:00-02:00", True),
+        ("2024-01-01 09:55:00+00", "2024-01-01T10:00:00", True),
+        ("2024-01-01 12:05:00", "2024-01-01T10:00:00-02:00", False),
+        (dt.date(2024, 1, 1), "2024-01-01T10:00:00Z", False),
+        (dt.date(2024, 1, 1), "2024-01-02", True),
+        (None, 1, True),
+        (None, "2024-01-01", True),
+        (None, "0000-00-00 00:00:00", False),
+        (None, None, False),
+        ("a", "b", False),
+        ("2024-01-01", "2024-13-01", False),
+        ("0001-01-01 00:00:00", "0001-01-01T00:00:01+02:00", False),
+    ],
+)
+def test_a_row_is_older_only_if_no_way_of_storing_explains_it(stored, sent, expected):
+    assert is_older(stored, sent, [dt.timezone.utc, None]) is expected

@@ -1,0 +1,199 @@
+"""Slips that the published mapper lets through stop the run, and sound mappings run."""
+
+import json
+
+import pytest
+
+from tests.support.personal_data import EMAIL, PHONE, loaded, set_source, stream, users
+from tests.support.project import Project
+from tests.support.unruly import MAPPED, PAIR
+
+pytestmark = pytest.mark.slow
+
+NULL = "__NULL__"
+HIDE = {"email_address": NULL}
+SLIPS = [
+    ({"users": {"email_adress": "md5(email_address)"}}, "Did you mean 'email_address'?"),
+    ({"users": {"emailAddress": "'redacted'"}}, "Did you mean 'email_address'?"),
+    ({"users": {"email": NULL}}, "Did you mean 'email_address'?"),
+    ({"users": {"profile.phone": NULL}}, "cannot reach inside 'profile'"),
+    ({"users": {"id": "id", "__else_": NULL}}, "Did you mean '__else__'?"),
+    ({"users": {"id": "id", "__ELSE__": NULL}}, "Did you mean '__else__'?"),
+    ({"*": HIDE, "users": {"ssn": NULL}}, "the later key 'users' replaces it"),
+    ({"us*": HIDE, "*ers": {"ssn": NULL}}, "the later key '*ers' replaces it"),
+    ({"people": HIDE}, "matches no stream"),
+    ({"*": {"mail_to": NULL}}, "matches no column of any stream"),
+]
+SDK_LOADER = """
+from singer_sdk import BatchSink, Target
+
+class Sink(BatchSink):
+    def process_batch(self, context):
+        with open("received", "a") as file:
+            print(list(context["records"]), file=file)
+
+class Loader(Target):
+    name, default_sink_class = "target-files", Sink
+
+Loader.cli()
+"""
+
+
+@pytest.fixture
+def project(project, published):
+    (project.root / ".meltano").mkdir()
+    (project.root / ".meltano/mappers").symlink_to(published.root / ".meltano/mappers")
+    project.mapper = {**published.document["plugins"]["mappers"][0], "mappings": []}
+    project.document["plugins"]["mappers"] = [project.mapper]
+    project.messages = set_source(project, orders=stream(total=5), users=users())
+    return project.save()
+
+
+def mask(project, stream_maps):
+    project.mapper["mappings"] = [{"name": "mask", "config": {"stream_maps": stream_maps}}]
+    return project.save()
+
+
+def refused(project, *words):
+    before = loaded(project)
+    stderr = project.cli(*(words or MAPPED), ok=False).stderr
+    assert loaded(project) == before
+    return stderr
+
+
+@pytest.mark.parametrize(("stream_maps", "message"), SLIPS)
+def test_a_slip_stops_the_run_before_the_tap_starts(project, through_mapper, stream_maps, message):
+    sent = json.dumps(through_mapper({"stream_maps": stream_maps}, project.messages["users"]))
+    assert EMAIL in sent
+    assert PHONE in sent
+
+    stderr = refused(mask(project, stream_maps))
+    assert message in stderr
+    assert "meltano.yml:" in stderr
+    assert not (project.root / "ran").exists()
+
+
+@pytest.mark.parametrize(("stream_maps", "message"), SLIPS)
+def test_a_slip_in_the_loaders_maps_stops_a_tap_with_no_catalog(project, stream_maps, message):
+    project.tap["capabilities"] = ["state"]
+    project.target["config"]["stream_maps"] = stream_maps
+    stderr = project.save().cli(*PAIR, ok=False).stderr
+    assert message in stderr
+    assert not project.rows("users")
+
+
+@pytest.mark.parametrize("has_catalog", [True, False])
+def test_a_sound_mapping_runs(project, has_catalog):
+    if not has_catalog:
+        project.tap["capabilities"] = ["state"]
+    set_source(
+        project, orders=stream(), events=stream(more={"additionalProperties": True}), users=users()
+    )
+    stream_maps = {
+        "*": {"ssn": NULL},
+        "users": {"ssn": NULL, "email_address": "md5(email_address)", "tenant": "'acme'"},
+        "events": {"ssn": NULL, "ip": NULL},
+        "of_another_tap": HIDE,
+    }
+    mask(project, stream_maps).cli(*MAPPED)
+    assert project.rows("orders") == project.rows("events") == [{"id": 1}]
+    [row] = project.rows("users")
+    assert row.keys() == {"id", "email_address", "profile", "tenant"}
+    assert row["email_address"] != EMAIL
+
+
+@pytest.mark.parametrize("has_catalog", [True, False])
+def test_a_rename_at_the_source_stops_the_run_even_if_it_is_accepted(project, has_catalog):
+    if not has_catalog:
+        project.tap["capabilities"] = ["state"]
+    stream_maps = {"orders": {"total": NULL}, "users": {"email_address": "'redacted'"}}
+    mask(project, stream_maps).cli(*MAPPED)
+
+    set_source(project, users=users(email_address=None, contact=EMAIL), orders=stream(total=5))
+    assert "Did you mean 'contact'?" in refused(project)
+    assert "Did you mean 'contact'?" in refused(project, *MAPPED, "--accept-changes")
+    set_source(project, people=users(), orders=stream(total=5))
+    assert "'people' is new" in refused(project)
+    assert "'people' is new" in refused(project, *MAPPED, "--accept-changes")
+
+    mask(project, {"orders": stream_maps["orders"], "people": stream_maps["users"]}).cli(*MAPPED)
+    assert project.rows("people")[0]["email_address"] == "redacted"
+
+
+def test_a_rename_in_one_of_a_globs_streams_stops_the_run(project):
+    set_source(project, users=users(), user_logs=users())
+    mask(project, {"user*": HIDE}).cli(*MAPPED)
+    set_source(project, users=users(email_address=None, contact=EMAIL), user_logs=users())
+    assert "Did you mean 'contact'?" in refused(project)
+    set_source(project, people=users(), user_logs=users())
+    assert "'people' is new" in refused(project)
+
+
+def test_what_has_gone_with_nothing_in_its_place_stops_the_run_until_it_is_accepted(project):
+    mask(project, {"orders": {"total": NULL}, "users": HIDE}).cli(*MAPPED)
+    set_source(project, users=users())
+    assert "`meltano-dagster accept tap-shop mask target-files`" in refused(project)
+    project.cli("accept", *MAPPED[1:])
+    project.cli(*MAPPED)
+    assert len(project.rows("users")) == 2
+
+
+@pytest.mark.parametrize(
+    ("sent", "message"),
+    [
+        (("public-users", users()), "Did you mean 'public-users'?"),
+        (("people", users()), "Did you mean 'people'?"),
+        (("users", users(email_address=None, contact=EMAIL)), "Did you mean 'contact'?"),
+    ],
+)
+def test_a_tap_that_sends_other_names_than_its_catalog_is_stopped(project, sent, message):
+    set_source(project, {"users": sent}, users=users())
+    assert message in refused(mask(project, {"users": HIDE}))
+
+
+def test_a_plugin_that_would_ignore_its_maps_is_refused(project):
+    venv = project.root / ".meltano/loaders/target-files/venv"
+    project.target["pip_url"] = "target-files"
+    project.target["config"]["stream_maps"] = {"*": HIDE}
+    (packages := venv / "lib/python3/site-packages").mkdir(parents=True)
+    words = (*PAIR, "--no-install")
+    assert "not built on the Singer SDK" in refused(project.save(), *words)
+    (packages / "singer_sdk-0.36.1.dist-info").mkdir()
+    assert "globs came with 0.37" in refused(project, *words)
+
+    project.target["config"]["stream_maps"] = {"*": {"ssn": "'unknown'"}}
+    assert "globs came with 0.37" in refused(project.save(), *words)
+    project.target["config"]["stream_maps"] = {"*": {"tenant": "'acme'"}}
+    project.target["executable"] = str(project.root / "bin/target")
+    assert "globs came with 0.37" in project.save().cli(*words).stderr
+
+
+def test_batch_files_that_a_real_loader_would_load_unmapped_are_refused(project, sdk_python):
+    project.write("bin/target", f"#!{sdk_python}\n{SDK_LOADER}")
+    project.target["config"]["stream_maps"] = {"users": HIDE}
+    schema, record = project.messages["users"]
+    project.write("rows.jsonl", json.dumps(record["record"]))
+    batch = {"type": "BATCH", "stream": "users", "encoding": {"format": "jsonl"}}
+    messages = [schema, {**batch, "manifest": [(project.root / "rows.jsonl").as_uri()]}]
+    source = json.loads((project.root / "source.json").read_text())
+    project.write("source.json", json.dumps({**source, "messages": {"users": messages}}))
+
+    assert "as batch files" in project.save().cli(*PAIR, ok=False).stderr
+    assert not project.lines("received")
+    project.cli("invoke", "target-files", input="".join(f"{json.dumps(m)}\n" for m in messages))
+    assert EMAIL in project.lines("received")[0]
+
+
+def test_a_published_taps_own_maps_are_checked_and_followed(example):
+    [tap] = example.document["plugins"]["extractors"]
+    example.document["plugins"]["loaders"] = [loader := example.loader("target-files")]
+    loader["executable"] = str(Project(example.root.parent / "standins").root / "bin/target")
+    words = ("run", tap["name"], "target-files", "--skip-mappings")
+    del example.document["jobs"], example.document["schedules"]
+
+    tap["config"]["stream_maps"] = {"*": {"email": NULL}, "customers": {"city": NULL}}
+    assert "the later key 'customers' replaces it" in refused(example.save(), *words)
+    tap["config"]["stream_maps"]["customers"] |= {"email": "md5(email)", "__alias__": "people"}
+    assert "warning" not in example.save().cli(*words).stderr
+    assert len(example.rows("people")) == 10
+    assert "@" not in loaded(example)
