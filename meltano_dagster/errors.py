@@ -26,6 +26,8 @@ class Problem:
     message: str
     hint: str | None = None
     location: Location | None = None
+    code: str | None = None
+    """The stable name of its kind, which is shown with it and which docs/refusals.md lists."""
 
     def __str__(self) -> str:
         where = f"{self.location}: " if self.location else ""
@@ -39,14 +41,24 @@ class Problem:
 
 Warn = Callable[[Problem], None]
 
+GENERAL_CODES = ("failed", "invalid", "plugin-failed", "not-installed", "storage-failed", "stopped")
+"""Those of the errors that have none of their own. Only logs for programs show them."""
+
 
 class MeltanoDagsterError(Exception):
     """The base of every error that is meant for a user, and so is shown without a traceback."""
 
+    default_code = "failed"
+
     def __init__(
-        self, message: str, hint: str | None = None, location: Location | None = None
+        self,
+        message: str,
+        hint: str | None = None,
+        location: Location | None = None,
+        *,
+        code: str | None = None,
     ) -> None:
-        self.problem = Problem(message, hint, location)
+        self.problem = Problem(message, hint, location, code or self.default_code)
         super().__init__(str(self.problem))
 
     def mask(self, mask: Callable[[str], str]) -> None:
@@ -59,33 +71,47 @@ class MeltanoDagsterError(Exception):
 class ConfigurationError(MeltanoDagsterError):
     """The project or the request is wrong, so trying again cannot help."""
 
+    default_code = "invalid"
+
     @classmethod
     def of(cls, problem: Problem) -> ConfigurationError:
-        return cls(problem.message, problem.hint, problem.location)
+        return cls(problem.message, problem.hint, problem.location, code=problem.code)
 
 
 class PluginFailedError(MeltanoDagsterError):
     """A plugin's process failed. Another try may succeed."""
 
-    def __init__(self, message: str, hint: str | None = None, *, exit_code: int = 1) -> None:
-        super().__init__(message, hint)
+    default_code = "plugin-failed"
+
+    def __init__(
+        self, message: str, hint: str | None = None, *, exit_code: int = 1, code: str | None = None
+    ) -> None:
+        super().__init__(message, hint, code=code)
         self.exit_code = exit_code
 
 
 class InstallError(MeltanoDagsterError):
     """A plugin's definition or package could not be fetched or installed."""
 
+    default_code = "not-installed"
+
 
 class StorageError(MeltanoDagsterError):
     """The system database or the state backend could not be read or written."""
+
+    default_code = "storage-failed"
 
 
 class StateLockedError(MeltanoDagsterError):
     """Another run holds the state ID."""
 
+    default_code = "state-locked"
+
 
 class RunCancelledError(MeltanoDagsterError):
     """The run was stopped by a signal, a timeout or Dagster."""
+
+    default_code = "stopped"
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:

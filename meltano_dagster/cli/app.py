@@ -19,6 +19,7 @@ from meltano_dagster.errors import (
     ConfigurationError,
     Location,
     MeltanoDagsterError,
+    Problem,
     RunCancelledError,
 )
 from meltano_dagster.processes.cancellation import Cancellation
@@ -146,14 +147,15 @@ class App:
     def inform(self, text: str) -> None:
         self.reporter.show(Notice("info", text))
 
-    def warn(self, text: str) -> None:
-        if text not in self._shown:
-            self._shown.add(text)
-            self.reporter.show(Notice("warning", text))
+    def warn(self, problem: Problem | str) -> None:
+        notice = Notice.of("warning", Problem(problem) if isinstance(problem, str) else problem)
+        if notice.text not in self._shown:
+            self._shown.add(notice.text)
+            self.reporter.show(notice)
 
     def fail(self, error: MeltanoDagsterError) -> int:
         """Show the error, and return the exit code for it."""
-        self.reporter.fail(str(error))
+        self.reporter.fail(Notice.of("error", error.problem))
         number = self._signals.first
         return 128 + number if number and isinstance(error, RunCancelledError) else 1
 

@@ -42,19 +42,21 @@ class Reporter:
         match event:
             case Output(plugin, text):
                 self._log("info", text, plugin)
-            case Notice(level, text):
-                self._log(level, text)
+            case Notice(level) if self._is_for_programs and self._shows(level):
+                self._write_records(level, [_notice_record(event)])
+            case Notice(level):
+                self._log(level, str(event))
             case Progress() if self._is_fancy and self._shows("info"):
                 self._progress.update(event)
             case LoadEnded():
                 self._loads.append(event)
                 self._progress.end(event.label)
 
-    def fail(self, text: str) -> None:
+    def fail(self, error: Notice) -> None:
         if self._is_for_programs:
-            self._write_records("error", [{"event": plain(text)}])
+            self._write_records("error", [_notice_record(error)])
         else:
-            self._write(f"{click.style('Error:', fg='red', bold=True)} {text}\n")
+            self._write(f"{click.style('Error:', fg='red', bold=True)} {error}\n")
 
     def summarize(self) -> None:
         """End with each stream's rows and bookmark, what is amiss, and where the time went."""
@@ -87,9 +89,8 @@ class Reporter:
         if not self._shows(level):
             return
         if self._is_for_programs:
-            lines = plain(text).removesuffix("\n").split("\n") if plugin else [plain(text)]
-            source = {"name": plugin} if plugin else {}
-            self._write_records(level, [{"event": line, **source} for line in lines])
+            lines = plain(text).removesuffix("\n").split("\n")
+            self._write_records(level, [{"event": line, "name": plugin} for line in lines])
             return
         label = plugin or level
         if self._is_fancy:
@@ -115,6 +116,11 @@ class Reporter:
         except OSError:
             # What is still buffered would fail again, and change the exit code, when Python ends.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+def _notice_record(notice: Notice) -> dict[str, Any]:
+    code = {"code": notice.code} if notice.code else {}
+    return {"event": plain(notice.text), **code}
 
 
 def _summary_record(load: LoadEnded) -> dict[str, Any]:

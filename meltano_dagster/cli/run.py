@@ -18,6 +18,7 @@ from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.entries import TRANSFORM_MODES
 from meltano_dagster.project.pairs import pair_named
 from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.project.project import find_mapping
 from meltano_dagster.runtime.installing import install_missing, with_locks
 
 
@@ -117,6 +118,7 @@ def run(
 
 _pair_options = options.stacked(
     options.pair,
+    options.mappings,
     click.option("--state-id", envvar="MELTANO_STATE_ID", help="What state is kept under."),
     click.option("--select", "-s", multiple=True, metavar="STREAM", help="Send only these."),
     click.option("--exclude", "-e", multiple=True, metavar="STREAM", help="Leave these out."),
@@ -162,6 +164,7 @@ def _run_pair(
     extractor: str,
     loader: str,
     transform: str,
+    mappings: tuple[str, ...],
     state_id: str | None,
     select: tuple[str, ...],
     exclude: tuple[str, ...],
@@ -184,9 +187,12 @@ def _run_pair(
         pair = Pair(
             workspace.project.plugin(extractor, PluginType.EXTRACTORS),
             workspace.project.plugin(loader, PluginType.LOADERS),
+            mappings=tuple(find_mapping(workspace.project, name) for name in mappings),
         )
         pair = pair if skip_mappings else run_operations.mapped(context, pair)
-        request = LoadRequest(pair, StateKey(state_id) if state_id else None, given.load)
+        key = StateKey(state_id) if state_id else None
+        task = app.schedule.name if app.schedule and env else None
+        request = LoadRequest(pair, key, given.load, task=task)
         if only_install:
             context, [pair] = with_locks(context, [pair])
             install_missing(context, pair.plugins)

@@ -12,7 +12,7 @@ from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.storage.ledger import Record, Topic
 
 # For each environment, the latest result of each node of each plugin, so it stays bounded.
-_BUILDS = Topic("dbt-builds", 1)
+_BUILDS = Topic("dbt-builds", 1, Record)
 
 
 @dataclass(frozen=True)

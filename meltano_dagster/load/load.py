@@ -78,7 +78,7 @@ def _run_at_once(context: RunContext, parts: Sequence[_PartLoad]) -> None:
         if not isinstance(error, MeltanoDagsterError):
             raise error
         if str(error) != str(first):
-            context.emit(Notice("error", f"{label}: {error}"))
+            context.emit(Notice("error", f"{label}: {error}", error.problem.code))
     raise first
 
 
@@ -90,7 +90,7 @@ def _remove_old_history(context: RunContext, state_id: str) -> None:
         remove_logs_before(workspace.directory, retention.cutoff)
         workspace.storage.states.prune(state_id, retention)
     except MeltanoDagsterError as error:
-        context.warn(Problem(f"Old history was not removed. {error}"))
+        context.warn(Problem(f"Old history was not removed. {error}", code="history-kept"))
 
 
 class _PartLoad:

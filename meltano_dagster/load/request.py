@@ -6,6 +6,7 @@ import datetime as dt
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.blocks import Pair
@@ -35,6 +36,7 @@ class StateKey:
 
     id: str
     kind: StateKeyKind = StateKeyKind.NAMED
+    suffix: str | None = field(default=None, compare=False)
 
     @classmethod
     def of(
@@ -54,7 +56,7 @@ class StateKey:
                 raise ConfigurationError(
                     f"'{part}' cannot be part of a state ID, whose parts a colon separates."
                 )
-        return cls(":".join(filter(None, parts)), StateKeyKind.PAIR)
+        return cls(":".join(filter(None, parts)), StateKeyKind.PAIR, suffix or None)
 
     @classmethod
     def generated(cls, pair: Pair) -> StateKey:
@@ -113,6 +115,14 @@ class ShardChoice:
 
 
 @dataclass(frozen=True)
+class Launchpad:
+    """The config of the Dagster run that a load is part of, to which a remedy adds its fields."""
+
+    run_config: Mapping[str, Any]
+    resource_key: str
+
+
+@dataclass(frozen=True)
 class LoadRequest:
     """What was asked of one pair. Nothing has been resolved, discovered or checked yet."""
 
@@ -133,6 +143,10 @@ class LoadRequest:
     """The pair as it would be without the mappings that were chosen at launch."""
     branch: str | None = None
     """The Dagster+ branch deployment that it runs in."""
+    task: str | None = None
+    """The job or schedule whose `env` it runs with, which a remedy must go through too."""
+    launchpad: Launchpad | None = None
+    """None on the command line."""
 
     def __str__(self) -> str:
         return str(self.pair)

@@ -78,6 +78,8 @@ class Stage:
     context: RunContext
     options: RunOptions
     blocks: Sequence[Block]
+    task: str | None
+    """The schedule or job that has given it variables."""
 
 
 def stages_of(
@@ -95,7 +97,8 @@ def stages_of(
         env = declared_env(job, schedule)
         within = context.within(context.workspace.with_env(env)) if job else context
         blocks = parse_blocks(project, list(own_words))
-        stages.append(Stage(within, run_options(flags, shell, env), blocks))
+        task = next((entry.name for entry in (schedule, job) if entry and entry.env), None)
+        stages.append(Stage(within, run_options(flags, shell, env), blocks, task))
     return stages
 
 

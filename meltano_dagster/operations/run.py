@@ -94,6 +94,7 @@ def mapped(context: RunContext, pair: Pair) -> Pair:
         raise ConfigurationError(
             f"Each job gives `{pair}` mappings, but not the same ones, and this run names none.",
             "Name them between the two in `run`, or load without them with --skip-mappings.",
+            code="mappings-unknown",
         )
     if not (missing := [name for name in standing or () if name not in given]):
         return pair
@@ -101,6 +102,7 @@ def mapped(context: RunContext, pair: Pair) -> Pair:
         raise ConfigurationError(
             f"The project always gives this pair the mapping '{missing[0]}', which `{pair}` lacks.",
             "Add it, or load without it with --skip-mappings.",
+            code="mapping-skipped",
         )
     context.inform(f"Applying {', '.join(missing)}, as the project always does to `{pair}`.")
     return replace(pair, mappings=tuple(find_mapping(project, name) for name in missing))
@@ -112,7 +114,7 @@ def _checked(stage: Stage, block: Block) -> Runnable:
         return block
     resolve_pipeline(stage.context, block)
     key = _state_key(stage.context, block, stage.options.state_id_suffix)
-    return LoadRequest(block, key, stage.options.load)
+    return LoadRequest(block, key, stage.options.load, task=stage.task)
 
 
 def elt(context: RunContext, request: LoadRequest, *, transform: str, dry: bool = False) -> None:
@@ -186,6 +188,7 @@ def _state_key(context: RunContext, pair: Pair, suffix: str | None) -> StateKey 
             Problem(
                 "No environment is active, so this run starts from scratch and keeps no state.",
                 "Choose one with --environment, or set default_environment in meltano.yml.",
+                code="no-environment",
             )
         )
         return None

@@ -106,7 +106,7 @@ class RunContext:
         event, audience = masked(event, self.masker), self._audience
         with audience.lock:
             if audience.log and (fault := audience.log.write(event)):
-                audience.listener(Notice("warning", fault))
+                audience.listener(Notice("warning", fault, "log-not-written"))
             audience.listener(event)
 
     def inform(self, text: str) -> None:
@@ -116,11 +116,11 @@ class RunContext:
         with self._audience.lock:
             if problem not in self._audience.warned:
                 self._audience.warned.add(problem)
-                self.emit(Notice("warning", str(problem)))
+                self.emit(Notice.of("warning", problem))
 
     def report(self, error: MeltanoDagsterError | Problem) -> None:
         """Show an error that stops one part of the work, while the rest goes on."""
-        self.emit(Notice("error", str(error)))
+        self.emit(Notice.of("error", error if isinstance(error, Problem) else error.problem))
 
     def resolve(self, plugin: Plugin, pipeline: Mapping[str, str] | None = None) -> ResolvedPlugin:
         return self.register(self.workspace.resolver.plugin(plugin, pipeline))
@@ -138,7 +138,7 @@ class RunContext:
 
     def chain(self, commands: Sequence[Command], **options: Any) -> Chain:
         options.setdefault("log", lambda name, text: self.emit(Output(name, text)))
-        options.setdefault("warn", lambda text: self.warn(Problem(text)))
+        options.setdefault("warn", lambda text: self.warn(Problem(text, code="unfinished-plugin")))
         return Chain(commands, self.guard, self.masker, self.cancellation, **options)
 
     def waiter(self, what: str) -> Callable[[], None]:
@@ -165,14 +165,16 @@ class RunContext:
         try:
             yield
         except MeltanoDagsterError as error:
-            log.write(Notice("error", self.masker.mask(str(error))))
+            log.write(Notice("error", self.masker.mask(str(error)), error.problem.code))
             if (
                 isinstance(error, PluginFailedError)
                 and not error.problem.hint
                 and log.path.exists()
             ):
                 hint = f"Its whole output is in {log.path}"
-                raise PluginFailedError(str(error), hint, exit_code=error.exit_code) from None
+                raise PluginFailedError(
+                    str(error), hint, exit_code=error.exit_code, code=error.problem.code
+                ) from None
             raise
         finally:
             audience.log = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
 
+from meltano_dagster.errors import GENERAL_CODES, Problem
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.singer.catalog import Column
 
@@ -25,6 +26,15 @@ class Notice:
 
     level: Literal["debug", "info", "warning", "error"]
     text: str
+    code: str | None = None
+
+    @classmethod
+    def of(cls, level: Literal["warning", "error"], problem: Problem) -> Notice:
+        return cls(level, str(problem), problem.code)
+
+    def __str__(self) -> str:
+        is_telling = self.code is not None and self.code not in GENERAL_CODES
+        return f"[{self.code}] {self.text}" if is_telling else self.text
 
 
 @dataclass(frozen=True)

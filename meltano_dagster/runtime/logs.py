@@ -83,10 +83,11 @@ class RunLog:
         if self._has_failed or not isinstance(event, Output | Notice):
             return None
         source = event.plugin if isinstance(event, Output) else event.level
+        text = event.text if isinstance(event, Output) else str(event)
         now = dt.datetime.now(dt.timezone.utc).isoformat(timespec="milliseconds")
         try:
             file = self._file = self._file or self._open()
-            file.write(prefixed(f"{now} {source} | ", plain(event.text)))
+            file.write(prefixed(f"{now} {source} | ", plain(text)))
             file.flush()
         except OSError as error:
             self._has_failed = True

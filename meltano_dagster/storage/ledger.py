@@ -6,8 +6,11 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import msgspec
 
 from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.singer.exact_json import dump_json, parse_json
@@ -17,15 +20,22 @@ from meltano_dagster.storage.database import SystemDatabase
 from meltano_dagster.storage.file_store import FileStore
 
 Record = dict[str, Any]
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar as WithDefault
+
+    T = WithDefault("T", default=Record)
+else:
+    T = TypeVar("T")
 _Write = Callable[[bytes | None], None]
 
 
 @dataclass(frozen=True)
-class Topic:
-    """One kind of record, and the version of its format."""
+class Topic(Generic[T]):
+    """One kind of record: the version of its format, and the type that it is checked against."""
 
     name: str
     format: int
+    type: type[T] = Record  # type: ignore[assignment]
 
 
 class Ledger:
@@ -43,11 +53,11 @@ class Ledger:
         self.fault: StorageError | None = None
         """Why `read_if_reachable` gave up on the state backend, if it did."""
 
-    def read(self, topic: Topic, key: str) -> Record | None:
+    def read(self, topic: Topic[T], key: str) -> T | None:
         """Return a record, without creating a database."""
         return self._parsed(topic, self._place.read(topic, _name(key)))
 
-    def read_if_reachable(self, topic: Topic, key: str) -> Record | None:
+    def read_if_reachable(self, topic: Topic[T], key: str) -> T | None:
         """Return a record, for work that needs no state and so may lack a bucket's credentials."""
         if self.fault:  # Each try may take a long time.
             return None
@@ -59,32 +69,34 @@ class Ledger:
             self.fault, content = error, None
         return self._parsed(topic, content)
 
-    def update(
-        self, topic: Topic, key: str, change: Callable[[Record | None], Record | None]
-    ) -> Record | None:
+    def records(self, topic: Topic[T]) -> dict[str, T]:
+        """Return all the records of a topic, by their keys."""
+        return dict(self._opened(topic, content) for content in self._place.read_all(topic))
+
+    def update(self, topic: Topic[T], key: str, change: Callable[[T | None], T | None]) -> T | None:
         """Replace a record with what `change` makes of it, as one step. None removes it."""
         try:
             with self._place.editing(topic, _name(key)) as (before, write):
                 record = change(self._parsed(topic, before))
-                stored = {"format": topic.format, "key": key, "record": record}
-                if (after := None if record is None else dump_json(stored).encode()) != before:
+                after = None if record is None else _encoded(topic, key, record)
+                if after != before:
                     write(after)
         except StorageError as error:  # It names the record only by a digest, if at all.
             message = f"The record '{topic.name}' of '{key}' was not saved."
             raise StorageError(f"{message} {error.problem.message}", error.problem.hint) from None
         return record
 
-    def copy(self, topic: Topic, key: str, to: str) -> None:
+    def copy(self, topic: Topic[T], key: str, to: str) -> None:
         """Put a record, if there is one, under another key too."""
         if (record := self.read(topic, key)) is not None:
             self.update(topic, to, lambda _: record)
 
-    def entries(self, topic: Topic, key: str | None) -> Record:
+    def entries(self, topic: Topic[Record], key: str | None) -> Record:
         """Return a record that has an entry for each stream. Under no key, it is empty."""
         return (self.read(topic, key) if key else None) or {}
 
     def update_entries(
-        self, topic: Topic, key: str | None, entries: Mapping[str, Record | None]
+        self, topic: Topic[Record], key: str | None, entries: Mapping[str, Record | None]
     ) -> None:
         """Replace some entries, or with None remove them. Those of other streams stay."""
 
@@ -97,24 +109,31 @@ class Ledger:
             if change(stored) != stored:  # Most runs change nothing, and so need take no lock.
                 self.update(topic, key, change)
 
-    def _parsed(self, topic: Topic, content: bytes | None) -> Record | None:
-        if content is None:
-            return None
+    def _parsed(self, topic: Topic[T], content: bytes | None) -> T | None:
+        return None if content is None else self._opened(topic, content)[1]
+
+    def _opened(self, topic: Topic[T], content: bytes) -> tuple[str, T]:
+        """A stored record's key, and the record."""
         subject = f"The record of {topic.name} in {self.label}"
         remedy = f"delete {self._place.describe(topic)}."
         try:
             stored = parse_json(content)
-            version, record = stored["format"], dict(stored["record"])
+            if stored["format"] == topic.format:
+                return stored["key"], msgspec.convert(stored["record"], topic.type)
         except (ValueError, TypeError, KeyError):
             raise StorageError(
-                f"{subject} is damaged.", f"To have it made again, {remedy}"
+                f"{subject} is damaged.", f"To have it made again, {remedy}", code="record-damaged"
             ) from None
-        if version != topic.format:
-            raise StorageError(
-                f"{subject} was written by a later release.",
-                f"Upgrade meltano-dagster, or {remedy}",
-            )
-        return record
+        raise StorageError(
+            f"{subject} was written by a later release.",
+            f"Upgrade meltano-dagster, or {remedy}",
+            code="record-too-new",
+        )
+
+
+def _encoded(topic: Topic[T], key: str, record: T) -> bytes:
+    fields = msgspec.to_builtins(record, builtin_types=[Decimal])
+    return dump_json({"format": topic.format, "key": key, "record": fields}).encode()
 
 
 def _name(key: str) -> str:
@@ -134,14 +153,18 @@ class _Rows:
     def __init__(self, database: SystemDatabase) -> None:
         self._database = database
 
-    def describe(self, topic: Topic) -> str:
+    def describe(self, topic: Topic[T]) -> str:
         return f"the rows of `plugin_settings` whose namespace is '{self._namespace(topic)}'"
 
-    def read(self, topic: Topic, name: str) -> bytes | None:
+    def read(self, topic: Topic[T], name: str) -> bytes | None:
         return self._select(self._database.query, self._namespace(topic), name)
 
+    def read_all(self, topic: Topic[T]) -> list[bytes]:
+        sql = "SELECT description FROM plugin_settings WHERE namespace = ?"
+        return [str(text).encode() for (text,) in self._database.query(sql, self._namespace(topic))]
+
     @contextmanager
-    def editing(self, topic: Topic, name: str) -> Iterator[tuple[bytes | None, _Write]]:
+    def editing(self, topic: Topic[T], name: str) -> Iterator[tuple[bytes | None, _Write]]:
         row = (self._namespace(topic), name)
         with (
             self._database.connect() as connection,
@@ -150,7 +173,7 @@ class _Rows:
         ):
             yield self._select(connection.execute, *row), partial(self._write, connection, row)
 
-    def _namespace(self, topic: Topic) -> str:
+    def _namespace(self, topic: Topic[T]) -> str:
         return f"meltano-dagster.{topic.name}"
 
     def _select(self, query: Query, *row: str) -> bytes | None:
@@ -175,14 +198,19 @@ class _Files:
         self._database = database
         self._backend = backend
 
-    def describe(self, topic: Topic) -> str:
+    def describe(self, topic: Topic[T]) -> str:
         return f"{self._store.label}/{self._folder(topic)}"
 
-    def read(self, topic: Topic, name: str) -> bytes | None:
+    def read(self, topic: Topic[T], name: str) -> bytes | None:
         return self._store.files.read(f"{self._folder(topic)}/{name}/record.json")
 
+    def read_all(self, topic: Topic[T]) -> list[bytes]:
+        files, folder = self._store.files, f"{self._folder(topic)}/"
+        names = (n for n in files.names() if n.startswith(folder) and n.endswith("/record.json"))
+        return list(filter(None, map(files.read, names)))
+
     @contextmanager
-    def editing(self, topic: Topic, name: str) -> Iterator[tuple[bytes | None, _Write]]:
+    def editing(self, topic: Topic[T], name: str) -> Iterator[tuple[bytes | None, _Write]]:
         files, folder = self._store.files, f"{self._folder(topic)}/{name}"
 
         def write(content: bytes | None) -> None:
@@ -199,7 +227,7 @@ class _Files:
         ):
             yield self.read(topic, name), write
 
-    def _folder(self, topic: Topic) -> str:
+    def _folder(self, topic: Topic[T]) -> str:
         return f".meltano-dagster/{topic.name}"
 
     @property

@@ -8,12 +8,12 @@ from datetime import datetime, timedelta
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.storage.connection import Query, from_column, now, to_column
 from meltano_dagster.storage.database import SystemDatabase
-from meltano_dagster.storage.ledger import Ledger, Topic
+from meltano_dagster.storage.ledger import Ledger, Record, Topic
 from meltano_dagster.storage.runs import NO_STATE, NOTES_KEY, read_notes
 
 ALWAYS_KEPT_RUNS = 10
 
-_TOPIC = Topic("retention", 1)
+_TOPIC = Topic("retention", 1, Record)
 _MOST_RECENT_ROWS = 1000  # Each shard of a run has one.
 _MOST_ROWS_AT_ONCE = 500  # A backlog of years is spread over several runs.
 _LONGEST_DAYS = 36_500

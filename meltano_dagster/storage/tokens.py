@@ -23,8 +23,8 @@ from meltano_dagster.storage.ledger import Ledger, Record, Topic
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
 
-_TOPIC = Topic("tokens", 1)
-_STEADY = Topic("steady-tokens", 1)
+_TOPIC = Topic("tokens", 1, Record)
+_STEADY = Topic("steady-tokens", 1, Record)
 _ITERATIONS = 100_000  # An origin may be a password, which must stay slow to guess.
 
 

@@ -3,14 +3,30 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
+import msgspec
 import pytest
 
 from meltano_dagster.errors import StorageError
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.storage.ledger import Topic
 
-TOPIC = Topic("things", 1)
+
+class Count(msgspec.Struct):
+    n: int
+
+
+TOPIC = Topic("things", 1, dict[str, Any])
+COUNTS = Topic("things", 1, Count)
+
+
+def test_the_records_of_a_topic_are_listed_as_its_type(anywhere):
+    ledger = anywhere.storage.ledger
+    for key, n in (("a", 1), ("b c", 2)):
+        ledger.update(COUNTS, key, lambda _, n=n: Count(n))
+    ledger.update(Topic("things-too", 1, Count), "d", lambda _: Count(3))
+    assert ledger.records(COUNTS) == {"a": Count(1), "b c": Count(2)}
 
 
 def test_a_record_is_written_changed_and_removed(anywhere):
@@ -18,10 +34,10 @@ def test_a_record_is_written_changed_and_removed(anywhere):
     assert ledger.read(TOPIC, "a") is None
     assert ledger.update(TOPIC, "a", lambda old: {"was": old}) == {"was": None}
     ledger.update(TOPIC, "a", lambda old: {"was": old})
-    ledger.update(Topic("others", 1), "a", lambda _: {})
+    ledger.update(Topic("others", 1, dict), "a", lambda _: {})
     assert anywhere.storage.ledger.read(TOPIC, "a") == {"was": {"was": None}}
     assert ledger.update(TOPIC, "a", lambda _: None) is None
-    assert (ledger.read(TOPIC, "a"), ledger.read(Topic("others", 1), "a")) == (None, {})
+    assert (ledger.read(TOPIC, "a"), ledger.read(Topic("others", 1, dict), "a")) == (None, {})
 
 
 def test_its_rows_have_the_documented_format(database):
@@ -88,13 +104,14 @@ def test_no_update_is_lost_to_another(database):
     [
         ("'{'", "is damaged"),
         ("'[]'", "is damaged"),
+        ("""'{"format": 1, "key": "a", "record": {"n": "one"}}'""", "is damaged"),
         ("""'{"format": 2, "record": {}}'""", "later release"),
     ],
 )
 def test_a_record_that_cannot_be_read_is_reported_and_stays(database, text, message):
     ledger = database.storage.ledger
-    ledger.update(TOPIC, "a", lambda _: {})
+    ledger.update(COUNTS, "a", lambda _: Count(1))
     database.sql(f"UPDATE plugin_settings SET description = {text}")
-    for use in (lambda: ledger.update(TOPIC, "a", lambda _: {}), lambda: ledger.read(TOPIC, "a")):
+    for use in (lambda: ledger.update(COUNTS, "a", lambda c: c), lambda: ledger.read(COUNTS, "a")):
         with pytest.raises(StorageError, match=rf"{message}(.|\n)*meltano-dagster\.things"):
             use()

@@ -32,13 +32,13 @@ from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Verification
 from meltano_dagster.singer.state import State
-from meltano_dagster.storage.ledger import Topic
+from meltano_dagster.storage.ledger import Record, Topic
 
 if TYPE_CHECKING:
     from meltano_dagster.load.transfer.sent_keys import SentKeys, SentStream
 
 # By the loader's name for a stream, an `Expectation` that a saved state rests on, until its check.
-UNCHECKED = Topic("unchecked-keys", 1)
+UNCHECKED = Topic("unchecked-keys", 1, Record)
 
 ALL_STREAMS = "*"
 _UNCHECKED_KEYS = 10_000

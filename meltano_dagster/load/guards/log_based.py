@@ -24,8 +24,8 @@ from meltano_dagster.singer.state_policy import StatePolicy
 from meltano_dagster.storage.ledger import Ledger, Record, Topic
 
 # By slot, the `state_id` that it serves. By state ID, the `slot` that it read last.
-SLOTS = Topic("replication-slots", 1)
-SLOTS_READ = Topic("replication-slots-read", 1)
+SLOTS = Topic("replication-slots", 1, Record)
+SLOTS_READ = Topic("replication-slots-read", 1, Record)
 
 # The logs of these sources are kept for a time, whoever has read them.
 _NOT_CONSUMED = re.compile("mysql|maria|mongo|dynamo|mssql|sqlserver|oracle|db2|kafka|salesforce")

@@ -12,9 +12,9 @@ from functools import cached_property
 from meltano_dagster.databases.inspector import Inspector, TableStatus
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.storage.ledger import Topic
+from meltano_dagster.storage.ledger import Record, Topic
 
-PLACES = Topic("destinations", 1)
+PLACES = Topic("destinations", 1, Record)
 """By stream ID, a `Place`."""
 
 

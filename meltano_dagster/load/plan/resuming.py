@@ -24,7 +24,7 @@ from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage.ledger import Record, Topic
 from meltano_dagster.storage.runs import Run, RunState
 
-SERVED = Topic("served-streams", 1)
+SERVED = Topic("served-streams", 1, Record)
 
 _NARROWING_EXTRAS = ("_select", "_select_filter", "_catalog", "_metadata")
 _RUNS_LOOKED_BACK = 20

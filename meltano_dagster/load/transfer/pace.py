@@ -11,7 +11,7 @@ from meltano_dagster.runtime.events import StreamResult, Timing
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.storage.ledger import Record, Topic
 
-PACE = Topic("pace", 1)
+PACE = Topic("pace", 1, Record)
 """By stream: its last `seconds`, and its last `whole_rows` and `resumed_rows`."""
 
 LONG_RUN_SECONDS = 30
