@@ -10,7 +10,11 @@ from tests.support.environment import NO_TELEMETRY, python_path
 from tests.support.examples import Example
 from tests.support.project import Project
 
-pytest_plugins = ["tests.support.published_mapper", "tests.support.warehouses"]
+pytest_plugins = [
+    "tests.support.published_mapper",
+    "tests.support.warehouses",
+    "tests.support.replicas",
+]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]

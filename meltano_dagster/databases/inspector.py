@@ -2,34 +2,25 @@
 
 from __future__ import annotations
 
-import json
 import math
-import select
-import subprocess
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meltano_dagster.destinations.destination import Destination
-from meltano_dagster.processes.cancellation import POLL_SECONDS
-from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.launching import launch_command, python_script
-from meltano_dagster.settings.resolver import ResolvedPlugin
-
-# The loader's environment lacks this package, so the process is imported from its folder.
-_START = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); from in_plugin.server import main; "
-    "del sys.path[0]; sys.path = [path for path in sys.path if path]; main()"
+from meltano_dagster.databases.process import (
+    IMPORT_SECONDS,
+    RequestProcess,
+    UnreachableError,
+    serving_command,
 )
-_IMPORT_SECONDS = 120
-
-
-class CannotLookError(Exception):
-    """A look that cannot be made. Its text completes "It is not verified, because ..."."""
+from meltano_dagster.databases.process import CannotLookError as CannotLookError
+from meltano_dagster.destinations.destination import Destination
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.launching import launch_command
+from meltano_dagster.settings.resolver import ResolvedPlugin
 
 
 @dataclass(frozen=True)
@@ -109,7 +100,7 @@ class Inspector:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._lock = threading.RLock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: RequestProcess | None = None
         self._traits: Traits | None = None
         self._never: str | None = "no loader was given"
         self._not_now: str | None = None
@@ -129,25 +120,21 @@ class Inspector:
             self._never = "the loader has the annotation `look_seconds: 0`"
         if self._never:
             return
-        command = launch_command(self._context, loader)
-        if not (found := python_script(command)):
-            # A wrapper may change the config or the environment, and so the destination.
+        # The database ends a query that outlives us, but only once we have given up on it.
+        command = serving_command(
+            launch_command(self._context, loader), "server", self._seconds + 5
+        )
+        if command is None:
             self._never = "the loader is not one that can be looked into: it is no Python script"
             return
-        python, script = found
-        # The database ends a query that outlives us, but only once we have given up on it.
-        arguments = [Path(__file__).parent, script, command.argv[2], self._seconds + 5]
-        self._command = replace(command, argv=[*python, "-c", _START, *map(str, arguments)])
+        self._command = command
         self._launch()
 
     def stop(self) -> None:
         """End its process. A later request starts another."""
         process, self._process = self._process, None
         if process:
-            self._context.guard.release(process, keep_descendants=False)
-            for pipe in filter(None, [process.stdin, process.stdout]):
-                with suppress(BrokenPipeError):
-                    pipe.close()
+            process.stop()
 
     @contextmanager
     def visit(self) -> Iterator[None]:
@@ -167,11 +154,11 @@ class Inspector:
         with self._lock:
             if self._never or self._not_now:
                 raise CannotLookError(self._never or self._not_now)
-            if self._process is None:
+            if self._process is None or self._process.is_stopped:
                 self._launch()
             if self._traits is None:
                 try:
-                    self._traits = Traits(**self._answer(_IMPORT_SECONDS))
+                    self._traits = Traits(**self._answer(IMPORT_SECONDS))
                 except CannotLookError as error:
                     self._never = str(error)
                     raise
@@ -206,44 +193,27 @@ class Inspector:
 
     def _launch(self) -> None:
         self._traits = None
-        self._process = self._context.guard.start(
-            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
+        self._process = RequestProcess(self._context, self._command)
 
     def _ask(self, name: str, *arguments: Any, seconds: float | None = None) -> Any:
         with self._lock:
             self.traits()
             assert self._process
-            assert self._process.stdin
-            with suppress(BrokenPipeError):  # Then its output has ended too.
-                self._process.stdin.write(f"{json.dumps([name, arguments])}\n".encode())
-                self._process.stdin.flush()
+            self._process.send(name, *arguments)
             return self._answer(seconds or self._seconds)
 
     def _answer(self, seconds: float) -> Any:
         assert self._process
-        assert self._process.stdout
-        output, deadline = self._process.stdout, time.monotonic() + seconds
-        waiting = select.poll()
-        waiting.register(output, select.POLLIN)
-        while not waiting.poll(POLL_SECONDS * 1000):
-            if self._context.cancellation.reason:
-                self.stop()
-                self._context.cancellation.raise_if_requested()
-            if time.monotonic() > deadline:
-                raise self._give_up(
-                    f"the look took over {seconds:g} s, the loader's `look_seconds`"
-                )
         try:
-            answer = json.loads(output.readline())
-        except ValueError:
+            return self._process.answer(seconds)
+        except TimeoutError:
+            reason = f"the look took over {seconds:g} s, the loader's `look_seconds`"
+            raise self._give_up(reason) from None
+        except EOFError:
             raise self._give_up("the process that looks into the loader ended early") from None
-        if "error" not in answer:
-            return answer["value"]
-        reason = self._context.masker.mask(answer["error"])
-        if answer["is_lasting"]:
-            self._not_now = reason
-        raise CannotLookError(reason)
+        except UnreachableError as error:
+            self._not_now = str(error)
+            raise
 
     def _give_up(self, reason: str) -> CannotLookError:
         """Answer nothing more in this visit. The next one starts another process."""

@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tests.support.environment import free_port, missing
@@ -32,14 +33,16 @@ class Database:
             f"postgresql+psycopg2://{self.user}:{self.password}@{self.host}:{self.port}/{self.name}"
         )
 
-    def query(self, sql, parameters=None):
-        """Run and commit `sql`, and return its rows as tuples."""
+    def connect(self):
         import psycopg2
 
-        connection = psycopg2.connect(
+        return psycopg2.connect(
             host=self.host, port=self.port, user=self.user, password=self.password, dbname=self.name
         )
-        with closing(connection):
+
+    def query(self, sql, parameters=None):
+        """Run and commit `sql`, and return its rows as tuples."""
+        with closing(self.connect()) as connection:
             connection.autocommit = True
             cursor = connection.cursor()
             cursor.execute(sql, parameters)
@@ -47,6 +50,12 @@ class Database:
 
 
 class PostgresServer:
+    """It keeps a logical log. `settings` are further ones of the server's, or replace these."""
+
+    def __init__(self, **settings):
+        quick = {"fsync": "off", "synchronous_commit": "off", "full_page_writes": "off"}
+        self._settings = {**quick, "wal_level": "logical", "max_replication_slots": 20, **settings}
+
     def __enter__(self):
         programs = _program_directory()
         self._numbers = itertools.count(1)
@@ -67,25 +76,32 @@ class PostgresServer:
                 **account,
             )
             self._admin = Database("127.0.0.1", free_port(), USER, PASSWORD, "postgres")
-            server = subprocess.Popen(
-                [
-                    *(programs / "postgres", "-D", "data", "-h", self._admin.host),
-                    *("-p", str(self._admin.port), "--unix_socket_directories="),
-                    *("--fsync=off", "--synchronous_commit=off", "--full_page_writes=off"),
-                ],
-                cwd=home,
-                stdout=stack.enter_context((home / "log").open("wb")),
-                stderr=subprocess.STDOUT,
-                **account,
+            command = [programs / "postgres", "-D", "data", "-h", self._admin.host]
+            command += ["-p", str(self._admin.port), "--unix_socket_directories="]
+            command += [f"--{name}={value}" for name, value in self._settings.items()]
+            if _lists_output_plugins(programs):
+                command.append("--output_plugin_libraries=wal2json,test_decoding")
+            log = stack.enter_context((home / "log").open("wb"))
+            self._popen = partial(
+                subprocess.Popen, command, cwd=home, stdout=log, stderr=log, **account
             )
-            stack.callback(server.wait)
-            stack.callback(server.send_signal, signal.SIGQUIT)  # Stop at once; no data is kept.
-            self._wait_until_ready(server, home / "log")
+            self._log = home / "log"
+            stack.callback(self.crash)
+            self.start()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception):
         self._stack.close()
+
+    def start(self):
+        self._server = self._popen()
+        self._wait_until_ready(self._server, self._log)
+
+    def crash(self):
+        """Stop it at once, so that its next start recovers from the log."""
+        self._server.send_signal(signal.SIGQUIT)
+        self._server.wait()
 
     def create_database(self):
         name = f"test_{next(self._numbers)}"
@@ -112,6 +128,12 @@ def _program_directory():
     debian = Path("/usr/lib/postgresql").glob("*/bin/initdb")
     newest = max(debian, key=lambda path: float(path.parts[-3]), default=None)
     return newest.parent if newest else missing("PostgreSQL is not installed")
+
+
+def _lists_output_plugins(programs):
+    """Whether this release takes only the output plugins that a setting lists."""
+    settings = subprocess.check_output([programs / "postgres", "--describe-config"])
+    return b"output_plugin_libraries" in settings
 
 
 def _account(home):

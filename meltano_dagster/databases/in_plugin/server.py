@@ -1,16 +1,13 @@
-"""The requests that the inspector answers, each a line of JSON on standard input."""
+"""The requests that the inspector, in a loader's environment, answers."""
 
 from __future__ import annotations
 
 import itertools
 import json
-import logging
-import os
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -20,6 +17,7 @@ from .database import Database, TableName
 from .dialects.duckdb import DuckDb
 from .keys import CannotLookError, Column, Key, Speller, canonical, is_older
 from .loaders import Json, Loader, Output, find_loader
+from .requests import UnreachableError, reason_of, serve
 
 # Rows that are quick to count, and to read through where the key has no index.
 _FEW_ROWS = 500_000
@@ -32,10 +30,6 @@ _EXAMPLES = 10
 _parse = json.JSONDecoder(parse_float=Decimal, strict=False).decode
 
 
-class UnreachableError(CannotLookError):
-    """No connection could be made, so that asking about another table is no use."""
-
-
 class Server:
     """The answers to requests, each of which names a public method.
 
@@ -46,6 +40,10 @@ class Server:
         self._loader = loader
         self._seconds = seconds
         self._connected: Database | None = None
+
+    def greeting(self) -> Json:
+        traits = ("is_exclusive", "follows_maps", "deletes_old_versions")
+        return {name: getattr(self._loader, name) for name in traits}
 
     def answer(self, request: str, arguments: Sequence[Any]) -> Any:
         value = getattr(self, request)(*arguments)
@@ -106,7 +104,7 @@ class Server:
             try:
                 self._connected = self._loader.connect(self._seconds)
             except Exception as error:
-                raise UnreachableError(_reason(error)) from error
+                raise UnreachableError(reason_of(error)) from error
         return self._connected
 
     def _look(self, output: str, counts: bool) -> Json:
@@ -348,43 +346,8 @@ def _column_named(columns: Sequence[Column], name: str) -> Column | None:
     return None
 
 
-def _reason(error: BaseException) -> str:
-    """Why a look failed, in the driver's first line only: SQLAlchemy goes on to quote keys."""
-    if isinstance(error, CannotLookError):
-        return str(error)
-    cause = getattr(error, "orig", None) or error
-    first = str(cause).strip().partition("\n")[0]
-    return f"the look failed: {first or type(cause).__name__}"
-
-
 def main() -> None:
-    """Answer requests until they end.
-
-    Usage: SCRIPT CONFIG SECONDS. The first answer says whether we know the loader.
-    """
-    script, config, seconds = sys.argv[1:]
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
-    nothing = os.open(os.devnull, os.O_RDWR)  # The loader's code must reach neither.
-    os.dup2(nothing, 0)
-    os.dup2(nothing, 1)
-    logging.disable()
-
-    def answer(**fields: Any) -> None:
-        print(json.dumps(fields), file=answers, flush=True)
-
-    try:
-        loader = find_loader(Path(script), json.loads(Path(config).read_bytes()))
-    except (Exception, SystemExit) as error:  # noqa: BLE001  (It is the loader's code that runs.)
-        answer(error=_reason(error), is_lasting=True)
-        return
-    traits = ("is_exclusive", "follows_maps", "deletes_old_versions")
-    answer(value={name: getattr(loader, name) for name in traits})
-    server = Server(loader, int(seconds))
-    for line in requests:
-        name, arguments = json.loads(line)
-        try:
-            answer(value=server.answer(name, arguments))
-        except (Exception, SystemExit) as error:  # noqa: BLE001
-            with suppress(Exception):  # A transaction may refuse all else after an error.
-                server.release()
-            answer(error=_reason(error), is_lasting=isinstance(error, UnreachableError))
+    """Usage: SCRIPT CONFIG SECONDS."""
+    script, config_file, seconds = sys.argv[1:]
+    config = json.loads(Path(config_file).read_bytes())
+    serve(lambda: Server(find_loader(Path(script), config), int(seconds)))

@@ -1,0 +1,52 @@
+"""The requests that the process in an extractor's environment answers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .requests import serve
+from .tap import Tap
+
+
+def server_version(tap: Tap) -> int:
+    """PostgreSQL's version, as in 150004."""
+    return int(tap.connection.server_version)
+
+
+def tables(tap: Tap, catalog_file: str) -> dict[str, list[str]]:
+    """The schema and the table of each selected stream."""
+    return {
+        stream_id: [stream.fully_qualified_name.schema, stream.fully_qualified_name.table]
+        for stream_id, stream in tap.streams(catalog_file).items()
+        if stream.selected
+    }
+
+
+# Each takes the tap and then the request's arguments, and is asked for by its name.
+REQUESTS: list[Callable[..., Any]] = [
+    server_version,
+    tables,
+]
+
+
+class SourceServer:
+    def __init__(self, tap: Tap) -> None:
+        self._tap = tap
+        self._requests = {request.__name__: request for request in REQUESTS}
+
+    def greeting(self) -> str:
+        return self._tap.version
+
+    def answer(self, request: str, arguments: Sequence[Any]) -> Any:
+        return self._requests[request](self._tap, *arguments)
+
+    def release(self) -> None:
+        self._tap.release()
+
+
+def main() -> None:
+    """Usage: SCRIPT CONFIG."""
+    _, config = sys.argv[1:]
+    serve(lambda: SourceServer(Tap(config)))

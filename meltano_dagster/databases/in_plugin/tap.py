@@ -1,0 +1,68 @@
+"""MeltanoLabs' tap-postgres, whose own class gives the connection, with its tunnel and SSL."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from .keys import CannotLookError
+from .requests import UnreachableError, reason_of
+
+_OLDEST_RELEASE = (0, 10)
+
+
+class Tap:
+    """The tap with its config. It connects when it is first asked to."""
+
+    def __init__(self, config_file: str) -> None:
+        self.version = version("meltanolabs-tap-postgres")
+        if tuple(map(int, re.findall(r"\d+", self.version)[:2])) < _OLDEST_RELEASE:
+            raise CannotLookError(f"the extractor's release {self.version} is older than 0.10")
+        self._class = importlib.import_module("tap_postgres.tap").TapPostgres
+        self._given = json.loads(Path(config_file).read_bytes())
+        # With no catalog, it would discover one.
+        self._bare = self._class(config=self._given, catalog={"streams": []}, setup_mapper=False)
+        self.config: dict[str, Any] = dict(self._bare.config)
+        """Its settings, with their defaults."""
+        self._connection: Any = None
+
+    @property
+    def connection(self) -> Any:
+        """A psycopg2 connection in autocommit, which is kept until a request fails."""
+        if self._connection is None:
+            self._connection = self.connect()
+            self._connection.autocommit = True
+        return self._connection
+
+    def connect(self) -> Any:
+        """A new psycopg2 connection, which the caller closes."""
+        try:
+            pooled = self._bare.connector._engine.raw_connection()
+        except Exception as error:
+            raise UnreachableError(reason_of(error)) from error
+        pooled.detach()
+        return pooled.dbapi_connection
+
+    def query(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, values)
+            return list(cursor.fetchall()) if cursor.description else []
+
+    def streams(self, catalog_file: str, state: dict[str, Any] | None = None) -> dict[str, Any]:
+        """The tap's own streams by ID, as it would make them of this catalog and state."""
+        catalog = json.loads(Path(catalog_file).read_bytes())
+        tap = self._class(config=self._given, catalog=catalog, state=state, setup_mapper=False)
+        # One connector, and so one tunnel, serves them all.
+        tap.connector = self._bare.connector
+        tap.connection_parameters = self._bare.connection_parameters
+        tap.setup_mapper()
+        return {stream.tap_stream_id: stream for stream in tap.streams.values()}
+
+    def release(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
