@@ -116,7 +116,7 @@ class App:
         settings = workspace.resolver.settings
         self.reporter.configure(settings["cli.log_level"], settings["cli.log_format"])
         for problem in workspace.project.warnings if warn else ():
-            self.warn(str(problem))
+            self.warn(problem)
         return workspace
 
     @contextmanager
@@ -147,8 +147,8 @@ class App:
     def inform(self, text: str) -> None:
         self.reporter.show(Notice("info", text))
 
-    def warn(self, problem: Problem | str) -> None:
-        notice = Notice.of("warning", Problem(problem) if isinstance(problem, str) else problem)
+    def warn(self, problem: Problem) -> None:
+        notice = Notice.of("warning", problem)
         if notice.text not in self._shown:
             self._shown.add(notice.text)
             self.reporter.show(notice)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ import click
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json
-from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.masking.secrets import is_named_secret, looks_secret, redact
 from meltano_dagster.operations.configure import Configurator
@@ -160,7 +161,7 @@ def unset(
     configurator = _configurator(app, **subject)
     configurator.unset(".".join(words), store)
     if doubt := configurator.doubt_about(".".join(words)):
-        app.warn(str(doubt))
+        app.warn(doubt)
     else:
         click.echo(f"The setting '{'.'.join(words)}' of {configurator.settings.owner} was unset.")
 
@@ -216,7 +217,7 @@ def _set(app: App, configurator: Configurator, name: str, text: str, store: Stor
     if variables:
         click.echo(f"It refers to {', '.join(variables)} in .env, which holds the secret.")
     if doubt := configurator.doubt_about(name):
-        app.warn(str(doubt))
+        app.warn(doubt)
     with configurator.workspace.reloaded() as workspace:
         plugin = configurator.plugin
         after = Configurator(
@@ -225,14 +226,15 @@ def _set(app: App, configurator: Configurator, name: str, text: str, store: Stor
         try:
             if shadow := after.shadow_of(name, store):
                 is_rotated = shadow.store is Store.ROTATED
-                app.warn(
+                message = (
                     f"That value has been replaced by {shadow}. To use it all the same, "
                     "forget that one with `config unset --store=db`."
                     if is_rotated
                     else f"That value is not used, since {shadow} comes before it."
                 )
+                app.warn(Problem(message, code="value-not-used"))
         except ConfigurationError as error:
-            app.warn(str(error))
+            app.warn(replace(error.problem, code="setting"))
 
 
 def _ask(
@@ -264,7 +266,7 @@ def _quoted(value: str) -> str:
 
 def _show_warnings(app: App, configurator: Configurator) -> None:
     for problem in configurator.workspace.resolver.warnings:
-        app.warn(str(problem))
+        app.warn(problem)
 
 
 def describe(settings: Settings, setting: Setting, *, safe: bool) -> str:

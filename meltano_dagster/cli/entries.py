@@ -10,6 +10,7 @@ import click
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
+from meltano_dagster.errors import Problem
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.operations import entries
 from meltano_dagster.project.entries import TRANSFORM_MODES, Schedule
@@ -42,7 +43,7 @@ def remove_environment(app: App, name: str) -> None:
     entries.remove_environment(workspace, name)
     click.echo(f"Removed environment '{name}'")
     if workspace.resolver.settings["default_environment"] == name:
-        app.warn("default_environment still names it.")
+        app.warn(Problem("default_environment still names it.", code="still-named"))
 
 
 @environment.command("list")
@@ -109,7 +110,7 @@ def remove_job(app: App, name: str) -> None:
     click.echo(f"Removed the job '{name}'.")
     for schedule in workspace.project.schedules.values():
         if schedule.job == name:
-            app.warn(f"The schedule '{schedule.name}' still names it.")
+            app.warn(Problem(f"The schedule '{schedule.name}' still names it.", code="still-named"))
 
 
 _KEYS = ("interval", "job", "extractor", "loader", "transform")
@@ -243,4 +244,4 @@ def _edit(app: App, edit: Callable[..., None], name: str, fields: dict[str, str 
     given = {key: value for key in _KEYS if (value := fields[key]) is not None}
     edit(workspace, name, given, options.is_cron)
     if problem := entries.missing_from(workspace.project, given):
-        app.warn(str(problem))
+        app.warn(problem)

@@ -225,7 +225,7 @@ def remove(app: App, words: tuple[str, ...], plugin_type: PluginType | None) -> 
     for each in plugins:
         click.echo(f"Removed the {each}.")
     for problem in mentions:
-        app.warn(str(problem))
+        app.warn(problem)
 
 
 @click.command()

@@ -204,7 +204,12 @@ class Dbt:
         try:
             record_results(self.context, self.resolved.plugin.name, masked)
         except MeltanoDagsterError as error:
-            self.context.warn(Problem(f"Dagster will not hear of what dbt has built. {error}"))
+            self.context.warn(
+                Problem(
+                    f"Dagster will not hear of what dbt has built. {error}",
+                    code="dbt-results-not-kept",
+                )
+            )
 
     def _run_reporting(self, arguments: Sequence[str], name: str | None) -> None:
         """Run a command in Dagster: with a JSON log, and an event for each node that ends."""
@@ -270,7 +275,9 @@ class Dbt:
                 asking = _with_options(asking, target_path=target, **_JSON_LOG)
                 quiet._execute(asking, target, queries.read)
         except PluginFailedError as error:
-            self.context.warn(Problem(f"Some models' metadata could not be fetched. {error}"))
+            self.context.warn(
+                Problem(f"Some models' metadata could not be fetched. {error}", code="dbt-metadata")
+            )
         for node in nodes:
             if node.was_built:
                 name = node.unique_id
@@ -280,7 +287,9 @@ class Dbt:
                 try:
                     node = replace(node, lineage=queries.lineage(name))
                 except ValueError as error:
-                    self.context.warn(Problem(f"{name} has no column lineage: {error}"))
+                    self.context.warn(
+                        Problem(f"{name} has no column lineage: {error}", code="dbt-metadata")
+                    )
             yield node
 
     def _execute(

@@ -89,7 +89,7 @@ def _parsed(dbt: Dbt, fingerprint: str) -> tuple[PreparedDbt, dict[str, Any]]:
     if built and selected is not None and built.isdisjoint(selected):
         message = f"The {plugin} selects no model, seed or snapshot, so it has no assets."
         hint = "Check its `select` and `exclude` annotations, and dbt's default selector."
-        context.warn(Problem(message, hint, plugin.location))
+        context.warn(Problem(message, hint, plugin.location, code="dbt-selects-nothing"))
 
     directory = context.workspace.dbt_directory(plugin.name)
     if cache:  # It holds the values of variables.

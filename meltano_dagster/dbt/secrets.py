@@ -114,7 +114,9 @@ def _warning_of_failure(context: RunContext) -> Iterator[None]:
     try:
         yield
     except (OSError, MeltanoDagsterError) as error:
-        context.warn(Problem(f"dbt's log or target may still hold secrets: {error}"))
+        context.warn(
+            Problem(f"dbt's log or target may still hold secrets: {error}", code="dbt-secrets-left")
+        )
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ def run_dbt(context: RunContext, block: CommandBlock | TransformBlock | DbtBuild
                 f"A full refresh would leave only this run's windows in "
                 f"{', '.join(block.partly_built)}.",
                 "Choose the whole range of partitions, or run without DBT_FULL_REFRESH.",
+                code="partial-full-refresh",
             )
         dbt.run([*block.subcommand, *dbt.arguments_with(block.variables), *block.selection], None)
         return

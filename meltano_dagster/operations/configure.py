@@ -101,7 +101,11 @@ class Configurator:
         if any(split_name(known)[0] == root for s in definitions for known in s.names):
             return None
         hint = did_you_mean(name, self.settings.definitions)
-        return Problem(f"'{name}' is not a setting that {self.settings.owner} declares.", hint)
+        return Problem(
+            f"'{name}' is not a setting that {self.settings.owner} declares.",
+            hint,
+            code="undeclared-setting",
+        )
 
     def _credentials(self, plugin: Plugin) -> Credentials:
         return Credentials(self.workspace, self.workspace.resolver.plugin(plugin))
@@ -139,7 +143,8 @@ class Configurator:
             if store.is_expanded and without_references(text) != text:
                 return text  # It is cast when it is read, once its variables are known.
             raise ConfigurationError(
-                f"The setting '{setting.name}' of {self.settings.owner} must be {error}."
+                f"The setting '{setting.name}' of {self.settings.owner} must be {error}.",
+                code="setting",
             ) from None
         return value
 

@@ -146,6 +146,7 @@ class DevServer:
                     "These runs had lost their process, and are marked as failed: "
                     f"{', '.join(lost)}.",
                     "Launch them again, and they resume from the saved state.",
+                    code="runs-abandoned",
                 )
             )
         # Dagster would load the .env of the folder that it starts in, over the shell.
@@ -213,11 +214,17 @@ class DevServer:
         for error in errors:
             cause = (error.get("errorChain") or [{"error": error}])[-1]["error"]["message"]
             message = f"Dagster could not load the definitions: {cause.strip()}"
-            context.report(Problem(message, "It tries again when you next edit the project."))
+            context.report(
+                Problem(
+                    message,
+                    "It tries again when you next edit the project.",
+                    code="definitions-failed",
+                )
+            )
         if not errors:
             found = read_json(problems) if problems.exists() else []
             for text in dict.fromkeys(text for text in found if text not in self.shown):
-                context.emit(Notice("warning", text))
+                context.emit(Notice("warning", text, "definitions"))
             self.shown = set(found)
             context.inform(success)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ def missing_from(project: MeltanoProject, fields: Mapping[str, str]) -> Problem 
             if plugin_type.singular in fields:
                 project.plugin(fields[plugin_type.singular], plugin_type)
     except ConfigurationError as error:
-        return error.problem
+        return replace(error.problem, code="schedule")
     return None
 
 

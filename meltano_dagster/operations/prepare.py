@@ -205,7 +205,9 @@ class _Preparation:
             message = (
                 f"The {planned.extractor} has found no stream, so its assets stay as they are."
             )
-            context.warn(Problem(message, "Check what its credentials may read."))
+            context.warn(
+                Problem(message, "Check what its credentials may read.", code="no-streams")
+            )
             return before
         for problem, _ in catalog_problems(pipeline, selection.catalog):
             context.warn(problem)
@@ -262,7 +264,7 @@ class _Preparation:
             if is_template(self._context.workspace.project, extractor):
                 self._warn_of_template(extractor)
             else:
-                self._context.warn(error.problem)
+                self._context.warn(replace(error.problem, code="discovery"))
             return before
         if selection is None:
             return None
@@ -306,7 +308,7 @@ class _Preparation:
             except MeltanoDagsterError as error:
                 self._has_storage = False
                 hint = "The assets are prepared without what is stored there."
-                self._context.warn(replace(error.problem, hint=hint))
+                self._context.warn(replace(error.problem, hint=hint, code="state-not-read"))
         return before
 
     @contextmanager
@@ -337,4 +339,4 @@ class _Preparation:
     def _warn_of_template(self, extractor: Plugin) -> None:
         message = f"The {extractor}, which others inherit from, has no streams to show."
         hint = "If it never runs by itself, annotate it with `dagster: {loaders: []}`."
-        self._context.warn(Problem(message, hint, extractor.location))
+        self._context.warn(Problem(message, hint, extractor.location, code="no-streams"))

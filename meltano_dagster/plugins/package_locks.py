@@ -69,6 +69,7 @@ class PackageLock:
             "Upgrade, restore the file, or write it anew with "
             "`meltano-dagster lock --packages --update`.",
             Location(path),
+            code="package-lock",
         )
 
     def write(self, path: Path) -> None:

@@ -168,6 +168,7 @@ class Stage:
                 "that then fell silent.",
                 "Have its script `wait` for that process. If it is not to send data, start it "
                 "with `>/dev/null`.",
+                code="unfinished-plugin",
             )
         self.was_cut_off |= self.stdout.is_open and isinstance(self.stdout, DataOutlet)
         for outlet in (self.stdout, self.stderr):
@@ -418,6 +419,7 @@ class Chain:
                 f"The run stalled: nothing moved or was logged for {seconds:g} s, while it waited "
                 f"for '{self.stages[index].name}'.",
                 "If such a silence is usual, raise the annotation `stall_seconds`.",
+                code="stalled",
             )
             self._stop(through=index)
 

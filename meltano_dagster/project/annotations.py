@@ -134,7 +134,7 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
     except ConfigurationError as error:
         if guards_data(entry.data.get("annotations")):
             raise
-        warn(error.problem)
+        warn(replace(error.problem, code="project"))
         return inherited
     for problem in outer.unknown_keys(["dagster"], ASTRAY):
         if problem.hint:  # Other tools have keys here too, so only a near miss is a slip.
@@ -155,7 +155,7 @@ def _read_options(fields: Fields, known: Collection[str], warn: Warn) -> dict[st
         except ConfigurationError as error:
             if key in GUARDING_ANNOTATIONS:
                 raise
-            warn(error.problem)
+            warn(replace(error.problem, code="project"))
     return values
 
 

@@ -144,6 +144,7 @@ def repeated(entry: Fields, first: Location | None) -> Problem:
         f"The {entry.what} is defined twice; the first is at {first}.",
         "Remove or rename one of them.",
         entry.location,
+        code="project",
     )
 
 
@@ -156,4 +157,4 @@ def endless_circle(job: Job, jobs: Mapping[str, Job]) -> Problem | None:
     if job.name not in earlier:
         return None
     message = f"The job '{job.name}' comes after itself, so it would never stop running."
-    return Problem(message, "Remove an `after` from that circle.", job.location)
+    return Problem(message, "Remove an `after` from that circle.", job.location, code="annotation")

@@ -129,6 +129,9 @@ class Fields:
                     if meant in known
                     else f"Put `{meant}` {astray[meant]}.",
                     self.where(key),
+                    code="misspelt-exclusion",
                 )
-            problems.append(Problem(f"{message}.", did_you_mean(key, known), self.where(key)))
+            problems.append(
+                Problem(f"{message}.", did_you_mean(key, known), self.where(key), code="project")
+            )
         return problems

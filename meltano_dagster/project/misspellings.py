@@ -65,6 +65,7 @@ def misspelt_settings(plugin: Plugin, configurations: Iterable[Configuration]) -
                     f"The {plugin} declares no setting '{miss[0]}'.",
                     f"Did you mean '{miss[1]}'? If not, declare it under the plugin's `settings`.",
                     written.location,
+                    code="project",
                 )
 
 
@@ -79,4 +80,5 @@ def _refuse_misplaced_select(plugin: Plugin, configuration: Configuration) -> No
             f"The `select` of the {plugin} stands inside its `config`, and leaves nothing out.",
             "Move it beside `config`. If it is a setting, declare it under `settings`.",
             written.location,
+            code="misspelt-exclusion",
         )

@@ -49,6 +49,7 @@ class PlannedPair:
                 "Choose them as `mappings` in the launchpad, or for good under the extractor's "
                 "`annotations: {dagster: {mappings: [...]}}`. An empty list means none.",
                 self.extractor.location,
+                code="unsettled-mappings",
             )
         mappings = tuple(find_mapping(project, name, self.extractor.location) for name in names)
         return Pair(self.extractor, self.loader, mappings)
@@ -143,7 +144,7 @@ def no_loader(project: MeltanoProject, extractor: Plugin) -> Problem:
         else "Add one with `meltano-dagster add`."
     )
     message = f"No loader is chosen for the {extractor}, so Dagster cannot materialize its streams."
-    return Problem(message, hint, extractor.location)
+    return Problem(message, hint, extractor.location, code="no-loader")
 
 
 def missing_loaders(project: MeltanoProject, pairs: Collection[PlannedPair]) -> list[Problem]:

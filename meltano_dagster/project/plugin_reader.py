@@ -146,6 +146,7 @@ class PluginReader:
             f"plugins/{self._type.value} describes '{source}'.",
             f"{near_name} {hint}" if near_name else hint,
             entry.location,
+            code="unlocked",
         )
         return replace(self._blank(definition), problem=problem, lacks_lock=True)
 

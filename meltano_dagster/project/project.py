@@ -218,6 +218,7 @@ class MeltanoProject:
                     f"{plugin_type.singular} '{name}', which the project does not have.",
                     suggest(name, known),
                     configuration.location,
+                    code="project",
                 )
                 keys = dict.fromkeys(split_name(key)[0].lstrip("_") for key in configuration.values)
                 # Whoever configures both side by side means two plugins.

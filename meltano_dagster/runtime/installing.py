@@ -163,7 +163,10 @@ def install(
         return False
     if frozen and not environment.is_pinned:
         raise ConfigurationError(
-            f"The packages of the {plugin} are not locked.", _lock_hint(plugin), plugin.location
+            f"The packages of the {plugin} are not locked.",
+            _lock_hint(plugin),
+            plugin.location,
+            code="unpinned",
         )
     context.inform(f"Installing the {plugin}.")
     pinned = partial(_pinned_arguments, context, plugin, environment, force=force, frozen=frozen)
@@ -207,7 +210,9 @@ def _pinned_arguments(
     needed = resolver.resolve(lock)
     if changes := needed.changes_from(lock):
         lines = [f"The package lock does not cover what the {plugin} needs:", *changes]
-        problem = Problem("\n  ".join(lines), _lock_hint(plugin), Location(path))
+        problem = Problem(
+            "\n  ".join(lines), _lock_hint(plugin), Location(path), code="package-lock"
+        )
         if frozen:
             raise ConfigurationError.of(problem)
         context.warn(problem)
@@ -260,6 +265,7 @@ def _use_as_it_is(context: RunContext, plugin: Plugin, environment: PluginEnviro
             f"The {plugin} was installed with {python.resolve()}, which is not on this machine.",
             hint,
             plugin.location,
+            code="installed-elsewhere",
         )
     try:
         if environment.adopt_if_moved(context.waiter(f"another install of the {plugin}")):
@@ -272,6 +278,7 @@ def _use_as_it_is(context: RunContext, plugin: Plugin, environment: PluginEnviro
             f"this one. {error.problem.message}",
             hint,
             plugin.location,
+            code="installed-elsewhere",
         ) from None
 
 

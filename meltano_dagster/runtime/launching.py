@@ -43,7 +43,7 @@ def launch_command(
         first = ["--config", str(path)]
         if credentials.refresh_tokens and (fault := workspace.storage.ledger.fault):
             message = f"The {plugin} gets the refresh token that you gave, and no later one."
-            context.warn(Problem(message, str(fault)))
+            context.warn(Problem(message, str(fault), code="token-not-kept"))
     variables = {"MELTANO_JOB_TRIGGER": context.trigger, **process_variables(workspace, resolved)}
     _refuse_too_much(plugin, variables)
     if command:
@@ -135,6 +135,7 @@ def _refuse_too_much(plugin: Plugin, variables: dict[str, str]) -> None:
             f"{_LONGEST_VARIABLE_BYTES:,} in one.",
             "Keep long values in files, and give the plugin their paths.",
             plugin.location,
+            code="variables-too-long",
         )
 
 

@@ -296,6 +296,7 @@ class ConfigFiles:
             raise StorageError(
                 f"The {plugin} replaced its '{name}', and the new value was not kept. {error}",
                 "If the old one is spent, authorize the plugin again and set the token it gets.",
+                code="token-not-kept",
             ) from None
         place = credentials.tokens.ledger.label
         text = f"The {plugin} replaced its '{name}'. The new value is kept in {place}."

@@ -107,6 +107,7 @@ class Expander:
             f"The {subject.label} refers to {named}, which is not set.",
             "Set it in the shell or in .env. To keep a dollar sign, write \\$.",
             subject.location,
+            code="unset-variable",
         )
         if self.is_strict:
             raise ConfigurationError.of(problem)

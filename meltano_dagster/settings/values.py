@@ -287,6 +287,7 @@ class Settings:
             f"The setting '{setting.name}' of {self.owner} must be {error}.",
             f"Correct the value that comes from {found}.",
             (found and found.location) or self._location,
+            code="setting",
         )
 
 

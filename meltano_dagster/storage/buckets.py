@@ -293,5 +293,6 @@ class BucketFiles:
         except Exception as error:  # noqa: BLE001 - the three libraries share no base class
             reason = Masker(self._secrets).mask(str(error)).strip().partition("\n")[0]
             raise StorageError(
-                f"The state backend {self.label} cannot be used: {reason or type(error).__name__}"
+                f"The state backend {self.label} cannot be used: {reason or type(error).__name__}",
+                code="state-backend",
             ) from None

@@ -56,12 +56,14 @@ def has_tables(connection: Connection) -> bool:
         raise StorageError(
             f"{connection.label} was made by an older Meltano (revision {older.pop()}).",
             "It is unchanged. Run `meltano upgrade database` with Meltano 3 or later.",
+            code="database-too-old",
         )
     if not revisions or present != _TABLES.keys():
         raise StorageError(
             f"{connection.label} has tables that are not Meltano's, or only some of them "
             f"({', '.join(sorted(present))}).",
             "It is unchanged. Point `database_uri` at Meltano's database or at an empty one.",
+            code="not-meltanos-database",
         )
     return True
 

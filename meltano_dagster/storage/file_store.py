@@ -142,4 +142,6 @@ class LocalFiles:
         try:
             yield
         except (OSError, MeltanoDagsterError) as error:
-            raise StorageError(f"The state backend {self.label} cannot be used: {error}") from None
+            raise StorageError(
+                f"The state backend {self.label} cannot be used: {error}", code="state-backend"
+            ) from None

@@ -155,6 +155,7 @@ class RunLock:
                 f"The lock on the state ID '{self._state_id}' was lost: another run took this "
                 "one for dead, or its row of `runs` was deleted.",
                 "Its later state was not saved. The next run resumes from what is stored.",
+                code="lock-lost",
             )
 
     def record(self, state: State) -> None:

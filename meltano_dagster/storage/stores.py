@@ -64,6 +64,7 @@ class StateStore(ABC):
                 f"The state of '{state_id}' in {self.label} is damaged: {error}.",
                 "Restore it with `state rollback` or `state set`, or start again with "
                 "`state clear`.",
+                code="state-damaged",
             ) from None
         return merge_deeply(completed, partial)
 

@@ -8,7 +8,8 @@ import pytest
 from tests.support.environment import REPOSITORY
 
 PAGE = (REPOSITORY / "docs/refusals.md").read_text()
-QUOTED = [cell for cell in re.findall(r"^\| (.+?) \|", PAGE, re.MULTILINE) if cell != "Message"]
+ROWS = re.findall(r"^\|(?! Code |-)(.*?)\|(.*?)\|", PAGE, re.MULTILINE)
+QUOTED = [message.strip() for _, message in ROWS if message.strip()]
 
 
 def texts(node):

@@ -316,7 +316,11 @@ def plan_related(context: RunContext, planner: Planner, plugins: Iterable[Plugin
             planner.plan(Request(name, PluginType.TRANSFORMS))
         else:
             message = f"The transform '{name}' was left out, since the project has no dbt."
-            context.warn(Problem(message, "Add one with `meltano-dagster add transformer dbt`."))
+            context.warn(
+                Problem(
+                    message, "Add one with `meltano-dagster add transformer dbt`.", code="left-out"
+                )
+            )
 
 
 def write_additions(context: RunContext, planner: Planner) -> tuple[RunContext, list[Plugin]]:
@@ -383,7 +387,13 @@ def _copy(context: RunContext, bundle: Plugin, installs: bool) -> bool:
     """Tell whether it went without a failure."""
     if not installs:
         message = f"The files of '{bundle.name}' are in its package, so they were not copied."
-        context.warn(Problem(message, f"Get them with `meltano-dagster add files {bundle.name}`."))
+        context.warn(
+            Problem(
+                message,
+                f"Get them with `meltano-dagster add files {bundle.name}`.",
+                code="left-out",
+            )
+        )
         return True
     try:
         copy_bundle(context, bundle)
@@ -416,9 +426,15 @@ def copy_bundle(context: RunContext, plugin: Plugin) -> None:
             if create_file(project.root, path, content, mode=mode):
                 context.inform(f"Created {name}.")
             elif not os.path.lexists(path):
-                context.warn(Problem(f"Left out {name}, which a link leads out of the project."))
+                context.warn(
+                    Problem(
+                        f"Left out {name}, which a link leads out of the project.", code="left-out"
+                    )
+                )
             elif not path.is_file() or path.read_bytes() != content:
-                context.warn(Problem(f"Kept your {name}, which differs from the bundle's."))
+                context.warn(
+                    Problem(f"Kept your {name}, which differs from the bundle's.", code="file-kept")
+                )
     finally:
         if environment and not project.find_plugin(plugin.name, plugin.type):
             environment.remove()

@@ -80,12 +80,17 @@ def _folders(workspace: Workspace, plugins: Sequence[Plugin]) -> set[Path]:
 
 def _mentions(project: MeltanoProject, plugin: Plugin) -> Iterator[Problem]:
     if plugin.type is PluginType.TRANSFORMS:
-        yield Problem(f"dbt's packages.yml and dbt_project.yml may still name the {plugin}.")
+        yield Problem(
+            f"dbt's packages.yml and dbt_project.yml may still name the {plugin}.",
+            code="still-named",
+        )
         return
     names = {plugin.name, *plugin.mappings}
     for job in project.jobs.values():
         if any(word.partition(":")[0] in names for word in job.words):
-            yield Problem(f"The job '{job.name}' still needs the {plugin}.")
+            yield Problem(f"The job '{job.name}' still needs the {plugin}.", code="still-named")
     for schedule in project.schedules.values():
         if plugin.name in (schedule.extractor, schedule.loader):
-            yield Problem(f"The schedule '{schedule.name}' still needs the {plugin}.")
+            yield Problem(
+                f"The schedule '{schedule.name}' still needs the {plugin}.", code="still-named"
+            )

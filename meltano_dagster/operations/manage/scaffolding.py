@@ -124,7 +124,13 @@ def create_dbt_project(context: RunContext, plugin: Plugin) -> None:
         if "type: duckdb" in text:
             create_output_folder(root)
     elif not profiles.exists():
-        context.warn(Problem(f"The adapter of the {plugin} is not known.", f"Write {profiles}."))
+        context.warn(
+            Problem(
+                f"The adapter of the {plugin} is not known.",
+                f"Write {profiles}.",
+                code="dbt-adapter-unknown",
+            )
+        )
     for path, content in files.items():
         if create_file(root, path, content):
             context.inform(f"Created {path.resolve().relative_to(root)}.")
