@@ -129,7 +129,7 @@ def _shards(scale):
 
 
 WORKLOADS = [
-    _standin("empty", lambda _: ("An empty run", {}), goal=5, scales=False, rounds=5),
+    _standin("empty", lambda _: ("An empty run", {}), goal=4.5, scales=False, rounds=5),
     _standin("records", _records, goal=9, most_megabytes=100, rounds=5),
     _standin("interleaved", _interleaved, goal=5),
     _standin("states", _states, goal=15, rounds=1),

@@ -14,6 +14,7 @@ from meltano_dagster.load.plan.pipeline import resolve_pipeline
 from meltano_dagster.load.plan.plan import plan_load
 from meltano_dagster.load.request import LoadRequest, StateKey
 from meltano_dagster.operations.options import RunOptions, Stage, stages_of
+from meltano_dagster.operations.recording import recorded_load, results_held_for_dbt
 from meltano_dagster.project.blocks import Block, CommandBlock, Pair, valid_blocks
 from meltano_dagster.project.entries import Schedule
 from meltano_dagster.project.pairs import PlannedPair, standing_mappings
@@ -32,7 +33,8 @@ def run_block(context: RunContext, block: Runnable) -> None:
     """Run one load or command, after fetching any lock file that it lacks."""
     context, [block] = with_locks(context, [block])
     if isinstance(block, LoadRequest):
-        load(context, block)
+        with recorded_load(context, block) as recorded:
+            load(recorded, block)
         return
     with context.logged(str(block)):
         if isinstance(block, CommandBlock) and not runs_dbt(block.plugin, block.command):
@@ -66,10 +68,13 @@ def run(
         return
     for stage in stages:
         install_missing(stage.context, dict.fromkeys(p for b in stage.blocks for p in b.plugins))
-    for stage, runnables in () if only_install else checked:
-        context = stage.options.applied_to(stage.context)
-        for runnable in runnables:
-            run_block(context, runnable)
+    if only_install:
+        return
+    with results_held_for_dbt([block for stage in stages for block in stage.blocks]) as on_result:
+        for stage, runnables in checked:
+            context = replace(stage.options.applied_to(stage.context), on_result=on_result)
+            for runnable in runnables:
+                run_block(context, runnable)
 
 
 def _with_mappings(stage: Stage, words: Sequence[str]) -> Stage:
@@ -127,7 +132,8 @@ def elt(context: RunContext, request: LoadRequest, *, transform: str, dry: bool 
         command = "compile" if dry else "run"
         blocks.append(TransformBlock.after(context.workspace.project, request.pair, command))
     context, blocks = with_locks(context, blocks)
-    with context.logged(key.id):
+    with context.logged(key.id), results_held_for_dbt(blocks) as on_result:
+        context = replace(context, on_result=on_result)
         if isinstance(blocks[-1], TransformBlock):  # Its faults should show before the load.
             from meltano_dagster.dbt.transforms import dbt_after  # Slow to import.
 

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError, Problem
 from meltano_dagster.masking.masker import Masker, public_names
@@ -20,6 +20,11 @@ from meltano_dagster.runtime.logs import RunLog, log_path
 from meltano_dagster.runtime.rotation import ConfigFiles
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
+
+if TYPE_CHECKING:
+    from meltano_dagster.runtime.results import Result
+
+OnResult = Callable[["RunContext", "Result"], None]
 
 _RETRY_SECONDS = 0.25
 
@@ -51,6 +56,10 @@ class RunContext:
     """Whether to install what is missing or outdated. By default, `auto_install` says."""
     reports_assets: bool = False
     """Whether events give each stream's columns and each of dbt's nodes, which costs time."""
+    overhearer: Listener | None = None
+    """Hears this context's events beside the run's listener."""
+    on_result: OnResult | None = None
+    """Takes each result, which is otherwise stored at once."""
     _is_quiet: bool = False
 
     @classmethod
@@ -107,6 +116,8 @@ class RunContext:
         with audience.lock:
             if audience.log and (fault := audience.log.write(event)):
                 audience.listener(Notice("warning", fault, "log-not-written"))
+            if self.overhearer:
+                self.overhearer(event)
             audience.listener(event)
 
     def inform(self, text: str) -> None:

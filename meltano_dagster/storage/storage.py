@@ -11,6 +11,7 @@ from meltano_dagster.singer.state import Shard
 from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage.backends import StateBackend
 from meltano_dagster.storage.database import SystemDatabase
+from meltano_dagster.storage.journal import Journal
 from meltano_dagster.storage.ledger import Ledger
 from meltano_dagster.storage.plugin_settings import PluginSettings
 from meltano_dagster.storage.runs import Runs
@@ -39,6 +40,7 @@ class Storage:
         self.states = States(self.database, self._backend)
         self.ledger = Ledger(self.database, self._backend)
         self.runs = Runs(self.database)
+        self.journal = Journal(self.database)
 
     @property
     def is_shared(self) -> bool:

@@ -1,0 +1,142 @@
+"""Recording a run: from what it reports and raises, to the result that is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Literal
+
+from meltano_dagster.dbt.commands import TransformBlock, runs_dbt
+from meltano_dagster.errors import MeltanoDagsterError, Problem, StateLockedError, StorageError
+from meltano_dagster.load.remedies import RefusedError, worded
+from meltano_dagster.load.request import LoadRequest, StateKeyKind
+from meltano_dagster.project.blocks import CommandBlock, Pair
+from meltano_dagster.refusals import Refusal, Remedy
+from meltano_dagster.runtime.context import OnResult, RunContext
+from meltano_dagster.runtime.events import Event, LoadEnded, Notice
+from meltano_dagster.runtime.installing import installed_version
+from meltano_dagster.runtime.results import Finding, LoadResult, Origin, Result, record, store
+
+_MOST_WARNINGS = 20
+
+
+@contextmanager
+def recorded_load(context: RunContext, request: LoadRequest) -> Iterator[RunContext]:
+    """A context for a load, whose result is recorded when the block ends, well or not."""
+    parts: list[LoadEnded] = []
+    warnings: list[Notice] = []
+
+    def overhear(event: Event) -> None:
+        if isinstance(event, LoadEnded):
+            parts.append(event)
+        elif isinstance(event, Notice) and event.level == "warning":
+            warnings.append(event)
+
+    # Only Dagster shows columns and versions, which may take longer than all of an empty run.
+    has_assets = context.reports_assets or context.workspace.prepared_directory.is_dir()
+    context = replace(context, overhearer=overhear, reports_assets=has_assets)
+    try:
+        yield context
+    except (StateLockedError, StorageError):
+        raise  # The run that holds the lock has the last word, and broken storage takes none.
+    except MeltanoDagsterError as error:
+        errors = findings_of(context, request, error)
+        record(context, _load_result(context, request, parts, errors, warnings))
+        raise
+    record(context, _load_result(context, request, parts, (), warnings))
+
+
+@contextmanager
+def results_held_for_dbt(blocks: Iterable[object]) -> Iterator[OnResult | None]:
+    """For a command that runs dbt, what keeps its results back until the command ends.
+
+    If Dagster heard of a load while dbt was still building on it, automation would build too.
+    """
+    held: list[tuple[RunContext, Result]] = []
+
+    def hold(context: RunContext, result: Result) -> None:
+        held.append((context, result))
+
+    try:
+        yield hold if any(map(_is_dbt, blocks)) else None
+    finally:
+        for context, result in held:
+            store(context, result)
+
+
+def _is_dbt(block: object) -> bool:
+    if isinstance(block, CommandBlock):
+        return runs_dbt(block.plugin, block.command)
+    return isinstance(block, TransformBlock)
+
+
+def findings_of(
+    context: RunContext, request: LoadRequest, error: MeltanoDagsterError
+) -> tuple[Finding, ...]:
+    if isinstance(error, RefusedError):
+        return tuple(finding_of(context, request, refusal) for refusal in error.refusals)
+    return (_masked(context, error.problem),)
+
+
+def finding_of(context: RunContext, request: LoadRequest, refusal: Refusal) -> Finding:
+    problem = worded(refusal, replace(request, launchpad=None), context.workspace)
+    return _masked(context, problem, tuple(refusal.streams))
+
+
+def lasting_state_id(request: LoadRequest) -> str | None:
+    key = request.state_key
+    return key.id if key and key.kind is not StateKeyKind.GENERATED else None
+
+
+def _masked(context: RunContext, problem: Problem, streams: tuple[str, ...] = ()) -> Finding:
+    mask = context.masker.mask
+    message = mask(str(replace(problem, hint=None)))
+    return Finding(problem.code or "failed", message, problem.hint and mask(problem.hint), streams)
+
+
+def _load_result(
+    context: RunContext,
+    request: LoadRequest,
+    parts: Sequence[LoadEnded],
+    errors: tuple[Finding, ...],
+    warnings: Sequence[Notice],
+) -> LoadResult:
+    pair = request.pair
+    changes = {name: found for part in parts for name, found in part.drift.items() if found}
+    return LoadResult(
+        Origin.of(context),
+        pair.extractor.name,
+        pair.loader.name,
+        lasting_state_id(request),
+        kind=_kind_of(request),
+        subset=None if request.streams is None else tuple(sorted(request.streams)),
+        shard=request.shard.index if request.shard else None,
+        is_refresh=request.options.full_refresh,
+        resynced=tuple(sorted(request.resync)),
+        versions=_versions(context, pair) if context.reports_assets else {},
+        parts=tuple(parts),
+        errors=errors,
+        drift=finding_of(context, request, _drift(changes)) if changes else None,
+        warnings=tuple(warnings[:_MOST_WARNINGS]),
+    )
+
+
+def _versions(context: RunContext, pair: Pair) -> dict[str, str | None]:
+    plugins = {"extractor": pair.extractor, "loader": pair.loader}
+    return {role: installed_version(context.workspace, each) for role, each in plugins.items()}
+
+
+def _kind_of(request: LoadRequest) -> Literal["usual", "one-off", "window"]:
+    if request.window is not None:
+        return "window"
+    return "one-off" if request.usual or request.usual_pair else "usual"
+
+
+def _drift(changes: Mapping[str, Sequence[str]]) -> Refusal:
+    return Refusal(
+        "source-changed",
+        "These changes have not been accepted:",
+        {name: " ".join(found) for name, found in changes.items()},
+        [Remedy("To accept them", "accept")],
+    )

@@ -1,0 +1,163 @@
+"""Results: how each load, `verify` and dbt command ended, stored once for all who tell of it.
+
+`status` and Dagster both read them, so neither knows more than the other, wherever a run took
+place. They hold the run's own events, already masked. A new field needs a default, and any other
+change a new `FORMAT`.
+"""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from meltano_dagster.errors import MeltanoDagsterError, Problem
+from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded, Notice
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.storage.connection import now
+from meltano_dagster.storage.journal import Entry
+from meltano_dagster.storage.storage import Storage
+
+if TYPE_CHECKING:
+    from meltano_dagster.runtime.context import RunContext
+
+FORMAT = 1
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """A refusal, an error or a drift, in words. Its remedy is worded for the command line."""
+
+    code: str
+    message: str
+    remedy: str | None = None
+    streams: tuple[str, ...] = ()
+    """Those that it is about. With none, it is about all of the run."""
+
+    def __str__(self) -> str:
+        return str(Notice.of("error", Problem(self.message, self.remedy, code=self.code)))
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The run that a result is of."""
+
+    run_id: str
+    trigger: str
+    environment: str | None
+    ended_at: dt.datetime
+
+    @classmethod
+    def of(cls, context: RunContext) -> Origin:
+        return cls(str(context.run_id), context.trigger, context.workspace.environment_name, now())
+
+
+class LoadResult(msgspec.Struct, frozen=True, tag="load"):
+    """How a load ended, even if it was refused before any row moved."""
+
+    origin: Origin
+    extractor: str
+    loader: str
+    state_id: str | None
+    """None for a load that keeps no state, or none that a later one would resume from."""
+    kind: Literal["usual", "one-off", "window"] = "usual"
+    subset: tuple[str, ...] | None = None
+    """The streams that were asked for, if not all."""
+    shard: int | None = None
+    """The shard that this is, where each runs as a step of its own."""
+    is_refresh: bool = False
+    resynced: tuple[str, ...] = ()
+    versions: dict[str, str | None] = {}
+    """The installed version of the `extractor` and of the `loader`."""
+    parts: tuple[LoadEnded, ...] = ()
+    """One for each pipeline that started: none, one, or one for each shard."""
+    errors: tuple[Finding, ...] = ()
+    """Why it failed, or held some streams back. It succeeded if there are none."""
+    drift: Finding | None = None
+    """The changes that have yet to be accepted."""
+    warnings: tuple[Notice, ...] = ()
+
+    @property
+    def subject(self) -> tuple[Any, ...]:
+        pair = (self.origin.environment, self.extractor, self.loader, self.state_id)
+        return ("load", *pair, self.kind, self.subset, self.shard)
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """What `verify` found of one stream."""
+
+    has_passed: bool
+    summary: str
+    facts: dict[str, Any] = {}
+    """As in its JSON, and so with no key or value of any row."""
+
+
+class VerifyResult(msgspec.Struct, frozen=True, tag="verify"):
+    """How a `verify` ended."""
+
+    origin: Origin
+    extractor: str
+    loader: str
+    state_id: str | None
+    subset: tuple[str, ...] | None = None
+    verdicts: dict[str, Verdict] = {}
+    errors: tuple[Finding, ...] = ()
+    """What differs, or why it could not compare. It passed if there are none."""
+
+    @property
+    def subject(self) -> tuple[Any, ...]:
+        pair = (self.origin.environment, self.extractor, self.loader, self.state_id)
+        return ("verify", *pair, self.subset)
+
+
+class BuildResult(msgspec.Struct, frozen=True, tag="build"):
+    """How the nodes of one dbt command ended, in that order."""
+
+    origin: Origin
+    plugin: str
+    nodes: tuple[DbtNodeEnded, ...]
+
+    @property
+    def subject(self) -> tuple[Any, ...]:
+        nodes = sorted(node.unique_id for node in self.nodes)
+        return ("build", self.origin.environment, self.plugin, nodes)
+
+
+Result = LoadResult | VerifyResult | BuildResult
+
+
+def record(context: RunContext, result: Result) -> None:
+    """Hand a result to whoever the run gives them to, or else store it."""
+    (context.on_result or store)(context, result)
+
+
+def store(context: RunContext, result: Result) -> None:
+    """Store a result. A fault here is none of the run's, so it only warns."""
+    workspace = context.workspace
+    try:
+        fields = msgspec.to_builtins(result, builtin_types=[Decimal])
+        text = dump_json({"format": FORMAT, "result": fields})
+        workspace.storage.journal.append(repr(result.subject), text, workspace.retention().cutoff)
+    except (MeltanoDagsterError, ValueError) as error:
+        message = f"`status` and Dagster will not hear of this run. {error}"
+        context.warn(Problem(message, code="result-not-stored"))
+
+
+def latest_results(storage: Storage) -> list[Result]:
+    """The last result of each subject, oldest first.
+
+    A subset, a shard and a one-off each have their own, so that none hides what a whole load found.
+    """
+    return [result for _, result in opened(storage.journal.latest())]
+
+
+def opened(entries: Iterable[Entry]) -> Iterator[tuple[int, Result]]:
+    """Each entry's position and result. One that this release cannot read hides no other."""
+    for position, text in entries:
+        try:
+            stored = parse_json(text)
+            if stored["format"] == FORMAT:
+                yield position, msgspec.convert(stored["result"], Result)
+        except (ValueError, TypeError, KeyError):
+            continue

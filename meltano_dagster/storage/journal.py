@@ -1,0 +1,83 @@
+"""The journal: entries in the order that they were made, of which each subject keeps its last few.
+
+They are rows of `plugin_settings`, as the ledger's records are, and always in the system database,
+beside the runs that they tell of.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from meltano_dagster.storage.connection import Query
+from meltano_dagster.storage.database import SystemDatabase
+
+KEPT_PER_SUBJECT = 24
+
+_NAMESPACE = "meltano-dagster.results"
+# The range lets the table's index serve, which spares reading past each long description.
+_AFTER = f"FROM plugin_settings WHERE namespace = '{_NAMESPACE}' AND name > ?"
+_AT = f"FROM plugin_settings WHERE namespace = '{_NAMESPACE}' AND name = ?"
+
+
+class Entry(NamedTuple):
+    """One entry. Its position is its time in microseconds, or else just past the one before."""
+
+    position: int
+    text: str
+
+
+class Journal:
+    """The journal of one system database. Reading creates no database."""
+
+    def __init__(self, database: SystemDatabase) -> None:
+        self._database = database
+
+    def append(self, subject: str, text: str, cutoff: datetime) -> None:
+        """Add an entry. Its subject's surplus goes, and so do all entries from before `cutoff`."""
+        label = hashlib.sha256(subject.encode(errors="replace")).hexdigest()
+        # Under the mutex, entries show in the order of their positions, so a reader misses none.
+        with (
+            self._database.connect() as connection,
+            connection.mutex("journal"),
+            connection.transaction(),
+        ):
+            query = connection.execute
+            [(last,)] = query(f"SELECT MAX(name) {_AFTER}", _name(0))
+            position = max(time.time_ns() // 1000, int(last or 0) + 1)
+            query(
+                "INSERT INTO plugin_settings (namespace, name, label, description) "
+                "VALUES (?, ?, ?, ?)",
+                *(_NAMESPACE, _name(position), label, text),
+            )
+            own = query(f"SELECT name {_AFTER} AND label = ? ORDER BY name DESC", _name(0), label)
+            for (name,) in own[KEPT_PER_SUBJECT:]:
+                query(f"DELETE {_AT}", name)
+            oldest = max(int(cutoff.timestamp() * 1e6), 0)
+            query(f"DELETE {_AFTER} AND name < ?", _name(0), _name(oldest))
+
+    def since(self, position: int) -> Iterator[Entry]:
+        """The entries after a position, oldest first, each read only as it is asked for."""
+        with self._database.session() as query:
+            names = query(f"SELECT name {_AFTER} ORDER BY name", _name(position))
+            yield from _entries(query, [name for (name,) in names])
+
+    def latest(self) -> list[Entry]:
+        """The last entry of each subject, oldest first."""
+        with self._database.session() as query:
+            names = query(f"SELECT MAX(name) {_AFTER} GROUP BY label", _name(0))
+            return list(_entries(query, sorted(name for (name,) in names)))
+
+
+def _entries(query: Query, names: list[str]) -> Iterator[Entry]:
+    for name in names:
+        for (text,) in query(f"SELECT description {_AT}", name):
+            yield Entry(int(name), text)
+
+
+def _name(position: int) -> str:
+    """A position as text that sorts as the number does."""
+    return f"{position:020}"

@@ -1,0 +1,45 @@
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timezone
+
+from meltano_dagster.storage import journal as journal_module
+from meltano_dagster.storage.journal import KEPT_PER_SUBJECT
+
+NEVER = datetime(1950, 1, 1, tzinfo=timezone.utc)
+
+
+def texts(entries):
+    return [entry.text for entry in entries]
+
+
+def test_each_subject_keeps_its_last_few_entries(database):
+    journal = database.storage.journal
+    assert (list(journal.since(0)), journal.latest()) == ([], [])
+    journal.append("rare", "once", NEVER)
+    for number in range(KEPT_PER_SUBJECT + 2):
+        journal.append("often", str(number), NEVER)
+
+    entries = list(journal.since(0))
+
+    assert texts(entries) == ["once", *map(str, range(2, KEPT_PER_SUBJECT + 2))]
+    assert list(journal.since(entries[-2].position)) == entries[-1:]
+    assert journal.latest() == [entries[0], entries[-1]]
+
+
+def test_entries_from_before_the_cutoff_go(database):
+    journal = database.storage.journal
+    journal.append("old", "old", NEVER)
+    journal.append("new", "new", datetime.now(timezone.utc))
+
+    assert texts(journal.since(0)) == ["new"]
+
+
+def test_positions_grow_whatever_the_clocks_and_however_many_write(database, monkeypatch):
+    journal = database.storage.journal
+    journal.append("first", "first", NEVER)
+    [first] = journal.latest()
+    monkeypatch.setattr(journal_module.time, "time_ns", lambda: 1_000_000)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: journal.append(name, name, NEVER), "abcdefgh"))
+
+    assert sorted(texts(journal.since(first.position))) == list("abcdefgh")
