@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from meltano_dagster.errors import Problem
 from meltano_dagster.singer.state import Path, Positions, StateLayout, container_of, is_position
 
+_CODE = "progress-aside"
 _READ_AGAIN = "The whole pair will read those rows again"
 _ASIDE = "This run's progress is kept aside, for the next run of the same streams"
 
@@ -89,6 +90,7 @@ def _shared_position(key: str) -> Problem:
         f"{_ASIDE}: it moved '{key}' in the state, which may serve the streams that were left out.",
         f"{_READ_AGAIN}. `independent_streams: true` cannot end that while the extractor keeps "
         "one position for several streams: run them together.",
+        code=_CODE,
     )
 
 
@@ -99,6 +101,7 @@ def _may_lean(streams: list[str]) -> Problem:
         "from one of theirs.",
         f"{_READ_AGAIN}. If no stream does that, annotate the extractor with "
         "`dagster: {independent_streams: true}`.",
+        code=_CODE,
     )
 
 
@@ -107,6 +110,7 @@ def _child_left_out(parent: str, child: str) -> Problem:
         f"'{parent}' keeps its old bookmark, since '{child}' is read through it and is left out. "
         f"{_ASIDE}.",
         f"{_READ_AGAIN}. Run them together, or have `select` exclude '{child}'.",
+        code=_CODE,
     )
 
 
@@ -115,4 +119,5 @@ def _parent_left_out(parent: str) -> Problem:
         f"'{parent}' keeps its old bookmark, since it is left out, though others are read through "
         f"it. {_ASIDE}.",
         f"{_READ_AGAIN}. Run them together to end that.",
+        code=_CODE,
     )

@@ -8,7 +8,6 @@ kind. In doubt, rows are read again rather than skipped. Nothing here reads or w
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -51,13 +50,13 @@ class Aside:
 
     description: str
     streams: list[str]
-    state: State | None
-    """None for a shard that has only to say that it ran."""
+    """Empty if it is for all of them."""
+    state: State
     base: str | None
     """A digest of what it started from, without which it is void. None if nothing can void it."""
     run_id: str
-    is_shard: bool = False
-    has_succeeded: bool = False
+    place: str | None = None
+    """A digest of the destination, if a refresh there is all that can outdate it."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +94,8 @@ class StatePolicy:
     """False if a confirmed state means nothing until the run has succeeded."""
     keeps_other_keys: bool = False
     """Whether keys beside the bookmarks stay too, if the run never mentions them."""
+    place: str = ""
+    """A digest of where its rows go."""
 
     # What kind of run it is.
 
@@ -163,7 +164,7 @@ class StatePolicy:
     def _resumed(self) -> State:
         """Its progress aside if that still holds, and else the state ID's."""
         aside = None if self.is_ordinary else self.stored.aside.get(self._kind)
-        if aside is None or aside.state is None or not self._holds(aside, self._old):
+        if aside is None or not self._holds(aside, self._old):
             return {} if self.one_off and self.one_off.is_elsewhere else self.stored.state
         return aside.state if aside.base is None else self._with_others(aside, self._old).joined()
 
@@ -212,7 +213,17 @@ class StatePolicy:
     def is_sure_to_go_aside(self, streams: Collection[str]) -> bool:
         """Whether it is known before the run that the state ID cannot take their progress."""
         has_children_left_out = not self.lineage.ancestors_of(self.left_out).isdisjoint(streams)
-        return bool(self.one_off or self._may_lean(self.left_out) or has_children_left_out)
+        may_lean = self.left_out - self.lineage.known - self.layout.bookmarked(self._old)
+        return bool(self.one_off or may_lean or has_children_left_out)
+
+    def forgotten_too(self) -> set[str]:
+        """The streams that a refresh does not cover, but whose positions it must forget."""
+        if self._is_detached or not self.is_refresh:
+            return set()
+        others, bookmarked = self.served - self._refreshed, self.layout.bookmarked
+        if self.layout.has_shared_position(self._old):
+            return set(others)
+        return (bookmarked(self._old) - bookmarked(self._usual)) & others
 
     def require_bookmarks_for_shards(self, state: State) -> None:
         """Refuse a position that streams share, since shards could never move it."""
@@ -226,10 +237,8 @@ class StatePolicy:
         raise ConfigurationError(
             f"The extractor cannot run in shards, because its state is not per stream: {reason}.",
             "Remove `shards` from the extractor's annotations.",
+            code="shards-unsafe",
         )
-
-    def _may_lean(self, streams: frozenset[str]) -> frozenset[str]:
-        return streams - self.lineage.known - self.layout.bookmarked(self._old)
 
     # What is stored as it goes on.
 
@@ -249,27 +258,18 @@ class StatePolicy:
         """What to store at a checkpoint, and if the run fails."""
         if self.is_ordinary:
             return StoredState(reached, current.aside)
-        now, new = self.layout.split(current.state), self.layout.split(reached)
-        return self._separated(current, now, new, self._on_failure, has_succeeded=False)
+        return self._separated(current, self.layout.split(reached))
 
     def after_success(self, current: StoredState, reached: State, last: State) -> StoredState:
         """What to store at the end. `last` is the last state that the loader confirmed, if any."""
         if self._is_whole(last):
             reached = last
         elif self.is_ordinary and self.is_refresh and last:
-            reached = self._with_unrefreshed(reached)
-        if self.is_ordinary:
-            return self._without_void(StoredState(reached, current.aside))
-
-        now, fallback = self.layout.split(current.state), self._old
-        promotes = self.is_shard and not self.one_off
-        if self.is_refresh and not self._is_detached:
-            # All of its rows are in, so the old positions hold again.
-            now = Positions({**self._restorable(current.aside), **now.bookmarks}, self._old.rest)
-            fallback = now if promotes else self._old
-        new = self.layout.split(reached)
-        stored = self._separated(current, now, new, fallback, has_succeeded=True)
-        return self._without_void(self._promoted(stored) if promotes else stored)
+            reached = self._with_strangers(reached)
+        stored = self.in_progress(current, reached)
+        usual = self.layout.split(stored.state if stored.aside else {})
+        asides = {kind: aside for kind, aside in stored.aside.items() if self._holds(aside, usual)}
+        return StoredState(stored.state, asides)
 
     def reverted(self, reached: State, streams: Collection[str]) -> State:
         """What the run has reached, less all that would make these streams skip its rows."""
@@ -287,10 +287,9 @@ class StatePolicy:
 
     def why_aside(self, stored: StoredState, reached: State) -> Problem | None:
         """Why an ordinary run will read rows again, once `after_success` has given `stored`."""
-        aside = stored.aside.get(self._kind)
-        if self.is_ordinary or self.one_off or not aside or aside.state is None:
+        if self.is_ordinary or self.one_off or self._kind not in stored.aside:
             return None
-        return self._verdict(self._subset, self._old, self.layout.split(reached), stored).reason
+        return self._verdict(self.layout.split(reached), stored).reason
 
     def _is_whole(self, last: State) -> bool:
         """Whether a last state stands by itself, so that what it lacks was dropped on purpose."""
@@ -305,89 +304,62 @@ class StatePolicy:
 
     # Partial and one-off runs.
 
-    @cached_property
-    def _subset(self) -> Subset:
-        return Subset(self.layout, self.lineage, self.running, self.left_out)
-
-    def _verdict(
-        self, subset: Subset, old: Positions, new: Positions, current: StoredState
-    ) -> Verdict:
+    def _verdict(self, new: Positions, current: StoredState) -> Verdict:
         if self.one_off:
             return Verdict(reason=Problem(self.one_off.description))
-        if self.is_refresh and not new.shared:  # It was given no state, so it has removed nothing.
-            old = Positions(old.bookmarks, {})
-        return subset.verdict(old, new, self._bookmarks_seen(current))
+        subset = Subset(self.layout, self.lineage, self.running, self.left_out)
+        return subset.verdict(self._usual, new, self._bookmarks_seen(current))
 
     def _bookmarks_seen(self, current: StoredState) -> Iterator[Mapping[Path, Any]]:
         yield self._old.bookmarks
         yield self.layout.split(current.state).bookmarks
         for aside in current.aside.values():
-            marks, streams = self.layout.split(aside.state or {}).bookmarks, set(aside.streams)
+            marks, streams = self.layout.split(aside.state).bookmarks, set(aside.streams)
             yield {path: mark for path, mark in marks.items() if self.layout.owner(path) in streams}
 
-    def _separated(
-        self,
-        current: StoredState,
-        now: Positions,
-        new: Positions,
-        fallback: Positions,
-        *,
-        has_succeeded: bool,
-    ) -> StoredState:
-        """Lay over `now` what is separable of `new`, and put the rest aside.
-
-        The bookmarks of its own streams that are not separable are as in `fallback`.
-        """
-        old = self._old
-        if self.is_shard and self._may_lean(self.left_out):
-            # Another shard may have forgotten these to refresh a stream that leans on them.
-            old, fallback = _still_in(now, old), _still_in(now, fallback)
-        verdict = self._verdict(self._subset, old, new, current)
+    def _separated(self, current: StoredState, new: Positions) -> StoredState:
+        """Lay over the stored state what is separable of `new`, and put the rest aside."""
+        now, verdict = self.layout.split(current.state), self._verdict(new, current)
         marks = dict(now.bookmarks)
-        for path in {**now.bookmarks, **fallback.bookmarks, **new.bookmarks}:
+        for path in {**now.bookmarks, **self._usual.bookmarks, **new.bookmarks}:
             if self.layout.owner(path) in self.running:
-                source = new if path in verdict.writable or not verdict.reason else fallback
+                source = new if path in verdict.writable or not verdict.reason else self._usual
                 marks.pop(path, None)
                 marks.update({path: source.bookmarks[path]} if path in source.bookmarks else {})
         ended = () if self.one_off else tuple(self.running)
         written = Positions(marks, without_markers(now.rest, ended.__contains__))
-        state = current.state if written == self.layout.split(current.state) else written.joined()
+        state = current.state if written == now else written.joined()
 
         asides = {kind: aside for kind, aside in current.aside.items() if kind != self._kind}
-        if verdict.reason or self._must_report:
-            held = new if verdict.reason else None
-            asides[self._kind] = self._aside(held, written, has_succeeded=has_succeeded)
+        if verdict.reason:
+            asides[self._kind] = self._aside(new, written)
         return StoredState(state, dict(list(asides.items())[-MOST_KINDS_ASIDE:]))
 
     # Progress aside.
 
-    def _aside(self, held: Positions | None, usual: Positions, *, has_succeeded: bool) -> Aside:
+    def _aside(self, held: Positions, usual: Positions) -> Aside:
         streams = sorted(self.running)
         description = self.one_off.description if self.one_off else "some streams alone"
         if self._is_detached:
-            return Aside(description, streams, held.joined() if held else None, None, self.run_id)
-        state = None
-        if held:  # The bookmarks that it only repeated are taken from the state ID each time.
-            repeated = self.layout.of_others(held, self.running).keys() - held.moved_since(
-                self._old
-            )
-            marks = {path: mark for path, mark in held.bookmarks.items() if path not in repeated}
-            state = Positions(marks, held.rest).joined()
-        base = self._base(usual, streams, state)
-        return Aside(description, streams, state, base, self.run_id, self.is_shard, has_succeeded)
+            return Aside(description, streams, held.joined(), None, self.run_id, self.place)
+        # The bookmarks that it only repeated are taken from the state ID each time.
+        repeated = self.layout.of_others(held, self.running).keys() - held.moved_since(self._usual)
+        marks = {path: mark for path, mark in held.bookmarks.items() if path not in repeated}
+        state = Positions(marks, held.rest).joined()
+        return Aside(description, streams, state, self._base(usual, streams, state), self.run_id)
 
     def _with_others(self, aside: Aside, usual: Positions) -> Positions:
         """Its state, with the bookmarks of other streams, which it does not keep."""
-        own = self.layout.split(aside.state or {})
+        own = self.layout.split(aside.state)
         others = self.layout.of_others(usual, set(aside.streams))
         return Positions({**others, **own.bookmarks}, own.rest)
 
-    def _base(self, usual: Positions, streams: Collection[str], state: State | None) -> str:
+    def _base(self, usual: Positions, streams: Collection[str], state: State) -> str:
         """A digest of the positions that progress aside rests on.
 
         Other streams may go on meanwhile, unless this progress moved their bookmarks too.
         """
-        moved, streams = self.layout.split(state or {}).bookmarks, set(streams)
+        moved, streams = self.layout.split(state).bookmarks, set(streams)
         relevant = [
             (path, mark)
             for path, mark in usual.bookmarks.items()
@@ -398,52 +370,11 @@ class StatePolicy:
     def _holds(self, aside: Aside, usual: Positions) -> bool:
         return aside.base is None or aside.base == self._base(usual, aside.streams, aside.state)
 
-    def _without_void(self, stored: StoredState) -> StoredState:
-        usual = self.layout.split(stored.state if stored.aside else {})
-        asides = {kind: aside for kind, aside in stored.aside.items() if self._holds(aside, usual)}
-        return StoredState(stored.state, asides)
-
-    # Shards.
-
-    @cached_property
-    def _must_report(self) -> bool:
-        """Whether other shards wait to hear that this one has succeeded."""
-        return self.is_shard and (self.is_refresh or bool(self._may_lean(self.served)))
-
-    def _is_fellow(self, aside: Aside) -> bool:
-        return self.is_shard and aside.is_shard and aside.run_id == self.run_id
-
-    def _promoted(self, stored: StoredState) -> StoredState:
-        """Write the bookmarks that only streams of shards which have succeeded might lean on."""
-        usual = self.layout.split(stored.state)
-        done = {
-            kind: aside
-            for kind, aside in stored.aside.items()
-            if self._is_fellow(aside) and aside.has_succeeded and self._holds(aside, usual)
-        }
-        waiting = self.served.difference(*(aside.streams for aside in done.values()))
-        held = {k: self._with_others(a, usual) for k, a in done.items() if a.state is not None}
-        # A bookmark that two shards have moved is the position of both, and neither knows better.
-        movers = Counter(path for new in held.values() for path in new.moved_since(usual))
-
-        marks, asides = dict(usual.bookmarks), dict(stored.aside)
-        for kind, new in held.items():
-            subset = Subset(self.layout, self.lineage, frozenset(done[kind].streams), waiting)
-            verdict = self._verdict(subset, usual, new, stored)
-            if not verdict.reason and all(movers[path] == 1 for path in verdict.writable):
-                marks |= {path: new.bookmarks[path] for path in verdict.writable}
-                base = self._base(Positions(marks, usual.rest), subset.running, None)
-                asides[kind] = replace(done[kind], state=None, base=base)
-        if not waiting:
-            asides = {k: a for k, a in asides.items() if k not in done or a.state is not None}
-        state = stored.state if marks == usual.bookmarks else Positions(marks, usual.rest).joined()
-        return StoredState(state, asides)
-
     # Refreshes. Should one fail, only what it has forgotten makes the next run finish it.
 
     @cached_property
-    def _on_failure(self) -> Positions:
-        """The state ID's positions for as long as the run has not succeeded."""
+    def _usual(self) -> Positions:
+        """The state ID's positions, less those that a refresh forgets. It gives none back."""
         forgets = self.is_refresh and not self._is_detached
         return self.layout.split(self._forgetting(self.stored.state)) if forgets else self._old
 
@@ -470,36 +401,21 @@ class StatePolicy:
 
         Other kinds of run that load into the same tables must forget their positions too.
         """
-        if self.running and self._refreshed.isdisjoint(aside.streams):
+        if self.running and aside.streams and self._refreshed.isdisjoint(aside.streams):
             return aside
-        if not (self.one_off and self._is_detached):
-            return aside if aside.base is None else None
-        if aside.base is None and aside.description == self.one_off.description:
-            return replace(aside, state=self._forgetting(aside.state or {}))
-        return aside
+        if aside.base is not None:
+            return aside if self._is_detached else None
+        # 0.2.0 named no place, and had such progress only for other places than the usual one.
+        is_here = self._is_detached if aside.place is None else aside.place == self.place
+        return replace(aside, state=self._forgetting(aside.state)) if is_here else aside
 
-    def _restorable(self, asides: Mapping[str, Aside]) -> dict[Path, Any]:
-        """The bookmarks that a partial refresh forgot, though they are not its streams' own."""
-        shards = [a for kind, a in asides.items() if self._is_fellow(a) and kind != self._kind]
-        if not all(shard.has_succeeded for shard in shards):
-            return {}
-        refreshed = self.running.union(*(shard.streams for shard in shards))
-        old, owner = self._old.bookmarks, self.layout.owner
-        return {path: mark for path, mark in old.items() if owner(path) not in refreshed}
-
-    def _with_unrefreshed(self, reached: State) -> State:
-        """What an ordinary refresh has reached, and the bookmarks that it did not cover."""
-        old, owner = self._old.bookmarks, self.layout.owner
-        # If the tap keeps positions under other names, one that it has not sent again is stale.
-        has_unowned = not all(map(owner, self.layout.split(reached).bookmarks))
-        stale = {*self._refreshed, None} if has_unowned else self._refreshed
-        kept = {path: mark for path, mark in old.items() if owner(path) not in stale}
-        return self.layout.merge(Positions(kept, {}).joined(), reached)
-
-
-def _still_in(now: Positions, earlier: Positions) -> Positions:
-    marks = {path: mark for path, mark in earlier.bookmarks.items() if path in now.bookmarks}
-    return Positions(marks, earlier.rest)
+    def _with_strangers(self, reached: State) -> State:
+        """A state with the old bookmarks of streams that have gone, as Meltano keeps them."""
+        owner = self.layout.owner
+        if not all(map(owner, self.layout.split(reached).bookmarks)):
+            return reached  # The tap keeps positions under other names, so those may be stale.
+        strangers = {path: mark for path, mark in self._old.bookmarks.items() if not owner(path)}
+        return self.layout.merge(Positions(strangers, {}).joined(), reached)
 
 
 def _digest(value: Any) -> str:

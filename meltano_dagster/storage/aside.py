@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import fields
 
 from meltano_dagster.singer.state_policy import Aside
 from meltano_dagster.storage.stores import DamagedStateError, StateStore
@@ -13,6 +14,7 @@ SUFFIX = "~aside"
 
 _KEY = "meltano_dagster"
 _FORMAT = 1
+_FIELDS = [field.name for field in fields(Aside)]
 _LONGEST_ID_BYTES = 200
 
 
@@ -28,7 +30,12 @@ def read_aside(store: StateStore, state_id: str) -> dict[str, Aside]:
     with suppress(DamagedStateError, KeyError, TypeError, AttributeError):
         document = store.read(aside_id(state_id))[_KEY]
         if document["format"] == _FORMAT:
-            return {kind: Aside(**fields) for kind, fields in document["aside"].items()}
+            # 0.2.0 had further fields, and entries with no state, for shards to signal with.
+            return {
+                kind: Aside(**{name: entry[name] for name in _FIELDS if name in entry})
+                for kind, entry in document["aside"].items()
+                if entry["state"] is not None
+            }
     return {}
 
 

@@ -259,7 +259,7 @@ class StateSession:
         reached, last = self._progress.state, self._progress.last
 
         def change(current: StoredState) -> StoredState:
-            is_unchanged = not (last or self.policy.is_refresh or self._shard)
+            is_unchanged = not (last or self.policy.is_refresh)
             if is_unchanged or not self._save:
                 return current
             return self.policy.after_success(current, reached, last or {})

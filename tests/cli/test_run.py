@@ -78,7 +78,7 @@ def test_a_job_from_the_command_line_to_its_schedule(project):
 
 def test_a_dry_run_shows_the_plan_and_moves_nothing(project):
     project.source(users=1, orders=1, audit=1)
-    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    project.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
     project.add_mappings(mask={"users": {"__alias__": "people"}, "audit": None})
     plan = project.cli("--log-format=plain", "run", "--dry-run", "tap-shop", "mask", PAIR[1]).stderr
     assert plan.splitlines() == [

@@ -97,7 +97,9 @@ def test_no_row_is_lost_and_no_bookmark_runs_ahead(project, tmp_path, seed, reco
     (project.root / "out").mkdir()
     project.source(ROWS)
     project.tap["config"]["seed"] = project.target["config"]["seed"] = seed
-    project.tap["annotations"] = {"dagster": {"shards": dice.choice([1, 1, 2])}}
+    project.tap["annotations"] = {
+        "dagster": {"shards": dice.choice([1, 1, 2]), "independent_streams": True}
+    }
     if dice.random() < 0.3:
         project.save(state_backend={"uri": (project.root / "states").as_uri()})
     project.add_mappings(mask={stream: {"email": None} for stream in ROWS})

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from tests.support.project import Project
-from tests.support.state_model import Load, OnPolicy, OnProcesses
+from tests.support.state_model import Load, OnPolicy, OnProcesses, can_shard
 from tests.support.styled_tap import SEPARABLE, STREAMS, STYLES
 
 
@@ -67,11 +67,8 @@ class Pipeline(RuleBasedStateMachine):
             tables = self.runner.rows(load.place)
             assert all(tables[s] == set(self.source[s]) for s in load.streams), "green, but short"
         # A child that moves no bookmark when it runs alone has no progress to keep.
-        is_blind = self.style == "leaning" and (load.is_sharded or "orders" not in load.streams)
-        # Shards that refresh one position void each other's progress aside, which is safe.
-        is_contested = load.is_sharded and bool(load.emptied or load.override)
-        is_apart = self.style in SEPARABLE and not self.may_forget_for_others(load)
-        if succeeded and sent and not is_blind and (is_apart or not is_contested):
+        is_blind = self.style == "leaning" and "orders" not in load.streams
+        if succeeded and sent and not is_blind:
             again = replace(load, full_refresh=False, resync=frozenset())
             assert self.run(again)[0] == [], "repeating it read rows again"
         # Had the next run been a whole one, no later refresh could have hidden a loss.
@@ -84,12 +81,6 @@ class Pipeline(RuleBasedStateMachine):
             assert twin.rows(whole.place) == self.every_row(), "a whole run left rows behind"
         if then_ordinary:
             self.ordinary_run()
-
-    def may_forget_for_others(self, load):
-        """A shard that starts during a refresh cannot see which streams had bookmarks before it."""
-        is_refresh = load.full_refresh or bool(load.resync & load.streams)
-        is_staggered = load.is_sharded and not load.starts_together
-        return is_refresh and is_staggered and self.style != "database"
 
     def every_row(self):
         return {stream: set(rows) for stream, rows in self.source.items()}
@@ -107,8 +98,6 @@ class Pipeline(RuleBasedStateMachine):
     def run(self, load):
         sent, succeeded = self.runner.run(load, self.source)
         refreshed = load.streams if load.full_refresh else load.resync & load.streams
-        if self.may_forget_for_others(load):
-            self.noted = None
         if self.noted is not None and refreshed and load.override != "scratch":
             self.noted = {record for record in self.noted if record[0] not in refreshed}
             # Until it has a bookmark again, nothing shows that such a stream is on its own.
@@ -128,7 +117,7 @@ def test_on_the_policy(style):
     )
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", list(filter(can_shard, STYLES)))
 def test_however_shards_take_turns_a_refresh_that_fails_in_one_is_finished_later(style):
     source = {stream: [number] for number, stream in enumerate(STREAMS, 1)}
     loaded = OnPolicy(style)

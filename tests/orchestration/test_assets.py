@@ -330,7 +330,7 @@ def test_shards_are_separate_steps_and_one_failure_spares_the_rest(project, defi
 
 def test_prepare_deals_shards_by_their_last_durations_only_for_a_real_gain(project, define):
     project.source(a=1, b=1, c=1, d=1)
-    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    project.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
 
     def shards_after(**seconds):
         record = {name: {"seconds": each} for name, each in seconds.items()}

@@ -129,7 +129,7 @@ def test_another_environment_leaves_a_schedules_state_alone(project, define):
 
 @pytest.mark.parametrize("job", ["tap_shop_to_target_files", "load"])
 def test_resync_reloads_some_streams_while_the_others_resume(project, define, job):
-    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    project.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
     project.document["jobs"] = [{"name": "load", "tasks": ["tap-shop target-files"]}]
     defs = define()
     run_job(defs, job)

@@ -94,7 +94,9 @@ def test_run_refuses_a_value_of_the_wrong_shape(project, run_own, given, cause):
 
 def test_a_stream_is_reported_after_one_that_it_depends_on_in_another_shard(project, run_own):
     first = {"orders": {"deps": ["target-files/tap-shop/users"]}}
-    project.tap["annotations"] = {"dagster": {"shards": 2, "streams": first}}
+    project.tap["annotations"] = {
+        "dagster": {"shards": 2, "independent_streams": True, "streams": first}
+    }
     wait = "until grep -q orders out/done 2>/dev/null; do sleep 0.05; done; sleep 0.5"
     project.write(
         "bin/late",

@@ -154,7 +154,7 @@ def test_a_change_fails_the_check_on_every_run_until_it_is_accepted(project, def
 @pytest.mark.parametrize("shards", [1, 2])
 def test_a_vanished_stream_is_not_materialized_and_fails_its_check(project, define, shards):
     project.source(users=3, orders=5, refunds=1)
-    project.tap["annotations"] = {"dagster": {"shards": shards}}
+    project.tap["annotations"] = {"dagster": {"shards": shards, "independent_streams": True}}
     defs = define()
     materialize(defs)
     project.source(users=4, refunds=1)

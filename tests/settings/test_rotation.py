@@ -183,14 +183,14 @@ def test_a_token_may_lie_inside_an_object(api, settings, config, dotenv):
 
 @pytest.mark.parametrize("modes", [["discover", "sync"], ["sync"]])
 def test_shards_take_turns_with_it(api, modes):
-    api.tap["annotations"] = {"dagster": {"shards": 2}}
+    api.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
     api.configure(rotate_in=modes).cli(*RUN)
     assert len(set(api.given(mode="sync"))) == 2
     assert len(api.rows("users")) == len(api.rows("orders")) == 1
 
 
 def test_shards_run_at_once_when_the_token_is_known_to_last(api):
-    api.tap["annotations"] = {"dagster": {"shards": 2}}
+    api.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
     api.configure(rotate_in=[]).cli(*RUN)
     with api.configure(then="hold").started(*RUN) as run:
         wait_until(lambda: len(api.held()) == 2)

@@ -29,3 +29,14 @@ def test_meltano_never_resumes_from_it_and_can_clear_it(tmp_path, is_in_files):
     assert json.loads(peer(f"state get {ID}~aside"))["singer_state"] == {}
     peer("state clear --all --force")
     assert place.states.ids(with_aside=True) == []
+
+
+def test_what_the_shards_of_the_second_release_kept_still_opens(tmp_path):
+    place = Place(tmp_path)
+    shard = {"description": "some streams alone", "base": "0", "run_id": "1", "is_shard": True}
+    waiting = {**shard, "streams": ["users"], "state": marks(users=2), "has_succeeded": True}
+    signal = {**shard, "streams": ["orders"], "state": None, "has_succeeded": False}
+    document = {"format": 1, "aside": {"a": waiting, "b": signal}}
+    place.states.set(f"{ID}~aside", {"singer_state": {}, "meltano_dagster": document})
+
+    assert [each.state for each in place.states.aside(ID).values()] == [marks(users=2)]

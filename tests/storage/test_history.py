@@ -208,7 +208,7 @@ def test_a_run_removes_old_states_and_our_old_logs(project):
 
 
 def test_logs_list_has_one_line_for_a_run_whose_shard_failed(project):
-    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    project.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
     project.tap["config"]["fail_in"] = "orders"
     project.save().cli(*RUN, ok=False)
     [run] = json.loads(project.cli("logs", "list", "--format=json").stdout)["runs"]

@@ -22,9 +22,19 @@ from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state import AIRBYTE, StateLayout, StateStrategy
 from meltano_dagster.singer.state_policy import OneOff, StatePolicy, StoredState
 from tests.support import styled_tap
-from tests.support.styled_tap import STREAMS
+from tests.support.styled_tap import SEPARABLE, STREAMS
 
 EVERYTHING = frozenset(STREAMS)
+
+
+def is_known(style):
+    """Whether the catalog says which streams lean on which."""
+    return style.startswith(("database", "declared child"))
+
+
+def can_shard(style):
+    """Whether that is known, or a user could truly annotate the streams as independent."""
+    return is_known(style) or style in SEPARABLE
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,8 @@ class OnPolicy:
 
     def run(self, load, source):
         """Return the records that were sent, and whether the load succeeded."""
+        if load.is_sharded and not can_shard(self.style):
+            return [], False
         parts = [[stream] for stream in sorted(load.streams)] if load.is_sharded else [load.streams]
         if load.is_sharded and self.style == "declared child":
             parts = filter(None, [load.streams - {"date"}, load.streams & {"date"}])
@@ -129,7 +141,7 @@ class OnPolicy:
             self.stored = policy.in_progress(self.stored, reverted)
 
     def _policy(self, load, streams, run_id):
-        known = self.style.startswith(("database", "declared child"))
+        known = is_known(self.style) or load.is_sharded
         parents = {"users": frozenset({"orders"})} if self.style == "declared child" else {}
         replaces = streams == EVERYTHING and not (load.full_refresh or load.is_sharded)
         return StatePolicy(
@@ -144,6 +156,7 @@ class OnPolicy:
             load.is_sharded,
             run_id,
             StateStrategy.REPLACE if replaces else StateStrategy.MERGE,
+            place=load.place,
         )
 
 
@@ -173,7 +186,8 @@ class OnProcesses:
 
     def run(self, load, source):
         self.set_world(source, fail=load.fail, emptied=sorted(load.emptied))
-        self.project.tap["annotations"] = {"dagster": {"shards": 3 if load.is_sharded else 1}}
+        in_shards = {"shards": 3, "independent_streams": self.style in SEPARABLE}
+        self.project.tap["annotations"] = {"dagster": in_shards if load.is_sharded else {}}
         usual = workspace = Workspace(MeltanoProject(self.project.save().root))
         if load.override == "even":
             workspace = usual.with_settings("tap-shop", {"even": True})
@@ -193,7 +207,7 @@ class OnProcesses:
             ) as context:
                 run_block(context, request)
         except MeltanoDagsterError as error:
-            if not (load.fail or "not per stream" in str(error)):
+            if not (load.fail or "cannot run in shards" in str(error)):
                 raise
             return self.sent(), False
         return self.sent(), True

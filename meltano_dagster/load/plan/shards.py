@@ -7,9 +7,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from meltano_dagster.errors import (
-    ConfigurationError,
-)
+from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.project.plugin import Plugin
@@ -25,29 +23,42 @@ def dealt_to_shards(
     lineage: Lineage,
     seconds: Mapping[str, float],
 ) -> dict[int, list[Stream]]:
-    if streams is None or not (selection and selection.flag):
-        raise ConfigurationError(
-            f"The {extractor} cannot run in shards, since it takes no catalog.",
-            "Remove `shards` from its annotations.",
-            extractor.location,
-        )
-    if log_based := [stream.id for stream in selection.chosen if stream.is_log_based]:
-        raise ConfigurationError(
-            f"The {extractor} cannot run in shards: its log-based streams "
-            f"({', '.join(log_based)}) share one position in the source's log.",
-            "Remove `shards`, or move those streams to an extractor that inherits from this one.",
-        )
+    _require_independent_streams(extractor, selection, lineage)
+    assert selection is not None
     known = choice.known_streams if choice else [stream.id for stream in selection.chosen]
     roots = choice.roots if choice else roots_of(lineage)
     shard_of = dealer(
         known, roots, extractor.annotations.shards, choice.seconds if choice else seconds
     )
     parts: dict[int, list[Stream]] = {}
-    for stream in streams:
+    for stream in streams or ():
         index = shard_of(stream.id)
         if choice is None or choice.index == index:
             parts.setdefault(index, []).append(stream)
     return parts
+
+
+def _require_independent_streams(
+    extractor: Plugin, selection: Selection | None, lineage: Lineage
+) -> None:
+    """Refuse streams that may share a position, since shards read at different moments."""
+    chosen = selection.chosen if selection else []
+    log_based = [stream.id for stream in chosen if stream.is_log_based]
+    hint = "Remove `shards` from its annotations."
+    if not (selection and selection.flag):
+        reason = "it takes no catalog"
+    elif log_based:
+        reason = f"its log-based streams ({', '.join(log_based)}) share one position in the log"
+        hint = "Remove `shards`, or move those streams to an extractor that inherits from this one."
+    elif any(stream.id not in lineage.known for stream in chosen):
+        reason = "nothing says that no stream resumes from another's bookmark"
+        hint = (
+            "If none does, add `independent_streams: true` beside `shards`. Else remove `shards`."
+        )
+    else:
+        return
+    message = f"The {extractor} cannot run in shards, since {reason}."
+    raise ConfigurationError(message, hint, extractor.location, code="shards-unsafe")
 
 
 def dealer(

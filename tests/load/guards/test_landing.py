@@ -190,7 +190,7 @@ def test_a_loader_that_replaces_a_table_with_no_key_raises_no_alarm(warehouse):
 def test_shards_that_replace_a_version_raise_no_alarm(warehouse):
     warehouse.config = {"sqlalchemy_url": warehouse.database.uri.replace("psycopg2", "psycopg")}
     warehouse.target["config"] = warehouse.config | {"hard_delete": True, "use_copy": True}
-    warehouse.annotate(warehouse.tap, shards=2)
+    warehouse.annotate(warehouse.tap, shards=2, independent_streams=True)
     for version in (1, 2):
         rows = [{"id": 1}, {"id": 2}, {"message": {"type": "ACTIVATE_VERSION", "version": version}}]
         whole = {"rows": rows, "fields": {"version": version}, "is_whole": True}

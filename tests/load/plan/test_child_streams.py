@@ -54,7 +54,7 @@ def test_a_parent_that_runs_alone_costs_its_child_no_rows(tracker):
     tracker.cli(*EL, "--select", "issues", "--state-strategy", "overwrite")
     assert positions(tracker) == [2, 2]
     tracker.cli(*EL, "--select", "notes", "--full-refresh")
-    assert positions(tracker) == [2, 2]
+    assert positions(tracker) == [None, 2]
     assert len(tracker.lines("discoveries")) == 3 + 1
 
 

@@ -167,33 +167,16 @@ def test_progress_aside_can_be_seen_and_removed(project):
     assert pipeline.run(Load(ORDERS), LATER)[0] == [("orders", 2), ("orders", 6)]
 
 
-def test_a_shard_that_is_leant_on_waits_for_all_to_succeed(project):
+def test_streams_that_may_lean_on_each_other_are_not_sharded(project):
     pipeline = after_a_whole_run(project, "leaning")
-    assert not pipeline.run(Load(is_sharded=True, fail=("users", 0)), LATER)[1]
-    assert state(project)["bookmarks"]["orders"] == {"at": 3}
-    assert pipeline.run(Load(is_sharded=True), LATER) == ([("users", 5)], True)
-    assert state(project)["bookmarks"]["orders"] == {"at": 6}
-    assert "aside" not in project.cli("state", "get", STATE_ID).stderr
+    assert pipeline.run(Load(is_sharded=True), LATER) == ([], False)
 
 
-def test_no_shard_puts_back_a_bookmark_that_a_resync_in_another_has_forgotten(project):
-    pipeline = after_a_whole_run(project, "leaning")
-    # All three start, and the two that resume wait until the third one's table has been emptied.
-    in_order = """
-case "$*" in *--catalog*)
-    echo >> started
-    until [ "$(wc -l < started)" -ge 3 ]; do sleep 0.05; done
-    case "$*" in *--state*) while [ -s usual/users ]; do sleep 0.05; done ;; esac ;;
-esac
-"""
-    script = (project.root / "bin/tap").read_text()
-    project.write("bin/tap", script.replace("\n", in_order, 1))
-    resync = Load(is_sharded=True, resync=frozenset({"users"}), fail=("users", 0))
-    assert not pipeline.run(resync, LATER)[1]
-    assert pipeline.rows("usual")["users"] == set()
-
-    project.write("bin/tap", script)
-    pipeline.run(Load(), LATER)
+@pytest.mark.parametrize("style", ["cursor", "leaning", "declared child"])
+def test_a_refresh_gives_back_no_position_that_it_forgot(project, style):
+    pipeline = after_a_whole_run(project, style)
+    project.cli("resync", *PAIR[1:], "users")
+    assert ("orders", 2) in pipeline.run(Load(), LATER)[0]
     assert pipeline.rows("usual") == EVERY_ROW
 
 

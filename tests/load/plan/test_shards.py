@@ -14,7 +14,7 @@ CHOSEN = "chosen = [s['tap_stream_id'] for s in option('--catalog')['streams'] i
 @pytest.fixture
 def project(project):
     project.source(ROWS)
-    project.tap["annotations"] = {"dagster": {"shards": 3}}
+    project.tap["annotations"] = {"dagster": {"shards": 3, "independent_streams": True}}
     return project.save()
 
 
@@ -51,8 +51,6 @@ def test_a_shard_does_not_write_back_the_stale_bookmarks_that_its_tap_echoes(pro
 
 
 def test_shards_that_fail_are_all_reported_and_leave_the_others_work_saved(project):
-    project.tap["annotations"]["dagster"]["independent_streams"] = True
-    project.save()
     body = "if 'c' not in chosen: sys.exit('no ' + min(chosen))\ntime.sleep(0.5); tap(config)"
     rewrite(project, "tap", CHOSEN + body)
     stderr = project.cli(*PAIR, ok=False).stderr
@@ -63,8 +61,6 @@ def test_shards_that_fail_are_all_reported_and_leave_the_others_work_saved(proje
 
 
 def test_a_stop_reaches_every_shard(project):
-    project.tap["annotations"]["dagster"]["independent_streams"] = True
-    project.save()
     rewrite(project, "tap", "tap(config); Path(f'release.{os.getpid()}').touch(); forever()")
     with project.started(*PAIR) as run:
         all_held(project)
@@ -94,6 +90,12 @@ state(**dict.fromkeys(chosen, 1))
     rewrite(project, "tap", body, discovers=False)
     project.cli(*PAIR)
     assert project.bookmarks() == {"a-users": 1, "b-users": 1}
+
+
+def test_streams_that_are_not_known_to_be_independent_are_refused(project):
+    project.tap["annotations"] = {"dagster": {"shards": 3}}
+    assert "`independent_streams: true`" in project.save().cli(*PAIR, ok=False).stderr
+    assert not project.tap_calls()
 
 
 def test_log_based_replication_is_refused(project):

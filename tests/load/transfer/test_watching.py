@@ -179,7 +179,7 @@ for name in ("users", "orders"):
 
 def test_shards_are_dealt_by_the_last_durations(project):
     project.source(a=1, b=1, c=1, d=1)
-    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    project.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
     body = """
 names = [s["stream"] for s in option("--catalog")["streams"] if s["selected"]]
 Path("dealt " + "".join(names)).touch()
