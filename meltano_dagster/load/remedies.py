@@ -74,8 +74,7 @@ def command_of(remedy: Remedy, request: LoadRequest, workspace: Workspace) -> st
     if remedy.command == "run":
         words += _run_words(request, workspace)
     elif remedy.command == "accept":
-        words += ["accept", request.task] if request.task else ["accept", *_blocks(request)]
-        words += _state_words(request, workspace)
+        words += _accept_words(request, workspace)
     else:
         words += [remedy.command, *_pair(request), *remedy.streams]
         words += _mapping_words(request, workspace) + _state_words(request, workspace)
@@ -83,6 +82,15 @@ def command_of(remedy: Remedy, request: LoadRequest, workspace: Workspace) -> st
         flag = f"--{name.replace('_', '-')}"
         words += [flag] if value is True else [flag, str(value)]
     return shlex.join(words)
+
+
+def _accept_words(request: LoadRequest, workspace: Workspace) -> list[str]:
+    key, project = request.state_key, workspace.project
+    schedule = project.schedules.get(key.id) if key else None
+    if schedule and not schedule.job and schedule.name not in project.jobs:
+        return ["accept", schedule.name]
+    blocks = [request.task] if request.task else _blocks(request)
+    return ["accept", *blocks, *_state_words(request, workspace)]
 
 
 def _run_words(request: LoadRequest, workspace: Workspace) -> list[str]:

@@ -7,14 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.load.guards.review import review_source
+from meltano_dagster.load.guards.review import commit_review, resuming_streams, review_source
 from meltano_dagster.load.plan.discovery import select_streams
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
+from meltano_dagster.load.remedies import command_of
 from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
 from meltano_dagster.operations.options import stages_of
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.pairs import scheduled_pair, standing_mappings
 from meltano_dagster.project.project import MeltanoProject, find_mapping
+from meltano_dagster.refusals import Remedy
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing, with_locks
 
@@ -28,22 +30,22 @@ def accept(
     dry_run: bool = False,
 ) -> None:
     """Discover and accept for each pair that the words name: as for `run`, or as one schedule."""
-    flags = {"state_id_suffix": state_id_suffix}
-    found = list(_pairs(context, words, flags))
+    found = list(_requests(context, words, {"state_id_suffix": state_id_suffix}))
     if not found or (state_id and len(found) > 1):
         raise ConfigurationError(
             f"'{' '.join(words)}' must name {'one pair' if found else 'a pair'}.",
             "Give an extractor and a loader, or a job or a schedule that runs them.",
         )
-    for own, pair, key in found:
-        own, [pair] = with_locks(own, [_as_it_runs(own.workspace.project, pair)])
-        options = LoadOptions(accept_changes=True)
-        _accept(own, LoadRequest(pair, StateKey(state_id) if state_id else key, options), dry_run)
+    options = LoadOptions(accept_changes=True)
+    for own, request in found:
+        own, [pair] = with_locks(own, [_as_it_runs(own.workspace.project, request.pair)])
+        key = StateKey(state_id) if state_id else request.state_key
+        _accept(own, replace(request, pair=pair, state_key=key, options=options), dry_run)
 
 
-def _pairs(
+def _requests(
     context: RunContext, words: Sequence[str], flags: Mapping[str, Any]
-) -> Iterator[tuple[RunContext, Pair, StateKey]]:
+) -> Iterator[tuple[RunContext, LoadRequest]]:
     """The pairs that the words name, each in its own context: an `env` may choose its source."""
     project = context.workspace.project
     name = words[0] if len(words) == 1 else ""
@@ -51,17 +53,15 @@ def _pairs(
     context = context.within(context.workspace.for_schedule(schedule))
     if schedule and not schedule.job:
         pair = scheduled_pair(project, schedule)
-        yield (
-            context,
-            pair,
-            StateKey.of(context.workspace, pair, schedule, flags["state_id_suffix"]),
-        )
+        key = StateKey.of(context.workspace, pair, schedule, flags["state_id_suffix"])
+        yield context, LoadRequest(pair, key, task=schedule.name)
         return
     for stage in stages_of(context, [str(schedule.job)] if schedule else words, flags, schedule):
         workspace, suffix = stage.context.workspace, stage.options.state_id_suffix
         for block in stage.blocks:
             if isinstance(block, Pair):
-                yield stage.context, block, StateKey.of(workspace, block, suffix=suffix)
+                key = StateKey.of(workspace, block, suffix=suffix)
+                yield stage.context, LoadRequest(block, key, task=stage.task)
 
 
 def _as_it_runs(project: MeltanoProject, pair: Pair) -> Pair:
@@ -77,18 +77,21 @@ def _accept(context: RunContext, request: LoadRequest, dry_run: bool) -> None:
     install_missing(context, [extractor])
     selection = select_streams(context.quiet(), pipeline.extractor, refresh=True)
     if selection is None:
+        loading = Remedy("", "run", options={"accept_changes": True})
         raise ConfigurationError(
             f"The {extractor} has no catalog, so only a load shows its streams and columns.",
-            f"Accept them as they load: `meltano-dagster run {request.pair} --accept-changes`.",
+            f"Accept them as they load: `{command_of(loading, request, context.workspace)}`.",
+            code="no-catalog",
         )
     review = review_source(context, request, pipeline, selection)
     if dry_run:
         context.inform(f"Dry run: nothing is accepted for {request.pair}.")
         return
-    review.commit(review.source, review.subjects, review.check.remembered)
+    commit_review(context.workspace, review, review.source, review.subjects, review.matches)
     context.inform(f"The streams and columns of {request.pair} are accepted as they are now.")
-    if (
-        any(change.added for change in review.drift.values())
-        and review.policy.new_columns == "block"
-    ):
-        context.inform("Rows that are already loaded lack the new columns. `resync` reloads them.")
+    grown = {name for name, change in review.drift.items() if change.added or change.selected}
+    if incomplete := tuple(sorted(grown & resuming_streams(review))):
+        resync = command_of(Remedy("", "resync", incomplete), request, context.workspace)
+        context.inform(
+            f"Rows that are already loaded lack the new columns. To fill them in, run `{resync}`."
+        )

@@ -18,6 +18,7 @@ from meltano_dagster.errors import (
     Problem,
     RunCancelledError,
 )
+from meltano_dagster.load.contract import SentStreams, read_contract
 from meltano_dagster.load.guards.mappings import catalog_problems
 from meltano_dagster.load.guards.review import streams_to_keep
 from meltano_dagster.load.plan.discovery import Selection, select_streams
@@ -26,7 +27,6 @@ from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.plan.shards import roots_of
 from meltano_dagster.load.request import StateKey, route_of
 from meltano_dagster.load.transfer.pace import last_seconds
-from meltano_dagster.load.transfer.sent_streams import SentStreams, recall_sent_streams
 from meltano_dagster.operations.prepared import (
     Prepared,
     PreparedPair,
@@ -212,8 +212,8 @@ class _Preparation:
         for problem, _ in catalog_problems(pipeline, selection.catalog):
             context.warn(problem)
         sent = self._from_storage(
-            lambda: recall_sent_streams(context.workspace, pipeline.pair),
-            SentStreams(before.sent_as, list(before.uncatalogued)) if before else SentStreams(),
+            lambda: read_contract(context.workspace, planned.extractor.name).sent,
+            SentStreams(dict(before.sent_as), before.uncatalogued) if before else SentStreams(),
         )
         catalogued = {stream.id for stream in selection.streams}
         uncatalogued = tuple(name for name in sent.uncatalogued if name not in catalogued)

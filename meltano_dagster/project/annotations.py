@@ -59,6 +59,7 @@ class Annotations:
     independent_streams: bool = False
     new_columns: str = "warn"
     new_streams: str = "warn"
+    variable_streams: tuple[str, ...] = ()
     stall_seconds: int | None = None
     shared_tables: tuple[str, ...] = ()
     flush_seconds: int = 20
@@ -109,6 +110,7 @@ KEYS_BY_PLACE = {
         *_ASSET_KEYS,
         *_LOAD_KEYS,
         *("loaders", "mappings", "shards", "backfill", "independent_streams", "shared_tables"),
+        "variable_streams",
         "streams",
     ),
     "loaders": ("flush_seconds", "look_seconds", "emptied_tables", *_STEP_KEYS),
@@ -275,6 +277,7 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "independent_streams": Fields.flag,
     "new_columns": _on_new,
     "new_streams": _on_new,
+    "variable_streams": Fields.texts,
     "stall_seconds": _number(1, 604_800),
     "shared_tables": Fields.texts,
     "emptied_tables": Fields.flag,

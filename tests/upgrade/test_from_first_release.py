@@ -203,6 +203,8 @@ def test_shards_subsets_failures_and_edits(first_release, project, backend):
     project.save()
     for words in (subset, run, f"state rollback --force {STATE_ID}"):
         old.cli(words)
+    project.tap["annotations"]["dagster"]["independent_streams"] = True
+    project.save()
     history = f"state history {STATE_ID} --format=json"
     assert new.json(history) == old.json(history)
     assert [each["outcome"] for each in new.json(history)] == ["STATE_EDIT", "SUCCESS", "FAIL"]

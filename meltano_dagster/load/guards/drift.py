@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from meltano_dagster.project.annotations import Annotations
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from meltano_dagster.project.annotations import Annotations, matches
 from meltano_dagster.singer.catalog import (
     Catalog,
     Column,
@@ -19,39 +21,31 @@ from meltano_dagster.singer.catalog import (
     properties_of,
     streams_of,
 )
-from meltano_dagster.storage.ledger import Ledger, Record, Topic
 
-SOURCES = Topic("sources", 1)
-# A loader whose folder has the date in its name has a new destination every day.
-_MOST_DESTINATIONS = 8
+# The type of a column that was null in every row that its schema was inferred from.
+_UNKNOWN = "any"
 
 
-@dataclass(frozen=True)
-class Outline:
+class Outline(Struct, frozen=True, omit_defaults=True):
     """What is kept of a stream. Of one that has never been selected, only that it exists."""
 
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: dict[str, str] = {}
     """The type of each column that is sent, and of each property inside one: `profile.phone`."""
     unsent: tuple[str, ...] = ()
     """The columns that `select` leaves out."""
     key: tuple[str, ...] = ()
-    is_selected: bool = True
+    is_selected: bool = field(default=True, name="selected")
     unlisted: tuple[str, ...] | None = None
     """The columns that it is sent with although its catalog lacks them. None if never watched."""
 
     @property
-    def known(self) -> set[str]:
-        return {*self.columns, *self.unsent, *(self.unlisted or ())}
+    def known(self) -> frozenset[str]:
+        return frozenset((*self.columns, *self.unsent, *(self.unlisted or ())))
 
     @property
-    def is_hollow(self) -> bool:
-        """Whether it has a key and no column of the source's, as when a file is missing."""
-        names = (*self.columns, *self.unsent)
-        return bool(self.key and names) and all(name.startswith("_sdc_") for name in names)
-
-    def beyond(self, accepted: Outline) -> frozenset[str]:
-        """Its columns, sent or not, that an earlier outline lacks. One with none lacks none."""
-        return frozenset(self.known - accepted.known if accepted.columns else ())
+    def has_columns(self) -> bool:
+        """Whether it has any of the source's. A tap adds those that start with `_sdc_`."""
+        return any(not name.startswith("_sdc_") for name in (*self.columns, *self.unsent))
 
     def outermost(self, names: Iterable[str]) -> tuple[str, ...]:
         """These columns, less the properties inside others of them."""
@@ -68,28 +62,102 @@ Outlines = Mapping[str, Outline]
 """A source's streams, by their IDs."""
 
 
+class Accepted(Struct, frozen=True):
+    """The streams and columns that every state ID of an extractor may load."""
+
+    streams: tuple[str, ...] = ()
+    columns: dict[str, tuple[str, ...]] = {}
+    """By stream. One that is not here has never shown any, so none of its columns is new."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What one state ID's source is compared with."""
+
+    outlines: Outlines | None
+    """As this state ID last accepted them. None before its first load."""
+    accepted: Accepted | None
+    """None before the extractor's first load."""
+    policy: Annotations
+
+    def outline(self, stream: str) -> Outline:
+        return (self.outlines or {}).get(stream, _UNSEEN)
+
+    def varies(self, stream: str) -> bool:
+        return any(matches(stream, glob) for glob in self.policy.variable_streams)
+
+    def blocks(self, stream: str) -> bool:
+        if self.policy.new_streams != "block" or self.accepted is None:
+            return False
+        return stream not in self.accepted_streams and stream not in (self.outlines or {})
+
+    @cached_property
+    def accepted_streams(self) -> frozenset[str]:
+        return frozenset(self.accepted.streams if self.accepted else ())
+
+    def accepted_columns(self, stream: str) -> frozenset[str]:
+        """Those that any state ID may load."""
+        return frozenset(self.accepted.columns.get(stream, ()) if self.accepted else ())
+
+    def blocked(self, stream: str, columns: Iterable[str]) -> frozenset[str]:
+        """Those of a stream's columns that must be accepted first."""
+        if self.policy.new_columns != "block":
+            return frozenset()
+        accepted = self.outline(stream).known | self.accepted_columns(stream)
+        return frozenset(columns) - accepted if accepted else frozenset()
+
+
 @dataclass(frozen=True)
 class Change:
-    """How one stream differs from its accepted outline."""
+    """How one stream differs from what was expected."""
 
     is_new: bool = False
     is_gone: bool = False
+    is_empty: bool = False
+    """Whether it has no columns, as when a file is missing."""
     vanished: tuple[str, ...] = ()
     retyped: tuple[tuple[str, str, str], ...] = ()
     """Each column with its accepted type and its present one."""
-    added: tuple[str, ...] = ()
     lost_key: tuple[str, ...] = ()
     """The accepted key, if the stream has it no more."""
+    added: tuple[str, ...] = ()
+    """The columns that are new at the source, blocked or not."""
+    selected: tuple[str, ...] = ()
+    """The columns that `select` used to leave out."""
+    is_blocked: bool = False
+    blocked: frozenset[str] = frozenset()
+    """The new columns to leave out, unselected ones too: a tap may send those."""
+    is_variable: bool = False
+
+    def without_losses(self) -> Change:
+        return Change(
+            is_new=self.is_new,
+            added=self.added,
+            is_blocked=self.is_blocked,
+            blocked=self.blocked,
+            is_variable=self.is_variable,
+        )
+
+    def waiting(self) -> Iterator[str]:
+        """A sentence for each part of it that waits to be accepted."""
+        yield from self.losses()
+        if self.is_blocked:
+            yield "It is new, and is left out."
+        left_out = (name for name in self.added if name in self.blocked)
+        yield from (f"`{name}` is new, and is left out." for name in left_out)
 
     def losses(self) -> Iterator[str]:
-        if self.is_gone:
+        if self.is_gone and not self.is_variable:
             yield "The extractor no longer has this stream."
+        if self.is_empty and not self.is_variable:
+            yield "It has no columns."
         if self.lost_key:
             yield f"It has lost its key ({', '.join(self.lost_key)})."
         yield from (f"`{name}` has vanished." for name in self.vanished)
         yield from (f"`{name}` has changed from {old} to {new}." for name, old, new in self.retyped)
 
 
+_UNSEEN = Outline(is_selected=False)
 _NO_CHANGE = Change()
 
 
@@ -101,7 +169,7 @@ def outlines_of(catalog: Catalog) -> dict[str, Outline]:
             continue
         [stream] = streams_of({"streams": [entry]}, with_columns=False)
         if not stream.selected:
-            source[stream.id] = Outline(is_selected=False)
+            source[stream.id] = _UNSEEN
             continue
         left_out = columns_left_out(entry)
         sent = types_in(entry.get("schema"), skipped=left_out)
@@ -130,138 +198,121 @@ def _may_nest(kind: str) -> bool:
     return "object" in kind or "array" in kind
 
 
-def compare(accepted: Outlines | None, now: Outlines) -> dict[str, Change]:
-    """The selected streams that have changed. With nothing accepted, all is as it should be."""
-    if accepted is None:
-        return {}
-    changes = {name: change_of(accepted.get(name), outline) for name, outline in now.items()}
-    gone = (name for name, outline in accepted.items() if outline.is_selected and name not in now)
-    changes |= dict.fromkeys(gone, Change(is_gone=True))
-    return {name: change for name, change in changes.items() if change != _NO_CHANGE}
+def compare(expected: Expected, now: Outlines) -> dict[str, Change]:
+    """The selected streams that have changed."""
+    changes = {name: change_of(expected, name, outline) for name, outline in now.items()}
+    changed = {name: change for name, change in changes.items() if change != _NO_CHANGE}
+    return changed | gone_streams(expected, now)
 
 
-def change_of(accepted: Outline | None, now: Outline) -> Change:
+def gone_streams(expected: Expected, present: Collection[str]) -> dict[str, Change]:
+    return {
+        name: Change(is_gone=True, is_variable=expected.varies(name))
+        for name, outline in (expected.outlines or {}).items()
+        if outline.is_selected and name not in present
+    }
+
+
+def change_of(expected: Expected, stream: str, now: Outline) -> Change:
+    """What has vanished is judged by the state ID, and what is blocked by the extractor too."""
     if not now.is_selected:
         return _NO_CHANGE
-    if accepted is None:
-        return Change(is_new=True)
-    if not accepted.columns or (accepted.columns, accepted.key) == (now.columns, now.key):
+    old, is_variable = expected.outline(stream), expected.varies(stream)
+    if not now.has_columns and (is_variable or _should_have_columns(old, now)):
+        return Change(is_empty=True, is_variable=is_variable)
+    if expected.accepted is None or now == old:
         return _NO_CHANGE
-    known, present = accepted.known, now.known
-    is_key_lost = set(accepted.key) != set(now.key) or bool(known & set(accepted.key) - present)
+    known_streams = expected.accepted_streams if expected.outlines is None else expected.outlines
+    known = old.known or expected.accepted_columns(stream) or now.known
+    is_key_lost = set(old.key) != set(now.key) or bool(set(old.key) & old.known - now.known)
+    is_blocked = expected.blocks(stream)
     return Change(
-        vanished=accepted.outermost(name for name in accepted.columns if name not in present),
-        retyped=tuple(
-            (name, old, now.columns[name])
-            for name, old in accepted.columns.items()
-            if now.columns.get(name, old) != old
-        ),
+        is_new=stream not in known_streams,
+        vanished=() if is_variable else _vanished(old, now),
+        retyped=() if is_variable else _retyped(old, now),
+        lost_key=old.key if old.columns and is_key_lost else (),
         added=now.outermost(name for name in now.columns if name not in known),
-        lost_key=accepted.key if is_key_lost else (),
+        selected=now.outermost(name for name in old.unsent if name in now.columns),
+        is_blocked=is_blocked,
+        blocked=frozenset() if is_blocked else expected.blocked(stream, now.known),
+        is_variable=is_variable,
+    )
+
+
+def _should_have_columns(old: Outline, now: Outline) -> bool:
+    """Whether a stream that lists none of the source's columns is broken.
+
+    A schema that has always been empty takes any column, unlike one that lists `_sdc_` columns.
+    """
+    return old.has_columns or bool(now.key and now.known and not old.known)
+
+
+def _vanished(old: Outline, now: Outline) -> tuple[str, ...]:
+    present = now.known
+    inside_nulls = tuple(f"{name}." for name, kind in now.columns.items() if kind == _UNKNOWN)
+    absent = (name for name in old.columns if name not in present)
+    return old.outermost(name for name in absent if not name.startswith(inside_nulls))
+
+
+def _retyped(old: Outline, now: Outline) -> tuple[tuple[str, str, str], ...]:
+    types = ((name, kind, now.columns.get(name, kind)) for name, kind in old.columns.items())
+    return tuple(
+        (name, was, new) for name, was, new in types if new != was and _UNKNOWN not in (was, new)
     )
 
 
 def after_load(
-    accepted: Outlines | None,
-    now: Outlines,
-    loaded: Collection[str],
-    policy: Annotations,
-    *,
-    is_narrowed: bool,
-) -> Outlines:
-    """What counts as accepted once some streams are `loaded`, with no word from the user.
+    expected: Expected, now: Outlines, loaded: Collection[str], *, is_narrowed: bool
+) -> dict[str, Outline]:
+    """A state ID's outlines once some streams are `loaded`, with no word from the user.
 
     What is new and was loaded is taken in. What has vanished or changed its type stays as it was.
     What one run leaves out, by a `select` that `is_narrowed`, is as new or as expected in the next.
     """
-    if accepted is None:
-        return now
-    result = {name: old for name, old in accepted.items() if old.is_selected or name in now}
+    is_first = expected.outlines is None
+    before = expected.outlines or {}
+    missed = {
+        name for name, change in gone_streams(expected, now).items() if not change.is_variable
+    }
+    result = {name: old for name, old in before.items() if name in now or name in missed}
     for name, outline in now.items():
-        old = accepted.get(name)
-        is_unseen = is_narrowed and not outline.is_selected
-        if old is None and (is_unseen or policy.new_streams == "block"):
+        old, change = expected.outline(name), change_of(expected, name, outline)
+        if expected.blocks(name):
             continue
-        if not outline.is_selected:
-            # Its columns are kept, or leaving it out once would let blocked ones in.
-            result[name] = (
-                old if old and is_narrowed else replace(old or outline, is_selected=False)
-            )
-        elif name not in loaded:
-            continue
-        elif old is None or not old.columns or old == outline:
-            result[name] = outline
-        else:
-            unsent = set(outline.unsent).intersection(old.unsent if is_narrowed else outline.unsent)
-            blocked = outline.beyond(old) if policy.new_columns == "block" else frozenset()
-            columns = {n: kind for n, kind in outline.columns.items() if n not in blocked}
-            columns |= {n: kind for n, kind in old.columns.items() if n not in unsent}
-            kept = tuple(n for n in outline.unsent if n in unsent and n not in blocked)
-            unlisted = old.unlisted if outline.unlisted is None else outline.unlisted
-            result[name] = Outline(columns, kept, old.key or outline.key, unlisted=unlisted)
+        if change.is_empty:
+            result[name] = old
+        elif not outline.is_selected:
+            if is_first or not is_narrowed:
+                # Its columns are kept, or leaving it out once would let blocked ones in.
+                result[name] = replace(old, is_selected=False)
+        elif is_first or name in loaded:
+            result[name] = _grown(old, outline, change.blocked, is_narrowed=is_narrowed)
     return result
 
 
-@dataclass(frozen=True)
-class SourceRecord:
-    """The ledger's record for one state ID and extractor, as one destination sees it."""
-
-    ledger: Ledger
-    key: str
-    destination: str
-
-    @classmethod
-    def of(cls, ledger: Ledger, state_id: str, extractor: str, location: Any) -> SourceRecord:
-        destination = hashlib.sha256(json.dumps(location).encode()).hexdigest()[:32]
-        return cls(ledger, source_key(state_id, extractor), destination)
-
-    def read(self) -> tuple[Outlines | None, dict[str, Any], bool]:
-        """The accepted streams, what each stage's maps matched, and whether it was loaded last."""
-        record = self.ledger.read(SOURCES, self.key) or {}
-        is_last = any(d["id"] == self.destination for d in record.get("destinations", [])[:1])
-        return self._accepted(record), record.get("stages", {}), is_last
-
-    def update(
-        self, change: Callable[[Outlines | None], Outlines], stages: Mapping[str, Any]
-    ) -> None:
-        """Store the accepted streams as `change` makes them, from what other shards have left."""
-
-        def changed(record: Record | None) -> Record:
-            record = record or {}
-            others = [d for d in record.get("destinations", ()) if d["id"] != self.destination]
-            streams = {name: _dumped(each) for name, each in change(self._accepted(record)).items()}
-            own = {"id": self.destination, "streams": streams}
-            return {
-                "destinations": [own, *others][:_MOST_DESTINATIONS],
-                "stages": {**record.get("stages", {}), **stages},
-            }
-
-        self.ledger.update(SOURCES, self.key, changed)
-
-    def _accepted(self, record: Record) -> Outlines | None:
-        """The accepted streams. A new destination has the last one's, so moving accepts nothing."""
-        known = record.get("destinations") or []
-        own = next((d for d in known if d["id"] == self.destination), known[0] if known else None)
-        return None if own is None else {n: _loaded(each) for n, each in own["streams"].items()}
+def _grown(old: Outline, now: Outline, blocked: Collection[str], *, is_narrowed: bool) -> Outline:
+    """An outline with what it has gained, and with nothing lost."""
+    if now == old:
+        return old
+    unsent = set(now.unsent).difference(blocked)
+    if is_narrowed and old.columns:
+        unsent.intersection_update(old.unsent)
+    columns = {name: kind for name, kind in now.columns.items() if name not in blocked}
+    for name, kind in old.columns.items():
+        if name not in unsent and not (kind == _UNKNOWN and name in columns):
+            columns[name] = kind
+    key = (old.key if old.columns else ()) or now.key
+    unlisted = old.unlisted if now.unlisted is None else now.unlisted
+    return Outline(columns, tuple(sorted(unsent)), key, unlisted=unlisted)
 
 
-def source_key(state_id: str, extractor: str) -> str:
-    return f"{state_id} {extractor}"
-
-
-def _dumped(outline: Outline) -> dict[str, Any]:
-    fields = {"columns": dict(outline.columns), "unsent": outline.unsent, "key": outline.key}
-    data: dict[str, Any] = {name: value for name, value in fields.items() if value}
-    if outline.unlisted is not None:
-        data["unlisted"] = outline.unlisted
-    return data if outline.is_selected else {**data, "selected": False}
-
-
-def _loaded(data: Mapping[str, Any]) -> Outline:
-    return Outline(
-        data.get("columns", {}),
-        tuple(data.get("unsent", ())),
-        tuple(data.get("key", ())),
-        data.get("selected", True),
-        tuple(data["unlisted"]) if "unlisted" in data else None,
-    )
+def after_accepting(
+    expected: Expected, now: Outlines, streams: Collection[str], *, is_narrowed: bool
+) -> dict[str, Outline]:
+    """A state ID's outlines once the user has accepted some `streams` as they are."""
+    others = after_load(expected, now, (), is_narrowed=is_narrowed)
+    kept = {name: outline for name, outline in others.items() if name not in streams}
+    for name in now.keys() & streams:
+        is_skipped = expected.varies(name) and not now[name].has_columns
+        kept[name] = expected.outline(name) if is_skipped else now[name]
+    return kept

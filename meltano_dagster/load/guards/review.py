@@ -1,24 +1,35 @@
 """The review of a source before a load: what has changed there, and whether the maps still hold.
 
-It stores nothing. `SourceReview.commit` does, once the load has succeeded or the user accepts.
+It stores nothing. `commit_review` does, once the load has succeeded or the user accepts.
 """
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import cast
 
 from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.load.contract import (
+    Baseline,
+    Party,
+    SourceContract,
+    StageMatches,
+    digest_of,
+    read_contract,
+    update_contract,
+)
+from meltano_dagster.load.guards import drift_findings as findings
 from meltano_dagster.load.guards.drift import (
     Change,
+    Expected,
     Outlines,
-    SourceRecord,
+    after_accepting,
     after_load,
     compare,
     outlines_of,
 )
+from meltano_dagster.load.guards.drift_findings import Changes
 from meltano_dagster.load.guards.exclusions import missed_exclusions
 from meltano_dagster.load.guards.mappings import (
     MapProblem,
@@ -31,339 +42,220 @@ from meltano_dagster.load.guards.mappings import (
 from meltano_dagster.load.plan.discovery import Selection, select_streams
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
+from meltano_dagster.load.remedies import RefusedError, worded
 from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind, route_of
-from meltano_dagster.project.annotations import Annotations
+from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing
+from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.settings.sources import Store
 from meltano_dagster.singer import rules
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.state import bookmark_of, bookmarks_in
 
-_MOST_LINES = 20
+_MOST_WARNINGS = 20
 
 
 @dataclass(frozen=True)
 class SourceReview:
-    """A source as it is, beside what was last accepted of it for a state ID and destination."""
+    """A source as it is, beside what was last accepted of it."""
 
     request: LoadRequest
     pipeline: Pipeline
+    contract: SourceContract
+    party: Party
+    expected: Expected
     discovered: Selection | None
-    record: SourceRecord
-    accepted: Outlines | None
-    """None before the first load."""
-    remembered: Remembered
-    is_last_destination: bool
-    accept_command: str
-    is_overridden: bool = False
+    source: Outlines
+    changes: Changes
+    """Every change, whether or not this load accepts it."""
+    drift: Changes
+    """Those of the streams that `select_filter` lets through."""
+    subjects: frozenset[str]
+    """The streams that the load is about."""
+    unaccepted: Changes
+    """The drift that this load does not accept."""
+    blocked_columns: Mapping[str, frozenset[str]]
+    absent: frozenset[str]
+    """Streams that may be asked for and are not loaded: gone, blocked, or variable and empty."""
+    selection: Selection | None
+    """What was discovered, less what is absent or blocked."""
+    matches: Remembered
+    """What the maps match in the catalog, or what they last matched if there is none."""
+    is_overridden: bool
     """Whether it was set up at launch to be unlike the usual load, so that nothing is stored."""
-
-    @cached_property
-    def check(self) -> PipelineCheck:
-        """The check of the maps against the catalog."""
-        return PipelineCheck(self.pipeline, self.remembered)
-
-    @cached_property
-    def source(self) -> Outlines:
-        return outlines_of(self.discovered.catalog) if self.discovered else {}
-
-    @cached_property
-    def changes(self) -> Mapping[str, Change]:
-        """Every change, whether or not this load accepts it."""
-        changes = compare(self.accepted, self.source) if self.discovered else {}
-        if self.has_own_catalog:
-            return {n: Change(is_new=c.is_new, added=c.added) for n, c in changes.items()}
-        return changes
-
-    @cached_property
-    def drift(self) -> Mapping[str, Change]:
-        """The changes of the streams that `select_filter` lets through."""
-        passing = rules.filtered(self.changes, self._patterns("select_filter"))
-        return {name: change for name, change in self.changes.items() if name in passing}
-
-    @property
-    def has_own_catalog(self) -> bool:
-        """Whether this run was given a catalog. What that lacks has not left the source."""
-        return _is_given_for_this_run(self.pipeline.extractor, "catalog")
-
-    @cached_property
-    def subjects(self) -> frozenset[str]:
-        """The streams that the load is about.
-
-        If all the known ones are asked for, new ones count too.
-        """
-        chosen = {stream.id for stream in self.discovered.chosen} if self.discovered else set()
-        known = {name for name in chosen if not self.drift.get(name, Change()).is_new}
-        asked = self.request.streams
-        if asked is not None and not (known and asked >= known):
-            return asked
-        return frozenset({*chosen, *self.drift})
-
-    @cached_property
-    def unaccepted(self) -> Mapping[str, Change]:
-        accepted = self.subjects if self.accepts else ()
-        return {name: change for name, change in self.drift.items() if name not in accepted}
 
     @property
     def accepts(self) -> bool:
         return self.request.options.accept_changes
 
     @property
-    def policy(self) -> Annotations:
-        return self.request.pair.extractor.annotations
-
-    @cached_property
-    def blocked_streams(self) -> frozenset[str]:
-        is_on = self.policy.new_streams == "block"
-        return frozenset(name for name, each in self.unaccepted.items() if each.is_new and is_on)
-
-    @cached_property
-    def blocked_columns(self) -> Mapping[str, frozenset[str]]:
-        """By stream, the new columns to hold back, unselected ones too: a tap may send those."""
-        if self.policy.new_columns != "block" or not self.accepted:
-            return {}
-        waiting = self.source.keys() & self.accepted.keys() - (
-            self.subjects if self.accepts else set()
-        )
-        new = {name: self.source[name].beyond(self.accepted[name]) for name in waiting}
-        return {name: columns for name, columns in new.items() if columns}
-
-    @cached_property
-    def absent(self) -> frozenset[str]:
-        """Streams that may be asked for, and cannot be loaded: vanished ones and blocked ones."""
-        return self.blocked_streams | {name for name, each in self.drift.items() if each.is_gone}
-
-    @cached_property
-    def selection(self) -> Selection | None:
-        """What was discovered, less what is blocked."""
-        if self.discovered and (self.blocked_streams or self.blocked_columns):
-            return self.discovered.without(self.blocked_streams, self.blocked_columns)
-        return self.discovered
-
-    def sentences(self, changes: Mapping[str, Change]) -> dict[str, list[str]]:
-        """By stream, what waits for the user to accept it."""
-        found = {}
-        for name, change in changes.items():
-            lines = list(change.losses())
-            if change.is_new and self.policy.new_streams == "block":
-                lines.append("It is new, and is left out.")
-            if self.policy.new_columns == "block":
-                lines += [f"`{column}` is new, and is left out." for column in change.added]
-            if lines:
-                found[name] = lines
-        return found
-
-    def report(self, context: RunContext, changes: Mapping[str, Change]) -> None:
-        """Warn of what waits to be accepted and of what is new, or say what this load accepts."""
-        extractor = self.request.pair.extractor
-        if self.accepts and (
-            taken := {n: c for n, c in changes.items() if n not in self.unaccepted}
-        ):
-            said = {n: [*c.losses(), *_additions(c, True, True)] for n, c in taken.items()}
-            limit = ", for this run alone" if self.is_overridden else ""
-            context.inform(f"Accepting these changes of the {extractor}{limit}:{_listed(said)}")
-            changes = {name: change for name, change in changes.items() if name not in taken}
-        if waiting := self.sentences(changes):
-            message = f"The source of the {extractor} has changed:{_listed(waiting)}"
-            context.warn(Problem(message, f"If that is right, {self.remedy}"))
-        warned = (self.policy.new_streams == "warn", self.policy.new_columns == "warn")
-        if new := {n: lines for n, c in changes.items() if (lines := _additions(c, *warned))}:
-            context.warn(
-                Problem(
-                    f"The source of the {extractor} has grown:{_listed(new)}",
-                    "The annotations `new_columns: block` and `new_streams: block` hold back what "
-                    "is new until you accept it.",
-                )
-            )
+    def remembered(self) -> Remembered:
+        """What the maps have matched since the last acceptance."""
+        return self.contract.matches(self.party)
 
     @property
-    def remedy(self) -> str:
-        """The way to accept the changes, in words that complete "If that is right, ..."."""
-        how = "--accept-changes (in Dagster's launchpad, `accept_changes`)."
+    def blocked_streams(self) -> frozenset[str]:
+        return frozenset(name for name, change in self.unaccepted.items() if change.is_blocked)
+
+    @property
+    def accept(self) -> Remedy:
+        """The run that accepts the changes. Only a load sees what no catalog or usual run has."""
         if self.discovered is None or self.is_overridden:
-            return f"run it with {how}"
-        return f"run `{self.accept_command}`, or load with {how}"
-
-    def raise_for(self, context: RunContext, findings: Iterable[MapProblem]) -> None:
-        """Stop at the first fatal finding of the maps, and otherwise warn of the others."""
-        forgives = self.accepts or self.has_own_catalog
-        findings = [each for each in findings if not (each.is_loss and forgives)]
-        for finding in sorted(findings, key=lambda each: each.is_loss):
-            if finding.is_fatal:
-                hint = f"Remove it. If it is still needed elsewhere, {self.remedy}"
-                problem = finding.problem
-                raise ConfigurationError.of(
-                    replace(problem, hint=hint) if finding.is_loss else problem
-                )
-        for finding in findings[:_MOST_LINES]:
-            context.warn(finding.problem)
-        if len(findings) > _MOST_LINES:
-            more = len(findings) - _MOST_LINES
-            context.warn(Problem(f"`meltano-dagster check` lists {more} more like these."))
-
-    def commit(self, source: Outlines, streams: Iterable[str], matches: Remembered) -> None:
-        """Remember the source, after a load of some `streams` or as the user accepts them."""
-        if self.is_overridden or not (source or self.accepts):
-            return
-        names = frozenset(streams)
-        matches = matches if self.accepts else merged(self.remembered, matches)
-        is_narrowed = _is_given_for_this_run(self.pipeline.extractor, "select")
-
-        def change(accepted: Outlines | None) -> Outlines:
-            if self.accepts and accepted is not None:
-                accepted = {n: each for n, each in accepted.items() if n not in names}
-                accepted |= {n: each for n, each in source.items() if n in names}
-            return after_load(accepted, source, names, self.policy, is_narrowed=is_narrowed)
-
-        is_matched = all(self.remembered.get(stage) == each for stage, each in matches.items())
-        if not (self.is_last_destination and is_matched and change(self.accepted) == self.accepted):
-            self.record.update(change, matches)
-
-    def refusals(self, context: RunContext) -> Iterator[str]:
-        """Why the catalog is more likely to be broken than changed."""
-        if self.discovered is None:
-            return
-        gone = [name for name, change in self.unaccepted.items() if change.is_gone]
-        if self.accepted is None and not (self.accepts or self.is_overridden):
-            gone = self._gone_since_bookmarked(context)
-        known = (name for name, outline in (self.accepted or {}).items() if outline.is_selected)
-        is_replaced = self.accepted and not (self.is_overridden or self.source.keys() & set(known))
-        if gone and (is_replaced or not self.source):
-            yield "has lost all of its streams"
-        for name in sorted(self._named_outright().intersection(gone)):
-            if name in self.subjects or self.accepted is None:
-                yield f"has lost the stream '{name}', which its `select` names"
-        if gone and not self.discovered.chosen:
-            yield f"has lost all that this run is for, such as the stream '{min(gone)}'"
-        for name in sorted(() if self.accepts else self.subjects - self.absent):
-            outline, change = self.source.get(name), self.drift.get(name, Change())
-            if change.lost_key:
-                yield f"has lost the key of '{name}' ({', '.join(change.lost_key)})"
-            elif outline and outline.is_hollow and name not in (self.accepted or ()):
-                yield f"has no columns for '{name}', not even its key"
-            elif outline and (
-                new := self.blocked_columns.get(name, frozenset()) & set(outline.key)
-            ):
-                yield f"has a key for '{name}' that needs the blocked column '{min(new)}'"
-        if self.blocked_streams and not self.discovered.flag:
-            yield f"has the new stream '{min(self.blocked_streams)}', and no way to leave it out"
-
-    def _gone_since_bookmarked(self, context: RunContext) -> list[str]:
-        """The streams that have a bookmark and are gone, for a source with nothing remembered."""
-        missing = self._named_outright() - self.source.keys()
-        if not (key := self.request.state_key) or (self.source and not missing):
-            return []
-        state = context.workspace.storage.states.get(key.id).get("singer_state") or {}
-        names = missing if self.source else bookmarks_in(state)
-        passing = rules.filtered(names, self._patterns("select_filter"))
-        return [name for name in passing if bookmark_of(state, name) is not None]
-
-    def _named_outright(self) -> set[str]:
-        patterns = map(rules.Pattern.parse, self._patterns("select"))
-        return {p.stream for p in patterns if not p.excludes and not set(p.stream) & set("*?[")}
-
-    def _patterns(self, extra: str) -> Sequence[str]:
-        is_used = self.discovered and self.discovered.flag
-        return (self.pipeline.extractor.settings[f"_{extra}"] or []) if is_used else []
+            return Remedy("If that is right", "run", options={"accept_changes": True})
+        return Remedy("If that is right", "accept")
 
 
 def review_source(
-    context: RunContext, request: LoadRequest, pipeline: Pipeline, selection: Selection | None
+    context: RunContext, request: LoadRequest, pipeline: Pipeline, discovered: Selection | None
 ) -> SourceReview:
     """Compare before loading. This raises for a broken catalog, and for maps that would miss."""
-    review = _compared(context, request, pipeline, selection)
-    extractor = request.pair.extractor
-    review.raise_for(context, config_findings(pipeline))
-    check = review.check
-    if selection is None:
-        review.raise_for(context, check.ignored(context.workspace, has_catalog=False))
-        if pipeline.extractor_maps.changes_rows:
-            raise ConfigurationError(
-                f"The {extractor} has no catalog to check its own `stream_maps` against.",
-                "Add `discover` and `catalog` to its capabilities: a tap that takes `stream_maps` "
-                "has both.",
-                extractor.location,
-            )
-        return review
-    for reason in review.refusals(context):
-        raise ConfigurationError(
-            f"The catalog of the {extractor} {reason}.",
-            f"Check its config and its rights at the source. If that is right, {review.remedy}",
-            extractor.location,
-        )
-    drift = (review.accepted, review.changes, review.blocked_columns)
-    for problem in missed_exclusions(pipeline.extractor, review.selection or selection, *drift):
-        raise ConfigurationError.of(problem)
-    if check.is_needed:
-        findings = []
-        for shape in shapes_of(selection.catalog):
-            change = review.changes.get(shape.name, Change())
-            marked = replace(shape, is_new=change.is_new, new_columns=frozenset(change.added))
-            findings += check.add(marked)
-        ignored = check.ignored(context.workspace, has_catalog=True)
-        review.raise_for(context, [*ignored, *findings, *check.verdict()])
-    asked = request.streams
-    if asked and asked <= review.absent and not (request.shard or review.accepts):
-        lines = _listed(review.sentences({name: review.drift[name] for name in sorted(asked)}))
-        message = f"The {extractor} has none of the streams that were asked for:{lines}"
-        raise ConfigurationError(message, f"If that is right, {review.remedy}")
+    review = compare_source(context.workspace, request, pipeline, discovered)
+    raise_for_maps(context, review, config_findings(pipeline))
+    if refusals := list(_refusals(context.workspace, review)):
+        raise RefusedError(refusals, request, context.workspace)
+    review = replace(review, matches=_check_maps(context, review))
     shown = review.subjects | review.absent
-    review.report(context, {name: each for name, each in review.drift.items() if name in shown})
+    report_drift(
+        context, review, {name: each for name, each in review.drift.items() if name in shown}
+    )
     return review
 
 
-def source_changes(context: RunContext, request: LoadRequest) -> Mapping[str, Sequence[str]]:
-    """By stream, a sentence for each change that is not accepted. Nothing is loaded or stored."""
-    pipeline = resolve_pipeline(context, request.pair)
-    install_missing(context, [request.pair.extractor])
-    selection = select_streams(context, pipeline.extractor, refresh=True, with_columns=False)
-    review = _compared(context, request, pipeline, selection)
-    return review.sentences(review.drift)
-
-
-def streams_to_keep(
-    context: RunContext, pipeline: Pipeline, state_key: StateKey | None, selection: Selection
-) -> list[Stream]:
-    """The streams that are assets: not the blocked ones, but vanished ones until it is accepted."""
-    review = _compared(context, LoadRequest(pipeline.pair, state_key), pipeline, selection)
-    if waiting := review.sentences(review.drift):
-        message = f"The source of the {pipeline.pair.extractor} has changed:{_listed(waiting)}"
-        context.warn(Problem(message, f"If that is right, run `{review.accept_command}`."))
-    accepted = review.accepted or {}
-    gone = [accepted[name].as_stream(name) for name, each in review.drift.items() if each.is_gone]
-    return [*(review.selection or selection).chosen, *gone]
-
-
-def _compared(
-    context: RunContext, request: LoadRequest, pipeline: Pipeline, selection: Selection | None
+def compare_source(
+    workspace: Workspace, request: LoadRequest, pipeline: Pipeline, discovered: Selection | None
 ) -> SourceReview:
-    """The review of a source, with nothing refused or reported yet.
+    """The review of a source, with nothing refused or reported yet."""
+    extractor = request.pair.extractor
+    party = Party(_state_id(workspace, request), digest_of(pipeline.destination.location))
+    contract = read_contract(workspace, extractor.name, party.state_id)
+    expected = contract.expected(party, extractor.annotations)
+    source = outlines_of(discovered.catalog) if discovered else {}
+    changes = compare(expected, source) if discovered else {}
+    has_own_catalog = _is_given_for_this_run(pipeline.extractor, "catalog")
+    if has_own_catalog:  # What that lacks has not left the source.
+        changes = {name: change.without_losses() for name, change in changes.items()}
 
-    A load that keeps no state is compared with the pair's own record: it may not slip by.
-    """
-    workspace, pair, key = context.workspace, request.pair, request.state_key
-    try:
-        own = StateKey.of(workspace, pair)
-    except ConfigurationError:  # `el` runs a pair whose names cannot make a state ID.
-        own = StateKey(route_of(pair.extractor, pair.loader))
-    if key is None or key.kind is StateKeyKind.GENERATED:
-        key = own
-    location = pipeline.destination.location
-    record = SourceRecord.of(workspace.storage.ledger, key.id, pair.extractor.name, location)
-    words = ["accept", *str(pair).split(" ")] + ([] if key.id == own.id else ["--state-id", key.id])
-    schedule = workspace.project.schedules.get(key.id)
-    if schedule and not schedule.job and key.id not in workspace.project.jobs:
-        words = ["accept", key.id]
-    if (environment := workspace.environment_name) != workspace.resolver.default_environment:
-        words.insert(0, f"--environment={environment}" if environment else "--no-environment")
+    passing = rules.filtered(changes, _patterns(pipeline, discovered, "select_filter"))
+    drift = {name: change for name, change in changes.items() if name in passing}
+    subjects = _subjects(request.streams, discovered, drift)
+    accepted = subjects if request.options.accept_changes else frozenset()
+    unaccepted = {name: change for name, change in drift.items() if name not in accepted}
+    blocked_columns = {
+        name: change.blocked
+        for name, change in changes.items()
+        if change.blocked and name not in accepted
+    }
+    left_out = {name for name, change in unaccepted.items() if change.is_blocked}
+    left_out |= {name for name, change in drift.items() if change.is_empty and change.is_variable}
+    selection = discovered
+    if discovered and (left_out or blocked_columns):
+        selection = discovered.without(left_out, blocked_columns)
     return SourceReview(
-        *(request, pipeline, selection, record, *record.read()),
-        accept_command=shlex.join(["meltano-dagster", *words]),
-        is_overridden=one_off_of(workspace, request, pipeline) is not None
-        or _is_given_for_this_run(pipeline.extractor, "catalog"),
+        request=request,
+        pipeline=pipeline,
+        contract=contract,
+        party=party,
+        expected=expected,
+        discovered=discovered,
+        source=source,
+        changes=changes,
+        drift=drift,
+        subjects=subjects,
+        unaccepted=unaccepted,
+        blocked_columns=blocked_columns,
+        absent=frozenset(left_out).union(name for name, each in drift.items() if each.is_gone),
+        selection=selection,
+        matches=contract.matches(party),
+        is_overridden=has_own_catalog or one_off_of(workspace, request, pipeline) is not None,
     )
+
+
+def _state_id(workspace: Workspace, request: LoadRequest) -> str:
+    """A load that keeps no state is compared as the pair's own: it may not slip by."""
+    key, pair = request.state_key, request.pair
+    if key and key.kind is not StateKeyKind.GENERATED:
+        return key.id
+    try:
+        return StateKey.of(workspace, pair).id
+    except ConfigurationError:  # `el` runs a pair whose names cannot make a state ID.
+        return route_of(pair.extractor, pair.loader)
+
+
+def _subjects(
+    asked: frozenset[str] | None, discovered: Selection | None, drift: Changes
+) -> frozenset[str]:
+    """If all the known streams are asked for, the load is about the new and the gone ones too."""
+    chosen = {stream.id for stream in discovered.chosen} if discovered else set()
+    known = chosen - {name for name, change in drift.items() if change.is_new}
+    if asked is None or (known and asked >= known):
+        return frozenset({*chosen, *drift})
+    return asked
+
+
+def _refusals(workspace: Workspace, review: SourceReview) -> Iterator[Refusal]:
+    """Why the catalog, or a part of it, is more likely to be broken than changed."""
+    discovered, extractor, accept = review.discovered, review.request.pair.extractor, review.accept
+    if discovered is None:
+        return
+    gone = _gone(workspace, review)
+    expected = {name for name, each in (review.expected.outlines or {}).items() if each.is_selected}
+    is_replaced = expected and expected.isdisjoint(review.source) and not review.is_overridden
+    if gone and (is_replaced or not review.source):
+        yield findings.lost_source(extractor, "all of its streams", accept)
+        return
+    yield from findings.lost_streams(extractor, gone & _named_outright(review), accept)
+    if gone and not discovered.chosen:
+        what = f"all that this run is for, such as the stream '{min(gone)}'"
+        yield findings.lost_source(extractor, what, accept)
+
+    own = {name: change for name, change in review.unaccepted.items() if name in review.subjects}
+    yield from findings.empty_streams(extractor, own, discovered.printed)
+    yield from findings.broken_keys(extractor, own, review.source, accept)
+    if review.blocked_streams and not discovered.flag:
+        what = f"has the new stream '{min(review.blocked_streams)}', and no way to leave it out"
+        yield findings.unblockable(extractor, what, accept)
+
+    asked = review.request.streams or frozenset()
+    waiting = findings.waiting_sentences({n: each for n, each in own.items() if n in asked})
+    if waiting and asked <= review.absent and not review.request.shard:
+        reason = f"The {extractor} has none of the streams that were asked for:"
+        yield Refusal("streams-absent", reason + findings.listed_sentences(waiting), {}, [accept])
+
+
+def _gone(workspace: Workspace, review: SourceReview) -> set[str]:
+    """The streams of this load that are gone, and were not expected to go."""
+    if review.expected.outlines is not None:
+        changes = review.unaccepted.items()
+        gone = {name for name, change in changes if change.is_gone and name in review.subjects}
+    elif review.accepts or review.is_overridden:
+        gone = set()
+    else:
+        gone = _gone_since_bookmarked(workspace, review)
+    return {name for name in gone if not review.expected.varies(name)}
+
+
+def _gone_since_bookmarked(workspace: Workspace, review: SourceReview) -> set[str]:
+    """The streams that have a bookmark and are gone, for a state ID with no baseline."""
+    key = review.request.state_key
+    missing = _named_outright(review) - review.source.keys()
+    if key is None or (review.source and not missing):
+        return set()
+    state = workspace.storage.states.get(key.id).get("singer_state") or {}
+    names = missing if review.source else bookmarks_in(state)
+    passing = rules.filtered(names, _patterns(review.pipeline, review.discovered, "select_filter"))
+    return {name for name in passing if bookmark_of(state, name) is not None}
+
+
+def _named_outright(review: SourceReview) -> set[str]:
+    patterns = map(rules.Pattern.parse, _patterns(review.pipeline, review.discovered, "select"))
+    return {each.stream for each in patterns if not (each.excludes or rules.is_glob(each.stream))}
+
+
+def _patterns(pipeline: Pipeline, discovered: Selection | None, extra: str) -> Sequence[str]:
+    is_used = discovered and discovered.flag
+    return (pipeline.extractor.settings[f"_{extra}"] or []) if is_used else []
 
 
 def _is_given_for_this_run(extractor: ResolvedPlugin, extra: str) -> bool:
@@ -371,13 +263,129 @@ def _is_given_for_this_run(extractor: ResolvedPlugin, extra: str) -> bool:
     return found is not None and found.store in (Store.OVERRIDE, Store.ENV)
 
 
-def _additions(change: Change, streams: bool, columns: bool) -> list[str]:
-    lines = ["It is new."] if change.is_new and streams else []
-    return lines + [f"`{name}` is new." for name in change.added if columns]
+def _check_maps(context: RunContext, review: SourceReview) -> Remembered:
+    """Raise for exclusions and maps that would miss, and return what the maps match."""
+    pipeline, extractor = review.pipeline, review.request.pair.extractor
+    check = PipelineCheck(pipeline, review.remembered)
+    if review.selection is None:
+        raise_for_maps(context, review, check.ignored(context.workspace, has_catalog=False))
+        if pipeline.extractor_maps.changes_rows:
+            raise ConfigurationError(
+                f"The {extractor} has no catalog to check its own `stream_maps` against.",
+                "Add `discover` and `catalog` to its capabilities: a tap that takes `stream_maps` "
+                "has both.",
+                extractor.location,
+            )
+        return review.remembered
+    drift = (review.expected.outlines, review.changes, review.blocked_columns)
+    for problem in missed_exclusions(pipeline.extractor, review.selection, *drift):
+        raise ConfigurationError.of(problem)
+    if check.is_needed:
+        problems = []
+        for shape in shapes_of(review.selection.catalog):
+            change = review.changes.get(shape.name, Change())
+            marked = replace(shape, is_new=change.is_new, new_columns=frozenset(change.added))
+            problems += check.add(marked)
+        ignored = check.ignored(context.workspace, has_catalog=True)
+        raise_for_maps(context, review, [*ignored, *problems, *check.verdict()])
+    return check.remembered
 
 
-def _listed(sentences: Mapping[str, Sequence[str]]) -> str:
-    lines = [f"{name}: {line}" for name, each in sentences.items() for line in each]
-    if len(lines) > _MOST_LINES + 1:
-        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more."]
-    return "".join(f"\n  {line}" for line in lines)
+def raise_for_maps(
+    context: RunContext, review: SourceReview, problems: Iterable[MapProblem]
+) -> None:
+    """Stop at the first fatal problem of the maps, and otherwise warn of the others."""
+    forgives = review.accepts or _is_given_for_this_run(review.pipeline.extractor, "catalog")
+    problems = [each for each in problems if not (each.is_loss and forgives)]
+    for each in sorted(problems, key=lambda each: each.is_loss):
+        if each.is_fatal and each.is_loss:
+            accept = replace(review.accept, purpose="If it is still needed elsewhere")
+            message, location = each.problem.message, each.problem.location
+            refusal = Refusal("rule-lost", message, {}, ["Remove it.", accept], location)
+            raise RefusedError([refusal], review.request, context.workspace)
+        if each.is_fatal:
+            raise ConfigurationError.of(each.problem)
+    for each in problems[:_MOST_WARNINGS]:
+        context.warn(each.problem)
+    if len(problems) > _MOST_WARNINGS:
+        more = len(problems) - _MOST_WARNINGS
+        context.warn(Problem(f"`meltano-dagster check` lists {more} more like these."))
+
+
+def report_drift(context: RunContext, review: SourceReview, changes: Changes) -> None:
+    """Warn of what waits to be accepted and of what is new, or say what this load accepts."""
+    request, extractor = review.request, review.request.pair.extractor
+    taken = {name for name in changes if review.accepts and name not in review.unaccepted}
+    if sentences := findings.all_sentences({name: changes[name] for name in sorted(taken)}):
+        limit = ", for this run alone" if review.is_overridden else ""
+        lines = findings.listed_sentences(sentences)
+        context.inform(f"Accepting these changes of the {extractor}{limit}:{lines}")
+    others = {name: change for name, change in changes.items() if name not in taken}
+    warnings = list(findings.changed_source(extractor, others, review.accept))
+    if review.expected.outlines is not None:  # To a first load, everything is new.
+        warnings += findings.grown_source(extractor, others, resuming_streams(review))
+    for warning in warnings:
+        context.warn(worded(warning, request, context.workspace))
+
+
+def resuming_streams(review: SourceReview) -> frozenset[str]:
+    """The streams whose earlier rows this load does not read again."""
+    request = review.request
+    if review.discovered is None or request.state_key is None or request.options.full_refresh:
+        return frozenset()
+    chosen = review.discovered.chosen
+    return frozenset(s.id for s in chosen if s.resumes or s.is_log_based) - request.resync
+
+
+def commit_review(
+    workspace: Workspace,
+    review: SourceReview,
+    source: Outlines,
+    streams: Collection[str],
+    matches: Remembered,
+) -> None:
+    """Remember the source, after a load of some `streams` or as the user accepts them."""
+    if review.is_overridden or not (source or review.accepts):
+        return
+    extractor, party = review.request.pair.extractor, review.party
+    is_narrowed = _is_given_for_this_run(review.pipeline.extractor, "select")
+    after = after_accepting if review.accepts else after_load
+
+    def change(contract: SourceContract) -> SourceContract:
+        expected = contract.expected(party, extractor.annotations)
+        outlines = after(expected, source, streams, is_narrowed=is_narrowed)
+        before = contract.matches(party)
+        now = cast(
+            "dict[str, StageMatches]", matches if review.accepts else merged(before, matches)
+        )
+        return contract.amended(party, Baseline(outlines, {**before, **now}))
+
+    update_contract(workspace, extractor.name, review.contract, change)
+
+
+def source_changes(context: RunContext, request: LoadRequest) -> Mapping[str, Sequence[str]]:
+    """By stream, a sentence for each change that is not accepted. Nothing is loaded or stored."""
+    pipeline = resolve_pipeline(context, request.pair)
+    install_missing(context, [request.pair.extractor])
+    discovered = select_streams(context, pipeline.extractor, refresh=True, with_columns=False)
+    review = compare_source(context.workspace, request, pipeline, discovered)
+    return findings.waiting_sentences(review.drift)
+
+
+def streams_to_keep(
+    context: RunContext, pipeline: Pipeline, state_key: StateKey | None, discovered: Selection
+) -> list[Stream]:
+    """The streams that are assets: not the blocked ones, but lost ones until that is accepted."""
+    request = LoadRequest(pipeline.pair, state_key)
+    review = compare_source(context.workspace, request, pipeline, discovered)
+    for warning in findings.changed_source(pipeline.pair.extractor, review.drift, review.accept):
+        context.warn(worded(warning, request, context.workspace))
+    lost = [
+        name
+        for name, change in review.drift.items()
+        if change.is_empty or (change.is_gone and not change.is_variable)
+    ]
+    present = [
+        stream for stream in (review.selection or discovered).chosen if stream.id not in lost
+    ]
+    return [*present, *(review.expected.outline(name).as_stream(name) for name in lost)]

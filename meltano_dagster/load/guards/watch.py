@@ -14,15 +14,25 @@ from functools import cached_property
 from io import BytesIO
 from typing import Any
 
+from msgspec import structs
+
 from meltano_dagster.errors import ConfigurationError, Problem
-from meltano_dagster.load.guards.drift import Change, Outline, change_of, types_in
+from meltano_dagster.load.guards import drift_findings as findings
+from meltano_dagster.load.guards.drift import Change, Outline, change_of, gone_streams, types_in
 from meltano_dagster.load.guards.mappings import (
     MapProblem,
     PipelineCheck,
     shapes_of,
     unmapped_batch,
 )
-from meltano_dagster.load.guards.review import SourceReview
+from meltano_dagster.load.guards.review import (
+    SourceReview,
+    commit_review,
+    raise_for_maps,
+    report_drift,
+)
+from meltano_dagster.load.remedies import RefusedError
+from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.filters import ColumnFilter, Columns, messages_naming
@@ -46,8 +56,8 @@ class SourceWatch:
         self._pipeline = review.pipeline
         self._extractor = review.pipeline.pair.extractor
         self._streams = streams
-        before = review.remembered if streams is None else review.check.remembered
-        self._check = PipelineCheck(review.pipeline, before, sent=True)
+        self._check = PipelineCheck(review.pipeline, review.matches, sent=True)
+        self._blocked_streams = review.blocked_streams
         self._announced = 0
         self._seen: set[str] = set()
         self._with_rows: set[str] = set()
@@ -59,7 +69,7 @@ class SourceWatch:
         self._drift: dict[str, Change] = {}
         """These two hold what the messages have shown, and no catalog has."""
         # The rest is for an extractor with no catalog.
-        self._is_familiar = review.accepted is not None and self._check.is_as_before
+        self._is_familiar = review.expected.outlines is not None and self._check.is_as_before
         self._unproven: Problem | None = None
         self._waiting = bytearray()
         self._last_stream = ""
@@ -68,7 +78,7 @@ class SourceWatch:
     def is_needed(self) -> bool:
         review = self._review
         is_mapped = self._check.is_needed or self._pipeline.extractor_maps.is_given
-        is_blocking = review.policy.new_columns == "block" or bool(review.blocked_streams)
+        is_blocking = review.expected.policy.new_columns == "block" or bool(self._blocked_streams)
         settings = self._pipeline.extractor.settings
         may_be_stale = bool(settings["_catalog"] or settings["_use_cached_catalog"])
         return self._streams is None or is_mapped or is_blocking or may_be_stale
@@ -78,9 +88,10 @@ class SourceWatch:
         """By stream, a sentence for each change that has not been accepted."""
         review = self._review
         own = review.absent | {stream.id for stream in self._streams or ()}
-        found = review.sentences({n: c for n, c in review.unaccepted.items() if n in own})
-        for name, lines in () if review.accepts else review.sentences(self._drift).items():
-            found.setdefault(name, []).extend(lines)
+        found = findings.waiting_sentences({n: c for n, c in review.unaccepted.items() if n in own})
+        if not review.accepts:
+            for name, lines in findings.waiting_sentences(self._drift).items():
+                found.setdefault(name, []).extend(lines)
         return found
 
     def passed(self, block: bytes, extracted: Tally) -> bytes:
@@ -105,26 +116,27 @@ class SourceWatch:
         """What was held back, once the extractor has ended well. Raise to withhold it for good."""
         review = self._review
         if self._streams is not None:
-            review.report(self._context, self._drift)
+            report_drift(self._context, review, self._drift)
             return b""
         if self._seen:
-            review.raise_for(self._context, self._doubts())
+            raise_for_maps(self._context, review, self._doubts())
             # All that passed was as safe as in the last load.
             others = (replace(each, is_fatal=False) for each in self._check.verdict())
-            review.raise_for(self._context, others)
-        gone = [name for name in review.accepted or () if name not in self._source]
-        self._drift |= dict.fromkeys(gone, Change(is_gone=True))
-        review.report(self._context, self._drift)
+            raise_for_maps(self._context, review, others)
+        self._drift |= gone_streams(review.expected, self._source)
+        report_drift(self._context, review, self._drift)
         return bytes(self._waiting)
 
     def commit(self) -> None:
         """Remember the source, now that the load has succeeded."""
-        review = self._review
+        workspace, review = self._context.workspace, self._review
+        source = {**review.source, **self._source}
         if self._streams is None:
-            review.commit(self._source, {*self._source, *self._drift}, self._check.remembered)
+            commit_review(
+                workspace, review, source, {*source, *self._drift}, self._check.remembered
+            )
         else:
-            source = {**review.source, **self._source}
-            review.commit(source, review.subjects, review.check.remembered)
+            commit_review(workspace, review, source, review.subjects, review.matches)
 
     def _doubts(self) -> Iterator[MapProblem]:
         """With no catalog, what would stop the run if the extractor sent no other schema."""
@@ -151,7 +163,7 @@ class SourceWatch:
             self._check_without_catalog(shape, schema, key)
             return
         origins, review = self._expected.get(name, []), self._review
-        if origins and all(stream in review.blocked_streams for stream, _ in origins):
+        if origins and all(stream in self._blocked_streams for stream, _ in origins):
             self._refuse(f"sends the new stream '{name}' although it was left out")
         # A catalog's `db-public-users` may be sent as `public-users`.
         sources = [stream for stream, _ in origins] or self._blocked_by_table.get(_table(name), [])
@@ -199,15 +211,22 @@ class SourceWatch:
         outline = self._source.get(stream) or review.source.get(stream)
         if not (outline and outline.is_selected):
             return
-        accepted = (review.accepted or {}).get(stream, Outline())
-        known = {*(outline.unlisted or ()), *(accepted.unlisted or ())}
-        if accepted.unlisted is not None and (new := columns - accepted.known):
+        expected, old = review.expected, review.expected.outline(stream)
+        known = {*(outline.unlisted or ()), *(old.unlisted or ())}
+        # The first load that is watched takes them as they are, unless another state ID's has.
+        is_judged = old.unlisted is not None or (
+            expected.accepted_columns(stream) and not old.known
+        )
+        if is_judged and (new := columns - old.known):
             added = {*new, *self._drift.get(stream, Change()).added}
-            self._drift[stream] = Change(added=tuple(sorted(added)))
-            if review.policy.new_columns == "block" and not review.accepts:
-                self._strip(name, new)
-                columns = columns - new
-        self._source[stream] = replace(outline, unlisted=tuple(sorted(known | columns)))
+            blocked = frozenset() if review.accepts else expected.blocked(stream, added)
+            self._drift[stream] = Change(
+                added=tuple(sorted(added)), blocked=blocked, is_variable=expected.varies(stream)
+            )
+            if blocked:
+                self._strip(name, blocked)
+                columns = columns - blocked
+        self._source[stream] = structs.replace(outline, unlisted=tuple(sorted(known | columns)))
 
     def _strip(self, name: str, columns: Iterable[str]) -> None:
         earlier = self._blocked.withheld.get(name, Columns(()))
@@ -236,17 +255,16 @@ class SourceWatch:
         """The check of the streams and columns that the catalog did not foretell."""
         return PipelineCheck(self._pipeline, sent=True)
 
-    def _raise_if_fatal(self, findings: Iterable[MapProblem]) -> None:
-        self._review.raise_for(self._context, [finding for finding in findings if finding.is_fatal])
+    def _raise_if_fatal(self, problems: Iterable[MapProblem]) -> None:
+        raise_for_maps(self._context, self._review, [each for each in problems if each.is_fatal])
 
     def _check_without_catalog(self, shape: Shape, schema: Any, key: Any) -> None:
         review, name = self._review, shape.name
         outline = Outline(types_in(schema), key=key_of(key))
         if earlier := self._source.get(name):
-            outline = replace(outline, columns={**earlier.columns, **outline.columns})
+            outline = structs.replace(outline, columns={**earlier.columns, **outline.columns})
         self._source[name] = outline
-        accepted = review.accepted
-        change = Change() if accepted is None else change_of(accepted.get(name), outline)
+        change = change_of(review.expected, name, outline)
         self._drift[name] = change
         self._is_familiar = self._is_familiar and not (change.is_new or change.added)
         self._last_stream = name
@@ -254,13 +272,14 @@ class SourceWatch:
         self._raise_if_fatal(self._check.add(marked))
         if review.accepts:
             return
-        if change.lost_key:
-            self._refuse(f"has lost the key of '{name}' ({', '.join(change.lost_key)})")
-        if change.is_new and review.policy.new_streams == "block":
+        if change.is_blocked:
             # Dropping its rows would let its bookmark move on without them.
             self._refuse(f"sends the new stream '{name}', and takes no catalog to leave it out by")
-        if change.added and review.policy.new_columns == "block":
-            self._strip(name, change.added)
+        changes = {name: change}
+        self._raise(*findings.empty_streams(self._extractor, changes, ()))
+        self._raise(*findings.broken_keys(self._extractor, changes, self._source, review.accept))
+        if change.blocked:
+            self._strip(name, change.blocked)
 
     @cached_property
     def _expected(self) -> Mapping[str, list[tuple[str, Shape]]]:
@@ -325,8 +344,11 @@ class SourceWatch:
         return b""
 
     def _refuse(self, reason: str) -> None:
-        hint = f"If that is right, {self._review.remedy}"
-        raise ConfigurationError(f"The {self._extractor} {reason}.", hint, self._extractor.location)
+        self._raise(findings.unblockable(self._extractor, reason, self._review.accept))
+
+    def _raise(self, *refusals: Refusal) -> None:
+        if refusals:
+            raise RefusedError(refusals, self._review.request, self._context.workspace)
 
 
 def _table(stream: str) -> str:

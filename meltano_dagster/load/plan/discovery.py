@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,7 +20,9 @@ from meltano_dagster.errors import (
     Problem,
 )
 from meltano_dagster.files import read_json, write_atomically
+from meltano_dagster.masking.escapes import plain
 from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.events import Output
 from meltano_dagster.runtime.launching import launch_command, private_json, taking_turns
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.settings.sources import Store
@@ -33,6 +36,9 @@ from meltano_dagster.singer.catalog import (
     streams_of,
     validated,
 )
+
+_PRINTED_LINES = 10
+_PRINTED_LENGTH = 500
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Selection:
     usual: list[Stream]
     """Those that it sends when no option of the run narrows them."""
     unmatched_patterns: list[str]
+    printed: Sequence[str] = ()
+    """The last lines of discovery's log, which may say why a stream has no columns."""
 
     @property
     def is_empty(self) -> bool:
@@ -109,12 +117,13 @@ def select_streams(
     plugin, settings = extractor.plugin, extractor.settings
     flag = next((f"--{c}" for c in ("catalog", "properties") if c in plugin.capabilities), None)
     unmatched: list[str] = []
+    printed: deque[str] = deque(maxlen=_PRINTED_LINES)
     if flag is None:
         _warn_of_unused_rules(context, extractor)
     if settings["_catalog"]:
         catalog = _from_file(context.workspace.project.root / str(settings["_catalog"]))
     elif "discover" in plugin.capabilities:
-        catalog = _discovered(context, extractor, refresh=refresh)
+        catalog = _discovered(context, extractor, printed, refresh=refresh)
         with _located(extractor, "schema"):
             rules.apply_schema(catalog, settings["_schema"] or {})
         with _located(extractor, "metadata"):
@@ -145,7 +154,7 @@ def select_streams(
     source = settings.value_of("_select_filter").source
     is_for_this_run = source is not None and source.store is Store.OVERRIDE
     usual = [stream for stream in streams if stream.selected] if is_for_this_run else chosen
-    selection = Selection(catalog, flag, streams, chosen, usual, unmatched)
+    selection = Selection(catalog, flag, streams, chosen, usual, unmatched, tuple(printed))
     if selection.is_empty:
         context.warn(nothing_selected(extractor))
     return selection
@@ -235,16 +244,24 @@ def _from_file(path: Path) -> Catalog:
         ) from None
 
 
-def _discovered(context: RunContext, extractor: ResolvedPlugin, *, refresh: bool) -> Catalog:
+def _discovered(
+    context: RunContext, extractor: ResolvedPlugin, printed: deque[str], *, refresh: bool
+) -> Catalog:
+    """The extractor's own catalog. What it logs on the way is added to `printed`."""
     cache = _cache_path(context, extractor)
     if cache and not refresh:
         with suppress(OSError, ValueError):  # A missing or damaged copy is discovered again.
             return parse_catalog(cache.read_bytes())
+
+    def log(name: str, text: str) -> None:
+        printed.extend(plain(line)[:_PRINTED_LENGTH] for line in text.splitlines() if line.strip())
+        context.emit(Output(name, text))
+
     blocks: list[bytes] = []
     stall_seconds = extractor.plugin.annotations.stall_seconds
     with taking_turns(context, [extractor]):
         command = launch_command(context, extractor, ["--discover"])
-        context.chain([command], output=blocks.append, stall_seconds=stall_seconds).run()
+        context.chain([command], output=blocks.append, log=log, stall_seconds=stall_seconds).run()
     output = b"".join(blocks)
     try:
         catalog = parse_catalog(output)

@@ -1,32 +1,17 @@
 """Where what a tap sends differs from its catalog: streams under other names, and further ones.
 
-Only a load can find that out, so it is kept in the ledger for `prepare` to read.
+Only a load can find that out, so it is kept in the source's contract for `prepare` to read.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
 
+from msgspec.structs import replace
+
+from meltano_dagster.load.contract import SentStreams, SourceContract, update_contract
 from meltano_dagster.load.plan.plan import LoadPlan
-from meltano_dagster.project.blocks import Pair
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.storage.ledger import Record, Topic
-
-_TOPIC = Topic("sent-streams", 1)
-
-
-@dataclass(frozen=True)
-class SentStreams:
-    """What the loads of one pair have shown of its extractor."""
-
-    names: Mapping[str, str] = field(default_factory=dict)
-    """By its ID in the catalog, the other name that a stream's messages carry."""
-    uncatalogued: list[str] = field(default_factory=list)
-
-
-def recall_sent_streams(workspace: Workspace, pair: Pair) -> SentStreams:
-    return SentStreams(**(workspace.storage.ledger.read(_TOPIC, _key(workspace, pair)) or {}))
 
 
 def remember_sent_streams(
@@ -45,14 +30,9 @@ def remember_sent_streams(
         part.shard is None and plan.selection.is_all(part.streams) for part in plan.parts
     )
 
-    def change(record: Record | None) -> Record | None:
-        before = SentStreams() if is_afresh else SentStreams(**(record or {}))
-        now = SentStreams({**before.names, **names}, sorted({*before.uncatalogued, *further}))
-        return None if now == SentStreams() else asdict(now)
+    sent = SentStreams(dict(names), tuple(sorted(further)))
 
-    if names or further or is_afresh:
-        workspace.storage.ledger.update(_TOPIC, _key(workspace, request.pair), change)
+    def change(contract: SourceContract) -> SourceContract:
+        return replace(contract, sent=sent if is_afresh else contract.sent.joined(sent))
 
-
-def _key(workspace: Workspace, pair: Pair) -> str:
-    return f"{workspace.environment_name or ''} {pair}"
+    update_contract(workspace, request.pair.extractor.name, plan.review.contract, change)

@@ -70,7 +70,7 @@ def test_each_destination_and_state_id_accepts_for_itself(project):
         ({}, "has lost all of its streams"),
         ({"other": ORDERS}, "has lost all of its streams"),
         ({"orders": ORDERS}, "has lost the stream 'users', which its `select` names"),
-        ({"orders": ORDERS, "users": stream(id=None)}, "has lost the key of 'users' (id)"),
+        ({"orders": ORDERS, "users": users(id=None)}, "has lost the key of 'users' (id)"),
         ({"orders": ORDERS, "users": users(key=())}, "has lost the key of 'users' (id)"),
     ],
 )
@@ -133,7 +133,8 @@ def test_what_is_new_is_loaded_and_said_once(project, policy, is_said):
 
 @pytest.mark.parametrize("shards", [1, 2])
 def test_block_loads_the_rest_and_leaves_the_new_out_until_it_is_accepted(project, shards):
-    run(annotated(project, new_columns="block", new_streams="block", shards=shards))
+    sharded = {"shards": shards, "independent_streams": True}
+    run(annotated(project, new_columns="block", new_streams="block", **sharded))
     assert project.rows("users")[0]["email_address"] == EMAIL
     set_source(project, orders=stream(total=5, cárd="4111"), users=users(), staff=users())
     narrowed = {"TAP_SHOP__SELECT": '["users.*", "orders.total"]'}
@@ -309,3 +310,78 @@ def test_a_tap_with_no_catalog_is_compared_as_it_sends(project):
     assert not project.rows("staff")
     run(project, "--accept-changes")
     assert "warning" not in run(project)
+
+
+@pytest.mark.parametrize("capabilities", [["discover", "catalog", "state"], ["state"]])
+def test_a_variable_stream_may_be_empty_gone_or_shaped_otherwise(project, capabilities):
+    project.tap["capabilities"] = capabilities
+    set_source(project, users=users(), log_1=ORDERS, log_2=ORDERS, log_3=ORDERS)
+    run(annotated(project, variable_streams=["log_*"]))
+    empty = ({"type": "object", "properties": {}}, ["id"], {})
+    set_source(project, users=users(), log_2=empty, log_3=stream(total="5", a=1), log_4=stream())
+    assert "warning" not in run(project)
+    assert project.rows("log_3")[-1] == {"id": 1, "total": "5", "a": 1}
+    assert project.rows("log_4")
+    if "catalog" in capabilities:
+        assert len(project.rows("log_2")) == 1
+
+    set_source(project, users=users(ssn=None), log_2=ORDERS)
+    stderr = run(project)
+    assert "`ssn` has vanished" in stderr
+    assert not [line for line in stderr.splitlines() if "warning" in line and "log_" in line]
+
+
+@pytest.mark.parametrize("away", [{}, {"log": stream(id=None)}])
+def test_a_day_away_lifts_no_block_of_a_variable_stream(project, away):
+    set_source(project, users=users(), log=ORDERS)
+    run(annotated(project, variable_streams="log", new_columns="block", new_streams="block"))
+    set_source(project, users=users(), **away)
+    assert "warning" not in run(project)
+    project.cli(*ACCEPT)
+    set_source(project, users=users(), log=stream(total=5, card="4111"))
+    assert "`card` is new, and is left out" in run(project)
+    assert project.rows("log") == [{"id": 1, "total": 5}] * 2
+
+
+@pytest.mark.parametrize("columns", [{}, {"_sdc_source_file": "a.csv"}])
+def test_a_stream_that_has_lost_all_its_columns_is_not_to_be_accepted(project, columns):
+    run(project)
+    set_source(project, orders=stream(id=None, **columns), users=users())
+    error = run(project, ok=False).partition("[no-columns]")[2]
+    assert "orders: It has no columns" in error
+    assert "`variable_streams`" in error
+    assert "accept" not in error
+
+
+def test_a_column_that_is_null_all_day_has_not_changed(project):
+    run(project)
+    schema, key, record = users()
+    schema["properties"] |= {"ssn": {"type": "null"}, "profile": {"type": "null"}}
+    nulls = (schema, key, {**record, "ssn": None, "profile": None})
+    for source in (nulls, users()):
+        set_source(project, orders=ORDERS, users=source)
+        assert "warning" not in run(project)
+
+    set_source(project, orders=ORDERS, users=nulls)
+    project.cli(*ACCEPT)
+    set_source(project, orders=ORDERS, users=users())
+    assert "has changed" not in run(project)
+    set_source(project, orders=ORDERS, users=users(ssn=78))
+    assert "`ssn` has changed from string to integer" in run(project)
+
+
+def test_a_column_that_earlier_rows_lack_names_the_resync(project):
+    project.tap["metadata"] = {"users": {"replication-key": "id"}}
+    project.tap["select"] = ["*.*", "!users.ssn", "!orders.total"]
+    run(project.save())
+    project.tap["select"] = ["*.*"]
+    stderr = run(project.save())
+    assert "users: `ssn` is now selected." in stderr
+    assert "`meltano-dagster resync tap-shop target-files users`" in stderr
+    assert "`total`" not in stderr
+    assert "warning" not in run(project)
+
+    set_source(project, orders=stream(total=5, tax=1), users=users(plan="free"))
+    stderr = run(project)
+    assert "`meltano-dagster resync tap-shop target-files users`" in stderr
+    assert "all of this is loaded" in stderr
