@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,38 @@ class Shortfall:
     """Those of the missing keys that the table's columns cannot tell from another."""
     outdated: int = 0
     """The keys whose rows are there, but with an older replication key than was sent."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Whole records of a stream with a key, as the loader got them, each the last of its key."""
+
+    stream: str
+    key_properties: Sequence[str]
+    schema: str
+    """As JSON."""
+    records: Sequence[str]
+    """As JSON."""
+    rows: int = 0
+    """How many the loader was sent in all."""
+    volatile: Sequence[str] = ()
+    """The columns that the loader's own maps fill with other values each time."""
+
+
+@dataclass(frozen=True)
+class SampleResult:
+    """How one table's rows compare with a sample. Columns go by their names in the records."""
+
+    table: str
+    compared: int
+    missing: int
+    different_rows: int = 0
+    different: Mapping[str, int] = field(default_factory=dict)
+    """In how many rows each column is neither equal nor altered."""
+    altered: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """What the loader has made of each column's values, such as "NULL for empty text"."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Why each column could not be compared, or not in every row."""
 
 
 def why_never_looked_into(destination: Destination) -> str | None:
@@ -186,6 +218,9 @@ class Inspector:
 
     def check(self, expectation: Expectation) -> list[Shortfall]:
         return [Shortfall(**each) for each in self._ask("check", vars(expectation))]
+
+    def compare_sample(self, sample: Sample) -> list[SampleResult]:
+        return [SampleResult(**each) for each in self._ask("compare_sample", vars(sample))]
 
     def compare(self, table: str, streams: Sequence[Mapping[str, Any]], file: Path) -> Any:
         """Compare all of a table's keys with those in a file. This has no time limit."""

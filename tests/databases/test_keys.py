@@ -14,6 +14,11 @@ from meltano_dagster.databases.in_plugin.keys import Column, Speller, is_older
 TABLE = TableName(None, "public", "t")
 
 
+def missing(speller, keys, lookup):
+    found = speller.find(keys, lookup)
+    return [key for place, key in enumerate(keys) if place not in found]
+
+
 @pytest.fixture
 def connection(postgres):
     import psycopg2
@@ -47,8 +52,8 @@ def test_a_key_is_found_as_postgres_stores_it(postgres, connection):
         columns = database.columns(TABLE)
         for find in (database.find, database.scan_for):
             speller = Speller(columns, dt.timezone.utc, is_untyped=False)
-            missing = speller.missing([[stored], [absent]], partial(find, TABLE, columns, []))
-            assert (missing, speller.unreadable) == ([[absent]], 0), type_name
+            absent_keys = missing(speller, [[stored], [absent]], partial(find, TABLE, columns, []))
+            assert (absent_keys, speller.unreadable) == ([[absent]], 0), type_name
         database.rest()
 
 
@@ -58,7 +63,7 @@ def test_the_plain_sql_for_redshift_and_snowflake_finds_keys(postgres, connectio
     database = DbApi(connection, "redshift")
     columns = sorted(database.columns(TABLE), key=lambda column: column.name)
     lookup = partial(database.find, TABLE, columns, [])
-    assert Speller(columns, None, False).missing([[1, "x"], [1, "y"]], lookup) == [[1, "y"]]
+    assert missing(Speller(columns, None, False), [[1, "x"], [1, "y"]], lookup) == [[1, "y"]]
     assert (database.count(TABLE), database.count(TABLE, 1)) == (2, 1)
     assert database.columns(TABLE._replace(name="none")) == []
 
@@ -92,12 +97,12 @@ def test_keys_are_probed_for_even_if_the_index_is_not_unique(postgres, connectio
 def test_keys_that_a_column_stores_alike_have_lost_a_row(first, second, is_merged):
     speller = Speller([Column.of("at", "timestamp")], dt.timezone.utc, False, finds_merged=True)
     keys = [[f"2024-01-01T{time}"] for time in (first, second)]
-    assert speller.missing(keys, lambda wanted: wanted) == (keys[1:] if is_merged else [])
+    assert missing(speller, keys, lambda wanted: wanted) == (keys[1:] if is_merged else [])
 
 
 def test_a_collation_that_ignores_case_raises_no_alarm():
     speller = Speller([Column.of("id", "NVARCHAR(50)")], None, is_untyped=False)
-    assert speller.missing([["Ann"], ["Bob"]], lambda _: [["ANN "]]) == [["Bob"]]
+    assert missing(speller, [["Ann"], ["Bob"]], lambda _: [["ANN "]]) == [["Bob"]]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The few questions that we put to a database, whatever its dialect. All of them only read."""
+"""The few questions that we put to a database, whatever its dialect. Only `erase` writes."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .keys import UTC, Column, Key, canonical
+from .keys import UTC, CannotLookError, Column, Key, canonical
 
-FETCHED_ROWS = 10_000
+_FETCHED_ROWS = 10_000
+_FETCHED_BYTES = 1_000_000
 # The other engines keep columns, and skip the blocks that cannot hold a key without any index.
 _ROW_STORES = ("postgresql", "sqlite", "mysql", "mariadb", "mssql", "oracle")
 
@@ -26,6 +27,13 @@ class TableName(NamedTuple):
 
     def __str__(self) -> str:
         return ".".join(filter(None, self))
+
+
+class Mark(NamedTuple):
+    """The time at which a row was found to be deleted, and the column that takes it."""
+
+    column: Column
+    moment: str
 
 
 class Database(ABC):
@@ -70,8 +78,15 @@ class Database(ABC):
         if len(keys) <= 100:
             return self.find(table, columns, more, keys)
         wanted = {canonical(columns, key).casefold() for key in keys}
-        rows = self.keys(table, [*columns, *more], None)
+        rows = self.rows(table, columns, more, None)
         return (row for row in rows if canonical(columns, row).casefold() in wanted)
+
+    def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
+        """Delete the rows that have these keys, or mark them. Nothing lasts before `commit`."""
+        raise CannotLookError(f"rows cannot be changed in {self.dialect}")
+
+    def commit(self) -> None:
+        return
 
     @abstractmethod
     def columns(self, table: TableName) -> list[Column]:
@@ -82,11 +97,21 @@ class Database(ABC):
 
     @abstractmethod
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        """The rows that have these keys, each as its key and then its values in `more`."""
+        """The rows that have these keys, each as its key and then its values in `more`.
+
+        Those may come as text, and JSON and arrays must come as JSON text or as its values.
+        """
 
     @abstractmethod
-    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
-        """The key of each row that has no value in `unless`, a few at a time."""
+    def rows(
+        self,
+        table: TableName,
+        columns: Columns,
+        more: Columns,
+        unless: Column | None,
+        size: int = 0,
+    ) -> Iterator[Key]:
+        """Each row with no value in `unless`, as `find` gives it. One has about `size` bytes."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -98,6 +123,7 @@ class DbApi(Database):
     def __init__(self, connection: Any, dialect: str) -> None:
         self.dialect = dialect
         self._connection = connection
+        self._is_writing = False
 
     def columns(self, table: TableName) -> list[Column]:
         rows = self._run(
@@ -114,29 +140,70 @@ class DbApi(Database):
         return int(self._run(f"SELECT count(*) FROM {rows}").fetchall()[0][0])
 
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        names, marks = self._names(columns), f"({', '.join(['%s'] * len(columns))})"
-        selected = self._names([*columns, *more])
+        selected = self._selected(columns, more)
         for some in batches(keys, 5000):
-            wanted = f"({names}) IN ({', '.join([marks] * len(some))})"
+            wanted = self._among(columns, some)
             sql = f"SELECT DISTINCT {selected} FROM {self._table(table)} WHERE {wanted}"
             yield from self._run(sql, *(value for key in some for value in key)).fetchall()
 
-    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
-        cursor = self._run(self._select_keys(table, columns, unless))
-        while rows := cursor.fetchmany(FETCHED_ROWS):
+    def rows(
+        self,
+        table: TableName,
+        columns: Columns,
+        more: Columns,
+        unless: Column | None,
+        size: int = 0,
+    ) -> Iterator[Key]:
+        cursor = self._run(self._select_rows(table, columns, more, unless))
+        while rows := cursor.fetchmany(rows_at_once(size)):
             yield from rows
+
+    def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
+        self._begin()
+        sql = f"{self._erasing(table, mark)} WHERE {self._among(columns, keys)}"
+        self._run(sql, *(value for key in keys for value in key))
+
+    def commit(self) -> None:
+        if self._is_writing:
+            self._run("COMMIT")
+            self._is_writing = False
 
     def close(self) -> None:
         self._connection.close()
+
+    def _begin(self) -> None:
+        """Open the transaction of `erase`, which some drivers would not do by themselves."""
+        if not self._is_writing:
+            self._is_writing = True
+            self._run("BEGIN")
 
     def _run(self, sql: str, *values: Any) -> Any:
         cursor = self._connection.cursor()
         cursor.execute(sql, values)
         return cursor
 
-    def _select_keys(self, table: TableName, columns: Columns, unless: Column | None) -> str:
+    def _select_rows(
+        self, table: TableName, columns: Columns, more: Columns, unless: Column | None
+    ) -> str:
         where = f" WHERE {self._names([unless])} IS NULL" if unless else ""
-        return f"SELECT {self._names(columns) or 1} FROM {self._table(table)}{where}"
+        return f"SELECT {self._selected(columns, more) or 1} FROM {self._table(table)}{where}"
+
+    def _selected(self, columns: Columns, more: Columns) -> str:
+        return ", ".join([*(self._quoted(each.name) for each in columns), *map(self._value, more)])
+
+    def _value(self, column: Column) -> str:
+        """A column, in the form that its driver returns with nothing lost."""
+        return self._quoted(column.name)
+
+    def _among(self, columns: Columns, keys: Keys) -> str:
+        marks = f"({', '.join(['%s'] * len(columns))})"
+        return f"({self._names(columns)}) IN ({', '.join([marks] * len(keys))})"
+
+    def _erasing(self, table: TableName, mark: Mark | None) -> str:
+        """A statement of `erase`, up to its WHERE."""
+        if mark is None:
+            return f"DELETE FROM {self._table(table)}"
+        return f"UPDATE {self._table(table)} SET {self._names([mark.column])} = '{mark.moment}'"
 
     def _quoted(self, name: str) -> str:
         return quoted(name).replace("%", "%%")
@@ -163,7 +230,14 @@ class Absent(Database):
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
         return ()
 
-    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
+    def rows(
+        self,
+        table: TableName,
+        columns: Columns,
+        more: Columns,
+        unless: Column | None,
+        size: int = 0,
+    ) -> Iterator[Key]:
         return iter(())
 
     def close(self) -> None:
@@ -172,6 +246,11 @@ class Absent(Database):
 
 def quoted(name: str) -> str:
     return '"{}"'.format(name.replace('"', '""'))
+
+
+def rows_at_once(size: int) -> int:
+    """How many rows of so many bytes to fetch together."""
+    return max(min(_FETCHED_BYTES // max(size, 1), _FETCHED_ROWS), 1)
 
 
 def batches(keys: Keys, size: int) -> Iterator[Keys]:

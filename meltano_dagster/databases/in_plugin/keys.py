@@ -10,10 +10,11 @@ import datetime as dt
 import itertools
 import re
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, ROUND_HALF_UP, Context, Decimal
+from operator import itemgetter
 from typing import Any
 
 UTC = dt.timezone.utc
@@ -37,7 +38,7 @@ _TIMESTAMP = re.compile(rf"(\d{{4}})-(\d\d)-(\d\d)(?:[Tt ]{_CLOCK} ?([Zz]|[+-]\d
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?\s*")
 _UUID = re.compile(r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}")
 _ESCAPES = {8: r"\b", 9: r"\t", 10: r"\n", 12: r"\f", 13: r"\r"}
-_AS_IN_JSON = {code: _ESCAPES.get(code, f"\\u{code:04x}") for code in range(32)}
+AS_IN_JSON = {code: _ESCAPES.get(code, f"\\u{code:04x}") for code in range(32)}
 _ROUNDED = ("decimal", "float", "timestamp", "instant", "date")
 _EXACT = Context(prec=1000)
 _MOST_SPELLINGS = 64
@@ -67,6 +68,25 @@ class Column:
         digits = int(scale[1]) if scale else 0 if "int" in lower else None
         return cls(name, type_name, kind, digits, bool(re.match(r"n?char(acter)?\(", lower)))
 
+    @property
+    def is_document(self) -> bool:
+        """Whether it holds JSON or arrays."""
+        return bool(re.search(r"\[\]$|^(jsonb?|variant|object|array|super)$", self.type.lower()))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every driver returns its values as text, booleans, floats or integers."""
+        is_integer = self.kind == "decimal" and "int" in self.type.lower()
+        return is_integer or self.kind in ("text", "boolean", "float")
+
+    def takes_as_they_are(self, values: Sequence[Any]) -> bool:
+        """Whether every loader stores these values as it gets them, as it does most keys."""
+        types = set(map(type, values))
+        if types == {int}:
+            return self.kind == "decimal" and max(map(abs, values)) < 2**63
+        is_text = types == {str} and self.kind == "text" and not self.is_padded
+        return is_text and "\0" not in "".join(values)
+
     def canonical(self, value: Any) -> str:
         """One text for a value, whether we spelt it or the database returned it."""
         if isinstance(value, str):
@@ -95,6 +115,15 @@ def canonical(columns: Sequence[Column], key: Key) -> str:
     return "\x1f".join(map(Column.canonical, columns, key))
 
 
+def canonicals(columns: Sequence[Column], keys: Sequence[Key]) -> list[str]:
+    """`canonical` for many keys, which is far quicker for the commonest ones."""
+    texts = []
+    for number, column in enumerate(columns):
+        values = list(map(itemgetter(number), keys))
+        texts.append(map(str if column.takes_as_they_are(values) else column.canonical, values))
+    return list(map("\x1f".join, zip(*texts)))  # noqa: B905
+
+
 class Speller:
     """The spelling in which a loader would store keys in some columns.
 
@@ -120,28 +149,33 @@ class Speller:
         self._finds_merged = finds_merged and any(each.kind in _ROUNDED for each in columns)
         self._is_untyped = is_untyped
 
-    def missing(self, keys: Iterable[Key], lookup: Lookup) -> list[Key]:
-        """Those of the keys that are in the table in no spelling, or only as another key's row."""
-        likeliest, merged = [], []
+    def find(self, keys: Sequence[Key], lookup: Lookup) -> dict[int, list[Key]]:
+        """The rows of each key that has any, in some spelling, by the key's place in `keys`."""
+        likeliest = self._likeliest(keys)
+        found = self._found(list(likeliest), list(likeliest.values()), lookup)
+        others = [
+            (place, spelling)
+            for place in likeliest.keys() - found.keys()
+            for spelling in self._other_spellings(keys[place])
+        ]
+        return found | self._found([p for p, _ in others], [s for _, s in others], lookup)
+
+    def _likeliest(self, keys: Sequence[Key]) -> dict[int, Key]:
+        """The likeliest spelling of each key that can have a row of its own."""
+        if all(map(Column.takes_as_they_are, self.columns, zip(*keys))):  # noqa: B905
+            return dict(enumerate(keys))
+        likeliest: dict[int, Key] = {}
         first_with: dict[Key, Key] = {}
-        for key in keys:
+        for place, key in enumerate(keys):
             try:
                 spelling = tuple(map(next, map(self._spell, self.columns, key)))
                 if self._finds_merged and self._merges(key, first_with.setdefault(spelling, key)):
-                    merged.append(key)
+                    self.merged += 1
                 else:
-                    likeliest.append((key, [spelling]))
+                    likeliest[place] = spelling
             except (ValueError, TypeError, ArithmeticError):
                 self.unreadable += 1
-        self.merged += len(merged)
-        absent = self._absent(likeliest, lookup)
-        return self._absent([(key, self._other_spellings(key)) for key in absent], lookup) + merged
-
-    def texts(self, key: Key) -> Iterator[str]:
-        """What `canonical` may give for the key's row, likeliest first."""
-        with suppress(ValueError, TypeError, ArithmeticError):
-            yield canonical(self.columns, tuple(map(next, map(self._spell, self.columns, key))))
-            yield from (canonical(self.columns, each) for each in self._other_spellings(key))
+        return likeliest
 
     def _merges(self, key: Key, other: Key) -> bool:
         """Whether two keys with one likeliest spelling differ, and any loader stores them alike."""
@@ -155,17 +189,21 @@ class Speller:
         each = (dict.fromkeys(values) for values in map(self._spell, self.columns, key))
         return list(itertools.islice(itertools.product(*each), 1, _MOST_SPELLINGS))
 
-    def _absent(self, spelt: Sequence[tuple[Key, Sequence[Key]]], lookup: Lookup) -> list[Key]:
-        wanted = [spelling for _, spellings in spelt for spelling in spellings]
-        found = {canonical(self.columns, row) for row in (lookup(wanted) if wanted else ())}
-        texts = [(key, [canonical(self.columns, s) for s in spellings]) for key, spellings in spelt]
+    def _found(
+        self, places: Sequence[int], spellings: Sequence[Key], lookup: Lookup
+    ) -> dict[int, list[Key]]:
+        rows = list(lookup(spellings)) if spellings else []
+        by_text = defaultdict(list)
+        for text, row in zip(canonicals(self.columns, rows), rows):  # noqa: B905
+            by_text[text].append(row)
+        texts = canonicals(self.columns, spellings)
         # A row that nobody asked for shows a collation that takes two texts for the same.
-        alike = {_folded(text) for text in found.difference(*(each for _, each in texts))}
-        return [
-            key
-            for key, each in texts
-            if found.isdisjoint(each) and not (alike and alike.intersection(map(_folded, each)))
-        ]
+        alike = {_folded(text): by_text[text] for text in by_text.keys() - texts}
+        found: dict[int, list[Key]] = {}
+        for place, text in zip(places, texts):  # noqa: B905
+            if its := by_text.get(text) or (alike and alike.get(_folded(text))):
+                found.setdefault(place, its)
+        return found
 
     def _spell(self, column: Column, value: Any) -> Iterator[Any]:
         if value is None or isinstance(value, (dict, list)):
@@ -222,7 +260,7 @@ class Speller:
         elif _TIMESTAMP.fullmatch(text):
             yield from self._times_as_text(column, text)
         else:  # PipelineWise writes each value as JSON, and then has it read as CSV.
-            yield text.translate(_AS_IN_JSON)
+            yield text.translate(AS_IN_JSON)
 
     def _times_as_text(self, column: Column, text: str) -> Iterator[str]:
         """The spellings of a time in a column of text. The Singer SDK parses it even for that."""
@@ -283,6 +321,11 @@ def _as_stored(
         return [moment.replace(tzinfo=zone).astimezone(UTC) for zone in assumed]
     moment = moment.replace(tzinfo=moment.tzinfo or UTC)
     return [moment.astimezone(zone or moment.tzinfo).replace(tzinfo=None) for zone in zones]
+
+
+def parse_moment(text: str) -> dt.datetime:
+    """A time, cut to microseconds."""
+    return _moments(text, Column.of("", "timestamp"))[0]
 
 
 def _moments(text: str, column: Column) -> list[dt.datetime]:

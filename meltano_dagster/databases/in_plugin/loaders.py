@@ -8,7 +8,7 @@ import logging
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,8 @@ from .database import Absent, Database, DbApi, TableName
 from .dialects.alchemy import Alchemy
 from .dialects.duckdb import DuckDb
 from .dialects.postgres import Postgres
-from .keys import CannotLookError
+from .keys import UTC, CannotLookError
+from .values import Habits
 
 Json = dict[str, Any]
 
@@ -32,6 +33,10 @@ class Output(NamedTuple):
     name: str
     key_properties: Sequence[str]
     records: list[Json]
+    properties: Sequence[str] = ()
+    """Those that its schema lists."""
+    places: Sequence[int] = ()
+    """For each record, the place of the one that it was made from."""
 
 
 class Loader(ABC):
@@ -41,12 +46,28 @@ class Loader(ABC):
     """Whether it keeps everyone else out of the destination while it runs."""
     follows_maps = False
     deletes_old_versions = False
+    writes_csv = False
+    """Whether it reads fractions as floats, and hands the database its rows as text."""
 
     def __init__(self, config: Json) -> None:
         self.config = config
 
     @abstractmethod
     def connect(self, seconds: int) -> Database: ...
+
+    def connect_to_write(self) -> Database:
+        return self.connect(0)
+
+    def habits(self, database: Database) -> Habits:
+        """What it may do to a value. In an untested database, that is all that any does."""
+        zone = database.zones()[0]
+        is_moved = zone is not UTC and not (self.writes_csv and database.is_tested)
+        return Habits(
+            zone if is_moved else None,
+            is_lossy=self.writes_csv or not database.is_tested,
+            is_untyped=database.dialect == "sqlite",
+            is_tested=database.is_tested,
+        )
 
     @abstractmethod
     def table(self, output: str) -> TableName: ...
@@ -58,7 +79,8 @@ class Loader(ABC):
         self, stream: str, schema: Json, key_properties: Sequence[str], records: list[Json]
     ) -> list[Output]:
         """Put whole records through the loader's own maps."""
-        return [Output(stream, key_properties, records)]
+        properties = list(schema.get("properties") or ())
+        return [Output(stream, key_properties, records, properties, range(len(records)))]
 
     def column(self, output: str, name: str) -> str:
         return name
@@ -113,15 +135,19 @@ class SdkLoader(Loader):
     def mapped(
         self, stream: str, schema: Json, key_properties: Sequence[str], records: list[Json]
     ) -> list[Output]:
+        if not (self.config.get("stream_maps") or self.config.get("flattening_enabled")):
+            return super().mapped(stream, schema, key_properties, records)
         mapper = self._target.mapper
         mapper.register_raw_stream_schema(stream, schema, list(key_properties))
         outputs = []
         for each in _kept(mapper.stream_maps[stream]):
             names = each.transformed_key_properties or []
-            first, second = (list(_keys_after(each, names, records)) for _ in range(2))
-            if first != second:
+            first, second = (_transformed(each, records) for _ in range(2))
+            if _keys(first, names) != _keys(second, names):
                 raise CannotLookError("the loader's `stream_maps` gives other keys each time")
-            outputs.append(Output(each.stream_alias, names, first))
+            properties = list(each.transformed_schema.get("properties") or ())
+            made = list(first.values())
+            outputs.append(Output(each.stream_alias, names, made, properties, list(first)))
         return outputs
 
     def column(self, output: str, name: str) -> str:
@@ -152,6 +178,8 @@ class SdkLoader(Loader):
 
 class PipelinewiseLoader(Loader):
     """A PipelineWise target, whose `DbSync` connects and names the tables."""
+
+    writes_csv = True
 
     def __init__(self, config: Json, module: Any, dialect: str) -> None:
         super().__init__(config)
@@ -194,13 +222,21 @@ class DuckDbLoader(PipelinewiseLoader):
     def connect(self, seconds: int) -> Database:
         import duckdb
 
-        if self._path.startswith(("md:", "motherduck:")):
-            return DuckDb(sys.modules["target_duckdb"].duckdb_connect(self.config))
+        if self._is_remote:
+            return self.connect_to_write()
         if _is_absent(self._path):
             return Absent("duckdb")
         # Its memory is a cache of what it has read, and would grow to the size of the key.
         options: Json = {"threads": 2, "memory_limit": "256MB"}
         return DuckDb(duckdb.connect(self._path, read_only=True, config=options))
+
+    def connect_to_write(self) -> Database:
+        connection = sys.modules["target_duckdb"].duckdb_connect(self.config)
+        return DuckDb(connection, is_remote=self._is_remote)
+
+    @property
+    def _is_remote(self) -> bool:
+        return self._path.startswith(("md:", "motherduck:"))
 
     @property
     def _path(self) -> str:
@@ -280,10 +316,14 @@ def _kept(stream_maps: Sequence[Any]) -> list[Any]:
     return [each for each in stream_maps if type(each).__name__ != "RemoveRecordTransform"]
 
 
-def _keys_after(stream_map: Any, names: Sequence[str], records: list[Json]) -> Iterator[Json]:
-    for record in records:
-        if (mapped := stream_map.transform(dict(record))) is not None:
-            yield {name: mapped.get(name) for name in names}
+def _transformed(stream_map: Any, records: list[Json]) -> dict[int, Json]:
+    """The records that a map keeps, as it leaves them, by their places."""
+    results = enumerate(stream_map.transform(dict(record)) for record in records)
+    return {place: record for place, record in results if record is not None}
+
+
+def _keys(records: dict[int, Json], names: Sequence[str]) -> list[list[Any]]:
+    return [[record.get(name) for name in names] for record in records.values()]
 
 
 def _is_absent(path: str | None) -> bool:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import itertools
 import json
-import re
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from decimal import Decimal
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .database import Database, TableName
+from .database import Columns, Database, TableName
 from .dialects.duckdb import DuckDb
-from .keys import CannotLookError, Column, Key, Speller, canonical, is_older
+from .keys import CannotLookError, Column, Key, Lookup, Speller, canonical, is_older
 from .loaders import Json, Loader, Output, find_loader
 from .requests import UnreachableError, reason_of, serve
+from .rows import RowComparison, Table, keys_of
+from .values import parse_json
 
 # Rows that are quick to count, and to read through where the key has no index.
 _FEW_ROWS = 500_000
@@ -26,8 +26,6 @@ _SCANNED_ROWS = 1_000_000
 _COUNTED_ROWS = 20_000_000
 _BATCH = 5000
 _EXAMPLES = 10
-
-_parse = json.JSONDecoder(parse_float=Decimal, strict=False).decode
 
 
 class Server:
@@ -83,8 +81,13 @@ class Server:
 
     def check(self, sent: Json) -> list[Json]:
         """How much of an `Expectation` each of the stream's tables lacks."""
-        records = list(map(_parse, sent["records"]))
+        records = list(map(parse_json, sent["records"]))
         return [self._check(output, sent) for output in self._outputs(sent, records)]
+
+    def compare_sample(self, sample: Json) -> list[Json]:
+        """The whole records of a `Sample` against their rows in each of the stream's tables."""
+        records = list(map(parse_json, sample["records"]))
+        return [self._compare_sample(output, sample) for output in self._outputs(sample, records)]
 
     def compare(self, table: str, streams: list[Json], file: str) -> Json:
         """All the keys in a `SentKeys` file against all those of a table that the streams fill."""
@@ -148,19 +151,22 @@ class Server:
     def _outputs(self, sent: Json, records: list[Json]) -> list[Output]:
         stream, key_properties = sent["stream"], sent["key_properties"]
         if sent["schema"] is not None:
-            return self._loader.mapped(stream, _parse(sent["schema"]), key_properties, records)
+            return self._loader.mapped(stream, parse_json(sent["schema"]), key_properties, records)
         return [Output(name, key_properties, records) for name in self._loader.outputs(stream)]
 
+    def _table(self, output: Output) -> Table:
+        table = Table(self._loader, self._database, output.name)
+        if not (table.columns or self._database.is_tested):
+            raise CannotLookError(f"the table {table.name} was not found under that name")
+        return table
+
     def _check(self, output: Output, sent: Json) -> Json:
-        database, table = self._database, self._loader.table(output.name)
-        stored = database.columns(table)
-        if not (stored or database.is_tested):
-            raise CannotLookError(f"the table {table} was not found under that name")
+        table = self._table(output)
         if output.key_properties:
-            counts = self._check_keys(table, stored, output, sent)
+            counts = self._check_keys(table, output, sent)
         else:
-            counts = self._check_growth(table, output, sent)
-        return {"table": str(table), "by_key": bool(output.key_properties), **counts}
+            counts = self._check_growth(table.name, output, sent)
+        return {"table": str(table.name), "by_key": bool(output.key_properties), **counts}
 
     def _check_growth(self, table: TableName, output: Output, sent: Json) -> Json:
         if sent["is_filtered"] and sent["is_sample"]:
@@ -171,86 +177,77 @@ class Server:
         grown = self._count(table) - sent["rows_before"].get(str(table).lower(), 0)
         return {"checked": rows, "missing": min(max(rows - grown, 0), rows)}
 
-    def _check_keys(
-        self, table: TableName, stored: list[Column], output: Output, sent: Json
-    ) -> Json:
-        database = self._database
-        keys = list(_keys_of(output))
-        if not (stored and keys):
+    def _check_keys(self, table: Table, output: Output, sent: Json) -> Json:
+        keys = keys_of(output)
+        if not (table.columns and keys):
             return {"checked": len(keys), "missing": len(keys)}
-        columns = self._key_columns(table, stored, output)
-        find = database.find
-        if not database.is_indexed(table, columns):
-            find, most = database.scan_for, max(_SCANNED_ROWS, 10 * sent["rows"])
-            if (database.estimate(table) or database.count(table, most + 1)) > most:
-                raise CannotLookError(f"{table} is large, and has no index on its key")
-        name = sent["replication_key"]
-        more = self._replication_column(stored, output, name)
-        versions: dict[str, list[Any]] = defaultdict(list)
+        columns, name = table.key(output.key_properties), sent["replication_key"]
+        more = self._replication_column(table, name)
+        lookup = self._lookup(table, columns, more, sent["rows"])
+        zones = self._database.zones() if more else []
 
-        def lookup(wanted: Sequence[Key]) -> Iterator[Key]:
-            for row in find(table, columns, more, wanted):
-                versions[canonical(columns, row)] += row[len(columns) :]
-                yield row
+        def is_outdated(place: int, rows: Sequence[Key]) -> bool:
+            # A loader that appends has a row for each version, and one of them must be new.
+            value = output.records[place].get(name)
+            return all(is_older(row[-1], value, zones) for row in rows)
 
         def attempt(speller: Speller) -> Json:
-            missing, outdated = len(speller.missing(keys, lookup)), 0
-            zones = database.zones() if more else []
-            for key, record in zip(keys, output.records) if more else ():  # noqa: B905
-                # A loader that appends has a row for each version, and one of them must be new.
-                found = next(filter(None, map(versions.get, speller.texts(key))), None)
-                if found and all(is_older(each, record.get(name), zones) for each in found):
-                    outdated += 1
-            checked, merged = len(keys) - speller.unreadable, speller.merged
-            return {"checked": checked, "missing": missing, "merged": merged, "outdated": outdated}
+            found = speller.find(keys, lookup)
+            checked = len(keys) - speller.unreadable
+            return {
+                "checked": checked,
+                "missing": checked - len(found),
+                "merged": speller.merged,
+                "outdated": sum(map(is_outdated, found, found.values())) if more else 0,
+            }
 
-        best = self._in_the_best_zone(columns, attempt)
+        best = table.in_the_best_zone(columns, attempt)
         if best["checked"] < len(keys) and not (best["missing"] or best["outdated"]):
             raise CannotLookError("it has records whose key is null, or of another type")
         return best
 
-    def _replication_column(
-        self, stored: list[Column], output: Output, name: str | None
-    ) -> list[Column]:
+    def _replication_column(self, table: Table, name: str | None) -> list[Column]:
         """The replication key's column, if it is known to keep a number or a time in order."""
-        if not (name and self._database.is_tested):
-            return []
-        column = _column_named(stored, self._loader.column(output.name, name))
+        column = table.column(name) if name and self._database.is_tested else None
         if column is None or column.kind in ("other", "boolean", "uuid", "time"):
             return []
         return [column] if column.kind != "float" or "double" in column.type.lower() else []
 
-    def _in_the_best_zone(
-        self, columns: Sequence[Column], attempt: Callable[[Speller], Json]
-    ) -> Json:
-        """The result of the attempt whose time zone leaves the fewest keys missing.
+    def _compare_sample(self, output: Output, sample: Json) -> Json:
+        table, keys = self._table(output), keys_of(output)
+        if not output.key_properties:
+            raise CannotLookError("it has no key")
+        result = {"table": str(table.name), "compared": 0, "missing": len(keys)}
+        if not table.columns:
+            return result
+        columns = table.key(output.key_properties)
+        comparison = RowComparison(table, output, sample["volatile"])
+        lookup = self._lookup(table, columns, comparison.columns, sample["rows"])
 
-        One zone holds for all keys. Else a lost 10:00+02:00 would pass for the row of 08:00.
-        """
-        database, results = self._database, []
-        for zone in database.zones():
-            speller = Speller(columns, zone, database.dialect == "sqlite", database.is_tested)
-            results.append(attempt(speller))
-            if not (results[-1]["missing"] and speller.depends_on_zone):
-                break
-        best = min(results, key=lambda result: int(result["missing"]))
-        is_rounded = any(c.kind in ("float", "timestamp", "instant", "time") for c in columns)
-        if best["missing"] and is_rounded and not database.is_tested:
-            raise CannotLookError(
-                f"some keys were not found, but {database.dialect} may round them"
-            )
-        return best
+        def attempt(speller: Speller) -> Json:
+            found = speller.find(keys, lookup)
+            return {"found": found, "missing": len(keys) - speller.unreadable - len(found)}
 
-    def _key_columns(self, table: TableName, stored: list[Column], output: Output) -> list[Column]:
-        columns = []
-        for name in output.key_properties:
-            column = _column_named(stored, self._loader.column(output.name, name))
-            if column is None:
-                raise CannotLookError(f"{table} has no column for the key '{name}'")
-            if column.kind == "other" and self._database.dialect != "sqlite":
-                raise CannotLookError(f"its key '{name}' is of the type {column.type}")
-            columns.append(column)
-        return columns
+        best = table.in_the_best_zone(columns, attempt)
+        differences = comparison.differences(output.records, best["found"])
+        return result | {
+            "compared": len(best["found"]),
+            "missing": best["missing"],
+            "different_rows": len(differences),
+            "different": Counter(name for names in differences.values() for name in names),
+            "altered": {name: sorted(kinds) for name, kinds in comparison.altered.items()},
+            "left_out": comparison.left_out,
+        }
+
+    def _lookup(self, table: Table, key: Columns, more: Columns, rows_sent: int) -> Lookup:
+        """The way to find rows by their keys, unless that would read through a large table."""
+        database, name = self._database, table.name
+        if database.is_indexed(name, key):
+            return partial(database.find, name, key, more)
+        most = max(_SCANNED_ROWS, 10 * rows_sent)
+        if (database.estimate(name) or database.count(name, most + 1)) > most:
+            raise CannotLookError(f"{name} is large, and has no index on its key")
+        return partial(database.scan_for, name, key, more)
 
     def _compare(self, name: str, streams: list[Json], scratch: Any) -> Json:
         loader, database = self._loader, self._database
@@ -261,22 +258,23 @@ class Server:
                 rows = scratch.execute(sql, [sent["number"]])
                 batches: Iterator[list[Any]] = iter(partial(rows.fetchmany, _BATCH), [])
                 for batch in itertools.chain([[]], batches):
-                    for output in self._outputs(sent, [_parse(row[0].decode()) for row in batch]):
+                    for output in self._outputs(
+                        sent, [parse_json(row[0].decode()) for row in batch]
+                    ):
                         if str(loader.table(output.name)) == name:
                             yield output
 
         first = next(outputs())
-        table = loader.table(first.name)
-        stored = database.columns(table)
-        deleted_at = _column_named(stored, "_sdc_deleted_at")
+        found = Table(loader, database, first.name)
+        table, stored, deleted_at = found.name, found.columns, found.named("_sdc_deleted_at")
         if not (stored and first.key_properties):
             sent = sum(len(output.records) for output in outputs())
-            there = sum(1 for _ in database.keys(table, [], deleted_at)) if stored else 0
+            there = sum(1 for _ in database.rows(table, [], [], deleted_at)) if stored else 0
             return _difference(sent, there, max(sent - there, 0), max(there - sent, 0))
 
-        columns = self._key_columns(table, stored, first)
-        keys = _StoredKeys(scratch, columns, database.keys(table, columns, deleted_at))
-        return self._in_the_best_zone(columns, lambda speller: keys.compare(outputs(), speller))
+        columns = found.key(first.key_properties)
+        keys = _StoredKeys(scratch, columns, database.rows(table, columns, [], deleted_at))
+        return found.in_the_best_zone(columns, lambda speller: keys.compare(outputs(), speller))
 
 
 class _StoredKeys:
@@ -298,7 +296,9 @@ class _StoredKeys:
         missing = 0
         examples: list[list[str]] = []
         for output in outputs:
-            absent = speller.missing(_keys_of(output), self._match)
+            keys = keys_of(output)
+            found = speller.find(keys, self._match)
+            absent = [key for place, key in enumerate(keys) if place not in found]
             missing += len(absent)
             examples += [list(map(str, key)) for key in absent[: _EXAMPLES - len(examples)]]
         [(there, matched)] = run("SELECT count(*), coalesce(sum(is_matched), 0) FROM stored")
@@ -326,24 +326,6 @@ def _difference(at_source: int, at_destination: int, missing: int, deleted: int)
         "missing": missing,
         "deleted": deleted,
     }
-
-
-def _keys_of(output: Output) -> Iterator[Key]:
-    return ([record.get(name) for name in output.key_properties] for record in output.records)
-
-
-def _column_named(columns: Sequence[Column], name: str) -> Column | None:
-    """The column for a name. Loaders change its case, and some its punctuation too."""
-    spellings: list[Callable[[str], str]] = [
-        str,
-        str.lower,
-        lambda text: re.sub(r"[\W_]", "", text.lower()),
-    ]
-    for spell in spellings:
-        matching = [column for column in columns if spell(column.name) == spell(name)]
-        if len(matching) == 1:
-            return matching[0]
-    return None
 
 
 def main() -> None:

@@ -10,9 +10,11 @@ from ..database import (
     Columns,
     Database,
     Keys,
+    Mark,
     Rows,
     TableName,
     batches,
+    rows_at_once,
 )
 from ..keys import Column, Key
 
@@ -54,27 +56,39 @@ class Alchemy(Database):
                 yield constraint["column_names"], True
 
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        sa = self._sa
-        selected = list(self._table(table, [*columns, *more]).c)
-        fields = selected[: len(columns)]
-        # Row stores take few values in one statement, and a warehouse is slow to start each.
-        size = (500 if self.is_row_store else 10_000) // len(fields)
-        for some in batches(keys, size):
-            if len(fields) == 1:
-                wanted = fields[0].in_([sa.literal(key[0]) for key in some])
-            else:  # Not every database has an IN for rows, or uses an index for it.
-                each = (map(lambda field, v: field == sa.literal(v), fields, key) for key in some)
-                wanted = sa.or_(*(sa.and_(*parts) for parts in each))
-            yield from self._connection.execute(sa.select(*selected).where(wanted).distinct())
+        rows = self._table(table, [*columns, *more])
+        query = self._sa.select(*(rows.c[each.name] for each in [*columns, *more])).distinct()
+        for wanted in self._conditions(rows, columns, keys):
+            yield from self._connection.execute(query.where(wanted))
 
-    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
+    def rows(
+        self,
+        table: TableName,
+        columns: Columns,
+        more: Columns,
+        unless: Column | None,
+        size: int = 0,
+    ) -> Iterator[Key]:
         sa = self._sa
-        rows = self._table(table, [*columns, *filter(None, [unless])])
-        fields = [rows.c[column.name] for column in columns] or [sa.literal_column("1")]
-        query = sa.select(*fields).select_from(rows).execution_options(stream_results=True)
-        yield from self._connection.execute(
-            query.where(rows.c[unless.name].is_(None)) if unless else query
-        )
+        rows = self._table(table, [*columns, *more, *filter(None, [unless])])
+        fields = [rows.c[each.name] for each in [*columns, *more]] or [sa.literal_column("1")]
+        query = sa.select(*fields).select_from(rows)
+        query = query.execution_options(stream_results=True, max_row_buffer=rows_at_once(size))
+        if unless:
+            query = query.where(rows.c[unless.name].is_(None))
+        yield from map(tuple, self._connection.execute(query))
+
+    def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
+        if not self._connection.in_transaction():
+            self._connection.begin()  # Before 2.0, SQLAlchemy would commit each statement.
+        rows = self._table(table, [*columns, mark.column] if mark else columns)
+        erasing = rows.update().values({mark.column.name: mark.moment}) if mark else rows.delete()
+        for wanted in self._conditions(rows, columns, keys):
+            self._connection.execute(erasing.where(wanted))
+
+    def commit(self) -> None:
+        if transaction := self._connection.get_transaction():
+            transaction.commit()
 
     def rest(self) -> None:
         if transaction := self._connection.get_transaction():
@@ -83,6 +97,19 @@ class Alchemy(Database):
     def close(self) -> None:
         self._connection.close()
         self._engine.dispose()
+
+    def _conditions(self, rows: Any, columns: Columns, keys: Keys) -> Iterator[Any]:
+        """Conditions that between them pick the rows with these keys."""
+        sa = self._sa
+        fields = [rows.c[column.name] for column in columns]
+        # Row stores take few values in one statement, and a warehouse is slow to start each.
+        size = (500 if self.is_row_store else 10_000) // len(fields)
+        for some in batches(keys, size):
+            if len(fields) == 1:
+                yield fields[0].in_([sa.literal(key[0]) for key in some])
+            else:  # Not every database has an IN for rows, or uses an index for it.
+                each = (map(lambda field, v: field == sa.literal(v), fields, key) for key in some)
+                yield sa.or_(*(sa.and_(*parts) for parts in each))
 
     def _reflected(self, table: TableName) -> tuple[str, str | None]:
         """A table's name and schema for SQLAlchemy, which has Snowflake's upper case in lower."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,12 +11,13 @@ from ..database import (
     Columns,
     DbApi,
     Keys,
+    Mark,
     Rows,
     TableName,
     as_texts,
     quoted,
 )
-from ..keys import Column
+from ..keys import Column, Key
 
 _QUICK_TO_SCAN_ROWS = 5_000_000
 
@@ -23,8 +25,9 @@ _QUICK_TO_SCAN_ROWS = 5_000_000
 class DuckDb(DbApi):
     """DuckDB, which ignores the case of names."""
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Any, is_remote: bool = False) -> None:
         super().__init__(connection, "duckdb")
+        self._is_remote = is_remote
 
     def tables(self) -> list[TableName]:
         sql = "SELECT database_name, schema_name, table_name FROM duckdb_tables()"
@@ -40,26 +43,50 @@ class DuckDb(DbApi):
         return [Column.of(*row[:2]) for row in rows]
 
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        """Find the rows by a join. The keys go as JSON, since DuckDB is slow to bind values."""
         import duckdb
 
         if self.count(table) > _QUICK_TO_SCAN_ROWS:
             # By default it uses an index for 50 keys at most. Before 1.2 there is no such setting.
             with suppress(duckdb.CatalogException):
                 self._run(f"SET dynamic_or_filter_threshold = {len(keys):d}")
+        sql = f"SELECT DISTINCT {self._selected(columns, more)} FROM {self._table(table)}"
+        return self._for_keys(sql, columns, keys).fetchall()
+
+    def rows(
+        self,
+        table: TableName,
+        columns: Columns,
+        more: Columns,
+        unless: Column | None,
+        size: int = 0,
+    ) -> Iterator[Key]:
+        if not self._is_remote:
+            # It fills all the memory that it may have. A scan needs some for each column, and for
+            # the 2,048 rows that it reads at once.
+            megabytes = 24 + len(more) + size // 100
+            self._run(f"SET threads = 1; SET memory_limit = '{megabytes}MB'")
+        yield from super().rows(table, columns, more, unless, size)
+
+    def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
+        self._begin()
+        self._for_keys(self._erasing(table, mark), columns, keys)
+
+    def _for_keys(self, sql: str, columns: Columns, keys: Keys) -> Any:
+        """Run a statement for some rows. The keys go as JSON, since DuckDB is slow to bind."""
         given = ", ".join(
-            f"TRY_CAST(unnest(from_json(?, '[\"VARCHAR\"]')) AS {column.type}) AS k{number}"
-            for number, column in enumerate(columns)
+            f'TRY_CAST(unnest(from_json(?, \'["VARCHAR"]\')) AS {column.type}) AS "key {n}"'
+            for n, column in enumerate(columns)
         )
-        same = " AND ".join(f"t.{quoted(c.name)} = given.k{n}" for n, c in enumerate(columns))
-        names = [f"t.{quoted(column.name)}" for column in columns]
-        # It needs pytz to return a time with a zone as anything but text.
-        names += [f"t.{quoted(column.name)}::VARCHAR" for column in more]
-        sql = (
-            f"SELECT DISTINCT {', '.join(names)} "
-            f"FROM {self._table(table)} AS t JOIN (SELECT {given}) AS given ON {same}"
-        )
-        return self._run(sql, *map(json.dumps, as_texts(keys))).fetchall()
+        same = " AND ".join(f'{quoted(c.name)} = given."key {n}"' for n, c in enumerate(columns))
+        wanted = f"EXISTS (FROM (SELECT {given}) AS given WHERE {same})"
+        return self._run(f"{sql} WHERE {wanted}", *map(json.dumps, as_texts(keys)))
+
+    def _value(self, column: Column) -> str:
+        """As text where the driver would need pytz, or cut a time's digits."""
+        name = quoted(column.name)
+        if column.type.endswith("[]"):
+            return f"to_json({name})::VARCHAR"
+        return name if column.is_plain else f"{name}::VARCHAR"
 
     def _run(self, sql: str, *values: Any) -> Any:
         return self._connection.execute(sql, values)

@@ -8,13 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from ..database import (
-    FETCHED_ROWS,
     Columns,
     DbApi,
     Keys,
+    Mark,
     Rows,
     TableName,
     as_texts,
+    rows_at_once,
 )
 from ..keys import UTC, Column, Key
 
@@ -69,7 +70,7 @@ class Postgres(DbApi):
         """Find the rows by one probe of the index for each key, whatever the statistics say."""
         # Under a LIMIT, the planner would bet on meeting a key early if the index is not unique.
         self._run("SET LOCAL enable_seqscan = off")
-        names, given = self._names([*columns, *more]), self._given(columns)
+        names, given = self._selected(columns, more), self._given(columns)
         rows = "OFFSET 0" if more else "LIMIT 1"  # Either keeps it from being planned as a join.
         row = ", ".join(f"given.k{number}" for number in range(len(columns)))
         stored = ", ".join(f"t.{self._quoted(column.name)}" for column in columns)
@@ -81,15 +82,41 @@ class Postgres(DbApi):
 
     def scan_for(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
         wanted = f"({self._names(columns)}) IN ({self._given(columns)})"
-        names = self._names([*columns, *more])
+        names = self._selected(columns, more)
         sql = f"SELECT DISTINCT {names} FROM {self._table(table)} WHERE {wanted}"
         return self._run(sql, *as_texts(keys)).fetchall()
 
-    def keys(self, table: TableName, columns: Columns, unless: Column | None) -> Iterator[Key]:
-        self._run(f"DECLARE keys NO SCROLL CURSOR FOR {self._select_keys(table, columns, unless)}")
-        while rows := self._run(f"FETCH {FETCHED_ROWS} FROM keys").fetchall():
+    def rows(
+        self,
+        table: TableName,
+        columns: Columns,
+        more: Columns,
+        unless: Column | None,
+        size: int = 0,
+    ) -> Iterator[Key]:
+        query = self._select_rows(table, columns, more, unless)
+        self._run(f"DECLARE whole NO SCROLL CURSOR FOR {query}")
+        while rows := self._run(f"FETCH {rows_at_once(size)} FROM whole").fetchall():
             yield from rows
-        self._run("CLOSE keys")
+        self._run("CLOSE whole")
+
+    def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
+        if not self._is_writing:
+            self.rest()  # A transaction that has read cannot be made one that writes.
+            self._is_writing = True
+        wanted = f"({self._names(columns)}) IN ({self._given(columns)})"
+        self._run(f"{self._erasing(table, mark)} WHERE {wanted}", *as_texts(keys))
+
+    def commit(self) -> None:
+        self._connection.commit()
+        self._is_in_transaction = self._is_writing = False
+
+    def _value(self, column: Column) -> str:
+        """As text where the driver would read JSON's numbers as floats, or fail on a far date."""
+        name = self._quoted(column.name)
+        if column.type.endswith("[]"):
+            return f"to_json({name})::text"
+        return name if column.is_plain else f"{name}::text"
 
     def _run(self, sql: str, *values: Any) -> Any:
         if not self._is_in_transaction:
@@ -97,9 +124,11 @@ class Postgres(DbApi):
             # For this transaction only, as a pooler may pass the session on. Without row security,
             # a policy that would hide rows raises an error.
             super()._run(
-                "SELECT set_config('transaction_read_only', 'on', true), "
+                "SELECT set_config('transaction_read_only', %s, true), "
+                "set_config('extra_float_digits', '3', true), "
                 "set_config('row_security', 'off', true), "
                 "set_config('statement_timeout', %s, true)",
+                "off" if self._is_writing else "on",
                 f"{self._seconds}s",
             )
         return super()._run(sql, *values)
