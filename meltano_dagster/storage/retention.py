@@ -5,18 +5,27 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from msgspec import Struct
+
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.storage.connection import Query, from_column, now, to_column
 from meltano_dagster.storage.database import SystemDatabase
-from meltano_dagster.storage.ledger import Ledger, Record, Topic
+from meltano_dagster.storage.ledger import Ledger, Topic
 from meltano_dagster.storage.runs import NO_STATE, NOTES_KEY, read_notes
 
 ALWAYS_KEPT_RUNS = 10
 
-_TOPIC = Topic("retention", 1, Record)
 _MOST_RECENT_ROWS = 1000  # Each shard of a run has one.
 _MOST_ROWS_AT_ONCE = 500  # A backlog of years is spread over several runs.
 _LONGEST_DAYS = 36_500
+
+
+class _Pruned(Struct):
+    through: int = 0
+    """The `id` of the last row of `runs` that has been dealt with."""
+
+
+_TOPIC = Topic("retention", 1, _Pruned)
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,7 @@ def prune_states(database: SystemDatabase, state_id: str, retention: Retention) 
         recent = _rows_of_recent_runs(query, state_id)
         if not recent:
             return
-        start = (ledger.read(_TOPIC, state_id) or {}).get("through", 0)
+        start = (ledger.read(_TOPIC, state_id) or _Pruned()).through
         done = start if start < recent[-1] else 0  # SQLite uses the ids of deleted rows again.
         last_surplus = _last_surplus(query, state_id, recent, done, retention)
         for number, state, ended in query(
@@ -57,7 +66,7 @@ def prune_states(database: SystemDatabase, state_id: str, retention: Retention) 
                 _prune(query, number)
             done = number
     if done != start:
-        ledger.update(_TOPIC, state_id, lambda _: {"through": done})
+        ledger.update(_TOPIC, state_id, lambda _: _Pruned(done))
 
 
 def _rows_of_recent_runs(query: Query, state_id: str) -> list[int]:

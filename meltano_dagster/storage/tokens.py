@@ -15,17 +15,39 @@ from datetime import datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from meltano_dagster.errors import StorageError
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.storage.connection import now
-from meltano_dagster.storage.ledger import Ledger, Record, Topic
+from meltano_dagster.storage.ledger import Ledger, Topic
 
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
 
-_TOPIC = Topic("tokens", 1, Record)
-_STEADY = Topic("steady-tokens", 1, Record)
 _ITERATIONS = 100_000  # An origin may be a password, which must stay slow to guess.
+
+
+class _Entry(Struct):
+    value: str
+    """Encrypted."""
+    plugin: str
+    time: str
+    """Text, as msgspec would write a `Z` that Python 3.10 cannot read in earlier releases."""
+
+
+class _Record(Struct):
+    salt: str
+    settings: dict[str, dict[str, _Entry]] = {}
+    """By the setting's name, and then by the token's ID."""
+
+
+class _Steady(Struct):
+    """That it is there is all that it says."""
+
+
+_TOPIC = Topic("tokens", 1, _Record)
+_STEADY = Topic("steady-tokens", 1, _Steady)
 
 
 @dataclass(frozen=True)
@@ -52,24 +74,22 @@ class Tokens:
         if record is None:
             return {}
         kept = {}
-        for name, entries in record["settings"].items():
-            token_id, cipher = _derive(record["salt"], name, self.origin_of(name))
+        for name, entries in record.settings.items():
+            token_id, cipher = _derive(record.salt, name, self.origin_of(name))
             if entry := entries.get(token_id):
-                value = _decrypt(cipher, name, entry["value"])
-                kept[name] = KeptToken(
-                    value, entry["plugin"], datetime.fromisoformat(entry["time"])
-                )
+                value = _decrypt(cipher, name, entry.value)
+                kept[name] = KeptToken(value, entry.plugin, datetime.fromisoformat(entry.time))
         return kept
 
     def keep(self, name: str, value: Any, plugin: str) -> None:
-        def add(record: Record | None) -> Record:
-            record = record or {"salt": os.urandom(16).hex(), "settings": {}}
-            token_id, cipher = _derive(record["salt"], name, self.origin_of(name))
-            record["settings"].setdefault(name, {})[token_id] = {
-                "value": cipher.encrypt(dump_json(value).encode()).decode(),
-                "plugin": plugin,
-                "time": now().isoformat(timespec="seconds"),
-            }
+        def add(record: _Record | None) -> _Record:
+            record = record or _Record(salt=os.urandom(16).hex())
+            token_id, cipher = _derive(record.salt, name, self.origin_of(name))
+            record.settings.setdefault(name, {})[token_id] = _Entry(
+                value=cipher.encrypt(dump_json(value).encode()).decode(),
+                plugin=plugin,
+                time=now().isoformat(timespec="seconds"),
+            )
             return record
 
         self.ledger.update(_TOPIC, self.program, add)
@@ -77,14 +97,14 @@ class Tokens:
     def forget(self, is_meant: Callable[[str], bool], *, must_reach: bool) -> None:
         """Remove the tokens of the settings whose names `is_meant` picks."""
 
-        def remove(record: Record | None) -> Record | None:
+        def remove(record: _Record | None) -> _Record | None:
             if record is None:
                 return None
-            for name in filter(is_meant, record["settings"]):
-                token_id, _ = _derive(record["salt"], name, self.origin_of(name))
-                record["settings"][name].pop(token_id, None)
-            left = {name: entries for name, entries in record["settings"].items() if entries}
-            return {**record, "settings": left} if left else None
+            for name in filter(is_meant, record.settings):
+                token_id, _ = _derive(record.salt, name, self.origin_of(name))
+                record.settings[name].pop(token_id, None)
+            left = {name: entries for name, entries in record.settings.items() if entries}
+            return _Record(record.salt, left) if left else None
 
         read = self.ledger.read if must_reach else self.ledger.read_if_reachable
         if read(_TOPIC, self.program):  # Otherwise there may be no database to change.
@@ -95,7 +115,7 @@ class Tokens:
         return self.ledger.read(_STEADY, self.program) is not None
 
     def note_as_steady(self) -> None:
-        self.ledger.update(_STEADY, self.program, lambda _: {})
+        self.ledger.update(_STEADY, self.program, lambda _: _Steady())
 
 
 @lru_cache(maxsize=64)
