@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -62,6 +63,10 @@ class StateKey:
     def generated(cls, pair: Pair) -> StateKey:
         now = dt.datetime.now(dt.timezone.utc).strftime("%Y-%m-%dT%H%M%S")
         return cls(f"{now}--{pair.extractor.name}--{pair.loader.name}", StateKeyKind.GENERATED)
+
+    @staticmethod
+    def is_generated(state_id: str) -> bool:
+        return re.match(r"\d{4}-\d\d-\d\dT\d{6}--.+--", state_id) is not None
 
     @property
     def environment(self) -> str | None:

@@ -19,6 +19,7 @@ from meltano_dagster.project.project import MeltanoProject, find_mapping
 from meltano_dagster.refusals import Remedy
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing, with_locks
+from meltano_dagster.runtime.results import AcceptResult, Origin, record
 
 
 def accept(
@@ -88,6 +89,8 @@ def _accept(context: RunContext, request: LoadRequest, dry_run: bool) -> None:
         context.inform(f"Dry run: nothing is accepted for {request.pair}.")
         return
     commit_review(context.workspace, review, review.source, review.subjects, review.matches)
+    names = (extractor.name, request.pair.loader.name, review.party.state_id)
+    record(context, AcceptResult(Origin.of(context), *names))
     context.inform(f"The streams and columns of {request.pair} are accepted as they are now.")
     grown = {name for name, change in review.drift.items() if change.added or change.selected}
     if incomplete := tuple(sorted(grown & resuming_streams(review))):

@@ -81,7 +81,7 @@ class LoadResult(msgspec.Struct, frozen=True, tag="load"):
     @property
     def subject(self) -> tuple[Any, ...]:
         pair = (self.origin.environment, self.extractor, self.loader, self.state_id)
-        return ("load", *pair, self.kind, self.subset, self.shard)
+        return ("load", *pair, self.kind, self.subset, self.shard, bool(self.errors))
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -124,7 +124,20 @@ class BuildResult(msgspec.Struct, frozen=True, tag="build"):
         return ("build", self.origin.environment, self.plugin, nodes)
 
 
-Result = LoadResult | VerifyResult | BuildResult
+class AcceptResult(msgspec.Struct, frozen=True, tag="accept"):
+    """That `accept` has settled the drift which a state ID's earlier results tell of."""
+
+    origin: Origin
+    extractor: str
+    loader: str
+    state_id: str | None
+
+    @property
+    def subject(self) -> tuple[Any, ...]:
+        return ("accept", self.origin.environment, self.extractor, self.loader, self.state_id)
+
+
+Result = LoadResult | VerifyResult | BuildResult | AcceptResult
 
 
 def record(context: RunContext, result: Result) -> None:
@@ -148,6 +161,7 @@ def latest_results(storage: Storage) -> list[Result]:
     """The last result of each subject, oldest first.
 
     A subset, a shard and a one-off each have their own, so that none hides what a whole load found.
+    So do a success and a failure, so that no number of failures hides the last success.
     """
     return [result for _, result in opened(storage.journal.latest())]
 

@@ -71,12 +71,12 @@ def fail_the_dead(connection: Connection, store: StateStore, state_id: str) -> N
 
 def _still_silent(connection: Connection, state_id: str, runs: list[Run]) -> list[Run]:
     """Those of `runs` that seem dead, and have neither ended nor written a heartbeat since."""
-    silent = {(run.id, run.last_heartbeat_at) for run in runs if _seems_dead(connection, run)}
+    silent = {(run.id, run.last_heartbeat_at) for run in runs if seems_dead(connection, run)}
     current = holders(connection, state_id) if silent else []
     return [run for run in current if (run.id, run.last_heartbeat_at) in silent]
 
 
-def _seems_dead(connection: Connection, run: Run) -> bool:
+def seems_dead(connection: Connection, run: Run) -> bool:
     token = run.notes.get("token")
     alive = connection.is_alive(token) if token else None
     return now() > _stale_at(run) if alive is None else not alive
