@@ -33,7 +33,7 @@ def test_a_load_is_stored_with_its_streams_and_its_drift(project):
     assert "email" in result.drift.message
     project.cli(*shlex.split(result.drift.remedy.split("`")[1])[1:])
     project.cli(*RUN)
-    assert results(project)[0].drift is None
+    assert results(project)[-1].drift is None
 
 
 def test_a_failure_is_stored_without_its_secrets(project):
