@@ -1,98 +1,32 @@
-"""Release 0.1.0, from this repository's history, loads a project, and this code goes on with it."""
+"""Each earlier release loads a project, and this code goes on with it."""
 
-import json
 import os
 import re
 import shutil
-import subprocess
-import sys
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.support import deployment
-from tests.support.environment import (
-    CLI,
-    REPOSITORY,
-    customize_plugins,
-    missing,
-    program,
-    python_path,
-)
+from tests.support.environment import REPOSITORY
 from tests.support.project import STATE_ID
+from tests.support.releases import COMMITS, Release, installed, variables_of
 
 pytestmark = pytest.mark.slow
 
-FIRST_RELEASE = "cbfcbb6"
+
+@pytest.fixture(params=COMMITS)
+def release(request, tmp_path_factory):
+    return installed(request.param, tmp_path_factory.getbasetemp())
 
 
-@pytest.fixture(scope="module")
-def first_release(tmp_path_factory):
-    """A folder with its `source`, and its package installed in `site`, on our own dependencies."""
-    root = tmp_path_factory.mktemp("first-release")
-    archive = [program("git"), "archive", "--prefix=source/", "-o", root / "all.tar", FIRST_RELEASE]
-    if subprocess.run(archive, cwd=REPOSITORY).returncode:
-        missing(f"this checkout lacks the commit {FIRST_RELEASE}")
-    subprocess.run(["tar", "-xf", "all.tar"], cwd=root, check=True)
-    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps"]
-    subprocess.run(
-        [*install, "--python", sys.executable, "--target=site", "./source"], cwd=root, check=True
-    )
-    return root
-
-
-@dataclass
-class Release:
-    """One release at work on a project, whose plugins only that project uses."""
-
-    project: Path
-    env: dict
-
-    def _start(self, *command):
-        result = subprocess.run(
-            command,
-            cwd=self.project,
-            env={**os.environ, **self.env},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
-        customize_plugins(self.project)
-        assert result.returncode == 0, result.stderr[-5000:]
-        return result
-
-    def cli(self, words):
-        return self._start(CLI, *words.split())
-
-    def json(self, words):
-        return json.loads(self.cli(words).stdout)
-
-    def quietly(self, words):
-        """Run a command that must raise no alarm, and install nothing."""
-        result = self.cli(words)
-        ours = [line for line in result.stderr.splitlines() if line.split()[1:2] in ALARMS]
-        assert ours == []
-        assert "Installing" not in result.stderr
-        return result
-
-    def dagster(self, *steps):
-        script = shutil.copy(deployment.__file__, self.env["DAGSTER_HOME"])
-        return json.loads(self._start(sys.executable, script, *steps).stdout)
-
-
-ALARMS = (["warning"], ["error"])
-
-
-def releases(first_release, tmp_path, example):
-    project = shutil.copytree(first_release / "source" / example, tmp_path / "project")
+def releases(release, tmp_path, example):
+    project = shutil.copytree(release / "source" / example, tmp_path / "project")
     # Compiling all of each plugin would take longer than the few runs that follow.
     settings = project / "meltano.yml"
     settings.write_text(re.sub("pip_url: .*", r"\g<0> --no-compile-bytecode", settings.read_text()))
     (home := tmp_path / "dagster").mkdir()
     env = {"DAGSTER_HOME": str(home)}
-    old = Release(project, {**env, "PYTHONPATH": python_path(first_release / "site")})
+    old = Release(project, env | variables_of(release))
     return old, Release(project, env)
 
 
@@ -130,8 +64,8 @@ def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged)
     assert old.json(f"state get {state_id}") == {"singer_state": history[1]["state"]}
 
 
-def test_the_example(first_release, tmp_path):
-    old, new = releases(first_release, tmp_path, "example")
+def test_the_example(release, tmp_path):
+    old, new = releases(release, tmp_path, "example")
     orders = old.project / "data/orders.csv"
     numbers = iter(range(21, 30))
 
@@ -151,9 +85,9 @@ def test_the_example(first_release, tmp_path):
     )
 
 
-def test_a_project_on_postgres(first_release, tmp_path, postgres_server):
+def test_a_project_on_postgres(release, tmp_path, postgres_server):
     """The source, the destination and the system database are all PostgreSQL."""
-    old, new = releases(first_release, tmp_path, "example/postgres")
+    old, new = releases(release, tmp_path, "example/postgres")
     shop, warehouse, system = (postgres_server.create_database() for _ in range(3))
     shop.query((old.project / "seed.sql").read_text())
     document = yaml.safe_load((old.project / "meltano.yml").read_text())
@@ -191,11 +125,11 @@ def test_a_project_on_postgres(first_release, tmp_path, postgres_server):
 
 
 @pytest.mark.parametrize("backend", ["systemdb", "file://${MELTANO_PROJECT_ROOT}/state"])
-def test_shards_subsets_failures_and_edits(first_release, project, backend):
-    old = Release(project.root, {"PYTHONPATH": python_path(first_release / "site")})
+def test_shards_subsets_failures_and_edits(release, project, backend):
+    old = Release(project.root, variables_of(release))
     new, run = Release(project.root, {}), "run tap-shop target-files"
     subset = "el tap-shop target-files --select users --state-id users-only"
-    project.tap["annotations"] = {"dagster": {"shards": 2}}
+    project.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
     project.tap["config"]["fail_in"] = "orders"
     project.save(state_backend={"uri": backend})
     project.cli(*run.split(), ok=False, env=old.env)
@@ -203,8 +137,6 @@ def test_shards_subsets_failures_and_edits(first_release, project, backend):
     project.save()
     for words in (subset, run, f"state rollback --force {STATE_ID}"):
         old.cli(words)
-    project.tap["annotations"]["dagster"]["independent_streams"] = True
-    project.save()
     history = f"state history {STATE_ID} --format=json"
     assert new.json(history) == old.json(history)
     assert [each["outcome"] for each in new.json(history)] == ["STATE_EDIT", "SUCCESS", "FAIL"]
