@@ -16,7 +16,6 @@ from meltano_dagster.operations import run as run_operations
 from meltano_dagster.operations.options import STRATEGIES, declared_env, run_options
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.entries import TRANSFORM_MODES
-from meltano_dagster.project.pairs import pair_named
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import find_mapping
 from meltano_dagster.runtime.installing import install_missing, with_locks
@@ -223,13 +222,13 @@ def resync(
     **flags: Any,
 ) -> None:
     """Load some streams again from scratch, through their pair's mappings."""
-    workspace = app.workspace()
-    planned = pair_named(workspace.project, extractor, loader)
-    if mappings or skip_mappings:
-        planned = replace(planned, mappings=mappings)
-    given = run_options(flags, workspace.inputs.shell, declared_env(planned.job, planned.schedule))
-    with app.run_context(workspace, installs=installs) as context:
-        run_operations.resync(given.applied_to(context), planned, streams, given, state_id)
+    chosen = mappings if mappings or skip_mappings else None
+    with app.run_context(app.workspace(), installs=installs) as context:
+        context, request = run_operations.request_for(
+            context, extractor, loader, flags, chosen, state_id
+        )
+        ids = frozenset(streams)
+        run_operations.run_block(context, replace(request, streams=ids, resync=ids))
 
 
 def _flags(*, state_strategy: str | None, merge_state: bool, **flags: Any) -> dict[str, Any]:

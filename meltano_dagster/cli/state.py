@@ -12,6 +12,7 @@ from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.masking.masker import Masker, public_names
+from meltano_dagster.operations import states as operations
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.storage.states import States
@@ -113,7 +114,7 @@ def merge(
 @_command
 def copy(app: App, source: str, destination: str) -> None:
     """Copy a state to another ID."""
-    _states(app).copy(source, destination)
+    operations.copy_state(_workspace(app), source, destination)
     app.inform(f"The state of '{source}' was copied to '{destination}'.")
 
 
@@ -124,9 +125,7 @@ def copy(app: App, source: str, destination: str) -> None:
 @_command
 def move(app: App, source: str, destination: str) -> None:
     """Move a state to another ID."""
-    from meltano_dagster.operations.move_state import move_state  # Slow to import.
-
-    move_state(app.workspace(use_default_environment=False), source, destination)
+    operations.move_state(_workspace(app), source, destination)
     app.inform(f"The state of '{source}' was moved to '{destination}'.")
 
 
@@ -143,10 +142,14 @@ def clear(app: App, state_id: str | None, everything: bool, aside: bool, force: 
     if not force:
         effect = "Its rows will be read again" if aside else "The next run will start from scratch"
         click.confirm(f"{effect}. Continue?", abort=True, err=True)
+    if not aside:
+        for each in operations.clear_states(_workspace(app), state_id):
+            app.inform(f"The state of '{each}' was cleared.")
+        return
     states = _states(app)
     for each in [state_id] if state_id else states.ids(with_aside=True):
-        (states.clear_aside if aside else states.clear)(each)
-        app.inform(f"The {'progress aside' if aside else 'state'} of '{each}' was cleared.")
+        states.clear_aside(each)
+        app.inform(f"The progress aside of '{each}' was cleared.")
 
 
 @state.command()
@@ -176,7 +179,7 @@ def edit(app: App, state_id: str) -> None:
 @_command
 def export(app: App) -> None:
     """Print every state, in the form that `import` reads."""
-    click.echo(dump_json(_states(app).export()))
+    click.echo(dump_json(operations.export_states(_workspace(app))))
 
 
 @state.command("import")
@@ -184,7 +187,7 @@ def export(app: App) -> None:
 @_command
 def import_(app: App, text: str) -> None:
     """Store each state of an export."""
-    for state_id in _states(app).import_(_parsed(text)):
+    for state_id in operations.import_states(_workspace(app), _parsed(text)):
         app.inform(f"The state of '{state_id}' was set.")
 
 
@@ -221,6 +224,10 @@ def rollback(app: App, state_id: str, run_id: str | None) -> None:
     """Restore the state after an earlier run: by default, the one before the current state."""
     version = _states(app).rollback(state_id, run_id)
     app.inform(f"The state of '{state_id}' is again as it was after the run {version.run_id}.")
+
+
+def _workspace(app: App) -> Workspace:
+    return app.workspace(use_default_environment=False)
 
 
 def _states(app: App) -> States:

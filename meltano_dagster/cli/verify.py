@@ -9,11 +9,12 @@ import click
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
-from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
+from meltano_dagster.errors import MeltanoDagsterError
+from meltano_dagster.load.remedies import worded
 from meltano_dagster.masking.escapes import plain
 from meltano_dagster.operations import verify as operations
+from meltano_dagster.operations.run import request_for
 from meltano_dagster.operations.verify import Comparison
-from meltano_dagster.project.pairs import pair_named
 
 _HEADERS = ("Stream", "Table", "Source", "Destination", "Missing", "Deleted at source")
 
@@ -23,6 +24,8 @@ _HEADERS = ("Stream", "Table", "Source", "Destination", "Missing", "Deleted at s
 @click.argument("streams", nargs=-1)
 @options.mappings
 @options.skip_mappings
+@click.option("--state-id", help="The state ID, if it is not the pair's own.")
+@click.option("--state-id-suffix", help="End the state ID with this.")
 @options.text_or_json
 @options.installs
 @options.database_uri
@@ -35,6 +38,8 @@ def verify(
     streams: tuple[str, ...],
     mappings: tuple[str, ...],
     skip_mappings: bool,
+    state_id: str | None,
+    state_id_suffix: str | None,
     output_format: str,
     installs: bool | None,
 ) -> None:
@@ -42,18 +47,13 @@ def verify(
 
     It reads the streams in full, or all that are selected. It loads nothing and leaves state alone.
     """
-    workspace = app.workspace()
-    project = workspace.project
-    planned = pair_named(project, extractor, loader)
-    if planned.mappings is None and not (mappings or skip_mappings):
-        raise ConfigurationError(
-            f"The project does not say which mappings go between '{extractor}' and '{loader}'.",
-            "Name each with --mapping, or compare without any with --skip-mappings.",
-        )
-    pair = planned.pair(project, mappings if mappings or skip_mappings else None)
-    with app.run_context(workspace, installs=installs) as context:
-        context = context.within(workspace.with_env(planned.env))
-        comparisons = operations.verify(context, pair, streams)
+    chosen = mappings if mappings or skip_mappings else None
+    flags = {"state_id_suffix": state_id_suffix}
+    with app.run_context(app.workspace(), installs=installs) as context:
+        context, request = request_for(context, extractor, loader, flags, chosen, state_id)
+        comparisons = operations.compare(context, request, streams)
+        refusal = operations.refusal_of(comparisons)
+        problem = refusal and worded(refusal, request, context.workspace)
         mask = context.masker.mask_values
         keys = [
             mask({"missing_keys": c.missing_keys, "deleted_keys": c.deleted_keys})
@@ -66,8 +66,8 @@ def verify(
         for each, its in zip(comparisons, keys, strict=True):
             _print_keys(f"Missing from {each.table}", its["missing_keys"], each.missing)
             _print_keys(f"Deleted at the source of {each.table}", its["deleted_keys"], each.deleted)
-    if problem := operations.problem_of(pair, comparisons):
-        raise MeltanoDagsterError(problem.message, problem.hint)
+    if problem:
+        raise MeltanoDagsterError(problem.message, problem.hint, code=problem.code)
 
 
 def _row(each: Comparison) -> list[str]:

@@ -1,43 +1,53 @@
-"""A load from end to end: plan it, and then for each part lock, transfer, verify and commit."""
+"""A load from end to end: plan it, then for each part lock, check, transfer, verify, commit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import (
-    ConfigurationError,
-    Location,
     MeltanoDagsterError,
     PluginFailedError,
     Problem,
+    RunCancelledError,
 )
-from meltano_dagster.files import read_json, read_text
-from meltano_dagster.load.guards.landing import Landing, LandingResult
+from meltano_dagster.load.guards.earlier_rows import rows_gone
+from meltano_dagster.load.guards.landing import Landing, check_landing, rows_lost
 from meltano_dagster.load.guards.log_based import refuse_split_log, reserve_slot
-from meltano_dagster.load.plan.pipeline import Pipeline
+from meltano_dagster.load.guards.watch import SourceWatch
+from meltano_dagster.load.issuing import Issuer
 from meltano_dagster.load.plan.plan import LoadPlan, Part, plan_load
 from meltano_dagster.load.plan.resuming import Resumption
+from meltano_dagster.load.remedies import RefusedError, worded
 from meltano_dagster.load.request import LoadRequest, StateKeyKind, route_of
+from meltano_dagster.load.start import Start, checked_start, given_state
+from meltano_dagster.load.transfer.account import Account
+from meltano_dagster.load.transfer.ends import extractor_source, loader_sink
+from meltano_dagster.load.transfer.pace import bottleneck_of, remember_pace
+from meltano_dagster.load.transfer.sent_rows import SentRows
 from meltano_dagster.load.transfer.sent_streams import remember_sent_streams
-from meltano_dagster.load.transfer.transfer import Transfer
+from meltano_dagster.load.transfer.stages import Stage
+from meltano_dagster.load.transfer.transfer import transfer
+from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.events import Notice
+from meltano_dagster.runtime.events import LoadEnded, Notice
 from meltano_dagster.runtime.file_locks import holding
-from meltano_dagster.runtime.launching import private_json, taking_turns
 from meltano_dagster.runtime.logs import remove_logs_before
-from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.state import State
-from meltano_dagster.singer.state_policy import StatePolicy, StoredState
+from meltano_dagster.singer.state_policy import StoredState
 from meltano_dagster.storage.session import StateSession
 
 
 def load(context: RunContext, request: LoadRequest) -> None:
-    """Run a pair. A `LoadEnded` event reports it, or each of its shards, failed or not."""
+    """Run a pair. A `LoadEnded` event reports it, or each of its shards, failed or not.
+
+    If a guard holds some streams back, the others load, and then this raises `RefusedError`.
+    """
     pair, key = request.pair, request.state_key
     if request.window:
         windowed = context.workspace.with_settings(pair.extractor.name, request.window)
@@ -50,36 +60,274 @@ def load(context: RunContext, request: LoadRequest) -> None:
                 f"With {plan.one_off.description}, this run keeps its progress aside, and leaves "
                 f"the bookmarks of '{key.id}' as they are."
             )
-        parts = [_PartLoad(context, plan, part, inspector) for part in plan.parts]
-        try:
-            _run_at_once(context, parts)
-        except PluginFailedError:
+        errors = _load_parts(context, plan, inspector)
+        if all(isinstance(error, PluginFailedError | RefusedError) for error in errors.values()):
             _remove_old_history(context, name)
-            raise
-        _remove_old_history(context, name)
+        _raise_for(context, plan, errors)
 
 
-def _run_at_once(context: RunContext, parts: Sequence[_PartLoad]) -> None:
-    """Run the parts side by side.
+def _load_part(context: RunContext, plan: LoadPlan, part: Part, inspector: Inspector) -> None:
+    resumption = Resumption(context, plan, part)
+    outcome, session, succeeded = None, None, False
+    try:
+        with _locked(context, plan, resumption) as session:
+            policy = session.policy if session else resumption.policy(StoredState())
+            start = checked_start(context, plan, resumption, policy, inspector)
+            if session:
+                session.follow(start.policy)
+            outcome = _transfer_and_verify(context, plan, start, session, inspector)
+            _raise_if_failed(context, plan, start, session, outcome)
+            _commit(context, plan, start, session, outcome)
+        succeeded = True
+    finally:
+        if outcome:
+            context.emit(_ended(context, plan, session, outcome, succeeded=succeeded))
+    if outcome.held:
+        raise RefusedError(outcome.held, plan.request, context.workspace)
+
+
+@contextmanager
+def _locked(
+    context: RunContext, plan: LoadPlan, resumption: Resumption
+) -> Iterator[StateSession | None]:
+    """Hold the state ID, if there is one, and the loader's database file, if it has one."""
+    workspace, key, options = context.workspace, plan.request.state_key, plan.request.options
+    session = None
+    if key:
+        session = workspace.storage.session(
+            key.id,
+            run_id=context.run_id,
+            trigger=context.trigger,
+            # Another run may have generated the same ID in the same second.
+            force=options.force or key.kind is StateKeyKind.GENERATED,
+            wait=context.waiter(f"the run that holds '{key.id}'") if options.waits else None,
+            save=options.save_state,
+            policy_for=resumption.policy,
+            shard=resumption.shard,
+        )
+    files = files_written(workspace, plan.pipeline.loader, workspace.cwd)
+    # Always in this order, so that two runs cannot wait for each other.
+    with session or nullcontext(), holding(context, files):
+        yield session
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What one part sent, and what the destination was then found to have."""
+
+    part: Part
+    account: Account
+    watch: SourceWatch
+    landings: Sequence[Landing]
+    held: Sequence[Refusal]
+
+    @property
+    def losses(self) -> dict[str, str]:
+        return {each.route.id: each.loss for each in self.landings if each.loss}
+
+
+def _transfer_and_verify(
+    context: RunContext,
+    plan: LoadPlan,
+    start: Start,
+    session: StateSession | None,
+    inspector: Inspector,
+) -> _Outcome:
+    part, policy = start.part, start.policy
+    if plan.selection:
+        refuse_split_log(plan.selection, policy.stored.state, context.warn)
+    watch = SourceWatch(context, plan.review, part.streams)
+    source = extractor_source(context, plan, part, given_state(context, plan, policy), watch)
+    reserve_slot(context, plan.request, plan.pipeline.extractor, part.streams or (), policy)
+
+    with closing(SentRows(context, plan, part, inspector)) as sent:
+        issuer = Issuer(context.workspace.storage.ledger, plan, start, sent)
+
+        def confirmed(state: State) -> None:
+            sent.confirm(state)
+            issuer.at_checkpoint()
+            if session:
+                session.checkpoint(state)
+
+        stages = [sent, _Saving(session, start)] if session else [sent]
+        context.inform(f"Running {part.label}.")
+        account = transfer(
+            context, plan, part, source, loader_sink(context, plan, stages, confirmed)
+        )
+        if isinstance(account.error, RunCancelledError):
+            return _Outcome(part, account, watch, [], start.held)
+
+        is_complete = account.error is None
+        with inspector.visit():
+            check = partial(check_landing, inspector, sent=sent, before=start.findings)
+            landings = [
+                check(route, is_complete=is_complete, counts=context.reports_assets)
+                for route in account.loaded_routes
+            ]
+            gone = issuer.at_end(inspector, landings, account)
+    landings = [replace(each, doubt=gone.get(each.route.id, each.doubt)) for each in landings]
+    held = [*start.held, rows_gone(plan, gone)] if gone else start.held
+    return _Outcome(part, account, watch, landings, held)
+
+
+@dataclass
+class _Saving(Stage):
+    """The stage that ties a transfer to its state: it stops if that can no longer be saved."""
+
+    session: StateSession
+    start: Start
+    has_sent: bool = False
+
+    def passed(self, block: Block) -> Iterable[Block]:
+        if not self.has_sent:
+            self.has_sent = True
+            self.session.before_sending()
+            self.start.resumption.note_that_it_runs(self.session.policy)
+        return [block]
+
+    def tick(self) -> None:
+        self.session.raise_if_failed()
+
+
+def _raise_if_failed(
+    context: RunContext,
+    plan: LoadPlan,
+    start: Start,
+    session: StateSession | None,
+    outcome: _Outcome,
+) -> None:
+    """Raise if a plugin failed or rows are missing, once their bookmarks have been put back."""
+    losses = outcome.losses
+    if session and losses:
+        session.revert(losses, start.resumption.with_lineage(session.policy))
+    lost = rows_lost(plan, losses) if losses else None
+    first = outcome.account.error or lost
+    if first is None:
+        return
+    if lost and lost is not first:
+        context.report(lost)
+    for refusal in outcome.held:
+        context.report(worded(refusal, plan.request, context.workspace))
+    raise first
+
+
+def _commit(
+    context: RunContext,
+    plan: LoadPlan,
+    start: Start,
+    session: StateSession | None,
+    outcome: _Outcome,
+) -> None:
+    """Save the state, and remember the source and the pace for the next load."""
+    workspace, pair = context.workspace, plan.request.pair
+    part, account = outcome.part, outcome.account
+    if session and not account.is_confirmed:
+        context.warn(
+            Problem(
+                f"The {pair.loader} never confirmed the last state of the {pair.extractor}.",
+                "The next run starts from the last one that it did confirm.",
+                code="state-unconfirmed",
+            )
+        )
+    if line := bottleneck_of(workspace, plan, part, account):
+        context.inform(line)
+    if session:
+        details = {
+            "extractor": pair.extractor.name,
+            "loader": pair.loader.name,
+            "environment": workspace.environment_name,
+            "rows": account.rows,
+        }
+        session.commit(details, sent=account.rows)
+        remember_sent_streams(workspace, plan, account.rows, account.routes.sent_names)
+        if problem := session.why_aside():
+            context.warn(problem)
+    outcome.watch.commit()
+    remember_pace(workspace, plan, part, account)
+
+
+def _ended(
+    context: RunContext,
+    plan: LoadPlan,
+    session: StateSession | None,
+    outcome: _Outcome,
+    *,
+    succeeded: bool,
+) -> LoadEnded:
+    """The report of a part, with the bookmarks that the next such load would start from."""
+    account, pair, key = outcome.account, plan.request.pair, plan.request.state_key
+    state = session.state if session else account.confirmed or {}
+    landed: set[str] = set()
+    if account.error is None and outcome.losses:  # The load has failed, but the others are whole.
+        landed = set(account.results)
+    elif account.error and not plan.pipeline.destination.overwrites:
+        landed = account.finished(plan.selection.catalog if plan.selection else None)
+    verifications = {each.route.id: each.verification for each in outcome.landings}
+    streams = {
+        id_: replace(
+            account.described(id_, state, with_columns=context.reports_assets),
+            verification=verifications.get(id_),
+            has_landed=id_ in landed,
+        )
+        for id_ in account.results
+    }
+    for id_ in outcome.losses.keys() & landed:
+        streams[id_] = replace(streams[id_], has_landed=False)
+    return LoadEnded(
+        label=outcome.part.label,
+        extractor=pair.extractor.name,
+        loader=pair.loader.name,
+        state_id=key.id if key else None,
+        succeeded=succeeded,
+        seconds=account.seconds,
+        streams=streams,
+        drift=outcome.watch.changes,
+        timing=account.timing,
+    )
+
+
+def _load_parts(
+    context: RunContext, plan: LoadPlan, inspector: Inspector
+) -> dict[str, MeltanoDagsterError]:
+    """Run the parts side by side, and return the error of each that failed, by its label.
 
     A shard that fails leaves the others to finish and to save their work.
     """
-    if len(parts) == 1:
-        parts[0].run()
-        return
-    from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
-    with ThreadPoolExecutor(max(len(parts), 1)) as pool:
-        outcomes = {part.label: pool.submit(part.run) for part in parts}
-    errors = {label: error for label, done in outcomes.items() if (error := done.exception())}
-    if (first := next(iter(errors.values()), None)) is None:
-        return
+    def error_of(part: Part) -> MeltanoDagsterError | None:
+        try:
+            _load_part(context, plan, part, inspector)
+        except MeltanoDagsterError as error:
+            return error
+        return None
+
+    if len(plan.parts) > 1:
+        from concurrent.futures import ThreadPoolExecutor  # Slow to import.
+
+        with ThreadPoolExecutor(len(plan.parts)) as pool:
+            errors = list(pool.map(error_of, plan.parts))
+    else:
+        errors = list(map(error_of, plan.parts))
+    return {part.label: error for part, error in zip(plan.parts, errors, strict=True) if error}
+
+
+def _raise_for(context: RunContext, plan: LoadPlan, errors: dict[str, MeltanoDagsterError]) -> None:
+    """Raise the first failure or, if nothing failed, all the refusals. Report the rest."""
+    held, failures = list(plan.held), {}
     for label, error in errors.items():
-        if not isinstance(error, MeltanoDagsterError):
-            raise error
+        if isinstance(error, RefusedError):
+            held += error.refusals
+        else:
+            failures[label] = error
+    refused = RefusedError(held, plan.request, context.workspace) if held else None
+    first = next(iter(failures.values()), refused)
+    for label, error in failures.items():
         if str(error) != str(first):
             context.emit(Notice("error", f"{label}: {error}", error.problem.code))
-    raise first
+    if refused and failures:
+        context.report(refused)
+    if first:
+        raise first
 
 
 def _remove_old_history(context: RunContext, state_id: str) -> None:
@@ -91,184 +339,3 @@ def _remove_old_history(context: RunContext, state_id: str) -> None:
         workspace.storage.states.prune(state_id, retention)
     except MeltanoDagsterError as error:
         context.warn(Problem(f"Old history was not removed. {error}", code="history-kept"))
-
-
-class _PartLoad:
-    """One part of a plan on its way. A load that keeps no state has no session."""
-
-    def __init__(
-        self, context: RunContext, plan: LoadPlan, part: Part, inspector: Inspector
-    ) -> None:
-        self.label = part.label
-        self._context, self._plan, self._part = context, plan, part
-        self._resumption = Resumption(context, plan, part)
-        self._landing = Landing(context, plan, part, inspector)
-        self._outcome = LandingResult()
-        self._session: StateSession | None = None
-        self._transfer: Transfer | None = None
-        self._has_sent = False
-
-    def run(self) -> None:
-        context, plan, succeeded = self._context, self._plan, False
-        try:
-            with ExitStack() as locks:
-                self._session = session = self._lock_state(locks)
-                # Always second, so that two runs cannot wait for each other.
-                workspace = context.workspace
-                files = files_written(workspace, plan.pipeline.loader, workspace.cwd)
-                locks.enter_context(holding(context, files))
-                policy = session.policy if session else self._resumption.policy(StoredState())
-                policy = self._check_destination(policy)
-
-                arguments = self._extractor_arguments(policy)
-                streams = self._part.streams or ()
-                reserve_slot(context, plan.request, plan.pipeline.extractor, streams, policy)
-                context.inform(f"Running {self.label}.")
-                self._transfer = transfer = self._wired(Transfer(context, plan, self._part))
-                self._run_and_verify(transfer, arguments)
-                self._commit(transfer)
-                transfer.commit()
-            succeeded = True
-        finally:
-            if self._transfer:
-                self._report(self._transfer, succeeded=succeeded)
-
-    def _lock_state(self, locks: ExitStack) -> StateSession | None:
-        context, request = self._context, self._plan.request
-        key, options = request.state_key, request.options
-        if key is None:
-            return None
-        session = context.workspace.storage.session(
-            key.id,
-            run_id=context.run_id,
-            trigger=context.trigger,
-            # Another run may have generated the same ID in the same second.
-            force=options.force or key.kind is StateKeyKind.GENERATED,
-            wait=context.waiter(f"the run that holds '{key.id}'") if options.waits else None,
-            save=options.save_state,
-            policy_for=self._resumption.policy,
-            shard=self._resumption.shard,
-        )
-        return locks.enter_context(session)
-
-    def _extractor_arguments(self, policy: StatePolicy) -> list[str]:
-        context, plan, extractor = self._context, self._plan, self._plan.request.pair.extractor
-        arguments = []
-        if plan.selection:
-            refuse_split_log(plan.selection, policy.stored.state, context.warn)
-            arguments += plan.selection.arguments(context, policy.running)
-        state = policy.given()
-        if not policy.is_refresh:
-            state = starting_state(context, plan.pipeline, state)
-        if state and "state" in extractor.capabilities:
-            arguments += ["--state", private_json(context, "state", dump_json(state))]
-        elif state:
-            context.warn(
-                Problem(
-                    f"There is state for the {extractor}, but it does not declare the `state` "
-                    "capability, so it starts from scratch.",
-                    "If it can resume, add `state` to its capabilities.",
-                    extractor.location,
-                )
-            )
-        return arguments
-
-    def _check_destination(self, policy: StatePolicy) -> StatePolicy:
-        """Look for the earlier rows, and return the policy that holds given what is there."""
-        resumption = self._resumption
-        # An extractor that takes no state reads every row, whatever is stored.
-        resumes = "state" in self._plan.request.pair.extractor.capabilities
-        again = self._landing.before(
-            resumption.resuming(policy) if resumes else (),
-            lambda: resumption.resuming(resumption.with_lineage(policy)) if resumes else (),
-            lambda streams: resumption.with_lineage(policy).resyncable_apart(streams),
-        )
-        if again and self._session:
-            policy = replace(resumption.with_lineage(policy), resync=policy.resync | again)
-            self._session.follow(policy)
-        return policy
-
-    def _wired(self, transfer: Transfer) -> Transfer:
-        transfer.on_sent += [self._landing.observe, self._before_sending]
-        transfer.on_confirmed = self._checkpoint
-        if self._session:
-            transfer.on_tick = self._session.raise_if_failed
-        return transfer
-
-    def _checkpoint(self, state: State) -> None:
-        self._landing.confirmed(state)
-        if self._session:
-            self._session.checkpoint(state)
-
-    def _before_sending(self, _block: bytes) -> None:
-        if self._session and not self._has_sent:
-            self._has_sent = True
-            self._session.before_sending()
-            self._resumption.note_that_it_runs(self._session.policy)
-
-    def _run_and_verify(self, transfer: Transfer, arguments: Sequence[str]) -> None:
-        plugins = [self._plan.pipeline.extractor, self._plan.pipeline.loader]
-        try:
-            with taking_turns(self._context, plugins, is_shard=self._part.shard is not None):
-                transfer.run(arguments)
-        except PluginFailedError:
-            if lost := self._verify(transfer, completed=False):
-                self._context.report(lost)
-            raise
-        if lost := self._verify(transfer, completed=True):
-            raise lost
-
-    def _verify(self, transfer: Transfer, *, completed: bool) -> MeltanoDagsterError | None:
-        """Look for the rows at the destination, and put back the bookmarks of lost ones."""
-        self._outcome = self._landing.after(
-            transfer.account.rows(), transfer.account.sent_as, completed=completed
-        )
-        if self._session and self._outcome.lost:
-            policy = self._resumption.with_lineage(self._session.policy)
-            self._session.revert(self._outcome.lost, policy)
-        return self._outcome.error
-
-    def _commit(self, transfer: Transfer) -> None:
-        context, session, pair = self._context, self._session, self._plan.request.pair
-        if session is None:
-            return
-        rows = transfer.account.rows()
-        details: dict[str, Any] = {
-            "extractor": pair.extractor.name,
-            "loader": pair.loader.name,
-            "environment": context.workspace.environment_name,
-            "rows": rows,
-        }
-        session.commit(details, sent=rows)
-        remember_sent_streams(context.workspace, self._plan, rows, transfer.account.sent_as)
-        if problem := session.why_aside():
-            if self._part.shard is None or self._plan.leaves_streams_out:
-                context.warn(problem)
-            else:
-                context.inform(f"The bookmarks of {self.label} wait for every shard to succeed.")
-
-    def _report(self, transfer: Transfer, *, succeeded: bool) -> None:
-        session = self._session
-        state = session.state if session else transfer.confirmed
-        ended, outcome = transfer.ended(succeeded=succeeded, state=state or {}), self._outcome
-        # Rows that one stream has lost fail the load, but the others are whole.
-        is_whole = bool(outcome.lost) and transfer.account.is_complete
-        streams = {
-            name: replace(
-                result,
-                verification=outcome.verifications.get(name),
-                has_landed=(is_whole or result.has_landed) and name not in outcome.lost,
-            )
-            for name, result in ended.streams.items()
-        }
-        self._context.emit(replace(ended, streams=streams))
-
-
-def starting_state(context: RunContext, pipeline: Pipeline, stored: State) -> State:
-    """The file that the `state` extra names, or else what is stored."""
-    if not (name := pipeline.extractor.settings["_state"]):
-        return stored
-    path = context.workspace.project.root / str(name)
-    if not isinstance(read_json(path), dict):
-        raise ConfigurationError("The state must be a JSON object.", location=Location(path))
-    return dict(parse_json(read_text(path)))

@@ -10,6 +10,7 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.request import Launchpad, LoadRequest, StateKeyKind
+from meltano_dagster.project.pairs import pair_named
 from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.workspace import Workspace
 
@@ -77,7 +78,7 @@ def command_of(remedy: Remedy, request: LoadRequest, workspace: Workspace) -> st
         words += _accept_words(request, workspace)
     else:
         words += [remedy.command, *_pair(request), *remedy.streams]
-        words += _mapping_words(request, workspace) + _state_words(request, workspace)
+        words += _mapping_words(request, workspace) + _pair_state_words(request, workspace)
     for name, value in remedy.options.items():
         flag = f"--{name.replace('_', '-')}"
         words += [flag] if value is True else [flag, str(value)]
@@ -120,6 +121,14 @@ def _mapping_words(request: LoadRequest, workspace: Workspace) -> list[str]:
     if workspace.project.mappings and not request.pair.mappings:
         return ["--skip-mappings"]
     return [word for mapping in request.pair.mappings for word in ("--mapping", mapping.name)]
+
+
+def _pair_state_words(request: LoadRequest, workspace: Workspace) -> list[str]:
+    """The same for `resync` and `verify`, which take a scheduled pair's ID from its schedule."""
+    key, planned = request.state_key, pair_named(workspace.project, *_pair(request))
+    if key and key.kind is StateKeyKind.PAIR and planned.schedule:
+        return ["--state-id", key.id]
+    return _state_words(request, workspace)
 
 
 def _state_words(request: LoadRequest, workspace: Workspace) -> list[str]:

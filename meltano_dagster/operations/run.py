@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, runs_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem
-from meltano_dagster.load.load import load, starting_state
+from meltano_dagster.load.load import load
 from meltano_dagster.load.plan.discovery import require_selection
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
 from meltano_dagster.load.plan.plan import plan_load
+from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.request import LoadRequest, StateKey
-from meltano_dagster.operations.options import RunOptions, Stage, stages_of
+from meltano_dagster.load.start import starting_state
+from meltano_dagster.operations.options import Stage, declared_env, run_options, stages_of
 from meltano_dagster.operations.recording import recorded_load, results_held_for_dbt
 from meltano_dagster.project.blocks import Block, CommandBlock, Pair, valid_blocks
 from meltano_dagster.project.entries import Schedule
-from meltano_dagster.project.pairs import PlannedPair, standing_mappings
+from meltano_dagster.project.pairs import pair_named, standing_mappings
 from meltano_dagster.project.project import find_mapping
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing, ready, with_locks
@@ -98,7 +100,7 @@ def mapped(context: RunContext, pair: Pair) -> Pair:
     if standing is None and not given:
         raise ConfigurationError(
             f"Each job gives `{pair}` mappings, but not the same ones, and this run names none.",
-            "Name them between the two in `run`, or load without them with --skip-mappings.",
+            "Name them, between the two in `run` or else with --mapping, or pass --skip-mappings.",
             code="mappings-unknown",
         )
     if not (missing := [name for name in standing or () if name not in given]):
@@ -145,25 +147,26 @@ def elt(context: RunContext, request: LoadRequest, *, transform: str, dry: bool 
                 run_block(context, block)
 
 
-def resync(
+def request_for(
     context: RunContext,
-    planned: PlannedPair,
-    streams: Collection[str],
-    options: RunOptions,
+    extractor: str,
+    loader: str,
+    flags: Mapping[str, Any],
+    mappings: Sequence[str] | None = None,
     state_id: str | None = None,
-) -> None:
-    """`resync`: load some streams from scratch, as their pair would, and under its state ID."""
-    context = context.within(context.workspace.with_env(planned.env))
-    if planned.mappings is None:
-        raise ConfigurationError(
-            f"The project does not say which mappings go between '{planned.extractor.name}' and "
-            f"'{planned.loader.name}'.",
-            "Name each with --mapping, or load without any with --skip-mappings.",
-        )
-    pair, chosen = planned.pair(context.workspace.project), frozenset(streams)
+) -> tuple[RunContext, LoadRequest]:
+    """A pair as the project runs it: with its `env`, state ID and, unless given, mappings."""
+    workspace, project = context.workspace, context.workspace.project
+    planned = pair_named(project, extractor, loader)
+    env = declared_env(planned.job, planned.schedule)
+    options = run_options(flags, workspace.inputs.shell, env)
+    context = options.applied_to(context.within(workspace.with_env(planned.env)))
+    if mappings is None and planned.mappings is None:
+        pair = mapped(context, planned.pair(project, ()))
+    else:
+        pair = planned.pair(project, mappings)
     key = StateKey.of(context.workspace, pair, planned.schedule, options.state_id_suffix)
-    key = StateKey(state_id) if state_id else key
-    run_block(context, LoadRequest(pair, key, options.load, streams=chosen, resync=chosen))
+    return context, LoadRequest(pair, StateKey(state_id) if state_id else key, options.load)
 
 
 def dump(context: RunContext, request: LoadRequest, what: str) -> Any:
@@ -211,7 +214,11 @@ def _describe(context: RunContext, title: str, block: Runnable) -> None:
         return
     state = f", with the state ID {block.state_key.id}" if block.state_key else ""
     try:
-        lines = list(plan_load(replace(context.quiet(), installs=False), block).describe())
+        plan = plan_load(replace(context.quiet(), installs=False), block)
     except PluginFailedError as error:
-        lines = [f"  Its streams are not known: {error.problem.message}"]
-    context.inform("\n".join([f"Dry run: {title}{state}.", *lines]))
+        unknown = f"  Its streams are not known: {error.problem.message}"
+        context.inform(f"Dry run: {title}{state}.\n{unknown}")
+        return
+    context.inform("\n".join([f"Dry run: {title}{state}.", *plan.describe()]))
+    if plan.held:
+        raise RefusedError(plan.held, block, context.workspace)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import shlex
 import sqlite3
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,17 +17,20 @@ from meltano_dagster.databases.inspector import (
 from meltano_dagster.destinations.destination import Destination
 from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError, Problem, suggest
-from meltano_dagster.load.guards.mappings import refuse_unset_variables
-from meltano_dagster.load.plan.discovery import Selection, select_streams
-from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
+from meltano_dagster.load.plan.plan import LoadPlan, Part, plan_load
+from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.load.remedies import worded
+from meltano_dagster.load.request import LoadRequest, route_of
+from meltano_dagster.load.transfer.ends import Sink, extractor_source
 from meltano_dagster.load.transfer.sent_keys import SentKeys, SentStream
+from meltano_dagster.load.transfer.stages import Stage
+from meltano_dagster.load.transfer.transfer import transfer
 from meltano_dagster.project.blocks import Pair
+from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
-from meltano_dagster.runtime.installing import install_missing, with_locks
-from meltano_dagster.runtime.launching import launch_command, taking_turns
-from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.likeness import match_sent_names
+from meltano_dagster.runtime.installing import with_locks
+from meltano_dagster.singer.block import Block
 
 
 @dataclass(frozen=True)
@@ -64,26 +66,33 @@ def can_verify(destination: Destination) -> bool:
     return why_never_looked_into(destination) is None
 
 
-def verify(context: RunContext, pair: Pair, streams: Sequence[str] = ()) -> list[Comparison]:
+def verify(context: RunContext, pair: Pair) -> list[Comparison]:
+    return compare(context, LoadRequest(pair, None))
+
+
+def problem_of(pair: Pair, comparisons: Sequence[Comparison]) -> Problem | None:
+    refusal = refusal_of(comparisons)
+    return Problem(refusal.message, code=refusal.code) if refusal else None
+
+
+def compare(
+    context: RunContext, request: LoadRequest, streams: Sequence[str] = ()
+) -> list[Comparison]:
     """Extract these streams, or all, in full. Nothing is loaded, and no state is read or saved."""
-    context, [pair] = with_locks(context, [pair])
-    pipeline = resolve_pipeline(context, pair)
-    refuse_unset_variables(pipeline)
-    with (
-        context.logged(f"verify-{pair.extractor.name}-to-{pair.loader.name}"),
-        Inspector(context) as inspector,
-    ):
-        install_missing(context, pair.plugins)
-        inspector.start(pipeline.loader)
-        selection = select_streams(context, pipeline.extractor, with_columns=False)
+    context, [request] = with_locks(context, [request])
+    pair = request.pair
+    name = f"verify-{route_of(pair.extractor, pair.loader)}"
+    with context.logged(name), Inspector(context) as inspector:
+        plan = plan_load(context, request, inspector)
         try:
-            return _Verifier(context, pipeline, selection, inspector).run(streams)
+            return _compared(context, plan, inspector, streams)
         except CannotLookError as error:
             raise ConfigurationError(
                 f"The destination of the {pair.loader} cannot be compared, because "
                 f"{str(error).rstrip('.')}.",
                 "`verify` reads the databases of target-duckdb, of PipelineWise's loaders, and of "
                 "the SQL loaders on the Singer SDK, with the loader's own settings.",
+                code="cannot-compare",
             ) from None
         except sqlite3.Error as error:
             raise MeltanoDagsterError(
@@ -92,143 +101,123 @@ def verify(context: RunContext, pair: Pair, streams: Sequence[str] = ()) -> list
             ) from None
 
 
-def problem_of(pair: Pair, comparisons: Sequence[Comparison]) -> Problem | None:
+def refusal_of(comparisons: Sequence[Comparison]) -> Refusal | None:
     """What a user is told unless every stream was compared, and none differs."""
-    lines, hints = [], []
+    lines: list[str] = []
+    remedies: list[Remedy | str] = []
     if short := [each for each in comparisons if each.missing]:
         lines.append(f"Missing at the destination: {sum(each.missing for each in short):,}.")
-        streams = (name for each in short for name in each.stream.split(", "))
-        words = ["resync", pair.extractor.name, pair.loader.name, *dict.fromkeys(streams)]
-        hints.append(f"`meltano-dagster {shlex.join(words)}` loads what is missing.")
+        streams = dict.fromkeys(name for each in short for name in each.stream.split(", "))
+        remedies.append(Remedy("To load what is missing", "resync", tuple(streams)))
     if deleted := sum(each.deleted for each in comparisons):
         lines.append(f"Deleted at the source, and still at the destination: {deleted:,}.")
-        hints.append("A load by key deletes nothing. Empty such a table, and then `resync` it.")
+        remedies.append("A load by key deletes nothing. Empty such a table, and then `resync` it.")
     lines += [
         f"'{each.stream}' was not compared, because {each.reason.rstrip('.')}."
         for each in comparisons
         if each.reason
     ]
-    return Problem("\n".join(lines), "\n".join(hints) or None) if lines else None
+    return Refusal("tables-differ", "\n".join(lines), remedies=remedies) if lines else None
 
 
-@dataclass(frozen=True)
-class _Verifier:
-    """One run of `verify`."""
+def _compared(
+    context: RunContext, plan: LoadPlan, inspector: Inspector, asked: Sequence[str]
+) -> list[Comparison]:
+    pipeline, workspace = plan.pipeline, context.workspace
+    maps = (
+        pipeline.destination.config.get("stream_maps") if inspector.traits().follows_maps else None
+    )
+    part = _part_to_read(plan, inspector, asked)
+    files = files_written(workspace, pipeline.loader, workspace.cwd)
+    with holding(context, files), inspector.visit():
+        # A destination that is out of reach should show before the whole source is read.
+        inspector.connect()
+    inspector.stop()  # Its memory would add to the extractor's.
 
-    context: RunContext
-    pipeline: Pipeline
-    selection: Selection | None
-    inspector: Inspector
+    context.inform(f"Reading the {pipeline.pair.extractor} in full. Nothing is loaded.")
+    path = context.guard.private_directory() / "keys.db"
+    with closing(SentKeys(path, maps, size=None)) as keys:
+        source = extractor_source(context, plan, part, {})
+        account = transfer(context, plan, part, source, Sink([_Keeping(keys)]))
+    account.raise_if_failed()
 
-    def run(self, asked: Sequence[str]) -> list[Comparison]:
-        context, pipeline = self.context, self.pipeline
-        wanted = self._wanted(asked)
-        follows_maps = self.inspector.traits().follows_maps
-        streams = self._with_sharers(wanted) if asked else wanted
-        self._refuse_log_based(streams)
-        files = files_written(context.workspace, pipeline.loader, context.workspace.cwd)
-        with holding(context, files), self.inspector.visit():
-            # A destination that is out of reach should show before the whole source is read.
-            self.inspector.connect()
-        self.inspector.stop()  # Its memory would add to the extractor's.
+    routes = account.loaded_routes
+    if asked and not plan.takes_catalog:
+        routes = [account.routes.by_id.get(id_) or part.routes.uncatalogued(id_) for id_ in asked]
+    owners = {name: route.id for route in routes for name in route.loaded_as}
+    sent = [each for name, each in keys.streams.items() if name in owners]
+    by_table: dict[str, list[SentStream]] = {}
+    for each in sent:
+        for table in dict.fromkeys(inspector.tables(each.name).values()):
+            by_table.setdefault(table, []).append(each)
+    with holding(context, files), inspector.visit():
+        compared = [
+            _compare(inspector, table, its, owners, path) for table, its in by_table.items()
+        ]
+    heard = {owners[each.name] for each in sent}
+    silent = [id_ for id_ in dict.fromkeys(owners.values()) if id_ not in heard]
+    reason = "the extractor sent nothing of it, not even a schema"
+    held = [id_ for refusal in plan.held for id_ in refusal.streams if id_ in (asked or [id_])]
+    for refusal in plan.held if held else ():
+        context.report(worded(refusal, plan.request, workspace))
+    return [
+        *compared,
+        *(Comparison(id_, reason=reason) for id_ in silent),
+        *(Comparison(id_, reason="it is held back") for id_ in held),
+    ]
 
-        path = context.guard.private_directory() / "keys.db"
-        maps = pipeline.destination.config.get("stream_maps") if follows_maps else None
-        with closing(SentKeys(path, maps, size=None)) as keys:
-            self._extract(streams, keys)
 
-        owners = self._owners(streams, keys.streams.keys())
-        if self.selection is None:
-            owners = {name: stream for stream in asked for name in pipeline.loaded_as(stream)}
-        is_narrowed = bool(asked) and not (self.selection and self.selection.flag)
-        sent = [each for each in keys.streams.values() if each.name in owners or not is_narrowed]
-        by_table: dict[str, list[SentStream]] = {}
-        for each in sent:
-            for table in dict.fromkeys(self.inspector.tables(each.name).values()):
-                by_table.setdefault(table, []).append(each)
-        with holding(context, files), self.inspector.visit():
-            compared = [self._compare(table, its, owners, path) for table, its in by_table.items()]
-        heard = {owners.get(each.name) for each in sent}
-        silent = (id_ for id_ in dict.fromkeys(owners.values()) if id_ not in heard)
-        reason = "the extractor sent nothing of it, not even a schema"
-        return compared + [Comparison(stream, reason=reason) for stream in silent]
+@dataclass
+class _Keeping(Stage):
+    keys: SentKeys
 
-    def _wanted(self, asked: Sequence[str]) -> list[Stream]:
-        if self.selection is None:
-            return []
-        selected = {stream.id: stream for stream in self.selection.chosen}
-        for name in asked:
-            if name not in selected:
-                message = f"The {self.pipeline.pair.extractor} has no selected stream '{name}'."
-                raise ConfigurationError(message, suggest(name, selected))
-        return [stream for stream in selected.values() if not asked or stream.id in asked]
+    def passed(self, block: Block) -> Iterable[Block]:
+        self.keys.observe(block)
+        return [block]
 
-    def _with_sharers(self, wanted: Sequence[Stream]) -> list[Stream]:
-        """These streams, and those that share their tables, whose rows would else look deleted."""
-        tables = {table for stream in wanted for table in self._tables(stream)}
-        chosen = self.selection.chosen if self.selection else []
-        return [stream for stream in chosen if tables.intersection(self._tables(stream))]
 
-    def _tables(self, stream: Stream) -> list[str]:
-        names = self.pipeline.loaded_as(stream.id)
-        return [table for name in names for table in self.inspector.tables(name).values()]
-
-    def _refuse_log_based(self, streams: Sequence[Stream]) -> None:
-        pair, selection = self.pipeline.pair, self.selection
-        read = selection.chosen if selection and not selection.flag else streams
-        if log_based := [stream.id for stream in read if stream.is_log_based]:
+def _part_to_read(plan: LoadPlan, inspector: Inspector, asked: Sequence[str]) -> Part:
+    """These streams, and those that share their tables, whose rows would else look deleted."""
+    part, extractor = plan.whole, plan.request.pair.extractor
+    for id_ in asked if part.has_catalog else ():
+        if id_ not in plan.routes.by_id:
+            message = f"The {extractor} has no selected stream '{id_}'."
             raise ConfigurationError(
-                f"The log-based streams of the {pair.extractor} ({', '.join(log_based)}) cannot be "
-                "verified: reading a log uses it up, and the next load would miss those changes.",
-                "Name only other streams, or verify an extractor that inherits from this one and "
-                "reads these as FULL_TABLE.",
+                message, suggest(id_, plan.routes.by_id), code="stream-unknown"
             )
 
-    def _extract(self, streams: Iterable[Stream], keys: SentKeys) -> None:
-        context, pipeline = self.context, self.pipeline
-        ids = {stream.id for stream in streams}
-        arguments = self.selection.arguments(context, ids) if self.selection else []
-        context.inform(f"Reading the {pipeline.pair.extractor} in full. Nothing is loaded.")
-        stall_seconds = pipeline.pair.extractor.annotations.stall_seconds
-        with taking_turns(context, [pipeline.extractor]):
-            commands = [
-                launch_command(context, pipeline.extractor, arguments),
-                *(launch_command(context, mapper) for mapper in pipeline.mappers),
-            ]
-            context.chain(commands, output=keys.observe, stall_seconds=stall_seconds).run()
+    def tables(route: StreamRoute) -> set[str]:
+        return {table for name in route.loaded_as for table in inspector.tables(name).values()}
 
-    def _owners(self, streams: Sequence[Stream], sent: Set[str]) -> dict[str, str]:
-        """For each name that the loader would get, the ID of its stream."""
-        names = {stream.id: self._names(stream, sent) for stream in streams}
-        silent = [
-            stream for stream in streams if names[stream.id] and sent.isdisjoint(names[stream.id])
-        ]
-        unexpected = sent - {name for its in names.values() for name in its}
-        names |= {id_: [name] for id_, name in match_sent_names(silent, unexpected).items()}
-        return {name: id_ for id_, its in names.items() for name in its}
+    if asked and plan.takes_catalog:
+        wanted = {table for route in part.routes.only(asked) for table in tables(route)}
+        part = part.only(route.stream for route in part.routes if tables(route) & wanted)
+    if log_based := [route.id for route in part.routes if route.stream.is_log_based]:
+        raise ConfigurationError(
+            f"The log-based streams of the {extractor} ({', '.join(log_based)}) cannot be "
+            "verified: reading a log uses it up, and the next load would miss those changes.",
+            "Name only other streams, or verify an extractor that inherits from this one and "
+            "reads these as FULL_TABLE.",
+        )
+    return part
 
-    def _names(self, stream: Stream, sent: Collection[str]) -> list[str]:
-        """The loader's names for a stream, by its ID or, with older taps, by its name."""
-        by_id, by_name = map(self.pipeline.loaded_as, (stream.id, stream.name))
-        is_by_name = any(n in sent for n in by_name) and not any(n in sent for n in by_id)
-        return by_name if is_by_name else by_id
 
-    def _compare(
-        self, table: str, sent: Sequence[SentStream], owners: dict[str, str], path: Path
-    ) -> Comparison:
-        streams = ", ".join(dict.fromkeys(owners.get(each.name, each.name) for each in sent))
-        if any(each.is_batched for each in sent):
-            return Comparison(streams, table, reason="it is sent as batch files")
-        described = [
-            {
-                "stream": each.name,
-                "number": each.number,
-                "key_properties": each.key_properties,
-                "schema": each.schema,
-            }
-            for each in sent
-        ]
-        try:
-            return Comparison(streams, table, **self.inspector.compare(table, described, path))
-        except CannotLookError as error:
-            return Comparison(streams, table, reason=str(error))
+def _compare(
+    inspector: Inspector, table: str, sent: Sequence[SentStream], owners: dict[str, str], path: Path
+) -> Comparison:
+    streams = ", ".join(dict.fromkeys(owners[each.name] for each in sent))
+    if any(each.is_batched for each in sent):
+        return Comparison(streams, table, reason="it is sent as batch files")
+    described = [
+        {
+            "stream": each.name,
+            "number": each.number,
+            "key_properties": each.key_properties,
+            "schema": each.schema,
+        }
+        for each in sent
+    ]
+    try:
+        return Comparison(streams, table, **inspector.compare(table, described, path))
+    except CannotLookError as error:
+        return Comparison(streams, table, reason=str(error))

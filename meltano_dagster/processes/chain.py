@@ -38,7 +38,7 @@ _TRICKLE_STEPS = 16
 OnBlock = Callable[[bytes], None]
 
 
-class Stage:
+class Link:
     """One process of a chain, with its pipes.
 
     `deliver` gets the process's standard output. Without it, that is logged like its stderr.
@@ -261,7 +261,7 @@ class Chain:
     output: OnBlock | None = None
     """Gets the last command's standard output, in whole lines. Without it, that is logged."""
     relays: Mapping[int, Relay] = field(default_factory=dict)
-    """By a command's index: what its standard output goes through on its way to the next."""
+    """By a command's index: what its standard output goes through, to the next or to nowhere."""
     tick: Callable[[], None] = lambda: None
     warn: Callable[[str], None] = lambda _: None
     flush_seconds: float = 0.0
@@ -272,14 +272,18 @@ class Chain:
     """Kill the last command, rather than let it see the end of an input that is not whole."""
     stall_seconds: float | None = None
     """Fail if no command has written, logged or read anything for so long."""
-    stages: list[Stage] = field(default_factory=list, init=False)
+    links: list[Link] = field(default_factory=list, init=False)
     was_aborted: bool = field(default=False, init=False)
     """Whether the last command was killed for the sake of `all_or_nothing`."""
+
+    @property
+    def stages(self) -> list[Link]:
+        return self.links
 
     def run(self) -> None:
         self.cancellation.raise_if_requested()
         self._error: Exception | None = None
-        self._failed: Stage | None = None
+        self._failed: Link | None = None
         self._finished_relays: set[int] = set()
         self._stopped_through = 0
         self._last_guard = self.guard
@@ -292,8 +296,8 @@ class Chain:
                 while not self._step():
                     pass
             finally:
-                for stage in self.stages:
-                    stage.close()
+                for link in self.links:
+                    link.close()
         self._warn_of_loose_ends()
         if self._failed:
             raise self._failed.failure()
@@ -303,28 +307,29 @@ class Chain:
     def _start(self, exits: ExitStack) -> None:
         last = len(self.commands) - 1
         for index, command in enumerate(self.commands):
-            deliver = partial(self._relay, index) if index < last else self.output
+            is_relayed = index < last or index in self.relays
+            deliver = partial(self._relay, index) if is_relayed else self.output
             inlet = Inlet() if index else None
-            self.stages.append(Stage(command, self.masker, self.log, deliver, inlet))
-        for index, stage in enumerate(self.stages):
-            if isinstance(stage.stdout, DataOutlet):
-                stage.stdout.feeds = self._inlet_after(index)
-        if self.all_or_nothing and (inlet := self.stages[last].inlet):
+            self.links.append(Link(command, self.masker, self.log, deliver, inlet))
+        for index, link in enumerate(self.links):
+            if isinstance(link.stdout, DataOutlet):
+                link.stdout.feeds = self._inlet_after(index)
+        if self.all_or_nothing and (inlet := self.links[last].inlet):
             self._last_guard = exits.enter_context(Guard(holding=inlet.writer))
         # The tap goes last, so that it reads nothing from its source if another cannot start.
-        self.stages[last].start(self._last_guard)
-        for stage in reversed(self.stages[:last]):
-            stage.start(self.guard)
+        self.links[last].start(self._last_guard)
+        for link in reversed(self.links[:last]):
+            link.start(self.guard)
 
     def _step(self) -> bool:
         """Move data, notice what has ended, and tell whether all has."""
         self._let_a_trickle_gather()
         outlets: list[Outlet] = []
-        for index, stage in enumerate(self.stages):
-            outlets += [stage.stderr] if self._is_held_back(index) else [stage.stdout, stage.stderr]
-        inlets = [stage.inlet for stage in self.stages if stage.inlet and stage.inlet.pending]
-        timeout = _EXIT_POLL_SECONDS if any(map(_is_about_to_end, self.stages)) else POLL_SECONDS
-        awaited = self.stages[self._awaited()]
+        for index, link in enumerate(self.links):
+            outlets += [link.stderr] if self._is_held_back(index) else [link.stdout, link.stderr]
+        inlets = [link.inlet for link in self.links if link.inlet and link.inlet.pending]
+        timeout = _EXIT_POLL_SECONDS if any(map(_is_about_to_end, self.links)) else POLL_SECONDS
+        awaited = self.links[self._awaited()]
         self._stopping_on_error(
             transfer, [outlet for outlet in outlets if outlet.is_open], inlets, timeout
         )
@@ -335,14 +340,14 @@ class Chain:
         self._stopping_on_error(self.tick)
         if self.stall_seconds and not self._is_failing:
             self._stop_if_stalled(self.stall_seconds)
-        for index, stage in enumerate(self.stages):
-            if stage.has_just_ended():
+        for index, link in enumerate(self.links):
+            if link.has_just_ended():
                 self._ended(index)
-            stage.signal_if_due()
+            link.signal_if_due()
             self._stopping_on_error(self._pass_on_the_end, index)
-            if stage.is_drained:
-                stage.release(keep_descendants=self.keep_descendants)
-        return all(stage.is_drained for stage in self.stages)
+            if link.is_drained:
+                link.release(keep_descendants=self.keep_descendants)
+        return all(link.is_drained for link in self.links)
 
     def _let_a_trickle_gather(self) -> None:
         """Pause for a tap that writes each record apart: waking for each would cost a core."""
@@ -359,42 +364,44 @@ class Chain:
 
     def _offer(self, index: int, blocks: Callable[[], Iterable[bytes]]) -> None:
         inlet = self._inlet_after(index)
-        if inlet is None or inlet.abandoned or index in self._finished_relays:
+        if (inlet and inlet.abandoned) or index in self._finished_relays:
             return
         try:
             for block in blocks():
-                inlet.offer(block)
+                if inlet:
+                    inlet.offer(block)
         except Exception:
             self._finished_relays.add(index)  # Nothing after what was refused may pass either.
             raise
 
     def _ended(self, index: int) -> None:
-        stage = self.stages[index]
-        inlet = stage.inlet
+        link = self.links[index]
+        inlet = link.inlet
         left_input = inlet is not None and (inlet.writer >= 0 or inlet.unread_bytes() > 0)
         if inlet:
             inlet.abandon()
-        if (stage.exit_code != 0 or left_input) and not stage.was_signalled:
+        if (link.exit_code != 0 or left_input) and not link.was_signalled:
             if not self._is_failing:
-                self._failed = stage
+                self._failed = link
             self._stop(through=index)
 
     def _pass_on_the_end(self, index: int) -> None:
         """Once a process has ended and its output has gone on, close the next one's input."""
-        stage, inlet = self.stages[index], self._inlet_after(index)
-        if stage.exit_code is None:
+        link, inlet = self.links[index], self._inlet_after(index)
+        if link.exit_code is None:
             return
-        stage.give_up_on_descendants(self.flush_seconds, is_held_back=self._is_held_back(index))
-        if stage.stdout.is_open:
+        link.give_up_on_descendants(self.flush_seconds, is_held_back=self._is_held_back(index))
+        if link.stdout.is_open:
             return
         # A last line with no newline goes to a process only if its writer ended well, and unasked.
-        is_whole = not (stage.exit_code or stage.was_signalled)
-        if isinstance(stage.stdout, DataOutlet) and (is_whole or inlet is None):
-            stage.stdout.deliver_rest()
+        is_whole = not (link.exit_code or link.was_signalled)
+        is_relayed = inlet is not None or index in self.relays
+        if isinstance(link.stdout, DataOutlet) and (is_whole or not is_relayed):
+            link.stdout.deliver_rest()
         if (relay := self.relays.get(index)) and not self._is_failing:
             self._offer(index, relay.rest)
             self._finished_relays.add(index)
-        is_last = inlet is self.stages[-1].inlet
+        is_last = inlet is self.links[-1].inlet
         if inlet and not inlet.pending and not (is_last and self.was_aborted):
             inlet.close_writer()
             if is_last:
@@ -402,37 +409,37 @@ class Chain:
 
     def _awaited(self) -> int:
         """The last command that is behind with its input, or else the first that still runs."""
-        stages = list(enumerate(self.stages))
-        behind = [index for index, stage in stages if stage.inlet and stage.inlet.pending]
-        return behind[-1] if behind else next((i for i, stage in stages if not stage.is_drained), 0)
+        links = list(enumerate(self.links))
+        behind = [index for index, link in links if link.inlet and link.inlet.pending]
+        return behind[-1] if behind else next((i for i, link in links if not link.is_drained), 0)
 
     def _stop_if_stalled(self, seconds: float) -> None:
-        inlets = [stage.inlet for stage in self.stages if stage.inlet]
+        inlets = [link.inlet for link in self.links if link.inlet]
         backlog = [inlet.pending + inlet.unread_bytes() for inlet in inlets]
         if backlog != self._backlog:
             self._backlog, self._moved_at = backlog, self._stepped_at
-        outlets = [outlet for stage in self.stages for outlet in (stage.stdout, stage.stderr)]
+        outlets = [outlet for link in self.links for outlet in (link.stdout, link.stderr)]
         moved_at = max(self._moved_at, *(outlet.last_read for outlet in outlets))
         if self._stepped_at - moved_at >= seconds:
             index = self._awaited()
             self._error = PluginFailedError(
                 f"The run stalled: nothing moved or was logged for {seconds:g} s, while it waited "
-                f"for '{self.stages[index].name}'.",
+                f"for '{self.links[index].name}'.",
                 "If such a silence is usual, raise the annotation `stall_seconds`.",
                 code="stalled",
             )
             self._stop(through=index)
 
     def _warn_of_loose_ends(self) -> None:
-        for index, stage in enumerate(self.stages):
-            if stage.was_cut_off and not self._is_failing:
+        for index, link in enumerate(self.links):
+            if link.was_cut_off and not self._is_failing:
                 self.warn(
-                    f"'{stage.name}' ended, but left a process that held its output open and "
+                    f"'{link.name}' ended, but left a process that held its output open and "
                     "sent nothing more, so the run went on without it."
                 )
-            elif stage.was_signalled and index > self._stopped_through:
+            elif link.was_signalled and index > self._stopped_through:
                 self.warn(
-                    f"'{stage.name}' did not finish within `flush_seconds` "
+                    f"'{link.name}' did not finish within `flush_seconds` "
                     f"({self.flush_seconds:g}), so it was stopped."
                 )
 
@@ -449,15 +456,15 @@ class Chain:
         return bool(self._error or self._failed)
 
     def _stop(self, through: int) -> None:
-        last = self.stages[-1]
+        last = self.links[-1]
         # One that has had the whole of its input is better left to finish its commit.
         if self.all_or_nothing and last.inlet and last.inlet.writer >= 0:
-            self.was_aborted, through = True, len(self.stages) - 1
+            self.was_aborted, through = True, len(self.links) - 1
             last.inlet.abandon()
             last.kill()
         self._stopped_through = max(self._stopped_through, through)
-        for index, stage in enumerate(self.stages):
-            stage.stop_within(0 if index <= through else self.flush_seconds)
+        for index, link in enumerate(self.links):
+            link.stop_within(0 if index <= through else self.flush_seconds)
 
     def _is_held_back(self, index: int) -> bool:
         """Whether the next process is behind. Reading no further is what keeps memory flat."""
@@ -465,10 +472,10 @@ class Chain:
         return inlet is not None and inlet.is_full
 
     def _inlet_after(self, index: int) -> Inlet | None:
-        return self.stages[index + 1].inlet if index + 1 < len(self.stages) else None
+        return self.links[index + 1].inlet if index + 1 < len(self.links) else None
 
 
-def _is_about_to_end(stage: Stage) -> bool:
+def _is_about_to_end(link: Link) -> bool:
     """Whether its pipes have just closed, which they do a moment before it can be waited for."""
-    has_just_closed = not stage.stderr.is_open and time.monotonic() - stage.stderr.last_read < 1
-    return stage.exit_code is None and has_just_closed
+    has_just_closed = not link.stderr.is_open and time.monotonic() - link.stderr.last_read < 1
+    return link.exit_code is None and has_just_closed

@@ -64,7 +64,7 @@ class Annotations:
     shared_tables: tuple[str, ...] = ()
     flush_seconds: int = 20
     look_seconds: int = 60
-    emptied_tables: bool = False
+    emptied_tables: tuple[str, ...] = ()
     shared_disk: bool = False
     after: tuple[str, ...] = ()
     on_files: tuple[str, ...] = ()
@@ -96,6 +96,13 @@ class Annotations:
 def matches(stream: str, glob: str) -> bool:
     """Whether a glob matches a stream, or is its very name, which may hold a bracket."""
     return stream == glob or fnmatchcase(stream, glob)
+
+
+def lists_table(globs: Collection[str], table: str) -> bool:
+    """Whether a glob matches a table's name, with or without its schema and database."""
+    parts = table.lower().split(".")
+    names = [".".join(parts[start:]) for start in range(len(parts))]
+    return any(matches(name, glob.lower()) for name in names for glob in globs)
 
 
 _RETRY_KEYS = ("retries", "retry_seconds")
@@ -236,6 +243,12 @@ def _asset_keys(fields: Fields, key: str) -> tuple[tuple[str, ...], ...]:
     return tuple(tuple(map(str, each)) for each in keys)
 
 
+def _tables_or_all(fields: Fields, key: str) -> tuple[str, ...]:
+    if isinstance(fields.data[key], list):
+        return fields.texts(key)
+    return ("*",) if fields.flag(key) else ()
+
+
 def _pool(fields: Fields, key: str) -> str:
     if not re.fullmatch(r"\S+", value := fields.required_text(key)):
         raise fields.error(key, "a name without spaces")
@@ -280,7 +293,7 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "variable_streams": Fields.texts,
     "stall_seconds": _number(1, 604_800),
     "shared_tables": Fields.texts,
-    "emptied_tables": Fields.flag,
+    "emptied_tables": _tables_or_all,
     "shared_disk": Fields.flag,
     "flush_seconds": _number(0, 86_400),
     "look_seconds": _number(0, 86_400),

@@ -60,8 +60,8 @@ class Tally:
         """With the stream that moved last at the end."""
         self.flows: dict[str, Flow] = {}
         self.schemas: dict[str, Any] = {}
-        self.schema_messages: list[dict[str, Any]] = []
-        """Each SCHEMA message that differed from the last of its stream."""
+        self.new_schemas: list[dict[str, Any]] = []
+        """Each SCHEMA message of the last block that differed from the last of its stream."""
         self.batched: set[str] = set()
         """Streams that were sent as files, whose rows cannot be counted here."""
         self._clock = clock
@@ -90,7 +90,7 @@ class Tally:
         """Take in whole lines, the last of which ends with a newline."""
         now = self._clock()
         waited = 0.0 if self._observed_at is None else now - self._observed_at
-        self._observed_at = now
+        self._observed_at, self.new_schemas = now, []
         if self._continues(block, waited, now):
             return
         lines = BytesIO(block)
@@ -222,7 +222,7 @@ class Tally:
             self._named, self.schemas[stream] = self._flow(stream), message.get("schema")
             if message != self._last_schemas.get(stream):
                 self._last_schemas[stream] = message
-                self.schema_messages.append(message)
+                self.new_schemas.append(message)
         elif kind == "BATCH":
             self._named = self._flow(stream)
             self.batched.add(stream)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
@@ -55,7 +55,9 @@ class Ledger:
 
     def read(self, topic: Topic[T], key: str) -> T | None:
         """Return a record, without creating a database."""
-        return self._parsed(topic, self._place.read(topic, _name(key)))
+        with _naming(topic, key, "read"):
+            content = self._place.read(topic, _name(key))
+        return self._parsed(topic, content)
 
     def read_if_reachable(self, topic: Topic[T], key: str) -> T | None:
         """Return a record, for work that needs no state and so may lack a bucket's credentials."""
@@ -75,39 +77,13 @@ class Ledger:
 
     def update(self, topic: Topic[T], key: str, change: Callable[[T | None], T | None]) -> T | None:
         """Replace a record with what `change` makes of it, as one step. None removes it."""
-        try:
-            with self._place.editing(topic, _name(key)) as (before, write):
-                record = change(self._parsed(topic, before))
-                after = None if record is None else _encoded(topic, key, record)
-                if after != before:
-                    write(after)
-        except StorageError as error:  # It names the record only by a digest, if at all.
-            message = f"The record '{topic.name}' of '{key}' was not saved."
-            raise StorageError(f"{message} {error.problem.message}", error.problem.hint) from None
+        editing = self._place.editing(topic, _name(key))
+        with _naming(topic, key, "saved"), editing as (before, write):
+            record = change(self._parsed(topic, before))
+            after = None if record is None else _encoded(topic, key, record)
+            if after != before:
+                write(after)
         return record
-
-    def copy(self, topic: Topic[T], key: str, to: str) -> None:
-        """Put a record, if there is one, under another key too."""
-        if (record := self.read(topic, key)) is not None:
-            self.update(topic, to, lambda _: record)
-
-    def entries(self, topic: Topic[Record], key: str | None) -> Record:
-        """Return a record that has an entry for each stream. Under no key, it is empty."""
-        return (self.read(topic, key) if key else None) or {}
-
-    def update_entries(
-        self, topic: Topic[Record], key: str | None, entries: Mapping[str, Record | None]
-    ) -> None:
-        """Replace some entries, or with None remove them. Those of other streams stay."""
-
-        def change(record: Record | None) -> Record | None:
-            merged = {**(record or {}), **entries}
-            return {name: entry for name, entry in merged.items() if entry is not None} or None
-
-        if key and entries:
-            stored = self.read(topic, key)
-            if change(stored) != stored:  # Most runs change nothing, and so need take no lock.
-                self.update(topic, key, change)
 
     def _parsed(self, topic: Topic[T], content: bytes | None) -> T | None:
         return None if content is None else self._opened(topic, content)[1]
@@ -129,6 +105,17 @@ class Ledger:
             f"Upgrade meltano-dagster, or {remedy}",
             code="record-too-new",
         )
+
+
+@contextmanager
+def _naming(topic: Topic[T], key: str, done: str) -> Iterator[None]:
+    """Say whose record an error is about. By itself it names that only by a digest, if at all."""
+    try:
+        yield
+    except StorageError as error:
+        problem = error.problem
+        message = f"The record '{topic.name}' of '{key}' was not {done}. {problem.message}"
+        raise StorageError(message, problem.hint, code=problem.code) from None
 
 
 def _encoded(topic: Topic[T], key: str, record: T) -> bytes:

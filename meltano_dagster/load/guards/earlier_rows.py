@@ -1,238 +1,186 @@
-"""The look before a load: whether the rows that a stream resumes after are still there."""
+"""The guard of earlier rows: a stream resumes only if its table has the rows of its receipt."""
 
 from __future__ import annotations
 
-import json
-import re
-import shlex
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from meltano_dagster.databases.inspector import CannotLookError, TableStatus
-from meltano_dagster.errors import ConfigurationError, Problem
-from meltano_dagster.load.guards.tables import Place, Tables
-from meltano_dagster.load.request import StateKey
+from meltano_dagster.databases.inspector import (
+    CannotLookError,
+    Expectation,
+    Inspector,
+    TableStatus,
+)
+from meltano_dagster.load.memory import Receipt
+from meltano_dagster.load.plan.plan import LoadPlan
+from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.refusals import Refusal, Remedy
 
-ACCEPT = "run once with --accept-destination, or `accept_destination: true` in the launchpad."
-_MOST_LISTED = 20
+_ACCEPT = {"accept_destination": True}
 
 
-class EarlierRows:
-    """The check that one part's tables still have the rows which its streams resume after."""
+@dataclass(frozen=True)
+class Finding:
+    """What was found before a load, for one of the names under which the loader gets a stream."""
 
-    def __init__(self, tables: Tables) -> None:
-        self.resuming: list[str] = []
-        """The streams that were checked, as they rely on their earlier rows."""
-        self.unseen: dict[str, str] = {}
-        """By stream, why its tables could not be looked at."""
-        self._tables = tables
-        self._context, self._plan, self._part = tables.context, tables.plan, tables.part
-        self._loader = tables.plan.pipeline.pair.loader
+    route: StreamRoute
+    name: str
+    receipt: Receipt | None
+    tables: Sequence[TableStatus] = ()
+    missing: int = 0
+    """How many of the receipt's rows are not there, or are older than they were."""
+    unseen: str | None = None
+    """Why no look could be made."""
 
-    def require(
-        self,
-        resuming: Iterable[str],
-        with_children: Callable[[], Collection[str]],
-        apart: Callable[[frozenset[str]], frozenset[str]],
-    ) -> frozenset[str]:
-        """Raise if one of these streams, or a child of one, has lost its earlier rows.
+    @property
+    def has_moved(self) -> bool:
+        place = self.route.place(self.name)
+        return self.receipt is not None and self.receipt.place.is_other_than(place)
 
-        Return those that must be read from the start: they have no table, and may have had one.
-        `apart` picks those that can be, with no other stream read again.
-        """
-        self.resuming = list(resuming)
-        others = self._part.by_id.keys() - self.resuming
-        if any(map(self._may_lack_rows, others)):
-            self.resuming += sorted(others.intersection(with_children()))
-        again = self._without_a_table(self._refuse_gaps(), apart)
-        self.resuming = [stream for stream in self.resuming if stream not in again]
-        return again
+    @property
+    def is_unknown(self) -> bool:
+        """Whether nothing says if the table has ever had rows."""
+        return self.receipt is None or (self.receipt.filled is None and not self.has_moved)
 
-    def note_emptied_tables(self, state_id: str) -> None:
-        """Remember the tables that have lost their rows, before a backfill can hide that."""
-        emptied = {
-            stream: replace(place, was_emptied=True)
-            for stream, place in self._tables.places_under(state_id).items()
-            if (stream in self._part.by_id or self._part.streams is None)
-            and not self._tables.has_moved(stream, place)
-            and self._is_emptied(stream, place)
-        }
-        self._tables.remember(state_id, emptied)
-
-    def _names(self, stream: str) -> list[str]:
-        tables = self._tables
-        is_known = stream in tables.places
-        return tables.last_names(stream) if is_known else tables.possible_names(stream)
-
-    def _may_lack_rows(self, stream: str) -> bool:
-        place = self._tables.places.get(stream)
-        if place and (place.was_emptied or self._tables.has_moved(stream, place)):
-            return True
-        return self._is_emptied(stream, place)
-
-    def _is_emptied(self, stream: str, place: Place | None) -> bool:
-        """Whether its table has lost its rows or, with nothing remembered, is missing."""
-        if place and not place.filled:
-            return False
-        try:
-            tables = self._tables.look(self._names(stream))
-        except CannotLookError:
-            return False
-        return self._lacking(tables, place, has_moved=False) is not None
-
-    def _refuse_gaps(self) -> dict[str, TableStatus]:
-        """Return the missing table of each stream that is not known to have had rows."""
-        gone: dict[str, str] = {}
-        unknown: dict[str, TableStatus] = {}
-        unseen: dict[str, str] = {}
-        for stream in self.resuming:
-            place = self._tables.places.get(stream)
-            has_moved = place is not None and self._tables.has_moved(stream, place)
-            may_be_short = place is not None and (has_moved or place.was_emptied)
-            try:
-                tables = self._tables.look(self._names(stream), counts=may_be_short)
-            except CannotLookError as error:
-                self.unseen[stream] = str(error)
-                if has_moved:
-                    unseen[stream] = str(error)
-                continue
-            if lacking := self._lacking(tables, place, has_moved):
-                if place is not None and (has_moved or place.filled):
-                    gone[stream] = _state_of(lacking)
-                else:
-                    unknown[stream] = lacking
-            elif place and may_be_short and (fewer := self._fewer_rows(tables, place)):
-                gone[stream] = fewer
-        if gone:
-            raise self._gone(gone)
-        if unseen:
-            raise self._moved_unseen(unseen)
-        return unknown
-
-    def _without_a_table(
-        self, missing: Mapping[str, TableStatus], apart: Callable[[frozenset[str]], frozenset[str]]
-    ) -> frozenset[str]:
-        """Warn of these streams, and return those that are to be read from the start.
-
-        Their rows may be gone, or there may never have been any, so stopping could be a false
-        alarm. But a second copy of rows must not go into any table that is there.
-        """
-        again = apart(frozenset(missing)) if missing and self._are_sure(missing) else frozenset()
-        if lines := {s: _state_of(table) for s, table in missing.items() if s in again}:
-            message = "These streams have a bookmark, but have no table, so this run resyncs them:"
-            self._context.warn(Problem(message + listed(lines)))
-        if lines := {s: _state_of(table) for s, table in missing.items() if s not in again}:
-            self._context.warn(
-                Problem(
-                    "These streams resume from a bookmark, but seem to have no table. If they had "
-                    f"rows before it, those are not loaded again:{listed(lines)}",
-                    self.resync_hint(lines),
-                )
-            )
-        return again
-
-    def _are_sure(self, missing: Mapping[str, TableStatus]) -> bool:
-        """Whether these tables cannot be there under other names, and a resync would fill them."""
-        selection, streams = self._plan.selection, self._part.by_id
-        if not (selection and selection.flag and self._plan.pipeline.knows_names):
-            return False
-        # A tap that lists `db-public-users` as `users` may send it as `public_users`.
-        is_plain = all(streams[stream].name == stream for stream in missing)
-        has_found_any = any(each.exists for found in self._tables.found.values() for each in found)
-        return (
-            (is_plain or has_found_any)
-            and all(table.is_certain for table in missing.values())
-            and not any(stream.is_log_based for stream in streams.values())
-        )
-
-    def _lacking(
-        self, tables: Sequence[TableStatus], place: Place | None, has_moved: bool
-    ) -> TableStatus | None:
-        """A table without the rows that the stream has loaded so far, or may have."""
-        filled = place.filled if place else None
-        is_emptied = self._loader.annotations.emptied_tables
-        if filled == [] or (is_emptied and not has_moved):
+    @property
+    def gap(self) -> str | None:
+        """What shows that the table lacks rows which were loaded, or may have been."""
+        receipt = self.receipt
+        if self.unseen or not self.tables or (receipt and receipt.filled == {}):
             return None
-        needs_rows = not is_emptied and (filled or has_moved)
-        lacking = [each for each in tables if not (each.has_rows if needs_rows else each.exists)]
-        if any(each.output in (filled or ()) for each in tables):
-            return next((each for each in lacking if each.output in (filled or ())), None)
-        return lacking[0] if lacking and len(lacking) == len(tables) else None
+        filled = (receipt and receipt.filled) or {}
+        expected = [table for table in self.tables if table.output in filled]
+        if not expected and not any(table.has_rows for table in self.tables):
+            expected = [self.tables[0]]
+        for table in expected:
+            if not table.has_rows:
+                return f"{table.table} {'is empty' if table.exists else 'does not exist'}"
+        return self._shortfall(receipt) if receipt else None
 
-    def _fewer_rows(self, tables: Sequence[TableStatus], place: Place) -> str | None:
-        for each in () if self._loader.annotations.emptied_tables else tables:
-            had = place.rows.get(each.output, 0)
-            if place.was_emptied and not had and each.output in (place.filled or ()):
-                return f"{each.table} has been emptied since"
-            if each.row_count is not None and not each.is_estimate and each.row_count < had:
-                return f"{each.table} has {each.row_count:,} of the {had:,} rows"
+    def _shortfall(self, receipt: Receipt) -> str | None:
+        # Any row may be erased from the table that was loaded. Any other must prove itself.
+        needs_all = self.has_moved or receipt.is_in_doubt
+        if receipt.rows:
+            may_lack = receipt.erased if needs_all else len(receipt.rows) - 1
+            lacks = f"lacks {self.missing} of the {len(receipt.rows)} rows that were last loaded"
+            return f"{self.tables[0].table} {lacks}" if self.missing > may_lack else None
+        for table in self.tables:
+            had = (receipt.filled or {}).get(table.output, 0)
+            is_counted = table.row_count is not None and not table.is_estimate
+            if needs_all and is_counted and (table.row_count or 0) < had:
+                return f"{table.table} has {table.row_count:,} of the {had:,} rows"
         return None
 
-    def _gone(self, gone: Mapping[str, str]) -> ConfigurationError:
-        first = next(iter(gone))
-        if self._tables.has_moved(first, self._tables.places[first]):
-            cause = (
-                f"{self._move(first)} These streams would resume there without their earlier rows"
-            )
-            other = f"If the change was a slip, undo it. To go on without those rows, {ACCEPT}"
-        else:
-            cause = "These streams would resume from a bookmark, but their earlier rows are gone"
-            other = (
-                f"If the tables are emptied on purpose, give the {self._loader} the Dagster "
-                "annotation `emptied_tables: true`."
-            )
-        return ConfigurationError(f"{cause}:{listed(gone)}", f"{self.resync_hint(gone)}\n{other}")
 
-    def _moved_unseen(self, unseen: Mapping[str, str]) -> ConfigurationError:
-        first, reason = next(iter(unseen.items()))
-        return ConfigurationError(
-            f"{self._move(first)} Whether the earlier rows are there is not known, because "
-            f"{reason.rstrip('.')}.",
-            f"{self.resync_hint(unseen)}\nIf the tables have moved too, {ACCEPT}",
+def find(
+    inspector: Inspector, route: StreamRoute, name: str, receipt: Receipt | None, *, counts: bool
+) -> Finding:
+    """Look at a name's tables, and for its receipt's rows. With `counts`, count their rows."""
+    finding = Finding(route, name, receipt)
+    counts = counts or finding.has_moved or bool(receipt and receipt.is_in_doubt)
+    try:
+        tables = inspector.look(name, counts=counts)
+        is_filled = any(table.has_rows for table in tables)
+        missing = count_missing(inspector, name, receipt) if receipt and is_filled else 0
+    except CannotLookError as error:
+        return replace(finding, unseen=str(error))
+    return replace(finding, tables=tables, missing=missing)
+
+
+def count_missing(inspector: Inspector, name: str, receipt: Receipt) -> int:
+    """How many of a receipt's rows a name's tables lack, or have only as they were before."""
+    if not receipt.rows:
+        return 0
+    expectation = Expectation(
+        name, receipt.key, len(receipt.rows), receipt.rows, replication_key=receipt.replication_key
+    )
+    return max((each.missing + each.outdated for each in inspector.check(expectation)), default=0)
+
+
+def gap_refusals(plan: LoadPlan, findings: Sequence[Finding]) -> list[Refusal]:
+    """The refusals of streams that would resume without their earlier rows."""
+    known = [each for each in findings if not each.is_unknown]
+    gone = {each.route.id: each.gap for each in known if each.gap and not each.has_moved}
+    moved = {each.route.id: each.gap for each in known if each.gap and each.has_moved}
+    unseen = {each.route.id: each.unseen for each in known if each.unseen and each.has_moved}
+    refusals = [rows_gone(plan, gone)] if gone else []
+    if moved:
+        reason = "These streams would resume there without their earlier rows:"
+        remedies = (
+            reloading(plan, moved),
+            "If the change was a slip, undo it.",
+            Remedy("To go on without those rows", "run", options=_ACCEPT),
         )
-
-    def _move(self, stream: str) -> str:
-        place = self._tables.places[stream]
-        old, new = place.address, self._tables.address
-        if old == new:
-            old, new = place.tables[0], self._tables.configured(stream)[0]
-        return f"The {self._loader} last loaded into {old}, and is now set to load into {new}."
-
-    def resync_hint(self, streams: Collection[str]) -> str:
-        workspace, selection = self._context.workspace, self._plan.selection
-        pair, key = self._plan.request.pair, self._plan.request.state_key
-        is_most = len(streams) > _MOST_LISTED and len(streams) == len(self.resuming)
-        if is_most or not (selection and selection.flag):
-            return (
-                "To load them from scratch, run once with --full-refresh, or with "
-                "`full_refresh: true` in Dagster's launchpad."
+        move = _move(plan, next(each for each in known if each.route.id in moved))
+        refusals.append(Refusal("destination-moved", f"{move} {reason}", moved, remedies))
+    if unseen:
+        reason = "Whether these streams' earlier rows are there is not known:"
+        accept = Remedy("If the tables have moved too", "run", options=_ACCEPT)
+        move = _move(plan, next(each for each in known if each.route.id in unseen))
+        refusals.append(
+            Refusal(
+                "destination-unseen", f"{move} {reason}", unseen, (reloading(plan, unseen), accept)
             )
-        field = f"`resync: {{{pair.extractor.name}: [{', '.join(map(_in_yaml, streams))}]}}`"
-        if self._plan.one_off:  # The command would not have its overrides.
-            return f"To load them from scratch, add {field} in Dagster's launchpad."
-        words = ["meltano-dagster"]
-        if workspace.environment_name not in (None, workspace.resolver.default_environment):
-            words += ["--environment", str(workspace.environment_name)]
-        words += ["resync", pair.extractor.name, pair.loader.name, *streams]
-        words += [word for mapping in pair.mappings for word in ("--mapping", mapping.name)]
-        words += ["--skip-mappings"] if workspace.project.mappings and not pair.mappings else []
-        if key and key != StateKey.of(workspace, pair):
-            words += ["--state-id", key.id]
-        return (
-            f"To load them from scratch, run `{shlex.join(words)}`, or put {field} in Dagster's "
-            "launchpad."
         )
+    return refusals
 
 
-def _state_of(lacking: TableStatus) -> str:
-    return f"{lacking.table} {'is empty' if lacking.exists else 'does not exist'}"
+def rows_gone(plan: LoadPlan, gaps: dict[str, str]) -> Refusal:
+    return Refusal(
+        "rows-gone",
+        "These streams would resume from a bookmark, but their earlier rows are gone:",
+        gaps,
+        (
+            reloading(plan, gaps),
+            Remedy("To go on without those rows", "run", options=_ACCEPT),
+            f"If such a table is emptied often, list it in the Dagster annotation `emptied_tables` "
+            f"of the {plan.request.pair.loader}.",
+        ),
+    )
 
 
-def _in_yaml(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z_][\w.-]*", name) else json.dumps(name)
+def doubling_refusals(findings: Iterable[Finding], resynced: Collection[str]) -> list[Refusal]:
+    """The refusal of a resync that would add a second copy of rows which no key can merge."""
+    doubled = {
+        each.route.id: table.table
+        for each in findings
+        if each.route.id in resynced and not each.route.has_key
+        if not (each.receipt and each.receipt.key)
+        if not each.route.pipeline.destination.family.overwrites(each.name)
+        for table in each.tables
+        if table.has_rows
+    }
+    reason = "These streams have no key, so a resync would double the rows in their tables:"
+    remedy = "Empty those tables, and resync again."
+    return [Refusal("would-double", reason, doubled, [remedy])] if doubled else []
 
 
-def listed(lines: Mapping[str, str]) -> str:
-    shown = [f"\n  {stream}: {text}" for stream, text in list(lines.items())[:_MOST_LISTED]]
-    more = len(lines) - len(shown)
-    return "".join(shown) + (f"\n  and {more:,} more" if more else "")
+def reloading(plan: LoadPlan, streams: Iterable[str]) -> Remedy:
+    """The run that loads some streams from scratch: with no catalog, that of all streams."""
+    purpose = "To load them from scratch"
+    if plan.takes_catalog:
+        return Remedy(purpose, "resync", tuple(sorted(streams)))
+    return Remedy(purpose, "run", options={"full_refresh": True})
+
+
+def can_reload_unasked(plan: LoadPlan, findings: Sequence[Finding]) -> bool:
+    """Whether tables that seem to be missing cannot be there, with rows, under other names."""
+    if not (plan.takes_catalog and plan.pipeline.knows_names):
+        return False
+    lacking = [each for each in findings if each.gap]
+    # A tap that lists `db-public-users` as `users` may send it as `public_users`.
+    is_plain = all(each.route.stream.name == each.route.id for each in lacking)
+    has_found_any = any(table.exists for each in findings for table in each.tables)
+    is_certain = all(table.is_certain for each in lacking for table in each.tables)
+    has_log = any(each.route.stream.is_log_based for each in findings)
+    return (is_plain or has_found_any) and is_certain and not has_log
+
+
+def _move(plan: LoadPlan, finding: Finding) -> str:
+    assert finding.receipt
+    old, new = finding.receipt.place, finding.route.place(finding.name)
+    was, now = old.address, new.address
+    if was == now:
+        was, now = old.tables[0], new.tables[0]
+    loader = plan.request.pair.loader
+    return f"The {loader} last loaded into {was}, and is now set to load into {now}."

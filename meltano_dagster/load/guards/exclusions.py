@@ -193,14 +193,12 @@ class ExclusionFilter:
         self._exclusions = exclusions = _Exclusions(pipeline.extractor)
         self._rules = rules.select_rules(["*.*", *exclusions.texts])
         self.is_needed = bool(exclusions.of_columns if self._selection else exclusions.texts)
-        self._announced = 0
         self._filter = ColumnFilter(keeps_schema=True)
         self._unfit_for_batches: set[str] = set()
 
     def passed(self, block: bytes, extracted: Tally) -> bytes:
         """What may go on, now that the tally has seen this block. Raise to stop the load."""
-        for message in extracted.schema_messages[self._announced :]:
-            self._announced += 1
+        for message in extracted.new_schemas:
             self._note(message)
         if batched := extracted.batched & self._unfit_for_batches:
             raise self._refusal(

@@ -12,7 +12,10 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+import msgspec
+
 from meltano_dagster.errors import ConfigurationError, Problem, Warn
+from meltano_dagster.load.memory import recall, remember
 from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind
 from meltano_dagster.masking.secrets import hide_url_secrets
@@ -23,9 +26,8 @@ from meltano_dagster.singer.state import bookmark_of, bookmarks_in
 from meltano_dagster.singer.state_policy import StatePolicy
 from meltano_dagster.storage.ledger import Ledger, Record, Topic
 
-# By slot, the `state_id` that it serves. By state ID, the `slot` that it read last.
+# By slot, the `state_id` that it serves.
 SLOTS = Topic("replication-slots", 1, Record)
-SLOTS_READ = Topic("replication-slots-read", 1, Record)
 
 # The logs of these sources are kept for a time, whoever has read them.
 _NOT_CONSUMED = re.compile("mysql|maria|mongo|dynamo|mssql|sqlserver|oracle|db2|kafka|salesforce")
@@ -150,8 +152,7 @@ def _take(ledger: Ledger, slot: str, state_id: str, known: Record | None) -> str
         owner = ledger.update(SLOTS, slot, lambda r: {"state_id": state_id} if r == known else r)
     if owner and owner["state_id"] != state_id:
         return str(owner["state_id"])
-    if ledger.read(SLOTS_READ, state_id) != {"slot": slot}:
-        ledger.update(SLOTS_READ, state_id, lambda _: {"slot": slot})
+    remember(ledger, state_id, lambda memory: msgspec.structs.replace(memory, slot=slot))
     return None
 
 
@@ -159,14 +160,14 @@ def _still_reads(context: RunContext, state_id: str, slot: str) -> bool:
     storage = context.workspace.storage
     if any(run.ended_at is None for run in storage.runs.latest(state_id, limit=1)):
         return True
-    last = storage.ledger.read(SLOTS_READ, state_id) or {"slot": slot}
-    return last["slot"] == slot and bool(storage.states.get(state_id).get("singer_state"))
+    last = recall(storage.ledger, state_id).slot or slot
+    return last == slot and bool(storage.states.get(state_id).get("singer_state"))
 
 
 def _has_lsn(context: RunContext, state_id: str, streams: list[str]) -> bool:
     """Whether an ID of which no slot is on record has a position in the log for these streams."""
     storage = context.workspace.storage
-    if storage.ledger.read(SLOTS_READ, state_id):
+    if recall(storage.ledger, state_id).slot:
         return False
     state = storage.states.get(state_id).get("singer_state") or {}
     return any("lsn" in str(bookmark_of(state, stream)) for stream in streams)

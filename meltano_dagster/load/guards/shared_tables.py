@@ -1,15 +1,20 @@
-"""The guard against two streams that a loader would merge into one table by accident."""
+"""The guard of shared tables: a table has one source, or rows with one key replace each other."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
+from contextlib import suppress
 
 from meltano_dagster.destinations.destination import tables_for
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.load.memory import MEMORIES
 from meltano_dagster.load.plan.pipeline import Pipeline
-from meltano_dagster.project.annotations import matches
-from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.project.annotations import lists_table
+from meltano_dagster.project.plugin import PluginType
+from meltano_dagster.refusals import Refusal
+from meltano_dagster.runtime.workspace import Workspace
 
 Naming = Callable[[str], Mapping[str, str]]
 """For a name that the loader gets, the table of each name that its own maps make of it."""
@@ -20,63 +25,113 @@ def known_tables(pipeline: Pipeline, name: str) -> dict[str, str]:
     destination = pipeline.destination
     if not destination.family.is_known:
         return {}
-    each = (
-        (output, tables_for(output, destination)) for output in pipeline.loader_maps.outputs(name)
-    )
-    return {output: str(tables[0]) for output, tables in each if tables}
+    outputs = pipeline.loader_maps.outputs(name)
+    tables = {output: tables_for(output, destination) for output in outputs}
+    return {output: str(each[0]) for output, each in tables.items() if each}
 
 
-class SharedTableGuard:
-    """The guard for streams as they are sent. Those that a mapping joins have one name."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._first_into: dict[str, str] = {}
-
-    def add(self, tables: Mapping[str, str]) -> None:
-        for output, table in tables.items():
-            if (first := self._first_into.setdefault(table, output)) != output:
-                _refuse_unless_meant(self._pipeline, first, output, table)
-
-
-def refuse_shared_tables(
-    pipeline: Pipeline,
-    catalog: Iterable[Stream],
-    running: Collection[Stream] | None,
-    naming: Naming | None = None,
-) -> None:
-    """Raise if a stream of this run shares its table with any other that the pair selects."""
-    naming = naming or partial(known_tables, pipeline)
-
-    def tables(stream: str) -> dict[str, str]:
-        return {o: t for name in pipeline.loaded_as(stream) for o, t in naming(name).items()}
-
-    ids = {stream.id for stream in running or ()}
-    first_into: dict[str, tuple[str, Stream]] = {}
-    # The run's own streams come first, so that each of them meets all the others.
-    for stream in sorted((s for s in catalog if s.selected), key=lambda s: s.id not in ids):
-        for output, table in tables(stream.id).items():
-            first, other = first_into.setdefault(table, (output, stream))
-            if first == output or other.id not in ids:
-                continue
-            # A tap may send its streams under their names, which a mapping or loader keeps apart.
-            if set(tables(stream.name).values()) & set(tables(other.name).values()):
-                _refuse_unless_meant(pipeline, first, output, table)
+def shared_by_streams(
+    selected: Iterable[StreamRoute], running: Collection[str], naming: Naming
+) -> list[Refusal]:
+    """A refusal for each table that a running stream would share with another of its pair."""
+    by_table: dict[str, dict[str, StreamRoute]] = defaultdict(dict)
+    for route in selected:
+        for name in route.loaded_as:
+            for output, table in naming(name).items():
+                by_table[table].setdefault(output, route)  # Those that a map joins have one name.
+    refusals = []
+    for table, routes in by_table.items():
+        held = [route.id for route in routes.values() if route.id in running]
+        if len(routes) > 1 and held and not _may_be_kept_apart(routes.values(), naming):
+            pipeline = next(iter(routes.values())).pipeline
+            refusals += shared_table(pipeline, table, list(routes), held)
+    return refusals
 
 
-def _refuse_unless_meant(pipeline: Pipeline, first: str, second: str, table: str) -> None:
+def _may_be_kept_apart(routes: Collection[StreamRoute], naming: Naming) -> bool:
+    """Whether their tables differ if the tap sends them under their names, as older taps do."""
+    names = (name for route in routes for name in route.pipeline.loaded_as(route.stream.name))
+    tables = [table for name in names for table in naming(name).values()]
+    return len(tables) == len(set(tables))
+
+
+def shared_table(
+    pipeline: Pipeline, table: str, outputs: list[str], streams: Iterable[str] = ()
+) -> list[Refusal]:
+    """The refusal of a table that several of the loader's outputs go into, unless that is meant."""
     extractor, loader = pipeline.pair.extractor, pipeline.pair.loader
-    parts = table.lower().split(".")
-    names = [".".join(parts[start:]) for start in range(len(parts))]
-    shared = extractor.annotations.shared_tables
-    if pipeline.destination.has_one_table or any(
-        matches(name, glob.lower()) for name in names for glob in shared
+    if pipeline.destination.has_one_table or lists_table(
+        extractor.annotations.shared_tables, table
     ):
-        return
-    raise ConfigurationError(
-        f"The {loader} would load both '{first}' and '{second}' into {table}, where rows with the "
-        "same key replace each other.",
-        "Give one of them another name with a mapping's `__alias__`. If they belong together, "
-        f"give the {extractor} the Dagster annotation `shared_tables: [{parts[-1]}]`.",
-        extractor.location,
+        return []
+    reason = (
+        f"The {loader} would load both '{outputs[0]}' and '{outputs[1]}' into {table}, where rows "
+        "with the same key replace each other."
+    )
+    remedies = [
+        "Give one of them another name with a mapping's `__alias__`.",
+        _meant(pipeline, table),
+    ]
+    return [
+        Refusal("table-shared", reason, dict.fromkeys(streams, ""), remedies, extractor.location)
+    ]
+
+
+def merged_tables(pipeline: Pipeline, routes: Iterable[StreamRoute]) -> dict[str, str]:
+    """The tables into which these streams are merged by key, with their address, and by which."""
+    destination = pipeline.destination
+    if destination.appends or destination.has_one_table or not destination.address:
+        return {}
+    shared = pipeline.pair.extractor.annotations.shared_tables
+    return {
+        f"{destination.address} {table}": route.id
+        for route in routes
+        if route.stream.key_properties
+        for name in route.loaded_as
+        for table in known_tables(pipeline, name).values()
+        if not lists_table(shared, table)
+    }
+
+
+def shared_by_extractors(
+    workspace: Workspace, pipeline: Pipeline, tables: Mapping[str, str]
+) -> list[Refusal]:
+    """A refusal for each of these `merged_tables` that an unlike extractor merges into as well."""
+    own = pipeline.pair.extractor
+    others = {each.name: each for each in workspace.project.plugins_of(PluginType.EXTRACTORS)}
+    del others[own.name]
+    if not (tables and others):
+        return []
+    refusals = {}
+    for state_id, memory in workspace.storage.ledger.records(MEMORIES).items():
+        other = others.get(memory.extractor or "")
+        common = tables.keys() & set(memory.merged_tables)
+        if other is None or not common:
+            continue
+        with suppress(ConfigurationError):
+            if workspace.resolver.plugin(other).config() == pipeline.extractor.config():
+                continue
+        for address_and_table in sorted(common):
+            table = address_and_table.removeprefix(f"{pipeline.destination.address} ")
+            if lists_table(other.annotations.shared_tables, table):
+                continue
+            reason = (
+                f"The {own} would load into {table}, as the {other} does, and rows with the same "
+                "key would replace each other."
+            )
+            remedies = [
+                "Give the stream another name with a mapping's `__alias__`, or another schema.",
+                _meant(pipeline, table),
+                f"If '{state_id}' is no longer used, `state clear` frees the table.",
+            ]
+            streams = {tables[address_and_table]: ""}
+            refusals[table] = Refusal("table-taken", reason, streams, remedies, own.location)
+    return list(refusals.values())
+
+
+def _meant(pipeline: Pipeline, table: str) -> str:
+    name = table.lower().rpartition(".")[2]
+    return (
+        f"If they belong together, give the {pipeline.pair.extractor} the Dagster annotation "
+        f"`shared_tables: [{name}]`."
     )

@@ -58,7 +58,6 @@ class SourceWatch:
         self._streams = streams
         self._check = PipelineCheck(review.pipeline, review.matches, sent=True)
         self._blocked_streams = review.blocked_streams
-        self._announced = 0
         self._seen: set[str] = set()
         self._with_rows: set[str] = set()
         self._batched: set[str] = set()
@@ -147,8 +146,7 @@ class SourceWatch:
 
     def _news(self, extracted: Tally) -> Iterator[tuple[str, Any, Any]]:
         """Each schema since the last block, and each stream that has begun without one."""
-        for message in extracted.schema_messages[self._announced :]:
-            self._announced += 1
+        for message in extracted.new_schemas:
             yield message["stream"], message.get("schema"), message.get("key_properties")
         if len(extracted.rows) > len(self._with_rows) or extracted.batched - self._batched:
             unannounced = {*extracted.rows, *extracted.batched} - extracted.schemas.keys()

@@ -76,17 +76,15 @@ class Pipeline:
             names = maps.outputs(names[0]) if names else []
         return columns
 
-    def tables(self, stream: str) -> list[Table]:
-        """Where the loader may keep a stream, likeliest first."""
-        return [table for name in self.loaded_as(stream) for table in self.tables_named(name)]
-
     def tables_named(self, name: str) -> tuple[Table, ...]:
-        """The same for one of the names under which the loader gets it."""
+        """Where the loader may keep what it gets under a name, likeliest first."""
         stored_as = self.loader_maps.outputs(name)
         return tuple(table for each in stored_as for table in tables_for(each, self.destination))
 
-    def table_name(self, stream: str) -> str | None:
-        table = next(iter(self.tables(stream)), None)
+    def table_name(self, sent_as: str) -> str | None:
+        """The likeliest table of a stream, with its schema."""
+        tables = (table for name in self.loaded_as(sent_as) for table in self.tables_named(name))
+        table = next(tables, None)
         return ".".join(filter(None, [table.schema, table.name])) if table else None
 
     @cached_property

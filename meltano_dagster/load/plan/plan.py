@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.load.guards.log_based import refuse_partial_log
 from meltano_dagster.load.guards.mappings import refuse_unset_variables
 from meltano_dagster.load.guards.review import SourceReview, review_source
-from meltano_dagster.load.guards.shared_tables import refuse_shared_tables
+from meltano_dagster.load.guards.shared_tables import known_tables, shared_by_streams
 from meltano_dagster.load.plan.discovery import Selection, select_streams
+from meltano_dagster.load.plan.holding_back import free_streams
 from meltano_dagster.load.plan.lineage import find_lineage
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
+from meltano_dagster.load.plan.routes import Routes
 from meltano_dagster.load.plan.shards import dealt_to_shards
+from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.request import LoadRequest, StateKeyKind
 from meltano_dagster.load.transfer.pace import last_seconds
 from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing
 from meltano_dagster.runtime.rotation import Credentials
@@ -28,19 +32,30 @@ from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state_policy import OneOff
 
+ALL_STREAMS = "*"
+
 
 @dataclass(frozen=True)
 class Part:
     """One pipeline of processes: the whole load, or one of its shards."""
 
     label: str
-    streams: list[Stream] | None
-    """Those that the extractor is asked for, or None if it has no catalog."""
+    routes: Routes
+    has_catalog: bool
     shard: int | None = None
+    resumed: frozenset[str] = frozenset()
+    """Once its state is known, the streams that are not read in full, or `ALL_STREAMS`."""
 
     @cached_property
-    def by_id(self) -> dict[str, Stream]:
-        return {stream.id: stream for stream in self.streams or ()}
+    def streams(self) -> list[Stream] | None:
+        """Those that the extractor is asked for, or None if it has no catalog."""
+        return [route.stream for route in self.routes] if self.has_catalog else None
+
+    def only(self, streams: Iterable[Stream]) -> Part:
+        return replace(self, routes=self.routes.only({stream.id for stream in streams}))
+
+    def resumes(self, stream: Stream) -> bool:
+        return not self.resumed.isdisjoint({stream.id, ALL_STREAMS})
 
 
 @dataclass(frozen=True)
@@ -50,39 +65,54 @@ class LoadPlan:
     request: LoadRequest
     pipeline: Pipeline
     selection: Selection | None
-    parts: tuple[Part, ...]
+    routes: Routes
+    """Those of every selected stream, whether or not this load takes it."""
+    whole: Part
+    """The streams that this load takes."""
     review: SourceReview
+    held: Sequence[Refusal] = ()
+    """The refusals that keep other streams out of it, and fail it once it has ended."""
+    shards: tuple[Part, ...] | None = None
     one_off: OneOff | None = None
     discovery_seconds: float = 0.0
     lineage: Lineage | None = None
-    """Known for shards. Any other load finds it out only if its state calls for it."""
+    """Known for shards. Any other load finds it out only if it must."""
 
     @property
-    def ledger_key(self) -> str | None:
-        """What to remember things about this load under. None if it keeps no state."""
+    def parts(self) -> tuple[Part, ...]:
+        return (self.whole,) if self.shards is None else self.shards
+
+    @property
+    def takes_catalog(self) -> bool:
+        """Whether the extractor can be asked for some streams alone."""
+        return bool(self.selection and self.selection.flag)
+
+    @property
+    def state_id(self) -> str | None:
+        """The ID whose state and memory outlast this load, if it has one."""
         key = self.request.state_key
-        if key is None or key.kind is StateKeyKind.GENERATED:
-            return None
-        return f"{key.id}~{self.one_off.digest}" if self.one_off else key.id
+        return key.id if key and key.kind is not StateKeyKind.GENERATED else None
 
     @property
-    def leaves_streams_out(self) -> bool:
-        """Whether it lacks a selected stream that no shard of the same run sends either."""
-        selection = self.selection
-        is_filtered = selection is not None and not selection.is_all(selection.chosen)
-        return is_filtered or self.request.streams is not None
+    def saves_state(self) -> bool:
+        request = self.request
+        return self.state_id is not None and request.options.save_state and request.window is None
+
+    @property
+    def moves_bookmarks(self) -> bool:
+        """Whether its progress is for the usual runs of its state ID."""
+        return self.saves_state and not self.one_off
 
     def describe(self) -> Iterator[str]:
         """A line for each part, and for each of its streams with the table that it goes to."""
         for part in self.parts:
             if part.shard is not None:
                 yield f"  {part.label}:"
-            if part.streams is None:
+            if not part.has_catalog:
                 yield "  It has no catalog, so its streams are known only as they are sent."
-            for stream in part.streams or ():
-                is_loaded = self.pipeline.loaded_as(stream.id)
-                table = self.pipeline.table_name(stream.id) if is_loaded else "dropped by a mapping"
-                yield f"    {stream.id}{f' -> {table}' if table else ''}"
+            for route in part.routes:
+                table = route.table_name if route.loaded_as else "dropped by a mapping"
+                yield f"    {route.id} -> {table}" if table else f"    {route.id}"
 
 
 def plan_load(
@@ -98,6 +128,7 @@ def plan_load(
             "would replace all the others.",
             "Backfill through a loader that inherits from it, and is set to upsert or append.",
             pair.loader.location,
+            code="backfill-overwrites",
         )
     install_missing(context, pair.plugins)
     if inspector:
@@ -118,23 +149,43 @@ def plan_load(
     review = review_source(context, request, pipeline, discovered)
     selection, asked = review.selection, _asked_for(request, review)
     streams = _chosen_streams(pair.extractor, selection, asked and asked - review.absent)
-    if selection:
-        refuse_shared_tables(pipeline, selection.streams, streams)
-    one_off = one_off_of(context.workspace, request, pipeline)
-    whole = Part(str(pair), streams)
-    plan = LoadPlan(request, pipeline, selection, (whole,), review, one_off, discovery_seconds)
+    catalog = selection.streams if selection else []
+    selected = [stream for stream in catalog if stream.selected]
+    routes = Routes.planned(pipeline, catalog, selected, review.contract.sent.names)
+    whole = Part(str(pair), routes, has_catalog=selection is not None).only(streams)
+    held = shared_by_streams(routes, whole.routes.by_id, partial(known_tables, pipeline))
+    plan = LoadPlan(
+        *(request, pipeline, selection, routes, whole, review, held),
+        one_off=one_off_of(context.workspace, request, pipeline),
+        discovery_seconds=discovery_seconds,
+    )
+    if held:
+        plan = replace(plan, whole=unheld(context, plan, whole, held))
     return plan if pair.extractor.annotations.shards == 1 else _in_shards(context, plan)
 
 
+def unheld(context: RunContext, plan: LoadPlan, part: Part, refusals: Sequence[Refusal]) -> Part:
+    """The part less the streams that some refusals hold back. This raises if none is left."""
+    streams: list[Stream] = []
+    if plan.selection and plan.takes_catalog and all(refusal.streams for refusal in refusals):
+        lineage = plan.lineage or find_lineage(context, plan.pipeline.extractor, plan.selection)
+        streams = free_streams(part.streams or (), refusals, lineage)
+    if not streams:
+        raise RefusedError(refusals, plan.request, context.workspace)
+    return part.only(streams)
+
+
 def _in_shards(context: RunContext, plan: LoadPlan) -> LoadPlan:
-    request, selection, [whole] = plan.request, plan.selection, plan.parts
+    request, selection, whole = plan.request, plan.selection, plan.whole
     extractor = request.pair.extractor
     lineage = find_lineage(context, plan.pipeline.extractor, selection) if selection else Lineage()
-    seconds = {} if request.shard else last_seconds(context.workspace, plan.ledger_key)
+    seconds = {} if request.shard else last_seconds(context.workspace, plan.state_id)
     dealt = dealt_to_shards(extractor, selection, whole.streams, request.shard, lineage, seconds)
-    count = extractor.annotations.shards
-    parts = (Part(f"{whole.label} (shard {i + 1} of {count})", dealt[i], i) for i in sorted(dealt))
-    return replace(plan, parts=tuple(parts), lineage=lineage)
+    shards = []
+    for index in sorted(dealt):
+        label = f"{whole.label} (shard {index + 1} of {extractor.annotations.shards})"
+        shards.append(replace(whole.only(dealt[index]), label=label, shard=index))
+    return replace(plan, shards=tuple(shards), lineage=lineage)
 
 
 def _asked_for(request: LoadRequest, review: SourceReview) -> frozenset[str] | None:
@@ -145,11 +196,14 @@ def _asked_for(request: LoadRequest, review: SourceReview) -> frozenset[str] | N
         raise ConfigurationError(
             f"The {extractor} takes no catalog, so it cannot resync some streams alone.",
             "Run it with a full refresh.",
+            code="no-catalog",
         )
     known = [stream.id for stream in selection.chosen]
     for name in sorted(request.resync.difference(known)):
         raise ConfigurationError(
-            f"The {extractor} has no selected stream '{name}' to resync.", suggest(name, known)
+            f"The {extractor} has no selected stream '{name}' to resync.",
+            suggest(name, known),
+            code="stream-unknown",
         )
     # The other log-based streams must go along, each from its own bookmark.
     log_based = {stream.id for stream in selection.chosen if stream.is_log_based}
@@ -160,19 +214,21 @@ def _asked_for(request: LoadRequest, review: SourceReview) -> frozenset[str] | N
 
 def _chosen_streams(
     extractor: Plugin, selection: Selection | None, only: frozenset[str] | None
-) -> list[Stream] | None:
-    """The streams to ask the extractor for, or None if it has no catalog."""
+) -> list[Stream]:
+    """The streams to ask the extractor for: none, if it has no catalog."""
     if only is None:
-        return selection.chosen if selection else None
+        return selection.chosen if selection else []
     if not (selection and selection.flag):
         raise ConfigurationError(
             f"The {extractor} takes no catalog, so it cannot send some streams alone.",
             "Run all of its streams.",
+            code="no-catalog",
         )
     refuse_partial_log(selection, only)
     if gone := sorted(only - {stream.id for stream in selection.chosen}):
         raise ConfigurationError(
             f"The {extractor} has no selected stream {', '.join(map(repr, gone))}.",
             "Run `meltano-dagster prepare` to bring its list of streams up to date.",
+            code="stream-unknown",
         )
     return [stream for stream in selection.chosen if stream.id in only]

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
-from meltano_dagster.load.guards.landing import ALL_STREAMS
+import msgspec
+
+from meltano_dagster.load.memory import LoadMemory, recall, remember
 from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.plan.lineage import find_lineage
-from meltano_dagster.load.plan.plan import LoadPlan, Part
+from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
 from meltano_dagster.load.request import StateKeyKind
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.settings.expansion import references
@@ -21,10 +23,7 @@ from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state import Shard, StateLayout, StateStrategy, is_position
 from meltano_dagster.singer.state_policy import StatePolicy, StoredState
-from meltano_dagster.storage.ledger import Record, Topic
 from meltano_dagster.storage.runs import Run, RunState
-
-SERVED = Topic("served-streams", 1, Record)
 
 _NARROWING_EXTRAS = ("_select", "_select_filter", "_catalog", "_metadata")
 _RUNS_LOOKED_BACK = 20
@@ -100,8 +99,8 @@ class Resumption:
         Its positions may move without those, so one that comes back is a newcomer again.
         """
         plan, ran = self.plan, self._ran
-        key, selection = plan.ledger_key, plan.selection
-        if not (key and selection and plan.request.options.save_state) or plan.one_off:
+        selection = plan.selection
+        if not (selection and plan.moves_bookmarks):
             return
         is_shard = self.part.shard is not None
         starts_anew = not (policy.stored.state or policy.stored.aside or is_shard)
@@ -114,11 +113,13 @@ class Resumption:
         if ran is not None and ran >= joining and ran.isdisjoint(leaving) and not starts_anew:
             return
 
-        def changed(record: Record | None) -> Record:
-            before = () if starts_anew or record is None else record["streams"]
-            return {"streams": sorted(joining.union(before) - leaving)}
+        def changed(memory: LoadMemory) -> LoadMemory:
+            before = () if starts_anew else memory.streams or ()
+            return msgspec.structs.replace(
+                memory, streams=tuple(sorted(joining.union(before) - leaving))
+            )
 
-        self.context.workspace.storage.ledger.update(SERVED, key, changed)
+        remember(self.context.workspace.storage.ledger, plan.state_id, changed)
 
     @cached_property
     def _lineage(self) -> Lineage:
@@ -136,9 +137,8 @@ class Resumption:
         """The streams that have run under the state ID, or None if nothing says."""
         if not (stored.state or stored.aside):
             return frozenset()
-        assert self.plan.request.state_key
-        record = self.context.workspace.storage.ledger.read(SERVED, self.plan.request.state_key.id)
-        return frozenset(record["streams"]) if record else None
+        streams = recall(self.context.workspace.storage.ledger, self.plan.state_id).streams
+        return None if streams is None else frozenset(streams)
 
     @cached_property
     def _latest_runs(self) -> list[Run]:

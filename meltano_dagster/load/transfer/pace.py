@@ -1,57 +1,73 @@
-"""The pace of a load: what the last one took, what to expect of this one, and what slows it."""
+"""The pace of a load: what the last one took, and what slows this one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import StorageError
-from meltano_dagster.runtime.events import StreamResult, Timing
+from meltano_dagster.load.memory import LoadMemory, Pace, recall, remember
+from meltano_dagster.runtime.events import Timing
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.storage.ledger import Record, Topic
 
-PACE = Topic("pace", 1, Record)
-"""By stream: its last `seconds`, and its last `whole_rows` and `resumed_rows`."""
+if TYPE_CHECKING:  # The plan deals shards by their pace.
+    from meltano_dagster.load.plan.plan import LoadPlan, Part
+    from meltano_dagster.load.transfer.account import Account
 
 LONG_RUN_SECONDS = 30
 _BOTTLENECK_SHARE = 0.7
 
 
-def last_pace(workspace: Workspace, key: str | None) -> dict[str, dict[str, Any]]:
+def last_pace(workspace: Workspace, state_id: str | None) -> dict[str, Pace]:
     """The last pace of each stream. It only informs estimates, so a fault counts as none."""
     with suppress(StorageError):
-        return workspace.storage.ledger.entries(PACE, key)
+        return recall(workspace.storage.ledger, state_id).pace
     return {}
 
 
-def last_seconds(workspace: Workspace, key: str | None) -> dict[str, float]:
+def last_seconds(workspace: Workspace, state_id: str | None) -> dict[str, float]:
     """How long each stream took when it was last loaded."""
-    return {name: float(each["seconds"]) for name, each in last_pace(workspace, key).items()}
+    return {name: pace.seconds for name, pace in last_pace(workspace, state_id).items()}
 
 
-def rows_field(*, is_whole: bool) -> str:
-    """The field for a stream's rows. One that resumes sends far fewer than one read whole."""
-    return "whole_rows" if is_whole else "resumed_rows"
+def remember_pace(workspace: Workspace, plan: LoadPlan, part: Part, account: Account) -> None:
+    """Keep each stream's time and rows. One that resumes sends far fewer than one read whole."""
+
+    def with_pace(memory: LoadMemory) -> LoadMemory:
+        paces = dict(memory.pace)
+        for route in account.loaded_routes:
+            result = account.results[route.id]
+            pace = replace(paces.get(route.id, Pace()), seconds=round(result.seconds or 0.0, 1))
+            if part.resumes(route.stream):
+                paces[route.id] = replace(pace, resumed_rows=result.rows)
+            else:
+                paces[route.id] = replace(pace, whole_rows=result.rows)
+        return replace(memory, pace=paces)
+
+    is_telling = account.sent.rows or account.seconds >= 1
+    if is_telling and not plan.one_off and plan.request.window is None:
+        with suppress(StorageError):  # The rows have landed, and the next run can do without this.
+            remember(workspace.storage.ledger, plan.state_id, with_pace)
 
 
-def remember_pace(
-    workspace: Workspace, key: str, results: Iterable[tuple[StreamResult, bool]]
-) -> None:
-    """Keep each result, with whether its stream was read whole, beside those of other streams."""
-
-    def updated(record: Record | None) -> Record:
-        streams = dict(record or {})
-        for result, is_whole in results:
-            streams[result.name] = {
-                **streams.get(result.name, {}),
-                "seconds": round(result.seconds or 0.0, 1),
-                rows_field(is_whole=is_whole): result.rows,
-            }
-        return streams
-
-    with suppress(StorageError):  # The rows have landed, and the next run can do without this.
-        workspace.storage.ledger.update(PACE, key, updated)
+def bottleneck_of(workspace: Workspace, plan: LoadPlan, part: Part, account: Account) -> str | None:
+    if account.timing is None or account.seconds < LONG_RUN_SECONDS:
+        return None
+    pair, pipeline = plan.request.pair, plan.pipeline
+    has_log = any(route.stream.is_log_based for route in part.routes)
+    return bottleneck(
+        account.timing,
+        str(pair.extractor),
+        str(pair.loader),
+        stream_seconds=[result.seconds or 0.0 for result in account.results.values()],
+        can_shard=pair.extractor.annotations.shards == 1 and plan.takes_catalog and not has_log,
+        shares_a_file=bool(files_written(workspace, pipeline.loader, workspace.cwd)),
+        can_copy=pipeline.destination.family.could_copy,
+    )
 
 
 def bottleneck(

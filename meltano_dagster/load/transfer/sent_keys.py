@@ -18,8 +18,9 @@ from typing import Any
 import msgspec
 
 from meltano_dagster.databases.inspector import Expectation
+from meltano_dagster.singer.block import Block, Message, Record
 from meltano_dagster.singer.catalog import properties_of
-from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.messages import key_of
 from meltano_dagster.singer.state import State
 
@@ -36,23 +37,6 @@ _OF_THE_LOADER = re.compile(
 )
 _NOTHING = (None, msgspec.Raw(b"null"), msgspec.Raw(b'""'))
 
-Record = dict[str, msgspec.Raw]
-
-
-class _Message(msgspec.Struct, gc=False):
-    """A Singer message, of whose values only the names are decoded."""
-
-    type: str
-    stream: str = ""
-    record: Record | None = None
-    version: Any = None
-    key_properties: list[str] | str | None = None
-    bookmark_properties: Any = None
-    schema: msgspec.Raw = msgspec.Raw(b"{}")
-    value: msgspec.Raw = msgspec.Raw(b"null")
-
-
-_DECODER = msgspec.json.Decoder(_Message)
 _encode = msgspec.json.Encoder().encode
 _stream_of = attrgetter("stream")
 
@@ -128,13 +112,9 @@ class SentKeys:
             self._file.commit()
         self._file.close()
 
-    def observe(self, block: bytes) -> None:
-        """Take in whole lines. This raises `sqlite3.Error` if the disk is full."""
-        try:
-            messages = _DECODER.decode_lines(block)
-        except (ValueError, RecursionError):
-            messages = [message for line in block.split(b"\n") if (message := _leniently(line))]
-        for kind, group in groupby(messages, attrgetter("type")):
+    def observe(self, block: Block) -> None:
+        """Take in some messages. This raises `sqlite3.Error` if the disk is full."""
+        for kind, group in groupby(block.messages, attrgetter("type")):
             if kind.upper() == "RECORD":
                 for name, records in groupby(sorted(group, key=_stream_of), _stream_of):
                     self._add(self._stream(name), list(records))
@@ -176,12 +156,32 @@ class SentKeys:
             stream.replication_key,
         )
 
+    def latest(self, stream: SentStream, before: int | None) -> list[str]:
+        """The sampled records that were last sent before a position, if given, last first."""
+        sql = (
+            "SELECT coalesce(record, key) FROM sent WHERE stream = ? AND last_position < ? "
+            "ORDER BY last_position DESC"
+        )
+        limit = self._position if before is None else before
+        rows = self._file.execute(sql, (stream.number, limit))
+        return [record.decode(errors="replace") for (record,) in rows]
+
+    def not_sent(self, stream: SentStream, records: Sequence[str]) -> tuple[str, ...]:
+        """Those of some earlier records whose keys are not in the sample."""
+        keys = self._keys(stream, [msgspec.json.decode(each, type=Record) for each in records])
+        sql = "SELECT 1 FROM sent WHERE stream = ? AND key = ?"
+        return tuple(
+            record
+            for record, key in zip(records, keys, strict=False)
+            if not self._file.execute(sql, (stream.number, key)).fetchone()
+        )
+
     def _stream(self, name: str) -> SentStream:
         if name not in self.streams:
             self.streams[name] = SentStream(name, len(self.streams))
         return self.streams[name]
 
-    def _note(self, kind: str, message: _Message) -> None:
+    def _note(self, kind: str, message: Message) -> None:
         if kind == "STATE":
             for stream in self._moved.values():
                 stream.rows_at.append((self._position, stream.rows))
@@ -197,7 +197,7 @@ class SentKeys:
             if stream.version not in (None, message.version):
                 self._start_again(stream, message.version)
 
-    def _describe(self, stream: SentStream, message: _Message) -> None:
+    def _describe(self, stream: SentStream, message: Message) -> None:
         keys = tuple(dict.fromkeys(key_of(message.key_properties)))
         if set(keys) == set(stream.key_properties):
             keys = stream.key_properties
@@ -220,7 +220,7 @@ class SentKeys:
         stream.replication_key = None if applied else self._replication_key(stream, message)
         self._on_schema(stream)
 
-    def _replication_key(self, stream: SentStream, message: _Message) -> str | None:
+    def _replication_key(self, stream: SentStream, message: Message) -> str | None:
         if self._replication_keys is None or not stream.key_properties:
             return None
         named = key_of(message.bookmark_properties)
@@ -237,7 +237,7 @@ class SentKeys:
         stream.version, stream.last, stream.cutoff = version, None, sys.maxsize
         stream.rows_at.clear()
 
-    def _add(self, stream: SentStream, messages: Sequence[_Message]) -> None:
+    def _add(self, stream: SentStream, messages: Sequence[Message]) -> None:
         if stream.is_versioned and stream.version not in (None, messages[-1].version):
             self._start_again(stream, None)
         stream.version = messages[-1].version
@@ -362,23 +362,6 @@ def _beyond_key(stream: SentStream, record: Record) -> bytes | None:
 
 def _is_kept(record: Record) -> bool:
     return _DELETED_AT not in record or record[_DELETED_AT] in _NOTHING
-
-
-def _leniently(line: bytes) -> _Message | None:
-    """A line's message as a loader would read it, with NaN and half a surrogate pair."""
-    with suppress(ValueError, RecursionError):
-        return _DECODER.decode(line)
-    with suppress(ValueError, TypeError, AttributeError, RecursionError):
-        message = parse_json(line.decode(errors="replace"))
-        record = message.pop("record", None)
-        raw = {name: _raw(message.pop(name)) for name in ("schema", "value") if name in message}
-        values = None if record is None else {name: _raw(value) for name, value in record.items()}
-        return msgspec.structs.replace(msgspec.convert(message, _Message), record=values, **raw)
-    return None  # The loader decides what to make of it.
-
-
-def _raw(value: Any) -> msgspec.Raw:
-    return msgspec.Raw(dump_json(value).encode())
 
 
 def _loosely(text: bytes) -> Any:

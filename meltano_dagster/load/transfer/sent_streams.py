@@ -26,9 +26,8 @@ def remember_sent_streams(
         return
     catalogued = {stream.id for stream in plan.selection.streams}
     further = set(reported) - catalogued
-    is_afresh = request.options.full_refresh and all(
-        part.shard is None and plan.selection.is_all(part.streams) for part in plan.parts
-    )
+    is_whole = plan.shards is None and plan.selection.is_all(plan.whole.streams)
+    is_afresh = request.options.full_refresh and is_whole
 
     sent = SentStreams(dict(names), tuple(sorted(further)))
 

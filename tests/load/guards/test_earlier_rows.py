@@ -23,7 +23,7 @@ def follow_remedy(project, output):
 
 
 @on("duckdb", "sqlite", "postgres")
-def test_a_dropped_or_emptied_table_stops_the_run_until_it_is_resynced(warehouse):
+def test_a_dropped_or_emptied_table_holds_its_stream_back_until_it_is_resynced(warehouse):
     warehouse.source(users=3, orders=5, items=2, rates={"rows": 2, "is_whole": True}, none=0)
     warehouse.run()
     for change in ("DROP TABLE {}users", "DELETE FROM {}orders", "DROP TABLE {}rates"):
@@ -34,8 +34,9 @@ def test_a_dropped_or_emptied_table_stops_the_run_until_it_is_resynced(warehouse
 
     assert re.search(r"users: \S*users does not exist", output)
     assert re.search(r"orders: \S*orders is empty", output)
-    assert "resync: {tap-shop: [orders, users]}" in output
-    assert len(warehouse.tap_calls()) == 1
+    assert f"resync tap-shop {warehouse.name} orders users`" in output
+    assert [warehouse.count(table) for table in ("items", "rates", "orders")] == [3, 2, 0]
+    assert warehouse.offsets() == {"users": 3, "orders": 5, "items": 3, "rates": None, "none": 0}
     follow_remedy(warehouse, output)
     assert [warehouse.count(table) for table in ("users", "orders")] == [4, 6]
 
@@ -49,12 +50,12 @@ def test_another_schema_stops_each_stream_until_it_is_loaded_there(warehouse):
     )
 
     warehouse.cli("resync", "tap-shop", warehouse.name, "users")
-    assert "resync: {tap-shop: [orders]}" in warehouse.run(ok=False)
+    assert "resync tap-shop target-duckdb orders`" in warehouse.run(ok=False)
     warehouse.source(users=4, orders=5)
     warehouse.run("--full-refresh")
 
     warehouse.config["default_target_schema"] = "raw"
-    assert "users: dev.raw.users has 3 of the 4 rows" in warehouse.run(ok=False)
+    assert "users: dev.raw.users lacks 1 of the 4 rows" in warehouse.run(ok=False)
 
 
 @on("pipelinewise")
@@ -73,7 +74,7 @@ def test_a_load_that_saves_no_state_does_not_hide_that_a_table_was_dropped(wareh
         warehouse.source(users=rows, orders=5)
         warehouse.run("--full-refresh", "--no-state-update")
         output = warehouse.run(ok=rows == 3)
-        assert ("users: dev.raw.users has 1 of the 3 rows" in output) is (rows == 1)
+        assert ("users: dev.raw.users lacks 2 of the 3 rows" in output) is (rows == 1)
 
 
 def test_under_state_that_no_look_came_with_a_missing_table_is_loaded_again(warehouse):
@@ -177,6 +178,7 @@ def test_a_child_that_resumes_from_its_parent_needs_its_table_too(warehouse):
     follow_remedy(warehouse, output)
     assert warehouse.count("notes") == 2
 
+    warehouse.cli("run", "tap-tracker", warehouse.name)
     # The same state with no record of where it loaded, as Meltano leaves it.
     state = warehouse.cli("state", "get", f"dev:tap-tracker-to-{warehouse.name}").stdout
     warehouse.cli("state", "set", "--force", f"dev:tap-tracker-to-{warehouse.name}:old", state)

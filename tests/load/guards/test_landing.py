@@ -12,6 +12,8 @@ from tests.support.project import wait_until
 
 pytestmark = pytest.mark.slow
 
+UUIDS = [f"00000000-0000-4000-8000-00000000000{n}" for n in (1, 2)]
+
 
 def on(*kinds):
     return pytest.mark.parametrize("warehouse", kinds, indirect=True)
@@ -230,7 +232,7 @@ def test_what_a_killed_run_saved_is_checked_by_the_next(warehouse):
     warehouse.lose_rows("users", "NEW.id = 4")
     # It flushes all streams, and confirms their state, at the sixth order. The rest stays unstored.
     warehouse.config.update(batch_size_rows=6, flush_all_streams=True)
-    warehouse.source(users=6, people=named("id", "ann7@example.com", "Ann", "cus_7"), orders=13)
+    warehouse.source(users=6, people=named("id", "ann7@example.com", "Ann", *UUIDS), orders=13)
     warehouse.tap["config"]["hold_after"] = "orders"
     with warehouse.save().started("run", "tap-shop", warehouse.name) as run:
         wait_until(lambda: warehouse.offsets()["users"] == 6, pause=0.3)
@@ -238,11 +240,11 @@ def test_what_a_killed_run_saved_is_checked_by_the_next(warehouse):
 
     with closing(sqlite3.connect(warehouse.root / ".meltano/meltano.db")) as system:
         stored = "".join(system.iterdump())
-    assert [key in stored for key in ("cus_7", "ann7@", "Ann")] == [True, False, False]
+    assert [key in stored for key in (UUIDS[0], "ann7@", "Ann")] == [True, False, False]
 
     del warehouse.tap["config"]["hold_after"]
     output = warehouse.run("--force", ok=False)
-    assert losses(output) == {"users": (1, 3)}
+    assert re.search(r"users: \S+ lacks 1 of the 3 rows", output)
     assert f"resync tap-shop {warehouse.name} users" in output
 
     warehouse.sql("DROP TRIGGER lose ON raw.users; INSERT INTO raw.users (id) VALUES (4)")

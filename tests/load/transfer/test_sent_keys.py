@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meltano_dagster.load.transfer.sent_keys import SentKeys
+from meltano_dagster.singer.block import Block
 
 SCHEMA = {"type": "SCHEMA", "stream": "a", "schema": {}, "key_properties": ["id"]}
 
@@ -20,8 +21,8 @@ def state(**offsets):
     return {"type": "STATE", "value": {"bookmarks": offsets}}
 
 
-def block(messages):
-    return "".join(f"{json.dumps(message)}\n" for message in messages).encode()
+def block(messages, more=b""):
+    return Block("".join(f"{json.dumps(message)}\n" for message in messages).encode() + more)
 
 
 def sampled(keys, stream="a", **options):
@@ -73,7 +74,7 @@ def test_a_sample_is_spread_over_the_whole_stream(keys):
 
 def test_lines_that_only_a_lenient_parser_takes_are_read_and_others_passed_over(keys):
     odd = [record(1, size=float("nan")), record("\ud800"), {**record(2), "type": "record"}]
-    keys.observe(block([SCHEMA, *odd, [], {"type": "RECORD", "stream": "a"}]) + b"\nnot json\n")
+    keys.observe(block([SCHEMA, *odd, [], {"type": "RECORD", "stream": "a"}], b"\nnot json\n"))
     assert sampled(keys) == {1, "\ud800", 2}
 
 

@@ -1,0 +1,98 @@
+"""The two ends of a transfer. A load, `verify`, a repair and `preview` differ only in these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from meltano_dagster.load.guards.exclusions import ExclusionFilter
+from meltano_dagster.load.guards.watch import SourceWatch
+from meltano_dagster.load.plan.plan import LoadPlan, Part
+from meltano_dagster.load.transfer.sdk_loader import SETTING, sdk_rules
+from meltano_dagster.load.transfer.stages import Stage, Validation, WithoutActivations
+from meltano_dagster.processes.guard import Command
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.events import Notice
+from meltano_dagster.runtime.launching import launch_command, private_json
+from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.singer.block import Block
+from meltano_dagster.singer.exact_json import dump_json
+from meltano_dagster.singer.messages import Tally
+from meltano_dagster.singer.state import State
+
+
+@dataclass(frozen=True)
+class Source:
+    """A process that writes Singer messages, and the stages that they pass before any mapper."""
+
+    command: Callable[[], Command]
+    """Called once it is this run's turn at a rotating token, which goes into the config."""
+    stages: Sequence[Stage] = ()
+    tally: Tally = field(default_factory=Tally)
+    """The count of what it wrote, which each stage finds up to date."""
+
+
+@dataclass(frozen=True)
+class Sink:
+    """The stages that messages pass after the mappers, and the loader that then gets them."""
+
+    stages: Sequence[Stage]
+    loader: ResolvedPlugin | None = None
+    """With none, the messages end at the last stage."""
+    confirmed: Callable[[State], None] = lambda _: None
+    """Hears of each state that the loader confirms."""
+
+
+def extractor_source(
+    context: RunContext, plan: LoadPlan, part: Part, state: State, watch: SourceWatch | None = None
+) -> Source:
+    """The extractor as it reads a part's streams from a state, with the guards of its output."""
+    arguments = plan.selection.arguments(context, part.routes.by_id) if plan.selection else []
+    if state:
+        arguments += ["--state", private_json(context, "state", dump_json(state))]
+    tally = Tally()
+    watch = watch or SourceWatch(context, plan.review, part.streams)
+    exclusions = ExclusionFilter(plan.pipeline, plan.selection)
+    guards = [guard for guard in (watch, exclusions) if guard.is_needed]
+    return Source(
+        lambda: launch_command(context, plan.pipeline.extractor, arguments),
+        [_Guarding(guards, tally)] if guards else [],
+        tally,
+    )
+
+
+@dataclass
+class _Guarding(Stage):
+    guards: Sequence[SourceWatch | ExclusionFilter]
+    tally: Tally
+
+    def passed(self, block: Block) -> Iterable[Block]:
+        data = block.data
+        for guard in self.guards:
+            data = guard.passed(data, self.tally)
+        return [block if data is block.data else Block(data)]
+
+    def rest(self) -> Iterable[Block]:
+        data = b""
+        for guard in self.guards:
+            is_watch = isinstance(guard, SourceWatch)
+            data = guard.rest(self.tally) if is_watch else guard.passed(data, self.tally)  # type: ignore[union-attr]
+        return [Block(data)]
+
+
+def loader_sink(
+    context: RunContext,
+    plan: LoadPlan,
+    stages: Sequence[Stage] = (),
+    confirmed: Callable[[State], None] = lambda _: None,
+) -> Sink:
+    """The loader, after some stages that see just what it gets."""
+    loader = plan.pipeline.loader
+    first: list[Stage] = []
+    if plan.request.window is not None:
+        first.append(WithoutActivations())
+    if rules := sdk_rules(context.workspace, loader):
+        context.emit(Notice("debug", f"Records are validated here, for the {loader.plugin}."))
+        first.append(Validation(rules, loader.plugin))
+        loader = replace(loader, mapping={SETTING: False})
+    return Sink([*first, *stages], loader, confirmed)
