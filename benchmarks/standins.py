@@ -125,7 +125,8 @@ def _catalog(scale):
 
 def _shards(scale):
     title = f"{4 * scale} streams that each wait 2 s, in 4 shards"
-    return title, {"streams": 4 * scale, "wait": 2}, {"annotations": {"dagster": {"shards": 4}}}
+    annotations = {"dagster": {"shards": 4, "independent_streams": True}}
+    return title, {"streams": 4 * scale, "wait": 2}, {"annotations": annotations}
 
 
 WORKLOADS = [

@@ -1,49 +1,230 @@
-"""All that we take from Dagster and its libraries beyond their top-level exports."""
+"""All that we use of Dagster and its libraries beyond their documented API.
 
-from collections.abc import Callable, Set
+pyproject.toml holds them to one minor release for this reason. `tests/orchestration/test_internals.py`
+has a test for each use, which says what has moved when a new release moves it.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import dagster as dg
+from dagster import JobDefinition  # AssetSelectionData looks this name up in its caller's module.
 from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.assets.job.asset_layer import AssetLayer, AssetLayerData
 from dagster._core.definitions.dependency import NodeHandle
 from dagster._core.definitions.metadata.metadata_value import ObjectMetadataValue
+from dagster._core.events import AssetMaterializationPlannedData
 from dagster._core.execution.plan.objects import TypeCheckData
 from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
 from dagster._core.selector.subset_selector import AssetSelectionData
 from dagster.components.utils.translation import TranslationFnResolver
 from dagster_shared.error import SerializableErrorInfo
 
-__all__ = [
-    "AssetGraph",
-    "AssetLayer",
-    "AssetLayerData",
-    "AssetSelectionData",
-    "NodeHandle",
-    "ObjectMetadataValue",
-    "SerializableErrorInfo",
-    "TranslationFnResolver",
-    "WideAssetsDefinition",
-    "celery_internals",
-    "expect_no_more_outputs",
-    "keep_output_keys",
-    "release_downstream",
-]
+from meltano_dagster.orchestration.names import unique
+
+__all__ = ["ObjectMetadataValue", "SerializableErrorInfo", "TranslationFnResolver"]
+
+EntityKey = dg.AssetKey | dg.AssetCheckKey
+_Job = TypeVar("_Job", bound="AssetAwareJob")
+
+# Names that Dagster gives meaning to.
+
+IMPLICIT_JOB = "__ASSET_JOB"
+AUTOMATION_SENSOR = "default_automation_condition_sensor"
+BY_AUTOMATION_TAG = "dagster/from_automation_condition"
+DATA_VERSION_TAG = "dagster/data_version"
+DBT_TRANSLATOR_KEY = "dagster_dbt/dagster_dbt_translator"
+SERVER_TAG = ".dagster/grpc_info"
+DONE_OUTPUT = "result"
+
+
+def provenance_tags(
+    code_version: str, inputs: Mapping[dg.AssetKey, tuple[str | None, int | None]]
+) -> dict[str, str]:
+    """What Dagster notes on an output, from each input's data version and storage ID if any."""
+    tags = {"dagster/code_version": code_version}
+    for key, (version, storage_id) in inputs.items():
+        tags[f"dagster/input_data_version/{key.to_user_string()}"] = version or "INITIAL"
+        tags[f"dagster/input_event_pointer/{key.to_user_string()}"] = str(storage_id or "NULL")
+    return tags
+
+
+# Definitions
+
+
+class CheckSpec(dg.AssetCheckSpec):
+    """A check on an asset whose key may hold any character."""
+
+    def get_python_identifier(self) -> str:
+        return unique(*self.asset_key.path, self.name)
 
 
 class WideAssetsDefinition(dg.AssetsDefinition):
     """A definition that works its keys out once, where Dagster's does so for each output."""
 
     @cached_property
-    def asset_and_check_keys(self) -> Set[dg.AssetKey | dg.AssetCheckKey]:
+    def asset_and_check_keys(self) -> Set[EntityKey]:
         return super().asset_and_check_keys
+
+
+class AssetAwareJob(JobDefinition):
+    """A job of ops whose assets Dagster knows, and which keeps its ops when it is launched for some.
+
+    Each op has the output `DONE_OUTPUT`, which is of no asset.
+    """
+
+    @classmethod
+    def of(
+        cls: type[_Job],
+        graph: dg.GraphDefinition,
+        planned: Mapping[str, dg.AssetsDefinition],
+        **options: Any,
+    ) -> _Job:
+        """`planned` has, by the name of a step, the assets and checks that it is to make."""
+        return cls(graph_def=graph, asset_layer=_layer(planned), **options)
+
+    def graph_for(
+        self, assets: Set[dg.AssetKey], planned: Mapping[str, dg.AssetsDefinition]
+    ) -> dg.GraphDefinition:
+        """The graph to run for only these assets, of which `planned` is what is left."""
+        raise NotImplementedError
+
+    def get_subset(
+        self,
+        *,
+        op_selection: Iterable[str] | None = None,
+        asset_selection: Set[dg.AssetKey] | None = None,
+        asset_check_selection: Set[dg.AssetCheckKey] | None = None,
+    ) -> JobDefinition:
+        if not (asset_selection or asset_check_selection):
+            return super().get_subset(op_selection=op_selection)
+        assets, own = set(asset_selection or ()), assets_of(self)
+        if others := sorted(key.to_user_string() for key in assets - own):
+            raise dg.DagsterInvalidSubsetError(f"The job '{self.name}' does not make {others[0]}.")
+        selection = AssetSelectionData(
+            asset_selection=assets, asset_check_selection=asset_check_selection, parent_job_def=self
+        )
+        if assets and assets == own:
+            return self._copy(_subset_selection_data=selection)
+        planned = {}
+        for name, whole in planned_by_step(self).items():
+            part = whole.subset_for(assets, asset_check_selection)
+            # A test of a stream is no reason to run the whole dbt command that has it.
+            if part.keys if assets else part.check_keys:
+                planned[name] = part
+        if not planned:
+            raise dg.DagsterInvalidSubsetError(f"The job '{self.name}' has none of these checks.")
+        return self._copy(
+            graph_def=self.graph_for(assets, planned),
+            asset_layer=_layer(planned),
+            _subset_selection_data=selection,
+        )
+
+    def as_ephemeral_job(
+        self, *arguments: Any, asset_selection: Sequence[dg.AssetKey] | None = None, **options: Any
+    ) -> JobDefinition:
+        """The job that `execute_in_process` runs."""
+        job = self._as_own(super().as_ephemeral_job(*arguments, **options))
+        return job.get_subset(asset_selection=set(asset_selection or ()))
+
+    def _copy(self, **changes: Any) -> JobDefinition:
+        """A changed copy, by which Dagster gives a job its resources, among much else."""
+        return self._as_own(super()._copy(**changes))
+
+    def _as_own(self, job: JobDefinition) -> JobDefinition:
+        """The job with our class again, since Dagster's copies are always of its own."""
+        job.__class__ = type(self)
+        return job
+
+
+class _Layer(AssetLayer):
+    """An asset layer in which a step also has the output that the next one waits for."""
+
+    def downstream_dep_assets_and_checks(
+        self, node_handle: NodeHandle, output_name: str
+    ) -> set[EntityKey]:
+        if output_name == DONE_OUTPUT:
+            return set(self.get_selected_entity_keys_for_node(node_handle))
+        return super().downstream_dep_assets_and_checks(node_handle, output_name)
+
+
+def _layer(planned: Mapping[str, dg.AssetsDefinition]) -> AssetLayer:
+    data = [
+        AssetLayerData(node_handle=NodeHandle(name, None), assets_def=definition)
+        for name, definition in planned.items()
+    ]
+    definitions = list(planned.values())
+    # Dagster looks up each output's asset, whether or not it is selected.
+    unselected = [
+        dg.AssetSpec(key)
+        for each in definitions
+        for key in each.node_keys_by_output_name.values()
+        if key not in each.keys
+    ]
+    if unselected:
+        definitions.append(dg.AssetsDefinition(specs=unselected))
+    return _Layer(data=data, asset_graph=AssetGraph.from_assets(definitions))
+
+
+def planned_by_step(job: JobDefinition) -> dict[str, dg.AssetsDefinition]:
+    return {each.node_handle.name: each.assets_def for each in job.asset_layer.data}
+
+
+def assets_of(job: JobDefinition) -> Set[dg.AssetKey]:
+    return job.asset_layer.selected_asset_keys
+
+
+def ops_in_order(job: JobDefinition) -> dict[str, Any]:
+    """A job's ops, by the names of their steps."""
+    return {node.name: node.definition for node in job.nodes_in_topological_order}
+
+
+def module_of(executor: dg.ExecutorDefinition) -> str:
+    """The module that makes an executor, however it has been configured or renamed."""
+    return str(executor.executor_creation_fn.__module__)
+
+
+def celery_internals() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The loop that runs a plan, and what submits one step. dagster-celery is an extra."""
+    from dagster_celery.core_execution_loop import core_celery_execution_loop
+    from dagster_celery.executor import _submit_task
+
+    return core_celery_execution_loop, _submit_task
+
+
+# Within a step
+
+
+def key_of_resource(context: dg.OpExecutionContext, resource: object) -> str | None:
+    resources = context.resources.original_resource_dict
+    return next((key for key, each in resources.items() if each is resource), None)
 
 
 def keep_output_keys(context: dg.OpExecutionContext) -> None:
     """Have this step list its assets once, where Dagster lists them all for each of its results."""
     step = context.get_step_execution_context()
     step.get_output_asset_keys = cache(step.get_output_asset_keys)  # type: ignore[method-assign]
+
+
+def hide_stacks(context: dg.OpExecutionContext, is_plain: Callable[[BaseException], bool]) -> None:
+    """Have this step show some errors without a stack, which Dagster reads just after this call."""
+    step = context.get_step_execution_context()
+    capture = step.capture_step_exception
+
+    def capture_plainly(exception: BaseException) -> None:
+        chain = list(filter(None, [exception, exception.__cause__]))  # A last retry wraps it.
+        if is_plain(chain[-1]):
+            for error in chain:
+                if error.__traceback__:  # Python 3.10 holds on to the first frame elsewhere.
+                    error.__traceback__.tb_next = None
+                error.__traceback__ = None
+        capture(exception)
+
+    step.capture_step_exception = capture_plainly  # type: ignore[method-assign]
 
 
 def expect_no_more_outputs(context: dg.OpExecutionContext) -> None:
@@ -60,9 +241,54 @@ def release_downstream(context: dg.OpExecutionContext, key: dg.AssetKey) -> dg.D
     return dg.DagsterEvent.step_output_event(step, StepOutputData(handle, checked))
 
 
-def celery_internals() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The loop that runs a plan, and what submits one step. dagster-celery is an extra."""
-    from dagster_celery.core_execution_loop import core_celery_execution_loop
-    from dagster_celery.executor import _submit_task
+# The instance and its runs
 
-    return core_celery_execution_loop, _submit_task
+
+def run_launcher_name(instance: dg.DagsterInstance) -> str | None:
+    launcher = instance.get_ref().run_launcher_data if instance.is_persistent else None
+    return launcher.class_name if launcher else None
+
+
+def planned_step_tags(
+    instance: dg.DagsterInstance, run: dg.DagsterRun
+) -> dict[str, Mapping[str, str]] | None:
+    """The tags of each step that a run was to execute, or None if it has no plan."""
+    if not run.execution_plan_snapshot_id:
+        return None
+    plan = instance.get_execution_plan_snapshot(run.execution_plan_snapshot_id)
+    return {step.key: step.tags or {} for step in plan.steps if step.key in plan.step_keys_to_execute}
+
+
+def code_module_of(run: dg.DagsterRun) -> str:
+    """The module that a run's definitions came from, or "" if they came from none."""
+    pointer = run.job_code_origin and run.job_code_origin.repository_origin.code_pointer
+    return str(getattr(pointer, "module", ""))
+
+
+def server_socket_of(run: dg.DagsterRun) -> str | None:
+    """The socket of the code server that launched a run, or that a waiting one came from."""
+    if SERVER_TAG in run.tags:
+        return str(json.loads(run.tags[SERVER_TAG]).get("socket") or "")
+    origin = run.remote_job_origin and run.remote_job_origin.repository_origin
+    return getattr(origin and origin.code_location_origin, "socket", None)
+
+
+def store_failed_run(
+    instance: dg.DagsterInstance,
+    run_id: str,
+    name: str,
+    assets: Collection[dg.AssetKey],
+    message: str,
+) -> None:
+    """Store, once, a run that failed to make these assets. Nothing else turns an asset red."""
+    if instance.has_run(run_id):
+        return
+    tags = {"dagster/max_retries": "0"}  # It has no code to launch again.
+    run = instance.add_run(dg.DagsterRun(name, run_id, tags=tags))
+    started = dg.DagsterEvent(dg.DagsterEventType.RUN_START.value, name)
+    instance.report_dagster_event(started, run_id)
+    for key in assets:
+        planned = AssetMaterializationPlannedData(key)
+        event = dg.DagsterEvent.build_asset_materialization_planned_event(name, name, planned)
+        instance.report_dagster_event(event, run_id)
+    instance.report_run_failed(run, message)

@@ -7,8 +7,6 @@ import keyword
 import re
 import unicodedata
 
-import dagster as dg
-
 _RESERVED = frozenset(
     {
         *("context", "conf", "config", "meta", "arg_dict", "input_arg_dict", "output_arg_dict"),
@@ -49,10 +47,3 @@ class Names:
             name = unique(self._prefix + original, kind)
         self._taken.add(name)
         return name
-
-
-class CheckSpec(dg.AssetCheckSpec):
-    """A check on an asset whose key may hold any character."""
-
-    def get_python_identifier(self) -> str:
-        return unique(*self.asset_key.path, self.name)

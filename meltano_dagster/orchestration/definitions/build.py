@@ -32,7 +32,7 @@ from meltano_dagster.orchestration.definitions.dbt_assets import build_dbt_asset
 from meltano_dagster.orchestration.definitions.dbt_graph import dbt_graphs
 from meltano_dagster.orchestration.definitions.jobs import JobBuilder
 from meltano_dagster.orchestration.definitions.lineage import Lineage
-from meltano_dagster.orchestration.definitions.ordered_job import EntityKey, first_choice_job
+from meltano_dagster.orchestration.definitions.ordered_job import first_choice_job
 from meltano_dagster.orchestration.definitions.outside_loads import (
     outside_loads_name,
     outside_loads_sensor,
@@ -41,6 +41,7 @@ from meltano_dagster.orchestration.execution.celery_workers import watching_work
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY, MeltanoStateIOManager
 from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
 from meltano_dagster.orchestration.execution.resource import MeltanoResource
+from meltano_dagster.orchestration.internals import EntityKey
 from meltano_dagster.orchestration.names import Names, sanitized
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets, ProjectLike
 from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator

@@ -46,7 +46,7 @@ from meltano_dagster.orchestration.definitions.dbt_translator import stream_asse
 from meltano_dagster.orchestration.execution.results import (
     COLUMNS_CHECK,
 )
-from meltano_dagster.orchestration.names import CheckSpec
+from meltano_dagster.orchestration.internals import DBT_TRANSLATOR_KEY, CheckSpec
 from meltano_dagster.orchestration.project import DbtGraph, ProjectAssets
 from meltano_dagster.orchestration.translator import group_name
 from meltano_dagster.project.plugin import Plugin
@@ -290,7 +290,7 @@ class _GraphBuilder:
                 self.manifest, node, spec.partitions_def, partitions_above, plugin
             ),
         )
-        translator = {"dagster_dbt/translator": self._final_keys}
+        translator = {DBT_TRANSLATOR_KEY: self._final_keys}
         return spec.merge_attributes(metadata={**self._code_reference(node), **translator})
 
     @cached_property

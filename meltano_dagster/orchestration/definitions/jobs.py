@@ -18,17 +18,14 @@ from meltano_dagster.orchestration.attributes import (
     time_partitions,
     with_cause,
 )
-from meltano_dagster.orchestration.definitions.ordered_job import (
-    EntityKey,
-    ordered_job,
-    ordered_step,
-)
+from meltano_dagster.orchestration.definitions.ordered_job import ordered_job, ordered_step
 from meltano_dagster.orchestration.execution.dbt_steps import node_events
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
 from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
 from meltano_dagster.orchestration.execution.resource import Launch
 from meltano_dagster.orchestration.execution.results import PairEvents, column_check_spec
 from meltano_dagster.orchestration.execution.step import as_failure
+from meltano_dagster.orchestration.internals import EntityKey, assets_of
 from meltano_dagster.orchestration.names import Names
 from meltano_dagster.orchestration.project import DbtGraph, PairAsset, ProjectAssets
 from meltano_dagster.project.annotations import Annotations, Backfill
@@ -243,7 +240,7 @@ class JobBuilder:
 
         def load(launch: Launch) -> Iterator[Any]:
             context, request = launch.context, launch.request(pair, schedule)
-            selected = context.job_def.asset_layer.selected_asset_keys & set(keys)
+            selected = assets_of(context.job_def) & set(keys)
             if context.has_assets_def and not selected:
                 return launch.materialize(asset)  # Only its checks.
             if not selected or all(key in selected for key in keys if key in self.plannable):

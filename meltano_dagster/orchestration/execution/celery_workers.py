@@ -24,6 +24,7 @@ from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.orchestration.internals import (
     SerializableErrorInfo,
     celery_internals,
+    module_of,
 )
 
 SILENCE_TAG = "meltano/worker_silence_seconds"
@@ -65,7 +66,7 @@ def heartbeat() -> Iterator[None]:
 def watching_workers(executor: dg.ExecutorDefinition, resource_key: str) -> dg.ExecutorDefinition:
     """The executor, with a watch on the steps that use the resource if it is Celery's."""
     create = executor.executor_creation_fn
-    if create is None or create.__module__ != "dagster_celery.executor":
+    if create is None or module_of(executor) != "dagster_celery.executor":
         return executor
     return dg.ExecutorDefinition(
         "celery",  # Not the name that it was configured with: a load tells by this where it runs.

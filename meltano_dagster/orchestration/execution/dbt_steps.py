@@ -32,11 +32,11 @@ from meltano_dagster.orchestration.execution.results import (
     materialization,
 )
 from meltano_dagster.orchestration.execution.windows import dbt_arguments, dbt_variables
+from meltano_dagster.orchestration.internals import BY_AUTOMATION_TAG
 from meltano_dagster.orchestration.project import DbtGraph
 from meltano_dagster.orchestration.translator import COLUMN_SCHEMA
 from meltano_dagster.runtime.events import DbtNodeEnded
 
-_BY_AUTOMATION = "dagster/from_automation_condition"
 _STALE_GRAPH = "If the dbt project has changed, run `meltano-dagster prepare` and reload."
 
 
@@ -131,7 +131,7 @@ def _implied_tests(
         if test not in graph.checks and read <= present and (read or is_whole)
     }
     left_out = (test for test in graph.checks if test not in chosen and test in tests)
-    if any(tests[test] <= chosen for test in left_out) and _BY_AUTOMATION not in context.run.tags:
+    if any(tests[test] <= chosen for test in left_out) and BY_AUTOMATION_TAG not in context.run.tags:
         return implied
     sources = graph.manifest["sources"].keys() & upstream_of(nodes, *(chosen & graph.specs.keys()))
     return implied | {test for test, read in tests.items() if read and read <= sources}

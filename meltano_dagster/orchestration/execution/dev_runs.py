@@ -5,7 +5,6 @@ Dagster leaves a run whose process has gone as "Started" for ever, and its sched
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import socket
@@ -16,6 +15,7 @@ from pathlib import Path
 import dagster as dg
 
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.orchestration.internals import code_module_of, server_socket_of
 
 UNFINISHED = [
     dg.DagsterRunStatus.QUEUED,
@@ -24,7 +24,6 @@ UNFINISHED = [
     dg.DagsterRunStatus.STARTED,
     dg.DagsterRunStatus.CANCELING,
 ]
-_SERVER_TAG = ".dagster/grpc_info"
 
 
 class DevRuns:
@@ -88,7 +87,7 @@ class DevRuns:
     def _is_alive(self, run: dg.DagsterRun) -> bool:
         """Whether a run's code server, or else its process, is there. A pid may be reused."""
         try:
-            if path := _server_socket(run):
+            if path := server_socket_of(run):
                 with socket.socket(socket.AF_UNIX) as probe:
                     probe.connect(path)
             elif pid := self._process_of(run):
@@ -101,13 +100,4 @@ class DevRuns:
 
 
 def _is_of_dev(run: dg.DagsterRun) -> bool:
-    pointer = run.job_code_origin and run.job_code_origin.repository_origin.code_pointer
-    return str(getattr(pointer, "module", "")).startswith("meltano_dagster.")
-
-
-def _server_socket(run: dg.DagsterRun) -> str | None:
-    """The socket of the code server that launched a run, or that a waiting one came from."""
-    if _SERVER_TAG in run.tags:
-        return str(json.loads(run.tags[_SERVER_TAG]).get("socket") or "")
-    origin = run.remote_job_origin and run.remote_job_origin.repository_origin
-    return getattr(origin and origin.code_location_origin, "socket", None)
+    return code_module_of(run).startswith("meltano_dagster.")

@@ -21,6 +21,7 @@ import dagster as dg
 
 from meltano_dagster.errors import ConfigurationError, Problem, Warn
 from meltano_dagster.masking.secrets import looks_secret, secrets_in
+from meltano_dagster.orchestration.internals import key_of_resource
 from meltano_dagster.project.keys import flatten, is_within, values_of, variable_name
 from meltano_dagster.project.misspellings import SettingNames
 from meltano_dagster.project.plugin import Plugin, PluginType
@@ -95,8 +96,7 @@ def resource_overrides(
     Once a run has any config for a resource, Dagster drops all that the code gave it. So that is
     taken from the resource's definition, where it stands as the default.
     """
-    resources = context.resources.original_resource_dict
-    key = next((key for key, each in resources.items() if each is resource), None)
+    key = key_of_resource(context, resource)
 
     def default_of(owner: Any) -> Any:
         schema = owner and owner.config_schema

@@ -17,11 +17,12 @@ from pydantic import Field
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.guards.review import source_changes
-from meltano_dagster.load.request import LoadRequest, StateKey
+from meltano_dagster.load.request import Launchpad, LoadRequest, StateKey
 from meltano_dagster.operations.options import RunOptions, declared_env, run_options
 from meltano_dagster.operations.run import Runnable, run_block
 from meltano_dagster.orchestration.execution.celery_workers import heartbeat
 from meltano_dagster.orchestration.execution.overrides import (
+    RESOURCE_KEY,
     Origin,
     Override,
     Overrides,
@@ -39,6 +40,7 @@ from meltano_dagster.orchestration.execution.results import (
 from meltano_dagster.orchestration.execution.step import (
     Step,
     as_failure,
+    is_our_failure,
     op_context,
     refuse_state_that_would_be_lost,
     run_id_of,
@@ -46,7 +48,9 @@ from meltano_dagster.orchestration.execution.step import (
 from meltano_dagster.orchestration.execution.windows import partition_keys, window_settings
 from meltano_dagster.orchestration.internals import (
     expect_no_more_outputs,
+    hide_stacks,
     keep_output_keys,
+    key_of_resource,
     release_downstream,
 )
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets
@@ -55,7 +59,7 @@ from meltano_dagster.project.entries import Job, Schedule
 from meltano_dagster.project.misspellings import misspelt_settings
 from meltano_dagster.project.pairs import PlannedPair
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded, StreamResult
+from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded, Notice, StreamResult
 from meltano_dagster.runtime.installing import installed_version, with_locks
 from meltano_dagster.runtime.workspace import Workspace
 
@@ -174,10 +178,12 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     ) -> "Launch":
         """One step's work on a project, with this resource's options and those `called` with."""
         keep_output_keys(context)
+        hide_stacks(context, is_our_failure)
         defaults = {name: each.default for name, each in MeltanoResource.model_fields.items()}
         overrides = Overrides([*resource_overrides(self, defaults, context), *called])
         overrides = overrides.without_plugins(project_assets.plugins_of_other_projects())
-        launch = Launch(context, project_assets, overrides, schedule, job)
+        launchpad = Launchpad(context.run.run_config, key_of_resource(context, self) or RESOURCE_KEY)
+        launch = Launch(context, project_assets, overrides, launchpad, schedule, job)
         overrides.refuse_misspellings(launch.workspace, launch.warn)
         return launch
 
@@ -189,6 +195,7 @@ class Launch:
     context: dg.OpExecutionContext
     project_assets: ProjectAssets
     overrides: Overrides
+    launchpad: Launchpad
     schedule: Schedule | None = None
     job: Job | None = None
 
@@ -219,6 +226,7 @@ class Launch:
                     f"The {asset.planned.extractor} has loaded none of these assets' streams.",
                     "Correct what it selects, or run `meltano-dagster prepare` to bring its list "
                     "of streams up to date.",
+                    code="nothing-loaded",
                 )
             self.warn(
                 Problem(
@@ -226,6 +234,7 @@ class Launch:
                     f"had before: {', '.join(absent)}.",
                     "If the source has lost them for good, run with `accept_changes: true`, and "
                     "then `meltano-dagster prepare`.",
+                    code="streams-not-loaded",
                 )
             )
             # All of dbt is one step, and one lost stream must not keep every model from it.
@@ -321,19 +330,22 @@ class Launch:
             resync=frozenset(self._by_extractor("resync").get(pair.extractor.name, ())),
             usual=usual.workspace if usual and usual is not self else None,
             branch=os.environ.get("DAGSTER_CLOUD_DEPLOYMENT_NAME", "branch") if is_branch else None,
+            task=self._task_name,
+            launchpad=self.launchpad,
         )
 
     def window_request(self, planned: PlannedPair) -> LoadRequest:
         """A load of the run's partition, or range of them, which neither reads nor writes state."""
         window = window_settings(self.context, planned.extractor, self.overrides, self.workspace)
-        return LoadRequest(self.pair(planned), None, self._run_options.load, window=window)
+        options, launchpad = self._run_options.load, self.launchpad
+        return LoadRequest(self.pair(planned), None, options, window=window, launchpad=launchpad)
 
     def narrowed(self, request: LoadRequest, asset: PairAsset, ids: Sequence[str]) -> LoadRequest:
         """The request for only these of an asset's streams, which resyncs no others."""
         streams, known = frozenset(ids), self._events_of(asset.planned).known
         if unselected := sorted(request.resync & {stream.id for stream in asset.streams} - streams):
             message = f"{', '.join(unselected)} is not resynced, since this run does not select it."
-            self.warn(Problem(message))
+            self.warn(Problem(message, code="resync-not-selected"))
         # An unknown name stays, for the plan to refuse.
         resync = frozenset(name for name in request.resync if name in streams or name not in known)
         return replace(request, streams=asset.subset(streams), resync=resync, shard=asset.shard)
@@ -378,6 +390,7 @@ class Launch:
             raise ConfigurationError(
                 f"The task '{pair}' names its own mappings, and would skip {', '.join(skipped)}.",
                 "Add them to the task in meltano.yml, or materialize the pair's assets instead.",
+                code="mapping-skipped",
             )
 
     def _state_key(self, pair: Pair, schedule: Schedule | None) -> StateKey:
@@ -406,7 +419,7 @@ class Launch:
         return values[0]
 
     def warn(self, problem: Problem) -> None:
-        self.context.log.warning(str(problem))
+        self.context.log.warning(str(Notice.of("warning", problem)))
 
     def _step(self) -> Step:
         shown = partition_keys(self.context)  # Dagster stores them with the run anyway.
@@ -424,6 +437,11 @@ class Launch:
         """The `env` of the job and the schedule that the step runs for."""
         jobs, schedule = self.project_assets.project.jobs, self.schedule
         return declared_env(self.job or jobs.get((schedule and schedule.job) or ""), schedule)
+
+    @property
+    def _task_name(self) -> str | None:
+        """The schedule or job whose `env` the step runs with, for a remedy on the command line."""
+        return next((each.name for each in (self.schedule, self.job) if each and each.env), None)
 
     @cached_property
     def _run_options(self) -> RunOptions:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import dagster as dg
 
-from meltano_dagster.orchestration.names import CheckSpec
+from meltano_dagster.orchestration.internals import DATA_VERSION_TAG, CheckSpec
 from meltano_dagster.orchestration.project import ProjectAssets
 from meltano_dagster.orchestration.translator import COLUMN_SCHEMA, column_schema
 from meltano_dagster.project.pairs import pair_key
@@ -31,7 +31,6 @@ ENVIRONMENT = "meltano/environment"
 COLUMNS_CHECK = "columns_unchanged"
 
 _IS_ESTIMATE = "meltano/row_count_is_estimate"
-_DATA_VERSION = "dagster/data_version"
 _MOST_RUNS_BACK = 256
 
 AssetEvent = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
@@ -46,7 +45,7 @@ def materialization(
     data_version: str | None = None,
 ) -> dg.AssetMaterialization:
     """A materialization with a data version, without which no reader would be out of date."""
-    tags = {_DATA_VERSION: data_version or uuid.uuid4().hex}
+    tags = {DATA_VERSION_TAG: data_version or uuid.uuid4().hex}
     return dg.AssetMaterialization(key, description, metadata, tags=tags)
 
 
@@ -54,7 +53,7 @@ def with_version_of(entry: dg.EventLogEntry, event: _Event) -> _Event | dg.Asset
     """The event, with the data version of a stored materialization if it is one itself."""
     if not (isinstance(event, dg.AssetMaterialization) and entry.asset_materialization):
         return event
-    version = (entry.asset_materialization.tags or {}).get(_DATA_VERSION)
+    version = (entry.asset_materialization.tags or {}).get(DATA_VERSION_TAG)
     return materialization(event.asset_key, event.metadata, event.description, version)
 
 
@@ -279,7 +278,7 @@ def as_result(context: dg.OpExecutionContext, event: AssetEvent) -> Any:
         isinstance(event, dg.AssetMaterialization)
         and event.asset_key in context.selected_asset_keys
     ):
-        version = (event.tags or {}).get(_DATA_VERSION)
+        version = (event.tags or {}).get(DATA_VERSION_TAG)
         return dg.MaterializeResult(
             asset_key=event.asset_key,
             metadata=event.metadata,

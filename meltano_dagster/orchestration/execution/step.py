@@ -27,6 +27,7 @@ from meltano_dagster.errors import (
     Warn,
 )
 from meltano_dagster.masking.escapes import plain
+from meltano_dagster.orchestration.internals import module_of, run_launcher_name
 from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import (
@@ -44,12 +45,15 @@ from meltano_dagster.storage.buckets import SCHEMES
 
 TRIGGER = "dagster"
 
+_CODE = "meltano/code"
 # Dagster's event log takes a thousand times longer over a line than stderr does.
 _MOST_PLUGIN_LINES = 20
 _LONGEST_LINE = 2000
 _SERIOUS_LINE = re.compile(
     r"^.{0,80}?\b(?:WARN(?:ING)?|(ERROR|CRITICAL|FATAL))\b(?!=).*", re.MULTILINE
 )
+# The Singer SDK says so of any stream that resumes, on every run, and no setting changes it.
+_ROUTINE_WARNING = "Stream is assumed to be unsorted"
 # Each report of progress waits a quarter of the time so far: 20 in five minutes, and 46 in a day.
 _PROGRESS_GROWTH = 1.25
 _LEAST_PROGRESS_SECONDS = 2
@@ -57,7 +61,7 @@ _MOST_PROGRESS_STREAMS = 10
 
 # These run everything on the machine of the code location.
 _LOCAL_LAUNCHERS = ("DefaultRunLauncher", "SyncInMemoryRunLauncher")
-_LOCAL_EXECUTORS = dg.in_process_executor.executor_creation_fn.__module__
+_LOCAL_EXECUTORS = module_of(dg.in_process_executor)
 
 
 class DagsterExecutionInterruptedError(dg.DagsterError, dg.DagsterExecutionInterruptedError):
@@ -76,7 +80,13 @@ def as_failure() -> Iterator[None]:
         raise DagsterExecutionInterruptedError("The step was stopped.") from None
     except MeltanoDagsterError as error:
         retries = not isinstance(error, ConfigurationError | RunCancelledError)
-        raise dg.Failure(str(error), allow_retries=retries) from None
+        text, metadata = str(Notice.of("error", error.problem)), {_CODE: error.problem.code}
+        raise dg.Failure(text, metadata, allow_retries=retries) from None
+
+
+def is_our_failure(error: BaseException) -> bool:
+    """Whether `as_failure` made it. Its text then says all, and a stack would only bury that."""
+    return isinstance(error, dg.Failure) and _CODE in error.metadata
 
 
 def refuse_state_that_would_be_lost(
@@ -91,7 +101,7 @@ def refuse_state_that_would_be_lost(
         "`annotations: {dagster: {shared_disk: true}}`."
     )
     executor = context.job_def.executor_def
-    if executor.executor_creation_fn.__module__ != _LOCAL_EXECUTORS:
+    if module_of(executor) != _LOCAL_EXECUTORS:
         raise ConfigurationError(
             f"The {executor.name} executor may run steps on several machines, which cannot share "
             "this project's state and locks.",
@@ -108,9 +118,9 @@ def refuse_state_that_would_be_lost(
 def _platform_with_own_disks(instance: dg.DagsterInstance) -> str | None:
     if os.environ.get("DAGSTER_CLOUD_DEPLOYMENT_NAME"):
         return "Dagster+"
-    launcher = instance.get_ref().run_launcher_data if instance.is_persistent else None
-    if launcher and launcher.class_name not in _LOCAL_LAUNCHERS:
-        return f"The {launcher.class_name}"
+    launcher = run_launcher_name(instance)
+    if launcher and launcher not in _LOCAL_LAUNCHERS:
+        return f"The {launcher}"
     return None
 
 
@@ -185,13 +195,13 @@ class Step:
                 yield event
 
     def _log(self, notice: Notice) -> None:
-        getattr(self._context.log, notice.level)(notice.text)
+        getattr(self._context.log, notice.level)(str(notice))
 
     def _wait_for_the_end(self, ended: threading.Event) -> None:
         """Wait for the plugins to end, and tell what went wrong meanwhile, such as saving state."""
         ended.wait()
         if self._error and not isinstance(self._error, RunCancelledError):
-            self._events.put(Notice("error", str(self._error)))
+            self._events.put(_notice_of(self._error))
         while not self._events.empty():
             if isinstance(event := self._events.get(), Notice):
                 self._log(event)
@@ -229,13 +239,23 @@ class Step:
             self._events.put(event)
 
     def _pass_on_serious_lines(self, output: Output) -> None:
-        for match in _SERIOUS_LINE.finditer(output.text) if self._lines_left > 0 else ():
+        if self._lines_left == 0:
+            return
+        for match in _SERIOUS_LINE.finditer(output.text):
+            if _ROUTINE_WARNING in match[0]:
+                continue
             text = f"{output.plugin}: {match[0][:_LONGEST_LINE]}"
             self._events.put(Notice("error" if match[1] else "warning", text))
             self._lines_left -= 1
             if self._lines_left == 0:
                 self._events.put(Notice("info", "Further warnings from plugins are in stderr."))
                 break
+
+
+def _notice_of(error: BaseException) -> Notice:
+    if isinstance(error, MeltanoDagsterError):
+        return Notice.of("error", error.problem)
+    return Notice("error", str(error))
 
 
 @contextmanager
