@@ -18,7 +18,6 @@ from typing import Any
 import yaml
 
 from meltano_dagster.dbt import commands, fingerprints
-from meltano_dagster.dbt.builds import record_results
 from meltano_dagster.dbt.commands import option, with_options
 from meltano_dagster.dbt.fingerprints import packages_fingerprint
 from meltano_dagster.dbt.log import LogReader
@@ -46,6 +45,7 @@ from meltano_dagster.runtime.events import DbtNodeEnded
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import environment_of
 from meltano_dagster.runtime.launching import launch_command, process_variables
+from meltano_dagster.runtime.results import BuildResult, Origin, record
 from meltano_dagster.settings.expansion import expand
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
@@ -190,26 +190,24 @@ class Dbt:
             finally:
                 if results and _modified(results) != before:
                     nodes += read_results(results)
-                    self._record(command, nodes)
+                    self._record(command, target, nodes)
         # dbt 1.9.0 exits with 0 when only some of a model's batches fail.
         if partial := [node.unique_id for node in nodes if node.status == "partial success"]:
             raise PluginFailedError(f"'{command.name}' failed in batches of {', '.join(partial)}.")
 
-    def _record(self, command: Command, nodes: Sequence[DbtNodeEnded]) -> None:
+    def _record(self, command: Command, target: Path, nodes: Sequence[DbtNodeEnded]) -> None:
         """Keep the results for the sensor, unless other tables were built than the assets'."""
+        context, plugin = self.context, self.resolved.plugin
         built_in = self._paths_of(command).warehouse(command.argv[1:])
-        if built_in != self.paths.warehouse(self.project_arguments):
+        if not nodes or built_in != self.paths.warehouse(self.project_arguments):
             return
-        masked = [node.masked(self.context.masker.mask) for node in nodes]
-        try:
-            record_results(self.context, self.resolved.plugin.name, masked)
-        except MeltanoDagsterError as error:
-            self.context.warn(
-                Problem(
-                    f"Dagster will not hear of what dbt has built. {error}",
-                    code="dbt-results-not-kept",
-                )
-            )
+        is_wanted = (
+            plugin.annotations.include_metadata and context.workspace.prepared_directory.is_dir()
+        )
+        if is_wanted and any(node.was_built for node in nodes) and not context.cancellation.reason:
+            nodes = list(self._with_metadata(command, target, nodes))
+        masked = tuple(node.masked(context.masker.mask) for node in nodes)
+        record(context, BuildResult(Origin.of(context), plugin.name, masked))
 
     def _run_reporting(self, arguments: Sequence[str], name: str | None) -> None:
         """Run a command in Dagster: with a JSON log, and an event for each node that ends."""
@@ -301,7 +299,7 @@ class Dbt:
         """Run one process of dbt. `read` takes its standard output, and returns what to show."""
         chain = self.context.chain([command])
         if read:
-            chain.output = lambda block: chain.stages[0].log_data(read(block))
+            chain.output = lambda block: chain.links[0].log_data(read(block))
         with self._masking_files(command, target):
             chain.run()
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -205,7 +206,7 @@ class DevServer:
     def _load(self, process: Process, query: str, success: str, problems: Path) -> None:
         """Have Dagster load the definitions, and tell what came of it."""
         context = self.context
-        while (reply := self._ask(query)) is None and process.poll() is None:
+        while (reply := self._ask_unless_stopped(query)) is None and process.poll() is None:
             context.cancellation.sleep(_WATCH_SECONDS)  # It is still starting, or loading.
         if reply is None:
             return
@@ -227,6 +228,15 @@ class DevServer:
                 context.emit(Notice("warning", text, "definitions"))
             self.shown = set(found)
             context.inform(success)
+
+    def _ask_unless_stopped(self, query: str) -> dict[str, Any] | None:
+        """A reload takes as long as the definitions do, and Ctrl-C must not wait for that."""
+        pool = ThreadPoolExecutor(1)
+        reply = pool.submit(self._ask, query)
+        pool.shutdown(wait=False)  # The request ends when Dagster does.
+        while not reply.done():
+            self.context.cancellation.sleep(_STOP_POLL_SECONDS)
+        return reply.result()
 
     def _ask(self, query: str) -> dict[str, Any] | None:
         """Dagster's reply, which is its workspace or an error. None while it has neither."""

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Literal
 
 from meltano_dagster.dbt.commands import TransformBlock, runs_dbt
-from meltano_dagster.errors import MeltanoDagsterError, Problem, StateLockedError, StorageError
+from meltano_dagster.errors import (
+    ConfigurationError,
+    MeltanoDagsterError,
+    Problem,
+    StateLockedError,
+)
+from meltano_dagster.load.plan.one_off import one_off_of
+from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.remedies import RefusedError, worded
 from meltano_dagster.load.request import LoadRequest, StateKeyKind
 from meltano_dagster.project.blocks import CommandBlock, Pair
@@ -17,6 +24,7 @@ from meltano_dagster.runtime.context import OnResult, RunContext
 from meltano_dagster.runtime.events import Event, LoadEnded, Notice
 from meltano_dagster.runtime.installing import installed_version
 from meltano_dagster.runtime.results import Finding, LoadResult, Origin, Result, record, store
+from meltano_dagster.runtime.workspace import Workspace
 
 _MOST_WARNINGS = 20
 
@@ -38,8 +46,8 @@ def recorded_load(context: RunContext, request: LoadRequest) -> Iterator[RunCont
     context = replace(context, overhearer=overhear, reports_assets=has_assets)
     try:
         yield context
-    except (StateLockedError, StorageError):
-        raise  # The run that holds the lock has the last word, and broken storage takes none.
+    except StateLockedError:
+        raise  # The run that holds the lock has the last word.
     except MeltanoDagsterError as error:
         errors = findings_of(context, request, error)
         record(context, _load_result(context, request, parts, errors, warnings))
@@ -109,7 +117,7 @@ def _load_result(
         pair.extractor.name,
         pair.loader.name,
         lasting_state_id(request),
-        kind=_kind_of(request),
+        kind=_kind_of(context.workspace, request),
         subset=None if request.streams is None else tuple(sorted(request.streams)),
         shard=request.shard.index if request.shard else None,
         is_refresh=request.options.full_refresh,
@@ -127,10 +135,17 @@ def _versions(context: RunContext, pair: Pair) -> dict[str, str | None]:
     return {role: installed_version(context.workspace, each) for role, each in plugins.items()}
 
 
-def _kind_of(request: LoadRequest) -> Literal["usual", "one-off", "window"]:
+def _kind_of(workspace: Workspace, request: LoadRequest) -> Literal["usual", "one-off", "window"]:
     if request.window is not None:
         return "window"
-    return "one-off" if request.usual or request.usual_pair else "usual"
+    if not (request.usual or request.usual_pair):
+        return "usual"
+    with suppress(ConfigurationError):
+        pipeline = Pipeline.resolve(workspace.resolver, request.pair)
+        # A branch deployment has assets of its own.
+        if one_off_of(workspace, replace(request, branch=None), pipeline) is None:
+            return "usual"
+    return "one-off"
 
 
 def _drift(changes: Mapping[str, Sequence[str]]) -> Refusal:

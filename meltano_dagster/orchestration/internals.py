@@ -1,12 +1,13 @@
 """All that we use of Dagster and its libraries beyond their documented API.
 
-pyproject.toml holds them to one minor release for this reason. `tests/orchestration/test_internals.py`
-has a test for each use, which says what has moved when a new release moves it.
+For this reason pyproject.toml holds them to one minor release. Each use has a test in
+`tests/orchestration/test_internals.py`, which says what has moved when a new release moves it.
 """
 
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from dagster._core.definitions.metadata.metadata_value import ObjectMetadataValu
 from dagster._core.events import AssetMaterializationPlannedData
 from dagster._core.execution.plan.objects import TypeCheckData
 from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
+from dagster._core.log_manager import LOG_RECORD_EVENT_ATTR
 from dagster._core.selector.subset_selector import AssetSelectionData
 from dagster.components.utils.translation import TranslationFnResolver
 from dagster_shared.error import SerializableErrorInfo
@@ -72,7 +74,7 @@ class WideAssetsDefinition(dg.AssetsDefinition):
 
 
 class AssetAwareJob(JobDefinition):
-    """A job of ops whose assets Dagster knows, and which keeps its ops when it is launched for some.
+    """A job of ops whose assets Dagster knows, and which keeps its ops if launched for some.
 
     Each op has the output `DONE_OUTPUT`, which is of no asset.
     """
@@ -204,27 +206,29 @@ def key_of_resource(context: dg.OpExecutionContext, resource: object) -> str | N
     return next((key for key, each in resources.items() if each is resource), None)
 
 
+def run_id_of_input(context: dg.InputContext) -> str:
+    return context.step_context.run_id
+
+
 def keep_output_keys(context: dg.OpExecutionContext) -> None:
     """Have this step list its assets once, where Dagster lists them all for each of its results."""
     step = context.get_step_execution_context()
     step.get_output_asset_keys = cache(step.get_output_asset_keys)  # type: ignore[method-assign]
 
 
-def hide_stacks(context: dg.OpExecutionContext, is_plain: Callable[[BaseException], bool]) -> None:
-    """Have this step show some errors without a stack, which Dagster reads just after this call."""
-    step = context.get_step_execution_context()
-    capture = step.capture_step_exception
+def hide_stacks(context: dg.OpExecutionContext, raiser: Callable[..., Any]) -> None:
+    """Have this step tell of what a function raises without a stack, which would only bury it."""
 
-    def capture_plainly(exception: BaseException) -> None:
-        chain = list(filter(None, [exception, exception.__cause__]))  # A last retry wraps it.
-        if is_plain(chain[-1]):
-            for error in chain:
-                if error.__traceback__:  # Python 3.10 holds on to the first frame elsewhere.
-                    error.__traceback__.tb_next = None
-                error.__traceback__ = None
-        capture(exception)
+    def without_stack(record: logging.LogRecord) -> bool:
+        event = getattr(record, LOG_RECORD_EVENT_ATTR, None)
+        error = getattr(event and event.event_specific_data, "error", None)
+        chain = list(filter(None, [error, error and error.cause]))  # A retry wraps it.
+        if chain and f", in {raiser.__name__}\n" in "".join(chain[-1].stack[-1:]):
+            for each in chain:
+                each.stack.clear()
+        return True
 
-    step.capture_step_exception = capture_plainly  # type: ignore[method-assign]
+    context.log.addFilter(without_stack)
 
 
 def expect_no_more_outputs(context: dg.OpExecutionContext) -> None:
@@ -256,7 +260,9 @@ def planned_step_tags(
     if not run.execution_plan_snapshot_id:
         return None
     plan = instance.get_execution_plan_snapshot(run.execution_plan_snapshot_id)
-    return {step.key: step.tags or {} for step in plan.steps if step.key in plan.step_keys_to_execute}
+    return {
+        step.key: step.tags or {} for step in plan.steps if step.key in plan.step_keys_to_execute
+    }
 
 
 def code_module_of(run: dg.DagsterRun) -> str:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from meltano_dagster.errors import MeltanoDagsterError, Problem
+from meltano_dagster.errors import MeltanoDagsterError, Problem, StorageError
 from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded, Notice
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.storage.connection import now
@@ -148,6 +148,9 @@ def record(context: RunContext, result: Result) -> None:
 def store(context: RunContext, result: Result) -> None:
     """Store a result. A fault here is none of the run's, so it only warns."""
     workspace = context.workspace
+    errors = result.errors if isinstance(result, LoadResult) else ()
+    if any(error.code == StorageError.default_code for error in errors):
+        return  # Another try would only keep the user waiting for the same error.
     try:
         fields = msgspec.to_builtins(result, builtin_types=[Decimal])
         text = dump_json({"format": FORMAT, "result": fields})

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -64,6 +64,11 @@ class Journal:
         with self._database.session() as query:
             names = query(f"SELECT name {_AFTER} ORDER BY name", _name(position))
             yield from _entries(query, [name for (name,) in names])
+
+    def at(self, positions: Sequence[int]) -> list[Entry]:
+        """Those of these entries that are still kept."""
+        with self._database.session() as query:
+            return list(_entries(query, [_name(position) for position in positions]))
 
     def latest(self) -> list[Entry]:
         """The last entry of each subject, oldest first."""

@@ -19,7 +19,7 @@ from meltano_dagster.storage.database import SystemDatabase
 
 # Our part of a row's payload lies under this key, beside Meltano's `singer_state`.
 NOTES_KEY = "meltano_dagster"
-NOTES_FORMAT = 1
+NOTES_FORMAT = 2
 
 # The values of `payload_flags` for no state, a whole one, and one to merge into the one before.
 NO_STATE = 0
@@ -84,6 +84,11 @@ class Run:
     def is_pruned(self) -> bool:
         """Whether retention has taken its state."""
         return "pruned_at" in self.notes
+
+    @property
+    def has_result(self) -> bool:
+        """Whether it is of a release that puts each run's result in the journal."""
+        return bool(self.notes.get("format", 1) >= 2)
 
     @property
     def details(self) -> Mapping[str, Any]:

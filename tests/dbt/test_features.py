@@ -11,13 +11,22 @@ from dagster_dbt import DagsterDbtTranslator, dbt_assets
 
 from meltano_dagster import MeltanoDbtTranslator, build_meltano_definitions
 from tests.docs.pages import blocks
-from tests.support.dagster import asset_keys, failure, materialize, materialized, run_job
+from tests.support.dagster import (
+    Ticks,
+    asset_keys,
+    failure,
+    materializations,
+    materialize,
+    materialized,
+    run_job,
+)
 from tests.support.dbt import DbtProject, asset, checked, parents
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real-dbt")]
 
 SECRET = "hunter2/of+dbt"
 USERS, ORDERS = "target-files/tap-shop/users", "target-files/tap-shop/orders"
+LINEAGE_TABLE = "meltano/column_lineage"
 VISITS = "target-files/tap-web/visits"
 PROPERTIES = """\
 sources:
@@ -230,6 +239,21 @@ def test_a_seed_is_built_before_its_source_is_read_and_models_get_their_metadata
         "price": {f"{ORDERS}.id", "rates.rate"},
         **{name: {f"people.{name}"} for name in ("id", "name", "one")},
     }
+    table = {row.data["column"]: row.data for row in facts["priced"][LINEAGE_TABLE].records}
+    assert table["name"] == {
+        "column": "name",
+        "made from": "people.name",
+        "starts at": f"{USERS}.fullName",
+    }
+
+    tick = Ticks.of_outside_runs(defs, dg.DagsterInstance.ephemeral())
+    shop.cli("invoke", "dbt-duckdb", "run", "--select", "people", "priced")
+    for event in materializations(tick.stored()):
+        own = facts[event.asset_key.path[-1]]
+        for name in ("dagster/column_schema", LINEAGE_TABLE):
+            assert event.metadata[name].value == own[name]
+        counts.pop(event.asset_key.path[-1])
+    assert set(counts) == {"rates", "years"}
 
 
 def test_automation_builds_after_new_rows_and_a_failing_source_test_stops_it(shop):

@@ -102,9 +102,15 @@ def test_a_partitioned_stream_loads_a_window_or_a_range_and_marks_just_those(
     }
 
     run_job(defs, "load", instance, partition_key="2024-03-01")
-    run_job(defs, "load", instance, tags=days)
+    result = run_job(defs, "load", instance, tags=days)
 
     assert loaded(project) == [0, 1, 4, 5, 6, 7]
+    facts = materialized(result)["target-files/tap-shop/events"]
+    assert "meltano/rows_sent" not in facts
+    assert facts["meltano/whole_range/rows_sent"] == 4
+    assert facts["meltano/whole_range/partitions"] == "2024-03-03 to 2024-03-04"
+    log = "\n".join(entry.user_message for entry in instance.all_logs(result.run_id))
+    assert "from 2024-03-03 00:00:00+00:00 until 2024-03-05 00:00:00+00:00" in log
     assert instance.get_materialized_partitions(EVENTS) == {f"2024-03-0{n}" for n in (1, 3, 4)}
     assert project.cli("state", "list").stdout == ""
 

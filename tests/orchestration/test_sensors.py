@@ -8,7 +8,8 @@ import dagster as dg
 import pytest
 
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
-from tests.support.dagster import ROWS, materialize, run_job
+from meltano_dagster.storage.connection import now, to_column
+from tests.support.dagster import ROWS, Ticks, materializations, materialize, run_job
 from tests.support.environment import meltano
 
 USERS = dg.AssetKey(["target-files", "tap-shop", "users"])
@@ -16,29 +17,10 @@ VERSION = "dagster/data_version"
 OUTSIDE_LOADS = "outside_loads_c7e1674c"
 
 
-class Ticks:
-    """Evaluates a sensor again and again, keeping its cursor as the daemon does."""
-
-    def __init__(self, defs, name, instance):
-        self.defs, self.name, self.instance, self.cursor = defs, name, instance, None
-
-    def __call__(self):
-        context = dg.build_sensor_context(self.instance, self.cursor, definitions=self.defs)
-        result = self.defs.resolve_sensor_def(self.name).evaluate_tick(context)
-        self.cursor = result.cursor
-        return result
-
-    def stored(self):
-        events = self().asset_events
-        for event in events:
-            self.instance.report_runless_asset_event(event)
-        return events
-
-
 def reported(tick):
     return [
         (event.asset_key.path[-1], getattr(event.metadata.get(ROWS), "value", None))
-        for event in tick.asset_events
+        for event in materializations(tick.asset_events)
     ]
 
 
@@ -56,8 +38,11 @@ def test_loads_by_the_command_line_are_reported_once_each(project, define, insta
     project.cli("run", "tap-shop", "target-files", env={"TAP_SHOP_FAIL_IN": "users"}, ok=False)
     materialize(defs)
 
-    assert reported(tick()) == [("users", 3), ("orders", 5), ("users", 4)]
-    assert reported(tick()) == []
+    events = tick()
+    assert reported(events) == [("users", 3), ("orders", 5), ("users", 4)]
+    failed = [each for each in events.asset_events if isinstance(each, dg.AssetObservation)]
+    assert [each.asset_key.path[-1] for each in failed] == ["users", "orders"]
+    assert tick().asset_events == []
 
 
 @pytest.mark.slow
@@ -87,11 +72,12 @@ def test_a_load_that_dagster_has_overtaken_makes_nothing_out_of_date(project, de
     tick()
     project.cli("run", "tap-shop", "target-files")
     materialize(defs, instance=instance)
-    own = instance.get_latest_materialization_event(USERS).asset_materialization
+    own = instance.get_latest_materialization_event(USERS)
 
-    users, _ = tick().asset_events
+    users, _ = tick.stored()
 
-    assert users.tags[VERSION] == own.tags[VERSION]
+    assert "It has been made again since" in users.description
+    assert instance.get_latest_materialization_event(USERS) == own
 
 
 def test_an_outside_load_with_no_rows_keeps_the_data_version(project, define, instance):
@@ -99,43 +85,61 @@ def test_an_outside_load_with_no_rows_keeps_the_data_version(project, define, in
     for users in (3, 3, 4):
         project.source(users=users)
         project.cli("run", "tap-shop", "target-files")
-        [event] = tick.stored()
+        [event] = materializations(tick.stored())
         versions.append(event.tags[VERSION])
 
     assert versions[0] == versions[1] != versions[2]
 
 
-def repeat_last_run(project, times):
+def as_an_earlier_release_stored_them(project, copies=0):
+    """Leave the runs so far with their notes alone, and repeat the last."""
     with closing(sqlite3.connect(project.root / ".meltano/meltano.db")) as database, database:
-        columns = 'job_name, run_id, state, started_at, ended_at, payload, payload_flags, "trigger"'
-        for _ in range(times):
+        database.execute("DELETE FROM plugin_settings WHERE namespace LIKE '%.results'")
+        database.execute("""UPDATE runs SET payload = replace(payload, 'mat": 2', 'mat": 1')""")
+        columns = 'job_name, run_id, state, started_at, payload, payload_flags, "trigger"'
+        for _ in range(copies):
             database.execute(
-                f"INSERT INTO runs ({columns}) SELECT {columns} FROM runs ORDER BY id DESC LIMIT 1"
+                f"INSERT INTO runs ({columns}, ended_at) "
+                f"SELECT {columns}, ? FROM runs ORDER BY id DESC LIMIT 1",
+                [to_column(now())],
             )
 
 
-def test_a_tick_does_bounded_work_and_the_next_goes_on(project, define, instance):
+@pytest.mark.parametrize("stored_by", ["this release", "an earlier release"])
+def test_a_tick_does_bounded_work_and_the_next_goes_on(project, define, instance, stored_by):
     project.source({f"s{number}": 1 for number in range(300)})
     tick = Ticks(define(), OUTSIDE_LOADS, instance)
+
+    def load(times):
+        for _ in range(times if stored_by == "this release" else 0):
+            project.inline("run", "tap-shop", "target-files")
+        if stored_by == "an earlier release":
+            as_an_earlier_release_stored_them(project, times)
+
     project.cli("run", "tap-shop", "target-files")
-    repeat_last_run(project, 19)
+    load(2)
+    assert len(reported(tick())) == 300
+    load(7)
+    counts = [len(reported(tick())) for _ in range(3)]
 
-    assert len(tick().asset_events) == 300
-    repeat_last_run(project, 20)
-    counts = [len(tick().asset_events) for _ in range(7)]
-
-    assert max(counts) < 2000
-    assert (sum(counts), counts[-1]) == (20 * 300, 0)
+    assert max(counts) < 7 * 300
+    assert (sum(counts), counts[-1]) == (7 * 300, 0)
 
 
-def test_the_sensor_keeps_the_name_and_the_cursor_that_it_had(project, define, instance):
+@pytest.mark.parametrize("cursor_format", [1, 2])
+def test_the_sensor_keeps_the_name_and_the_cursor_that_it_had(
+    project, define, instance, cursor_format
+):
     project.document["plugins"]["loaders"].append(project.loader("target-other"))
     project.save().cli("run", "tap-shop", "target-other")
     project.cli("run", "tap-shop", "target-other")
+    as_an_earlier_release_stored_them(project)
     with closing(sqlite3.connect(project.root / ".meltano/meltano.db")) as database:
         [(started,)] = database.execute("SELECT started_at FROM runs WHERE id = 1")
     tick = Ticks(define(), OUTSIDE_LOADS, instance)
     tick.cursor = json.dumps([1, 1, started, []])
+    if cursor_format == 2:
+        tick.cursor = json.dumps({"format": 2, "loads": tick.cursor, "builds": "17"})
 
     assert reported(tick()) == [("users", 0), ("orders", 0)]
 
@@ -150,7 +154,7 @@ def test_a_schedules_load_is_reported_with_its_environment_and_no_secret(project
     project.cli("state", "set", "--force", "sync", state)
     project.cli("schedule", "run", "sync")
 
-    users, _ = Ticks(defs, OUTSIDE_LOADS, instance)().asset_events
+    users, _ = materializations(Ticks(defs, OUTSIDE_LOADS, instance)().asset_events)
 
     assert users.metadata["meltano/environment"].value == "prod"
     assert users.metadata["meltano/bookmark"].value == '{"offset": 3, "by": "*****"}'

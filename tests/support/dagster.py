@@ -1,7 +1,11 @@
 """Launching definitions, and reading what they reported."""
 
 import dagster as dg
+from dagster._core.definitions.data_version import CachingStaleStatusResolver
+from dagster._core.loader import LoadingContextForTest
 from dagster._core.remote_representation.external_data import RepositorySnap
+
+from meltano_dagster.orchestration.execution.results import ONE_OFF
 
 ROWS = "meltano/rows_sent"
 
@@ -45,17 +49,65 @@ def materialized(result):
     )
 
 
-def observed(result):
-    return _by_key(
-        event.event_specific_data.asset_observation
-        for event in result.get_asset_observation_events()
-    )
+def observed(result, description=None):
+    events = result.get_asset_observation_events()
+    seen = (event.event_specific_data.asset_observation for event in events)
+    return _by_key(each for each in seen if description in (None, each.description))
 
 
 def rows(result):
-    """Rows sent, by the last part of each stream's key."""
-    facts = materialized(result)
+    """Rows sent, by the last part of each stream's key. A one-off's are in its observations."""
+    facts = materialized(result) | observed(result, ONE_OFF)
     return {key.split("/", 2)[-1]: each[ROWS] for key, each in facts.items() if ROWS in each}
+
+
+class Ticks:
+    """Evaluates a sensor again and again, keeping its cursor as the daemon does."""
+
+    def __init__(self, defs, name, instance):
+        self.defs, self.name, self.instance, self.cursor = defs, name, instance, None
+
+    @classmethod
+    def of_outside_runs(cls, defs, instance):
+        [name] = [sensor.name for sensor in defs.sensors if sensor.name.startswith("outside")]
+        return cls(defs, name, instance)
+
+    def __call__(self):
+        context = dg.build_sensor_context(self.instance, self.cursor, definitions=self.defs)
+        result = self.defs.resolve_sensor_def(self.name).evaluate_tick(context)
+        self.cursor = result.cursor
+        return result
+
+    def stored(self):
+        events = self().asset_events
+        for event in events:
+            self.instance.report_runless_asset_event(event)
+        return events
+
+
+def materializations(events):
+    return [event for event in events if isinstance(event, dg.AssetMaterialization)]
+
+
+def stale(defs, instance):
+    """The assets that the UI calls "Unsynced", by their keys as text."""
+    graph = defs.resolve_asset_graph()
+    resolver = CachingStaleStatusResolver(instance, graph, LoadingContextForTest(instance))
+    keys = graph.get_all_asset_keys()
+    return {"/".join(key.path) for key in keys if resolver.get_stale_causes(key)}
+
+
+def red(instance, *keys):
+    """Why each of these assets shows as failed: its last run did, and nothing has made it since."""
+    causes = {}
+    for record in instance.get_asset_records(keys):
+        entry = record.asset_entry
+        run = entry.last_run_id and instance.get_run_record_by_id(entry.last_run_id)
+        made = entry.last_materialization
+        if run and run.dagster_run.is_failure and not (made and made.timestamp > run.end_time):
+            [ended] = instance.all_logs(entry.last_run_id, dg.DagsterEventType.RUN_FAILURE)
+            causes[entry.asset_key.path[-1]] = ended.message
+    return causes
 
 
 def asset_keys(defs):

@@ -170,9 +170,10 @@ class _DefinitionsBuilder:
         lineage = self._lineage(models)
         streams = {pair: self._stream_assets(pair, lineage) for pair in self._pairs}
         defined = [*models, *(part for parts in streams.values() for part in parts)]
+        specs = {spec.key: spec for each in defined for spec in each.specs}
 
         builder = JobBuilder(
-            self._assets, self._names, self._graphs, self._executor, _unpartitioned(defined)
+            self._assets, self._names, self._graphs, self._executor, specs, _unpartitioned(defined)
         )
         self._add_jobs_and_schedules(builder)
         for plugin in self._dbt:
@@ -182,9 +183,9 @@ class _DefinitionsBuilder:
         self._jobs += filter(None, [first_choice_job(self._jobs)])
         if self._assets.pairs or self._graphs:
             name = self._names.reserve("sensor", outside_loads_name(self._assets))
-            self._sensors.append(outside_loads_sensor(name, self._assets, self._graphs))
+            self._sensors.append(outside_loads_sensor(name, self._assets, self._graphs, specs))
         return dg.Definitions(
-            assets=[*defined, *self._unpaired({key for each in defined for key in each.keys})],
+            assets=[*defined, *self._unpaired(specs)],
             jobs=self._jobs,
             schedules=self._schedules,
             sensors=self._sensors,

@@ -11,6 +11,7 @@ from meltano_dagster.files import write_atomically
 from meltano_dagster.operations.dev import ENV_FILE_VARIABLE, PROBLEMS_VARIABLE, WARNING_FILTERS
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.orchestration.definitions.build import definitions_of
+from meltano_dagster.orchestration.internals import AUTOMATION_SENSOR
 from meltano_dagster.orchestration.project import ProjectAssets
 from meltano_dagster.project.project import MeltanoProject
 
@@ -34,6 +35,15 @@ def _load() -> dg.Definitions:
             str(each.message) for each in caught or () if each.category is MeltanoProjectWarning
         ]
         write_atomically(Path(problems_file), json.dumps(ours))
+    # Dagster's own starts stopped. In a deployment it is left so, as its user may have others.
+    assets = definitions.assets or ()
+    if any(getattr(each, "automation_conditions_by_key", None) for each in assets):
+        sensor = dg.AutomationConditionSensorDefinition(
+            AUTOMATION_SENSOR,
+            target=dg.AssetSelection.all() | dg.AssetSelection.all_asset_checks(),
+            default_status=dg.DefaultSensorStatus.RUNNING,
+        )
+        return dg.Definitions.merge(definitions, dg.Definitions(sensors=[sensor]))
     return definitions
 
 

@@ -19,7 +19,7 @@ from meltano_dagster.orchestration.attributes import (
     with_cause,
 )
 from meltano_dagster.orchestration.definitions.ordered_job import ordered_job, ordered_step
-from meltano_dagster.orchestration.execution.dbt_steps import node_events
+from meltano_dagster.orchestration.execution.dbt_steps import launch_events
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
 from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
 from meltano_dagster.orchestration.execution.resource import Launch
@@ -58,6 +58,7 @@ class JobBuilder:
     names: Names
     graphs: Mapping[str, DbtGraph]
     executor: dg.ExecutorDefinition | None
+    specs: Mapping[dg.AssetKey, dg.AssetSpec]
     plannable: Collection[EntityKey]
     """The assets and checks that these definitions have, less those with partitions."""
 
@@ -207,7 +208,11 @@ class JobBuilder:
                 tagged = context.run.tags.get(SCHEDULE_TAG)
                 schedule = bound or (self.assets.project.schedule(tagged) if tagged else None)
                 resource = getattr(context.resources, RESOURCE_KEY)
-                yield from work(resource.launch(context, self.assets, schedule, job=job))
+                launch = resource.launch(context, self.assets, schedule, job=job)
+                for event in work(launch):
+                    if isinstance(event, dg.AssetMaterialization) and event.asset_key in self.specs:
+                        event = launch.history.with_inputs(event, self.specs[event.asset_key])
+                    yield event
 
         return step
 
@@ -255,7 +260,8 @@ class JobBuilder:
 
         def report_nodes(launch: Launch) -> Iterator[Any]:
             for node in launch.dbt_nodes(block):
-                yield from node_events(graph, node) if graph else ()
+                if graph:
+                    yield from launch_events(graph, launch, node)
 
         models, tests = graph.planned(block.command) if graph else ((), ())
         return Task(str(block), report_nodes, [plugin], [*models, *tests])

@@ -13,7 +13,7 @@ from typing import Any
 
 import dagster as dg
 
-from meltano_dagster.orchestration.execution.results import materialization
+from meltano_dagster.orchestration.execution.history import materialization
 from meltano_dagster.orchestration.internals import (
     DONE_OUTPUT,
     IMPLICIT_JOB,

@@ -1,47 +1,43 @@
 """The sensor of outside runs, which reports what Meltano or our command line loaded and built."""
 
 import datetime as dt
+import heapq
 import json
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, takewhile
+from operator import itemgetter
 
 import dagster as dg
 
-from meltano_dagster.dbt.builds import results_since
+from meltano_dagster.dbt.builds import earlier_builds
 from meltano_dagster.dbt.commands import dbt_plugins
-from meltano_dagster.errors import ConfigurationError, StorageError
-from meltano_dagster.load.request import StateKey
-from meltano_dagster.masking.masker import Masker
-from meltano_dagster.orchestration.execution.dbt_steps import node_events
-from meltano_dagster.orchestration.execution.results import (
-    ENVIRONMENT,
-    ROWS_SENT,
-    AssetEvent,
-    DataVersions,
-    PairEvents,
-    materialization,
-    with_version_of,
-)
+from meltano_dagster.errors import StorageError
+from meltano_dagster.load.request import route_of
+from meltano_dagster.orchestration.execution.dbt_steps import is_of_the_asset, node_events
+from meltano_dagster.orchestration.execution.history import AssetHistory
+from meltano_dagster.orchestration.execution.plain_runs import PlainRuns, end_of
+from meltano_dagster.orchestration.execution.results import AssetEvent, PairEvents, whence
 from meltano_dagster.orchestration.execution.step import TRIGGER, as_failure
-from meltano_dagster.orchestration.names import digest
+from meltano_dagster.orchestration.execution.versions import DataVersions
+from meltano_dagster.orchestration.internals import store_failed_run
+from meltano_dagster.orchestration.names import digest, sanitized
 from meltano_dagster.orchestration.project import DbtGraph, ProjectAssets
 from meltano_dagster.project.blocks import Pair, valid_blocks
-from meltano_dagster.project.pairs import PlannedPair, pair_key
+from meltano_dagster.project.pairs import pair_key
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded, StreamResult
+from meltano_dagster.runtime.results import AcceptResult, BuildResult, LoadResult, Result, opened
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.singer.state import bookmark_of
-from meltano_dagster.storage.runs import Run, RunCursor, RunState
+from meltano_dagster.storage.runs import RunCursor, RunState
 
 _FIRST_RUNS = 20
-# A tick has a minute, and Dagster takes about 10 ms to store an event.
-_EVENTS_PER_TICK = 1000
+# A tick has a minute, and Dagster takes about 10 ms to store one of an asset's few events.
+_ASSETS_PER_TICK = 1000
 _RUNS_PER_TICK = 200
-_CURSOR_FORMAT = 2
+_CURSOR_FORMAT = 3
 
 
 def outside_loads_name(project_assets: ProjectAssets) -> str:
@@ -77,7 +73,10 @@ def _first_pair(project: MeltanoProject) -> str | None:
 
 
 def outside_loads_sensor(
-    name: str, project_assets: ProjectAssets, graphs: Mapping[str, DbtGraph]
+    name: str,
+    project_assets: ProjectAssets,
+    graphs: Mapping[str, DbtGraph],
+    specs: Mapping[dg.AssetKey, dg.AssetSpec],
 ) -> dg.SensorDefinition:
     @dg.sensor(
         name=name,
@@ -89,7 +88,7 @@ def outside_loads_sensor(
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         with as_failure(), project_assets.workspace() as workspace:
-            tick = _Tick(project_assets, graphs, workspace, context.instance)
+            tick = _Tick(project_assets, graphs, specs, workspace, context.instance)
             events, cursor = tick.run(_Cursor.load(context.cursor))
         if not events:
             reason = "Nothing was loaded or built outside Dagster."
@@ -101,34 +100,38 @@ def outside_loads_sensor(
 
 @dataclass(frozen=True)
 class _Cursor:
-    """How far the sensor has come in the loads, and in dbt's builds. None is before any tick."""
+    """How far the sensor has come."""
 
-    loads: str | None = None
-    builds: str | None = None
+    runs: str | None = None
+    """Its place in the table `runs`, or None before any tick."""
+    results: int = 0
+    """Its position in the journal."""
+    failures: Sequence[int] = ()
+    """The positions of failures that it has told of, and whose assets have yet to turn red."""
 
     @classmethod
     def load(cls, text: str | None) -> "_Cursor":
-        if not (text and text.startswith("{")):
+        if not (text and text.startswith("{")):  # The first format has only the place in `runs`.
             return cls(text or None)
-        with suppress(ValueError, KeyError):
-            if (stored := json.loads(text))["format"] == _CURSOR_FORMAT:
-                return cls(stored["loads"], stored["builds"])
+        with suppress(ValueError, KeyError, TypeError):
+            stored = json.loads(text)
+            if stored["format"] == 2:
+                return cls(stored["loads"], int(stored["builds"]))
+            if stored["format"] == _CURSOR_FORMAT:
+                return cls(stored["runs"], int(stored["results"]), stored["failures"])
         raise StorageError("The cursor is not one that this version wrote.", "Reset it.")
 
-    def dump(self) -> str | None:
-        if self.builds is None:
-            return self.loads
-        return json.dumps({"format": _CURSOR_FORMAT, "loads": self.loads, "builds": self.builds})
+    def dump(self) -> str:
+        return json.dumps({"format": _CURSOR_FORMAT, **vars(self)})
 
 
 @dataclass(frozen=True)
-class _Report:
-    """One event, and when it happened."""
+class _Failure:
+    """A failed result, as the run that Dagster is to store of it."""
 
-    at: dt.datetime
-    event: AssetEvent
-    build_cursor: str | None = None
-    """For an event of dbt's, the cursor from which to go on after it."""
+    name: str
+    assets: Sequence[dg.AssetKey]
+    message: str
 
 
 @dataclass(frozen=True)
@@ -137,115 +140,174 @@ class _Tick:
 
     project_assets: ProjectAssets
     graphs: Mapping[str, DbtGraph]
+    specs: Mapping[dg.AssetKey, dg.AssetSpec]
     workspace: Workspace
     instance: dg.DagsterInstance
 
     def run(self, before: _Cursor) -> tuple[list[AssetEvent], _Cursor]:
+        is_first = before.runs is None
         # Read first, so that no build is seen without the loads that came before it.
-        builds = _builds(self.graphs, self.workspace, before.builds)
-        built = list(islice(builds, _EVENTS_PER_TICK))
-        loads, position, horizon = (
-            self._loads_since(before.loads) if before.loads else self._latest_loads()
+        stored = self._stored_results(before.results, is_first=is_first)
+        plain, place, horizon = (
+            self._plain_runs_since(before.runs) if before.runs else self._latest_plain_runs()
         )
-        built = list(takewhile(lambda each: not horizon or each.at <= horizon, built))
-        reports = [*self._reports(loads), *built]
-        # Dagster calls a model out of date if its parent's event was stored after its own.
-        reports.sort(key=lambda report: report.at)
-        after = _Cursor(position, built[-1].build_cursor if built else before.builds)
-        return list(self._unreported(reports, before)), after
+        while horizon and stored and stored[-1][1].origin.ended_at > horizon:
+            stored.pop()
 
-    def _latest_loads(self) -> tuple[list[tuple[Run, LoadEnded]], str, None]:
-        """The loads and the cursor of a first tick, which looks back only a few runs."""
+        results = [result for _, result in stored]
+        in_order = heapq.merge(plain, results, key=lambda result: result.origin.ended_at)
+        events = [
+            event
+            for result in filter(self._is_news, in_order)
+            for event in self._events_of(result, is_first=is_first)
+        ]
+        waiting = opened(self.workspace.storage.journal.at(before.failures))
+        failures = [
+            position
+            for position, result in [*waiting, *stored]
+            if self._is_news(result) and not self._turn_red(position, result)
+        ]
+        return events, _Cursor(place, stored[-1][0] if stored else before.results, failures)
+
+    # Reading
+
+    def _stored_results(self, since: int, *, is_first: bool) -> list[tuple[int, Result]]:
+        """A tick's share of the results. A first tick starts with the latest of each subject."""
+        journal = self.workspace.storage.journal
+        entries = journal.latest() if is_first else journal.since(since)
+        earlier = earlier_builds(self.workspace, since) if self.graphs else []
+        taken: list[tuple[int, Result]] = []
+        size = 0
+        for position, result in heapq.merge(earlier, opened(entries), key=itemgetter(0)):
+            # A load and the build that follows it go together, or automation would build again.
+            if size >= _ASSETS_PER_TICK and result.origin.run_id != taken[-1][1].origin.run_id:
+                break
+            taken.append((position, result))
+            size += _size_of(result) if self._is_news(result) else 1
+        return taken
+
+    def _latest_plain_runs(self) -> tuple[list[Result], str, None]:
+        """For a first tick, each state ID's last success among the last few runs, and the place."""
         stored = self.workspace.storage.runs
-        cursor = stored.cursor_at_end()
+        place = stored.cursor_at_end()
         latest = stored.latest(limit=_FIRST_RUNS)
         # One that has ended meanwhile is in both, and is still reported once.
-        later, cursor = stored.successes_since(cursor, limit=_FIRST_RUNS)
-        runs = {run.id: run for run in [*latest, *later] if run.state is RunState.SUCCESS}
-        loads = list(self._loads(runs[number] for number in sorted(runs)))
-        if sum(len(load.streams) for _, load in loads) <= _EVENTS_PER_TICK:
-            return loads, cursor, None
-        last = {(load.label, name): load for _, load in loads for name in load.streams}
-        trimmed = []
-        for run, load in loads:
-            own = {name: s for name, s in load.streams.items() if last[load.label, name] is load}
-            trimmed += [(run, replace(load, streams=own))] if own or not load.streams else []
-        return trimmed, cursor, None
+        later, place = stored.successes_since(place, limit=_FIRST_RUNS)
+        successes = [run for run in [*latest, *later] if run.state is RunState.SUCCESS]
+        successes.sort(key=end_of)
+        last = {(run.state_id, run.shard and run.shard.index): run for run in successes}
+        results = map(self._plain.result_of, sorted(last.values(), key=end_of))
+        return list(filter(None, results)), place, None
 
-    def _loads_since(
-        self, cursor: str
-    ) -> tuple[list[tuple[Run, LoadEnded]], str, dt.datetime | None]:
-        """The loads since the cursor, the next cursor, and how far that is if more are waiting."""
-        pairs = self.project_assets.prepared.pairs.values()
-        widest = max((len(pair.streams) for pair in pairs), default=0)
-        page = min(max(_EVENTS_PER_TICK // (widest + 1), 1), _FIRST_RUNS)
-        loads: list[tuple[Run, LoadEnded]] = []
+    def _plain_runs_since(self, place: str) -> tuple[list[Result], str, dt.datetime | None]:
+        """The loads since a place in `runs`, the next place, and its time if more are waiting."""
+        widest = max((len(events.known) for events in self._pairs.values()), default=0)
+        page = min(max(_ASSETS_PER_TICK // (widest + 1), 1), _FIRST_RUNS)
+        results: list[Result] = []
         horizon = dt.datetime.fromtimestamp(0, dt.timezone.utc)
         for _ in range(_RUNS_PER_TICK // page):
-            last_id = RunCursor.load(cursor).last_id
-            runs, cursor = self.workspace.storage.runs.successes_since(cursor, limit=page)
-            loads += self._loads(runs)
-            if RunCursor.load(cursor).last_id == last_id:
-                return loads, cursor, None
-            horizon = max([horizon, *map(_end_of, runs)])
-            if sum(len(load.streams) for _, load in loads) >= _EVENTS_PER_TICK:
+            last_id = RunCursor.load(place).last_id
+            runs, place = self.workspace.storage.runs.successes_since(place, limit=page)
+            results += filter(None, map(self._plain.result_of, runs))
+            if RunCursor.load(place).last_id == last_id:
+                return results, place, None
+            horizon = max([horizon, *map(end_of, runs)])
+            if sum(map(_size_of, results)) >= _ASSETS_PER_TICK:
                 break
-        return loads, cursor, horizon
+        return results, place, horizon
 
-    def _loads(self, runs: Iterable[Run]) -> Iterator[tuple[Run, LoadEnded]]:
-        """The runs that loaded a pair with assets, outside Dagster and in their environment."""
-        for run in runs:
-            # Meltano takes any trigger from MELTANO_JOB_TRIGGER, but writes no notes.
-            if (run.trigger == TRIGGER and run.notes) or not (planned := self._pair_of(run)):
-                continue
-            events = self._pairs[planned.key]
-            if not self._ran_in(events.environment, run):
-                continue
-            # Meltano counts no rows, and does not say which streams it ran.
-            rows = run.details.get("rows") if run.details else dict.fromkeys(events.known)
-            streams = {name: StreamResult(name, count) for name, count in (rows or {}).items()}
-            seconds = (_end_of(run) - run.started_at).total_seconds()
-            names = (planned.extractor.name, planned.loader.name)
-            yield run, LoadEnded(planned.key, *names, run.state_id, True, seconds, streams)
+    def _is_news(self, result: Result) -> bool:
+        """Whether it is of these assets, in their environment, and of a run outside Dagster."""
+        origin = result.origin
+        if origin.trigger == TRIGGER:
+            return False
+        if isinstance(result, BuildResult):
+            is_here = origin.environment == self.workspace.environment_name
+            return is_here and result.plugin in self.graphs
+        events = self._pairs.get(pair_key(result.extractor, result.loader))
+        return events is not None and events.environment == origin.environment
 
-    def _reports(self, loads: Sequence[tuple[Run, LoadEnded]]) -> Iterator[_Report]:
-        masker = Masker(_secrets(self.workspace) if loads else ())
-        versions = DataVersions(self.instance, self.workspace, None)
-        changed: set[tuple[str, str | None]] = set()
-        for run, load in loads:
-            state, events = run.singer_state or {}, self._pairs[load.label]
-            streams = {
-                name: replace(result, bookmark=masker.mask_values(bookmark_of(state, name)))
-                for name, result in load.streams.items()
-            }
-            at = _end_of(run)
-            description = f"Loaded outside Dagster, by the run {run.run_id} at {at:%F %T} UTC."
-            facts = {ENVIRONMENT: events.environment, **({} if run.details else {ROWS_SENT: None})}
-            results = events.of_load(replace(load, streams=streams), facts, description)
-            # Dagster has yet to store this tick's versions, so an older one must not come back.
-            busy = [name for name, result in streams.items() if result.rows != 0]
-            changed.update((load.label, name) for name in [*busy, *([None] if busy else [])])
-            idle = {
-                key: name
-                for key, name in events.streams_by_key(streams).items()
-                if (load.label, name) not in changed
-            }
-            yield from (_Report(at, each) for each in versions.kept(results, run.state_id, idle))
+    # Reporting
 
-    def _unreported(self, reports: Sequence[_Report], cursor: _Cursor) -> Iterator[AssetEvent]:
-        """The events, less those that a later one overtakes or a first tick would repeat."""
-        keys = {report.event.asset_key for report in reports}
-        latest = self.instance.get_latest_materialization_events(keys) if keys else {}
-        for report in reports:
-            event, entry = report.event, latest.get(report.event.asset_key)
-            if not entry or entry.timestamp < report.at.timestamp():
-                yield event
-            elif not (cursor.builds if report.build_cursor else cursor.loads):
-                continue
-            elif not entry.run_id:  # The later event is this sensor's, of an earlier run.
-                yield event
-            elif not report.build_cursor:  # Dagster's own later load has told of these rows.
-                yield with_version_of(entry, event)
+    def _events_of(self, result: Result, *, is_first: bool) -> Iterator[AssetEvent]:
+        """A result's events, of which none hides what a later run has made."""
+        ended_at = result.origin.ended_at.timestamp()
+        later: dict[dg.AssetKey, bool] = {}
+        for event in self._all_events_of(result):
+            key = event.asset_key
+            if key not in later:
+                later[key] = bool(self._made_since([key], ended_at))
+            if not isinstance(event, dg.AssetMaterialization):
+                if not later[key]:
+                    yield event
+            elif not later[key]:
+                event = self._history.with_inputs(event, self.specs.get(key) or dg.AssetSpec(key))
+                yield self._history.expect(event, ended_at)
+            elif not is_first:  # A first tick may follow a reset, and then has told of it before.
+                yield dg.AssetObservation(key, f"{event.description} It has been made again since.")
+
+    def _all_events_of(self, result: Result) -> Iterator[AssetEvent]:
+        if isinstance(result, BuildResult):
+            graph = self.graphs[result.plugin]
+            for node in result.nodes:
+                if is_of_the_asset(graph, node):
+                    yield from node_events(graph, node, self._history, whence(result.origin))
+            return
+        events = self._pairs[pair_key(result.extractor, result.loader)]
+        if isinstance(result, LoadResult):
+            yield from events.of_load(result, self._versions)
+        elif isinstance(result, AcceptResult):
+            yield from events.column_checks(events.known, {})
+
+    def _turn_red(self, position: int, result: Result) -> bool:
+        """Store a failed run for a result that has failed. False if that has to wait a tick.
+
+        An asset is red if its failure was stored after its materializations.
+        """
+        failure = self._failure_of(result)
+        if failure is None:
+            return True
+        assets = {key for key in failure.assets if key in self.specs}
+        assets -= {key for key in assets if self.specs[key].partitions_def}
+        assets -= self._made_since(assets, result.origin.ended_at.timestamp())
+        if not assets.isdisjoint(self._history.unstored):
+            return False
+        if assets:
+            run_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{result.origin.run_id} {position}"))
+            name = sanitized(f"{failure.name}-outside-dagster")
+            message = f"{failure.message}\n{whence(result.origin)}"
+            store_failed_run(self.instance, run_id, name, sorted(assets), message)
+        return True
+
+    def _failure_of(self, result: Result) -> _Failure | None:
+        if isinstance(result, BuildResult):
+            graph = self.graphs[result.plugin]
+            failed = [n for n in result.nodes if n.has_failed and n.unique_id in graph.specs]
+            keys = [graph.specs[node.unique_id].key for node in failed]
+            causes = "\n".join(f"{node.unique_id}: {node.message}" for node in failed)
+            return _Failure(result.plugin, keys, causes)
+        if isinstance(result, LoadResult) and result.kind == "usual":
+            events = self._pairs[pair_key(result.extractor, result.loader)]
+            keys = [events.key(name) for name in events.failed(result)]
+            route = route_of(events.extractor, events.loader)
+            return _Failure(route, keys, "\n".join(map(str, result.errors)))
+        return None
+
+    def _made_since(self, keys: Iterable[dg.AssetKey], moment: float) -> set[dg.AssetKey]:
+        latest = self._history.latest(list(keys))
+        return {key for key, made in latest.items() if made.ended_at >= moment}
+
+    @cached_property
+    def _history(self) -> AssetHistory:
+        return AssetHistory(self.instance)
+
+    @cached_property
+    def _versions(self) -> DataVersions:
+        return DataVersions(self._history, self.workspace.storage.runs)
+
+    @cached_property
+    def _plain(self) -> PlainRuns:
+        return PlainRuns(self.workspace, self._pairs)
 
     @cached_property
     def _pairs(self) -> Mapping[str, PairEvents]:
@@ -254,61 +316,9 @@ class _Tick:
             for key, planned in self.project_assets.pairs.items()
         }
 
-    def _pair_of(self, run: Run) -> PlannedPair | None:
-        """A run's pair. Our own runs name it, and Meltano's are known by their state ID."""
-        pairs = self.project_assets.pairs
-        if details := run.details:
-            return pairs.get(pair_key(details["extractor"], details["loader"]))
-        schedule = self.workspace.project.schedules.get(run.state_id)
-        if schedule and schedule.extractor and schedule.loader and schedule.transform != "only":
-            return pairs.get(pair_key(schedule.extractor, schedule.loader))
-        key = StateKey(run.state_id)
-        return next((p for p in pairs.values() if key.names(p.extractor, p.loader)), None)
 
-    def _ran_in(self, environment: str | None, run: Run) -> bool:
-        """Whether a run was in an environment, which Meltano records only in a state ID."""
-        if run.details:
-            return bool(run.details.get("environment") == environment)
-        if schedule := self.workspace.project.schedules.get(run.state_id):
-            return schedule.env.get("MELTANO_ENVIRONMENT", environment) == environment
-        return StateKey(run.state_id).environment in (None, environment)
-
-
-def _builds(
-    graphs: Mapping[str, DbtGraph], workspace: Workspace, cursor: str | None
-) -> Iterator[_Report]:
-    """The events of dbt's builds since the cursor, or of each node's latest, oldest first."""
-    for result in results_since(workspace, int(cursor or 0)) if graphs else ():
-        graph = graphs.get(result.plugin)
-        if not (graph and _is_of_the_asset(graph, result.node)):
-            continue
-        at = dt.datetime.fromtimestamp(result.microseconds / 1e6, dt.timezone.utc)
-        description = f"Built outside Dagster, by the run {result.run_id} at {at:%F %T} UTC."
-        events = list(node_events(graph, result.node))
-        for event in events:
-            # A sensor that stops between the events of one result starts again at the first.
-            after = str(result.microseconds - (event is not events[-1]))
-            if isinstance(event, dg.AssetMaterialization):
-                event = materialization(event.asset_key, event.metadata, description)
-            yield _Report(at, event, after)
-
-
-def _is_of_the_asset(graph: DbtGraph, node: DbtNodeEnded) -> bool:
-    """Whether it built the asset's own table, where a variable could have sent it to another."""
-    if node.unique_id not in graph.specs or not node.relation:
-        return True
-    own = graph.manifest["nodes"][node.unique_id].get("relation_name", node.relation)
-    return bool(node.relation == own)
-
-
-def _end_of(run: Run) -> dt.datetime:
-    return run.ended_at or run.started_at
-
-
-def _secrets(workspace: Workspace) -> Iterator[str]:
-    yield from workspace.resolver.secrets()
-    project = workspace.project
-    envs = [each.env for each in project.schedules.values()]
-    for env in filter(None, [*envs, *(job.env for job in project.jobs.values())]):
-        with suppress(ConfigurationError):  # Such a schedule or job has not run.
-            yield from workspace.with_env(env).resolver.secrets()
+def _size_of(result: Result) -> int:
+    """About how many assets it tells of."""
+    if isinstance(result, LoadResult):
+        return sum(len(part.streams) for part in result.parts)
+    return len(result.nodes) if isinstance(result, BuildResult) else 1

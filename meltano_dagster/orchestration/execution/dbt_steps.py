@@ -24,15 +24,16 @@ from meltano_dagster.dbt.planning import (
     source_arguments,
 )
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem
-from meltano_dagster.orchestration.execution.resource import Launch
-from meltano_dagster.orchestration.execution.results import (
-    ROW_COUNT,
-    AssetEvent,
-    as_result,
+from meltano_dagster.orchestration.execution.facts import ROW_COUNT, of_a_one_off
+from meltano_dagster.orchestration.execution.history import (
+    COLUMN_LINEAGE,
+    AssetHistory,
     materialization,
 )
+from meltano_dagster.orchestration.execution.resource import Launch
+from meltano_dagster.orchestration.execution.results import ONE_OFF, AssetEvent, as_result
 from meltano_dagster.orchestration.execution.windows import dbt_arguments, dbt_variables
-from meltano_dagster.orchestration.internals import BY_AUTOMATION_TAG
+from meltano_dagster.orchestration.internals import BY_AUTOMATION_TAG, release_downstream
 from meltano_dagster.orchestration.project import DbtGraph
 from meltano_dagster.orchestration.translator import COLUMN_SCHEMA
 from meltano_dagster.runtime.events import DbtNodeEnded
@@ -70,7 +71,7 @@ def build_selected(graph: DbtGraph, launch: Launch) -> Iterator[Any]:
             for node in launch.dbt_nodes(block):
                 unseen.discard(node.unique_id)
                 failed.update([node.unique_id] if node.has_failed else ())
-                yield from (as_result(context, event) for event in node_events(graph, node))
+                yield from _step_results(graph, launch, node)
         except PluginFailedError as error:
             if failed.isdisjoint(nodes):  # dbt itself has failed, as when it cannot parse.
                 raise
@@ -94,12 +95,34 @@ def check_freshness(graph: DbtGraph, launch: Launch) -> Iterator[Any]:
     try:
         for node in launch.dbt_nodes(block):
             unseen.discard(node.unique_id)
-            yield from (as_result(launch.context, event) for event in node_events(graph, node))
+            yield from _step_results(graph, launch, node)
     except PluginFailedError:
         if unseen:
             raise
     if unseen:
         raise ConfigurationError(f"dbt did not check {', '.join(sorted(unseen))}.", _STALE_GRAPH)
+
+
+def _step_results(graph: DbtGraph, launch: Launch, node: DbtNodeEnded) -> Iterator[Any]:
+    context = launch.context
+    for event in launch_events(graph, launch, node):
+        yield as_result(context, event)
+        is_one_off = isinstance(event, dg.AssetObservation) and event.description == ONE_OFF
+        if is_one_off and event.asset_key in context.selected_asset_keys:
+            yield release_downstream(context, event.asset_key)
+
+
+def launch_events(graph: DbtGraph, launch: Launch, node: DbtNodeEnded) -> Iterator[AssetEvent]:
+    """A node's events in a step, where a launch may have sent dbt to another warehouse."""
+    events = node_events(graph, node, launch.history)
+    if not launch.redirects(graph.plugin):
+        yield from events
+        return
+    for event in events:
+        if isinstance(event, dg.AssetMaterialization):
+            yield dg.AssetObservation(event.asset_key, ONE_OFF, of_a_one_off(event.metadata))
+        elif not isinstance(event, dg.AssetCheckEvaluation):
+            yield event
 
 
 def _selected(graph: DbtGraph, context: dg.OpExecutionContext) -> set[str]:
@@ -131,7 +154,10 @@ def _implied_tests(
         if test not in graph.checks and read <= present and (read or is_whole)
     }
     left_out = (test for test in graph.checks if test not in chosen and test in tests)
-    if any(tests[test] <= chosen for test in left_out) and BY_AUTOMATION_TAG not in context.run.tags:
+    if (
+        any(tests[test] <= chosen for test in left_out)
+        and BY_AUTOMATION_TAG not in context.run.tags
+    ):
         return implied
     sources = graph.manifest["sources"].keys() & upstream_of(nodes, *(chosen & graph.specs.keys()))
     return implied | {test for test, read in tests.items() if read and read <= sources}
@@ -173,14 +199,26 @@ def _windows_of(graph: DbtGraph, unique_id: str) -> dg.TimeWindowPartitionsDefin
     return windows
 
 
-def node_events(graph: DbtGraph, node: DbtNodeEnded) -> Iterator[AssetEvent]:
+def is_of_the_asset(graph: DbtGraph, node: DbtNodeEnded) -> bool:
+    """Whether it built the asset's own table, where a variable could have sent it to another."""
+    if node.unique_id not in graph.specs or not node.relation:
+        return True
+    own = graph.manifest["nodes"][node.unique_id].get("relation_name", node.relation)
+    return bool(node.relation == own)
+
+
+def node_events(
+    graph: DbtGraph, node: DbtNodeEnded, history: AssetHistory, description: str | None = None
+) -> Iterator[AssetEvent]:
     """Dagster's events for a node that has ended. One that is newer than the graph has none."""
     name = node.unique_id
     if node.status == "skipped":
         return
     if name in graph.specs and node.was_built:
         metadata = _result_metadata(node) | _table_metadata(graph, node)
-        yield materialization(graph.specs[name].key, metadata)
+        if lineage := metadata.get(COLUMN_LINEAGE):
+            metadata["meltano/column_lineage"] = _lineage_table(lineage, history)
+        yield materialization(graph.specs[name].key, metadata, description)
     elif name in graph.specs:
         yield dg.AssetObservation(graph.specs[name].key, node.message, {"status": node.status})
     elif name in graph.checks:
@@ -237,10 +275,28 @@ def _table_metadata(graph: DbtGraph, node: DbtNodeEnded) -> dict[str, Any]:
             [dg.TableColumn(n, kind, notes.get(n.lower()) or None) for n, kind in node.columns]
         )
     if node.lineage:
-        metadata["dagster/column_lineage"] = dg.TableColumnLineage(
+        metadata[COLUMN_LINEAGE] = dg.TableColumnLineage(
             {name: column_deps(origins) for name, origins in node.lineage.items()}
         )
     return metadata
+
+
+def _lineage_table(lineage: dg.TableColumnLineage, history: AssetHistory) -> dg.TableMetadataValue:
+    """Column lineage in a form that can be read, since only Dagster+ draws it."""
+
+    def named(columns: Sequence[dg.TableColumnDep]) -> str:
+        return ", ".join(f"{c.asset_key.to_user_string()}.{c.column_name}" for c in columns)
+
+    rows = [
+        {
+            "column": name,
+            "made from": named(lineage.deps_by_column[name]),
+            "starts at": named(starts),
+        }
+        for name, starts in history.origins(lineage)
+    ]
+    schema = dg.TableSchema([dg.TableColumn(heading) for heading in rows[0]])
+    return dg.MetadataValue.table([dg.TableRecord(row) for row in rows], schema)
 
 
 def _as_in_stream(column: str, names: Sequence[str]) -> str:

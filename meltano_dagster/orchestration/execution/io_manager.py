@@ -7,13 +7,16 @@ import dagster as dg
 
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.request import StateKey
-from meltano_dagster.orchestration.execution.results import (
+from meltano_dagster.orchestration.execution.facts import (
     ENVIRONMENT,
     FULL_TABLE,
     STATE_ID,
     TABLE,
+    one_off_name,
 )
+from meltano_dagster.orchestration.execution.results import ONE_OFF
 from meltano_dagster.orchestration.execution.step import as_failure
+from meltano_dagster.orchestration.internals import run_id_of_input
 from meltano_dagster.orchestration.project import PairAsset
 from meltano_dagster.singer.state import bookmark_of
 
@@ -51,14 +54,9 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
     def load_input(self, context: dg.InputContext) -> StreamReference:
         upstream = context.upstream_output
         asset, stream = PairAsset.of(upstream.definition_metadata if upstream else {})
-        # The latest load may have chosen another environment, suffix or schema in the launchpad.
-        event = context.instance.get_latest_materialization_event(context.asset_key)
-        facts = (
-            event.asset_materialization.metadata if event and event.asset_materialization else {}
-        )
-        environment, loaded_id, table, full_table = (
-            str(facts[key].value) if key in facts else None
-            for key in (ENVIRONMENT, STATE_ID, TABLE, FULL_TABLE)
+        facts = _facts_of_last_load(context)
+        environment, loaded_id, table, full_table = map(
+            facts.get, (ENVIRONMENT, STATE_ID, TABLE, FULL_TABLE)
         )
         planned = asset.planned
         with (
@@ -80,3 +78,23 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
         return StreamReference(
             stream.id, table, bookmark_of(state, stream.id, stream.name), state_id
         )
+
+
+def _facts_of_last_load(context: dg.InputContext) -> dict[str, str]:
+    """Where the stream was last loaded: a launch may choose another environment or schema.
+
+    A one-off load counts only for the rest of its own run.
+    """
+    instance, key, names = (
+        context.instance,
+        context.asset_key,
+        (ENVIRONMENT, STATE_ID, TABLE, FULL_TABLE),
+    )
+    for record in instance.fetch_observations(key, limit=1).records:
+        seen = record.asset_observation
+        if seen and seen.description == ONE_OFF and record.run_id == run_id_of_input(context):
+            found = {name: seen.metadata.get(one_off_name(name)) for name in names}
+            return {name: str(fact.value) for name, fact in found.items() if fact}
+    entry = instance.get_latest_materialization_event(key)
+    facts = entry.asset_materialization.metadata if entry and entry.asset_materialization else {}
+    return {name: str(facts[name].value) for name in names if name in facts}

@@ -1,7 +1,7 @@
 """The resource that runs a project's plugins in a step, and whose config is the launchpad.
 
 A materialization starts at `MeltanoResource.run`, and goes on in `Launch.materialize`. That makes a
-`LoadRequest`, runs it in a `Step`, and has `PairEvents` turn the load's end into Dagster's events.
+`LoadRequest`, runs it in a `Step`, and has `PairEvents` turn its result into Dagster's events.
 """
 
 import os
@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import dagster as dg
 from pydantic import Field
 
+from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.guards.review import source_changes
 from meltano_dagster.load.request import Launchpad, LoadRequest, StateKey
 from meltano_dagster.operations.options import RunOptions, declared_env, run_options
 from meltano_dagster.operations.run import Runnable, run_block
 from meltano_dagster.orchestration.execution.celery_workers import heartbeat
+from meltano_dagster.orchestration.execution.history import AssetHistory
 from meltano_dagster.orchestration.execution.overrides import (
     RESOURCE_KEY,
     Origin,
@@ -31,21 +33,25 @@ from meltano_dagster.orchestration.execution.overrides import (
     resource_overrides,
 )
 from meltano_dagster.orchestration.execution.results import (
-    ENVIRONMENT,
+    ONE_OFF,
     AssetEvent,
-    DataVersions,
     PairEvents,
+    Partitions,
     as_result,
 )
 from meltano_dagster.orchestration.execution.step import (
     Step,
     as_failure,
-    is_our_failure,
     op_context,
     refuse_state_that_would_be_lost,
     run_id_of,
 )
-from meltano_dagster.orchestration.execution.windows import partition_keys, window_settings
+from meltano_dagster.orchestration.execution.versions import DataVersions
+from meltano_dagster.orchestration.execution.windows import (
+    describe_window,
+    partition_keys,
+    window_settings,
+)
 from meltano_dagster.orchestration.internals import (
     expect_no_more_outputs,
     hide_stacks,
@@ -58,9 +64,11 @@ from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.entries import Job, Schedule
 from meltano_dagster.project.misspellings import misspelt_settings
 from meltano_dagster.project.pairs import PlannedPair
+from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded, Notice, StreamResult
-from meltano_dagster.runtime.installing import installed_version, with_locks
+from meltano_dagster.runtime.events import DbtNodeEnded, Notice
+from meltano_dagster.runtime.installing import with_locks
+from meltano_dagster.runtime.results import LoadResult, Result
 from meltano_dagster.runtime.workspace import Workspace
 
 _T = TypeVar("_T")
@@ -178,11 +186,13 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     ) -> "Launch":
         """One step's work on a project, with this resource's options and those `called` with."""
         keep_output_keys(context)
-        hide_stacks(context, is_our_failure)
+        hide_stacks(context, as_failure)
         defaults = {name: each.default for name, each in MeltanoResource.model_fields.items()}
         overrides = Overrides([*resource_overrides(self, defaults, context), *called])
         overrides = overrides.without_plugins(project_assets.plugins_of_other_projects())
-        launchpad = Launchpad(context.run.run_config, key_of_resource(context, self) or RESOURCE_KEY)
+        launchpad = Launchpad(
+            context.run.run_config, key_of_resource(context, self) or RESOURCE_KEY
+        )
         launch = Launch(context, project_assets, overrides, launchpad, schedule, job)
         overrides.refuse_misspellings(launch.workspace, launch.warn)
         return launch
@@ -214,6 +224,9 @@ class Launch:
             elif isinstance(event, dg.AssetMaterialization) and event.asset_key in awaited:
                 awaited.remove(event.asset_key)
                 event = as_result(context, event)
+            elif event.description == ONE_OFF and event.asset_key in awaited:
+                awaited.remove(event.asset_key)
+                yield release_downstream(context, event.asset_key)
             yield event
         if unchecked:
             changes = self.call(partial(_source_changes, request=self._asset_request(asset)))
@@ -261,51 +274,29 @@ class Launch:
 
         `partitioned` are the assets whose partitions this load fills.
         """
-        context, pair, events = self.context, request.pair, self._events_of(request.pair)
-        versions = DataVersions(context.instance, self.workspace, self._run_id)
-        partition = context.partition_key if partitioned and context.has_partition_key else None
-        is_new = request.options.full_refresh or (partitioned and partition is None)
-        changes: dict[str, Sequence[str]] = {}
-        loaded: set[str] = set()
-        for ended in self._ended_parts(request, events):
-            facts = {
-                ENVIRONMENT: self.workspace.environment_name,
-                "meltano/extractor_version": installed_version(self.workspace, pair.extractor),
-                "meltano/loader_version": installed_version(self.workspace, pair.loader),
-            }
-            results = events.of_load(ended, facts, partitioned=partitioned)
-            if not is_new:
-                streams = events.streams_by_key(ended.streams.keys() - request.resync)
-                results = versions.kept(results, ended.state_id, streams, partition)
-            yield from results
-            checked = [name for name in ended.streams if ended.succeeded or name in ended.drift]
-            yield from events.column_checks((n for n in checked if n not in loaded), ended.drift)
-            loaded.update(ended.streams)
-            changes.update(ended.drift)
-        vanished = self._of_this_step(request, events, (n for n in changes if n not in loaded))
-        yield from events.column_checks(vanished, changes)
+        context, partitions = self.context, None
+        if partitioned:
+            partitions = Partitions(partitioned, *context.partition_key_range)
+        if request.window is not None:
+            context.log.info(describe_window(context))
+        if request.options.full_refresh:
+            context.log.info("This is a full refresh: every stream is loaded from scratch.")
+        elif request.resync:
+            context.log.info(f"Resyncing {', '.join(sorted(request.resync))} from scratch.")
 
-    def _ended_parts(self, request: LoadRequest, events: PairEvents) -> Iterator[LoadEnded]:
-        """The end of each part of a load, and then one for uncatalogued streams that were quiet.
+        def is_own(key: dg.AssetKey) -> bool:
+            return request.shard is None or key in context.selected_asset_keys
 
-        If those went unreported, Dagster would skip all that reads them.
-        """
-        prepared = self.project_assets.prepared_pair(events.extractor, events.loader)
-        unsent = dict.fromkeys(prepared.uncatalogued if prepared and not request.streams else ())
-        last = None
-        for ended in self.run(request):
-            if isinstance(ended, LoadEnded):
-                unsent = {name: None for name in unsent if name not in ended.streams}
-                yield (last := ended)
-        if last and (own := self._of_this_step(request, events, unsent)):
-            yield replace(last, streams={name: StreamResult(name, 0) for name in own})
+        versions = DataVersions(self.history, self.workspace.storage.runs, self._run_id)
+        for result in self.run(request):
+            if isinstance(result, LoadResult):
+                yield from self._events_of(request.pair).of_load(
+                    result, versions, partitions, is_own
+                )
 
-    def _of_this_step(
-        self, request: LoadRequest, events: PairEvents, names: Iterable[str]
-    ) -> list[str]:
-        """These streams, less those that another shard's step reports."""
-        selected = self.context.selected_asset_keys
-        return [name for name in names if not request.shard or events.key(name) in selected]
+    @cached_property
+    def history(self) -> AssetHistory:
+        return AssetHistory(self.context.instance)
 
     def _events_of(self, pair: Pair | PlannedPair) -> PairEvents:
         return PairEvents(self.project_assets, pair.extractor, pair.loader)
@@ -381,6 +372,23 @@ class Launch:
                     return usual if self.overrides.launched() & {*_CONFIG[:count]} else self
         return None
 
+    def redirects(self, dbt: Plugin) -> bool:
+        """Whether overrides at launch give dbt other settings or another target, for this run."""
+        return dbt.name in self._redirected
+
+    @cached_property
+    def _redirected(self) -> set[str]:
+        overrides, plugins = self.overrides, dbt_plugins(self.project_assets.project.plugins)
+        is_usual = overrides.option("keep_usual_state", self.workspace)
+        if is_usual or not overrides.launched() & {"settings", "env"}:
+            return set()
+        usual = replace(self, overrides=overrides.without_launched(["settings", "env"]))
+        return {
+            plugin.name
+            for plugin in plugins
+            if _dbt_settings(usual.workspace, plugin) != _dbt_settings(self.workspace, plugin)
+        }
+
     def _refuse_skipped_mappings(self, pair: Pair) -> None:
         """Raise if a task lacks a mapping that the launch asks for. It may mask personal data."""
         name = pair.extractor.name
@@ -398,8 +406,8 @@ class Launch:
 
     # Running
 
-    def run(self, block: Runnable) -> Iterator[LoadEnded | DbtNodeEnded]:
-        """Run a load or a command, and yield the end of each of its parts or nodes."""
+    def run(self, block: Runnable) -> Iterator[Result | DbtNodeEnded]:
+        """Run a load or a command, and yield its result, or the end of each of its nodes."""
         if isinstance(block, LoadRequest) and block.state_key:
             refuse_state_that_would_be_lost(self.context, self.workspace, self.warn)
         for plugin in {member: None for each in block.plugins for member in each.lineage()}:
@@ -470,6 +478,15 @@ def _in_order(events: Iterator[AssetEvent], keys: Iterable[dg.AssetKey]) -> Iter
         held.extend(events)
     finally:  # What had landed before a failure is reported too.
         yield from sorted(held, key=lambda event: position.get(event.asset_key, len(position)))
+
+
+def _dbt_settings(workspace: Workspace, plugin: Plugin) -> Mapping[str, Any] | None:
+    """What chooses the warehouse that dbt builds in, or None if it could not start."""
+    chosen = {name: workspace.inputs.forced_env.get(name) for name in ("DBT_TARGET", "DBT_PROFILE")}
+    try:
+        return {**workspace.resolver.plugin(plugin).settings.flat(safe=True), **chosen}
+    except ConfigurationError:
+        return None
 
 
 def _source_changes(context: RunContext, request: LoadRequest) -> Mapping[str, Sequence[str]]:

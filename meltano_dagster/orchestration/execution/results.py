@@ -1,60 +1,40 @@
-"""Results: what a load did to each stream, as Dagster's events, checks and data versions."""
+"""A stored result as Dagster's events, which are the same wherever its run took place."""
 
 from __future__ import annotations
 
-import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import dagster as dg
 
-from meltano_dagster.orchestration.internals import DATA_VERSION_TAG, CheckSpec
+from meltano_dagster.orchestration.execution.facts import (
+    is_from_scratch,
+    of_a_one_off,
+    of_a_range,
+    stream_facts,
+)
+from meltano_dagster.orchestration.execution.history import materialization, version_of
+from meltano_dagster.orchestration.execution.step import TRIGGER
+from meltano_dagster.orchestration.execution.versions import DataVersions
+from meltano_dagster.orchestration.internals import CheckSpec
 from meltano_dagster.orchestration.project import ProjectAssets
-from meltano_dagster.orchestration.translator import COLUMN_SCHEMA, column_schema
+from meltano_dagster.orchestration.translator import COLUMN_SCHEMA
 from meltano_dagster.project.pairs import pair_key
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
-from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.runtime.results import LoadResult, Origin
 from meltano_dagster.singer.catalog import Stream
-from meltano_dagster.singer.exact_json import dump_json
-from meltano_dagster.storage.runs import Run, RunState
 
-ROWS_SENT = "meltano/rows_sent"
-ROW_COUNT = "dagster/row_count"
-FULL_TABLE = "dagster/table_name"
-TABLE = "meltano/table"
-BOOKMARK = "meltano/bookmark"
-STATE_ID = "meltano/state_id"
-ENVIRONMENT = "meltano/environment"
 COLUMNS_CHECK = "columns_unchanged"
+ONE_OFF = "A one-off run, which leaves the asset as it was."
+BY_MELTANO = "meltano"
+"""The trigger of a result that is made up from a run of Meltano's, which counts no rows."""
 
-_IS_ESTIMATE = "meltano/row_count_is_estimate"
-_MOST_RUNS_BACK = 256
+_LONGEST_DESCRIPTION = 2000
 
 AssetEvent = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
-StreamEvent = dg.AssetMaterialization | dg.AssetObservation
-_Event = TypeVar("_Event", bound=AssetEvent)
-
-
-def materialization(
-    key: dg.AssetKey,
-    metadata: Mapping[str, Any],
-    description: str | None = None,
-    data_version: str | None = None,
-) -> dg.AssetMaterialization:
-    """A materialization with a data version, without which no reader would be out of date."""
-    tags = {DATA_VERSION_TAG: data_version or uuid.uuid4().hex}
-    return dg.AssetMaterialization(key, description, metadata, tags=tags)
-
-
-def with_version_of(entry: dg.EventLogEntry, event: _Event) -> _Event | dg.AssetMaterialization:
-    """The event, with the data version of a stored materialization if it is one itself."""
-    if not (isinstance(event, dg.AssetMaterialization) and entry.asset_materialization):
-        return event
-    version = (entry.asset_materialization.tags or {}).get(DATA_VERSION_TAG)
-    return materialization(event.asset_key, event.metadata, event.description, version)
 
 
 def column_check_spec(key: dg.AssetKey) -> dg.AssetCheckSpec:
@@ -65,9 +45,32 @@ def column_check_spec(key: dg.AssetKey) -> dg.AssetCheckSpec:
     )
 
 
+def whence(origin: Origin) -> str | None:
+    """For a run outside Dagster, a sentence that says so."""
+    if origin.trigger == TRIGGER:
+        return None
+    return f"Outside Dagster, by the run {origin.run_id} at {origin.ended_at:%F %T} UTC."
+
+
+@dataclass(frozen=True)
+class Partitions:
+    """The assets whose partitions a load fills, and the first and last of those partitions."""
+
+    assets: Set[dg.AssetKey]
+    first: str
+    last: str
+
+    @property
+    def only(self) -> str | None:
+        return self.first if self.first == self.last else None
+
+
 @dataclass(frozen=True)
 class PairEvents:
-    """The assets of one pair, and the events that a load gives them."""
+    """The assets of one pair, and the events that its results give them.
+
+    A stream's name is None where the whole pair is one asset.
+    """
 
     project_assets: ProjectAssets
     extractor: Plugin
@@ -87,45 +90,68 @@ class PairEvents:
         return env.get("MELTANO_ENVIRONMENT") or self.project_assets.environment_name
 
     def key(self, name: str | None) -> dg.AssetKey:
-        return self._spec(name).key
+        return self.spec(name).key
 
-    def streams_by_key(self, names: Iterable[str]) -> dict[dg.AssetKey, str | None]:
-        """These streams by their keys, with None for the whole pair while that is one asset."""
-        return {self.key(name): name for name in [*names, *([] if self.known else [None])]}
+    def spec(self, name: str | None) -> dg.AssetSpec:
+        stream = None if name is None else self.known.get(name) or Stream(name, name)
+        return self.project_assets.spec(self.extractor, self.loader, stream)
 
     def of_load(
         self,
-        load: LoadEnded,
-        facts: Mapping[str, Any],
-        description: str | None = None,
-        partitioned: Collection[dg.AssetKey] = (),
-    ) -> Iterator[StreamEvent]:
-        """A materialization for each stream that has landed, and an observation for any other.
+        result: LoadResult,
+        versions: DataVersions,
+        partitions: Partitions | None = None,
+        is_own: Callable[[dg.AssetKey], bool] = lambda _: True,
+    ) -> Iterator[AssetEvent]:
+        """Each stream's materialization, or else an observation, and then its checks.
 
-        `facts` go on each event. `partitioned` are the assets whose partitions the load fills.
+        `is_own` leaves out the streams that this shard did not run, and another will report.
         """
-        shared = {
-            STATE_ID: load.state_id,
-            **facts,
-            "meltano/duration_seconds": round(load.seconds, 3),
-        }
-        results: dict[str | None, StreamResult] = dict(load.streams.items())
+        failed, told = self.failed(result), set[str | None]()
+        for part in result.parts:
+            streams = self._streams_of(result, part)
+            told.update(streams)
+            events = {
+                name: self._event(result, part, name, stream, name in failed, partitions)
+                for name, stream in streams.items()
+            }
+            idle = {
+                name: event
+                for name, event in events.items()
+                if isinstance(event, dg.AssetMaterialization)
+                and streams[name].rows == 0
+                and not is_from_scratch(result, name)
+            }
+            if partitions is None:
+                events |= versions.kept(idle, part.state_id)
+            elif partitions.only:
+                events |= versions.kept(idle, part.state_id, partitions.only)
+            yield from events.values()
+        for name in failed:
+            if name not in told and is_own(self.key(name)):
+                yield dg.AssetObservation(self.key(name), _why_failed(result, name))
+
+        changes = {name: found for part in result.parts for name, found in part.drift.items()}
+        checked = [name for name in self.known if name in told and name not in failed]
+        checked += [name for name in changes if name in told or is_own(self.key(name))]
+        yield from self.column_checks(dict.fromkeys(checked), changes)
+
+    def failed(self, result: LoadResult) -> dict[str | None, None]:
+        """The streams that a load was to make and did not, in order."""
+        if not result.errors:
+            return {}
+        names: list[str | None] = [name for error in result.errors for name in error.streams]
+        for part in result.parts:
+            if not part.succeeded:
+                streams = self._streams_of(result, part)
+                names += [name for name, stream in streams.items() if not stream.has_landed]
+        if not (names or result.parts):
+            names += result.subset or self.known
         if not self.known:
-            rows = [result.rows for result in load.streams.values()]
-            results[None] = StreamResult("", None if None in rows else sum(filter(None, rows)))
-        for name, result in results.items():
-            spec = self._spec(name)
-            values = {**_stream_facts(result), **shared}
-            if load.state_id is None:  # What the tap last said of a window is stored nowhere.
-                del values[BOOKMARK]
-            metadata = {key: value for key, value in values.items() if value is not None}
-            if not (load.succeeded or result.has_landed):
-                metadata.pop(COLUMN_SCHEMA, None)
-                yield dg.AssetObservation(spec.key, "The load failed.", metadata)
-            elif spec.partitions_def and spec.key not in partitioned:
-                yield dg.AssetObservation(spec.key, "Loaded outside its partitions.", metadata)
-            else:
-                yield materialization(spec.key, metadata, description)
+            return dict.fromkeys([*names, None])
+        # A refusal may name a stream that is not there, as after a slip of the pen.
+        sent = {name for part in result.parts for name in part.streams}
+        return dict.fromkeys(name for name in names if name in self.known or name in sent)
 
     def column_checks(
         self, names: Iterable[str], changes: Mapping[str, Sequence[str]]
@@ -146,130 +172,55 @@ class PairEvents:
                 ),
             )
 
-    def _spec(self, name: str | None) -> dg.AssetSpec:
-        stream = None if name is None else self.known.get(name) or Stream(name, name)
-        return self.project_assets.spec(self.extractor, self.loader, stream)
+    def _streams_of(self, result: LoadResult, part: LoadEnded) -> dict[str | None, StreamResult]:
+        """A part's streams, and the assets that stand for what it does not name."""
+        streams: dict[str | None, StreamResult] = {}
+        for name, stream in part.streams.items():
+            known = self.known.get(name)
+            # Meltano records no columns, and nor does a host where the project is not prepared.
+            is_bare = known and not stream.columns
+            streams[name] = replace(stream, columns=known.columns) if known and is_bare else stream
+        prepared = self.project_assets.prepared_pair(self.extractor, self.loader)
+        if prepared is None:
+            rows = [stream.rows for stream in part.streams.values()]
+            is_counted = None not in rows and result.origin.trigger != BY_MELTANO
+            streams[None] = StreamResult("", sum(filter(None, rows)) if is_counted else None)
+        elif part is result.parts[-1] and result.subset is None:
+            # If a quiet stream went unreported, Dagster would skip all that reads it.
+            sent = {name for each in result.parts for name in each.streams}
+            quiet = (name for name in prepared.uncatalogued if name not in sent)
+            streams |= {name: StreamResult(name, 0) for name in quiet}
+        return streams
 
-
-def _stream_facts(result: StreamResult) -> dict[str, Any]:
-    facts = {
-        ROWS_SENT: result.rows,
-        # As text, since Dagster would round a long number.
-        BOOKMARK: None if result.bookmark is None else dump_json(result.bookmark),
-        FULL_TABLE: result.table,
-        COLUMN_SCHEMA: column_schema(result.columns) if result.columns else None,
-        "meltano/stream_seconds": result.seconds and round(result.seconds, 3),
-        "meltano/bytes_sent": result.bytes,
-        "meltano/http_requests": result.requests,
-    }
-    if result.is_silent:
-        facts["meltano/silent"] = "The extractor sent nothing of this stream, not even its schema."
-    if seen := result.verification:
-        facts |= {
-            ROW_COUNT: seen.row_count,
-            _IS_ESTIMATE: seen.is_estimate or None,
-            "meltano/verified": seen.is_verified,
-            "meltano/why_unverified": None if seen.is_verified else seen.reason,
-        }
-        if seen.table and seen.table != result.table:
-            facts |= {FULL_TABLE: seen.table, TABLE: result.table}
-    return facts
-
-
-class DataVersions:
-    """The rule by which a stream keeps its data version, if a load left its table as it was."""
-
-    def __init__(
-        self, instance: dg.DagsterInstance, workspace: Workspace, run_id: uuid.UUID | None
-    ):
-        self._instance, self._workspace, self._run_id = instance, workspace, run_id
-        self._runs: dict[str, tuple[int, list[Run]]] = {}
-
-    def kept(
+    def _event(
         self,
-        events: Iterable[StreamEvent],
-        state_id: str | None,
-        streams: Mapping[dg.AssetKey, str | None],
-        partition: str | None = None,
-    ) -> Iterator[StreamEvent]:
-        """The events, where those with no rows have the version of the last materialization.
-
-        Only the assets of `streams` may keep theirs.
-        """
-        events = list(events)
-        idle = [
-            event.asset_key
-            for event in events
-            if isinstance(event, dg.AssetMaterialization)
-            and event.asset_key in streams
-            and _value(event, ROWS_SENT) == 0
-        ]
-        latest = self._latest(idle, partition)
-        for event in events:
-            key, entry = event.asset_key, latest.get(event.asset_key)
-            before = entry.asset_materialization if entry else None
-            if entry and before and self._is_same(event, before, entry, state_id, streams[key]):
-                yield with_version_of(entry, event)
-            else:
-                yield event
-
-    def _latest(
-        self, keys: Sequence[dg.AssetKey], partition: str | None
-    ) -> Mapping[dg.AssetKey, dg.EventLogEntry | None]:
-        if partition is None:
-            return self._instance.get_latest_materialization_events(keys) if keys else {}
-        return {
-            key: record.event_log_entry
-            for key in keys
-            for record in self._instance.fetch_materializations(
-                dg.AssetRecordsFilter(key, asset_partitions=[partition]), limit=1
-            ).records
-        }
-
-    def _is_same(
-        self,
-        event: StreamEvent,
-        before: dg.AssetMaterialization,
-        entry: dg.EventLogEntry,
-        state_id: str | None,
-        stream: str | None,
-    ) -> bool:
-        """Whether the table is known to be as the materialization `before` left it."""
-        counts = [_value(each, ROW_COUNT) for each in (event, before)]
-        is_exact = not any(_IS_ESTIMATE in each.metadata for each in (event, before))
-        if is_exact and None not in counts and counts[0] != counts[1]:
-            return False  # A loader may delete the rows that a tap no longer sends.
-        is_unmoved = BOOKMARK in event.metadata and all(
-            _value(event, key) == _value(before, key) for key in (BOOKMARK, STATE_ID, FULL_TABLE)
-        )
-        if state_id is None or is_unmoved:
-            return True
-        # A run that failed, or that Dagster has not heard of, may have loaded the rows already.
-        runs = self._runs_since(state_id, entry.timestamp)
-        return runs is not None and not any(self._may_have_sent(run, stream) for run in runs)
-
-    def _runs_since(self, state_id: str, since: float) -> list[Run] | None:
-        """A state ID's runs that started since a time, or None if they are too many to read."""
-        limit, runs = self._runs.get(state_id, (0, []))
-        while len(runs) == limit and not (runs and runs[-1].started_at.timestamp() < since):
-            if limit >= _MOST_RUNS_BACK:
-                return None
-            limit = max(limit, 1) * 4
-            runs = self._workspace.storage.runs.latest(state_id, limit=limit)
-            self._runs[state_id] = limit, runs
-        return [run for run in runs if run.started_at.timestamp() >= since]
-
-    def _may_have_sent(self, run: Run, stream: str | None) -> bool:
-        if run.state is RunState.RUNNING and run.run_id == self._run_id:  # Another shard.
-            return False
-        if run.state is not RunState.SUCCESS or (rows := run.details.get("rows")) is None:
-            return True
-        counts = rows.values() if stream is None else [rows.get(stream, 0)]
-        return any(count != 0 for count in counts)
+        result: LoadResult,
+        part: LoadEnded,
+        name: str | None,
+        stream: StreamResult,
+        has_failed: bool,
+        partitions: Partitions | None,
+    ) -> dg.AssetMaterialization | dg.AssetObservation:
+        spec, facts = self.spec(name), stream_facts(result, part, stream)
+        if has_failed:
+            facts.pop(COLUMN_SCHEMA, None)
+        if result.kind == "one-off":
+            facts = of_a_one_off(facts)
+        if has_failed:
+            return dg.AssetObservation(spec.key, _why_failed(result, name), facts)
+        if result.kind == "one-off":
+            return dg.AssetObservation(spec.key, ONE_OFF, facts)
+        if spec.partitions_def and not (partitions and spec.key in partitions.assets):
+            return dg.AssetObservation(spec.key, "Loaded outside its partitions.", facts)
+        if partitions and not partitions.only:
+            facts = of_a_range(facts, partitions.first, partitions.last)
+        return materialization(spec.key, facts, whence(result.origin))
 
 
-def _value(event: StreamEvent, key: str) -> Any:
-    return event.metadata[key].value if key in event.metadata else None
+def _why_failed(result: LoadResult, stream: str | None) -> str:
+    own = [error for error in result.errors if stream in error.streams]
+    causes = "\n".join(map(str, own or result.errors))[:_LONGEST_DESCRIPTION]
+    return "\n".join(filter(None, [f"The load failed. {causes}", whence(result.origin)]))
 
 
 def as_result(context: dg.OpExecutionContext, event: AssetEvent) -> Any:
@@ -278,7 +229,7 @@ def as_result(context: dg.OpExecutionContext, event: AssetEvent) -> Any:
         isinstance(event, dg.AssetMaterialization)
         and event.asset_key in context.selected_asset_keys
     ):
-        version = (event.tags or {}).get(DATA_VERSION_TAG)
+        version = version_of(event)
         return dg.MaterializeResult(
             asset_key=event.asset_key,
             metadata=event.metadata,

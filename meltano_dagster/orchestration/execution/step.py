@@ -16,6 +16,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import dagster as dg
 
@@ -40,12 +41,12 @@ from meltano_dagster.runtime.events import (
     duration,
 )
 from meltano_dagster.runtime.logs import prefixed
+from meltano_dagster.runtime.results import Result, store
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.storage.buckets import SCHEMES
 
 TRIGGER = "dagster"
 
-_CODE = "meltano/code"
 # Dagster's event log takes a thousand times longer over a line than stderr does.
 _MOST_PLUGIN_LINES = 20
 _LONGEST_LINE = 2000
@@ -80,13 +81,11 @@ def as_failure() -> Iterator[None]:
         raise DagsterExecutionInterruptedError("The step was stopped.") from None
     except MeltanoDagsterError as error:
         retries = not isinstance(error, ConfigurationError | RunCancelledError)
-        text, metadata = str(Notice.of("error", error.problem)), {_CODE: error.problem.code}
+        text, metadata = (
+            str(Notice.of("error", error.problem)),
+            {"meltano/code": error.problem.code},
+        )
         raise dg.Failure(text, metadata, allow_retries=retries) from None
-
-
-def is_our_failure(error: BaseException) -> bool:
-    """Whether `as_failure` made it. Its text then says all, and a stack would only bury that."""
-    return isinstance(error, dg.Failure) and _CODE in error.metadata
 
 
 def refuse_state_that_would_be_lost(
@@ -159,7 +158,7 @@ class Step:
         self._context = context
         self._run_id = run_id
         self._secrets = secrets
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Notice | Result | DbtNodeEnded] = queue.SimpleQueue()
         self._lines_left = _MOST_PLUGIN_LINES
         self._error: BaseException | None = None
         self._workspace = workspace
@@ -167,7 +166,7 @@ class Step:
         elapsed = _seconds_running(context) if timeout else 0
         self._cancellation = Cancellation().limited(timeout, elapsed=elapsed)
 
-    def run(self, work: Callable[[RunContext], None]) -> Iterator[LoadEnded | DbtNodeEnded]:
+    def run(self, work: Callable[[RunContext], None]) -> Iterator[Result | DbtNodeEnded]:
         """Yield results as they come, and then raise whatever the work raised."""
         ended = threading.Event()
         thread = threading.Thread(target=self._work, args=(work, ended), daemon=True)
@@ -183,7 +182,7 @@ class Step:
         if self._error:
             raise self._error
 
-    def _results(self, ended: threading.Event) -> Iterator[LoadEnded | DbtNodeEnded]:
+    def _results(self, ended: threading.Event) -> Iterator[Result | DbtNodeEnded]:
         while not (ended.is_set() and self._events.empty()):
             try:
                 event = self._events.get(timeout=POLL_SECONDS)
@@ -191,7 +190,7 @@ class Step:
                 continue
             if isinstance(event, Notice):
                 self._log(event)
-            elif isinstance(event, LoadEnded | DbtNodeEnded):
+            else:
                 yield event
 
     def _log(self, notice: Notice) -> None:
@@ -218,11 +217,15 @@ class Step:
         try:
             with started as run_context, _masked_surprises():
                 run_context.masker.add(self._secrets)
-                work(run_context)
+                work(replace(run_context, on_result=self._keep))
         except BaseException as error:  # noqa: BLE001  (Raised again in the step's own thread.)
             self._error = error
         finally:
             ended.set()
+
+    def _keep(self, context: RunContext, result: Result) -> None:
+        store(context, result)
+        self._events.put(result)
 
     def _listen(self, event: Event) -> None:
         if isinstance(event, Output):
@@ -233,9 +236,10 @@ class Step:
         elif isinstance(event, Progress):
             if text := self._progress.report(event):
                 self._events.put(Notice("info", text))
-        elif not (isinstance(event, Notice) and event.level == "debug"):
-            if isinstance(event, LoadEnded) and event.timing:
+        elif isinstance(event, LoadEnded):
+            if event.timing:
                 self._events.put(Notice("info", f"{event.label}: {event.timing}"))
+        elif isinstance(event, DbtNodeEnded) or event.level != "debug":
             self._events.put(event)
 
     def _pass_on_serious_lines(self, output: Output) -> None:

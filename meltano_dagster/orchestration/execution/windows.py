@@ -31,10 +31,8 @@ def window_settings(
             "Choose one, or a range of them.",
         )
     of_assets = context.assets_def.partitions_def if context.has_assets_def else None
-    partitions = of_assets or context.job_def.partitions_def
-    is_only_time = isinstance(partitions, dg.TimeWindowPartitionsDefinition)
-    has_time = is_only_time or getattr(partitions, "has_time_window_dimension", False)
-    window = context.partition_time_window if has_time else None
+    is_only_time = isinstance(_partitions(context), dg.TimeWindowPartitionsDefinition)
+    window = _time_window(context)
     passed, settings = overrides.passed_to(extractor, workspace), {}
     if window and (backfill := extractor.annotations.backfill):
         bounds = {backfill.start_setting: window.start, backfill.end_setting: window.end}
@@ -50,6 +48,26 @@ def window_settings(
     if not (is_only_time or passed):
         raise _not_told(extractor)
     return settings
+
+
+def describe_window(context: dg.OpExecutionContext) -> str:
+    first, last = context.partition_key_range
+    keys = f"partition {first}" if first == last else f"partitions {first} to {last}"
+    window = _time_window(context)
+    bounds = ", from {} until {}".format(*dbt_variables(window).values()) if window else ""
+    return f"Loading the {keys}{bounds}. No state is read or saved."
+
+
+def _partitions(context: dg.OpExecutionContext) -> dg.PartitionsDefinition[Any] | None:
+    of_assets = context.assets_def.partitions_def if context.has_assets_def else None
+    return of_assets or context.job_def.partitions_def
+
+
+def _time_window(context: dg.OpExecutionContext) -> dg.TimeWindow | None:
+    partitions = _partitions(context)
+    is_only_time = isinstance(partitions, dg.TimeWindowPartitionsDefinition)
+    has_time = is_only_time or getattr(partitions, "has_time_window_dimension", False)
+    return context.partition_time_window if has_time else None
 
 
 def partition_keys(context: dg.OpExecutionContext) -> set[str]:
