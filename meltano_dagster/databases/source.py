@@ -50,6 +50,17 @@ class SourceConnection:
         found = python_script(launch_command(self._context, self._extractor))
         return found is not None and _ENTRY_POINT in found[1].read_text(errors="replace")
 
+    @cached_property
+    def obstacle(self) -> str | None:
+        """What keeps a known extractor from being asked, such as an old release. This connects."""
+        try:
+            self.ask("server_version")
+        except UnreachableError:
+            raise
+        except CannotLookError as error:
+            return str(error)
+        return None
+
     def start(self) -> None:
         """Start its process and do not wait, so that its imports pass during other work."""
         with self._lock:

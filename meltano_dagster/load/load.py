@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from meltano_dagster.databases.inspector import Inspector
+from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import (
     MeltanoDagsterError,
@@ -15,9 +16,9 @@ from meltano_dagster.errors import (
     Problem,
     RunCancelledError,
 )
+from meltano_dagster.load.capture import Capture, capturing
 from meltano_dagster.load.guards.earlier_rows import rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing, rows_lost
-from meltano_dagster.load.guards.log_based import refuse_split_log, reserve_slot
 from meltano_dagster.load.guards.watch import SourceWatch
 from meltano_dagster.load.issuing import Issuer
 from meltano_dagster.load.plan.plan import LoadPlan, Part, plan_load
@@ -70,14 +71,21 @@ def _load_part(context: RunContext, plan: LoadPlan, part: Part, inspector: Inspe
     resumption = Resumption(context, plan, part)
     outcome, session, succeeded = None, None, False
     try:
-        with _locked(context, plan, resumption) as session:
+        with (
+            _locked(context, plan, resumption) as session,
+            SourceConnection(context, plan.pipeline.extractor) as source,
+        ):
             policy = session.policy if session else resumption.policy(StoredState())
-            start = checked_start(context, plan, resumption, policy, inspector)
+            start = checked_start(context, plan, resumption, policy, inspector, source)
             if session:
                 session.follow(start.policy)
-            outcome = _transfer_and_verify(context, plan, start, session, inspector)
-            _raise_if_failed(context, plan, start, session, outcome)
-            _commit(context, plan, start, session, outcome)
+            state = given_state(context, plan, start.policy)
+            with capturing(context, plan, start.part, state, source) as capture:
+                outcome = _transfer_and_verify(context, plan, start, session, inspector, capture)
+                capture.checked(outcome.account, has_lost_rows=bool(outcome.losses))
+                _raise_if_failed(context, plan, start, session, outcome)
+                _commit(context, plan, start, session, outcome)
+                capture.committed(session.state if session else outcome.account.confirmed or {})
         succeeded = True
     finally:
         if outcome:
@@ -132,13 +140,12 @@ def _transfer_and_verify(
     start: Start,
     session: StateSession | None,
     inspector: Inspector,
+    capture: Capture,
 ) -> _Outcome:
-    part, policy = start.part, start.policy
-    if plan.selection:
-        refuse_split_log(plan.selection, policy.stored.state, context.warn)
+    part = start.part
     watch = SourceWatch(context, plan.review, part.streams)
-    source = extractor_source(context, plan, part, given_state(context, plan, policy), watch)
-    reserve_slot(context, plan.request, plan.pipeline.extractor, part.streams or (), policy)
+    source = extractor_source(context, capture.plan, part, capture.state, watch)
+    source = replace(source, stages=[*capture.stages, *source.stages])
 
     with closing(SentRows(context, plan, part, inspector)) as sent:
         issuer = Issuer(context.workspace.storage.ledger, plan, start, sent)

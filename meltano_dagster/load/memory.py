@@ -63,6 +63,8 @@ class LoadMemory(Struct, frozen=True, omit_defaults=True):
     pace: dict[str, Pace] = {}
     slot: str | None = None
     """The replication slot that it read last."""
+    is_slot_consumed: bool = False
+    """Whether changes were read out of that slot, with no copy of it, and may not be loaded."""
     extractor: str | None = None
     merged_tables: tuple[str, ...] = ()
     """The tables into which that extractor's rows are merged by key, each with its address."""

@@ -10,8 +10,10 @@ from functools import partial
 import msgspec
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector
+from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json, read_text
+from meltano_dagster.load.capture import log_refusals
 from meltano_dagster.load.guards import earlier_rows, shared_tables
 from meltano_dagster.load.guards.earlier_rows import Finding
 from meltano_dagster.load.memory import LoadMemory, recall, remember
@@ -47,13 +49,15 @@ def checked_start(
     resumption: Resumption,
     policy: StatePolicy,
     inspector: Inspector,
+    source: SourceConnection,
 ) -> Start:
     """Put a part through the guards that need its state. This raises if no stream is left."""
     part = resumption.part
     memory = recall(context.workspace.storage.ledger, plan.state_id)
+    held = log_refusals(context, plan, part, policy, source)
     with inspector.visit():
         findings = _findings(context, plan, resumption, policy, memory, inspector)
-        held = _table_refusals(context, plan, part, memory, inspector)
+        held += _table_refusals(context, plan, part, memory, inspector)
     _note_doubts(context, plan, findings)
     held += earlier_rows.doubling_refusals(findings, policy.resync)
     findings = _of_resuming(plan, resumption, policy, findings)

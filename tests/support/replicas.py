@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import yaml
 
+from tests.support.environment import REPOSITORY
 from tests.support.mariadb import MariaDbServer
 from tests.support.warehouses import KINDS
 
@@ -30,6 +32,7 @@ class Replica:
             metadata={"*": {"replication-method": "FULL_TABLE"}},
         )
         self.pair = (name, warehouse.name)
+        self.mappings = []
         self.state_id = "dev:{}-to-{}".format(*self.pair)
 
     def __getattr__(self, name):
@@ -40,10 +43,18 @@ class Replica:
         self.tap["metadata"][streams] = rule
         return self
 
+    def with_mapping(self, stream_maps):
+        """Have each run go through the published mapper, as the example has it."""
+        example = yaml.safe_load((REPOSITORY / "example/meltano.yml").read_text())
+        [mapper] = self.document["plugins"]["mappers"] = example["plugins"]["mappers"]
+        mapper["mappings"] = [{"name": "mask", "config": {"stream_maps": stream_maps}}]
+        self.mappings = ["mask"]
+
     def run(self, *options, ok=True):
         """Return all that it printed."""
         self.save()
-        return self.cli("run", *options, *self.pair, ok=ok).stderr
+        extractor, loader = self.pair
+        return self.cli("run", *options, extractor, *self.mappings, loader, ok=ok).stderr
 
     def verify(self, *arguments, ok=True):
         self.save()
@@ -76,6 +87,15 @@ class PostgresReplica(Replica):
 
     def create_slot(self):
         self.source.query("SELECT pg_create_logical_replication_slot(%s, 'wal2json')", [self.slot])
+
+    def slots(self):
+        """The position that each slot of the source has confirmed."""
+        return dict(
+            self.source.query(
+                "SELECT slot_name, (confirmed_flush_lsn - '0/0')::bigint FROM pg_replication_slots "
+                "WHERE database = current_database()"
+            )
+        )
 
     def drop_slots(self):
         self.source.query(

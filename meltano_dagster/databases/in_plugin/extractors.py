@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from . import changes, slots
 from .requests import serve
 from .tap import Tap
 
@@ -28,6 +29,18 @@ def tables(tap: Tap, catalog_file: str) -> dict[str, list[str]]:
 REQUESTS: list[Callable[..., Any]] = [
     server_version,
     tables,
+    slots.slot_status,
+    slots.end_of_log,
+    slots.logged_tables,
+    slots.create_slot,
+    slots.copy_slot,
+    slots.unused_slots,
+    slots.drop_slots,
+    slots.drop_slot,
+    slots.has_changes,
+    slots.advance_slot,
+    changes.current_values,
+    changes.values_of_texts,
 ]
 
 

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.errors import ConfigurationError, suggest
-from meltano_dagster.load.guards.log_based import refuse_partial_log
+from meltano_dagster.load.guards.log_based import log_based_left_out, log_is_split
 from meltano_dagster.load.guards.mappings import refuse_unset_variables
 from meltano_dagster.load.guards.review import SourceReview, review_source
 from meltano_dagster.load.guards.shared_tables import known_tables, shared_by_streams
@@ -149,6 +149,9 @@ def plan_load(
     review = review_source(context, request, pipeline, discovered)
     selection, asked = review.selection, _asked_for(request, review)
     streams = _chosen_streams(pair.extractor, selection, asked and asked - review.absent)
+    running = {stream.id for stream in streams}
+    if selection and (left_out := log_based_left_out(selection.chosen, running)):
+        raise RefusedError([log_is_split(left_out)], request, context.workspace)
     catalog = selection.streams if selection else []
     selected = [stream for stream in catalog if stream.selected]
     routes = Routes.planned(pipeline, catalog, selected, review.contract.sent.names)
@@ -224,7 +227,6 @@ def _chosen_streams(
             "Run all of its streams.",
             code="no-catalog",
         )
-    refuse_partial_log(selection, only)
     if gone := sorted(only - {stream.id for stream in selection.chosen}):
         raise ConfigurationError(
             f"The {extractor} has no selected stream {', '.join(map(repr, gone))}.",

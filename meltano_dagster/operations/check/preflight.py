@@ -13,6 +13,7 @@ from meltano_dagster.operations.check.catalogs import check_catalogs
 from meltano_dagster.operations.check.dbt_sources import check_dbt_sources
 from meltano_dagster.operations.check.findings import LEVELS, Finding, Level
 from meltano_dagster.operations.check.plugins import PluginCheck
+from meltano_dagster.operations.check.slots import check_slots
 from meltano_dagster.operations.check.written_secrets import check_written_secrets
 from meltano_dagster.operations.options import run_options
 from meltano_dagster.operations.prepare import pairs_with_state
@@ -46,6 +47,8 @@ def check_project(
     ]
     findings += check_catalogs(context, plugins.obstacles, plugins.incomplete, discover=discover)
     findings += check_dbt_sources(context)
+    if discover:
+        findings += check_slots(context, {*plugins.obstacles, *plugins.incomplete})
     # Of a dollar sign in a password, one finding says enough.
     in_secrets = {f.problem.location for f in findings if f.code == "dollar-in-secret"}
     kept = {

@@ -1,0 +1,299 @@
+"""Change capture: what a load does so that a failure loses none of the changes in a slot.
+
+MeltanoLabs' tap-postgres confirms changes whatever the loader has stored. So it reads a copy of the
+slot, and the real one moves once the state is saved. Of a tap that we cannot give a copy, we
+remember that it has read changes which are not yet loaded.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from meltano_dagster.databases.process import CannotLookError
+from meltano_dagster.databases.slots import NoCopyError, Slot
+from meltano_dagster.databases.source import SourceConnection
+from meltano_dagster.errors import PluginFailedError, Problem
+from meltano_dagster.load.guards import log_based, slots
+from meltano_dagster.load.guards.log_based import SAFE_SETTINGS
+from meltano_dagster.load.memory import recall, remember
+from meltano_dagster.load.plan.plan import LoadPlan, Part
+from meltano_dagster.load.remedies import worded
+from meltano_dagster.load.slot_owners import take_slot
+from meltano_dagster.load.transfer.account import Account
+from meltano_dagster.load.transfer.completion import Completion
+from meltano_dagster.load.transfer.log_stages import (
+    Consumption,
+    Progress,
+    positions_in,
+    with_positions,
+)
+from meltano_dagster.load.transfer.stages import Stage
+from meltano_dagster.refusals import Refusal
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.launching import private_json
+from meltano_dagster.singer.catalog import dump_catalog
+from meltano_dagster.singer.state import State, bookmarks_in
+from meltano_dagster.singer.state_policy import StatePolicy
+
+_DEFAULT_RUN_SECONDS = 600
+
+
+def log_refusals(
+    context: RunContext, plan: LoadPlan, part: Part, policy: StatePolicy, source: SourceConnection
+) -> list[Refusal]:
+    """The refusals of the part's log-based streams. Their slot becomes this state ID's."""
+    if plan.selection:
+        chosen = {stream.id for stream in plan.selection.chosen}
+        left_out = log_based.log_based_left_out(plan.selection.streams, chosen)
+        if at_risk := [name for name in left_out if name in bookmarks_in(policy.stored.state)]:
+            return [log_based.log_is_split(at_risk)]
+        if left_out:
+            context.warn(worded(log_based.log_is_split(left_out), plan.request, context.workspace))
+    extractor = plan.pipeline.extractor
+    streams = log_based.read_from_a_slot(extractor, part.streams or ())
+    if not streams:
+        return []
+    is_refresh = policy.full_refresh or policy.resync.issuperset(streams)
+    with _asking(plan):
+        is_known = source.is_known and not source.obstacle
+        refusal = log_based.progress_not_kept(plan.request, extractor, streams, policy)
+        if not is_known:
+            refusal = refusal or log_based.refresh_without_copy(extractor, streams, policy)
+        refusal = refusal or take_slot(context, plan.request, extractor, streams, policy)
+        if refusal:
+            return [refusal]
+
+        refusals = []
+        if is_known:
+            slot = Slot.of(source, extractor)
+            slot.drop_copies()
+            refusals = slots.unlogged_tables(slot.tables(_catalog(context, plan, streams)))
+            bookmarks = positions_in(policy.given(), streams).values()
+            gap = slots.gap_in(slot.name, slot.status(), slot.end_of_log(), bookmarks, streams)
+            if gap and (bookmarks or not policy.is_refresh):
+                return [*refusals, gap]
+    if recall(context.workspace.storage.ledger, plan.state_id).is_slot_consumed and not is_refresh:
+        refusals.append(slots.changes_consumed(streams))
+    return refusals
+
+
+@dataclass(frozen=True)
+class Capture:
+    """How an extractor is run for the sake of its slot. With no slot, that is as usual."""
+
+    context: RunContext
+    plan: LoadPlan
+    """With the settings to give the extractor."""
+    state: State
+    """The one to give it."""
+    streams: Sequence[str] = ()
+    stages: Sequence[Stage] = ()
+    consumption: Consumption | None = None
+    reading: _Reading | None = None
+
+    def checked(self, account: Account, *, has_lost_rows: bool) -> None:
+        """Note whether the changes that were read are in the tables."""
+        read = self.consumption
+        is_whole = account.error is None
+        if read and read.has_records:
+            is_whole = is_whole or (read.ends_with_state and account.is_confirmed)
+        if self.streams and is_whole and not has_lost_rows:
+            _note_consumed(self.context, self.plan, is_consumed=False)
+        elif read and read.has_records:
+            refusal = slots.changes_consumed(self.streams)
+            self.context.warn(worded(refusal, self.plan.request, self.context.workspace))
+
+    def committed(self, saved: State) -> None:
+        """Move the real slot. The load is whole without that, so a fault here only warns."""
+        try:
+            if self.reading and not self.reading.advance(saved):
+                self.context.warn(_behind(self.plan))
+        except CannotLookError as error:
+            message = f"The replication slot was not moved, because {error}."
+            hint = "The next run reads the same changes again."
+            self.context.warn(Problem(message, hint, code="slot-not-moved"))
+
+
+@contextmanager
+def capturing(
+    context: RunContext, plan: LoadPlan, part: Part, state: State, source: SourceConnection
+) -> Iterator[Capture]:
+    """Have the slot ready for a run from this state. Leaving the block drops its copy."""
+    extractor = plan.pipeline.extractor
+    streams = log_based.read_from_a_slot(extractor, part.streams or ())
+    if not streams:
+        yield Capture(context, plan, state)
+        return
+    consumption = _consumption(context, plan, part, streams)
+    if not source.is_known or source.obstacle:
+        if source.is_known:
+            context.warn(_unprotected(plan, f"Upgrade it: {source.obstacle}."))
+        yield Capture(context, plan, state, streams, [consumption], consumption)
+        return
+
+    slot = Slot.of(source, extractor)
+    with ExitStack() as stack:
+        with _asking(plan):
+            reading, state = _Reading.starting(context, plan, slot, streams, state)
+            stages = [reading.progress, _completion(plan, part, slot, reading.catalog_file)]
+            stack.callback(_drop_copies, context, slot)
+            copy = _copy_of(context, plan, slot)
+        plan = _with_settings(plan, {**SAFE_SETTINGS, "replication_slot_name": copy or slot.name})
+        capture = Capture(context, plan, state, streams, stages, reading=reading)
+        if copy is None:
+            capture = replace(capture, stages=[consumption, *stages], consumption=consumption)
+        yield capture
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One run of tap-postgres through a slot."""
+
+    slot: Slot
+    catalog_file: str
+    progress: Progress
+    end_of_log: int
+    """As the run began."""
+    deadline: float
+    """The earliest time at which the tap would end for its `replication_max_run_seconds`."""
+
+    @classmethod
+    def starting(
+        cls, context: RunContext, plan: LoadPlan, slot: Slot, streams: Sequence[str], state: State
+    ) -> tuple[_Reading, State]:
+        """The reading, and the state with which the tap passes on all that the slot sends it."""
+        status = slot.status()
+        if status is None or status.is_lost:
+            context.inform(f"Creating the replication slot '{slot.name}'.")
+            status = slot.create()
+        positions = positions_in(state, streams)
+        stored = {name: at for name, at in positions.items() if at >= status.confirmed}
+        if passed := sorted(positions.keys() - stored.keys()):
+            context.inform(f"Copying {', '.join(passed)} again, as the slot has moved on alone.")
+        seconds = plan.pipeline.extractor.config().get("replication_max_run_seconds")
+        reading = cls(
+            slot,
+            _catalog(context, plan, streams),
+            Progress(streams, stored),
+            slot.end_of_log(),
+            time.monotonic() + (seconds or _DEFAULT_RUN_SECONDS),
+        )
+        # The tap drops a change from before its bookmark, even if that was committed after it.
+        starts = {name: status.restart if name in stored else None for name in streams}
+        return reading, with_positions(state, starts)
+
+    def advance(self, saved: State) -> bool:
+        """Move the slot to where every stream is loaded. False if older changes are left in it."""
+        progress, slot = self.progress, self.slot
+        kept = positions_in(saved, progress.streams)
+        position = min(min(kept.get(s, 0), progress.reached.get(s, 0)) for s in progress.streams)
+        is_resumed = len(progress.stored) == len(progress.streams)
+        if not is_resumed:
+            # The tap has dropped what a transaction wrote before a copy and committed after it.
+            position = min(position, self.end_of_log)
+        status = slot.status()
+        if status and position > status.confirmed:
+            # A tap that hears nothing in its idle time jumps to the end of the log.
+            if not progress.has_changes and self._has_changes_before(position):
+                return False
+            slot.advance(position)
+        return position >= self.end_of_log or time.monotonic() < self.deadline
+
+    def _has_changes_before(self, position: int) -> bool:
+        resumed = list(self.progress.stored)
+        return bool(resumed) and self.slot.has_changes(position, self.catalog_file, resumed)
+
+
+def _copy_of(context: RunContext, plan: LoadPlan, slot: Slot) -> str | None:
+    try:
+        return slot.copy()
+    except NoCopyError as remedy:
+        context.warn(_unprotected(plan, str(remedy)))
+        return None
+
+
+def _with_settings(plan: LoadPlan, settings: Mapping[str, Any]) -> LoadPlan:
+    extractor = replace(plan.pipeline.extractor, mapping=settings)
+    return replace(plan, pipeline=replace(plan.pipeline, extractor=extractor))
+
+
+def _catalog(context: RunContext, plan: LoadPlan, streams: Sequence[str]) -> str:
+    """A file with the catalog in which only these streams are selected."""
+    assert plan.selection
+    return private_json(context, "catalog", dump_catalog(plan.selection.narrowed(streams)))
+
+
+def _completion(plan: LoadPlan, part: Part, slot: Slot, catalog_file: str) -> Completion:
+    # After the extractor's own maps, a column may hold anything.
+    config = plan.pipeline.extractor.config()
+    is_mapped = config.get("stream_maps") or config.get("flattening_enabled")
+    logged_as_text = {
+        name: () if is_mapped else table.logged_as_text
+        for stream, table in slot.tables(catalog_file).items()
+        for name in part.routes.by_id[stream].extracted_as
+    }
+    return Completion(slot.source, catalog_file, logged_as_text)
+
+
+def _consumption(
+    context: RunContext, plan: LoadPlan, part: Part, streams: Sequence[str]
+) -> Consumption:
+    @cache
+    def is_from_slot(name: str) -> bool:
+        routes = part.routes.sent_under(name)
+        return not routes or any(route.id in streams for route in routes)
+
+    return Consumption(is_from_slot, lambda: _note_consumed(context, plan, is_consumed=True))
+
+
+def _note_consumed(context: RunContext, plan: LoadPlan, *, is_consumed: bool) -> None:
+    remember(
+        context.workspace.storage.ledger,
+        plan.state_id,
+        lambda memory: msgspec.structs.replace(memory, is_slot_consumed=is_consumed),
+    )
+
+
+def _drop_copies(context: RunContext, slot: Slot) -> None:
+    try:
+        slot.drop_copies()
+    except CannotLookError as error:
+        message = f"The copy of the slot '{slot.name}' was not dropped, because {error}."
+        hint = "The source keeps its log for it until the next run drops it."
+        context.warn(Problem(message, hint, code="slot-copy-left"))
+
+
+@contextmanager
+def _asking(plan: LoadPlan) -> Iterator[None]:
+    """Fail the run if the source does not answer. Going on unprotected could lose changes."""
+    try:
+        yield
+    except CannotLookError as error:
+        message = f"The slot of the {plan.request.pair.extractor} was not read, because {error}."
+        raise PluginFailedError(message, code="slot-not-read") from None
+
+
+def _unprotected(plan: LoadPlan, remedy: str) -> Problem:
+    return Problem(
+        f"The {plan.request.pair.extractor} cannot be given a copy of its replication slot, so a "
+        "run that fails will need a `resync`.",
+        remedy,
+        code="slot-unprotected",
+    )
+
+
+def _behind(plan: LoadPlan) -> Problem:
+    return Problem(
+        f"The {plan.request.pair.extractor} ended before it had read the changes that there were "
+        "when it began. They stay in its replication slot for the next run.",
+        "If this repeats, raise its `replication_max_run_seconds` and "
+        "`replication_idle_exit_seconds`: a transaction must be read within one run.",
+        code="slot-behind",
+    )

@@ -1,0 +1,143 @@
+"""Completion: making each change from PostgreSQL's log a record like that of the table's row.
+
+The log leaves a long value out of an update that does not change it, and a loader would then store
+NULL. It also has JSON and arrays as text, which the tap passes on as strings.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from meltano_dagster.databases.process import CannotLookError
+from meltano_dagster.databases.source import SourceConnection
+from meltano_dagster.errors import PluginFailedError
+from meltano_dagster.load.transfer.stages import Stage
+from meltano_dagster.singer.block import Block, Message, Record
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.messages import key_of
+
+# Each value that is fetched may be large, so only those of so many lines are in memory at once.
+_LINES_AT_ONCE = 200
+_SECONDS = 600
+
+
+def is_change(record: Record) -> bool:
+    """Whether a record comes from the log, and not from the first copy of its table."""
+    return _has(record, "_sdc_lsn")
+
+
+@dataclass
+class Completion(Stage):
+    """A stage that completes changes from the source, by their keys."""
+
+    source: SourceConnection
+    catalog_file: str
+    logged_as_text: Mapping[str, Collection[str]]
+    """For each name under which a log-based stream is sent, its columns of JSON or of arrays."""
+    _columns: dict[str, frozenset[str]] = field(default_factory=dict)
+    _keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def passed(self, block: Block) -> Iterable[Block]:
+        records = [self._record_to_complete(message) for message in block.messages]
+        if not any(records):
+            yield block
+            return
+        for start in range(0, len(records), _LINES_AT_ONCE):
+            lines = block.lines[start : start + _LINES_AT_ONCE]
+            by_stream: dict[str, dict[int, Record]] = defaultdict(dict)
+            for number, record in enumerate(records[start : start + _LINES_AT_ONCE]):
+                if record:
+                    by_stream[block.messages[start + number].stream][number] = record
+            for stream, incomplete in by_stream.items():
+                for number, values in self._values_for(stream, incomplete).items():
+                    lines[number] = b"" if values is None else _with(lines[number], values)
+            yield Block(b"".join(lines))
+
+    def _record_to_complete(self, message: Message) -> Record | None:
+        stream, record = message.stream, message.record
+        if stream not in self.logged_as_text:
+            return None
+        if message.kind == "SCHEMA":
+            columns = parse_json(bytes(message.schema)).get("properties", ())
+            self._columns[stream] = frozenset(c for c in columns if not c.startswith("_sdc_"))
+            self._keys[stream] = key_of(message.key_properties)
+        if record and (self._lacking(stream, record) or self._texts(stream, record)):
+            return record
+        return None
+
+    def _lacking(self, stream: str, record: Record) -> frozenset[str]:
+        if _has(record, "_sdc_deleted_at"):
+            return frozenset()
+        return self._columns[stream].difference(record)
+
+    def _texts(self, stream: str, record: Record) -> list[str]:
+        columns = self.logged_as_text[stream] if is_change(record) else ()
+        return [name for name in columns if bytes(record.get(name, b"")).startswith(b'"')]
+
+    def _values_for(
+        self, stream: str, records: Mapping[int, Record]
+    ) -> Mapping[int, dict[str, str] | None]:
+        """The JSON to put into each record, by column.
+
+        None for a change whose row is gone: the log has its delete, and until then the table keeps
+        the row as it was.
+        """
+        values: dict[int, dict[str, str]] = {number: {} for number in records}
+        texts: dict[str, dict[int, str]] = defaultdict(dict)
+        for number, record in records.items():
+            for column in self._texts(stream, record):
+                texts[column][number] = parse_json(bytes(record[column]))
+        for column, logged in texts.items():
+            answers = self._ask("values_of_texts", stream, column, list(logged.values()))
+            for number, value in zip(logged, answers, strict=True):
+                values[number][column] = value
+
+        lacking = {n: names for n in records if (names := self._lacking(stream, records[n]))}
+        rows = self._rows(stream, [records[number] for number in lacking], lacking.values())
+        gone: dict[int, None] = {}
+        for (number, columns), row in zip(lacking.items(), rows, strict=True):
+            if row is None:
+                gone[number] = None
+            else:
+                values[number].update({name: row[name] for name in columns if name in row})
+        return {**values, **gone}
+
+    def _rows(
+        self, stream: str, records: Sequence[Record], columns: Iterable[frozenset[str]]
+    ) -> list[dict[str, str] | None]:
+        if not records:
+            return []
+        key = self._keys[stream]
+        keys = [{c: bytes(record[c]).decode() for c in key if c in record} for record in records]
+        rows = self._ask("current_values", stream, keys, sorted(frozenset().union(*columns)))
+        if rows is None:
+            raise PluginFailedError(
+                f"A change of '{stream}' lacks a long value that it left as it was, and has no key "
+                "of the table by which to read that value.",
+                "Give the stream a key. If the extractor's own `stream_maps` changes it, move that "
+                "rule to a mapper.",
+                code="change-without-key",
+            )
+        return list(rows)
+
+    def _ask(self, request: str, stream: str, *arguments: Any) -> Any:
+        try:
+            return self.source.ask(request, self.catalog_file, stream, *arguments, seconds=_SECONDS)
+        except CannotLookError as error:
+            raise PluginFailedError(
+                f"A change of '{stream}' was not completed from the source, because {error}.",
+                code="change-not-completed",
+            ) from None
+
+
+def _has(record: Record, column: str) -> bool:
+    return bytes(record.get(column, b"null")) != b"null"
+
+
+def _with(line: bytes, values: Mapping[str, str]) -> bytes:
+    message = parse_json(line)
+    message["record"].update({name: parse_json(value) for name, value in values.items()})
+    return f"{dump_json(message)}\n".encode()
