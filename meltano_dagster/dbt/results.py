@@ -24,7 +24,9 @@ def read_results(path: Path) -> Iterator[DbtNodeEnded]:
     run = read_artifact(path)
     if run.get("args", {}).get("which") in ("compile", "generate"):  # `retry` may repeat these.
         return
-    results = [result for result in run.get("results", ()) if result["status"] != "skipped"]
+    # dbt Fusion writes some statuses with a capital, as in `Warn`.
+    listed = [{**each, "status": str(each["status"]).lower()} for each in run.get("results", ())]
+    results = [result for result in listed if result["status"] != "skipped"]
     has_failed_test = any(map(_is_failed_test, results))
     manifest = read_artifact(path.with_name(MANIFEST)) if has_failed_test else {}
     for result in results:
@@ -36,7 +38,7 @@ def read_results(path: Path) -> Iterator[DbtNodeEnded]:
             message, query = _failed_test(test, result), test.get("compiled_code")
         yield DbtNodeEnded(
             unique_id,
-            str(result["status"]).lower(),
+            result["status"],
             plain(str(message or "")),
             invocation_id=run["metadata"].get("invocation_id"),
             seconds=result.get("execution_time"),

@@ -49,6 +49,21 @@ def test_a_failure_is_reported_though_dbt_was_cut_short(tmp_path):
     assert late == [("seed.a.b", "error", "a line")]
 
 
+def test_a_freshness_status_with_a_capital_keeps_its_threshold(tmp_path):
+    result = {
+        "unique_id": "source.a.raw.users",
+        "status": "Warn",
+        "criteria": {"warn_after": {"count": 1, "period": "hour"}},
+        "max_loaded_at": "2024-01-01T00:00:00Z",
+        "max_loaded_at_time_ago_in_s": 7200,
+    }
+    [(_, status, message)] = read([], [result], tmp_path / "sources.json")[2]
+    assert (status, message) == (
+        "warn",
+        "The newest row is 2 hours old, and `warn_after` is 1 hour.",
+    )
+
+
 def test_a_retried_compilation_builds_nothing(tmp_path):
     run = {"args": {"which": "compile"}, "metadata": {}}
     run["results"] = [{"unique_id": "model.a.b", "status": "success"}]
