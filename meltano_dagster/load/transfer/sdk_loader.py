@@ -1,43 +1,32 @@
 """Whether a loader validates records by the Singer SDK's own rules, so that we can do it instead.
 
-The answer comes from the installed source, which costs a few milliseconds where importing the
-loader would cost a second. Whatever is in doubt leaves the loader to validate for itself.
+The loader's classes are asked once, since importing them takes a second, and the answer is kept
+until its packages or files change. Whatever is in doubt leaves the loader to validate for itself.
 """
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
+
+from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError
+from meltano_dagster.files import write_atomically
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import environment_of
-from meltano_dagster.runtime.workspace import Workspace
+from meltano_dagster.runtime.launching import launch_command, python_script
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
 SETTING = "validate_records"
 
-# The releases of the SDK whose source singer/validation.py is known to agree with.
-_SDK_RELEASES = range(35, 55)
-# These patterns are compiled when they are used, since most runs need none.
-_SDK_RELEASE = r"singer_sdk-0\.(\d+)\."
-_NEEDS_SDK = rb"(?im)^Requires-Dist: *singer[-_]sdk\b"
-_DRAFT = r"(?:VALIDATOR\b.*|jsonschema_validator) = \w+\.(Draft\d+Validator)"
-_IS_TARGET = r"(?m)^class \w+\((?:\w+\.)*(?:SQL)?Target\b"
-_METADATA_DEFAULT = (
-    r"""["']add_record_metadata["'],\s*[\w.]*BooleanType(?:\(\))?,\s*default=(True|False)\b"""
-)
-_DECLARES_METADATA = r"""["']add_record_metadata["']\s*[,:]\s*(?:[\w.]*Type|\{|True)"""
-# What a loader would have to name, or do, to change a record or schema before validation, or how
-# that is done, or what follows a failure.
-_OWN_RULES = (
-    r"validate_(?:records|schema|field_string_format|and_parse)|_validator\b|JSONSchemaValidator"
-    r"|fail_on_record_validation|InvalidRecord|stream_maps|flattening_|setup_mapper"
-    r"|_process_(?:record|schema)_message|process_lines|deserialize_json\(self|message_reader"
-    r"|def (?:listen|get_sink|add_sink|add_sqlsink|_get_context|include_sdc_metadata_\w+)\b"
-    r"|_sdc_metadata_(?:to|from)_|additional_properties ?= ?False|self\.schema(?::.*)? = "
-    r"|schema\w*(?:\[[^\n]*\])+ ?[|+]?= |schema\w*(?:\[[^\n]*\])*\.(?:pop|update|setdefault)\("
-    r"|\bdel [\w.]*schema"
-)
+_PROBE = Path(__file__).with_name("validation_probe.py")
+_PROBE_SECONDS = 120
+_ANSWERS = ".validation"
+_ONE_SHARD_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -51,56 +40,78 @@ class SdkRules:
     adds_metadata: bool
 
 
-def sdk_rules(workspace: Workspace, loader: ResolvedPlugin) -> SdkRules | None:
+class _Answer(msgspec.Struct, frozen=True):
+    """What the probe said. A loader that is not on the SDK has neither rules nor a reason."""
+
+    rules: SdkRules | None = None
+    reason: str | None = None
+    """Why the loader is left to validate."""
+    files: list[str] = []
+    inputs: list[str] = []
+    """All that the answer depends on. This includes the probe, and so the format of this record."""
+    told: str | None = None
+    """The reason that the user was last given."""
+
+
+def sdk_rules(context: RunContext, loader: ResolvedPlugin) -> SdkRules | None:
     """The rules by which the loader validates, or None unless they are known to be the SDK's."""
     settings, config = loader.settings, loader.config()
     is_set = SETTING in settings.definitions and not settings.value_of(SETTING).is_default
-    changes_records = config.get("stream_maps") or config.get("flattening_enabled")
-    if is_set or changes_records or config.get(SETTING, True) is not True:
+    if is_set or config.get(SETTING, True) is not True:
         return None
-    if (environment := environment_of(workspace, loader.plugin)) is None:
+    environment = environment_of(context.workspace, loader.plugin)
+    if not (environment and any(environment.venv.glob("lib/*/site-packages/singer_sdk"))):
         return None
-    for sdk in environment.venv.glob("lib/*/site-packages/singer_sdk-*.dist-info"):
-        release = re.match(_SDK_RELEASE, sdk.name)
-        if release and int(release[1]) in _SDK_RELEASES:
-            try:
-                return _installed_rules(sdk.parent, loader)
-            except OSError:
-                return None
-    return None
 
+    path = environment.venv / _ANSWERS / f"{Path(loader.plugin.executable).name}.json"
+    with _ONE_SHARD_AT_A_TIME:
+        kept = _kept_answer(path, environment.venv)
+        answer = kept or _ask(context, loader, environment.venv)
+        reason = answer.reason
+        if answer.rules and (config.get("stream_maps") or config.get("flattening_enabled")):
+            reason = "it has `stream_maps` or flattening"
+        is_news = reason is not None and reason != answer.told
+        if is_news:
+            context.inform(f"The {loader.plugin} is left to validate its records, since {reason}.")
+            answer = msgspec.structs.replace(answer, told=reason)
+        if is_news or not kept:
+            with suppress(MeltanoDagsterError):  # A run needs no cache.
+                write_atomically(path, msgspec.json.encode(answer))
 
-def _installed_rules(packages: Path, loader: ResolvedPlugin) -> SdkRules | None:
-    source = _source(packages, loader.plugin.executable)
-    if not re.search(_IS_TARGET, source) or re.search(_OWN_RULES, source):
+    if reason or not answer.rules:
         return None
-    defaults = re.findall(_METADATA_DEFAULT, source)
-    if len(defaults) != len(re.findall(_DECLARES_METADATA, source)) or len(set(defaults)) > 1:
+    adds_metadata = config.get("add_record_metadata", answer.rules.adds_metadata)
+    return replace(answer.rules, adds_metadata=bool(adds_metadata))
+
+
+def _kept_answer(path: Path, venv: Path) -> _Answer | None:
+    try:
+        answer = msgspec.json.decode(path.read_bytes(), type=_Answer)
+        return answer if answer.inputs == _inputs(venv, answer.files) else None
+    except (OSError, msgspec.DecodeError):
         return None
-    sink = _text(packages / "singer_sdk/sinks/core.py")
-    draft = re.search(_DRAFT, _text(packages / "singer_sdk/typing.py") + sink)
-    return draft and SdkRules(
-        draft[1],
-        follows_schema="validator_for(" in sink,
-        adds_metadata=bool(loader.config().get("add_record_metadata", "True" in defaults)),
-    )
 
 
-def _source(packages: Path, executable: str) -> str:
-    """The code of all that is built on the SDK, or nothing if the executable is no part of it."""
-    files = [
-        line.rsplit(",", 2)[0]
-        for package in packages.glob("*.dist-info")
-        if not package.name.startswith("singer_sdk-")
-        and re.search(_NEEDS_SDK, (package / "METADATA").read_bytes())
-        for line in _text(package / "RECORD").splitlines()
-    ]
-    is_editable = any(name.endswith(".pth") for name in files)
-    if is_editable or f"../../../bin/{executable}" not in files:
-        return ""
-    code = (name for name in files if name.endswith(".py") and "tests" not in Path(name).parts)
-    return "\n".join(_text(packages / name) for name in code)
+def _ask(context: RunContext, loader: ResolvedPlugin, venv: Path) -> _Answer:
+    command = launch_command(context, loader, ["--about"])
+    found = python_script(command)
+    if not found:  # A wrapper may give it other settings, or other messages.
+        return _Answer(reason="its program is no Python script", inputs=_inputs(venv, ()))
+    python, script = found
+    argv = [*python, str(_PROBE), str(script), *command.argv[1:]]
+    probe = replace(command, argv=argv, cwd=context.guard.private_directory())
+    blocks: list[bytes] = []
+    try:
+        context.quiet().chain([probe], output=blocks.append, stall_seconds=_PROBE_SECONDS).run()
+        answer = msgspec.json.decode(b"".join(blocks), type=_Answer)
+    except (PluginFailedError, msgspec.DecodeError):  # The loader says why when it is run.
+        answer = _Answer(reason="its classes could not be imported")
+    files = [str(script), *answer.files]
+    return msgspec.structs.replace(answer, files=files, inputs=_inputs(venv, files))
 
 
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="replace")
+def _inputs(venv: Path, files: Iterable[str]) -> list[str]:
+    """The installed packages, and the age of the loader's own files, which may be editable."""
+    packages = sorted(each.name for each in venv.glob("lib/*/site-packages/*.dist-info"))
+    ages = [str(path.stat().st_mtime_ns) for path in (_PROBE, *map(Path, files))]
+    return [*packages, *ages]

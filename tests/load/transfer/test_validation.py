@@ -6,12 +6,15 @@ import shutil
 import subprocess
 from dataclasses import asdict
 from decimal import Decimal
+from uuid import uuid4
 
 import pytest
 
 from meltano_dagster.load.transfer.sdk_loader import sdk_rules
+from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.validation import InvalidMessageError, RecordValidator
@@ -59,14 +62,21 @@ def project(installed):
 
 def set_code(project, code):
     [path] = project.root.glob(".meltano/loaders/*/venv/lib/*/site-packages/lines.py")
-    path.unlink()  # It may be a link into the installer's cache.
-    path.write_text(code)
+    if path.read_text() != code:
+        path.unlink()  # It may be a link into the installer's cache.
+        path.write_text(code)
+
+
+def with_in_sink(code):
+    return LOADER.replace("(RecordSink):\n", f"(RecordSink):\n    {code}\n")
 
 
 def rules_of(project):
-    with Workspace(MeltanoProject(project.save().root)) as workspace:
+    workspace = Workspace(MeltanoProject(project.save().root))
+    run = RunContext.start(workspace, lambda _: None, Cancellation(), run_id=uuid4(), trigger="cli")
+    with run as context:
         [loader] = workspace.project.plugins_of(PluginType.LOADERS)
-        return sdk_rules(workspace, workspace.resolver.plugin(loader))
+        return sdk_rules(context, context.resolve(loader))
 
 
 def send(project, *ages):
@@ -135,7 +145,32 @@ def test_a_loader_is_left_alone_if_its_settings_change_the_rules(project, config
     ],
 )
 def test_a_loader_with_rules_of_its_own_is_left_alone(project, code):
-    set_code(project, LOADER.replace("(RecordSink):\n", f"(RecordSink):\n    {code}\n"))
+    set_code(project, with_in_sink(code))
+    assert rules_of(project) is None
+
+
+def test_a_loader_is_asked_once_and_a_run_says_once_that_it_is_left_alone(project):
+    imports = project.root / "imports.txt"
+    noting = f"print(*sys.argv[3:], file=open({str(imports)!r}, 'a'))\n"
+    set_code(project, with_in_sink("validate_field_string_format = True") + noting)
+    send(project, 30)
+    first, second = (project.cli(*PAIR).stderr for _ in range(2))
+    assert "left to validate its records, since Lines has its own `validate_field_string" in first
+    assert "left to validate" not in second
+    assert (imports.read_text().splitlines(), told(project)) == (["--about", "", ""], None)
+
+
+def test_words_in_a_loader_decide_nothing_and_asking_it_writes_nothing(project):
+    written = project.root / "set-up.txt"
+    setup = f"def setup(self): open({str(written)!r}, 'w')  # See validate_records, stream_maps."
+    set_code(project, with_in_sink(setup))
+    assert rules_of(project)
+    assert not written.exists()
+
+
+def test_a_loader_whose_own_default_is_not_to_validate_is_left_alone(project):
+    default = {"properties": {"validate_records": {"default": False}}}
+    set_code(project, f"{LOADER}TargetLines.config_jsonschema = {default}\n")
     assert rules_of(project) is None
 
 
@@ -249,7 +284,7 @@ def passes(validator, line):
         return False
 
 
-@pytest.mark.parametrize("release", ["0.54.9", "0.42.1"])
+@pytest.mark.parametrize("release", ["0.55.0b7", "0.54.9", "0.42.1"])
 def test_the_same_messages_pass_as_in_the_real_sdk(project, tmp_path, release):
     project = project if release == "0.54.9" else with_sdk_loader(tmp_path, release)
     python = project.root / ".meltano/loaders/target-files/venv/bin/python"
