@@ -3,6 +3,7 @@ BIN := .venv/bin
 # Tests often wait for a server or a time limit, so two cores take four workers.
 WORKERS ?= 4
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
+EMULATORS := .peers/azurite/installed .peers/fakesnow/installed .peers/bqemulator/installed
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 export DBT_SEND_ANONYMOUS_USAGE_STATS := false
@@ -14,7 +15,7 @@ export RUNTIME__DLTHUB_TELEMETRY := false
 
 install: .venv/installed  ## Create the development environment.
 
-peers: .peers/meltano/installed .peers/azurite/installed  ## Install Meltano, which tests compare us with, and Azure's emulator.
+peers: .peers/meltano/installed $(EMULATORS)  ## Install Meltano, which tests compare us with, and the emulators.
 
 demo: install  ## Run the example through Dagster.
 	$(BIN)/meltano-dagster --cwd example prepare
@@ -66,6 +67,16 @@ $(BIN)/uv:
 
 .peers/azurite/installed:
 	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) azurite@3.35.0
+	touch $@
+
+.peers/fakesnow/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) "fakesnow[server]==0.12.1" "snowflake-connector-python<5"
+	touch $@
+
+.peers/bqemulator/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) "bqemulator==1.4.0" numpy
 	touch $@
 
 .peers/dlt/installed: | $(BIN)/uv

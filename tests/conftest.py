@@ -14,6 +14,7 @@ pytest_plugins = [
     "tests.support.published_mapper",
     "tests.support.warehouses",
     "tests.support.replicas",
+    "tests.support.cloud_warehouses",
 ]
 
 settings.register_profile(

@@ -18,6 +18,7 @@ from meltano_dagster.databases.process import (
 )
 from meltano_dagster.databases.process import CannotLookError as CannotLookError
 from meltano_dagster.destinations.destination import Destination
+from meltano_dagster.destinations.whole_names import Z3z1ma
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.settings.resolver import ResolvedPlugin
@@ -118,7 +119,8 @@ def why_never_looked_into(destination: Destination) -> str | None:
     """What a loader's settings alone say against looking into it."""
     if destination.writes_files:
         return "the loader writes files"
-    if destination.family.engine in ("bigquery", "athena"):
+    family = destination.family
+    if family.engine in ("bigquery", "athena") and not isinstance(family, Z3z1ma):
         return "the loader is not one that can be looked into"
     return None
 
@@ -153,9 +155,8 @@ class Inspector:
         if self._never:
             return
         # The database ends a query that outlives us, but only once we have given up on it.
-        command = serving_command(
-            launch_command(self._context, loader), "server", self._seconds + 5
-        )
+        limits = (self._seconds + 5, 10**9)
+        command = serving_command(launch_command(self._context, loader), "server", *limits)
         if command is None:
             self._never = "the loader is not one that can be looked into: it is no Python script"
             return
@@ -204,6 +205,11 @@ class Inspector:
         if stream not in self._tables:
             self._tables[stream] = self._ask("tables", stream)
         return self._tables[stream]
+
+    def prepare_for(self, expectations: Sequence[Expectation]) -> None:
+        """Say what this visit will ask about, so that a warehouse can be asked only once."""
+        with suppress(CannotLookError):  # Each look then says for itself what it cannot do.
+            self._ask("prepare_for", list(map(vars, expectations)))
 
     def look(self, stream: str, *, counts: bool) -> list[TableStatus]:
         return [TableStatus(**each) for each in self._ask("look", stream, counts)]

@@ -98,6 +98,8 @@ class Destination:
             return (folders.SdkCsv if is_sdk_csv else folders.Folder)(file_format[0], self.config)
         url = Url.parse(str(self.config.get("sqlalchemy_url")))
         engine = engine_in(package) or (engine_in(url.scheme) if url else None)
+        if engine == "bigquery" and "project" in self.config:  # The others have `project_id`.
+            return whole_names.Z3z1ma(engine, self.config)
         for its_engine, maker, family in _FAMILIES if engine else ():
             if its_engine in (None, engine) and re.search(maker, origin):
                 return family(engine, self.config)

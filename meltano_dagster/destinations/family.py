@@ -20,6 +20,13 @@ class Family:
 
     is_known: ClassVar[bool] = False
     """Whether its names come from the loader's source, rather than from a guess."""
+    confirms_too_soon: ClassVar[bool] = False
+    """Whether a state that it confirms proves nothing unless it then ends well."""
+
+    @property
+    def settings_as_values(self) -> dict[str, Any]:
+        """Settings that were given as text, in the form in which the loader reads them rightly."""
+        return {}
 
     def setting(self, *names: str) -> str | None:
         """The first of these settings that holds some text."""

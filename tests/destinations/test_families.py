@@ -12,6 +12,7 @@ from meltano_dagster.runtime.workspace import Workspace
 
 RAW = {"default_target_schema": "raw"}
 MAPPED = RAW | {"schema_mapping": {"public": {"target_schema": "app"}}}
+COLUMNS = {"project": "p", "denormalized": True}
 SERVER = RAW | {"host": "db", "port": 5432, "database": "crm", "user": "a", "password": "s3cret"}
 
 
@@ -93,7 +94,12 @@ def test_the_target_schema_extra_counts_only_when_no_setting_names_one():
         ("snowflake--meltanolabs", {"load_method": "append-only"}, False, True),
         ("snowflake--meltanolabs", {}, False, False),
         ("bigquery--z3z1ma", {"project": "p"}, False, True),
-        ("bigquery--z3z1ma", {"project": "p", "upsert": True}, False, False),
+        ("bigquery--z3z1ma", {"project": "p", "upsert": True}, False, True),
+        ("bigquery--z3z1ma", COLUMNS | {"upsert": True}, False, False),
+        ("bigquery--z3z1ma", COLUMNS | {"upsert": " True"}, False, False),
+        ("bigquery--z3z1ma", COLUMNS | {"upsert": "false", "overwrite": "False"}, False, True),
+        ("bigquery--z3z1ma", COLUMNS | {"upsert": '["!a"]', "overwrite": "[]"}, False, True),
+        ("bigquery--z3z1ma", {"project": "p", "overwrite": "a*, !ab"}, True, False),
         ("bigquery--z3z1ma", {"project": "p", "overwrite": ["a*", "!ab"]}, True, False),
         ("bigquery--adswerve", {"replication_method": "TRUNCATE"}, True, False),
         ("bigquery--adswerve", {"replication_method": "append"}, False, True),
@@ -107,6 +113,12 @@ def test_the_target_schema_extra_counts_only_when_no_setting_names_one():
 def test_how_loaders_load(name, config, overwrites, appends):
     destination = loader(name, config)
     assert (destination.overwrites, destination.appends) == (overwrites, appends)
+
+
+@pytest.mark.parametrize("patterns", [["a*", "!ab"], '["a*", "!ab"]', "a*, !ab"])
+def test_bigquerys_loader_overwrites_the_streams_that_its_last_matching_pattern_chooses(patterns):
+    family = loader("bigquery--z3z1ma", {"project": "p", "overwrite": patterns}).family
+    assert [family.overwrites(stream) for stream in ("aa", "ab", "b")] == [True, False, False]
 
 
 @pytest.mark.parametrize(

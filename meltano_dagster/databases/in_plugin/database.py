@@ -29,6 +29,14 @@ class TableName(NamedTuple):
         return ".".join(filter(None, self))
 
 
+class Wanted(NamedTuple):
+    """A table that will be asked about, and any keys that will be looked for in it."""
+
+    table: TableName
+    columns: Columns
+    keys: Keys
+
+
 class Mark(NamedTuple):
     """The time at which a row was found to be deleted, and the column that takes it."""
 
@@ -40,6 +48,8 @@ class Database(ABC):
     """An open connection to a destination."""
 
     dialect: str
+    has_dear_statements = False
+    """Whether it is worth telling it what to `prepare_for`."""
 
     @property
     def is_row_store(self) -> bool:
@@ -49,6 +59,14 @@ class Database(ABC):
     def is_tested(self) -> bool:
         """Whether our tests show how it spells names and times, so that a miss proves a loss."""
         return self.dialect in ("postgresql", "duckdb", "sqlite")
+
+    def doubt(self, table: TableName) -> str | None:
+        """Why rows that are not found in a table need not be lost."""
+        return None if self.is_tested else f"no test of ours has run against {self.dialect}"
+
+    def prepare_for(self, wanted: Sequence[Wanted]) -> None:
+        """Hear what is about to be asked, so as to find all of it out at once."""
+        return
 
     def zones(self) -> list[dt.tzinfo | None]:
         """The zones to which a loader may move a time as it drops the offset."""

@@ -151,7 +151,7 @@ class Speller:
 
     def find(self, keys: Sequence[Key], lookup: Lookup) -> dict[int, list[Key]]:
         """The rows of each key that has any, in some spelling, by the key's place in `keys`."""
-        likeliest = self._likeliest(keys)
+        likeliest = self.likeliest(keys)
         found = self._found(list(likeliest), list(likeliest.values()), lookup)
         others = [
             (place, spelling)
@@ -160,7 +160,7 @@ class Speller:
         ]
         return found | self._found([p for p, _ in others], [s for _, s in others], lookup)
 
-    def _likeliest(self, keys: Sequence[Key]) -> dict[int, Key]:
+    def likeliest(self, keys: Sequence[Key]) -> dict[int, Key]:
         """The likeliest spelling of each key that can have a row of its own."""
         if all(map(Column.takes_as_they_are, self.columns, zip(*keys))):  # noqa: B905
             return dict(enumerate(keys))

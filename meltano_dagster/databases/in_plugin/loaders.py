@@ -16,15 +16,17 @@ from typing import Any, NamedTuple
 
 from .database import Absent, Database, DbApi, TableName
 from .dialects.alchemy import Alchemy
+from .dialects.bigquery import IN_DATA, BigQuery
 from .dialects.duckdb import DuckDb
 from .dialects.postgres import Postgres
-from .keys import UTC, CannotLookError
+from .dialects.snowflake import Snowflake
+from .keys import UTC, CannotLookError, Column
 from .values import Habits
 
 Json = dict[str, Any]
 
 _UNKNOWN = "the loader is not one that can be looked into"
-_PACKAGES = "target_(duckdb|postgres|redshift|snowflake|sqlite)"
+_PACKAGES = "target_(bigquery|duckdb|postgres|redshift|snowflake|sqlite)"
 
 
 class Output(NamedTuple):
@@ -85,48 +87,19 @@ class Loader(ABC):
     def column(self, output: str, name: str) -> str:
         return name
 
+    def inner_column(self, name: str) -> Column | None:
+        """Where a property is, if the loader keeps each whole record in one column."""
+        return None
+
 
 class SdkLoader(Loader):
-    """A SQL target on the Singer SDK. Its sinks name the tables, and are never set up."""
+    """A target on the Singer SDK, which applies `stream_maps` of its own."""
 
     follows_maps = True
 
     def __init__(self, config: Json, target_class: Any) -> None:
         super().__init__(config)
-        if config.get("use_browser_authentication"):
-            raise CannotLookError("the loader signs in through a browser")
         self._target = target_class(config=config)
-        # Where it is not set, older releases of the SDK delete.
-        self.deletes_old_versions = self._target.config.get("hard_delete") is not False
-        self._sinks: dict[str, Any] = {}
-        self._connector = None
-        self._connector = self._sink("any").connector
-        self._url = sys.modules["sqlalchemy"].engine.make_url(self._connector.sqlalchemy_url)
-        self.is_exclusive = self._url.get_backend_name() == "duckdb"
-
-    def connect(self, seconds: int) -> Database:
-        dialect = self._url.get_backend_name()
-        if dialect in ("sqlite", "duckdb") and _is_absent(self._url.database):
-            return Absent(dialect)
-        connector: Any = self._connector
-        # Early releases of the SDK have only the second.
-        engine = getattr(connector, "_engine", None) or connector.create_sqlalchemy_engine()
-        if dialect != "postgresql":
-            return Alchemy(engine)
-        connection = engine.raw_connection()
-        connection.detach()  # So that closing it ends it.
-        return Postgres(connection, seconds)
-
-    def table(self, output: str) -> TableName:
-        sink = self._sink(output)
-        database, schema, name = sink.connector.parse_full_table_name(sink.full_table_name)
-        if self._url.get_backend_name() in ("postgresql", "snowflake", "mssql"):
-            database = database or self._url.database
-        if name != sink.table_name and name.strip('"`[]') == sink.table_name:  # It was quoted.
-            name = sink.table_name
-        if schema and schema.strip('"`[]') == sink.schema_name:
-            schema = sink.schema_name
-        return TableName(database, schema, name)
 
     def outputs(self, stream: str) -> list[str]:
         self._names.register_raw_stream_schema(stream, {"properties": {}}, [])
@@ -150,9 +123,6 @@ class SdkLoader(Loader):
             outputs.append(Output(each.stream_alias, names, made, properties, list(first)))
         return outputs
 
-    def column(self, output: str, name: str) -> str:
-        return str(self._sink(output).conform_name(name, "column"))
-
     @cached_property
     def _names(self) -> Any:
         """A mapper with only what names the streams, since the rest would need their schemas."""
@@ -165,6 +135,62 @@ class SdkLoader(Loader):
         config = {**self.config, "stream_maps": maps}
         return sys.modules["singer_sdk.mapper"].PluginMapper(config, logging.getLogger())
 
+
+class SqlLoader(SdkLoader):
+    """A SQL target on the Singer SDK. Its sinks name the tables, and are never set up."""
+
+    def __init__(self, config: Json, target_class: Any) -> None:
+        if config.get("use_browser_authentication"):
+            raise CannotLookError("the loader signs in through a browser")
+        super().__init__(config, target_class)
+        # Where it is not set, older releases of the SDK delete.
+        self.deletes_old_versions = self._target.config.get("hard_delete") is not False
+        self._sinks: dict[str, Any] = {}
+        self._connector = None
+        self._connector = self._sink("any").connector
+        self._url = sys.modules["sqlalchemy"].engine.make_url(self._connector.sqlalchemy_url)
+        self.is_exclusive = self._url.get_backend_name() == "duckdb"
+
+    def connect(self, seconds: int) -> Database:
+        dialect = self._url.get_backend_name()
+        if dialect in ("sqlite", "duckdb") and _is_absent(self._url.database):
+            return Absent(dialect)
+        if dialect == "postgresql":
+            return Postgres(self._open_connection(), seconds)
+        if dialect == "snowflake":
+            self._snowflake.seconds = seconds
+            return self._snowflake
+        return Alchemy(self._engine)
+
+    def table(self, output: str) -> TableName:
+        sink = self._sink(output)
+        database, schema, name = sink.connector.parse_full_table_name(sink.full_table_name)
+        if self._url.get_backend_name() in ("postgresql", "snowflake", "mssql"):
+            database = database or self._url.database
+        if name != sink.table_name and name.strip('"`[]') == sink.table_name:  # It was quoted.
+            name = sink.table_name
+        if schema and schema.strip('"`[]') == sink.schema_name:
+            schema = sink.schema_name
+        return TableName(database, schema, name)
+
+    def column(self, output: str, name: str) -> str:
+        return str(self._sink(output).conform_name(name, "column"))
+
+    @cached_property
+    def _snowflake(self) -> Snowflake:
+        return Snowflake(self._open_connection)
+
+    @property
+    def _engine(self) -> Any:
+        connector: Any = self._connector
+        # Early releases of the SDK have only the second.
+        return getattr(connector, "_engine", None) or connector.create_sqlalchemy_engine()
+
+    def _open_connection(self) -> Any:
+        connection = self._engine.raw_connection()
+        connection.detach()  # So that closing it ends it.
+        return connection
+
     def _sink(self, output: str) -> Any:
         if output not in self._sinks:
             sink_class = self._target.default_sink_class
@@ -174,6 +200,39 @@ class SdkLoader(Loader):
                 options["connector"] = self._connector
             self._sinks[output] = sink_class(target=self._target, stream_name=output, **options)
         return self._sinks[output]
+
+
+class BigQueryLoader(SdkLoader):
+    """z3z1ma's target-bigquery. Making one of its sinks would create a table, so none is made."""
+
+    def __init__(self, config: Json, target_class: Any, most_bytes: int) -> None:
+        super().__init__(config, target_class)
+        self._core = sys.modules["target_bigquery.core"]
+        self._most_bytes = most_bytes
+
+    def connect(self, seconds: int) -> Database:
+        self._bigquery.seconds = seconds
+        return self._bigquery
+
+    def table(self, output: str) -> TableName:
+        sink = object.__new__(self._target.get_sink_class())
+        sink.stream_name, sink._config = output, self._target.config
+        return TableName(self.config["project"], self.config["dataset"], sink.table_name)
+
+    def column(self, output: str, name: str) -> str:
+        transforms = {**(self.config.get("column_name_transforms") or {}), "quote": False}
+        return str(self._core.transform_column_name(name, **transforms))
+
+    def inner_column(self, name: str) -> Column | None:
+        has_own_column = any(name == each.name != "data" for each in self._core.DEFAULT_SCHEMA)
+        if self.config.get("denormalized") or has_own_column:
+            return None
+        return Column.of(name, IN_DATA)
+
+    @cached_property
+    def _bigquery(self) -> BigQuery:
+        client = self._core.bigquery_client_factory(self._target._credentials)
+        return BigQuery(client, self._most_bytes)
 
 
 class PipelinewiseLoader(Loader):
@@ -188,9 +247,12 @@ class PipelinewiseLoader(Loader):
         # Its constructor wants a stream, and that of some targets runs queries.
         self._sync = object.__new__(module.DbSync)
         self._sync.connection_config = config
-        self._sync.stream_schema_message = None
+        self._sync.stream_schema_message = self._sync.schema_name = None
 
     def connect(self, seconds: int) -> Database:
+        if self._dialect == "snowflake":
+            self._snowflake.seconds = seconds
+            return self._snowflake
         connection = self._sync.open_connection()
         if self._dialect == "postgres":
             return Postgres(connection, seconds)
@@ -201,7 +263,13 @@ class PipelinewiseLoader(Loader):
         mapping = (self.config.get("schema_mapping") or {}).get(source[1]) if source else None
         schema = (mapping or {}).get("target_schema") or self.config["default_target_schema"]
         name = self._sync.table_name(output, False, True)[1:-1]
+        if self._dialect == "redshift":  # It folds even a name that is quoted.
+            name = name.lower()
         return TableName(self._database, self._stored(schema.strip()), name)
+
+    @cached_property
+    def _snowflake(self) -> Snowflake:
+        return Snowflake(self._sync.open_connection)
 
     @property
     def _database(self) -> str | None:
@@ -268,7 +336,7 @@ class SqliteLoader(Loader):
         return TableName(None, None, str(table.name))
 
 
-def find_loader(script: Path, config: Json) -> Loader:
+def find_loader(script: Path, config: Json, most_bytes: int) -> Loader:
     """Import a loader's script, if it may be of a kind that we know, and see what that brings."""
     text = script.read_text(encoding="utf-8")
     packages = re.findall(r"^\s*(?:from|import) +(\w+)", text, re.MULTILINE)
@@ -286,7 +354,10 @@ def find_loader(script: Path, config: Json) -> Loader:
         exec(compile(text, script, "exec"), namespace)
 
     if target_class := _sql_target(namespace):
-        return SdkLoader(config, target_class)
+        return SqlLoader(config, target_class)
+    if "target_bigquery.core" in sys.modules:
+        target_class = sys.modules["target_bigquery.target"].TargetBigQuery
+        return BigQueryLoader(config, target_class, most_bytes)
     if module := sys.modules.get("target_duckdb.db_sync"):
         return DuckDbLoader(config, module, "duckdb")
     for dialect in ("postgres", "redshift", "snowflake"):

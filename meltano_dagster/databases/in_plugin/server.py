@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .database import Columns, Database, TableName
+from .database import Columns, Database, TableName, Wanted
 from .dialects.duckdb import DuckDb
-from .keys import CannotLookError, Column, Key, Lookup, Speller, canonical, is_older
+from .keys import UTC, CannotLookError, Column, Key, Lookup, Speller, canonical, is_older
 from .loaders import Json, Loader, Output, find_loader
 from .requests import UnreachableError, reason_of, serve
 from .rows import RowComparison, Table, keys_of
@@ -65,6 +65,20 @@ class Server:
     def look(self, stream: str, counts: bool) -> list[Json]:
         """Whether each table is there and has rows and, if `counts` and it is cheap, how many."""
         return [self._look(name, counts) for name in self._loader.outputs(stream)]
+
+    def prepare_for(self, expected: list[Json]) -> None:
+        """Hear of the tables that will be looked at, each with the keys of an `Expectation`."""
+        if not self._database.has_dear_statements:
+            return
+        wanted = []
+        for sent in expected:
+            for output in self._outputs(sent, list(map(parse_json, sent["records"]))):
+                table = Table(self._loader, self._database, output.name)
+                if table.columns:
+                    key = table.key(output.key_properties)
+                    spelt = Speller(key, UTC, is_untyped=False).likeliest(keys_of(output))
+                    wanted.append(Wanted(table.name, key, list(spelt.values())))
+        self._database.prepare_for(wanted)
 
     def count(self, stream: str) -> dict[str, int]:
         tables = map(self._loader.table, self._loader.outputs(stream))
@@ -166,6 +180,9 @@ class Server:
             counts = self._check_keys(table, output, sent)
         else:
             counts = self._check_growth(table.name, output, sent)
+        doubt = self._database.doubt(table.name)
+        if counts["missing"] and doubt:
+            raise CannotLookError(f"some rows were not found in {table.name}, but {doubt}")
         return {"table": str(table.name), "by_key": bool(output.key_properties), **counts}
 
     def _check_growth(self, table: TableName, output: Output, sent: Json) -> Json:
@@ -329,7 +346,7 @@ def _difference(at_source: int, at_destination: int, missing: int, deleted: int)
 
 
 def main() -> None:
-    """Usage: SCRIPT CONFIG SECONDS."""
-    script, config_file, seconds = sys.argv[1:]
+    """Usage: SCRIPT CONFIG SECONDS BYTES."""
+    script, config_file, seconds, most_bytes = sys.argv[1:]
     config = json.loads(Path(config_file).read_bytes())
-    serve(lambda: Server(find_loader(Path(script), config), int(seconds)))
+    serve(lambda: Server(find_loader(Path(script), config, int(most_bytes)), int(seconds)))

@@ -88,11 +88,12 @@ def loader_sink(
 ) -> Sink:
     """The loader, after some stages that see just what it gets."""
     loader = plan.pipeline.loader
+    settings = plan.pipeline.destination.family.settings_as_values
     first: list[Stage] = []
     if plan.request.window is not None:
         first.append(WithoutActivations())
-    if rules := sdk_rules(context.workspace, loader):
+    if rules := sdk_rules(context, loader):
         context.emit(Notice("debug", f"Records are validated here, for the {loader.plugin}."))
         first.append(Validation(rules, loader.plugin))
-        loader = replace(loader, mapping={SETTING: False})
-    return Sink([*first, *stages], loader, confirmed)
+        settings = {**settings, SETTING: False}
+    return Sink([*first, *stages], replace(loader, mapping=settings), confirmed)

@@ -48,7 +48,7 @@ def transfer(
         sent=sent,
         requests=run.requests,
         confirmed=run.confirmed,
-        has_flushed=bool(links) and links[-1].exit_code == 0 and not links[-1].was_signalled,
+        has_flushed=run.has_flushed,
         timing=timing_of(links, plan.discovery_seconds) if links else None,
         seconds=time.monotonic() - started,
         error=error,
@@ -66,6 +66,13 @@ class _Run:
     requests: RequestCount
     chain: Chain | None = None
     confirmed: State | None = None
+    promised: State | None = None
+    """The last state of a loader that confirms too soon. It counts if the loader ends well."""
+
+    @property
+    def has_flushed(self) -> bool:
+        links = self.chain.links if self.chain else []
+        return bool(links) and links[-1].exit_code == 0 and not links[-1].was_signalled
 
     def run(self, source: Source, first: Sequence[Stage], last: Sequence[Stage]) -> None:
         context, pipeline, loader = self.context, self.plan.pipeline, self.sink.loader
@@ -91,6 +98,8 @@ class _Run:
         try:
             chain.run()
         finally:
+            if self.promised and self.has_flushed:
+                self._confirm(self.promised)
             if chain.was_aborted:
                 context.inform(
                     f"The {pipeline.pair.loader} replaces its tables, so it was ended before it "
@@ -100,13 +109,19 @@ class _Run:
     def _read_loader(self, data: bytes) -> None:
         other = []
         for line in data.splitlines():
-            if state := self.sent.confirmed_state(line):
-                self.confirmed = state
-                self.sink.confirmed(state)
+            state = self.sent.confirmed_state(line)
+            if state and self.plan.pipeline.destination.family.confirms_too_soon:
+                self.promised = state
+            elif state:
+                self._confirm(state)
             elif line.strip():
                 other.append(line)
         if other and self.chain:
             self.chain.links[-1].log_data(b"\n".join([*other, b""]).decode(errors="replace"))
+
+    def _confirm(self, state: State) -> None:
+        self.confirmed = state
+        self.sink.confirmed(state)
 
     def _log(self, plugin: str, text: str) -> None:
         if plugin == self.plan.request.pair.extractor.name:

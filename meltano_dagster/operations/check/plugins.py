@@ -247,8 +247,13 @@ def _required_groups(resolved: ResolvedPlugin) -> Iterator[list[str]]:
             yield names
 
 
-# What makes a loader that appends merge rows by their key instead, where anything does.
-_UPSERTS: Mapping[str, Any] = {"load_method": "upsert", "upsert": True}
+# What makes a loader that appends merge rows by their key instead, the least first.
+_UPSERTS: tuple[Mapping[str, Any], ...] = (
+    {"load_method": "upsert"},
+    {"upsert": True},
+    {"denormalized": True},
+    {"upsert": True, "denormalized": True},
+)
 
 
 def _check_appending(loader: ResolvedPlugin) -> Iterator[Finding]:
@@ -260,15 +265,15 @@ def _check_appending(loader: ResolvedPlugin) -> Iterator[Finding]:
         f"The {loader.plugin} only appends, so rows that are read again, as after a failure or in "
         "a full refresh, become duplicates."
     )
-    for name, value in _UPSERTS.items():
-        is_chosen = (
-            name in loader.settings.definitions and not loader.settings.value_of(name).is_default
-        )
-        upserting = replace(destination, config={**destination.config, name: value})
-        if not (is_chosen or upserting.appends):
+    settings = loader.settings
+    chosen = {name for name in settings.definitions if not settings.value_of(name).is_default}
+    for changes in _UPSERTS:
+        upserting = replace(destination, config={**destination.config, **changes})
+        if chosen.isdisjoint(changes) and not upserting.appends:
+            wanted = " and ".join(f"`{name}: {str(to).lower()}`" for name, to in changes.items())
             hint = (
-                f"Set `{name}: {str(value).lower()}` to merge them by their key, or state the "
-                f"`{name}` that you mean."
+                f"Set {wanted} to merge them by their key, or state the "
+                f"`{next(iter(changes))}` that you mean."
             )
             yield Finding("warning", "appends", Problem(message, hint, loader.plugin.location))
             return

@@ -274,6 +274,21 @@ def test_a_loader_that_appends_to_tables(project, name, variant, config, level):
     assert levels == ([level] if level else [])
 
 
+@pytest.mark.parametrize(
+    ("config", "advice"),
+    [
+        ({}, "Set `upsert: true` and `denormalized: true` to"),
+        ({"upsert": "true"}, "Set `denormalized: true` to"),
+        ({"denormalized": True}, "Set `upsert: true` to"),
+    ],
+)
+def test_the_advice_for_bigquery_has_all_that_it_takes_to_merge(project, config, advice):
+    config = {"project": "p", "dataset": "d", **config}
+    found = report(from_the_hub(project, "loaders", "target-bigquery", "z3z1ma", config=config))
+    [hint] = [each["hint"] for each in found["warnings"] if each["code"] == "appends"]
+    assert hint.startswith(advice)
+
+
 def test_an_extractor_needs_a_loader_chosen_unless_it_has_state(project):
     project.document["plugins"]["loaders"].append(project.loader("target-other"))
     [warning] = report(project.save())["warnings"]
