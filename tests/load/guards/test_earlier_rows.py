@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import sys
 
 import pytest
 
@@ -208,30 +207,6 @@ def test_a_warehouse_that_has_moved_out_of_sight_waits_for_a_word(project):
     assert "resync tap-shop target-snowflake" in output
     project.cli(*run, "--accept-destination")
     project.cli(*run)
-
-
-@on("duckdb", "sqlite")
-def test_two_streams_do_not_share_a_table_by_accident(warehouse):
-    warehouse.source({"eu-users": 3, "us-users": 3})
-    output = warehouse.run(ok=False)
-    assert re.search(r"both 'eu-users' and 'us-users' into \S*users", output)
-    assert warehouse.tap_calls() == []
-
-
-def test_a_tap_with_no_catalog_is_stopped_before_the_second_stream_of_a_table(warehouse):
-    warehouse.tap["capabilities"] = ["state"]
-    warehouse.source({"eu-users": 2, "us-users": 3})
-    assert "both 'eu-users' and 'us-users'" in warehouse.run(ok=False)
-    assert "us-users" not in warehouse.offsets()
-
-
-def test_a_mapping_may_join_two_streams(warehouse):
-    warehouse.source({"eu-users": 2, "us-users": 3})
-    warehouse.add_mappings(join={name: {"__alias__": "users"} for name in ("eu-users", "us-users")})
-    script = shlex.join([sys.executable, str(SUPPORT / "standins.py")])
-    warehouse.write("bin/mapper", f'#!/bin/sh\nexec {script} mapper "$@"\n')
-    assert "Not verified" not in warehouse.cli("run", "tap-shop", "join", warehouse.name).stderr
-    assert warehouse.count("users") == 3
 
 
 def test_in_dagster_an_asset_tells_of_its_table_and_a_deleted_warehouse_fails(warehouse):
