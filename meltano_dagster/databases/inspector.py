@@ -225,6 +225,10 @@ class Inspector:
     def check(self, expectation: Expectation) -> list[Shortfall]:
         return [Shortfall(**each) for each in self._ask("check", vars(expectation))]
 
+    def count_beyond(self, stream: str, replication_key: str, values: Sequence[str]) -> int:
+        """How many of these values, as JSON, are known to be newer than all of a table's rows."""
+        return int(self._ask("count_beyond", stream, replication_key, values))
+
     def compare_sample(self, sample: Sample) -> list[SampleResult]:
         return [SampleResult(**each) for each in self._ask("compare_sample", vars(sample))]
 

@@ -76,17 +76,27 @@ def newest_rows(
     `records` were sent, and come last first. One that was only read again is in any older copy of
     the table too, so it would prove nothing.
     """
-    rows = {text: parse_json(text) for text in records if text not in earlier}
-    moved = [text for text, row in rows.items() if all(map(_is_impersonal, row.values()))]
+    stored = (_storable(text, replication_key) for text in records)
+    moved = [text for text in stored if text and text not in earlier]
     if replication_key:
-        order = {text: _order(rows[text].get(replication_key)) for text in moved}
-        oldest = min((_order(parse_json(t).get(replication_key)) for t in earlier), default=())
+        order = {text: _order(parse_json(text).get(replication_key)) for text in (*moved, *earlier)}
+        oldest = min((order[text] for text in earlier), default=())
         moved = sorted((t for t in moved if order[t] > oldest), key=order.__getitem__, reverse=True)
     if not moved:
         return tuple(earlier)
     chosen = moved[:MOST_ROWS]
     chosen += earlier[: max(FEWEST_ROWS - len(chosen), 0)]
     return tuple(chosen) if len(chosen) >= FEWEST_ROWS else ()
+
+
+def _storable(record: str, replication_key: str | None) -> str | None:
+    """A row as a receipt may name it: with its key, or else by its replication value alone."""
+    row = parse_json(record)
+    if all(map(_is_impersonal, row.values())):
+        return record
+    if replication_key and _is_impersonal(row.get(replication_key)):
+        return dump_json({replication_key: row[replication_key]})
+    return None
 
 
 def _is_impersonal(value: Any) -> bool:

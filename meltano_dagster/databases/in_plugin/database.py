@@ -99,6 +99,10 @@ class Database(ABC):
         rows = self.rows(table, columns, more, None)
         return (row for row in rows if canonical(columns, row).casefold() in wanted)
 
+    def greatest(self, table: TableName, column: Column) -> Any:
+        """The greatest value in a column, as `find` would give it. None if that is not known."""
+        return None
+
     def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
         """Delete the rows that have these keys, or mark them. Nothing lasts before `commit`."""
         raise CannotLookError(f"rows cannot be changed in {self.dialect}")
@@ -175,6 +179,11 @@ class DbApi(Database):
         cursor = self._run(self._select_rows(table, columns, more, unless))
         while rows := cursor.fetchmany(rows_at_once(size)):
             yield from rows
+
+    def greatest(self, table: TableName, column: Column) -> Any:
+        name = self._quoted(column.name)
+        inner = f"SELECT max({name}) AS {name} FROM {self._table(table)}"
+        return self._run(f"SELECT {self._value(column)} FROM ({inner}) AS t").fetchall()[0][0]
 
     def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
         self._begin()

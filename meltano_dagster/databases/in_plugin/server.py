@@ -98,6 +98,23 @@ class Server:
         records = list(map(parse_json, sent["records"]))
         return [self._check(output, sent) for output in self._outputs(sent, records)]
 
+    def count_beyond(self, stream: str, name: str, values: list[str]) -> int:
+        """How many of some replication values, as JSON, are newer than all of a table's rows."""
+        database, counts = self._database, [0]
+        for output in self._loader.outputs(stream):
+            table = Table(self._loader, database, output)
+            columns = [
+                each for each in self._replication_column(table, name) if each.kind != "text"
+            ]
+            is_small = (database.estimate(table.name) or 0) <= _FEW_ROWS
+            if not (columns and (is_small or database.is_indexed(table.name, columns))):
+                continue
+            newest = database.greatest(table.name, columns[0])
+            if newest is not None:
+                zones = database.zones()
+                counts.append(sum(is_older(newest, parse_json(each), zones) for each in values))
+        return max(counts)
+
     def compare_sample(self, sample: Json) -> list[Json]:
         """The whole records of a `Sample` against their rows in each of the stream's tables."""
         records = list(map(parse_json, sample["records"]))

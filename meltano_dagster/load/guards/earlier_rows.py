@@ -15,6 +15,7 @@ from meltano_dagster.load.memory import Receipt
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.refusals import Refusal, Remedy
+from meltano_dagster.singer.exact_json import dump_json, parse_json
 
 _ACCEPT = {"accept_destination": True}
 
@@ -89,12 +90,21 @@ def find(
 
 def count_missing(inspector: Inspector, name: str, receipt: Receipt) -> int:
     """How many of a receipt's rows a name's tables lack, or have only as they were before."""
-    if not receipt.rows:
-        return 0
-    expectation = Expectation(
-        name, receipt.key, len(receipt.rows), receipt.rows, replication_key=receipt.replication_key
-    )
-    return max((each.missing + each.outdated for each in inspector.check(expectation)), default=0)
+    key, column = receipt.key, receipt.replication_key
+    keyed, values = [], []
+    for text in receipt.rows:
+        row = parse_json(text)
+        if row.keys() >= set(key):
+            keyed.append(text)
+        else:
+            values.append(dump_json(row[column]))
+    missing = inspector.count_beyond(name, column, values) if column and values else 0
+    if keyed:
+        shortfalls = inspector.check(
+            Expectation(name, key, len(keyed), keyed, replication_key=column)
+        )
+        missing += max((each.missing + each.outdated for each in shortfalls), default=0)
+    return missing
 
 
 def gap_refusals(plan: LoadPlan, findings: Sequence[Finding]) -> list[Refusal]:
