@@ -7,7 +7,6 @@ remember that it has read changes which are not yet loaded.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -41,8 +40,6 @@ from meltano_dagster.runtime.launching import private_json
 from meltano_dagster.singer.catalog import dump_catalog
 from meltano_dagster.singer.state import State, bookmarks_in
 from meltano_dagster.singer.state_policy import StatePolicy
-
-_DEFAULT_RUN_SECONDS = 600
 
 
 def log_refusals(
@@ -161,8 +158,6 @@ class _Reading:
     progress: Progress
     end_of_log: int
     """As the run began."""
-    deadline: float
-    """The earliest time at which the tap would end for its `replication_max_run_seconds`."""
 
     @classmethod
     def starting(
@@ -177,14 +172,8 @@ class _Reading:
         stored = {name: at for name, at in positions.items() if at >= status.confirmed}
         if passed := sorted(positions.keys() - stored.keys()):
             context.inform(f"Copying {', '.join(passed)} again, as the slot has moved on alone.")
-        seconds = plan.pipeline.extractor.config().get("replication_max_run_seconds")
-        reading = cls(
-            slot,
-            _catalog(context, plan, streams),
-            Progress(streams, stored),
-            slot.end_of_log(),
-            time.monotonic() + (seconds or _DEFAULT_RUN_SECONDS),
-        )
+        catalog_file = _catalog(context, plan, streams)
+        reading = cls(slot, catalog_file, Progress(streams, stored), slot.end_of_log())
         # The tap drops a change from before its bookmark, even if that was committed after it.
         starts = {name: status.restart if name in stored else None for name in streams}
         return reading, with_positions(state, starts)
@@ -204,7 +193,7 @@ class _Reading:
             if not progress.has_changes and self._has_changes_before(position):
                 return False
             slot.advance(position)
-        return position >= self.end_of_log or time.monotonic() < self.deadline
+        return position >= self.end_of_log or not self._has_changes_before(self.end_of_log)
 
     def _has_changes_before(self, position: int) -> bool:
         resumed = list(self.progress.stored)

@@ -109,6 +109,10 @@ class Tally:
         if waited_for:
             waited_for.seconds += waited
 
+    @property
+    def last_state(self) -> State | None:
+        return self._last_state if isinstance(self._last_state, dict) else None
+
     def ends_with(self, state: State | None) -> bool:
         """Whether no state was seen, or this is the last one, even if a loader rounded it."""
         return self._last_state in (None, {}) or _is_same(self._last_state, state)

@@ -275,6 +275,12 @@ def test_the_manual_says_what_follows_a_delete_a_changed_key_and_a_truncation(re
     rows = replica.sql("SELECT id, title, _sdc_deleted_at IS NULL FROM raw.notes ORDER BY id")
     assert rows == [(1, None, False)] * stays + [(2, "two", True), (20, "two", True)]
 
+    # Some loaders confirm no state unless they were sent a record.
+    before = replica.slots()[replica.slot]
+    replica.source.query("CREATE SCHEMA other")
+    assert "warning |" not in replica.run()
+    assert replica.slots()[replica.slot] > before
+
 
 def test_meltano_takes_turns_on_the_slot(loaded):
     loaded.source.query("INSERT INTO notes VALUES (3, 'for Meltano')")

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from .database import quoted
+from .keys import CannotLookError
 from .tap import Tap
 
 Json = dict[str, Any]
@@ -51,8 +52,7 @@ def values_of_texts(
         f"SELECT CAST(logged AS {_types(stream)[column]}) AS value "
         "FROM unnest(CAST(:texts AS text[])) WITH ORDINALITY AS given (logged, n) ORDER BY n"
     ).columns(value=_table(stream).c[column].type)
-    with stream.connector._connect() as connection:
-        return list(map(_as_json, connection.execute(query, {"texts": texts}).scalars()))
+    return [_as_json(value) for (value,) in _read(stream, query.bindparams(texts=texts))]
 
 
 def _as_json(value: Any) -> str:
@@ -92,11 +92,19 @@ def _rows(stream: Any, changes: Sequence[Json]) -> Iterator[tuple[int, Json]]:
 
     table = _table(stream)
     same = [table.c[column] == given.c[f"k{i}"] for i, column in enumerate(key)]
+    for number, *values in _read(stream, sa.select(given.c.n, table).where(*same)):
+        yield number, dict(zip(table.c.keys(), values))  # noqa: B905
+
+
+def _read(stream: Any, query: Any) -> list[Any]:
+    sa = importlib.import_module("sqlalchemy")
     with stream.connector._connect() as connection:
         # A policy that hides a row then raises an error, and the row is not taken for deleted.
         connection.execute(sa.text("SELECT set_config('row_security', 'off', true)")).all()
-        for number, *values in connection.execute(sa.select(given.c.n, table).where(*same)):
-            yield number, dict(zip(table.c.keys(), values))  # noqa: B905
+        try:
+            return list(connection.execute(query))
+        except sa.exc.DataError:  # Its text quotes the value, which no mapping has masked yet.
+            raise CannotLookError("a value in the log does not fit its column's type") from None
 
 
 @cache

@@ -129,6 +129,7 @@ class Completion(Stage):
         except CannotLookError as error:
             raise PluginFailedError(
                 f"A change of '{stream}' was not completed from the source, because {error}.",
+                "If that repeats, `resync` the stream.",
                 code="change-not-completed",
             ) from None
 

@@ -41,6 +41,8 @@ def transfer(
             run.run(source, first, last)
     except MeltanoDagsterError as failure:
         error = failure
+    if error is None and any(stream.is_log_based for stream in part.streams or ()):
+        run.confirm_if_quiet()
     links = run.chain.links if run.chain else []
     return Account(
         part.routes.bound(source.tally.streams),
@@ -105,6 +107,17 @@ class _Run:
                     f"The {pipeline.pair.loader} replaces its tables, so it was ended before it "
                     "could commit a part of the rows."
                 )
+
+    def confirm_if_quiet(self) -> None:
+        """Take the last state of a run with no records, which some loaders do not confirm.
+
+        A position in a log must move all the same, since the source keeps or removes what is old.
+        """
+        state = self.sent.last_state
+        is_quiet = not (self.sent.rows or self.sent.batched)
+        if state and is_quiet and not self.sent.ends_with(self.confirmed):
+            self.confirmed = state
+            self.sink.confirmed(state)
 
     def _read_loader(self, data: bytes) -> None:
         other = []

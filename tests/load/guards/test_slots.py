@@ -1,11 +1,11 @@
-"""A replication slot serves one state ID, since reading it consumes it."""
+"""The rules for a replication slot that reading consumes, and that we cannot copy."""
 
 import json
 
 import pytest
 
-from tests.support.project import STATE_ID
-from tests.support.unruly import PAIR
+from tests.support.project import STATE_ID, wait_until
+from tests.support.unruly import PAIR, rewrite
 
 OTHER = ("run", "tap-shop", "target-other")
 
@@ -107,3 +107,36 @@ def test_a_refresh_for_which_the_tap_would_not_copy_the_table_is_refused(project
     assert "set `log_based_single_connection: true`" in refusal
     project.tap["config"]["log_based_single_connection"] = True
     assert "warning" not in project.save().cli("run", *pair, "--full-refresh").stderr
+
+
+def test_a_failure_with_unconfirmed_changes_holds_only_their_streams_until_resync(project):
+    project.cli(*PAIR)
+    project.source(users={"rows": 4, "method": "LOG_BASED"}, orders=2)
+    loader = (project.root / "bin/target").read_text()
+    rewrite(project, "target", "sys.stdin.read(); sys.exit(1)")
+    assert "[changes-consumed]" in project.cli(*PAIR, ok=False).stderr
+
+    project.write("bin/target", loader)
+    refusal = project.cli(*PAIR, ok=False).stderr
+    assert "run `meltano-dagster resync tap-shop target-files users`" in refusal
+    assert project.bookmarks() == {"users": 2, "orders": 2}
+    project.cli("resync", *PAIR[1:], "users")
+    project.cli(*PAIR)
+
+
+def test_a_failure_once_the_changes_are_confirmed_holds_nothing_back(project):
+    project.tap["config"]["fail_in"] = "orders"
+    project.save().cli(*PAIR, ok=False)
+    del project.tap["config"]["fail_in"]
+    project.save().cli(*PAIR)
+
+
+def test_a_run_that_is_killed_with_changes_on_their_way_holds_their_streams(project):
+    loader = (project.root / "bin/target").read_text()
+    body = 'next(x for x in sys.stdin if "RECORD" in x); Path("got").touch(); wait_for("never")'
+    rewrite(project, "target", body)
+    with project.started(*PAIR) as run:
+        wait_until((project.root / "got").exists)
+        run.kill()
+    project.write("bin/target", loader)
+    assert "[changes-consumed]" in project.cli(*PAIR, ok=False).stderr
