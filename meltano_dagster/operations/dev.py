@@ -260,6 +260,7 @@ class DevServer:
     def _stop(self, process: Process, runs: DevRuns) -> None:
         """Give the runs time to save their state, while Dagster stops and so starts no more."""
         context = self.context
+        context.inform("Stopping Dagster.")
         process.send_signal(signal.SIGINT)
         flushes = (plugin.annotations.flush_seconds for plugin in context.workspace.project.plugins)
         deadline = time.monotonic() + _SHUTDOWN_SECONDS + max(flushes, default=0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
@@ -18,7 +18,6 @@ from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.assets.job.asset_layer import AssetLayer, AssetLayerData
 from dagster._core.definitions.dependency import NodeHandle
 from dagster._core.definitions.metadata.metadata_value import ObjectMetadataValue
-from dagster._core.events import AssetMaterializationPlannedData
 from dagster._core.execution.plan.objects import TypeCheckData
 from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
 from dagster._core.log_manager import LOG_RECORD_EVENT_ATTR
@@ -280,21 +279,13 @@ def server_socket_of(run: dg.DagsterRun) -> str | None:
 
 
 def store_failed_run(
-    instance: dg.DagsterInstance,
-    run_id: str,
-    name: str,
-    assets: Collection[dg.AssetKey],
-    message: str,
+    instance: dg.DagsterInstance, run_id: str, job: JobDefinition, message: str
 ) -> None:
-    """Store, once, a run that failed to make these assets. Nothing else turns an asset red."""
+    """Store, once, a run of a job that has failed elsewhere. Nothing else turns its assets red."""
     if instance.has_run(run_id):
         return
-    tags = {"dagster/max_retries": "0"}  # It has no code to launch again.
-    run = instance.add_run(dg.DagsterRun(name, run_id, tags=tags))
-    started = dg.DagsterEvent(dg.DagsterEventType.RUN_START.value, name)
+    tags = {"dagster/max_retries": "0"}  # No code location has the job.
+    run = instance.create_run_for_job(job, run_id=run_id, tags=tags)
+    started = dg.DagsterEvent(dg.DagsterEventType.RUN_START.value, job.name)
     instance.report_dagster_event(started, run_id)
-    for key in assets:
-        planned = AssetMaterializationPlannedData(key)
-        event = dg.DagsterEvent.build_asset_materialization_planned_event(name, name, planned)
-        instance.report_dagster_event(event, run_id)
     instance.report_run_failed(run, message)

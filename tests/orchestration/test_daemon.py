@@ -62,6 +62,10 @@ def test_dev_runs_sensors_follows_edits_and_tells_of_problems(project):
         project.write("packages/dagster_dbt.py", "raise ImportError('a broken install')")
         project.save(project_id="edited again")
         eventually(lambda: "could not load the definitions" in output())
+        hang = f"import pathlib, time; pathlib.Path({str(project.root / 'loading')!r}).touch()"
+        project.write("packages/dagster_dbt.py", f"{hang}; time.sleep(3600)")
+        project.save(project_id="edited, and stopped before it has reloaded")
+        eventually((project.root / "loading").exists)
         descendants = psutil.Process(server.process.pid).children(recursive=True)
 
     assert {"key": "dagster/sensor_name", "value": "tidy_after"} in tidy["tags"]
@@ -69,7 +73,8 @@ def test_dev_runs_sensors_follows_edits_and_tells_of_problems(project):
     assert statuses[dead.run_id] == "FAILURE"
     assert f"marked as failed: {dead.run_id[:8]}" in output()
     assert "error | Dagster could not load the definitions: ImportError: a broken" in output()
-    assert "has reloaded" not in output().rpartition("The project has changed")[2]
+    assert output().count("has reloaded") == 1
+    assert output().count("could not load the definitions") == 1
     assert output().count("Did you mean 'group'?") == 1
     assert "Dagster refuses an annotation" in output()
     assert "Warning:" not in output()

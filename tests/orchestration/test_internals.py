@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from uuid import UUID
 
 import dagster as dg
 import pytest
@@ -201,8 +202,12 @@ def test_an_instance_names_its_run_launcher(tmp_path):
 
 
 def test_a_failed_run_is_stored_once_and_turns_its_assets_red(instance):
+    @dg.asset
+    def a(): ...
+
+    job = dg.Definitions([a]).resolve_implicit_global_asset_job_def()
     for _ in range(2):
-        internals.store_failed_run(instance, "1" * 32, "outside", [KEY], "It broke.")
+        internals.store_failed_run(instance, str(UUID(int=1)), job, "It broke.")
 
     assert red(instance, KEY) == {"a": "It broke."}
     assert len(instance.get_runs()) == 1

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import browser_page
-from tests.support.dev_server import dev_server
+from tests.support.dev_server import dev_server, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +48,65 @@ def test_the_example_is_materialized_and_a_model_that_fails_in_its_job_turns_red
     warnings = [line for line in example.lines("output.txt") if "Warning: " in line]
     # The SDK in a plugin warns by the calendar, once the Python that runs the tests grows old.
     assert [line for line in warnings if "SingerSDKPythonEOLWarning" not in line] == []
+
+
+def test_the_command_lines_runs_show_on_the_assets(example):
+    [dbt] = example.document["plugins"]["utilities"]
+    dbt["annotations"] = {
+        "dagster": {
+            "automation": "on_new_rows",
+            "include_metadata": ["row_count", "column_metadata"],
+        }
+    }
+    orders = (example.root / "data/orders.csv").read_text()
+    example.save().write("data/orders.csv", orders.replace("note\n", "note,gift\n", 1))
+    load = ("run", "tap-spreadsheets", "hash-emails", "target-duckdb", "--refresh-catalog")
+
+    def fact(name):
+        return page.get_by_role("row", name=name).get_by_role("cell").last
+
+    def has_checked(asset, status):
+        fields = "name executionForLatestMaterialization { status }"
+        checks = f"assetChecksOrError {{ ... on AssetChecks {{ checks {{ {fields} }} }} }}"
+        nodes = server.query(f"{{ assetNodes {{ assetKey {{ path }} {checks} }} }}")
+        [node] = [each for each in nodes if each["assetKey"]["path"][-1] == asset]
+        ended = [
+            c["executionForLatestMaterialization"] for c in node["assetChecksOrError"]["checks"]
+        ]
+        return {"status": status} in ended
+
+    with dev_server(example) as server, browser_page() as page:
+        stream = f"{server.url}/assets/target-duckdb/tap-spreadsheets/orders"
+        example.cli("run", "refresh-shop")
+        eventually(lambda: has_checked("customer_revenue", "SUCCEEDED"))
+        page.goto(stream)
+        expect(fact("meltano/verified")).to_have_text("true", ignore_case=True)
+        expect(page.get_by_text("Row count").locator("..")).to_contain_text("20")
+        page.goto(f"{server.url}/assets/customer_revenue")
+        expect(
+            page.get_by_text("target-duckdb/tap-spreadsheets/products.price").first
+        ).to_be_visible()
+        page.goto("about:blank")
+        assert server.runs() == [], "automation has built the models again"
+
+        example.write("data/orders.csv", f"{orders}21,2,3,1,,placed,2024-07-04 09:00:00,\n")
+        example.cli(*load)
+        eventually(lambda: has_checked("orders", "FAILED"))
+        page.goto(stream)
+        expect(page.get_by_text("Row count").locator("..")).to_contain_text("21")
+        page.get_by_role("tab", name="Checks").click()
+        expect(page.get_by_text("gift").first).to_be_visible()
+        page.goto("about:blank")
+        built = server.latest_run("SUCCESS")
+        assert {"key": "dagster/from_automation_condition", "value": "true"} in built["tags"]
+
+        (example.root / "output/dev.duckdb").unlink()
+        example.cli(*load, ok=False)
+        failed = server.latest_run("FAILURE")
+        page.goto(f"{stream}?view=lineage")
+        expect(page.get_by_text("Failed", exact=True).first).to_be_visible()
+        page.goto(f"{server.url}/runs/{failed['runId']}")
+        expect(page.get_by_text("meltano-dagster resync").first).to_be_visible()
 
 
 def test_a_slow_load_shows_progress_and_its_schedule_outlasts_ctrl_c(project):

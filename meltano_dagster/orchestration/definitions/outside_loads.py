@@ -4,7 +4,7 @@ import datetime as dt
 import heapq
 import json
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +16,7 @@ from meltano_dagster.dbt.builds import earlier_builds
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.errors import StorageError
 from meltano_dagster.load.request import route_of
+from meltano_dagster.orchestration.definitions.ordered_job import ordered_job, ordered_step
 from meltano_dagster.orchestration.execution.dbt_steps import is_of_the_asset, node_events
 from meltano_dagster.orchestration.execution.history import AssetHistory
 from meltano_dagster.orchestration.execution.plain_runs import PlainRuns, end_of
@@ -274,9 +275,8 @@ class _Tick:
             return False
         if assets:
             run_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{result.origin.run_id} {position}"))
-            name = sanitized(f"{failure.name}-outside-dagster")
             message = f"{failure.message}\n{whence(result.origin)}"
-            store_failed_run(self.instance, run_id, name, sorted(assets), message)
+            store_failed_run(self.instance, run_id, _stand_in_job(failure.name, assets), message)
         return True
 
     def _failure_of(self, result: Result) -> _Failure | None:
@@ -315,6 +315,12 @@ class _Tick:
             key: PairEvents(self.project_assets, planned.extractor, planned.loader)
             for key, planned in self.project_assets.pairs.items()
         }
+
+
+def _stand_in_job(name: str, assets: Collection[dg.AssetKey]) -> dg.JobDefinition:
+    """A job that plans these assets and is never run, for Dagster to show a failure under."""
+    step = ordered_step(sanitized(name), lambda _: iter(()), assets, (), op_name="outside")
+    return ordered_job(sanitized(f"{name}-outside-dagster"), [step])
 
 
 def _size_of(result: Result) -> int:
