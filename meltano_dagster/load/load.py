@@ -143,7 +143,7 @@ def _transfer_and_verify(
     capture: Capture,
 ) -> _Outcome:
     part = start.part
-    watch = SourceWatch(context, plan.review, part.streams)
+    watch = SourceWatch(context, plan.review, part.routes)
     source = extractor_source(context, capture.plan, part, capture.state, watch)
     source = replace(source, stages=[*capture.stages, *source.stages])
 

@@ -23,9 +23,10 @@ Span = tuple[int, int]
 
 _WORD_BREAK = re.compile(r"(?<=[a-z\d])(?=[A-Z][a-z])")
 _SECRET_NAME = re.compile(
-    r"^dbt_env_secret|(?:passw(?:or)?ds?|.[_.-](?:pwd?|pat)|(?-i:^pwd)|(?:^|[_.-])(?:"
+    r"^dbt_env_secret|(?:passw(?:or)?ds?|.[_.-]pwd?|(?-i:^pwd)|(?:^|[_.-])(?:"
     r"pass(?:wrd|phrase|code)?|(?:client|app)?secrets?|(?:access|refresh|auth|api)?tokens?|jwt|"
-    r"credentials|authorization|cookie|connection_string|"
+    r"credentials|authorization|bearer|cookie|connection_string|webhook(?:[_-]?url)?|"
+    r"pat|sas|salt|pepper|hash[_-]?seed|"
     r"(?:h?api|private|secret|access|account|shared|signing|encryption|subscription|master|license|"
     r"auth|app|application|hmac|sas|functions|consumer|developer)[_-]?keys?))"
     r"(?:[_-]?\d+|[_-](?:prod|production|staging|stage|dev|test|live|b64|base64|json|pem|"
@@ -106,7 +107,9 @@ def is_named_secret(name: str, value: Any) -> bool:
         return False
     items = value if isinstance(value, list) else [value]
     is_long = any(type(item) in (str, int) and len(str(item)) >= _SHORTEST_GUESS for item in items)
-    return is_long and looks_secret(name)
+    # In a DSN whose parts have names, those tell its secret from the rest.
+    is_dsn = name.lower().endswith("dsn") and "=" not in str(value)
+    return is_long and (is_dsn or looks_secret(name))
 
 
 def secrets_in(value: Any, *, whole: bool) -> Iterator[str]:
@@ -233,7 +236,7 @@ def _is_secret_parameter(name: str, value: str) -> bool:
     if re.search(_PASSWORD_NAME, name):
         return value.lower() not in ("", "true", "false", "yes", "no")
     is_signature = len(value) >= _SHORTEST_GUESS and re.search(_SIGNATURE_NAME, name) is not None
-    return is_signature or is_named_secret(name, value)
+    return is_signature or (looks_secret(name) and is_named_secret(name, value))
 
 
 def _spans_in_setting(text: str) -> Iterator[Span]:

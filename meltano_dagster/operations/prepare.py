@@ -19,7 +19,6 @@ from meltano_dagster.errors import (
     RunCancelledError,
 )
 from meltano_dagster.load.contract import SentStreams, read_contract
-from meltano_dagster.load.guards.mappings import catalog_problems
 from meltano_dagster.load.guards.review import streams_to_keep
 from meltano_dagster.load.plan.discovery import Selection, select_streams
 from meltano_dagster.load.plan.lineage import find_lineage
@@ -209,8 +208,6 @@ class _Preparation:
                 Problem(message, "Check what its credentials may read.", code="no-streams")
             )
             return before
-        for problem, _ in catalog_problems(pipeline, selection.catalog):
-            context.warn(problem)
         sent = self._from_storage(
             lambda: read_contract(context.workspace, planned.extractor.name).sent,
             SentStreams(dict(before.sent_as), before.uncatalogued) if before else SentStreams(),

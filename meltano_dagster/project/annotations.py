@@ -60,6 +60,7 @@ class Annotations:
     new_columns: str = "warn"
     new_streams: str = "warn"
     variable_streams: tuple[str, ...] = ()
+    unmatched: tuple[str, ...] = ()
     stall_seconds: int | None = None
     shared_tables: tuple[str, ...] = ()
     flush_seconds: int = 20
@@ -117,10 +118,11 @@ KEYS_BY_PLACE = {
         *_ASSET_KEYS,
         *_LOAD_KEYS,
         *("loaders", "mappings", "shards", "backfill", "independent_streams", "shared_tables"),
-        "variable_streams",
+        *("variable_streams", "unmatched"),
         "streams",
     ),
-    "loaders": ("flush_seconds", "look_seconds", "emptied_tables", *_STEP_KEYS),
+    "mappers": ("unmatched",),
+    "loaders": ("unmatched", "flush_seconds", "look_seconds", "emptied_tables", *_STEP_KEYS),
     "transformers": _DBT_KEYS,
     "utilities": _DBT_KEYS,
     "job": ("owners", "tags", "after", "on_files", *_RETRY_KEYS),
@@ -291,6 +293,7 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "new_columns": _on_new,
     "new_streams": _on_new,
     "variable_streams": Fields.texts,
+    "unmatched": Fields.texts,
     "stall_seconds": _number(1, 604_800),
     "shared_tables": Fields.texts,
     "emptied_tables": _tables_or_all,

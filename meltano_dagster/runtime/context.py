@@ -100,6 +100,10 @@ class RunContext:
         self.masker.add(workspace.resolver.secrets())
         return replace(self, workspace=self._exits.enter_context(workspace))
 
+    def at_exit(self, action: Callable[[], None]) -> None:
+        """Have something done as the run ends, while its processes can still be reached."""
+        self._exits.callback(action)
+
     def reloaded(self) -> RunContext:
         """A context for the project as its files now stand, as after fetching a lock file."""
         return self.within(self.workspace.reloaded())

@@ -1,40 +1,36 @@
-"""The `stream_maps` setting, and what the Singer SDK makes of a stream's name and columns by it."""
+"""A plugin's maps, read from the Singer SDK's `stream_maps` or transform-field's `transformations`.
+
+The config says which key is in force for a stream, and which columns its rules name. What it does
+not say, the names that an expression or flattening gives, is asked of the plugin's own code.
+"""
 
 from __future__ import annotations
 
 import ast
+import glob
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import translate
 from functools import cached_property
 from typing import Any
 
-from meltano_dagster.singer.catalog import Column, Json, properties_of, takes_more
+from meltano_dagster.singer.catalog import Column, Json, properties_of
 
 DROP = (None, "__NULL__")
 DIRECTIVES = ("__alias__", "__else__", "__filter__", "__key_properties__", "__source__")
 
+Ask = Callable[[str, Json], "Sequence[tuple[str, Json]] | None"]
+"""The names and schemas that a plugin makes of a stream's, or None if it cannot be asked."""
+
 _WILDCARD = re.compile(r"[*?]|\[!?\]?[^\]]*\]")
-_TEXT_METHODS = frozenset(
-    {"lower", "upper", "title", "capitalize", "strip", "lstrip", "rstrip", "replace"}
-    | {"removeprefix", "removesuffix", "split", "rsplit", "partition", "rpartition"}
-)
+_RECORD = ("_", "record")
 # What an expression can name besides the record's columns.
 _BUILT_IN = frozenset(
-    {"_", "record", "self", "config", "fake", "Faker", "datetime", "json"}
+    {*_RECORD, "self", "config", "fake", "Faker", "datetime", "json"}
     | {"__stream_name__", "__original_stream_name__"}
-)
-_HASHES = ("md5", "sha256")
-# The expressions from whose text the SDK takes a column's type.
-_TYPED = re.compile(r"(?:str|int|float|bool|json\.dumps)\(|datetime\.date|.*\.date\(\)$|'.*'$")
-_MASK = re.compile(r"\*\*|xxx|redacted|masked", re.IGNORECASE)
-_BLANK = re.compile(
-    r"[x0\W]*|.*@example\.\w+|\W*(?:|xx+|n/?a|none|null|redacted|masked|hidden|removed|deleted|"
-    r"secret|private|pii|anon\w*|obfuscated|scrubbed)(?:@.*|\W*)",
-    re.IGNORECASE,
 )
 
 
@@ -43,26 +39,28 @@ class Shape:
     """A stream as it reaches a plugin that maps it: its name, and the schema of each column."""
 
     name: str
+    origin: str
+    """The ID of the source's stream that it comes from."""
     properties: Mapping[str, Json]
     is_open: bool = False
     """Whether its records may hold columns that the schema does not list."""
     removed: frozenset[str] = frozenset()
     """Columns of the source that were left out on the way."""
-    other_name: str | None = None
-    """A catalog gives a stream an ID and a name, and only a message tells which the tap uses."""
-    is_sent: bool = False
-    """Whether `name` comes from a message."""
-    is_unlisted: bool = False
-    """Whether the tap's catalog lacks it, so that it may be any of the catalog's streams."""
     is_selected: bool = True
     is_new: bool = False
-    """Whether the stream has appeared at the source since the last load."""
+    """Whether it has appeared at the source since the last load."""
     new_columns: frozenset[str] = frozenset()
+    """Those that have appeared since then, or that hold a property which has."""
 
-    @classmethod
-    def of(cls, name: str, schema: Any, **more: Any) -> Shape:
-        properties = dict(properties_of(schema))
-        return cls(name, properties, not properties or takes_more(schema), **more)
+    def has(self, column: str) -> bool:
+        return column in self.properties or column in self.removed
+
+    def lists(self, path: Sequence[str]) -> bool:
+        """Whether its schema lists a column, or a property inside one."""
+        schema: Json | None = self.properties.get(path[0])
+        for name in path[1:]:
+            schema = dict(properties_of(schema)).get(name)
+        return schema is not None or path[0] in self.removed
 
 
 @dataclass(frozen=True)
@@ -71,26 +69,12 @@ class Rule:
 
     column: str
     expression: Any
+    paths: tuple[tuple[str, ...], ...] = ()
+    """What else it does nothing without: transform-field's `field_paths`, and those of `when`."""
 
     @property
     def drops(self) -> bool:
         return self.expression in DROP
-
-    @cached_property
-    def copies(self) -> str | None:
-        """The column whose value it gives unchanged, if that is all that it does."""
-        if isinstance(self._tree, ast.Name) and self._tree.id == "self":
-            return self.column
-        return _column_in(self._tree)
-
-    @cached_property
-    def reads(self) -> frozenset[str]:
-        """The columns without which it cannot be worked out."""
-        nodes = self._nodes
-        called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
-        bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        names = {_column_in(node) for node in nodes if id(node) not in called}
-        return frozenset(name for name in names if name and name not in bound)
 
     @property
     def hides(self) -> bool:
@@ -98,53 +82,43 @@ class Rule:
         return self.copies != self.column
 
     @cached_property
-    def blanks(self) -> bool:
-        """Whether it gives a made-up value or a placeholder, as only masking does."""
-        if isinstance(tree := self._tree, ast.Constant):
-            is_text = isinstance(tree.value, str)
-            return bool(_BLANK.fullmatch(str(tree.value))) if is_text else tree.value is None
-        return "fake" in self._names
+    def copies(self) -> str | None:
+        """The column whose value it gives unchanged, if that is all that it does."""
+        tree = next(iter(self._nodes), None)
+        return self.column if _is_name(tree, "self") else _column_in(tree)
 
     @cached_property
-    def disguises(self) -> bool:
-        """Whether it hashes a value, or puts a mask such as `***` on it."""
-        texts = (str(node.value) for node in self._nodes[1:] if isinstance(node, ast.Constant))
-        is_masked = any(map(_MASK.search, texts))
-        return is_masked or not self._names.isdisjoint(_HASHES)
+    def needs(self) -> frozenset[str]:
+        """The columns without which it cannot be worked out."""
+        nodes = self._nodes
+        called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+        bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        names = {_column_in(node) for node in nodes if id(node) not in called}
+        return frozenset(name for name in names if name and name not in bound)
 
     @cached_property
-    def is_scalar(self) -> bool:
-        """Whether its value is sure to be no object, whatever type the SDK declares."""
-        if isinstance(tree := self._tree, ast.Call):
-            return ast.unparse(tree.func) in _HASHES
-        return isinstance(tree, ast.Constant | ast.JoinedStr)
+    def reads(self) -> frozenset[str]:
+        """The columns that its expression names, if only as in `record.get('email')`."""
+        return self.needs.union(filter(None, map(_column_if_there, self._nodes)))
 
     @cached_property
-    def needs_its_column(self) -> bool:
-        """Whether it can only be there to hide a column of its own name."""
-        used = {*self.reads, *map(_column_if_there, self._nodes)}
-        is_own = self.column in used or "self" in self._names
-        return self.drops or (is_own and (self.disguises or self.blanks))
+    def reads_all(self) -> bool:
+        """Whether it takes the record as a whole, as `json.dumps(record)` does."""
+        return not self.reads and any(_is_name(node, *_RECORD) for node in self._nodes)
 
     @cached_property
     def _nodes(self) -> list[ast.AST]:
-        return list(ast.walk(self._tree)) if self._tree else []
-
-    @cached_property
-    def _names(self) -> frozenset[str]:
-        return frozenset(node.id for node in self._nodes if isinstance(node, ast.Name))
-
-    @cached_property
-    def _tree(self) -> ast.expr | None:
-        return None if self.drops else _parsed(self.expression)
+        tree = None if self.drops else _parsed(self.expression)
+        return list(ast.walk(tree)) if tree else []
 
 
 @dataclass(frozen=True, eq=False)
 class StreamMap:
-    """One key of `stream_maps`. With `__source__` it adds a copy, and leaves the original be."""
+    """One key of the maps. With `__source__` it adds a copy, and leaves the original be."""
 
     key: str
     source: str
+    """The glob of the streams that it is for."""
     drops_stream: bool = False
     directives: Mapping[str, Any] = field(default_factory=dict)
     rules: Mapping[str, Rule] = field(default_factory=dict)
@@ -169,12 +143,17 @@ class StreamMap:
     def is_copy(self) -> bool:
         return "__source__" in self.directives
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.drops_stream or self.directives or self.rules)
+
     @cached_property
     def is_glob(self) -> bool:
         return _WILDCARD.search(self.source) is not None
 
     @cached_property
-    def drops_other_columns(self) -> bool:
+    def is_allow_list(self) -> bool:
+        """Whether it lets through only the columns that it names."""
         return self.directives.get("__else__", "keep") in DROP
 
     @property
@@ -184,23 +163,31 @@ class StreamMap:
     @property
     def changes_rows(self) -> bool:
         """Whether it does more than rename the stream or choose its key."""
-        is_changing = self.drops_stream or self.drops_other_columns or self.filters
+        is_changing = self.drops_stream or self.is_allow_list or self.filters
         return is_changing or any(rule.hides for rule in self.rules.values())
+
+    @property
+    def computes_name(self) -> bool:
+        return "__stream_name__" in str(self.directives.get("__alias__"))
 
     def passes(self, column: str) -> bool:
         """Whether a column goes through unchanged without being named."""
-        return not (self.drops_stream or self.drops_other_columns or column in self.rules)
+        return not (self.drops_stream or self.is_allow_list or column in self.rules)
 
     def hides(self, column: str) -> bool:
         if rule := self.rules.get(column):
             return rule.hides
-        return self.drops_stream or self.drops_other_columns
+        return self.drops_stream or self.is_allow_list
 
-    def name_for(self, stream: str) -> str | None:
-        """The name that a stream comes out under, or None if only the mapper can tell."""
+    def name_for(self, stream: str) -> str:
+        """The name that a stream comes out under, unless it `computes_name`."""
         alias = self.directives.get("__alias__")
-        name = self.key if self.is_copy or alias is None else _alias(alias, stream)
-        return stream if name == self.source else name
+        if self.is_copy and self.key != self.source:
+            return self.key
+        if alias is None or self.computes_name:
+            return stream
+        tree = _parsed(alias)
+        return str(tree.value if isinstance(tree, ast.Constant) else alias)
 
     def origins(self, columns: Iterable[str]) -> dict[str, str | None]:
         """Each column that comes out, with the one that it is a copy of. None if it is computed."""
@@ -211,30 +198,6 @@ class StreamMap:
         for name, rule in self.expressions.items():
             kept[name] = rule.copies if rule.copies in given else None
         return kept
-
-    def to_flatten(self, properties: Mapping[str, Json]) -> dict[str, Json]:
-        """Each column that comes out, with the schema by which the SDK would flatten it.
-
-        A rule's value is flattened only if the SDK declares it an object. It takes the type from
-        the column that the rule replaces, or else from one that the expression names bare.
-        """
-        declared = {} if self.drops_other_columns else dict(properties)
-        named = properties if self.drops_other_columns else declared
-        for column, rule in self.rules.items():
-            if rule.drops:
-                declared.pop(column, None)
-            elif _TYPED.match(str(rule.expression)):
-                declared[column] = {}
-            elif rule.expression == "record":
-                declared[column] = {"type": "object", "properties": properties}
-            else:
-                declared[column] = declared.get(column) or named.get(str(rule.expression), {})
-        for column, rule in self.expressions.items():
-            if rule.is_scalar or not _object_in(declared[column]):
-                declared[column] = {}
-            elif rule.copies is not None:
-                declared[column] = properties.get(rule.copies, {})
-        return declared
 
 
 class Globs:
@@ -268,24 +231,36 @@ class Globs:
 
 
 class StreamMaps:
-    """The `stream_maps` in a plugin's config, with the meaning that the Singer SDK gives them."""
+    """The maps in a plugin's config. `ask` reaches the plugin's own code, where a run can."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], ask: Ask = lambda _name, _schema: None) -> None:
         self.config = config
         setting = config.get("stream_maps")
         maps = dict(setting) if isinstance(setting, Mapping) else {}
-        self.is_given = bool(maps)
         self.default = StreamMap("*", "*", drops_stream=maps.pop("__else__", "keep") in DROP)
         self.entries = [StreamMap.read(str(key), definition) for key, definition in maps.items()]
-        depth = config.get("flattening_max_depth") if config.get("flattening_enabled") else 0
-        self.flattening_depth = depth if isinstance(depth, int) else 0
-        self._separator = str(config.get("flattening_separator") or "__")
+        self.is_readable = "stream_maps" in config
+        """Whether the config is of a kind that we know."""
+        if not self.is_readable and (fields := _transform_field(config.get("transformations"))):
+            self.entries, self.is_readable = fields, True
+        self.is_given = bool(self.entries) or self.default.drops_stream
+        self.flattens = bool(
+            config.get("flattening_enabled") and config.get("flattening_max_depth")
+        )
+        self._ask = ask
         self._globs = Globs([entry.source for entry in self.entries])
         self._matching: dict[str, list[StreamMap]] = {}
+        self._outputs: dict[str, list[str]] = {}
 
     @property
     def changes_rows(self) -> bool:
         return any(entry.changes_rows for entry in (self.default, *self.entries))
+
+    @cached_property
+    def knows_names(self) -> bool:
+        """Whether `outputs` are the names that the plugin gives."""
+        is_written = not any(entry.computes_name for entry in self.entries)
+        return self.is_readable and (is_written or self._names_asked("stream") is not None)
 
     def matching(self, stream: str) -> list[StreamMap]:
         if stream not in self._matching:
@@ -302,9 +277,15 @@ class StreamMaps:
         return [entry for entry in (self.primary(stream), *copies) if not entry.drops_stream]
 
     def outputs(self, stream: str) -> list[str]:
+        """The name of each of those forms."""
         if not self.entries:  # As for most plugins, and this is asked many times for each stream.
             return [] if self.default.drops_stream else [stream]
-        return [entry.name_for(stream) or stream for entry in self.applied(stream)]
+        if stream not in self._outputs:
+            applied = self.applied(stream)
+            is_computed = any(entry.computes_name for entry in applied)
+            asked = self._names_asked(stream) if is_computed else None
+            self._outputs[stream] = asked or [entry.name_for(stream) for entry in applied]
+        return self._outputs[stream]
 
     def columns(self, stream: str, columns: Iterable[Column]) -> tuple[Column, ...]:
         """The columns of the first of its outputs. Only a run can tell an expression's type."""
@@ -316,56 +297,61 @@ class StreamMaps:
             )
         return ()
 
-    def shapes(self, shape: Shape) -> Iterator[Shape]:
-        """The streams that one becomes, of those whose names we can work out."""
-        for entry in self.applied(shape.name):
-            if (name := entry.name_for(shape.name)) is None:
-                continue
-            origins = entry.origins(shape.properties)
-            properties = {c: shape.properties[o] if o else {} for c, o in origins.items()}
-            mapped = replace(
-                shape,
-                name=name,
-                other_name=shape.other_name if name == shape.name else None,
-                properties=properties,
-                is_open=shape.is_open and not entry.drops_other_columns,
-                removed=shape.removed | (shape.properties.keys() - {*origins, *origins.values()}),
-            )
-            if self.flattening_depth > 0:
-                nested = entry.to_flatten(shape.properties)
-                mapped = self._flattened(replace(mapped, properties=nested))
-            yield mapped
+    def shapes(self, shape: Shape) -> tuple[list[Shape], bool]:
+        """The streams that one becomes, and whether that is known or only assumed."""
+        applied = self.applied(shape.name)
+        needs_asking = self.flattens or any(entry.computes_name for entry in applied)
+        schema = {"type": "object", "properties": dict(shape.properties)}
+        answer = self._ask(shape.name, schema) if needs_asking else None
+        shapes = [_mapped(shape, entry) for entry in applied]
+        if answer is None:
+            return shapes, not needs_asking
+        return [_as_answered(s, *each) for s, each in zip(shapes, answer, strict=True)], True
 
-    def _flattened(self, shape: Shape) -> Shape:
-        """A stream once flattened. The SDK does that last, so only later plugins see it."""
-        properties: dict[str, Json] = {}
-        is_open, waiting = shape.is_open, [(n, s, 0) for n, s in shape.properties.items()]
-        while waiting:
-            name, schema, level = waiting.pop()
-            if (nested := _object_in(schema)) and level < self.flattening_depth:
-                is_open = is_open or takes_more(nested)
-                inner = properties_of(nested)
-                waiting += [(f"{name}{self._separator}{n}", s, level + 1) for n, s in inner]
-            else:
-                properties[name] = {}  # What is still nested becomes JSON text.
-        paths = {name.replace(".", self._separator) for name in shape.new_columns}
-        inside = tuple(f"{path}{self._separator}" for path in paths)
-        new = {name for name in properties if name in paths or name.startswith(inside)}
-        return replace(
-            shape, properties=properties, is_open=is_open, new_columns=shape.new_columns | new
-        )
+    def _names_asked(self, stream: str) -> list[str] | None:
+        # The SDK refuses a schema that lacks the key which the maps choose.
+        keys = (each.directives.get("__key_properties__") or () for each in self.matching(stream))
+        properties = {name: {"type": "string"} for key in keys for name in key}
+        answer = self._ask(stream, {"type": "object", "properties": properties})
+        return None if answer is None else [name for name, _ in answer]
 
 
-def _object_in(schema: Json) -> Json | None:
-    """The schema of the object that the SDK's flattening takes apart, if it does."""
-    if "type" in schema:
-        return schema if "object" in str(schema["type"]) and "properties" in schema else None
-    # Of `anyOf` it keeps the column whole only if the first choice has one of these types alone.
-    choices = next(iter(schema.values()), None)
-    choices = [c for c in choices if isinstance(c, dict)] if isinstance(choices, list) else []
-    if not choices or choices[0].get("type") in ("string", "array", "object"):
-        return None
-    return next((c for c in choices if "object" in str(c.get("type"))), None)
+def _mapped(shape: Shape, entry: StreamMap) -> Shape:
+    """A stream after the rules of one key."""
+    origins = entry.origins(shape.properties)
+    is_whole_record = any(rule.reads_all for rule in entry.expressions.values())
+    return replace(
+        shape,
+        name=entry.name_for(shape.name),
+        properties={c: shape.properties[origin] if origin else {} for c, origin in origins.items()},
+        is_open=shape.is_open and (is_whole_record or not entry.is_allow_list),
+        removed=shape.removed | (shape.properties.keys() - {*origins, *origins.values()}),
+        new_columns=frozenset(c for c, origin in origins.items() if origin in shape.new_columns),
+    )
+
+
+def _as_answered(shape: Shape, name: str, schema: Json) -> Shape:
+    """The same with the plugin's word on it. What flattening makes of a new column is new too."""
+    properties = dict(properties_of(schema))
+    taken_apart = tuple(shape.new_columns - properties.keys())
+    new = shape.new_columns | {column for column in properties if column.startswith(taken_apart)}
+    return replace(shape, name=name, properties=properties, new_columns=new)
+
+
+def _transform_field(transformations: Any) -> list[StreamMap]:
+    """The keys that transform-field's config amounts to. It has no globs, and adds no column."""
+    rules: dict[str, dict[str, Rule]] = defaultdict(dict)
+    try:
+        for each in transformations:
+            own, column = rules[str(each["tap_stream_name"])], str(each["field_id"])
+            inside = [f"{column}/{path}" for path in each.get("field_paths") or ()]
+            tested = [f"{c['column']}/{c.get('field_path', '')}" for c in each.get("when") or ()]
+            paths = [tuple(filter(None, path.split("/"))) for path in (*inside, *tested)]
+            earlier = own[column].paths if column in own else ()
+            own[column] = Rule(column, "masked(self)", (*earlier, *paths))
+    except (TypeError, KeyError, AttributeError):  # It is some other plugin's setting.
+        return []
+    return [StreamMap(key, glob.escape(key), rules=each) for key, each in rules.items()]
 
 
 def _type_of(column: Column | None) -> str:
@@ -381,11 +367,17 @@ def _parsed(expression: Any) -> ast.expr | None:
         return None
 
 
+def _is_name(node: ast.AST | None, *names: str) -> bool:
+    return isinstance(node, ast.Name) and node.id in names
+
+
 def _column_in(node: ast.AST | None) -> str | None:
     match node:
         case ast.Name(name) if name not in _BUILT_IN:
             return name
         case ast.Subscript(ast.Name("_" | "record"), ast.Constant(str(name))):
+            return name
+        case ast.Attribute(ast.Name("_" | "record"), name):
             return name
     return None
 
@@ -395,34 +387,3 @@ def _column_if_there(node: ast.AST) -> str | None:
         case ast.Call(ast.Attribute(ast.Name("_" | "record"), "get"), [ast.Constant(name), *_]):
             return str(name)
     return None
-
-
-def _alias(alias: Any, stream: str) -> str | None:
-    """The name that an alias gives: it is an expression in `__stream_name__`, or else a name."""
-    try:
-        if (tree := _parsed(alias)) is not None:
-            return str(_evaluate(tree, stream))
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        pass
-    return None if "__stream_name__" in str(alias) else str(alias)
-
-
-def _evaluate(node: ast.expr | None, stream: str) -> Any:
-    match node:
-        case None:
-            return None
-        case ast.Name("__stream_name__"):
-            return stream
-        case ast.BinOp(left, ast.Add(), right):
-            return _evaluate(left, stream) + _evaluate(right, stream)
-        case ast.Subscript(value, index):
-            return _evaluate(value, stream)[_evaluate(index, stream)]
-        case ast.Slice(lower, upper, step):
-            return slice(*(_evaluate(bound, stream) for bound in (lower, upper, step)))
-        case ast.JoinedStr(parts):
-            return "".join(str(_evaluate(part, stream)) for part in parts)
-        case ast.FormattedValue(value, -1, None):
-            return _evaluate(value, stream)
-        case ast.Call(ast.Attribute(value, method), arguments, []) if method in _TEXT_METHODS:
-            return getattr(_evaluate(value, stream), method)(*map(ast.literal_eval, arguments))
-    return ast.literal_eval(node)

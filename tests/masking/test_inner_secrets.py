@@ -122,3 +122,15 @@ def test_none_reaches_the_console_the_log_or_config_print(project):
     for command in (PAIR, ("config", "print", "tap-shop"), ("config", "list", "tap-shop")):
         result = project.cli(*command)
         assert_hidden(result.stdout + result.stderr + elt_log(project))
+
+
+def test_an_undeclared_setting_is_secret_by_its_name(project):
+    names = ("pat", "salt", "hash_seed", "sas", "dsn", "bearer", "webhook_url")
+    project.tap["config"].update({name: f"Zebra{n}Quokka" for n, name in enumerate(names)})
+    project.tap["config"].update(path="in/the/open", odbc="DSN=warehouse;UID=me", basalt="granite")
+    rewrite(project, "tap", "say(json.dumps(config))")
+    for command in (PAIR, ("config", "print", "tap-shop")):
+        result = project.save().cli(*command)
+        shown = result.stdout + result.stderr
+        assert_hidden(shown + elt_log(project))
+        assert all(text in shown for text in ("in/the/open", "DSN=warehouse", "granite"))

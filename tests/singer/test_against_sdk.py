@@ -1,13 +1,15 @@
-"""Schemas and maps drawn by a seed: our prediction beside what the real Singer SDK sends."""
+"""Schemas and maps drawn by a seed: our verdict beside what the real Singer SDK sends."""
 
+import json
 import random
 from fnmatch import fnmatchcase
-from itertools import product
+from functools import partial
 
 import pytest
 
-from meltano_dagster.singer.mapping_check import MappingCheck, malformed
+from meltano_dagster.singer.map_conflicts import malformed
 from meltano_dagster.singer.stream_maps import Shape, StreamMaps
+from tests.support.masks import judged, stages
 
 pytestmark = pytest.mark.slow
 
@@ -74,49 +76,25 @@ def records(through_mapper, config, messages):
 
 
 def shape(messages):
-    return Shape.of(messages[0]["stream"], messages[0]["schema"])
+    name = messages[0]["stream"]
+    return Shape(name, name, messages[0]["schema"]["properties"])
 
 
-def test_we_predict_the_streams_and_columns_that_come_out(through_mapper):
+def test_what_we_read_from_a_config_is_what_comes_out(through_mapper):
     compared = 0
     for seed in range(600):
         config, streams = draw(seed)
         maps = StreamMaps(config)
-        for messages in () if list(malformed(maps)) else streams:
-            if (sent := records(through_mapper, config, messages)) is None:
-                continue  # The mapper fails, and so loads nothing.
+        for messages in () if list(malformed(maps, "")) else streams:
+            shapes, is_known = maps.shapes(shape(messages))
+            sent = records(through_mapper, config, messages)
+            if sent is None or not is_known:
+                continue  # The mapper fails and so loads nothing, or it has to be asked.
             # The SDK sends no record that has no column left.
-            ours = [
-                (s.name, set(s.properties)) for s in maps.shapes(shape(messages)) if s.properties
-            ]
+            ours = [(each.name, set(each.properties)) for each in shapes if each.properties]
             assert ours == [(name, set(record)) for name, record in sent], (seed, config)
             compared += 1
-    assert compared > 1000
-
-
-def test_we_predict_which_objects_are_flattened(through_mapper):
-    profile = {"type": "object", "properties": {"phone": TEXT}}
-    nullable, null = {**profile, "type": ["null", "object"]}, {"type": "null"}
-    schemas = [profile, nullable, {"type": "object"}, {}]
-    schemas += [{"anyOf": choices} for choices in ([profile, null], [null, profile], [nullable])]
-    values = ["profile", "_['profile']", "id", "str(profile)", "'redacted'", "md5(id)", None]
-    rules = [*product(("profile", "id", "new"), values), ("new", "record")]
-    rules += [("profile", "self"), ("profile", "{'phone': md5(id)}")]
-    record, compared = {"id": "1", "profile": {"phone": "555"}}, 0
-    cases = list(product(schemas, rules, rules, ({}, {"__else__": None})))
-    for schema, first, second, rest in random.Random(0).sample(cases, 2000):
-        setting = {"users": dict([first, second]) | rest}
-        config = {"stream_maps": setting, "flattening_enabled": True, "flattening_max_depth": 1}
-        users = {"type": "object", "properties": {"id": TEXT, "profile": schema}}
-        messages = [
-            {"type": "SCHEMA", "stream": "users", "schema": users},
-            {"type": "RECORD", "stream": "users", "record": record},
-        ]
-        for _, sent in records(through_mapper, config, messages) or ():
-            [ours] = StreamMaps(config).shapes(shape(messages))
-            assert set(ours.properties) == set(sent), (schema, setting)
-            compared += 1
-    assert compared > 1500
+    assert compared > 800
 
 
 def test_once_the_check_passes_no_column_that_a_key_hides_gets_through_unnamed(through_mapper):
@@ -124,9 +102,7 @@ def test_once_the_check_passes_no_column_that_a_key_hides_gets_through_unnamed(t
     for seed in range(1500):
         config, streams = draw(seed)
         setting = config["stream_maps"]
-        check = MappingCheck(StreamMaps(config))
-        faults = [f for messages in streams for f in check.add(shape(messages))]
-        if any(f.is_fatal for f in [*faults, *malformed(check.maps), *check.verdict()]):
+        if judged(stages(StreamMaps(config), listed=setting), list(map(shape, streams))):
             continue
         passed += 1
         for messages in streams:
@@ -148,3 +124,56 @@ def test_once_the_check_passes_no_column_that_a_key_hides_gets_through_unnamed(t
                 hidden += bool(dropped)
     assert passed > 200
     assert hidden > 40
+
+
+MASKS = [None, "'withheld'", "'n/a'", "'x' * 3", "None", "0", "md5(self)", "_.get('{0}', '')[:1]"]
+FIRST_MAPPINGS = [
+    {"stream_maps": {}},
+    {"stream_maps": {"*": {"__alias__": "'raw_' + __stream_name__"}}},
+    {"stream_maps": {"*": {"__alias__": "__stream_name__.title().replace('-', '_')"}}},
+    {"stream_maps": {}, "flattening_enabled": True, "flattening_max_depth": 2},
+]
+
+
+def miswritten(dice, name, others):
+    """A name with a slip in it, or as it was before the first mapping, or another word for it."""
+    slips = [name.upper(), name[:-1], f"{name}s", name.replace("_", "-"), f"public.{name}"]
+    return dice.choice([*slips, name.split("_")[-1], name.replace("__", "."), "contact", *others])
+
+
+def test_no_slip_loads_in_clear_and_no_sound_mask_is_refused(through_mapper):
+    def ask(config, name, schema):
+        sent = through_mapper(config, [{"type": "SCHEMA", "stream": name, "schema": schema}])
+        return [(message["stream"], message["schema"]) for message in sent]
+
+    leaks = 0
+    for seed in range(400):
+        dice = random.Random(seed)
+        streams = [draw_stream(dice, name) for name in dice.sample(STREAMS[:3], 2)]
+        first = dice.choice(FIRST_MAPPINGS)
+        between = [through_mapper(first, messages) for messages in streams]
+        name, record = between[0][1]["stream"], between[0][1]["record"]
+        secret = dice.choice(
+            [c for c, v in record.items() if c != "id" and isinstance(v, str)] or [0]
+        )
+        if not secret:
+            continue
+        # A slip that happens to be another real name is a sound mask of something else.
+        real = {name, between[1][1]["stream"], *record}
+        key, column = name, secret
+        slip = dice.choice(["none", "key", "column"])
+        while slip == "key" and key in real:
+            key = miswritten(dice, name, [streams[0][0]["stream"]])
+        while slip == "column" and column in real:
+            column = miswritten(dice, secret, OBJECTS)
+        mask = dice.choice(MASKS)
+        second = {"stream_maps": {key: {column: mask and mask.format(column)}}}
+
+        chain = stages(StreamMaps(first, partial(ask, first)), StreamMaps(second))
+        found = judged(chain, list(map(shape, streams)))
+        sent = records(through_mapper, second, between[0]) or ()
+        is_leak = any(row.get(secret) == record[secret] for _, row in sent)
+        leaks += is_leak
+        assert bool(found) == (slip != "none"), (seed, json.dumps([first, second]))
+        assert not is_leak or any(streams[0][0]["stream"] in each.streams for each in found), seed
+    assert leaks > 150

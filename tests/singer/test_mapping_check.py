@@ -1,13 +1,15 @@
-"""What the check makes of a mapping, for streams that it is given directly."""
+"""What the rules of masking make of some maps, for streams that they are given directly."""
+
+import sys
 
 import pytest
 import yaml
 
 from meltano_dagster.singer.catalog import Column
-from meltano_dagster.singer.likeness import SimilarNames
-from meltano_dagster.singer.mapping_check import MappingCheck, malformed
+from meltano_dagster.singer.likeness import Twins
 from meltano_dagster.singer.stream_maps import Globs, Shape, StreamMaps
 from tests.support.environment import shared
+from tests.support.masks import judged, stages
 
 HIDE = {"email": None}
 NAMES = ("id", "email", "start_date", "tags")
@@ -19,24 +21,25 @@ def maps(setting):
 
 
 def shape(name, columns=NAMES, **more):
-    return Shape(name, {column: {"type": "string"} for column in columns}, **more)
+    return Shape(name, name, {column: {"type": "string"} for column in columns}, **more)
 
 
-def faults(setting, shapes, **options):
-    check = MappingCheck(maps(setting), **options)
-    added = [fault for each in shapes for fault in check.add(each)]
-    return [*malformed(check.maps), *added, *check.verdict()]
+SHOP = (shape("users"), shape("orders"))
 
 
-def found(*settings, streams=("users", "orders"), columns=NAMES, **more):
-    """Each faulty rule, or else key, and whether it stops the run."""
-    shapes, result = [shape(name, columns, **more) for name in streams], {}
-    for setting in settings:
-        for fault in faults(setting, shapes):
-            name = fault.rule or fault.key
-            result[name] = result.get(name) or fault.is_fatal
-        shapes = [output for each in shapes for output in maps(setting).shapes(each)]
-    return result
+def refusals(*settings, shapes=SHOP, **evidence):
+    return judged(stages(*map(maps, settings), **evidence), shapes)
+
+
+def held(*settings, **options):
+    return {stream for each in refusals(*settings, **options) for stream in each.streams}
+
+
+def after_a_load(setting, shapes):
+    """What is remembered of a load of these streams."""
+    [stage] = stages(maps(setting))
+    assert judged([stage], shapes) == []
+    return stage.evidence.now
 
 
 @pytest.mark.parametrize(
@@ -52,8 +55,6 @@ def found(*settings, streams=("users", "orders"), columns=NAMES, **more):
         ({"copy": {"__source__": "a-*", "__alias__": "x"}, "a-users": None}, ["copy"]),
         ({"*": {"__alias__": "public-people"}}, ["public-people"]),
         ({"*": {"__alias__": "'two words'"}}, ["two words"]),
-        ({"*": {"__alias__": "__stream_name__.split('-')[-1] + '_v2'"}}, ["users_v2"]),
-        ({"*": {"__alias__": "f'raw_{__stream_name__[2:].upper()}'"}}, ["raw_USERS"]),
     ],
 )
 def test_streams_leave_under_the_names_that_the_sdk_gives_them(setting, outputs):
@@ -80,30 +81,28 @@ def test_only_the_last_matching_key_shapes_the_columns():
         ([{"*": {"at": "1"}, "usres": HIDE}], "usres"),
         ([{"users": {"__alias__": "people"}}, {"users": HIDE}], "users"),
         ([{"users": {"__alias__": "people"}, "people": HIDE}], "people"),
-        ([{"orders": {}, "usres": {}, "__else__": None}], "usres"),
         # Rules that match no column.
         ([{"users": {"e_mail": "__NULL__"}}], "e_mail"),
         ([{"users": {"phone": None}}], "phone"),
         ([{"users": {"emails": None, "email": "email"}}], "emails"),
         ([{"users": {"tags.name": None}}], "tags.name"),
         ([{"users": {"tags": {"name": None}}}], "tags"),
-        ([{"users": {"emial": "md5(email)"}}], "emial"),
-        ([{"users": {"emails": "md5(email)"}}], "emails"),
-        ([{"users": {"emal": "email[:2]"}}], "emal"),
         ([{"users": {"Email": "'someone'"}}], "Email"),
         ([{"users": {"email_address": "fake.email()"}}], "email_address"),
         ([{"users": {"date": "'***'"}}], "date"),
         ([{"users": {"date_strat": "None"}}], "date_strat"),
-        ([{"users": {"email_addr": "md5(email)"}}], "email_addr"),
         ([{"users": {"e_mail_address": "'nobody@example.com'"}}], "e_mail_address"),
         ([{"users": {"date": "'0000-00-00'"}}], "date"),
-        ([{"users": {"date": "start_date[:4] + '-**-**'"}}], "date"),
         ([{"users": {"tags.name": "'someone'"}}], "tags.name"),
         ([{"*": {"phone": "md5(_['phone']) if 'phone' in _ else None"}}], "phone"),
         ([{"users": {"phone": "sha256(record.get('phone', ''))"}}], "phone"),
         ([{"*": {"emial": None}}], "emial"),
         ([{"*": {"ssn": None}}], "ssn"),
         ([{"users": {"contact": "email", "email": None}}, {"users": HIDE}], "email"),
+        ([{"users": {"mail": "'withheld'"}}], "mail"),
+        ([{"users": {"contact": "fake.email()"}}], "contact"),
+        ([{"users": {"startDate": "md5(start_date)"}}], "startDate"),
+        ([{"users": {"tenant": "'acme'"}}], "tenant"),
         # Directives.
         *(([{"users": {"id": "id", typo: None}}], typo) for typo in ("__else_", "_else_", "else")),
         ([{"users": {"id": "id", "__ELSE__": None}}], "__ELSE__"),
@@ -133,8 +132,9 @@ def test_only_the_last_matching_key_shapes_the_columns():
         ([{"*": HIDE, "users": HIDE, "__else__": None}], "__else__"),
     ],
 )
-def test_a_slip_is_fatal(settings, name):
-    assert found(*settings) == {name: True}
+def test_a_slip_is_refused(settings, name):
+    found = refusals(*settings)
+    assert any(f"'{name}'" in each.reason for each in found), found
 
 
 @pytest.mark.parametrize(
@@ -145,159 +145,150 @@ def test_a_slip_is_fatal(settings, name):
         [{"__else__": None, "u*": HIDE, "users": {"email": "email"}, "orders": {}}],
         [{"*": {"email": "md5(_['email']) if 'email' in _ else None"}}],
         [{"users": {"_id": "str(id) + 'a'", "_start_date": "datetime.date.today()"}}],
-        [{"users": {"deleted": "record.get('deleted', False)", "hint": "email[0] + '***'"}}],
-        [{"users": {"label": "md5(tags['label'])", "user": "md5('user' + id)", "tags": None}}],
+        [{"users": {"hint": "email[0] + '***'", "first": "record.get('tags', [])[0]"}}],
+        [{"users": {"label": "md5(tags['label'])", "user": "md5('user' + _.id)", "tags": None}}],
+        [{"users": {"payload": "json.dumps(record)", "email": "md5(self)"}}],
         [{"*": HIDE, "__else__": None}],
         [{"*": None, "users": HIDE, "ord*": {}}],
         [{"*": HIDE, "users": {"email": "email"}}],
-        [{"*": HIDE, "users": {"id": "id", "__else__": None}}],
+        [{"*": HIDE, "users": {"id": "id", "tenant": "'acme'", "ssn": None, "__else__": None}}],
         [{"*": HIDE, "users": None}],
-        [{"users": HIDE, "*": {**HIDE, "at": "1"}}],
-        [{"*": {"tenant": "'acme'"}, "users": {**HIDE, "tenant": None}, "orders": {}}],
+        [{"users": HIDE, "*": {**HIDE, "_at": "1"}}],
+        [{"*": {"_tenant": "'acme'"}, "users": {**HIDE, "_tenant": None}, "orders": {}}],
         [{"users": HIDE}, {"users": HIDE}],
         [{"users": {"email2": "email", "tag": "tags[0]", "date_start": "str(start_date)"}}],
         [{"users": {"Email": "email", "email_hash": "md5(email)", "hash_id": "md5(str(id))"}}],
-        [{"users": {"client_id": "'client_123'", "date": "'2024-01-01'", "_source": "'crm'"}}],
-        [{"users": {"__loaded_at": "datetime.datetime.now()", "_sdc_deleted_at": None}}],
+        [{"users": {"_source": "'crm'", "__loaded_at": "1", "_sdc_deleted_at": None}}],
         [{"users": {"__filter__": "id > 1", "__key_properties__": ["id"]}}],
-        [{"copy": {"__source__": "users", "emails": "1"}}, {"copy": {"emails": None}}],
-        [{"*": {"__alias__": "'raw_' + __stream_name__"}}, {"raw_users": HIDE}],
+        [{"copy": {"__source__": "users", "emails": "id"}}, {"copy": {"emails": None}}],
         [{"users": None, "active": {"__source__": "users", "__filter__": "id > 1"}}],
         [{"users": HIDE, "pii": {"__source__": "users", "email": "email", "__else__": None}}],
+        [{"*": {"id": "id", "__else__": None}, "people": HIDE}],
+        [{"users": HIDE, "invoices": {}}],
     ],
 )
 def test_a_sound_mapping_passes(settings):
-    assert found(*settings) == {}
+    assert refusals(*settings) == []
+
+
+def test_likeness_stops_nothing():
+    users = shape("users", ["id", "contact", "emails", "email"])
+    setting = {"users": {"contract": "md5(str(id))", "email": None}}
+    assert refusals(setting, shapes=[users, shape("user"), shape("users_2")]) == []
 
 
 @pytest.mark.parametrize(
     "setting",
     [
         {"users": HIDE, "invoices": HIDE},
-        {"users": {}, "user": HIDE},
-        {"us*": HIDE, "user": HIDE},
-        {"users": {"emails": None, "id": "id", "__else__": None}},
+        {"*": {"tenant": "'acme'", "ssn": None}},
+        {"Users": HIDE, "orders": {"startDate": "'never'"}},
     ],
 )
-def test_what_does_nothing_and_lets_nothing_through_is_a_warning(setting):
-    assert list(found(setting).values()) == [False]
+def test_what_a_refusal_asks_to_have_listed_ends_it(setting):
+    entries = [entry for each in refusals(setting) for entry in each.entries]
+    assert refusals(setting, listed=entries) == []
+    for needed in entries:
+        assert refusals(setting, listed=set(entries) - {needed})
 
 
-def test_a_glob_needs_its_column_in_one_stream_only():
+def test_only_the_streams_that_it_may_have_been_meant_for_are_held():
+    shapes = [shape("people"), shape("orders", ["id", "total"]), shape("logs", ["id"])]
+    totals = {"orders": {"total": None}}
+    assert held({"users": HIDE, **totals}, shapes=shapes) == {"people", "logs"}
+    assert held({"People": HIDE}, shapes=shapes) == {"people"}
+    assert held({"people": {"mail": None}, **totals}, shapes=shapes) == {"people"}
+    assert held({"people": {}, "logs": {}, "users": HIDE, **totals}, shapes=shapes) == {"people"}
+    assert held({"users": HIDE, **totals}, shapes=shapes[1:2]) == {"orders"}
+
+
+def test_an_allow_list_does_not_excuse_a_key_that_would_hide_more():
+    allowed = {"id": "id", "email": "email", "__else__": None}
+    assert held({"*": allowed, "usres": {**allowed, "email": "md5(email)"}}) == {"users", "orders"}
+
+
+def test_a_glob_needs_its_column_in_one_stream_and_spelt_alike_in_all():
     shapes = [shape("orders", ["id", "email_sent"]), shape("users")]
-    assert faults({"*": HIDE}, shapes) == []
-    assert faults({"*": {"email": "'redacted'"}, "orders": {"email_sent": None}}, shapes) == []
-    assert faults({"*": {"hash": "md5(email)"}, "orders": {"email_sent": None}}, shapes) == []
-    [fault] = faults({"*": HIDE}, [*shapes, shape("staff", ["id", "Email"])])
-    assert "Did you mean 'Email'?" in fault.advice
+    assert refusals({"*": HIDE}, shapes=shapes) == []
+    [refusal] = refusals({"*": HIDE}, shapes=[*shapes, shape("staff", ["id", "E-Mail"])])
+    assert (refusal.code, list(refusal.streams)) == ("misspelt-name", ["staff"])
 
 
-def test_shared_maps_may_drop_a_column_that_only_other_extractors_have():
-    shapes = [shape("users", ["id", "email_address"])]
-    assert not faults({"*": {"ssn": None}}, shapes, is_shared=True)[0].is_fatal
-    assert faults({"*": HIDE}, shapes, is_shared=True)[0].is_fatal
-
-
-def test_an_open_schema_may_have_any_column_but_a_misspelt_or_a_nested_one():
-    assert found({"users": {"ssn": None, "date": None}}, is_open=True) == {}
-    for name in ("emial", "tags.name", "__else_"):
-        assert found({"users": {name: None}}, is_open=True) == {name: True}
-    assert found({"*": {"ssn": None}, "users": HIDE}, is_open=True)["ssn"]
-
-
-@pytest.mark.parametrize("is_open", [False, True])
-@pytest.mark.parametrize(
-    ("name", "expression"),
-    [
-        ("email", None),
-        ("email", "email_address[:2]"),
-        ("email", "md5(_['email']) if 'email' in _ else None"),
-        ("email_addr", "'redacted'"),
-        ("phone_no", "'XXX-XXXX'"),
-        ("profile", None),
-        ("street", None),
-        ("street", "'redacted'"),
-    ],
-)
-def test_a_rule_misses_a_column_with_a_longer_name_or_in_an_object(name, expression, is_open):
-    columns = {"email_address": {}, "phone_number": {}, "profile__ssn": {}}
-    users = Shape("users", {**columns, "home": {"properties": {"street": {}}}}, is_open)
-    [fault] = faults({"users": {name: expression}}, [users])
-    assert (fault.rule, fault.is_fatal) == (name, True)
-
-
-def test_a_new_column_may_share_a_word_with_one_that_passes():
-    users = shape("users", ["account_number", "billing", "email_address"], is_open=True)
-    rules = {"account": "'eu'", "billing_address": "billing['address']", "ip_address": None}
-    assert faults({"users": rules}, [users]) == []
-    assert faults({"users": {"email": None, "email_address": "email_address"}}, [users]) == []
+def test_a_listed_key_or_rule_is_still_a_slip_beside_its_twin():
+    assert held({"users": HIDE}, shapes=[shape("public-users")], listed=["users"])
+    assert held({"*": HIDE}, shapes=[shape("users", ["Email"])], listed=["*.email"])
 
 
 def test_a_column_may_be_named_like_a_directive():
-    assert found({"users": {"__index_level_0__": None}}, columns=["__index_level_0__"]) == {}
+    users = shape("users", ["__index_level_0__"])
+    assert refusals({"users": {"__index_level_0__": None}}, shapes=[users]) == []
 
 
-def test_a_slip_in_a_stream_that_is_not_selected_is_a_warning():
-    assert found({"users": {"emial": None}}, is_selected=False) == {"emial": False}
+def test_a_stream_that_is_not_selected_cannot_leak():
+    shapes = [shape("users", is_selected=False), shape("orders")]
+    assert refusals({"users": {"emial": None}}, shapes=shapes) == []
 
 
-def test_a_rename_inside_an_object_is_seen_after_flattening():
-    profile = {"type": "object", "properties": {"mobile": {}}}
-    users = Shape("users", {"profile": profile}, new_columns=frozenset({"profile.mobile"}))
-    flat = StreamMaps({"flattening_enabled": True, "flattening_max_depth": 1}).shapes(users)
-    before = {"*": {"": ["staff", "users"], "profile__phone": ["staff", "users"]}}
-    shapes = [*flat, shape("staff", ["profile__phone"])]
-    [fault] = faults({"*": {"profile__phone": None}}, shapes, before=before)
-    assert "Did you mean 'profile__mobile'?" in fault.advice
+def test_a_column_that_has_gone_stops_nothing_unless_a_new_one_passes():
+    setting = {"*": HIDE}
+    before = after_a_load(setting, SHOP)
+    lacking = [shape("users", ["id"]), shape("orders", ["id"])]
+    assert refusals(setting, shapes=lacking, before=before) == []
+    renamed = [shape("users", ["id", "contact"], new_columns=frozenset({"contact"})), SHOP[1]]
+    assert held(setting, shapes=renamed, before=before) == {"users"}
+    assert held(setting, shapes=renamed, before=before, listed=["*.email"]) == {"users"}
+    assert held(setting, shapes=renamed, before=before, listed=["users.contact"]) == set()
+
+
+def test_a_stream_that_has_gone_stops_nothing_unless_a_new_one_passes():
+    setting = {"users": HIDE}
+    before = after_a_load(setting, SHOP)
+    assert refusals(setting, shapes=SHOP[1:], before=before) == []
+    renamed = [shape("people", ["id", "contact"], is_new=True), SHOP[1]]
+    assert held(setting, shapes=renamed, before=before) == {"people"}
 
 
 def test_a_glob_does_not_miss_a_stream_that_was_never_selected():
-    check = MappingCheck(maps({"user*": HIDE}))
-    for each in (shape("users"), shape("users_old", is_selected=False)):
-        check.add(each)
+    setting = {"user*": HIDE}
+    before = after_a_load(setting, [shape("users"), shape("users_old", is_selected=False)])
     shapes = [shape("users"), shape("staff", is_new=True)]
-    assert faults({"user*": HIDE}, shapes, before=check.matches) == []
-
-
-def test_a_flattened_property_can_be_dropped_only_by_a_later_plugin():
-    users = Shape("users", {"profile": {"type": "object", "properties": {"phone": {}}}})
-    setting = {"users": {"profile__phone": None}}
-    flattening = StreamMaps({"flattening_enabled": True, "flattening_max_depth": 1})
-    assert faults(setting, [users])[0].is_fatal
-    assert faults(setting, flattening.shapes(users)) == []
-
-
-@pytest.mark.parametrize(("expression", "is_flattened"), [("profile", True), ("self", False)])
-def test_an_object_that_an_allow_list_passes_as_text_has_no_flattened_property_to_drop(
-    expression, is_flattened
-):
-    users = Shape("users", {"profile": {"type": "object", "properties": {"phone": {}}}})
-    allowed = {"users": {"profile": expression, "__else__": None}}
-    first = StreamMaps(
-        {"stream_maps": allowed, "flattening_enabled": True, "flattening_max_depth": 1}
-    )
-    found = faults({"users": {"profile__phone": None}}, first.shapes(users))
-    assert {fault.is_fatal for fault in found} == (set() if is_flattened else {True})
+    assert refusals(setting, shapes=shapes, before=before) == []
 
 
 @pytest.mark.parametrize(
-    ("key", "name", "is_near"),
+    ("change", "is_sound"),
+    [
+        ({}, True),
+        ({"tap_stream_name": "us*"}, False),
+        ({"tap_stream_name": "Users"}, False),
+        ({"field_id": "mail"}, False),
+        ({"field_id": "home", "field_paths": ["street"]}, True),
+        ({"field_id": "home", "field_paths": ["street", "geo/lat"]}, False),
+        ({"when": [{"column": "id", "equals": 1}]}, True),
+        ({"when": [{"column": "country", "equals": "fr"}]}, False),
+    ],
+)
+def test_the_same_rules_hold_for_transform_field(change, is_sound):
+    users = Shape("users", "users", {"id": {}, "email": {}, "home": {"properties": {"street": {}}}})
+    rule = {"tap_stream_name": "users", "field_id": "email", "type": "HASH", **change}
+    assert (judged(stages(StreamMaps({"transformations": [rule]})), [users]) == []) == is_sound
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "are_twins"),
     [
         ("users", "public-users", True),
         ("public.users", "public-users", True),
         ("db-public-users", "public-users", True),
-        ("costumers", "customers", True),
-        ("customer_dsta", "customer_data", True),
-        ("companies", "company", True),
         ("OrderItems", "order_items", True),
-        ("analytics-users", "analytics-orders", False),
+        ("costumers", "customers", False),
         ("sales-users", "audit-users", False),
-        ("latest_RAPTOR_by_player", "latest_RAPTOR_by_team", False),
-        ("orders", "order_items", False),
+        ("items", "order_items", False),
+        ("_users", "users", False),
     ],
 )
-def test_near_misses(key, name, is_near):
-    assert bool(SimilarNames([(key, key)]).like(name)) == is_near
+def test_twins(key, name, are_twins):
+    assert bool(Twins([key]).of(name)) == bool(Twins([name]).of(key)) == are_twins
 
 
 def test_of_many_globs_only_those_that_may_match_are_tried(monkeypatch):
@@ -308,7 +299,32 @@ def test_of_many_globs_only_those_that_may_match_are_tried(monkeypatch):
     assert len(tried) == 1
 
 
-def test_the_mappings_of_public_projects_pass_for_any_one_of_their_streams():
+def calls_of(work):
+    count = 0
+
+    def counting(*_):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(counting)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+@pytest.mark.parametrize("prefix", ["column", "absent"])
+def test_the_work_is_linear_in_columns_and_rules(prefix):
+    def work(size):
+        setting = {"users": {f"{prefix}_{size}_{n}": None for n in range(size)}}
+        users = shape("users", [f"column_{size}_{n}" for n in range(5 * size)])
+        return calls_of(lambda: refusals(setting, shapes=[users]))
+
+    assert work(400) < 5 * work(100)
+
+
+def test_each_public_project_runs_or_is_asked_for_one_line():
     columns = ("id", "email", "first_name", "last_name", "ip_address", "reference", "date")
     columns += ("motif", "motif_parent", "gasDayStart", "code", "vistor_id")
     documents = [yaml.safe_load(p.read_text()) for p in shared("projects").glob("*/meltano.yml")]
@@ -318,4 +334,6 @@ def test_the_mappings_of_public_projects_pass_for_any_one_of_their_streams():
     assert len(settings) >= 11
     for setting in settings:
         for streams in (list(setting), *([name, "others"] for name in setting)):
-            assert not any(found(setting, streams=streams, columns=columns).values())
+            shapes = [shape(name, columns) for name in streams]
+            line = [entry for each in refusals(setting, shapes=shapes) for entry in each.entries]
+            assert refusals(setting, shapes=shapes, listed=line) == []

@@ -1,335 +1,369 @@
-"""The check of all the `stream_maps` that a pair's streams go through, in their order."""
+"""The verdict on a pair's masks: its exclusions, and each plugin's maps in their order."""
 
 from __future__ import annotations
 
-import hashlib
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.load.contract import StageMatches, digest_of
+from meltano_dagster.load.guards.drift import Change, Outline, Outlines
+from meltano_dagster.load.guards.map_settings import ignored_maps, misplaced_maps
+from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.plan.pipeline import Pipeline
-from meltano_dagster.masking.secrets import looks_secret
-from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.plugin import Plugin, PluginType
-from meltano_dagster.project.yaml.read import where_in
-from meltano_dagster.runtime.installing import environment_of
+from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.settings.expansion import Expander, Subject, references
-from meltano_dagster.singer.catalog import Catalog, streams_of
-from meltano_dagster.singer.likeness import is_alike
-from meltano_dagster.singer.mapping_check import Fault, MappingCheck, Matches, malformed
+from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.singer.catalog import (
+    Stream,
+    columns_left_out,
+    properties_of,
+    takes_more,
+)
+from meltano_dagster.singer.exclusion_check import (
+    Exclusions,
+    Exposed,
+    excluded_keys,
+    note_exclusions,
+    selected_columns,
+    unmatched_exclusions,
+)
+from meltano_dagster.singer.map_conflicts import conflicts, malformed
+from meltano_dagster.singer.mapping_check import note_matches, unmatched_keys, unmatched_rules
 from meltano_dagster.singer.stream_maps import Shape, StreamMaps
+from meltano_dagster.singer.unmatched import KEY, Evidence, Matches, Unmatched, note
 
-Remembered = Mapping[str, Mapping[str, Any]]
-"""By stage, a `digest` of its maps and their `matches` in the last load."""
+Remembered = Mapping[str, StageMatches]
+"""By a stage's ID, what its keys and rules have ever matched."""
 
-_FIRST_SDK_WITH_GLOBS = (0, 37)
-_SALT = r"(?i)(^|_)(salt|seed|pepper|hash_?key)(_|$)"
+Passed = Mapping[str, list[str]]
+"""The streams that have passed a pair's masks, with their columns if a mask hides one."""
 
-
-@dataclass(frozen=True)
-class MapProblem:
-    """A fault of a pair's maps, in words."""
-
-    problem: Problem
-    is_fatal: bool = True
-    is_loss: bool = False
-    """Whether accepting the source's changes settles it."""
+_SELECT = "select"
+_PASSED = "(passed)"
+_SHAPING = ("stream_maps", "flattening_enabled", "flattening_max_depth", "flattening_separator")
+# 0.2.0 stored a longer digest, of another thing. What it had matched still holds.
+_OLD_DIGEST_LENGTH = 64
 
 
 @dataclass(frozen=True)
-class _Stage:
-    """One plugin's maps. Its `id` names those before it too, since they shape what it gets."""
+class Verdict:
+    """What a pair's masks hold back, what they only warn of, and what to remember of them."""
+
+    refusals: Sequence[Refusal] = ()
+    warnings: Sequence[Refusal] = ()
+    matches: Remembered = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MapStage:
+    """One plugin's maps, or the exclusions. Its `id` names the stages before it too."""
 
     id: str
     title: str
     plugin: Plugin
-    check: MappingCheck
+    maps: StreamMaps
+    digest: str
+    """Of the maps before it. Once they change, what it matched earlier excuses nothing."""
+    evidence: Evidence
 
     @property
-    def maps(self) -> StreamMaps:
-        return self.check.maps
-
-    @property
-    def is_opaque(self) -> bool:
-        """Whether it is a mapper of another kind, whose work we cannot foresee."""
-        is_mapper = self.plugin.type is PluginType.MAPPERS
-        return is_mapper and "stream_maps" not in self.maps.config
-
-    @cached_property
-    def digest(self) -> str:
-        text = json.dumps(self.maps.config.get("stream_maps"), default=str)
-        return hashlib.sha256(text.encode()).hexdigest()
-
-    def where(self, fault: Fault) -> Location | None:
-        setting = self.maps.config.get("stream_maps") or {}
-        definition = setting.get(fault.key)
-        rule = where_in(definition, fault.rule) if fault.rule and definition else None
-        return rule or where_in(setting, fault.key) or self.plugin.location
+    def matches(self) -> StageMatches:
+        """What it has matched, now or before."""
+        merged: Matches = {}
+        for key, rules in (*self.evidence.before.items(), *self.evidence.now.items()):
+            for rule, streams in rules.items():
+                note(merged, key, rule, streams)
+        listed = {k: {r: sorted(each) for r, each in rules.items()} for k, rules in merged.items()}
+        return {"digest": self.digest, "matches": listed}
 
 
-class PipelineCheck:
-    """The check of a pair's maps: `add` each stream, and then ask for the `verdict`.
+def exclusions_of(extractor: ResolvedPlugin) -> Exclusions:
+    settings = extractor.settings
+    # `select` does not apply to a catalog that is read from a file.
+    return Exclusions([] if settings["_catalog"] else settings["_select"] or [])
 
-    Streams that come from messages have been through the extractor's own maps, and are `sent`.
+
+def stages_of(
+    pipeline: Pipeline, remembered: Remembered, *, is_whole: bool = True
+) -> list[MapStage]:
+    """The exclusions, and then the maps of the extractor, of each mapper and of the loader."""
+    pair = pipeline.pair
+    places = [
+        (_SELECT, "its `select`", pair.extractor, StreamMaps({})),
+        ("extractor", "its own `stream_maps`", pair.extractor, pipeline.extractor_maps),
+    ]
+    for mapping, maps in zip(pair.mappings, pipeline.stream_maps, strict=True):
+        title = f"the mapping '{mapping.name}'"
+        places.append((f"{places[-1][0]} {mapping.name}", title, mapping.mapper, maps))
+    path, title = f"{places[-1][0]} > {pair.loader.name}", f"the `stream_maps` of the {pair.loader}"
+    places.append((path, title, pair.loader, pipeline.loader_maps))
+
+    stages: list[MapStage] = []
+    for id_, title, plugin, maps in places:
+        earlier = [[each.maps.config.get(name) for name in _SHAPING] for each in stages]
+        digest = digest_of(json.dumps(earlier, default=str))
+        listed = {*pair.extractor.annotations.unmatched, *plugin.annotations.unmatched}
+        evidence = Evidence(listed, _recalled(remembered.get(id_), digest), is_whole=is_whole)
+        stages.append(MapStage(id_, title, plugin, maps, digest, evidence))
+    return stages
+
+
+def _recalled(stored: StageMatches | None, digest: str) -> Matches:
+    if stored is None or not (
+        stored["digest"] == digest or len(stored["digest"]) == _OLD_DIGEST_LENGTH
+    ):
+        return {}
+    return {
+        k: {r: set(each) for r, each in rules.items()} for k, rules in stored["matches"].items()
+    }
+
+
+def passed_before(stages: Sequence[MapStage], remembered: Remembered) -> Passed:
+    record = remembered.get(f"{stages[-1].id} {_PASSED}")
+    return record["matches"].get(_PASSED, {}) if record else {}
+
+
+def new_to_masks(change: Change, stream: str, outline: Outline, passed: Passed) -> Change:
+    """A stream's change, with all that is new to these masks.
+
+    Accepting it, or a load with other masks, must not make a renamed column an old one.
     """
-
-    def __init__(
-        self, pipeline: Pipeline, before: Remembered | None = None, *, sent: bool = False
-    ) -> None:
-        self._extractor = pipeline.pair.extractor
-        self._before = before or {}
-        self._stages = list(_stages(pipeline, self._before))[1 if sent else 0 :]
-        while self._stages and not self._stages[-1].maps.is_given:
-            self._stages.pop()
-        for number, stage in enumerate(self._stages):
-            stage.check.is_sure = not any(each.is_opaque for each in self._stages[:number])
-
-    @property
-    def is_needed(self) -> bool:
-        return bool(self._stages)
-
-    @property
-    def is_as_before(self) -> bool:
-        """Whether the last load had the very same maps."""
-        return all(self._before.get(s.id, {}).get("digest") == s.digest for s in self._mapping)
-
-    @property
-    def remembered(self) -> Remembered:
-        return {s.id: {"digest": s.digest, "matches": s.check.matches} for s in self._mapping}
-
-    def add(self, shape: Shape, *, is_last: bool = False) -> list[MapProblem]:
-        """Follow a stream through the maps, and return the problems that no later one can settle.
-
-        With `is_last`, the rules under its own key are judged too.
-        """
-        findings, shapes = [], [shape]
-        for number, stage in enumerate(self._stages, 1):
-            shapes = list(map(stage.check.named, shapes))
-            if stage.maps.is_given:
-                findings += self._found(stage, (f for s in shapes for f in stage.check.add(s)))
-            for each in shapes if is_last else ():
-                findings += self._found(stage, stage.check.missed_columns(each.name))
-            if later := self._stages[number:]:
-                expected = sum(len(stage.maps.applied(each.name)) for each in shapes)
-                shapes = [output for each in shapes for output in stage.maps.shapes(each)]
-                for after in later if len(shapes) < expected else ():  # An alias we cannot read.
-                    after.check.is_sure = False
-        return findings
-
-    def near_misses(self) -> list[MapProblem]:
-        return [f for stage in self._mapping for f in self._found(stage, stage.check.near_misses())]
-
-    def lost_columns(self) -> list[MapProblem]:
-        return [f for s in self._mapping for f in self._found(s, s.check.lost_columns())]
-
-    def ignored(self, workspace: Workspace, *, has_catalog: bool) -> Iterator[MapProblem]:
-        """The maps that a plugin would ignore. That stops a run only if they hide something."""
-        for stage in self._mapping:
-            if problem := _why_ignored(workspace, stage):
-                is_known = has_catalog and stage.check.is_sure
-                hides = stage.check.hides_something if is_known else stage.maps.changes_rows
-                yield MapProblem(problem, is_fatal=hides)
-
-    def verdict(self) -> list[MapProblem]:
-        """The problems that hold if no other stream follows."""
-        return [f for stage in self._mapping for f in self._found(stage, stage.check.verdict())]
-
-    @property
-    def _mapping(self) -> list[_Stage]:
-        return [stage for stage in self._stages if stage.maps.is_given]
-
-    def _found(self, stage: _Stage, faults: Iterable[Fault]) -> list[MapProblem]:
-        return [_finding(self._extractor, stage, fault) for fault in faults]
+    known = passed.get(stream)
+    unknown = outline.columns.keys() - known if known else ()
+    is_new = change.is_new or (bool(passed) and known is None)
+    return replace(change, is_new=is_new, added=tuple(sorted({*change.added, *unknown})))
 
 
-def merged(before: Remembered, now: Remembered) -> Remembered:
-    """What has matched since the last acceptance, so that a run cannot forget what it left out."""
-    result = {}
-    for stage, record in now.items():
-        matches = {key: dict(rules) for key, rules in record["matches"].items()}
-        for key, rules in before.get(stage, {}).get("matches", {}).items():
-            own = matches.setdefault(key, {})
-            own |= {rule: sorted({*own.get(rule, ()), *old}) for rule, old in rules.items()}
-        result[stage] = {**record, "matches": matches}
+def to_remember(stages: Sequence[MapStage], before: Passed, passing: Outlines) -> Remembered:
+    """What the stages have matched, and which streams and columns have passed them."""
+    matches = {stage.id: stage.matches for stage in stages if stage.evidence.now}
+    masked: set[str] = set()
+    for id_, each in matches.items():
+        for rules in each["matches"].values():
+            masked.update(*(s for rule, s in rules.items() if rule != KEY or id_ == _SELECT))
+    passed = dict(before)
+    for stream, outline in passing.items():
+        columns = outline.columns if stream in masked else ()
+        passed[stream] = sorted({*before.get(stream, ()), *columns})
+    return {**matches, f"{stages[-1].id} {_PASSED}": {"digest": "", "matches": {_PASSED: passed}}}
+
+
+def judge_settings(workspace: Workspace, pipeline: Pipeline) -> Verdict:
+    """The verdict that takes no catalog. Each of its refusals stops the whole run."""
+    refusals = [refusal for member in pipeline.members for refusal in misplaced_maps(member)]
+    warnings: list[Refusal] = []
+    for stage in stages_of(pipeline, {})[1:]:
+        refusals += _worded(pipeline, [(stage, r) for r in malformed(stage.maps, stage.title)])
+        for refusal in ignored_maps(workspace, stage.plugin, stage.maps):
+            (refusals if _may_hide(stage.maps) else warnings).append(refusal)
+        if stage.plugin.type is PluginType.MAPPERS and not stage.maps.is_readable:
+            why = "It has neither `stream_maps` nor `transformations`, so we cannot tell"
+            warnings.append(_unchecked(stage, f"{why} what it hides, or how it renames."))
+    return Verdict(refusals, warnings)
+
+
+def _may_hide(maps: StreamMaps) -> bool:
+    """Whether they do more than rename streams, choose keys and add columns that start with `_`."""
+    for entry in (maps.default, *maps.entries):
+        others = {name: rule for name, rule in entry.rules.items() if rule.drops or name[:1] != "_"}
+        if replace(entry, rules=others).changes_rows:
+            return True
+    return False
+
+
+def _unchecked(stage: MapStage, why: str) -> Refusal:
+    reason = f"The work of {stage.title} is unchecked. {why}"
+    remedy = "Look at what it loads before you rely on it, and again when the source changes."
+    return Refusal("unchecked-mapping", reason, {}, [remedy], stage.plugin.location)
+
+
+def judge_catalog(
+    pipeline: Pipeline,
+    selection: Selection,
+    remembered: Remembered,
+    source: Outlines,
+    drift: Mapping[str, Change],
+    sent_names: Mapping[str, str],
+) -> Verdict:
+    """The verdict on a catalog. `sent_names` are those that earlier loads have shown."""
+    select, *stages = stages_of(pipeline, remembered)
+    exclusions = exclusions_of(pipeline.extractor)
+    if not (exclusions.texts or any(stage.maps.is_given for stage in stages)):
+        return Verdict()
+    chosen = {stream.id for stream in selection.chosen}
+    ids = {stream.id for stream in selection.streams}
+    passed = passed_before(stages, remembered)
+    changes = {n: new_to_masks(drift.get(n, Change()), n, source[n], passed) for n in chosen}
+    shapes = []
+    for stream, entry in zip(selection.streams, selection.catalog["streams"], strict=True):
+        name = sent_names.get(stream.id) or _name_in_maps(stream, stages, ids)
+        shape = shape_of(name, stream.id, entry.get("schema"), changes.get(stream.id, Change()))
+        is_chosen = stream.id in chosen
+        left_out = columns_left_out(entry) if is_chosen else ()
+        shapes.append(replace(without(shape, left_out), is_selected=is_chosen))
+    found, warnings, unlimited = judge_maps(stages, shapes)
+
+    if exclusions.texts:
+        loaded = {id_ for id_ in chosen if pipeline.loaded_as(id_)}
+        missed = _judge_exclusions(
+            exclusions, selection, changes, select.evidence, loaded, unlimited
+        )
+        found += [(select, refusal) for refusal in missed]
+    verdict = verdict_of(pipeline, found)
+    free = chosen.difference(*(refusal.streams for refusal in verdict.refusals))
+    matches = to_remember([select, *stages], passed, {name: source[name] for name in free})
+    return Verdict(verdict.refusals, [*warnings, *verdict.warnings], matches)
+
+
+def _judge_exclusions(
+    exclusions: Exclusions,
+    selection: Selection,
+    changes: Mapping[str, Change],
+    evidence: Evidence,
+    loaded: set[str],
+    unlimited: set[str],
+) -> Iterator[Refusal]:
+    exposed = []
+    for stream, entry in zip(selection.streams, selection.catalog["streams"], strict=True):
+        schema, change = entry.get("schema"), changes.get(stream.id, Change())
+        note_exclusions(evidence.now, exclusions, stream.id, schema)
+        if stream.id not in loaded:
+            continue
+        # A tap that takes no catalog has had no `select` applied to it.
+        kept = selected_columns(entry) if selection.flag else set()
+        keys = {*stream.key_properties, *filter(None, [stream.replication_key])}
+        yield from excluded_keys(exclusions, stream.id, keys - kept)
+        if stream.id in unlimited:
+            excluded = exclusions.columns(stream.id, schema, kept)
+            left_out = {*excluded, *columns_left_out(entry), *change.blocked}
+            exposed.append(Exposed(stream.id, schema, left_out, keys, change.is_new, change.added))
+    yield from unmatched_exclusions(exclusions, exposed, evidence)
+
+
+def _name_in_maps(stream: Stream, stages: Sequence[MapStage], ids: set[str]) -> str:
+    """A catalog gives a stream an ID and a name, and only a message tells which the tap uses.
+
+    It is taken to be the one that the maps go by, and the message is then checked too.
+    """
+    if stream.name in ids:
+        return stream.id
+    for stage in stages:
+        by_id = stage.maps.matching(stream.id)
+        if any(entry not in by_id for entry in stage.maps.matching(stream.name)):
+            return stream.name
+    return stream.id
+
+
+def shape_of(name: str, origin: str, schema: object, change: Change) -> Shape:
+    properties = dict(properties_of(schema))
+    added = (path for path in change.added if path not in change.blocked)
+    # A new property makes its column new.
+    new = frozenset(path if path in properties else path.partition(".")[0] for path in added)
+    is_open = not properties or takes_more(schema)
+    shape = Shape(name, origin, properties, is_open, is_new=change.is_new, new_columns=new)
+    return without(shape, change.blocked)
+
+
+def without(shape: Shape, columns: Iterable[str]) -> Shape:
+    removed = shape.properties.keys() & set(columns)
+    if not removed:
+        return shape
+    properties = {name: each for name, each in shape.properties.items() if name not in removed}
+    return replace(shape, properties=properties, removed=shape.removed | removed)
+
+
+Found = list[tuple[MapStage, Refusal]]
+
+
+def judge_maps(
+    stages: Sequence[MapStage], shapes: Sequence[Shape]
+) -> tuple[Found, list[Refusal], set[str]]:
+    """Follow streams through the maps, and add what they match to each stage's evidence.
+
+    Beside what was found and the warnings, this gives the streams that no allow-list limits.
+    """
+    found: Found = []
+    warnings = []
+    unlimited = {shape.origin for shape in shapes}
+    last = max((n for n, stage in enumerate(stages) if stage.maps.is_given), default=-1)
+    for number, stage in enumerate(stages[: last + 1]):
+        maps, evidence = stage.maps, stage.evidence
+        selected = [shape for shape in shapes if shape.is_selected]
+        if maps.is_given:
+            note_matches(evidence.now, maps, shapes)
+            for check in (conflicts, unmatched_keys, unmatched_rules):
+                found += [(stage, each) for each in check(maps, stage.title, selected, evidence)]
+            unlimited &= {
+                shape.origin
+                for shape in selected
+                if not all(entry.is_allow_list for entry in maps.applied(shape.name))
+            }
+        if number < last:
+            answers = [maps.shapes(shape) for shape in shapes]
+            if any(s.is_selected and not known for each, known in answers for s in each):
+                why = f"The {stage.plugin} did not say what it makes of each stream, so the maps"
+                warnings.append(_unchecked(stage, f"{why} after it may miss."))
+            shapes = [shape for each, _ in answers for shape in each]
+    return found, warnings, unlimited
+
+
+def verdict_of(pipeline: Pipeline, found: Found) -> Verdict:
+    """What was found, in words. What holds back no stream is a warning."""
+    refusals = [(stage, refusal) for stage, refusal in found if refusal.streams]
+    warnings = [(stage, refusal) for stage, refusal in found if not refusal.streams]
+    return Verdict(_worded(pipeline, refusals), _worded(pipeline, warnings))
+
+
+def _worded(pipeline: Pipeline, found: Found) -> list[Refusal]:
+    """Each reason once, with all of its streams. A plugin's `unmatched` line follows its last."""
+    extractor = pipeline.extractor
+    first: dict[str, tuple[MapStage, Refusal]] = {}
+    streams: dict[str, dict[str, str]] = defaultdict(dict)
+    entries: dict[Plugin, list[str]] = defaultdict(list)
+    for stage, refusal in found:
+        first.setdefault(refusal.reason, (stage, refusal))
+        streams[refusal.reason] |= refusal.streams
+        if isinstance(refusal, Unmatched):
+            entries[stage.plugin] += refusal.entries
+    last = {stage.plugin: text for text, (stage, r) in first.items() if isinstance(r, Unmatched)}
+    result = []
+    for text, (stage, refusal) in first.items():
+        remedies = list(refusal.remedies)
+        if last.get(stage.plugin) == text:
+            remedies.append(_unmatched_line(stage.plugin, entries[stage.plugin]))
+        place = extractor.settings.where("_select") if stage.id == _SELECT else None
+        location = refusal.location or place or stage.plugin.location
+        reason = f"For the {extractor.plugin}, {text}"
+        result.append(Refusal(refusal.code, reason, streams[text], remedies, location))
     return result
 
 
-def catalog_problems(pipeline: Pipeline, catalog: Catalog) -> list[tuple[Problem, bool]]:
-    """Each problem that a catalog shows with nothing remembered, and whether it is fatal."""
-    findings = config_findings(pipeline)
-    if not findings and (check := PipelineCheck(pipeline)).is_needed:
-        findings = [f for shape in shapes_of(catalog) for f in check.add(shape)] + check.verdict()
-    return [(finding.problem, finding.is_fatal) for finding in findings]
-
-
-def shapes_of(catalog: Catalog) -> Iterator[Shape]:
-    """A catalog's streams with all their columns, since a rule for an unselected one is no slip."""
-    streams = streams_of(catalog, with_columns=False)
-    ids = {stream.id for stream in streams}
-    for stream, entry in zip(streams, catalog["streams"], strict=True):
-        other = None if stream.name in ids else stream.name
-        yield Shape.of(
-            stream.id, entry.get("schema"), other_name=other, is_selected=stream.selected
-        )
-
-
-def config_findings(pipeline: Pipeline) -> list[MapProblem]:
-    """The problems of the maps that show in the settings alone."""
-    extractor, findings = pipeline.pair.extractor, []
-    for stage, member in zip(_stages(pipeline, {}), pipeline.members, strict=True):
-        findings += [_finding(extractor, stage, fault) for fault in malformed(stage.maps)]
-        plugin = stage.plugin
-        if not isinstance(stage.maps.config.get("stream_maps"), Mapping | None):
-            message = f"The `stream_maps` of the {plugin} is not a mapping."
-            hint = "Write it as stream_maps: {STREAM: {COLUMN: RULE}}."
-            findings.append(MapProblem(Problem(message, hint, plugin.location)))
-        # Under any other name than `stream_maps`, a null does not even reach the config.
-        given = {name.partition(".")[0] for name in (*member.settings.definitions, *member.mapping)}
-        declared = {setting.name.partition(".")[0] for setting in plugin.settings}
-        for name in sorted(given - declared - {"stream_maps"}):
-            if is_alike(name, "stream_maps") and not name.startswith("_"):
-                message = f"The {plugin} is given `{name}`, which maps nothing."
-                hint = (
-                    "Did you mean `stream_maps`? If not, declare it under the plugin's `settings`."
-                )
-                findings.append(MapProblem(Problem(message, hint, plugin.location)))
-        if any(name.startswith("_stream_maps") for name in member.settings.definitions):
-            message = (
-                f"The `stream_maps` of the {plugin} stand outside its `config`, and map nothing."
-            )
-            findings.append(
-                MapProblem(Problem(message, "Move them under `config`.", plugin.location))
-            )
-    return findings
-
-
-def refuse_unset_variables(pipeline: Pipeline) -> None:
-    """Refuse maps that refer to a variable which is not set, and so might hash with no salt."""
-    for member in pipeline.members:
-        plugin, settings = member.plugin, member.settings
-        for key, value in (written := plugin.mappings.get(plugin.active_mapping or "", {})).items():
-            label = f"'{key}' of the mapping '{plugin.active_mapping}'"
-            _require_variables(value, member.variables, Subject(label, where_in(written, key), key))
-        for name in settings.definitions:
-            source = settings.value_of(name).source if name.startswith("stream_map") else None
-            if source and source.store.is_expanded and references(source.value):
-                subject = Subject(f"setting '{name}' of the {plugin}", settings.where(name), name)
-                _require_variables(source.value, member.variables, subject)
-
-
-def _require_variables(value: Any, variables: Mapping[str, str], subject: Subject) -> None:
-    Expander({}, is_strict=True).expand(value, variables, subject)
-    # A variable is empty if it is made from one that is not set, in `env`, .env or a CI job.
-    for name in references(value):
-        if not variables[name] and (looks_secret(name) or re.search(_SALT, name)):
-            raise ConfigurationError(
-                f"The {subject.label} refers to ${name}, which is empty.",
-                "Give it its value. To hash with no salt, write '' in place of the reference.",
-                subject.location,
-            )
-
-
-def ignored_maps(workspace: Workspace, pipeline: Pipeline) -> Iterator[Problem]:
-    return (each.problem for each in PipelineCheck(pipeline).ignored(workspace, has_catalog=False))
-
-
-def _why_ignored(workspace: Workspace, stage: _Stage) -> Problem | None:
-    """Why a plugin would ignore its maps: it is not on the SDK, or on one without globs."""
-    plugin = stage.plugin
-    environment = environment_of(workspace, plugin)
-    if not (environment and environment.venv.is_dir()):
-        return None
-    sdks = environment.venv.glob("lib/*/site-packages/*singer_sdk-*.dist-info")
-    found = re.search(r"^singer_sdk-(\d+)\.(\d+)", sdk := next((p.name for p in sdks), ""))
-    glob = next((entry.key for entry in stage.maps.entries if entry.is_glob), None)
-    if found and glob and (int(found[1]), int(found[2])) < _FIRST_SDK_WITH_GLOBS:
-        return Problem(
-            f"The key '{glob}' of {stage.title} would match nothing: the {plugin} has version "
-            f"{found[1]}.{found[2]} of the Singer SDK, and globs came with 0.37.",
-            "Upgrade the plugin, or give each stream a key of its own.",
-            plugin.location,
-        )
-    if sdk or plugin.type is PluginType.MAPPERS or "stream-maps" in plugin.capabilities:
-        return None
-    return Problem(
-        f"The {plugin} is not built on the Singer SDK, so it would ignore its `stream_maps` and "
-        "load the data unchanged.",
-        "Move them to a mapping of a mapper. If it does apply them, add `stream-maps` to its "
-        "capabilities.",
-        plugin.location,
+def _unmatched_line(plugin: Plugin, entries: Sequence[str]) -> str:
+    listed = list(dict.fromkeys([*plugin.annotations.unmatched, *entries]))
+    return (
+        f"If all of this is as you mean it, put this line under `annotations.dagster` of the "
+        f"{plugin}:\n  unmatched: {json.dumps(listed, ensure_ascii=False)}"
     )
 
 
-def unmapped_batch(pipeline: Pipeline, sent: str, sources: Iterable[str]) -> Problem | None:
-    """The problem, if maps would change a stream that is sent as `BATCH` files.
+def unmapped_batch(pipeline: Pipeline, sent: str, sources: Iterable[str]) -> Iterator[Refusal]:
+    """Why a stream must not be sent as `BATCH` files, which the SDK hands on as they are.
 
-    The SDK hands on such a file as it is. `sources` are the streams that the extractor's own maps
-    send under this name.
+    `sources` are the names that it has before the extractor's own maps.
     """
-    names = list(sources)
-    for stage in _stages(pipeline, {}):
+    extractor, names = pipeline.pair.extractor, list(sources)
+    for stage in stages_of(pipeline, {})[1:]:
         entries = [e for n in names for e in (stage.maps.primary(n), *stage.maps.applied(n))]
         if any(entry.changes_rows for entry in entries):
-            return Problem(
-                f"The {pipeline.pair.extractor} sends '{sent}' as batch files, to which "
-                f"{stage.title} cannot be applied.",
-                "Remove the extractor's `batch_config`, or the data would be loaded unchanged.",
-                pipeline.pair.extractor.location,
+            reason = (
+                f"The {extractor} sends '{sent}' as batch files, to which {stage.title} cannot be "
+                "applied."
             )
-        is_first = stage.plugin.type is PluginType.EXTRACTORS
+            remedy = "Remove the extractor's `batch_config`, or the data would be loaded unchanged."
+            yield Refusal("batch-unmasked", reason, {}, [remedy], extractor.location)
+            return
+        is_first = stage.plugin is extractor
         names = [sent] if is_first else [out for name in names for out in stage.maps.outputs(name)]
-    return None
-
-
-def _stages(pipeline: Pipeline, before: Remembered) -> Iterator[_Stage]:
-    pair = pipeline.pair
-
-    def stage(key: str, title: str, plugin: Plugin, maps: StreamMaps, **options: bool) -> _Stage:
-        matches: Matches | None = before.get(key, {}).get("matches")
-        return _Stage(key, title, plugin, MappingCheck(maps, matches, **options))
-
-    # What an extractor inherits was written for its siblings too.
-    is_child = pair.extractor.parent is not None
-    yield stage(
-        *("extractor", "its own `stream_maps`", pair.extractor, pipeline.extractor_maps),
-        is_shared=is_child,
-        may_idle=is_child,
-    )
-    path = "extractor"
-    for mapping, maps in zip(pair.mappings, pipeline.stream_maps, strict=True):
-        path += f" {mapping.name}"
-        is_shared = _serves_others(pipeline, mapping.name)
-        yield stage(
-            path, f"the mapping '{mapping.name}'", mapping.mapper, maps, is_shared=is_shared
-        )
-    yield stage(
-        *(f"{path} > {pair.loader.name}", f"the `stream_maps` of the {pair.loader}"),
-        *(pair.loader, pipeline.loader_maps),
-        is_shared=(is_shared := len(pipeline.project.plugins_of(PluginType.EXTRACTORS)) > 1),
-        may_idle=is_shared,
-    )
-
-
-def _serves_others(pipeline: Pipeline, mapping: str) -> bool:
-    project = pipeline.project
-    blocks = (block for name in project.jobs for block in valid_blocks(project, name))
-    pairs = (block for block in blocks if isinstance(block, Pair))
-    users = {pair.extractor for pair in pairs if any(m.name == mapping for m in pair.mappings)}
-    users |= {p for p in project.plugins if mapping in (p.annotations.mappings or ())}
-    return bool(users - {pipeline.pair.extractor})
-
-
-def _finding(extractor: Plugin, stage: _Stage, fault: Fault) -> MapProblem:
-    subject = f"the key '{fault.key}'"
-    if fault.rule is not None:
-        subject = f"the rule '{fault.rule}' under '{fault.key}'"
-    message = f"For the {extractor}, {subject} of {stage.title} {fault.what}."
-    problem = Problem(message, fault.advice, stage.where(fault))
-    return MapProblem(
-        problem if fault.is_fatal else replace(problem, hint=None), fault.is_fatal, fault.is_loss
-    )

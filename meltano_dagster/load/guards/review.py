@@ -5,23 +5,20 @@ It stores nothing. `commit_review` does, once the load has succeeded or the user
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
 
-from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.load.contract import (
     Baseline,
     Party,
     SourceContract,
-    StageMatches,
     digest_of,
     read_contract,
     update_contract,
 )
 from meltano_dagster.load.guards import drift_findings as findings
 from meltano_dagster.load.guards.drift import (
-    Change,
     Expected,
     Outlines,
     after_accepting,
@@ -30,15 +27,7 @@ from meltano_dagster.load.guards.drift import (
     outlines_of,
 )
 from meltano_dagster.load.guards.drift_findings import Changes
-from meltano_dagster.load.guards.exclusions import missed_exclusions
-from meltano_dagster.load.guards.mappings import (
-    MapProblem,
-    PipelineCheck,
-    Remembered,
-    config_findings,
-    merged,
-    shapes_of,
-)
+from meltano_dagster.load.guards.mappings import Remembered, Verdict, judge_catalog, judge_settings
 from meltano_dagster.load.plan.discovery import Selection, select_streams
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
@@ -53,8 +42,6 @@ from meltano_dagster.settings.sources import Store
 from meltano_dagster.singer import rules
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.state import bookmark_of, bookmarks_in
-
-_MOST_WARNINGS = 20
 
 
 @dataclass(frozen=True)
@@ -82,18 +69,15 @@ class SourceReview:
     selection: Selection | None
     """What was discovered, less what is absent or blocked."""
     matches: Remembered
-    """What the maps match in the catalog, or what they last matched if there is none."""
+    """What the masks have matched, in earlier loads and in the catalog."""
     is_overridden: bool
     """Whether it was set up at launch to be unlike the usual load, so that nothing is stored."""
+    held: Sequence[Refusal] = ()
+    """The refusals that hold back some of its streams."""
 
     @property
     def accepts(self) -> bool:
         return self.request.options.accept_changes
-
-    @property
-    def remembered(self) -> Remembered:
-        """What the maps have matched since the last acceptance."""
-        return self.contract.matches(self.party)
 
     @property
     def blocked_streams(self) -> frozenset[str]:
@@ -110,12 +94,14 @@ class SourceReview:
 def review_source(
     context: RunContext, request: LoadRequest, pipeline: Pipeline, discovered: Selection | None
 ) -> SourceReview:
-    """Compare before loading. This raises for a broken catalog, and for maps that would miss."""
+    """Compare before loading. This raises for what stops every stream."""
     review = compare_source(context.workspace, request, pipeline, discovered)
-    raise_for_maps(context, review, config_findings(pipeline))
+    _holding_back(context, review, judge_settings(context.workspace, pipeline))
     if refusals := list(_refusals(context.workspace, review)):
         raise RefusedError(refusals, request, context.workspace)
-    review = replace(review, matches=_check_maps(context, review))
+    masks = judge_masks(review)
+    held = _holding_back(context, review, masks)
+    review = replace(review, held=held, matches={**review.matches, **masks.matches})
     shown = review.subjects | review.absent
     report_drift(
         context, review, {name: each for name, each in review.drift.items() if name in shown}
@@ -263,53 +249,47 @@ def _is_given_for_this_run(extractor: ResolvedPlugin, extra: str) -> bool:
     return found is not None and found.store in (Store.OVERRIDE, Store.ENV)
 
 
-def _check_maps(context: RunContext, review: SourceReview) -> Remembered:
-    """Raise for exclusions and maps that would miss, and return what the maps match."""
+def judge_masks(review: SourceReview) -> Verdict:
+    """The verdict of the masks on the catalog, given what they have matched before."""
     pipeline, extractor = review.pipeline, review.request.pair.extractor
-    check = PipelineCheck(pipeline, review.remembered)
-    if review.selection is None:
-        raise_for_maps(context, review, check.ignored(context.workspace, has_catalog=False))
-        if pipeline.extractor_maps.changes_rows:
-            raise ConfigurationError(
-                f"The {extractor} has no catalog to check its own `stream_maps` against.",
-                "Add `discover` and `catalog` to its capabilities: a tap that takes `stream_maps` "
-                "has both.",
-                extractor.location,
-            )
-        return review.remembered
-    drift = (review.expected.outlines, review.changes, review.blocked_columns)
-    for problem in missed_exclusions(pipeline.extractor, review.selection, *drift):
-        raise ConfigurationError.of(problem)
-    if check.is_needed:
-        problems = []
-        for shape in shapes_of(review.selection.catalog):
-            change = review.changes.get(shape.name, Change())
-            marked = replace(shape, is_new=change.is_new, new_columns=frozenset(change.added))
-            problems += check.add(marked)
-        ignored = check.ignored(context.workspace, has_catalog=True)
-        raise_for_maps(context, review, [*ignored, *problems, *check.verdict()])
-    return check.remembered
+    if review.selection:
+        sent_names = review.contract.sent.names
+        return judge_catalog(
+            pipeline, review.selection, review.matches, review.source, review.changes, sent_names
+        )
+    if not pipeline.extractor_maps.changes_rows:
+        return Verdict()
+    reason = f"The {extractor} has no catalog to check its own `stream_maps` against."
+    remedy = (
+        "Add `discover` and `catalog` to its capabilities: a tap that takes `stream_maps` has both."
+    )
+    return Verdict([Refusal("no-catalog", reason, {}, [remedy], extractor.location)])
 
 
-def raise_for_maps(
-    context: RunContext, review: SourceReview, problems: Iterable[MapProblem]
-) -> None:
-    """Stop at the first fatal problem of the maps, and otherwise warn of the others."""
-    forgives = review.accepts or _is_given_for_this_run(review.pipeline.extractor, "catalog")
-    problems = [each for each in problems if not (each.is_loss and forgives)]
-    for each in sorted(problems, key=lambda each: each.is_loss):
-        if each.is_fatal and each.is_loss:
-            accept = replace(review.accept, purpose="If it is still needed elsewhere")
-            message, location = each.problem.message, each.problem.location
-            refusal = Refusal("rule-lost", message, {}, ["Remove it.", accept], location)
-            raise RefusedError([refusal], review.request, context.workspace)
-        if each.is_fatal:
-            raise ConfigurationError.of(each.problem)
-    for each in problems[:_MOST_WARNINGS]:
-        context.warn(each.problem)
-    if len(problems) > _MOST_WARNINGS:
-        more = len(problems) - _MOST_WARNINGS
-        context.warn(Problem(f"`meltano-dagster check` lists {more} more like these."))
+def foreseen_masks(workspace: Workspace, pipeline: Pipeline, discovered: Selection) -> Verdict:
+    """The verdict of the pair's next run. With storage out of reach, that of its first."""
+    try:
+        review = compare_source(workspace, LoadRequest(pipeline.pair, None), pipeline, discovered)
+    except (ConfigurationError, StorageError):
+        return judge_catalog(pipeline, discovered, {}, outlines_of(discovered.catalog), {}, {})
+    return judge_masks(review)
+
+
+def _holding_back(
+    context: RunContext, review: SourceReview, verdict: Verdict
+) -> tuple[Refusal, ...]:
+    """A verdict's refusals of this load's streams. This warns, and raises for any of the whole."""
+    for warning in verdict.warnings:
+        context.warn(worded(warning, review.request, context.workspace))
+    own = [
+        r for r in verdict.refusals if not r.streams or not review.subjects.isdisjoint(r.streams)
+    ]
+    # A tap on the SDK fails if a stream that its own maps match is left out of its catalog.
+    is_mapped = review.pipeline.extractor_maps.matching
+    stops_all = any(not each.streams or any(map(is_mapped, each.streams)) for each in own)
+    if stops_all or (own and review.accepts):
+        raise RefusedError(own, review.request, context.workspace)
+    return tuple(own)
 
 
 def report_drift(context: RunContext, review: SourceReview, changes: Changes) -> None:
@@ -350,15 +330,12 @@ def commit_review(
     extractor, party = review.request.pair.extractor, review.party
     is_narrowed = _is_given_for_this_run(review.pipeline.extractor, "select")
     after = after_accepting if review.accepts else after_load
+    streams = set(streams).difference(*(refusal.streams for refusal in review.held))
 
     def change(contract: SourceContract) -> SourceContract:
         expected = contract.expected(party, extractor.annotations)
         outlines = after(expected, source, streams, is_narrowed=is_narrowed)
-        before = contract.matches(party)
-        now = cast(
-            "dict[str, StageMatches]", matches if review.accepts else merged(before, matches)
-        )
-        return contract.amended(party, Baseline(outlines, {**before, **now}))
+        return contract.amended(party, Baseline(outlines, {**contract.matches(party), **matches}))
 
     update_contract(workspace, extractor.name, review.contract, change)
 
@@ -378,7 +355,10 @@ def streams_to_keep(
     """The streams that are assets: not the blocked ones, but lost ones until that is accepted."""
     request = LoadRequest(pipeline.pair, state_key)
     review = compare_source(context.workspace, request, pipeline, discovered)
-    for warning in findings.changed_source(pipeline.pair.extractor, review.drift, review.accept):
+    masks = judge_settings(context.workspace, pipeline)
+    masks = masks if masks.refusals else judge_masks(review)
+    changes = findings.changed_source(pipeline.pair.extractor, review.drift, review.accept)
+    for warning in (*masks.refusals, *masks.warnings, *changes):
         context.warn(worded(warning, request, context.workspace))
     lost = [
         name

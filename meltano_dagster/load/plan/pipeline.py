@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from meltano_dagster.databases.mapper import RealMapper
 from meltano_dagster.destinations.destination import Destination, Table, tables_for
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.project import MeltanoProject
@@ -23,6 +24,8 @@ class Pipeline:
     mappers: tuple[ResolvedPlugin, ...]
     loader: ResolvedPlugin
     project: MeltanoProject
+    context: RunContext | None = field(default=None, compare=False, repr=False)
+    """The run in which a plugin can be asked what its maps make of a stream."""
     _loaded_as: dict[str, list[str]] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
@@ -47,12 +50,13 @@ class Pipeline:
 
     @cached_property
     def stream_maps(self) -> list[StreamMaps]:
-        return [StreamMaps(mapper.config()) for mapper in self.mappers]
+        return list(map(self._maps_of, self.mappers))
 
     @property
     def knows_names(self) -> bool:
-        """Whether each mapper takes `stream_maps`, so that we know what the loader is sent."""
-        return all("stream_maps" in maps.config for maps in self.stream_maps)
+        """Whether we know the names under which the loader stores what the extractor reads."""
+        own = [maps for maps in (self.extractor_maps, self.loader_maps) if maps.is_given]
+        return all(maps.knows_names for maps in (*own, *self.stream_maps))
 
     def extracted_as(self, stream: str) -> list[str]:
         """The names under which the extractor sends a stream, by its own `stream_maps`."""
@@ -89,19 +93,24 @@ class Pipeline:
 
     @cached_property
     def extractor_maps(self) -> StreamMaps:
-        return StreamMaps(self.extractor.config())
+        return self._maps_of(self.extractor)
 
     @cached_property
     def loader_maps(self) -> StreamMaps:
-        return StreamMaps(self.loader.config())
+        return self._maps_of(self.loader)
 
     @cached_property
     def destination(self) -> Destination:
         return Destination.of(self.loader)
 
+    def _maps_of(self, plugin: ResolvedPlugin) -> StreamMaps:
+        if self.context is None:
+            return StreamMaps(plugin.config())
+        return StreamMaps(plugin.config(), RealMapper(self.context, plugin).ask)
+
 
 def resolve_pipeline(context: RunContext, pair: Pair) -> Pipeline:
-    pipeline = Pipeline.resolve(context.workspace.resolver, pair)
+    pipeline = replace(Pipeline.resolve(context.workspace.resolver, pair), context=context)
     for member in pipeline.members:
         context.register(member).config()
     return pipeline

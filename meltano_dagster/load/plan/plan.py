@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.load.guards.log_based import log_based_left_out, log_is_split
-from meltano_dagster.load.guards.mappings import refuse_unset_variables
+from meltano_dagster.load.guards.map_settings import refuse_unset_variables
 from meltano_dagster.load.guards.review import SourceReview, review_source
 from meltano_dagster.load.guards.shared_tables import known_tables, shared_by_streams
 from meltano_dagster.load.plan.discovery import Selection, select_streams
@@ -156,7 +156,8 @@ def plan_load(
     selected = [stream for stream in catalog if stream.selected]
     routes = Routes.planned(pipeline, catalog, selected, review.contract.sent.names)
     whole = Part(str(pair), routes, has_catalog=selection is not None).only(streams)
-    held = shared_by_streams(routes, whole.routes.by_id, partial(known_tables, pipeline))
+    shared = shared_by_streams(routes, whole.routes.by_id, partial(known_tables, pipeline))
+    held = [*review.held, *shared]
     plan = LoadPlan(
         *(request, pipeline, selection, routes, whole, review, held),
         one_off=one_off_of(context.workspace, request, pipeline),

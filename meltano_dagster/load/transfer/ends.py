@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from meltano_dagster.load.guards.exclusions import ExclusionFilter
 from meltano_dagster.load.guards.watch import SourceWatch
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.transfer.sdk_loader import SETTING, sdk_rules
@@ -15,7 +15,6 @@ from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.launching import launch_command, private_json
 from meltano_dagster.settings.resolver import ResolvedPlugin
-from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.messages import Tally
 from meltano_dagster.singer.state import State
@@ -50,34 +49,9 @@ def extractor_source(
     arguments = plan.selection.arguments(context, part.routes.by_id) if plan.selection else []
     if state:
         arguments += ["--state", private_json(context, "state", dump_json(state))]
-    tally = Tally()
-    watch = watch or SourceWatch(context, plan.review, part.streams)
-    exclusions = ExclusionFilter(plan.pipeline, plan.selection)
-    guards = [guard for guard in (watch, exclusions) if guard.is_needed]
-    return Source(
-        lambda: launch_command(context, plan.pipeline.extractor, arguments),
-        [_Guarding(guards, tally)] if guards else [],
-        tally,
-    )
-
-
-@dataclass
-class _Guarding(Stage):
-    guards: Sequence[SourceWatch | ExclusionFilter]
-    tally: Tally
-
-    def passed(self, block: Block) -> Iterable[Block]:
-        data = block.data
-        for guard in self.guards:
-            data = guard.passed(data, self.tally)
-        return [block if data is block.data else Block(data)]
-
-    def rest(self) -> Iterable[Block]:
-        data = b""
-        for guard in self.guards:
-            is_watch = isinstance(guard, SourceWatch)
-            data = guard.rest(self.tally) if is_watch else guard.passed(data, self.tally)  # type: ignore[union-attr]
-        return [Block(data)]
+    watch = watch or SourceWatch(context, plan.review, part.routes)
+    command = partial(launch_command, context, plan.pipeline.extractor, arguments)
+    return Source(command, watch.stages, watch.tally)
 
 
 def loader_sink(

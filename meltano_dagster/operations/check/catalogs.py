@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import islice
 
-from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem, suggest
-from meltano_dagster.load.guards.exclusions import missed_exclusions
-from meltano_dagster.load.guards.mappings import catalog_problems, config_findings, ignored_maps
-from meltano_dagster.load.plan.discovery import nothing_selected, select_streams
+from meltano_dagster.errors import ConfigurationError, Location, PluginFailedError, Problem, suggest
+from meltano_dagster.load.guards.mappings import Verdict, judge_settings
+from meltano_dagster.load.guards.review import foreseen_masks
+from meltano_dagster.load.plan.discovery import Selection, nothing_selected, select_streams
 from meltano_dagster.load.plan.pipeline import Pipeline
-from meltano_dagster.operations.check.findings import Finding, Usage
+from meltano_dagster.operations.check.findings import Finding, Level, Usage
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.pairs import plan_pairs
 from meltano_dagster.project.plugin import Plugin, PluginType
+from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin, Resolver
@@ -126,16 +129,23 @@ def _check_written_maps(workspace: Workspace, pairs: Sequence[Pair]) -> Iterator
     for pair in pairs:
         with suppress(ConfigurationError):  # That is a finding about one of its plugins.
             pipeline = Pipeline.resolve(workspace.resolver, pair)
-            for found in config_findings(pipeline):
-                yield Finding("error" if found.is_fatal else "warning", "mapping", found.problem)
-            for problem in ignored_maps(workspace, pipeline):
-                yield Finding("error", "mapping", problem)
+            yield from _findings(judge_settings(workspace, pipeline))
+
+
+def _findings(verdict: Verdict, select: Location | None = None) -> Iterator[Finding]:
+    """`select` is the place of the extractor's patterns, by which their findings are known."""
+    levels: list[tuple[Level, Sequence[Refusal]]]
+    levels = [("error", verdict.refusals), ("warning", verdict.warnings)]
+    for level, refusals in levels:
+        for each in refusals:
+            hint = "\n".join(map(str, each.remedies))
+            kind = "select" if select and each.location == select else "mapping"
+            yield Finding(level, kind, Problem(each.message, hint, each.location, each.code))
 
 
 def _check_extractor(
     context: RunContext, extractor: Plugin, pairs: Sequence[Pair]
 ) -> Iterator[Finding]:
-    resolver = context.workspace.resolver
     resolved = context.resolve(extractor)
     selection = select_streams(context.quiet(), resolved, refresh=True)
     if selection is None:
@@ -143,10 +153,10 @@ def _check_extractor(
         yield Finding("note", "not-checked", Problem(message, None, extractor.location))
         return
     streams = [stream.id for stream in selection.streams]
-    missed = list(missed_exclusions(resolved, selection))
-    yield from (Finding("error", "select", problem) for problem in missed)
+    masks = list(_check_masks(context, resolved, selection, pairs))
+    yield from masks
     for pattern in selection.unmatched_patterns:
-        if any(f"'{pattern}' of the" in problem.message for problem in missed):
+        if any(f"'{pattern}'" in finding.problem.message for finding in masks):
             continue
         parsed = Pattern.parse(pattern)
         problem = Problem(
@@ -159,8 +169,20 @@ def _check_extractor(
         yield Finding("warning" if parsed.excludes else "error", "select", problem)
     if selection.is_empty:
         yield Finding("warning", "select", nothing_selected(resolved))
-    for pair in pairs:
-        if not any(plugin.problem for plugin in pair.plugins):
-            pipeline = Pipeline.resolve(resolver, pair)
-            for problem, is_fatal in catalog_problems(pipeline, selection.catalog):
-                yield Finding("error" if is_fatal else "warning", "mapping", problem)
+
+
+def _check_masks(
+    context: RunContext, extractor: ResolvedPlugin, selection: Selection, pairs: Sequence[Pair]
+) -> Iterator[Finding]:
+    """What a run of each pair would say. With no maps, any loader shows that of the exclusions."""
+    workspace = context.workspace
+    loaders = workspace.project.plugins_of(PluginType.LOADERS)
+    plain = (Pair(extractor.plugin, loader) for loader in loaders if not loader.problem)
+    unmapped = (pair for pair in plain if not _has_own_maps(workspace.resolver, pair))
+    for pair in pairs or islice(unmapped, 1):
+        if any(plugin.problem for plugin in pair.plugins):
+            continue
+        pipeline = replace(Pipeline.resolve(workspace.resolver, pair), context=context)
+        if not judge_settings(workspace, pipeline).refusals:  # Those are findings already.
+            verdict = foreseen_masks(workspace, pipeline, selection)
+            yield from _findings(verdict, extractor.settings.where("_select"))

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.environment import SUPPORT
+from tests.support.masks import list_as_asked
 from tests.support.unruly import MAPPED, PAIR
 
 
@@ -20,33 +21,74 @@ def selecting(project, *exclusions):
     return project.save()
 
 
+def meant(project, *exclusions):
+    project.tap["annotations"] = {"dagster": {"unmatched": list(exclusions)}}
+    return selecting(project, *exclusions)
+
+
 @pytest.mark.parametrize(
-    ("exclusion", "meant"),
+    ("exclusion", "code", "holds_orders"),
     [
-        ("!public-users.email", "public-users.email_address"),
-        ("!*.emailAdress", "public-users.email_address"),
-        ("!*.EMAIL*", "public-users.email_address"),
-        ("!users.email_address", "public-users.email_address"),
-        ("!public-usres.*", "public-users"),
-        ("!users", "public-users"),
-        ("!email_address", "public-users.email_address"),
-        ("!public.users.email_address", "public-users.email_address"),
+        ("!public-users.email", "unmatched", False),
+        ("!*.emailAdress", "unmatched", True),
+        ("!*.EMAIL*", "unmatched", True),
+        ("!public-usres.email_address", "unmatched", False),
+        ("!email_address", "unmatched", False),
+        ("!public.users.email_address", "unmatched", True),
+        ("!users.email_address", "misspelt-name", False),
+        ("!*.emailAddress", "misspelt-name", False),
+        ("!users.*", "misspelt-name", False),
     ],
 )
-def test_a_slip_stops_the_run(project, exclusion, meant):
+def test_a_slip_holds_back_the_streams_that_it_may_be_for(project, exclusion, code, holds_orders):
     source(project)
     stderr = selecting(project, exclusion).cli(*PAIR, ok=False).stderr
-    assert f"'{meant}' would be loaded" in stderr
+    assert f"[{code}]" in stderr
+    assert f"'{exclusion}'" in stderr
     assert "meltano.yml:" in stderr
-    assert not project.tap_calls()
+    assert not project.rows("public-users")
+    assert bool(project.rows("public-orders_2024")) != holds_orders
 
 
-def test_exclusions_for_what_this_source_lacks_only_warn(project):
+def test_exclusions_of_streams_that_this_source_lacks_only_warn(project):
     source(project)
-    sound = ["!*.ssn", "!public-orders_2023.*", "!crm-users.*", "!users.phone", "!*.secret_*"]
-    sound += ["!public-users_*.*", "!*.ssn_seen_by"]
+    sound = ["!public-orders_2023.*", "!crm-users.*", "!public-users_*.*", "!public-usres.*"]
     stderr = selecting(project, *sound).cli(*PAIR).stderr
     assert stderr.count("matches nothing") == len(sound)
+
+
+@pytest.mark.parametrize("capabilities", [["discover", "catalog"], []])
+def test_exclusions_of_columns_that_this_source_lacks_are_listed_once(project, capabilities):
+    source(project)
+    project.tap["capabilities"] = capabilities
+    stderr = selecting(project, "!*.ssn", "!*.secret_*").cli(*PAIR, ok=False).stderr
+    list_as_asked(project.tap, stderr)
+    project.save().cli(*PAIR)
+
+
+def test_an_allow_list_needs_nothing_listed(project):
+    source(project)
+    project.tap["select"] = ["public-orders_2024.email", "!*.ssn"]
+    project.save().cli(*PAIR)
+    project.add_mappings(mask={"*": {"id": "id", "__else__": None}})
+    selecting(project, "!*.ssn").cli(*MAPPED)
+
+
+@pytest.mark.parametrize("capabilities", [["discover", "catalog"], []])
+@pytest.mark.parametrize("exclusion", ["!public-users.id", "!*.id", "!*.i?"])
+def test_an_excluded_key_holds_its_stream_back(project, exclusion, capabilities):
+    source(project)
+    project.tap["capabilities"] = capabilities
+    assert "[excluded-key]" in selecting(project, exclusion).cli(*PAIR, ok=False).stderr
+    assert not project.rows("public-users")
+
+
+def test_an_excluded_replication_key_holds_back_only_its_stream(project):
+    source(project)
+    project.tap["metadata"] = {"public-users": {"replication-key": "ssn_seen_at"}}
+    assert "public-users: ssn_seen_at" in selecting(project, "!*.ssn*").cli(*PAIR, ok=False).stderr
+    assert not project.rows("public-users")
+    assert project.rows("public-orders_2024")
 
 
 def test_a_slip_in_a_stream_that_is_not_loaded_only_warns(project):
@@ -57,6 +99,8 @@ def test_a_slip_in_a_stream_that_is_not_loaded_only_warns(project):
 def test_an_excluded_column_that_the_source_renames_stops_the_run(project):
     source(project)
     selecting(project, "!public-users.email_address").cli(*PAIR)
+    project.source({"public-users": {"rows": 1, "columns": {"id": "integer"}}})
+    project.cli(*PAIR)
     source(project, "contact")
     assert "'public-users.contact' would be loaded" in project.cli(*PAIR, ok=False).stderr
     selecting(project, "!public-users.contact").cli(*PAIR)
@@ -66,7 +110,7 @@ def test_an_excluded_column_that_the_source_renames_stops_the_run(project):
 def test_a_column_that_the_tap_sends_all_the_same_is_taken_out(project, capabilities):
     source(project)
     project.tap["capabilities"] = capabilities
-    selecting(project, "!*.email_*", "!public-users.id").cli(*PAIR)
+    selecting(project, "!*.email_*").cli(*PAIR)
     [row] = project.rows("public-users")
     assert row.keys() == {"id", "ssn_seen_at"}
     assert project.rows("public-orders_2024")[0].keys() == {"id", "email"}
@@ -90,11 +134,6 @@ def test_an_excluded_stream_of_a_tap_without_a_catalog_is_not_loaded(project):
     assert project.rows("public-orders_2024")
 
 
-def test_a_column_that_another_exclusion_keeps_out_is_no_slip(project):
-    source(project)
-    selecting(project, "!public-users.email", "!*.email_address").cli(*PAIR)
-
-
 def nested(project):
     """A tap that ignores its catalog's choice of columns, and sends JSON."""
     tap = shlex.join([sys.executable, str(SUPPORT / "shop_tap.py")])
@@ -115,7 +154,7 @@ def test_an_exclusion_reaches_into_lists_and_json_columns(project):
     project.tap["config"] |= {"flattening_enabled": True, "flattening_max_depth": 1}
     assert "flattens its records" in project.save().cli(*PAIR, ok=False).stderr
     stderr = selecting(project, "!users.extra.d*").cli(*PAIR, ok=False).stderr
-    assert "'users.extra' would be loaded" in stderr
+    assert "'!users.extra.d*' matches no column" in stderr
 
 
 def sending(project, *records, listed=("id",), stream="users"):
@@ -137,7 +176,7 @@ def test_a_column_that_no_schema_announces_is_taken_out(project, listed, stream)
     usual = {"type": "RECORD", "stream": stream, "record": row}
     reordered = {"record": row | {"id": 2}, "stream": stream, "type": "RECORD"}
     sending(project, json.dumps(usual), json.dumps(reordered), listed=listed, stream=stream)
-    selecting(project, "!*.ssn", "!*.*_token", "!*.more.dob", "!*.i?").cli(*PAIR)
+    meant(project, "!*.ssn", "!*.*_token", "!*.more.dob").cli(*PAIR)
     more = {"ssn": 2, "a_token": 3}
     assert project.rows(stream) == [{"id": 1, "more": more}, {"id": 2, "more": more}]
 
@@ -147,7 +186,7 @@ def test_a_record_with_no_excluded_column_passes_as_the_bytes_that_it_was(projec
     line = '{"type": "RECORD", "stream": "users", "record": {"id": 1.50,  "a": NaN, "b": "ssn"}}'
     sending(project, line, "")
     project.write("bin/target", "#!/bin/sh\ncat > received.jsonl\n")
-    selecting(project, exclusion).cli(*PAIR)
+    meant(project, exclusion).cli(*PAIR)
     assert project.lines("received.jsonl")[1] == line
 
 

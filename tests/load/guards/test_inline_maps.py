@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.masks import list_as_asked
 from tests.support.unruly import MAPPED, PAIR, rewrite
 
 
@@ -33,9 +34,11 @@ def test_a_mapping_may_go_by_the_alias_that_the_tap_gives(project):
     assert project.rows("people")[0] == {"id": 1}
 
 
-def test_an_idle_key_stops_the_run_unless_it_is_inherited_and_a_near_miss_always(project):
+def test_an_idle_key_stops_the_run_unless_it_is_listed(project):
     project.tap["config"]["stream_maps"] = {"invoices": {"email": None}}
-    assert "matches no stream" in project.save().cli(*PAIR, ok=False).stderr
+    stderr = project.save().cli(*PAIR, ok=False).stderr
+    assert "matches no stream" in stderr
+    list_as_asked(project.tap, stderr)
     project.document["plugins"]["extractors"].append({"name": "child", "inherit_from": "tap-shop"})
     assert summary(project, ("run", "child", "target-files")) == {"users": 3, "orders": 5}
 

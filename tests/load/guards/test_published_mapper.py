@@ -13,7 +13,9 @@ pytestmark = pytest.mark.slow
 NULL = "__NULL__"
 HIDE = {"email_address": NULL}
 SLIPS = [
-    ({"users": {"email_adress": "md5(email_address)"}}, "Did you mean 'email_address'?"),
+    ({"users": {"email": "'withheld'"}}, "Did you mean 'email_address'?"),
+    ({"users": {"social": "'redacted'"}}, "matches no column of 'users'"),
+    ({"users": {"mail": "fake.email()"}}, "matches no column of 'users'"),
     ({"users": {"emailAddress": "'redacted'"}}, "Did you mean 'email_address'?"),
     ({"users": {"email": NULL}}, "Did you mean 'email_address'?"),
     ({"users": {"profile.phone": NULL}}, "cannot reach inside 'profile'"),
@@ -22,7 +24,7 @@ SLIPS = [
     ({"*": HIDE, "users": {"ssn": NULL}}, "the later key 'users' replaces it"),
     ({"us*": HIDE, "*ers": {"ssn": NULL}}, "the later key '*ers' replaces it"),
     ({"people": HIDE}, "matches no stream"),
-    ({"*": {"mail_to": NULL}}, "matches no column of any stream"),
+    ({"*": {"mail_to": NULL}}, "matches no column of"),
 ]
 SDK_LOADER = """
 from singer_sdk import BatchSink, Target
@@ -55,27 +57,33 @@ def mask(project, stream_maps):
 
 
 def refused(project, *words):
-    before = loaded(project)
+    """Run, and see that nothing is loaded but `orders`, which has no personal data."""
+
+    def personal():
+        return [
+            line for line in loaded(project).splitlines() if "total" not in line and len(line) > 9
+        ]
+
+    before = personal()
     stderr = project.cli(*(words or MAPPED), ok=False).stderr
-    assert loaded(project) == before
+    assert personal() == before
     return stderr
 
 
 @pytest.mark.parametrize(("stream_maps", "message"), SLIPS)
-def test_a_slip_stops_the_run_before_the_tap_starts(project, through_mapper, stream_maps, message):
+def test_a_slip_keeps_its_stream_from_loading(project, through_mapper, stream_maps, message):
     sent = json.dumps(through_mapper({"stream_maps": stream_maps}, project.messages["users"]))
-    assert EMAIL in sent
-    assert PHONE in sent
+    assert "fake" in str(stream_maps) or (EMAIL in sent and PHONE in sent)
 
     stderr = refused(mask(project, stream_maps))
     assert message in stderr
     assert "meltano.yml:" in stderr
-    assert not (project.root / "ran").exists()
 
 
 @pytest.mark.parametrize(("stream_maps", "message"), SLIPS)
 def test_a_slip_in_the_loaders_maps_stops_a_tap_with_no_catalog(project, stream_maps, message):
     project.tap["capabilities"] = ["state"]
+    set_source(project, users=users())
     project.target["config"]["stream_maps"] = stream_maps
     stderr = project.save().cli(*PAIR, ok=False).stderr
     assert message in stderr
@@ -95,6 +103,16 @@ def test_a_sound_mapping_runs(project, has_catalog):
         "events": {"ssn": NULL, "ip": NULL},
         "of_another_tap": HIDE,
     }
+    meant = [
+        "*.ssn",
+        "users.tenant",
+        "events.ssn",
+        "events.ip",
+        "of_another_tap",
+        "users",
+        "events",
+    ]
+    project.mapper["annotations"] = {"dagster": {"unmatched": meant}}
     mask(project, stream_maps).cli(*MAPPED)
     assert project.rows("orders") == project.rows("events") == [{"id": 1}]
     [row] = project.rows("users")
@@ -124,18 +142,67 @@ def test_a_rename_in_one_of_a_globs_streams_stops_the_run(project):
     set_source(project, users=users(), user_logs=users())
     mask(project, {"user*": HIDE}).cli(*MAPPED)
     set_source(project, users=users(email_address=None, contact=EMAIL), user_logs=users())
-    assert "Did you mean 'contact'?" in refused(project)
+    assert "Did you mean 'contact'?" in project.cli(*MAPPED, ok=False).stderr
     set_source(project, people=users(), user_logs=users())
-    assert "'people' is new" in refused(project)
+    assert "'people' is new" in project.cli(*MAPPED, ok=False).stderr
+    assert EMAIL not in loaded(project)
+    assert len(project.rows("user_logs")) == 3
 
 
-def test_what_has_gone_with_nothing_in_its_place_stops_the_run_until_it_is_accepted(project):
+def test_a_stream_that_has_gone_with_nothing_in_its_place_stops_nothing(project):
     mask(project, {"orders": {"total": NULL}, "users": HIDE}).cli(*MAPPED)
     set_source(project, users=users())
-    assert "`meltano-dagster accept tap-shop mask target-files`" in refused(project)
-    project.cli("accept", *MAPPED[1:])
     project.cli(*MAPPED)
     assert len(project.rows("users")) == 2
+
+
+def test_a_source_that_renamed_a_stream_before_the_first_run(project):
+    set_source(project, people=users(), orders=stream(total=5))
+    stderr = refused(mask(project, {"users": HIDE, "orders": {"total": NULL}}))
+    assert "the key 'users' of the mapping 'mask' matches no stream" in stderr
+    assert project.rows("orders") == [{"id": 1}]
+
+
+@pytest.mark.parametrize("has_catalog", [True, False])
+def test_the_mapper_is_asked_for_the_names_that_it_makes(project, has_catalog):
+    if not has_catalog:
+        project.tap["capabilities"] = ["state"]
+    set_source(project, users=users())
+    first = {"flattening_enabled": True, "flattening_max_depth": 1, "flattening_separator": "_x_"}
+    first["stream_maps"] = {"*": {"__alias__": "'-'.join([__stream_name__.title(), 'v2'])"}}
+    words = ("run", "tap-shop", "first", "mask", "target-files")
+
+    def masking(stream_maps):
+        mask(project, stream_maps).mapper["mappings"].append({"name": "first", "config": first})
+        return project.save()
+
+    assert "Did you mean 'Users-v2'?" in refused(masking({"users": HIDE}), *words)
+    assert "'profile' under" in refused(masking({"Users-v2": {"profile": NULL}}), *words)
+    stderr = masking({"Users-v2": {"profile_x_phone": NULL}}).cli(*words).stderr
+    assert "warning" not in stderr
+    assert project.rows("Users-v2") == [{"id": 1, "email_address": EMAIL, "ssn": "078"}]
+
+    schema, key, record = users(profile={"mobile": PHONE})
+    schema["properties"]["profile"] = {
+        "type": "object",
+        "properties": {"mobile": {"type": "string"}},
+    }
+    set_source(project, users=(schema, key, record))
+    assert "Did you mean 'profile_x_mobile'?" in refused(project, *words)
+
+
+def test_transform_field_is_held_to_the_same_rules(project):
+    rule = {"tap_stream_name": "users", "field_id": "email_address", "type": "HASH"}
+    mapper = project.plugin("transform-field", "", pip_url="pipelinewise-transform-field==2.3.0")
+    mapper["executable"] = "transform-field"
+    mapper["mappings"] = [{"name": "mask", "config": {"transformations": [rule]}}]
+    project.document["plugins"]["mappers"] = [mapper]
+    set_source(project, **{"public-users": users()})
+    assert "Did you mean 'public-users'?" in refused(project.save())
+
+    rule["tap_stream_name"] = "public-users"
+    assert "warning" not in project.save().cli(*MAPPED).stderr
+    assert len(project.rows("public-users")[0]["email_address"]) == 64
 
 
 @pytest.mark.parametrize(
@@ -163,7 +230,7 @@ def test_a_plugin_that_would_ignore_its_maps_is_refused(project):
 
     project.target["config"]["stream_maps"] = {"*": {"ssn": "'unknown'"}}
     assert "globs came with 0.37" in refused(project.save(), *words)
-    project.target["config"]["stream_maps"] = {"*": {"tenant": "'acme'"}}
+    project.target["config"]["stream_maps"] = {"*": {"_tenant": "'acme'"}}
     project.target["executable"] = str(project.root / "bin/target")
     assert "globs came with 0.37" in project.save().cli(*words).stderr
 

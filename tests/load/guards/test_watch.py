@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from meltano_dagster.load.guards.watch import MOST_WAITING_BYTES
+from tests.support.masks import list_as_asked
 from tests.support.personal_data import loaded, set_source, stream, users
 from tests.support.unruly import MAPPED, PAIR, rewrite
 
@@ -82,13 +82,13 @@ def test_an_extractors_own_key_must_match_the_name_that_it_sends(project):
     assert loaded(project) == ""
 
 
-@pytest.mark.parametrize(("column", "is_sound"), [("email_adress", False), ("phone", True)])
-def test_with_an_open_schema_the_first_row_shows_a_misspelt_rule(project, column, is_sound):
-    set_source(project, users=({"properties": {}}, [], {"id": 1, "email_address": "a"}))
-    project.target["config"]["stream_maps"] = {"users": {column: None}}
-    stderr = project.save().cli(*PAIR, ok=is_sound).stderr
-    assert ("Did you mean 'email_address'?" in stderr) != is_sound
-    assert bool(project.rows("users")) == is_sound
+def test_a_rule_for_a_column_that_an_open_schema_lacks_must_be_listed(project):
+    set_source(project, users=({"properties": {}}, [], {"id": 1, "phone": "555"}))
+    stderr = project.add_mappings(mask={"users": {"phone": None}}).cli(*MAPPED, ok=False).stderr
+    assert loaded(project) == ""
+    list_as_asked(project.tap, stderr)
+    project.save().cli(*MAPPED)
+    assert project.rows("users") == [{"id": 1}]
 
 
 def test_an_extractors_alias_needs_no_catalog(project):
@@ -104,13 +104,14 @@ def test_a_run_of_other_streams_does_not_let_a_rename_through(project):
     set_source(project, users=users(), user_logs=users())
     project.save().cli(*PAIR)
     filtered = {"TAP_SHOP__SELECT_FILTER": '["user_logs"]'}
-    for renamed, message, env in [
-        ({"users": users(email_address=None, contact="a")}, "Did you mean 'contact'?", filtered),
-        ({"people": users()}, "'people' is new", {}),
+    for renamed, message in [
+        ({"users": users(email_address=None, contact="a")}, "Did you mean 'contact'?"),
+        ({"people": users()}, "'people' is new"),
     ]:
         set_source(project, user_logs=users(), **renamed)
         project.cli(*PAIR, env={"TAP_SHOP__SELECT": '["user_logs.*", "*ers.id"]'})
-        assert message in project.cli(*PAIR, env=env, ok=False).stderr
+        project.cli(*PAIR, env=filtered)
+        assert message in project.cli(*PAIR, ok=False).stderr
 
 
 def test_a_catalog_for_one_run_may_lack_a_stream_that_a_key_matches(project):
@@ -123,15 +124,16 @@ def test_a_catalog_for_one_run_may_lack_a_stream_that_a_key_matches(project):
     assert (len(project.rows("users")), len(project.rows("staff"))) == (2, 1)
 
 
-def test_with_no_catalog_a_rule_that_has_lost_its_column_stops_the_run(project):
+def test_with_no_catalog_what_has_matched_before_stops_only_what_is_new(project):
     project.tap["capabilities"] = []
     project.target["config"]["stream_maps"] = {"users": {"ssn": "'redacted'"}, "staff": HIDE}
-    set_source(project, users=users(), staff=users())
+    set_source(project, users=users(), staff=users(), orders=stream())
     project.save().cli(*PAIR)
-    set_source(project, users=users(ssn=None))
+    set_source(project, orders=stream(), users=users(ssn=None))
+    project.cli(*PAIR)
+    set_source(project, users=users(ssn=None, tax_id="078"))
     assert "the rule 'ssn' under 'users'" in project.cli(*PAIR, ok=False).stderr
-    assert len(project.rows("users")) == 1
-    project.cli(*PAIR, "--accept-changes")
+    assert len(project.rows("users")) == 2
 
 
 def test_maps_that_stand_beside_the_config_are_refused(project):
@@ -139,28 +141,26 @@ def test_maps_that_stand_beside_the_config_are_refused(project):
     assert "Move them under `config`" in project.save().cli(*PAIR, ok=False).stderr
 
 
-def test_what_waits_for_a_key_to_match_is_never_loaded_if_the_tap_fails(project):
-    set_source(project, orders=users())
-    project.tap["capabilities"] = []
-    project.tap["config"]["exit"] = 3
-    stderr = project.add_mappings(mask={"users": HIDE}).cli(*MAPPED, ok=False).stderr
-    assert "matches no stream" not in stderr
-    assert loaded(project) == ""
-
-
-def test_past_the_limit_of_what_can_wait_the_run_names_the_key_that_lets_it_pass(project):
-    body = f"""
-    for number in range({MOST_WAITING_BYTES // 2**20 + 1}):
-        record(number, "orders", text="x" * 2**20)
+def test_with_no_catalog_a_stream_is_judged_before_any_other_has_come(project):
+    body = """
+    record(1, "orders")
+    state(orders=1)
+    wait_for("out/target-files/orders.jsonl")
     record(1, "users", email_address="ann@example.com")
     """
     rewrite(project, "tap", body)
-    project.write("bin/target", "#!/bin/sh\nwc -l > received\n")
     project.tap["capabilities"] = []
-    project.target["config"]["stream_maps"] = {"users": HIDE}
-    assert "`orders: {}`" in project.save().cli(*PAIR, ok=False).stderr
-    assert [int(line) for line in project.lines("received")] in ([], [0])
+    stderr = project.add_mappings(mask={"users": None}).cli(*MAPPED, ok=False).stderr
+    assert "matches no stream that has been sent so far" in stderr
+    assert loaded(project) == ""
 
-    project.target["config"]["stream_maps"] = {"users": HIDE, "orders": {}}
-    project.save().cli(*PAIR)
-    assert int(*project.lines("received")) == MOST_WAITING_BYTES // 2**20 + 2
+    list_as_asked(project.tap, stderr)
+    project.save().cli(*MAPPED)
+    assert (project.rows("orders"), project.rows("users")) == ([{"id": 1}], [])
+
+
+def test_with_no_catalog_a_key_whose_stream_never_came_warns(project):
+    set_source(project, users=users())
+    project.tap["capabilities"] = []
+    stderr = project.add_mappings(mask={"users": HIDE, "staff": HIDE}).cli(*MAPPED).stderr
+    assert "the key 'staff' of the mapping 'mask' matches no stream" in stderr

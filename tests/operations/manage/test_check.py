@@ -149,14 +149,15 @@ def test_what_a_job_cannot_start(project):
 
 
 def test_patterns_and_mappings_are_held_against_the_catalog(project):
-    project.tap["select"] = ["users.*", "ordres.*", "!users.ssn"]
+    project.tap["select"] = ["users.*", "ordres.*", "!users.emial"]
     project.add_mappings(hide={"users": {"emial": None}}, unused={"nothing": {}})
     found = report(project)
-    assert [code for _, code in places(found["warnings"])] == ["unsettled-mappings", "select"]
+    assert [code for _, code in places(found["warnings"])] == ["unsettled-mappings"]
 
     project.save(jobs=[{"name": "sync", "tasks": "tap-shop hide target-files"}])
     found = report(project)
     assert [(each["code"], each["hint"].partition("?")[0]) for each in found["errors"]] == [
+        ("select", "Did you mean 'email'"),
         ("select", "Did you mean 'orders'"),
         ("mapping", "Did you mean 'email'"),
     ]
@@ -377,8 +378,8 @@ def test_a_retention_that_no_run_would_follow_is_an_error(project):
 
 
 def test_an_exclusion_that_has_missed_its_column_is_one_error(project):
-    project.tap["select"] = ["*.*", "!users.emial", "!users.ssn"]
+    project.tap["select"] = ["*.*", "!users.emial", "!staff.*"]
     found = report(project.save())
     [error], [warning] = messages(found["errors"]), messages(found["warnings"])
-    assert "'users.email' would be loaded" in error
-    assert "!users.ssn" in warning
+    assert "'!users.emial' matches no column" in error
+    assert "!staff.*" in warning
