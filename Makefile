@@ -31,7 +31,8 @@ quick: install  ## Run the tests that are not marked slow.
 	$(PYTEST) -m "not slow"
 
 chaos: install  ## Kill a process of a run at a random moment, 500 times, and play many sequences of runs.
-	CHAOS_ROUNDS=500 CAPTURE_ROUNDS=100 MODEL_EXAMPLES=200 $(BIN)/pytest --numprocesses 2 \
+	CHAOS_ROUNDS=500 VALUES_ROUNDS=10 CAPTURE_ROUNDS=100 MODEL_EXAMPLES=200 $(BIN)/pytest --numprocesses 2 \
+		tests/operations/verify/test_repairing.py \
 		tests/load/test_chaos.py tests/load/test_capture_chaos.py tests/load/test_state_model.py
 
 bench: install .peers/meltano/installed .peers/dagster-meltano/installed .peers/dlt/installed  ## Time us beside Meltano. Options: make bench ARGS=--help

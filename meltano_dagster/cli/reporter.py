@@ -153,22 +153,36 @@ def _remarks(load: LoadEnded) -> Iterator[str]:
         yield f"Loaded in full before it stopped: {_listed(landed)}."
     if silent := [each.name for each in results if each.is_silent]:
         yield f"The extractor sent nothing, not even a schema, of: {_listed(silent)}."
-    verified, reasons = [], dict[str, list[str]]()
-    for each in results:
-        if (found := each.verification) and found.is_verified:
-            about = "about " if found.is_estimate else ""
-            held = "" if found.row_count is None else f" ({about}{found.row_count:,} rows)"
-            verified.append(f"{found.table or each.name}{held}")
-        elif found:
-            reasons.setdefault((found.reason or "").rstrip("."), []).append(each.name)
-    if verified:
-        yield f"Verified in the destination: {_listed(verified)}."
-    for reason, names in reasons.items():
-        yield f"Not verified: {_listed(names)}{f' ({reason})' if reason else ''}."
+    yield from _verifications(load)
     for name, changes in load.drift.items():
-        yield from (f"Changed at the source, in {name}: {change}" for change in changes)
+        found = load.streams[name].verification if name in load.streams else None
+        for change in changes:
+            is_altered = found and change in found.altered
+            cause = "Altered by the loader" if is_altered else "Changed at the source"
+            yield f"{cause}, in {name}: {change}"
     if load.timing:
         yield str(load.timing)
+
+
+def _verifications(load: LoadEnded) -> Iterator[str]:
+    """A line for the streams that were checked alike, and for those not verified for one reason."""
+    verified, reasons, left_out = dict[str | None, list[str]](), dict[str, list[str]](), []
+    for each in load.streams.values():
+        found = each.verification
+        if found and found.is_verified:
+            about = "about " if found.is_estimate else ""
+            held = "" if found.row_count is None else f" ({about}{found.row_count:,} rows)"
+            verified.setdefault(found.checked, []).append(f"{found.table or each.name}{held}")
+            left_out += [f"{each.name}.{column}" for column in found.left_out]
+        elif found:
+            reasons.setdefault((found.reason or "").rstrip("."), []).append(each.name)
+    for checked, tables in verified.items():
+        extent = f" Checked: {checked}." if checked else ""
+        yield f"Verified in the destination: {_listed(tables)}.{extent}"
+    if left_out:
+        yield f"Columns not compared: {_listed(left_out)}."
+    for reason, names in reasons.items():
+        yield f"Not verified: {_listed(names)}{f' ({reason})' if reason else ''}."
 
 
 def _listed(names: Sequence[str]) -> str:

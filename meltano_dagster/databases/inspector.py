@@ -48,6 +48,8 @@ class TableStatus:
     has_rows: bool
     row_count: int | None
     is_estimate: bool
+    set_aside: Sequence[str] = ()
+    """The columns that the loader has renamed, to make way for ones of another type."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,24 @@ class Sample:
     """How many the loader was sent in all."""
     volatile: Sequence[str] = ()
     """The columns that the loader's own maps fill with other values each time."""
+    is_sample: bool = True
+    """Whether the loader was sent other keys too."""
+
+
+@dataclass(frozen=True)
+class StreamFile:
+    """All of a stream as the loader would get it, in a file of SCHEMA and RECORD messages."""
+
+    stream: str
+    key_properties: Sequence[str]
+    schema: str
+    file: str
+    rows: int
+    volatile: Sequence[str]
+    """The columns that a map fills with other values each time."""
+    replication_key: str | None
+    bookmark: str | None
+    """The replication key's value up to which the stream has been loaded."""
 
 
 @dataclass(frozen=True)
@@ -232,9 +252,23 @@ class Inspector:
     def compare_sample(self, sample: Sample) -> list[SampleResult]:
         return [SampleResult(**each) for each in self._ask("compare_sample", vars(sample))]
 
-    def compare(self, table: str, streams: Sequence[Mapping[str, Any]], file: Path) -> Any:
-        """Compare all of a table's keys with those in a file. This has no time limit."""
-        return self._ask("compare", table, streams, str(file), seconds=math.inf)
+    def emptied_columns(self, stream: str, set_aside: Sequence[str]) -> list[str]:
+        """The columns that took the place of these, and lack some value that the old one has."""
+        return list(self._ask("emptied_columns", stream, set_aside))
+
+    def compare_table(self, table: str, streams: Sequence[StreamFile], folder: Path) -> Any:
+        """Compare a whole table, with no time limit. What is wrong is noted in `folder`."""
+        files = list(map(vars, streams))
+        return self._ask("compare_table", table, files, str(folder), seconds=math.inf)
+
+    def write_repair(self, tables: Sequence[str], files: Mapping[str, Path], path: Path) -> int:
+        """Copy the wrong records of these tables from their streams' files to one beside them."""
+        texts = {stream: str(file) for stream, file in files.items()}
+        return int(self._ask("write_repair", tables, texts, str(path), seconds=math.inf))
+
+    def erase_deleted(self, tables: Sequence[str], folder: Path, *, marks: bool) -> None:
+        """Remove or mark the rows that were found deleted at the source, all or none of them."""
+        self._ask("erase_deleted", tables, str(folder), marks, seconds=math.inf)
 
     def _launch(self) -> None:
         self._traits = None

@@ -19,6 +19,7 @@ from meltano_dagster.errors import (
 from meltano_dagster.load.capture import Capture, capturing
 from meltano_dagster.load.guards.earlier_rows import rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing, rows_lost
+from meltano_dagster.load.guards.stored_values import check_values
 from meltano_dagster.load.guards.watch import SourceWatch
 from meltano_dagster.load.issuing import Issuer
 from meltano_dagster.load.plan.plan import LoadPlan, Part, plan_load
@@ -26,6 +27,7 @@ from meltano_dagster.load.plan.resuming import Resumption
 from meltano_dagster.load.remedies import RefusedError, worded
 from meltano_dagster.load.request import LoadRequest, StateKeyKind, route_of
 from meltano_dagster.load.start import Start, checked_start, given_state
+from meltano_dagster.load.table_notes import note_window
 from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.ends import extractor_source, loader_sink
 from meltano_dagster.load.transfer.pace import bottleneck_of, remember_pace
@@ -171,6 +173,8 @@ def _transfer_and_verify(
                 check(route, is_complete=is_complete, counts=context.reports_assets)
                 for route in account.loaded_routes
             ]
+            if is_complete:
+                landings = check_values(context, plan, part, inspector, sent, landings)
             gone = issuer.at_end(inspector, landings, account)
     landings = [replace(each, doubt=gone.get(each.route.id, each.doubt)) for each in landings]
     held = [*start.held, rows_gone(plan, gone)] if gone else start.held
@@ -207,7 +211,7 @@ def _raise_if_failed(
     losses = outcome.losses
     if session and losses:
         session.revert(losses, start.resumption.with_lineage(session.policy))
-    lost = rows_lost(plan, losses) if losses else None
+    lost = rows_lost(plan, outcome.landings) if losses else None
     first = outcome.account.error or lost
     if first is None:
         return
@@ -251,6 +255,7 @@ def _commit(
             context.warn(problem)
     outcome.watch.commit()
     remember_pace(workspace, plan, part, account)
+    note_window(workspace, plan.pipeline, plan.request, account.rows)
 
 
 def _ended(
@@ -280,6 +285,10 @@ def _ended(
     }
     for id_ in outcome.losses.keys() & landed:
         streams[id_] = replace(streams[id_], has_landed=False)
+    drift = dict(outcome.watch.changes)
+    for each in outcome.landings:
+        if each.altered:
+            drift[each.route.id] = [*drift.get(each.route.id, ()), *each.altered]
     return LoadEnded(
         label=outcome.part.label,
         extractor=pair.extractor.name,
@@ -288,7 +297,7 @@ def _ended(
         succeeded=succeeded,
         seconds=account.seconds,
         streams=streams,
-        drift=outcome.watch.changes,
+        drift=drift,
         timing=account.timing,
     )
 

@@ -16,6 +16,7 @@ from meltano_dagster.files import read_json, read_text
 from meltano_dagster.load.capture import log_refusals
 from meltano_dagster.load.guards import earlier_rows, shared_tables
 from meltano_dagster.load.guards.earlier_rows import Finding
+from meltano_dagster.load.guards.stored_values import emptied_refusals
 from meltano_dagster.load.memory import LoadMemory, recall, remember
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part, unheld
@@ -62,6 +63,7 @@ def checked_start(
     held += earlier_rows.doubling_refusals(findings, policy.resync)
     findings = _of_resuming(plan, resumption, policy, findings)
     held += earlier_rows.gap_refusals(plan, findings)
+    held += emptied_refusals(context.workspace, plan.pipeline, _resuming(plan, resumption, policy))
 
     if held:
         part = unheld(context, plan, part, held)

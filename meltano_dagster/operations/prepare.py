@@ -32,7 +32,7 @@ from meltano_dagster.operations.prepared import (
     read_prepared,
     write_prepared,
 )
-from meltano_dagster.operations.verify import can_verify
+from meltano_dagster.operations.verify.run import can_verify
 from meltano_dagster.plugins.lock_files import implied_variants
 from meltano_dagster.project.blocks import CommandBlock
 from meltano_dagster.project.pairs import (

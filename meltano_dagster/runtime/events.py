@@ -81,6 +81,12 @@ class Verification:
     """The table's full name."""
     row_count: int | None = None
     is_estimate: bool = False
+    checked: str | None = None
+    """What was looked at, such as "all keys and values"."""
+    left_out: tuple[str, ...] = ()
+    """Each column whose values could not be compared, with the reason."""
+    altered: tuple[str, ...] = ()
+    """A sentence for each column that the loader alters. These are part of the load's drift."""
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import compress, count
-from operator import itemgetter, ne
+from operator import itemgetter
 
 from .database import Database
 from .keys import CannotLookError, Column, Key, Speller
 from .loaders import Json, Loader, Output
 from .values import DIFFERENT, EQUAL, UNKNOWN, Judge, judge_of
 
+DELETED_AT = "_sdc_deleted_at"
 # A plugin writes its own values into these, which are other ones in each run.
 _METADATA = re.compile("_(sdc|airbyte)_.*")
 # PipelineWise's loaders keep a column whose type has changed under such a name.
@@ -35,7 +35,7 @@ class Table:
 
     def column(self, name: str) -> Column | None:
         """The column for a property. Loaders change its case, and some its punctuation too."""
-        return self.named(self.loader.column(self._output, name))
+        return self.loader.inner_column(name) or self.named(self.loader.column(self._output, name))
 
     def named(self, name: str) -> Column | None:
         for spell, columns in zip(_SPELLINGS, self._by_spelling):  # noqa: B905
@@ -100,7 +100,7 @@ class RowComparison:
             column = table.column(name)
             if name in volatile:
                 self.left_out[name] = "a map gives it other values each time"
-            elif column is None:
+            elif column is None or table.loader.inner_column(name):
                 self.left_out[name] = "the table has no such column"
             elif judge := judge_of(column, habits):
                 self.judges[name] = judge
@@ -123,7 +123,7 @@ class RowComparison:
         for number, (name, judge) in enumerate(self.judges.items(), -len(self.judges)):
             sent = [record.get(name) for record in paired]
             stored = list(map(itemgetter(number), rows))
-            for pair in compress(count(), map(ne, sent, stored)):
+            for pair in judge.suspects(sent, stored):
                 verdict = judge.verdict(sent[pair], stored[pair])
                 if verdict == EQUAL:
                     continue

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
+import gc
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .database import Columns, Database, TableName, Wanted
 from .dialects.duckdb import DuckDb
-from .keys import UTC, CannotLookError, Column, Key, Lookup, Speller, canonical, is_older
+from .keys import UTC, CannotLookError, Column, Key, Lookup, Speller, is_older
 from .loaders import Json, Loader, Output, find_loader
 from .requests import UnreachableError, reason_of, serve
 from .rows import RowComparison, Table, keys_of
@@ -24,8 +25,6 @@ _FEW_ROWS = 500_000
 _SCANNED_ROWS = 1_000_000
 # Rows that are worth counting twice, for a stream with no key.
 _COUNTED_ROWS = 20_000_000
-_BATCH = 5000
-_EXAMPLES = 10
 
 
 class Server:
@@ -120,17 +119,39 @@ class Server:
         records = list(map(parse_json, sample["records"]))
         return [self._compare_sample(output, sample) for output in self._outputs(sample, records)]
 
-    def compare(self, table: str, streams: list[Json], file: str) -> Json:
-        """All the keys in a `SentKeys` file against all those of a table that the streams fill."""
-        import sqlite3
+    def emptied_columns(self, stream: str, set_aside: list[str]) -> list[str]:
+        """The columns that took the place of these, and lack some value that the old one has."""
+        emptied = []
+        for output in self._loader.outputs(stream):
+            table = Table(self._loader, self._database, output)
+            for old, new in table.replaced_columns():
+                rows = self._database.rows(table.name, [], [old], new)
+                if old.name in set_aside and any(value is not None for (value,) in rows):
+                    emptied.append(new.name)
+                self._database.rest()
+        return emptied
+
+    def compare_table(self, table: str, streams: list[Json], folder: str) -> Json:
+        from .whole_tables import compare_table  # A load has no need of it.
+
+        if self._seconds:
+            self.release()
+            self._seconds = 0  # It takes as long as the table is large.
+        gc.set_threshold(100_000)  # Millions of records pass, and none is part of a cycle.
+        return compare_table(self._loader, self._database, table, streams, Path(folder))
+
+    def write_repair(self, tables: list[str], files: dict[str, str], path: str) -> int:
+        from .whole_tables import write_repair
+
+        return write_repair(tables, files, Path(path))
+
+    def erase_deleted(self, tables: list[str], folder: str, marks: bool) -> None:
+        """The one request that writes to the destination."""
+        from .whole_tables import erase_deleted
 
         self.release()
-        self._seconds = 0  # It takes as long as the table is large.
-        scratch = sqlite3.connect(file)
-        try:
-            return self._compare(table, streams, scratch)
-        finally:
-            scratch.close()
+        with closing(self._loader.connect_to_write()) as database:
+            erase_deleted(database, tables, Path(folder), marks)
 
     @property
     def _database(self) -> Database:
@@ -142,8 +163,8 @@ class Server:
         return self._connected
 
     def _look(self, output: str, counts: bool) -> Json:
-        database, table = self._database, self._loader.table(output)
-        exists = bool(database.columns(table))
+        database, found = self._database, Table(self._loader, self._database, output)
+        table, exists = found.name, bool(found.columns)
         has_rows = exists and database.count(table, 1) > 0
         rows, is_estimate = self._size(table) if has_rows and counts else (None, False)
         return {
@@ -154,6 +175,7 @@ class Server:
             "has_rows": has_rows,
             "row_count": rows if has_rows or not exists else 0,
             "is_estimate": is_estimate,
+            "set_aside": [old.name for old, _ in found.replaced_columns()],
         }
 
     def _size(self, table: TableName) -> tuple[int | None, bool]:
@@ -264,6 +286,8 @@ class Server:
 
         best = table.in_the_best_zone(columns, attempt)
         differences = comparison.differences(output.records, best["found"])
+        if differences and (doubt := self._database.doubt(table.name)):
+            raise CannotLookError(f"some rows in {table.name} seem to differ, but {doubt}")
         return result | {
             "compared": len(best["found"]),
             "missing": best["missing"],
@@ -282,84 +306,6 @@ class Server:
         if (database.estimate(name) or database.count(name, most + 1)) > most:
             raise CannotLookError(f"{name} is large, and has no index on its key")
         return partial(database.scan_for, name, key, more)
-
-    def _compare(self, name: str, streams: list[Json], scratch: Any) -> Json:
-        loader, database = self._loader, self._database
-
-        def outputs() -> Iterator[Output]:
-            for sent in streams:
-                sql = "SELECT coalesce(record, key) FROM sent WHERE stream = ?"
-                rows = scratch.execute(sql, [sent["number"]])
-                batches: Iterator[list[Any]] = iter(partial(rows.fetchmany, _BATCH), [])
-                for batch in itertools.chain([[]], batches):
-                    for output in self._outputs(
-                        sent, [parse_json(row[0].decode()) for row in batch]
-                    ):
-                        if str(loader.table(output.name)) == name:
-                            yield output
-
-        first = next(outputs())
-        found = Table(loader, database, first.name)
-        table, stored, deleted_at = found.name, found.columns, found.named("_sdc_deleted_at")
-        if not (stored and first.key_properties):
-            sent = sum(len(output.records) for output in outputs())
-            there = sum(1 for _ in database.rows(table, [], [], deleted_at)) if stored else 0
-            return _difference(sent, there, max(sent - there, 0), max(there - sent, 0))
-
-        columns = found.key(first.key_properties)
-        keys = _StoredKeys(scratch, columns, database.rows(table, columns, [], deleted_at))
-        return found.in_the_best_zone(columns, lambda speller: keys.compare(outputs(), speller))
-
-
-class _StoredKeys:
-    """All the keys of a table, copied to a file so that memory stays flat."""
-
-    def __init__(self, scratch: Any, columns: Sequence[Column], keys: Iterable[Key]) -> None:
-        self._scratch = scratch
-        self._columns = columns
-        scratch.executescript(
-            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; DROP TABLE IF EXISTS stored; "
-            "CREATE TABLE stored (key TEXT PRIMARY KEY, is_matched INTEGER) WITHOUT ROWID"
-        )
-        texts = ((canonical(columns, key),) for key in keys)
-        scratch.executemany("INSERT OR IGNORE INTO stored VALUES (?, 0)", texts)
-
-    def compare(self, outputs: Iterable[Output], speller: Speller) -> Json:
-        run = self._scratch.execute
-        run("UPDATE stored SET is_matched = 0 WHERE is_matched")
-        missing = 0
-        examples: list[list[str]] = []
-        for output in outputs:
-            keys = keys_of(output)
-            found = speller.find(keys, self._match)
-            absent = [key for place, key in enumerate(keys) if place not in found]
-            missing += len(absent)
-            examples += [list(map(str, key)) for key in absent[: _EXAMPLES - len(examples)]]
-        [(there, matched)] = run("SELECT count(*), coalesce(sum(is_matched), 0) FROM stored")
-        unmatched = run("SELECT key FROM stored WHERE NOT is_matched LIMIT ?", [_EXAMPLES])
-        if speller.unreadable:
-            raise CannotLookError(f"{speller.unreadable} of its keys are null or of another type")
-        return {
-            **_difference(matched + missing, there, missing, there - matched),
-            "missing_keys": examples,
-            "deleted_keys": [key.split("\x1f") for (key,) in unmatched],
-        }
-
-    def _match(self, keys: Sequence[Key]) -> Iterator[Key]:
-        run = self._scratch.execute
-        for key in keys:
-            text = canonical(self._columns, key)
-            if run("UPDATE stored SET is_matched = 1 WHERE key = ?", [text]).rowcount:
-                yield key
-
-
-def _difference(at_source: int, at_destination: int, missing: int, deleted: int) -> Json:
-    return {
-        "at_source": at_source,
-        "at_destination": at_destination,
-        "missing": missing,
-        "deleted": deleted,
-    }
 
 
 def main() -> None:

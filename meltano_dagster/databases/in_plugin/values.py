@@ -11,7 +11,11 @@ import json
 import re
 import struct
 import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from decimal import Decimal
+from itertools import compress, count
+from operator import ne
 from typing import Any, NamedTuple
 
 from .keys import AS_IN_JSON, UTC, Column, parse_moment
@@ -53,6 +57,10 @@ class Judge:
     def __init__(self, column: Column, habits: Habits) -> None:
         self.column = column
         self._habits = habits
+
+    def suspects(self, sent: Sequence[Any], stored: Sequence[Any]) -> Iterable[int]:
+        """The places of the values that are not plainly equal. Only those need a `verdict`."""
+        return _unequal(sent, stored)
 
     def verdict(self, sent: Any, stored: Any) -> str:
         try:
@@ -102,6 +110,11 @@ class _Uuids(Judge):
 
 
 class _Numbers(Judge):
+    def suspects(self, sent: Sequence[Any], stored: Sequence[Any]) -> Iterable[int]:
+        if self.column.is_plain and self.column.kind == "decimal":
+            return _unequal(sent, stored)
+        return _unequal(map(str, sent), map(str, stored))
+
     def _meaning(self, value: Any) -> Any:
         return Decimal(repr(value) if isinstance(value, float) else value)
 
@@ -137,6 +150,16 @@ class _Numbers(Judge):
 
 class _Times(Judge):
     """Timestamps, dates and times of day. One with no offset is in UTC."""
+
+    def suspects(self, sent: Sequence[Any], stored: Sequence[Any]) -> Iterable[int]:
+        parse = dt.datetime.fromisoformat
+        with suppress(*_UNREADABLE):
+            mine = [text and parse(text) for text in sent]
+            has_offset = getattr(next(filter(None, mine), None), "tzinfo", None)
+            utc = "+00:00" if has_offset and self.column.kind == "timestamp" else ""
+            if not _BEYOND_MICROSECONDS.search(" ".join(filter(None, sent))):
+                return _unequal(mine, [text and parse(text + utc) for text in stored])
+        return _unequal(sent, stored)
 
     def _meaning(self, value: Any) -> Any:
         text = str(value)
@@ -198,7 +221,7 @@ class _Texts(Judge):
         return value.rstrip(" ") if self.column.is_padded and isinstance(value, str) else value
 
     def _outline(self, value: Any, zone: dt.tzinfo | None) -> Any:
-        if not isinstance(value, str) or self._habits.is_untyped:
+        if not isinstance(value, str):
             raise ValueError("it may be spelt in several ways")
         return self._meaning(value).replace("\ufffd", "\0").translate(AS_IN_JSON)
 
@@ -285,6 +308,19 @@ def judge_of(column: Column, habits: Habits) -> Judge | None:
     """None for a type whose values we cannot compare exactly."""
     kind = _Documents if column.is_document else _JUDGES.get(column.kind)
     return kind(column, habits) if kind else None
+
+
+def is_after(value: Any, bookmark: Any) -> bool:
+    """Whether a replication key's value is a number or a time beyond a bookmark."""
+    with suppress(*_UNREADABLE):
+        return Decimal(str(value)) > Decimal(str(bookmark))
+    with suppress(*_UNREADABLE):
+        return _since_epoch(parse_moment(value)) > _since_epoch(parse_moment(bookmark))
+    return False
+
+
+def _unequal(these: Iterable[Any], those: Iterable[Any]) -> Iterable[int]:
+    return compress(count(), map(ne, these, those))
 
 
 def _worst(verdicts: list[str]) -> str:

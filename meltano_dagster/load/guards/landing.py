@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from meltano_dagster.databases.inspector import (
     CannotLookError,
@@ -12,7 +13,7 @@ from meltano_dagster.databases.inspector import (
     Shortfall,
     TableStatus,
 )
-from meltano_dagster.destinations.pipelinewise import DuckDb
+from meltano_dagster.destinations.pipelinewise import DuckDb, Pipelinewise
 from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.load.guards.earlier_rows import Finding
 from meltano_dagster.load.plan.plan import LoadPlan
@@ -21,6 +22,7 @@ from meltano_dagster.load.transfer.sent_keys import SentStream
 from meltano_dagster.load.transfer.sent_rows import SentRows
 from meltano_dagster.refusals import listed
 from meltano_dagster.runtime.events import Verification
+from meltano_dagster.singer.exact_json import parse_json
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,34 @@ class Landing:
     """What is missing. The stream's bookmark must then go back to where it started."""
     doubt: str | None = None
     """Why it is not verified, although nothing is known to be missing."""
+    keys: Literal["none", "counted", "sample", "all"] = "none"
+    """How many of the keys that were sent have been looked up. Rows with none are counted."""
+    has_alike_keys: bool = False
+    """Whether the loader is known to take two of those keys for one."""
+    values: Literal["none", "sample", "all"] = "none"
+    left_out: tuple[str, ...] = ()
+    altered: tuple[str, ...] = ()
+
+    @property
+    def checked(self) -> str:
+        """What was looked at, in words."""
+        if self.keys in ("none", "counted"):
+            return (
+                "the number of rows" if self.keys == "counted" else "the table, as no row was sent"
+            )
+        keys = "all keys" if self.keys == "all" else "a sample of the keys"
+        if self.values == self.keys:
+            return f"{keys} and values"
+        return f"{keys}, and {'no' if self.values == 'none' else 'a sample of the'} values"
 
     @property
     def verification(self) -> Verification:
         reason = self.loss or self.doubt
         found = [table for tables in self.tables.values() for table in tables]
         if found:
-            first = found[0]
-            return Verification(not reason, reason, first.table, first.row_count, first.is_estimate)
+            table = (found[0].table, found[0].row_count, found[0].is_estimate)
+            checked = None if reason else self.checked
+            return Verification(not reason, reason, *table, checked, self.left_out, self.altered)
         is_named = self.route.tables and self.route.pipeline.destination.family.is_known
         return Verification(not reason, reason, str(self.route.tables[0]) if is_named else None)
 
@@ -60,13 +82,14 @@ def check_landing(
         return Landing(route, doubt=sent.unseen)
     losses: list[str] = []
     doubts: list[str | None] = []
-    tables = {}
+    tables, expectations = {}, []
     for name in route.loaded_as:
         stream, finding = sent.streams.get(name), before.get(name)
         doubts += [_doubt_of(stream), finding.unseen if finding else None]
         try:
             if stream:
-                losses += _losses(inspector, sent.expectation(name, is_complete=is_complete))
+                expectations.append(sent.expectation(name, is_complete=is_complete))
+                losses += _losses(inspector, expectations[-1])
         except CannotLookError as error:
             doubts.append(str(error))
         try:
@@ -78,7 +101,26 @@ def check_landing(
             doubts.append(str(error))
     if not (is_complete or _is_confirmed(route, sent)):
         doubts.append("the load failed before the loader had confirmed it")
-    return Landing(route, tables, "; ".join(losses) or None, next(filter(None, doubts), None))
+    doubt = next(filter(None, doubts), None)
+    joins_keys = bool(losses) and isinstance(route.pipeline.destination.family, Pipelinewise)
+    is_alike = joins_keys and any(map(_are_alike_when_joined, expectations))
+    return Landing(route, tables, "; ".join(losses) or None, doubt, _extent(expectations), is_alike)
+
+
+def _are_alike_when_joined(expectation: Expectation) -> bool:
+    """Whether two keys are one text once their parts are joined, as PipelineWise's loaders do."""
+    records = map(parse_json, expectation.records)
+    keys = {tuple(str(each.get(n)) for n in expectation.key_properties) for each in records}
+    return len({",".join(key) for key in keys}) < len(keys)
+
+
+def _extent(expectations: Sequence[Expectation]) -> Literal["none", "counted", "sample", "all"]:
+    sent = [each for each in expectations if each.rows or each.records]
+    if not sent:
+        return "none"
+    if not all(each.key_properties for each in sent):
+        return "counted"
+    return "sample" if any(each.is_sample for each in sent) else "all"
 
 
 def _doubt_of(stream: SentStream | None) -> str | None:
@@ -128,11 +170,17 @@ def _in_words(shortfall: Shortfall, expectation: Expectation) -> Iterable[str]:
         )
 
 
-def rows_lost(plan: LoadPlan, losses: Mapping[str, str]) -> MeltanoDagsterError:
+def rows_lost(plan: LoadPlan, landings: Sequence[Landing]) -> MeltanoDagsterError:
     """The failure of a load whose loader lost rows. Another try may succeed."""
-    loader = plan.request.pair.loader
+    loader, lost = plan.request.pair.loader, [each for each in landings if each.loss]
+    losses = {each.route.id: str(each.loss) for each in lost}
     advice = "Look in its output for rows that it skipped, and at the versions in its pip_url."
-    if isinstance(plan.pipeline.destination.family, DuckDb):
+    if any(each.has_alike_keys for each in lost):
+        advice = (
+            "It joins the parts of a key with commas, and so takes some of these keys for one. "
+            "Give the stream a key of one column, with a mapping's `__key_properties__`."
+        )
+    elif isinstance(plan.pipeline.destination.family, DuckDb):
         advice = (
             "target-duckdb 0.8 may take the first row of a batch for a header: from duckdb 1.3 "
             "on, or if all columns are text. Have `duckdb==1.2.2` in its pip_url, and set "
@@ -141,6 +189,6 @@ def rows_lost(plan: LoadPlan, losses: Mapping[str, str]) -> MeltanoDagsterError:
     if loader.annotations.emptied_tables:
         advice += " If its tables are emptied during a load, annotate it `look_seconds: 0`."
     if plan.request.state_key:
-        advice += " The next run reads these streams again from where this one started."
+        advice += " Their bookmarks are back where this run started."
     message = f"The {loader} did not store all the rows that it was sent:{listed(losses)}"
     return MeltanoDagsterError(message, advice, loader.location, code="rows-lost")

@@ -46,7 +46,7 @@ def log_is_split(left_out: Sequence[str]) -> Refusal:
 def read_from_a_slot(extractor: ResolvedPlugin, streams: Sequence[Stream]) -> list[str]:
     """Those of the streams whose log is consumed as it is read."""
     plugin = extractor.plugin
-    if _has_airbyte_slot(extractor):
+    if has_airbyte_slot(extractor):
         return [stream.id for stream in streams]
     name = f"{plugin.definition.name} {PurePath(plugin.executable).name}".lower()
     if _NOT_CONSUMED.search(name) and "postgres" not in name:
@@ -59,7 +59,7 @@ def progress_not_kept(
 ) -> Refusal | None:
     """The refusal of a run that would read changes which the usual load then never gets."""
     is_unsaved = request.window is not None or not request.options.save_state
-    is_split = policy.left_out and _has_airbyte_slot(extractor)
+    is_split = policy.left_out and has_airbyte_slot(extractor)
     if not (is_unsaved or is_split or policy.is_sure_to_go_aside(streams)):
         return None
     return Refusal(
@@ -111,5 +111,5 @@ def slot_is_taken(extractor: Plugin, state_id: str, *, ignores_tap_id: bool) -> 
     )
 
 
-def _has_airbyte_slot(extractor: ResolvedPlugin) -> bool:
+def has_airbyte_slot(extractor: ResolvedPlugin) -> bool:
     return bool(extractor.settings.flat().get(_AIRBYTE_SLOT))

@@ -18,6 +18,7 @@ from typing import Any
 import msgspec
 
 from meltano_dagster.databases.inspector import Expectation
+from meltano_dagster.load.transfer.whole_records import WholeRecords
 from meltano_dagster.singer.block import Block, Message, Record
 from meltano_dagster.singer.catalog import properties_of
 from meltano_dagster.singer.exact_json import dump_json
@@ -52,6 +53,7 @@ class SentStream:
     """Its value is kept beside each key, since the key alone does not show an update."""
     schema: str | None = None
     """As JSON, if the loader's own maps change which keys it stores. Whole records are kept."""
+    last_schema: bytes = b"{}"
     is_filtered: bool = False
     may_have_no_key: bool = False
     rows: int = 0
@@ -77,9 +79,9 @@ class SentKeys:
     """The keys in the blocks of messages that a loader is sent, kept in a file.
 
     The sample is the keys with the lowest hashes, so a key that is repeated or deleted is always
-    the same one to it. With no `size`, every key is kept. `on_schema` hears of each SCHEMA message,
-    and `on_records` of each run of records. `replication_keys` has the catalog's, by stream, for a
-    schema that names none. Without it, no replication key is kept.
+    the same one to it. `on_schema` hears of each SCHEMA message, and `on_records` of each run of
+    records. `replication_keys` has the catalog's, by stream, for a schema that names none. Without
+    it, neither a replication key nor any other value is kept.
     """
 
     def __init__(
@@ -88,7 +90,7 @@ class SentKeys:
         loader_maps: Any,
         on_schema: Callable[[SentStream], None] = lambda _: None,
         on_records: Callable[[SentStream], None] = lambda _: None,
-        size: int | None = SAMPLE_SIZE,
+        size: int = SAMPLE_SIZE,
         replication_keys: Mapping[str, str | None] | None = None,
     ) -> None:
         self.streams: dict[str, SentStream] = {}
@@ -106,6 +108,7 @@ class SentKeys:
             "CREATE TABLE sent (stream INTEGER, key BLOB, hash INTEGER, position INTEGER, "
             "last_position INTEGER, record BLOB, PRIMARY KEY (stream, key)) WITHOUT ROWID"
         )
+        self.whole = WholeRecords(self._file)
 
     def close(self) -> None:
         with suppress(sqlite3.Error):
@@ -213,6 +216,10 @@ class SentKeys:
         ]
         named = {name for each in applied for name in each}
         stream.key_properties = keys
+        if bytes(message.schema) != stream.last_schema:
+            if _listed(message.schema) != _listed(stream.last_schema):
+                self.whole.start_again(stream.number)  # They were stored with other columns.
+            stream.last_schema = bytes(message.schema)
         stream.is_filtered = "__filter__" in named
         stream.may_have_no_key = not keys or "__key_properties__" in named
         is_reshaped = named & {"__filter__", "__key_properties__", *keys}
@@ -228,11 +235,12 @@ class SentKeys:
         if name is None or name in stream.key_properties or _OF_THE_LOADER.fullmatch(name):
             return None
         # A loader leaves a column as it was if the schema does not list it.
-        return name if name in dict(properties_of(_loosely(bytes(message.schema)))) else None
+        return name if name in _listed(message.schema) else None
 
     def _start_again(self, stream: SentStream, version: Any) -> None:
         """Forget what was sent: it has another key, or a version that the loader may delete."""
         self._file.execute("DELETE FROM sent WHERE stream = ?", (stream.number,))
+        self.whole.start_again(stream.number)
         stream.rows = stream.deletions = stream.added = 0
         stream.version, stream.last, stream.cutoff = version, None, sys.maxsize
         stream.rows_at.clear()
@@ -253,6 +261,7 @@ class SentKeys:
                 stream.deletions += len(some)
                 gone = ((stream.number, key) for key in keys)
                 self._file.executemany("DELETE FROM sent WHERE stream = ? AND key = ?", gone)
+                self.whole.forget(stream.number, keys)
                 stream.last = None if stream.last and stream.last[0] in keys else stream.last
             stream.rows += len(some)
             stream.ends_at = self._position = self._position + len(some)
@@ -265,7 +274,7 @@ class SentKeys:
             return [_encode({name: record.get(name)}) for record in records]
         if names:
             return [_encode({name: record.get(name) for name in names}) for record in records]
-        if stream.schema is None and self._size:  # Its count is all that will be needed.
+        if stream.schema is None:  # Its count is all that will be needed.
             return []
         return [b'{"":%d}' % position for position in range(start, start + len(records))]
 
@@ -277,6 +286,8 @@ class SentKeys:
             stream.first = keys[0]
         if stream.first in keys:
             hashes = [_FIRST if key == stream.first else hash(key) for key in keys]
+        if self._replication_keys is not None and stream.key_properties:
+            self.whole.keep(stream.number, keys, hashes, records)
         chosen = [
             (stream.number, keys[i], each, start + i, _beyond_key(stream, records[i]))
             for i, each in enumerate(hashes)
@@ -289,7 +300,7 @@ class SentKeys:
         )
         stream.last = (keys[-1], start + len(keys) - 1, _beyond_key(stream, records[-1]))
         stream.added += len(chosen)
-        if self._size and stream.added > 2 * self._size:
+        if stream.added > 2 * self._size:
             self._thin(stream, self._size)
 
     def _thin(self, stream: SentStream, size: int) -> None:
@@ -362,6 +373,10 @@ def _beyond_key(stream: SentStream, record: Record) -> bytes | None:
 
 def _is_kept(record: Record) -> bool:
     return _DELETED_AT not in record or record[_DELETED_AT] in _NOTHING
+
+
+def _listed(schema: bytes | msgspec.Raw) -> set[str]:
+    return {name for name, _ in properties_of(_loosely(bytes(schema)))}
 
 
 def _loosely(text: bytes) -> Any:

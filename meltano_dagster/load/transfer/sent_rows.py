@@ -7,8 +7,15 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from meltano_dagster.databases.inspector import CannotLookError, Expectation, Inspector, Traits
+from meltano_dagster.databases.inspector import (
+    CannotLookError,
+    Expectation,
+    Inspector,
+    Sample,
+    Traits,
+)
 from meltano_dagster.load.guards.shared_tables import shared_table
+from meltano_dagster.load.plan.applied_maps import volatile_columns
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.transfer.sent_keys import SentKeys, SentStream
@@ -79,6 +86,17 @@ class SentRows(Stage):
         before = None if is_complete else self.vouched_for(name)
         expectation = self.keys.expectation(sent, before=before)
         return replace(expectation, rows_before=self._other_rows(sent, is_complete))
+
+    def sample(self, name: str) -> Sample | None:
+        """Some of a name's records, whole, if there are any whose rows must equal them."""
+        sent = self.streams.get(name)
+        if sent is None or self.keys is None:
+            return None
+        records, is_sample = self.keys.whole.of(sent.number)
+        schema = sent.last_schema.decode(errors="replace")
+        volatile = volatile_columns([self._plan.pipeline.loader_maps], name)
+        sample = Sample(name, sent.key_properties, schema, records, sent.rows, volatile, is_sample)
+        return sample if records else None
 
     def _new_keys(self, part: Part, traits: Traits) -> SentKeys:
         pipeline = self._plan.pipeline

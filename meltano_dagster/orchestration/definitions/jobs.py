@@ -8,7 +8,9 @@ import dagster as dg
 
 from meltano_dagster.dbt.commands import TransformBlock
 from meltano_dagster.errors import ConfigurationError, Location
-from meltano_dagster.operations.verify import problem_of, verify
+from meltano_dagster.load.remedies import RefusedError
+from meltano_dagster.operations.verify.comparison import VerifyRequest
+from meltano_dagster.operations.verify.run import verify
 from meltano_dagster.orchestration.attributes import (
     executor_tags,
     job_owners_and_tags,
@@ -117,21 +119,20 @@ class JobBuilder:
         events = PairEvents(self.assets, planned.extractor, planned.loader)
 
         def compare(launch: Launch) -> Iterator[Any]:
-            pair = launch.pair(planned)
-            comparisons = launch.call(lambda context: verify(context, pair))
-            for comparison in comparisons:
+            load = replace(launch.request(launch.pair(planned), planned.schedule), launchpad=None)
+            result = launch.call(lambda context: verify(context, VerifyRequest(load)))
+            for comparison in result.comparisons:
                 found = comparison.as_json()
                 facts = {f"meltano/verify/{k}": v for k, v in found.items() if v is not None}
-                # Streams that share a table are compared together.
-                for stream in dict.fromkeys([comparison.stream, *comparison.stream.split(", ")]):
+                for stream in comparison.streams:
                     if stream in events.known:
                         yield dg.AssetObservation(
                             events.key(stream), "Compared with its source.", facts
                         )
-            if problem := problem_of(pair, comparisons):
-                raise ConfigurationError.of(problem)  # Another try would find the same.
+            if result.refusals:
+                raise RefusedError(result.refusals, load, launch.workspace)
 
-        title = "A comparison of the source's keys with the destination's, which loads nothing"
+        title = "A comparison of the source's rows with the destination's, which loads nothing"
         return self._of_pair(name, title, planned, compare)
 
     def _of_pair(

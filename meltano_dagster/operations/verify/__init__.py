@@ -1,0 +1,1 @@
+"""`verify`: a source compared with its destination, and what differs mended. Start at `run.py`."""

@@ -1,0 +1,151 @@
+"""`verify` from end to end: plan, lock if it may write, read, compare, mend, and compare again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from meltano_dagster.databases.inspector import CannotLookError, Inspector, why_never_looked_into
+from meltano_dagster.destinations.destination import Destination
+from meltano_dagster.destinations.files import files_written
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.load.plan.full_tables import as_full_tables
+from meltano_dagster.load.plan.plan import LoadPlan, Part, plan_load
+from meltano_dagster.load.request import route_of
+from meltano_dagster.operations.verify.comparing import (
+    FilledTable,
+    compare,
+    filled_tables,
+    silent_streams,
+)
+from meltano_dagster.operations.verify.comparison import (
+    Comparison,
+    VerifyRequest,
+    VerifyResult,
+    differences,
+)
+from meltano_dagster.operations.verify.deleted_rows import erase, refusal_to_erase
+from meltano_dagster.operations.verify.reading import Reading, part_to_read, read_source
+from meltano_dagster.operations.verify.repairing import note_mended, refusal_to_repair, repair
+from meltano_dagster.refusals import Refusal
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.file_locks import holding
+from meltano_dagster.runtime.installing import with_locks
+from meltano_dagster.singer.state import State
+
+
+def can_verify(destination: Destination) -> bool:
+    """Whether a loader might be looked into, as far as its settings show."""
+    return why_never_looked_into(destination) is None
+
+
+def verify(context: RunContext, request: VerifyRequest) -> VerifyResult:
+    """Compare some streams with their tables, and mend what was asked. No state is saved."""
+    context, [load] = with_locks(context, [request.load])
+    request, pair = replace(request, load=load), load.pair
+    name = f"verify-{route_of(pair.extractor, pair.loader)}"
+    with context.logged(name), Inspector(context) as inspector:
+        plan = as_full_tables(plan_load(context, load, inspector))
+        try:
+            return _Verification(context, request, plan, inspector).run()
+        except CannotLookError as error:
+            raise ConfigurationError(
+                f"The destination of the {pair.loader} cannot be compared, because "
+                f"{str(error).rstrip('.')}.",
+                "`verify` reads the databases of target-duckdb, of PipelineWise's loaders, and of "
+                "the SQL loaders on the Singer SDK, with the loader's own settings.",
+                code="cannot-compare",
+            ) from None
+
+
+@dataclass(frozen=True)
+class _Verification:
+    context: RunContext
+    request: VerifyRequest
+    plan: LoadPlan
+    inspector: Inspector
+
+    def run(self) -> VerifyResult:
+        request, plan, inspector = self.request, self.plan, self.inspector
+        part = part_to_read(plan, inspector, request.streams)
+        with self._at_destination():
+            inspector.connect()  # If that fails, it should before the whole source is read.
+        inspector.stop()  # Its memory would add to the extractor's.
+
+        with self._state() as state:
+            reading = read_source(self.context, plan, part, request.streams)
+            tables = filled_tables(inspector, reading)
+            with self._at_destination():
+                found = {table.name: compare(inspector, table, state) for table in tables}
+                refused, mended = self._mend(part, reading, tables, found, state)
+        comparisons = [*(found | mended).values(), *silent_streams(reading)]
+        held = [each for each in plan.held if _is_about(each, request.streams)]
+        return VerifyResult(comparisons, [*held, *refused, *differences(request, comparisons)])
+
+    def _mend(
+        self,
+        part: Part,
+        reading: Reading,
+        tables: Sequence[FilledTable],
+        found: dict[str, Comparison],
+        state: State,
+    ) -> tuple[list[Refusal], dict[str, Comparison]]:
+        """Repair and erase where that is asked and safe, and compare those tables again."""
+        context, request, plan, inspector = self.context, self.request, self.plan, self.inspector
+        repairs = {
+            table.name: refusal_to_repair(plan, table, found[table.name])
+            for table in tables
+            if request.repair and found[table.name].wrong
+        }
+        erasures = {
+            table.name: refusal_to_erase(context, request, plan, reading, table, found[table.name])
+            for table in tables
+            if request.erases and found[table.name].deleted
+        }
+        to_repair = [table for table in tables if repairs.get(table.name, True) is None]
+        to_erase = [table for table in tables if erasures.get(table.name, True) is None]
+        if to_erase:  # First, so that a row which only seemed to have another key comes back.
+            erase(request, inspector, to_erase)
+        if to_repair:
+            repair(context, plan, part, inspector, to_repair)
+
+        written = {table.name: table for table in (*to_repair, *to_erase)}
+        mended = {
+            name: compare(inspector, table, state).since(found[name], request.deleted)
+            for name, table in written.items()
+        }
+        if request.writes:
+            note_mended(context, plan, tables, found | mended)
+        return list(filter(None, [*repairs.values(), *erasures.values()])), mended
+
+    @contextmanager
+    def _state(self) -> Iterator[State]:
+        """The pair's state. A run that may write holds its ID, or it could undo a newer load."""
+        context, load = self.context, self.request.load
+        storage, key = context.workspace.storage, load.state_key
+        if key is None:
+            yield {}
+        elif not self.request.writes:
+            yield storage.states.get(key.id).get("singer_state") or {}
+        else:
+            wait = context.waiter(f"the run that holds '{key.id}'") if load.options.waits else None
+            with storage.session(
+                key.id, run_id=context.run_id, trigger=context.trigger, wait=wait, save=False
+            ) as session:
+                yield session.stored.state
+                # With no details, the run would pass for a load of Meltano's.
+                details = {"extractor": load.pair.extractor.name, "loader": load.pair.loader.name}
+                environment = context.workspace.environment_name
+                session.commit({**details, "environment": environment, "rows": {}})
+
+    @contextmanager
+    def _at_destination(self) -> Iterator[None]:
+        workspace = self.context.workspace
+        files = files_written(workspace, self.plan.pipeline.loader, workspace.cwd)
+        with holding(self.context, files), self.inspector.visit():
+            yield
+
+
+def _is_about(refusal: Refusal, asked: Sequence[str]) -> bool:
+    return not asked or not refusal.streams.keys().isdisjoint(asked)

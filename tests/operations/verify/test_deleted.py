@@ -1,0 +1,97 @@
+"""`verify --deleted` says what to do with the rows that are gone from the source."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("warehouse", kinds, indirect=True)
+
+
+def refusal(warehouse, *options):
+    return warehouse.save().cli("verify", "tap-shop", warehouse.name, *options, ok=False).stderr
+
+
+@on("duckdb", "postgres", "sqlite")
+def test_a_row_is_reported_ignored_or_marked_and_comes_back_with_a_repair(warehouse):
+    warehouse.config.update(add_metadata_columns=True, add_record_metadata=True)
+    warehouse.source(users=5)
+    warehouse.run()
+    warehouse.source(users=4)
+    marked = f"SELECT id FROM {warehouse.schema}users WHERE _sdc_deleted_at IS NOT NULL"
+
+    assert "--deleted" in refusal(warehouse, "--repair")
+    assert warehouse.verify("--deleted=ignore")["users"]["deleted"] == 1
+    assert warehouse.sql(marked) == []
+
+    after = warehouse.verify("--deleted=mark")["users"]
+    assert (after["marked"], after["deleted"], after["at_destination"]) == (1, 0, 4)
+    assert warehouse.sql(marked) == [(5,)]
+
+    warehouse.source(users=5)
+    assert warehouse.verify("--repair")["users"]["repaired"] == 1
+    assert warehouse.sql(marked) == []
+
+
+def test_over_half_of_a_table_takes_force_and_all_of_it_is_never_removed(warehouse):
+    warehouse.source(half=4, most=5, none=3, events={"keys": [], "rows": 3})
+    warehouse.config["primary_key_required"] = False
+    warehouse.run()
+    warehouse.source(half=2, most=2, none=0, events={"keys": [], "rows": 2})
+
+    def counts():
+        return [warehouse.count(name) for name in ("half", "most", "none", "events")]
+
+    output = refusal(warehouse, "--deleted=remove")
+    assert "most --deleted remove --force`" in output
+    assert counts() == [2, 5, 3, 3]
+
+    output = refusal(warehouse, "--deleted=remove", "--force")
+    assert "none: the extractor sent no row" in output
+    assert "events: it has no key" in output
+    assert counts() == [2, 2, 3, 3]
+
+
+@on("sqlite")
+def test_nothing_is_removed_unless_the_whole_source_of_a_table_was_read(warehouse):
+    warehouse.annotate(warehouse.tap, shared_tables=["hits"])
+    shared = {"eu-hits": 4, "us-hits": {"rows": [{"id": 9}]}}
+    warehouse.source(shared, users=5)
+    warehouse.run()
+    warehouse.source(shared | {"eu-hits": 3}, users=4)
+
+    warehouse.tap["config"] = {"fail_after": "users"}
+    assert "the source broke" in refusal(warehouse, "--deleted=remove", "--force")
+
+    warehouse.tap["config"] = {"start_date": "2024-01-01"}
+    assert "start_date" in refusal(warehouse, "users", "--deleted=remove", "--force")
+
+    warehouse.tap["config"] = {}
+    warehouse.config["stream_maps"] = {"users": {"__filter__": "id > 1"}}
+    output = refusal(warehouse, "--deleted=remove", "--force")
+    assert "__filter__" in output
+    assert "shared" in output
+    assert (warehouse.count("users"), warehouse.count("hits")) == (5, 5)
+
+
+def test_a_table_that_has_no_column_for_the_mark_is_refused(warehouse):
+    warehouse.run()
+    warehouse.source(users=2, orders=5)
+    assert "add_metadata_columns: true" in refusal(warehouse, "--deleted=mark")
+
+
+@on("postgres", "sqlite")
+def test_the_rows_of_all_tables_go_in_one_transaction(warehouse):
+    warehouse.run()
+    if hasattr(warehouse, "database"):
+        warehouse.sql("CREATE TABLE held AS SELECT 5::bigint AS id")
+        warehouse.sql("ALTER TABLE held ADD FOREIGN KEY (id) REFERENCES raw.orders")
+    else:
+        warehouse.sql(
+            "CREATE TRIGGER t BEFORE DELETE ON orders BEGIN SELECT RAISE(ABORT, 'x'); END"
+        )
+    warehouse.source(users=2, orders=4)
+
+    assert "No row was changed" in refusal(warehouse, "--deleted=remove")
+    assert (warehouse.count("users"), warehouse.count("orders")) == (3, 5)
