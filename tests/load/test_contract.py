@@ -1,8 +1,12 @@
 """What is accepted of a source holds for its extractor, and what has vanished for a state ID."""
 
+import random
+
 import pytest
 
-from meltano_dagster.load.contract import CONTRACTS, read_contract
+from meltano_dagster.load.contract import CONTRACTS, Baseline, Party, SourceContract, read_contract
+from meltano_dagster.load.guards.drift import Outline, after_accepting, after_load, compare
+from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.storage.ledger import Topic
@@ -130,3 +134,37 @@ def test_the_names_that_each_pair_was_sent_are_joined(project):
     run(project)
     sent = workspace.storage.ledger.read(CONTRACTS, "dev tap-shop").sent
     assert (sent.names, sent.uncatalogued) == ({"db-a": "a", "db-b": "b"}, ("log",))
+
+
+def random_source(rng):
+    def outline():
+        return Outline(dict.fromkeys(rng.sample("abcde", rng.randint(0, 3)), "string"))
+
+    return {name: outline() for name in rng.sample(["users", "orders", "log"], rng.randint(1, 3))}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whatever_the_state_ids_do_only_what_was_accepted_loads(seed):
+    policy = Annotations(new_columns="block", new_streams="block", variable_streams=("log",))
+    rng = random.Random(seed)
+    for _ in range(100):
+        contract, approved = SourceContract(), {}
+        for step in range(20):
+            party, source = Party(rng.choice("xyz"), rng.choice("12")), random_source(rng)
+            expected, accepts = contract.expected(party, policy), rng.random() < 0.15
+            changes = compare(expected, source)
+            for name, outline in source.items():
+                change = changes.get(name)
+                sent = outline.known - (change.blocked if change else set())
+                if accepts or step == 0:
+                    approved.setdefault(name, set()).update(outline.known)
+                elif not (change and (change.is_blocked or change.is_empty)):
+                    # A stream that has never shown a column has none that is new.
+                    approved[name] = approved[name] or set(sent)
+                    assert sent <= approved[name]
+            after = after_accepting if accepts else after_load
+            outlines = after(expected, source, {*source, *changes}, is_narrowed=False)
+            contract = contract.amended(party, Baseline(outlines))
+            if accepts:
+                waiting = compare(contract.expected(party, policy), source).values()
+                assert [line for change in waiting for line in change.waiting()] == []

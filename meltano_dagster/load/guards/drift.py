@@ -316,3 +316,18 @@ def after_accepting(
         is_skipped = expected.varies(name) and not now[name].has_columns
         kept[name] = expected.outline(name) if is_skipped else now[name]
     return kept
+
+
+def holding_back(
+    expected: Expected, now: Outlines, after: Outlines, held: Collection[str]
+) -> dict[str, Outline]:
+    """The outlines `after` a load, with nothing taken in of the streams that it `held` back."""
+    result = {name: outline for name, outline in after.items() if name not in held}
+    for name in held:
+        if name in (expected.outlines or {}):
+            result[name] = expected.outline(name)
+        elif name not in now:  # Only its bookmark told of it, and it is still to be missed.
+            result[name] = Outline()
+        elif expected.accepted is None or name in expected.accepted_streams:
+            result[name] = _UNSEEN
+    return result

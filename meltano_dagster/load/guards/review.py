@@ -24,6 +24,7 @@ from meltano_dagster.load.guards.drift import (
     after_accepting,
     after_load,
     compare,
+    holding_back,
     outlines_of,
 )
 from meltano_dagster.load.guards.drift_findings import Changes
@@ -84,6 +85,10 @@ class SourceReview:
         return frozenset(name for name, change in self.unaccepted.items() if change.is_blocked)
 
     @property
+    def held_streams(self) -> frozenset[str]:
+        return frozenset(name for refusal in self.held for name in refusal.streams)
+
+    @property
     def accept(self) -> Remedy:
         """The run that accepts the changes. Only a load sees what no catalog or usual run has."""
         if self.discovered is None or self.is_overridden:
@@ -95,17 +100,18 @@ def review_source(
     context: RunContext, request: LoadRequest, pipeline: Pipeline, discovered: Selection | None
 ) -> SourceReview:
     """Compare before loading. This raises for what stops every stream."""
-    review = compare_source(context.workspace, request, pipeline, discovered)
-    _holding_back(context, review, judge_settings(context.workspace, pipeline))
-    if refusals := list(_refusals(context.workspace, review)):
-        raise RefusedError(refusals, request, context.workspace)
+    workspace = context.workspace
+    review = compare_source(workspace, request, pipeline, discovered)
+    held = _heeded(context, review, judge_settings(workspace, pipeline))
+    held += _refusals(workspace, review)
+    # Before the masks are judged, or a broken catalog would be blamed on them.
+    _raise_unless_apart(workspace, review, held)
     masks = judge_masks(review)
-    held = _holding_back(context, review, masks)
+    held += _heeded(context, review, masks)
+    _raise_unless_apart(workspace, review, held)
     review = replace(review, held=held, matches={**review.matches, **masks.matches})
-    shown = review.subjects | review.absent
-    report_drift(
-        context, review, {name: each for name, each in review.drift.items() if name in shown}
-    )
+    shown = (review.subjects | review.absent) - review.held_streams
+    report_drift(context, review, _only(review.drift, shown))
     return review
 
 
@@ -123,8 +129,9 @@ def compare_source(
     if has_own_catalog:  # What that lacks has not left the source.
         changes = {name: change.without_losses() for name, change in changes.items()}
 
-    passing = rules.filtered(changes, _patterns(pipeline, discovered, "select_filter"))
-    drift = {name: change for name, change in changes.items() if name in passing}
+    drift = _only(
+        changes, rules.filtered(changes, _patterns(pipeline, discovered, "select_filter"))
+    )
     subjects = _subjects(request.streams, discovered, drift)
     accepted = subjects if request.options.accept_changes else frozenset()
     unaccepted = {name: change for name, change in drift.items() if name not in accepted}
@@ -135,6 +142,9 @@ def compare_source(
     }
     left_out = {name for name, change in unaccepted.items() if change.is_blocked}
     left_out |= {name for name, change in drift.items() if change.is_empty and change.is_variable}
+    gone = {name for name, change in drift.items() if change.is_gone}
+    # An asset outlives its variable stream, which the contract forgets as soon as it has gone.
+    gone |= {name for name in request.streams or () if name not in source and expected.varies(name)}
     selection = discovered
     if discovered and (left_out or blocked_columns):
         selection = discovered.without(left_out, blocked_columns)
@@ -151,11 +161,15 @@ def compare_source(
         subjects=subjects,
         unaccepted=unaccepted,
         blocked_columns=blocked_columns,
-        absent=frozenset(left_out).union(name for name, each in drift.items() if each.is_gone),
+        absent=frozenset(left_out | gone),
         selection=selection,
         matches=contract.matches(party),
         is_overridden=has_own_catalog or one_off_of(workspace, request, pipeline) is not None,
     )
+
+
+def _only(changes: Changes, streams: Collection[str]) -> Changes:
+    return {name: change for name, change in changes.items() if name in streams}
 
 
 def _state_id(workspace: Workspace, request: LoadRequest) -> str:
@@ -196,7 +210,7 @@ def _refusals(workspace: Workspace, review: SourceReview) -> Iterator[Refusal]:
         what = f"all that this run is for, such as the stream '{min(gone)}'"
         yield findings.lost_source(extractor, what, accept)
 
-    own = {name: change for name, change in review.unaccepted.items() if name in review.subjects}
+    own = _only(review.unaccepted, review.subjects)
     yield from findings.empty_streams(extractor, own, discovered.printed)
     yield from findings.broken_keys(extractor, own, review.source, accept)
     if review.blocked_streams and not discovered.flag:
@@ -204,7 +218,7 @@ def _refusals(workspace: Workspace, review: SourceReview) -> Iterator[Refusal]:
         yield findings.unblockable(extractor, what, accept)
 
     asked = review.request.streams or frozenset()
-    waiting = findings.waiting_sentences({n: each for n, each in own.items() if n in asked})
+    waiting = findings.waiting_sentences(_only(own, asked))
     if waiting and asked <= review.absent and not review.request.shard:
         reason = f"The {extractor} has none of the streams that were asked for:"
         yield Refusal("streams-absent", reason + findings.listed_sentences(waiting), {}, [accept])
@@ -275,32 +289,34 @@ def foreseen_masks(workspace: Workspace, pipeline: Pipeline, discovered: Selecti
     return judge_masks(review)
 
 
-def _holding_back(
-    context: RunContext, review: SourceReview, verdict: Verdict
-) -> tuple[Refusal, ...]:
-    """A verdict's refusals of this load's streams. This warns, and raises for any of the whole."""
+def _heeded(context: RunContext, review: SourceReview, verdict: Verdict) -> list[Refusal]:
+    """Give a verdict's warnings, and return those of its refusals that concern this load."""
     for warning in verdict.warnings:
         context.warn(worded(warning, review.request, context.workspace))
-    own = [
-        r for r in verdict.refusals if not r.streams or not review.subjects.isdisjoint(r.streams)
-    ]
+    subjects = review.subjects
+    return [r for r in verdict.refusals if not r.streams or not subjects.isdisjoint(r.streams)]
+
+
+def _raise_unless_apart(
+    workspace: Workspace, review: SourceReview, held: Sequence[Refusal]
+) -> None:
+    """Raise unless the other streams can load without those that are held back."""
     # A tap on the SDK fails if a stream that its own maps match is left out of its catalog.
     is_mapped = review.pipeline.extractor_maps.matching
-    stops_all = any(not each.streams or any(map(is_mapped, each.streams)) for each in own)
-    if stops_all or (own and review.accepts):
-        raise RefusedError(own, review.request, context.workspace)
-    return tuple(own)
+    stops_all = any(not each.streams or any(map(is_mapped, each.streams)) for each in held)
+    if stops_all or (held and review.accepts):
+        raise RefusedError(held, review.request, workspace)
 
 
 def report_drift(context: RunContext, review: SourceReview, changes: Changes) -> None:
     """Warn of what waits to be accepted and of what is new, or say what this load accepts."""
     request, extractor = review.request, review.request.pair.extractor
     taken = {name for name in changes if review.accepts and name not in review.unaccepted}
-    if sentences := findings.all_sentences({name: changes[name] for name in sorted(taken)}):
+    if sentences := findings.all_sentences(_only(changes, taken)):
         limit = ", for this run alone" if review.is_overridden else ""
         lines = findings.listed_sentences(sentences)
         context.inform(f"Accepting these changes of the {extractor}{limit}:{lines}")
-    others = {name: change for name, change in changes.items() if name not in taken}
+    others = _only(changes, changes.keys() - taken)
     warnings = list(findings.changed_source(extractor, others, review.accept))
     if review.expected.outlines is not None:  # To a first load, everything is new.
         warnings += findings.grown_source(extractor, others, resuming_streams(review))
@@ -330,11 +346,11 @@ def commit_review(
     extractor, party = review.request.pair.extractor, review.party
     is_narrowed = _is_given_for_this_run(review.pipeline.extractor, "select")
     after = after_accepting if review.accepts else after_load
-    streams = set(streams).difference(*(refusal.streams for refusal in review.held))
 
     def change(contract: SourceContract) -> SourceContract:
         expected = contract.expected(party, extractor.annotations)
         outlines = after(expected, source, streams, is_narrowed=is_narrowed)
+        outlines = holding_back(expected, source, outlines, review.held_streams)
         return contract.amended(party, Baseline(outlines, {**contract.matches(party), **matches}))
 
     update_contract(workspace, extractor.name, review.contract, change)
@@ -357,15 +373,14 @@ def streams_to_keep(
     review = compare_source(context.workspace, request, pipeline, discovered)
     masks = judge_settings(context.workspace, pipeline)
     masks = masks if masks.refusals else judge_masks(review)
-    changes = findings.changed_source(pipeline.pair.extractor, review.drift, review.accept)
+    extractor, drift = pipeline.pair.extractor, review.drift
+    empty = {name for name, change in drift.items() if change.is_empty}
+    changes = [
+        *findings.empty_streams(extractor, drift, discovered.printed),
+        *findings.changed_source(extractor, _only(drift, drift.keys() - empty), review.accept),
+    ]
     for warning in (*masks.refusals, *masks.warnings, *changes):
         context.warn(worded(warning, request, context.workspace))
-    lost = [
-        name
-        for name, change in review.drift.items()
-        if change.is_empty or (change.is_gone and not change.is_variable)
-    ]
-    present = [
-        stream for stream in (review.selection or discovered).chosen if stream.id not in lost
-    ]
-    return [*present, *(review.expected.outline(name).as_stream(name) for name in lost)]
+    lost = empty | {name for name, each in drift.items() if each.is_gone and not each.is_variable}
+    present = [each for each in (review.selection or discovered).chosen if each.id not in lost]
+    return [*present, *(review.expected.outline(name).as_stream(name) for name in sorted(lost))]

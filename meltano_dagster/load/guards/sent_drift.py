@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -50,7 +50,8 @@ class DriftWatch(Stage):
         """By stream, a sentence for each change that has not been accepted."""
         review = self._review
         own = review.absent | self._arrivals.routes.by_id.keys()
-        found = findings.waiting_sentences({n: c for n, c in review.unaccepted.items() if n in own})
+        changes = {name: change for name, change in review.unaccepted.items() if name in own}
+        found = findings.waiting_sentences(changes)
         if not review.accepts:
             for name, lines in findings.waiting_sentences(self._drift).items():
                 found.setdefault(name, []).extend(lines)
@@ -87,9 +88,9 @@ class DriftWatch(Stage):
         if routes and all(route.id in self._blocked_streams for route in routes):
             self._refuse(f"sends the new stream '{name}' although it was left out")
         # A catalog's `db-public-users` may be sent as `public-users`.
-        sources = [route.id for route in routes] or self._blocked_by_table.get(_table(name), [])
-        if blocked := {c for s in sources for c in self._review.blocked_columns.get(s, ())}:
-            self._strip(name, blocked)
+        streams = [route.id for route in routes] or self._blocked_by_table.get(_table(name), [])
+        for stream in streams:
+            self._leave_out(name, self._review.blocked_columns.get(stream, ()))
         for route in routes:
             self._note_unlisted(name, route.id, self._arrivals.unlisted(route, name, schema))
 
@@ -102,23 +103,22 @@ class DriftWatch(Stage):
         expected, old = review.expected, review.expected.outline(stream)
         known = {*(outline.unlisted or ()), *(old.unlisted or ())}
         # The first load that is watched takes them as they are, unless another state ID's has.
-        is_judged = old.unlisted is not None or (
-            expected.accepted_columns(stream) and not old.known
-        )
-        if is_judged and (new := columns - old.known):
+        follows_another = bool(expected.accepted_columns(stream)) and not old.known
+        new = columns - old.known
+        if new and (old.unlisted is not None or follows_another):
             added = {*new, *self._drift.get(stream, Change()).added}
             blocked = frozenset() if review.accepts else expected.blocked(stream, added)
             self._drift[stream] = Change(
                 added=tuple(sorted(added)), blocked=blocked, is_variable=expected.varies(stream)
             )
-            if blocked:
-                self._strip(name, blocked)
-                columns = columns - blocked
+            self._leave_out(name, blocked)
+            columns = columns - blocked
         self._source[stream] = structs.replace(outline, unlisted=tuple(sorted(known | columns)))
 
-    def _strip(self, name: str, columns: Iterable[str]) -> None:
-        earlier = self._blocked.withheld.get(name, Columns(()))
-        self._blocked.withhold(name, Columns(earlier.names.union(columns)))
+    def _leave_out(self, name: str, columns: Collection[str]) -> None:
+        if columns:
+            earlier = self._blocked.withheld.get(name, Columns(()))
+            self._blocked.withhold(name, Columns(earlier.names.union(columns)))
 
     @cached_property
     def _blocked_by_table(self) -> Mapping[str, list[str]]:
@@ -143,8 +143,7 @@ class DriftWatch(Stage):
         changes = {name: change}
         self._raise(*findings.empty_streams(self._extractor, changes, ()))
         self._raise(*findings.broken_keys(self._extractor, changes, self._source, review.accept))
-        if change.blocked:
-            self._strip(name, change.blocked)
+        self._leave_out(name, change.blocked)
 
     def _refuse(self, reason: str) -> None:
         self._raise(findings.unblockable(self._extractor, reason, self._review.accept))

@@ -12,9 +12,9 @@ from meltano_dagster.project.blocks import parse_blocks
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
-from tests.support.personal_data import EMAIL, loaded, set_source, stream, users
+from tests.support.personal_data import EMAIL, set_source, stream, users
 from tests.support.project import STATE_ID
-from tests.support.unruly import PAIR
+from tests.support.unruly import MAPPED, PAIR
 
 ACCEPT = ("accept", *PAIR[1:])
 ORDERS = stream(total=5)
@@ -77,10 +77,11 @@ def test_each_destination_and_state_id_accepts_for_itself(project):
 def test_a_broken_catalog_fails_the_run_until_it_is_accepted(project, streams, message):
     project.tap["select"] = ["users.*", "o*.*"]
     run(project.save())
-    before = loaded(project)
     set_source(project, **streams)
-    assert message in run(project, ok=False)
-    assert loaded(project) == before
+    for attempt in (1, 2):
+        assert message in run(project, ok=False)
+        assert len(project.rows("users")) == 1
+        assert len(project.rows("orders")) == (1 + attempt if "orders" in streams else 1)
     project.cli(*ACCEPT)
     run(project)
 
@@ -91,7 +92,8 @@ def test_with_nothing_remembered_a_bookmark_shows_that_a_stream_is_lost(project,
     set_source(project.save(), **streams)
     state = {"singer_state": {"bookmarks": {"users": {"at": 1}}}}
     project.cli("state", "set", "--force", STATE_ID, json.dumps(state))
-    assert "has lost" in run(project, ok=False)
+    for _ in range(2):
+        assert "has lost" in run(project, ok=False)
     run(project, "--state-id-suffix=new")
 
 
@@ -347,10 +349,11 @@ def test_a_day_away_lifts_no_block_of_a_variable_stream(project, away):
 def test_a_stream_that_has_lost_all_its_columns_is_not_to_be_accepted(project, columns):
     run(project)
     set_source(project, orders=stream(id=None, **columns), users=users())
-    error = run(project, ok=False).partition("[no-columns]")[2]
-    assert "orders: It has no columns" in error
-    assert "`variable_streams`" in error
-    assert "accept" not in error
+    for stderr in (run(project, ok=False), run(project, ok=False), project.cli("prepare").stderr):
+        assert "orders: It has no columns" in stderr
+        assert "`variable_streams`" in stderr
+        assert "accept" not in stderr.replace(str(project.root), "")
+    assert (len(project.rows("users")), len(project.rows("orders"))) == (3, 1)
 
 
 def test_a_column_that_is_null_all_day_has_not_changed(project):
@@ -385,3 +388,20 @@ def test_a_column_that_earlier_rows_lack_names_the_resync(project):
     stderr = run(project)
     assert "`meltano-dagster resync tap-shop target-files users`" in stderr
     assert "all of this is loaded" in stderr
+
+
+def test_a_new_state_id_takes_in_nothing_of_a_stream_that_it_holds_back(project):
+    project.add_mappings(mask={"users": {"email_address": None}})
+    project.cli(*MAPPED)
+    set_source(project, orders=ORDERS, users=users(email_address=None, contact=EMAIL))
+    for _ in range(2):
+        project.cli(*MAPPED, "--state-id-suffix=new", ok=False)
+    assert (len(project.rows("orders")), len(project.rows("users"))) == (3, 1)
+
+
+def test_a_stream_that_the_first_load_held_back_is_not_new_once_it_is_mended(project):
+    set_source(project, orders=ORDERS, users=stream(id=None, _sdc_source_file="a.csv"))
+    run(annotated(project, new_columns="block", new_streams="block"), ok=False)
+    set_source(project, orders=ORDERS, users=users())
+    assert "warning" not in run(project)
+    assert project.rows("users")[0]["email_address"] == EMAIL
