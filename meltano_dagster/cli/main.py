@@ -36,6 +36,7 @@ _MODULES = {
     "logs": "logs",
     "plugin": "plugins",
     "prepare": "prepare",
+    "preview": "preview",
     "remove": "plugins",
     "resync": "run",
     "run": "run",

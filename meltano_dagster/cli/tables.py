@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,6 +28,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], *, title: str |
     if title:
         lines = [f"\n{title}", *(f"  {line}" for line in lines if len(cells) > 1)]
     return "\n".join(lines)
+
+
+def terminal_width() -> int | None:
+    """The columns of the terminal that the output goes to, or None if it goes elsewhere."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def print_json(value: Any) -> None:

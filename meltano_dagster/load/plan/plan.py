@@ -116,7 +116,11 @@ class LoadPlan:
 
 
 def plan_load(
-    context: RunContext, request: LoadRequest, inspector: Inspector | None = None
+    context: RunContext,
+    request: LoadRequest,
+    inspector: Inspector | None = None,
+    *,
+    needs_loader: bool = True,
 ) -> LoadPlan:
     """Resolve, install and discover. This raises for whatever is known to make the load unsafe."""
     pair = request.pair
@@ -130,7 +134,7 @@ def plan_load(
             pair.loader.location,
             code="backfill-overwrites",
         )
-    install_missing(context, pair.plugins)
+    install_missing(context, [each for each in pair.plugins if needs_loader or each != pair.loader])
     if inspector:
         inspector.start(pipeline.loader)
     if request.state_key and Credentials(context.workspace, pipeline.extractor).refresh_tokens:
