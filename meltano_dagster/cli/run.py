@@ -191,7 +191,8 @@ def _run_pair(
         pair = pair if skip_mappings else run_operations.mapped(context, pair)
         key = StateKey(state_id) if state_id else None
         task = app.schedule.name if app.schedule and env else None
-        request = LoadRequest(pair, key, given.load, task=task)
+        is_narrowed = bool(select_filter or catalog)
+        request = LoadRequest(pair, key, given.load, is_narrowed=is_narrowed, task=task)
         if only_install:
             context, [pair] = with_locks(context, [pair])
             install_missing(context, pair.plugins)

@@ -86,6 +86,7 @@ def get(app: App, state_id: str, layout: str) -> None:
 def set_(app: App, state_id: str, text: str | None, filed: str | None) -> None:
     """Replace a state with {"singer_state": ...}."""
     _states(app).set(state_id, _given(text, filed))
+    operations.void_receipt(_workspace(app), state_id)
     app.inform(f"The state of '{state_id}' was set.")
 
 
@@ -104,6 +105,7 @@ def merge(
         states.merge_from(from_state_id, state_id)
     else:
         states.merge(state_id, _given(text, filed))
+    operations.void_receipt(_workspace(app), state_id)
     app.inform(f"The state of '{state_id}' was merged.")
 
 
@@ -170,6 +172,7 @@ def edit(app: App, state_id: str) -> None:
             click.confirm(f"{error}\nEdit it again?", default=True, abort=True, err=True)
             text = click.edit(text, extension=".json")
         else:
+            operations.void_receipt(_workspace(app), state_id)
             app.inform(f"The state of '{state_id}' was set.")
             return
     app.inform("The editor saved nothing, so the state is as it was.")
@@ -223,6 +226,7 @@ def history(app: App, state_id: str, limit: int, output_format: str) -> None:
 def rollback(app: App, state_id: str, run_id: str | None) -> None:
     """Restore the state after an earlier run: by default, the one before the current state."""
     version = _states(app).rollback(state_id, run_id)
+    operations.void_receipt(_workspace(app), state_id)
     app.inform(f"The state of '{state_id}' is again as it was after the run {version.run_id}.")
 
 

@@ -20,6 +20,7 @@ from meltano_dagster.load.receipts import bookmark_digest, newest_rows, with_rec
 from meltano_dagster.load.start import Start
 from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.sent_rows import SentRows
+from meltano_dagster.singer.state import State
 from meltano_dagster.storage.ledger import Ledger
 
 # A loader that confirms each row must not be held up by its receipts.
@@ -57,10 +58,10 @@ class Issuer:
         self._spent += time.monotonic() - now
 
     def at_end(
-        self, inspector: Inspector, landings: Sequence[Landing], account: Account
+        self, inspector: Inspector, landings: Sequence[Landing], account: Account, reached: State
     ) -> dict[str, str]:
         """Write each table's receipt. Return the streams whose earlier rows went meanwhile."""
-        is_complete, reached = account.error is None, account.confirmed or {}
+        is_complete = account.error is None
         if not (self.plan.saves_state and (is_complete or account.sent.streams)):
             return {}
         receipts, gone = {}, {}
@@ -74,7 +75,13 @@ class Issuer:
                 if finding and left and _has_vanished(inspector, finding, left):
                     gone[route.id] = f"{finding.tables[0].table} was emptied during this load"
                 if left and (route.id in gone or not _was_seen(finding, landing, name)):
-                    receipts[name] = replace(left, bookmark=left.bookmark and bookmark)
+                    # A row that was only read again must not pass for the earlier ones.
+                    is_in_doubt = route.id in gone or bool(finding and finding.unseen)
+                    receipts[name] = replace(
+                        left,
+                        bookmark=left.bookmark and bookmark,
+                        is_in_doubt=left.is_in_doubt or is_in_doubt,
+                    )
                 elif _was_seen(finding, landing, name):
                     before = None if is_complete else self.sent.vouched_for(name)
                     receipts[name] = self._new(landing, name, bookmark, before)

@@ -22,6 +22,7 @@ from meltano_dagster.load.guards.landing import Landing, check_landing, rows_los
 from meltano_dagster.load.guards.stored_values import check_values
 from meltano_dagster.load.guards.watch import SourceWatch
 from meltano_dagster.load.issuing import Issuer
+from meltano_dagster.load.lookback import Lookback
 from meltano_dagster.load.plan.plan import LoadPlan, Part, plan_load
 from meltano_dagster.load.plan.resuming import Resumption
 from meltano_dagster.load.remedies import RefusedError, worded
@@ -114,6 +115,7 @@ def _locked(
             save=options.save_state,
             policy_for=resumption.policy,
             shard=resumption.shard,
+            on_lock=resumption.on_lock,
         )
     files = files_written(workspace, plan.pipeline.loader, workspace.cwd)
     # Always in this order, so that two runs cannot wait for each other.
@@ -128,6 +130,7 @@ class _Outcome:
     part: Part
     account: Account
     watch: SourceWatch
+    lookback: Lookback
     landings: Sequence[Landing]
     held: Sequence[Refusal]
 
@@ -146,7 +149,8 @@ def _transfer_and_verify(
 ) -> _Outcome:
     part = start.part
     watch = SourceWatch(context, plan.review, part.routes)
-    source = extractor_source(context, capture.plan, part, capture.state, watch)
+    lookback = Lookback.of(plan, start, capture.state)
+    source = extractor_source(context, capture.plan, part, lookback.rewind.given(), watch)
     source = replace(source, stages=[*capture.stages, *source.stages])
 
     with closing(SentRows(context, plan, part, inspector)) as sent:
@@ -156,15 +160,15 @@ def _transfer_and_verify(
             sent.confirm(state)
             issuer.at_checkpoint()
             if session:
-                session.checkpoint(state)
+                session.checkpoint(lookback.rewind.undone(state))
 
-        stages = [sent, _Saving(session, start)] if session else [sent]
+        stages = [sent, lookback.newest, _Saving(session, start)] if session else [sent]
         context.inform(f"Running {part.label}.")
         account = transfer(
             context, plan, part, source, loader_sink(context, plan, stages, confirmed)
         )
         if isinstance(account.error, RunCancelledError):
-            return _Outcome(part, account, watch, [], start.held)
+            return _Outcome(part, account, watch, lookback, [], start.held)
 
         is_complete = account.error is None
         with inspector.visit():
@@ -175,10 +179,11 @@ def _transfer_and_verify(
             ]
             if is_complete:
                 landings = check_values(context, plan, part, inspector, sent, landings)
-            gone = issuer.at_end(inspector, landings, account)
+            reached = lookback.rewind.undone(account.confirmed or {})
+            gone = issuer.at_end(inspector, landings, account, reached)
     landings = [replace(each, doubt=gone.get(each.route.id, each.doubt)) for each in landings]
     held = [*start.held, rows_gone(plan, gone)] if gone else start.held
-    return _Outcome(part, account, watch, landings, held)
+    return _Outcome(part, account, watch, lookback, landings, held)
 
 
 @dataclass
@@ -248,8 +253,10 @@ def _commit(
             "loader": pair.loader.name,
             "environment": workspace.environment_name,
             "rows": account.rows,
+            "read_again": outcome.lookback.read_again,
         }
         session.commit(details, sent=account.rows)
+        outcome.lookback.commit(context, plan, session.stored.state)
         remember_sent_streams(workspace, plan, account.rows, account.routes.sent_names)
         if problem := session.why_aside():
             context.warn(problem)
@@ -274,12 +281,14 @@ def _ended(
         landed = set(account.results)
     elif account.error and not plan.pipeline.destination.overwrites:
         landed = account.finished(plan.selection.catalog if plan.selection else None)
+    read_again = set(outcome.lookback.read_again)
     verifications = {each.route.id: each.verification for each in outcome.landings}
     streams = {
         id_: replace(
             account.described(id_, state, with_columns=context.reports_assets),
             verification=verifications.get(id_),
             has_landed=id_ in landed,
+            is_read_again=id_ in read_again,
         )
         for id_ in account.results
     }

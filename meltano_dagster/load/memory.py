@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -53,6 +54,42 @@ class Pace(Struct, frozen=True, omit_defaults=True):
     resumed_rows: int | None = None
 
 
+class SettingsReceipt(Struct, frozen=True, omit_defaults=True):
+    """The settings that a state was made with, as digests. No secret goes into one."""
+
+    source: dict[str, str]
+    """Of each of the extractor's settings, and of each mapping."""
+    place: str
+    """Of the destination."""
+    start_date: str | None = None
+    loader: dict[str, str] = {}
+    """Of each of the loader's settings. These only tell whether an override is a change."""
+
+
+class Filter(Struct, frozen=True, omit_defaults=True):
+    """A condition that kept rows out. Its digest leaves out its lower bound, if it has one."""
+
+    name: str
+    digest: str
+    lowest: str | None = None
+
+
+class Limits(Struct, frozen=True, omit_defaults=True):
+    """The filters that a stream's bookmark last moved under, and its loader's package."""
+
+    filters: tuple[Filter, ...] = ()
+    loader: str | None = None
+
+
+class Reading(Struct, frozen=True, omit_defaults=True):
+    """When a run that read a stream started, and the time that it left in the bookmark."""
+
+    started_at: dt.datetime
+    bookmark: str | None = None
+    repeated: int = 0
+    """The sum of the digests of its rows that the next run will be sent again."""
+
+
 class LoadMemory(Struct, frozen=True, omit_defaults=True):
     """All that is remembered for a state ID. It is copied, moved, exported and cleared with it."""
 
@@ -60,6 +97,9 @@ class LoadMemory(Struct, frozen=True, omit_defaults=True):
     """Those that have run under it, if that is known."""
     receipts: dict[str, tuple[Receipt, ...]] = {}
     """By the name under which the loader gets a stream, newest first."""
+    settings: SettingsReceipt | None = None
+    limits: dict[str, Limits] = {}
+    readings: dict[str, Reading] = {}
     pace: dict[str, Pace] = {}
     slot: str | None = None
     """The replication slot that it read last."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.blocks import Pair
@@ -120,6 +120,19 @@ class ShardChoice:
 
 
 @dataclass(frozen=True)
+class Overridden:
+    """What a launch has given one run in place of the usual. That may make the run one-off."""
+
+    settings: frozenset[tuple[str, ...]] = frozenset()
+    """Each as its plugin's name and its own."""
+    variables: frozenset[str] = frozenset()
+    has_mappings: bool = False
+    has_environment: bool = False
+    keeps_usual_state: bool = False
+    """Whether the user vouches that the run is as good as a usual one."""
+
+
+@dataclass(frozen=True)
 class Launchpad:
     """The config of the Dagster run that a load is part of, to which a remedy adds its fields."""
 
@@ -142,10 +155,9 @@ class LoadRequest:
     shard: ShardChoice | None = None
     window: Mapping[str, str] | None = None
     """For a backfill, the extractor's settings that bound its window. They may be none."""
-    usual: Workspace | None = None
-    """The workspace as it would be without the overrides that were given at launch, if any."""
-    usual_pair: Pair | None = None
-    """The pair as it would be without the mappings that were chosen at launch."""
+    is_narrowed: bool = False
+    """Whether an option such as `--select` narrows what the project's files select."""
+    overridden: Overridden | None = None
     branch: str | None = None
     """The Dagster+ branch deployment that it runs in."""
     task: str | None = None
@@ -157,9 +169,17 @@ class LoadRequest:
         return str(self.pair)
 
     @property
+    def kind(self) -> Literal["usual", "subset", "one-off", "window"]:
+        """What its caller says that it is. Overrides that change nothing leave a run as usual."""
+        if self.window is not None:
+            return "window"
+        if self.overridden and not self.overridden.keeps_usual_state:
+            return "one-off"
+        return "subset" if self.is_narrowed or self.streams is not None else "usual"
+
+    @property
     def plugins(self) -> list[Plugin]:
         return self.pair.plugins
 
     def within(self, project: MeltanoProject) -> LoadRequest:
-        usual = replace(self.usual, project=project) if self.usual else None
-        return replace(self, pair=self.pair.within(project), usual=usual)
+        return replace(self, pair=self.pair.within(project))

@@ -24,6 +24,7 @@ from meltano_dagster.load.plan.resuming import Resumption
 from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.receipts import receipt_for
 from meltano_dagster.load.remedies import worded
+from meltano_dagster.load.settings_turn import limit_refusals, say_what_changed
 from meltano_dagster.project.annotations import lists_table
 from meltano_dagster.refusals import Refusal, listed
 from meltano_dagster.runtime.context import RunContext
@@ -63,16 +64,18 @@ def checked_start(
     held += earlier_rows.doubling_refusals(findings, policy.resync)
     findings = _of_resuming(plan, resumption, policy, findings)
     held += earlier_rows.gap_refusals(plan, findings)
+    held += limit_refusals(plan, part, resumption.memory, _resuming(plan, resumption, policy))
     held += emptied_refusals(context.workspace, plan.pipeline, _resuming(plan, resumption, policy))
 
     if held:
         part = unheld(context, plan, part, held)
-        resumption = Resumption(context, plan, part)
+        resumption = replace(resumption, part=part)
         policy = resumption.policy(policy.stored)
         findings = [each for each in findings if each.route.id in part.routes.by_id]
     policy = _refilling_missing_tables(context, plan, resumption, policy, findings)
     policy = _reading_all_for_overwritten_tables(context, plan, resumption, policy)
     resumed = _resuming(plan, resumption, policy)
+    say_what_changed(context, plan, resumption.turn, resumed)
     findings = [each for each in findings if each.route.id not in policy.resync]
     by_name = {each.name: each for each in findings if not policy.full_refresh}
     return Start(replace(part, resumed=resumed), resumption, policy, by_name, held)

@@ -138,7 +138,7 @@ def _versions(context: RunContext, pair: Pair) -> dict[str, str | None]:
 def _kind_of(workspace: Workspace, request: LoadRequest) -> Literal["usual", "one-off", "window"]:
     if request.window is not None:
         return "window"
-    if not (request.usual or request.usual_pair):
+    if request.kind != "one-off":
         return "usual"
     with suppress(ConfigurationError):
         pipeline = Pipeline.resolve(workspace.resolver, request.pair)

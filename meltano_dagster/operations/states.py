@@ -33,6 +33,16 @@ def move_state(workspace: Workspace, old: str, new: str) -> None:
     forget(workspace.storage.ledger, old)
 
 
+def void_receipt(workspace: Workspace, state_id: str) -> None:
+    """Forget how a state was made, once a user has put another in its place."""
+
+    def voided(memory: LoadMemory) -> LoadMemory:
+        return msgspec.structs.replace(memory, settings=None, limits={}, readings={})
+
+    if recall(workspace.storage.ledger, state_id) != LoadMemory():
+        remember(workspace.storage.ledger, state_id, voided)
+
+
 def clear_states(workspace: Workspace, state_id: str | None) -> Iterator[str]:
     """Clear one state or, with no ID, all. What is accepted of a source stays, as do its blocks."""
     storage = workspace.storage
@@ -62,6 +72,8 @@ def import_states(workspace: Workspace, export: Any) -> Iterator[str]:
     for state_id in workspace.storage.states.import_(export):
         if state_id in memories:
             _put(workspace, state_id, memories[state_id])
+        else:
+            void_receipt(workspace, state_id)
         yield state_id
 
 

@@ -165,6 +165,19 @@ def repository_of(line: str) -> str | None:
     return _place(url) if url and re.match(r"(?:git|bzr|hg|svn)\+", url["scheme"]) else None
 
 
+def package_of(pip_url: str) -> str | None:
+    """A loader's own package, at any version: its name, or `owner/name` for a repository."""
+    names = []
+    for word, *_ in _grouped(pip_url.split()):
+        repository, name = repository_of(word), re.fullmatch(r"(\w[\w.-]*)([\[=<>~!].*)?", word)
+        if repository:
+            names.append("/".join(repository.split("/")[-2:]))
+        elif name and not name[1].endswith((".whl", ".gz")):
+            names.append(name[1])
+    own = next((name for name in names if "target" in name.lower()), None)
+    return own and re.sub(r"[-_.]+", "-", own).lower()
+
+
 def revision_of(line: str) -> str | None:
     url = _URL.search(line)
     return url["ref"][1:] if url and url["ref"] and repository_of(line) else None

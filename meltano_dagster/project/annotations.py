@@ -57,6 +57,7 @@ class Annotations:
     shards: int = 1
     backfill: Backfill | None = None
     independent_streams: bool = False
+    lookback: dt.timedelta | None = None
     new_columns: str = "warn"
     new_streams: str = "warn"
     variable_streams: tuple[str, ...] = ()
@@ -118,6 +119,7 @@ KEYS_BY_PLACE = {
         *_ASSET_KEYS,
         *_LOAD_KEYS,
         *("loaders", "mappings", "shards", "backfill", "independent_streams", "shared_tables"),
+        "lookback",
         *("variable_streams", "unmatched"),
         "streams",
     ),
@@ -172,9 +174,8 @@ def _read_options(fields: Fields, known: Collection[str], warn: Warn) -> dict[st
 
 def _streams(outer: Fields, warn: Warn) -> dict[str, dict[str, Any]]:
     globs = outer.section("streams")
-    return {
-        str(glob): _read_options(globs.section(glob), _STREAM_KEYS, warn) for glob in globs.data
-    }
+    keys = (*_STREAM_KEYS, "lookback")
+    return {str(glob): _read_options(globs.section(glob), keys, warn) for glob in globs.data}
 
 
 def _automation(fields: Fields, key: str) -> str:
@@ -228,6 +229,11 @@ def _duration(fields: Fields, key: str) -> dt.timedelta:
     if not minutes or _DURATION_PART.sub("", text):
         raise fields.error(key, "minutes, hours, days or weeks, such as 90m, 2h, 1d12h or 1w")
     return dt.timedelta(minutes=minutes)
+
+
+def _lookback(fields: Fields, key: str) -> dt.timedelta:
+    is_zero = re.fullmatch("0+[mhdw]?", fields.required_text(key).strip())
+    return dt.timedelta() if is_zero else _duration(fields, key)
 
 
 def _asset_keys(fields: Fields, key: str) -> tuple[tuple[str, ...], ...]:
@@ -290,6 +296,7 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "shards": _number(1, 64),
     "backfill": _backfill,
     "independent_streams": Fields.flag,
+    "lookback": _lookback,
     "new_columns": _on_new,
     "new_streams": _on_new,
     "variable_streams": Fields.texts,

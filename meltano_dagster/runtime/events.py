@@ -109,6 +109,8 @@ class StreamResult:
     """The HTTP requests for it, if the extractor logs Singer metrics."""
     has_landed: bool = False
     """Whether, in a load that failed later, all of it had been sent and the loader confirmed so."""
+    is_read_again: bool = False
+    """Whether its rows were only those that the last run had loaded."""
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,13 @@ class Value:
     def is_default(self) -> bool:
         return self.source is None or self.source.store is Store.DEFAULT
 
+    @property
+    def may_vary(self) -> bool:
+        """Whether an option or a variable gives it, so that the next run may have another."""
+        if self.source is None or self.source.store in (Store.OVERRIDE, Store.ENV):
+            return self.source is not None
+        return self.source.store.is_expanded and bool(references(self.source.value))
+
 
 class Settings:
     """The values of a plugin's settings, or of the project's.

@@ -57,6 +57,8 @@ class Aside:
     run_id: str
     place: str | None = None
     """A digest of the destination, if a refresh there is all that can outdate it."""
+    earlier: Any = None
+    """For the state of earlier settings: those, and what was remembered of it."""
 
 
 @dataclass(frozen=True)

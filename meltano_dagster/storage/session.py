@@ -51,6 +51,7 @@ class StateSession:
         save: bool,
         policy_for: Callable[[StoredState], StatePolicy],
         shard: Shard | None,
+        on_lock: Callable[[StateSession], None],
     ) -> None:
         self.state_id = state_id
         self.stored = StoredState()
@@ -65,6 +66,7 @@ class StateSession:
         self._save = save
         self._policy_for = policy_for
         self._shard = shard
+        self._on_lock = on_lock
 
         # Each checkpoint binds this to a new object, so the saver reads it without a lock.
         self._unsaved: Checkpoints | None = None
@@ -89,11 +91,19 @@ class StateSession:
             self._resources = stack.pop_all()
         with ExitStack() as stack:
             stack.push(self.__exit__)
+            self._on_lock(self)
             self.follow(self._policy_for(self.stored))
             if self._shard:
                 self.policy.require_bookmarks_for_shards(self.policy.start)
             stack.pop_all()
         return self
+
+    def amend(self, change: Callable[[StoredState], StoredState]) -> None:
+        """Change what is stored, before a policy is made of it. Unless it saves, only pretend."""
+        if self._save:
+            self.stored = self._reconnecting(lambda: self._store_now(change))
+        else:
+            self.stored = change(self.stored)
 
     def follow(self, policy: StatePolicy) -> None:
         """Go by this policy. It may be changed until the loader is sent anything."""

@@ -58,6 +58,7 @@ class Storage:
         save: bool = True,
         policy_for: Callable[[StoredState], StatePolicy] = StatePolicy,
         shard: Shard | None = None,
+        on_lock: Callable[[StateSession], None] = lambda _: None,
     ) -> StateSession:
         """Return a context manager that holds `state_id` for one run.
 
@@ -67,6 +68,7 @@ class Storage:
             save: False reads state and records the run, but never writes state.
             policy_for: Gives the run's policy, from what is stored once the lock is held.
             shard: Share the ID with the other shards of the same group.
+            on_lock: Called once the lock is held, and before `policy_for`.
         """
         return StateSession(
             self.database,
@@ -79,6 +81,7 @@ class Storage:
             save=save,
             policy_for=policy_for,
             shard=shard,
+            on_lock=on_lock,
         )
 
     def close(self) -> None:

@@ -12,7 +12,13 @@ from random import Random
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from tests.support.project import Project
 from tests.support.state_model import Load, OnPolicy, OnProcesses, can_shard
@@ -51,6 +57,7 @@ class Pipeline(RuleBasedStateMachine):
         self.source = {stream: [number] for number, stream in enumerate(STREAMS, 1)}
         # The rows that the state ID is known to have taken note of, while streams are separable.
         self.noted = None
+        self.has_run_as_usual = False
 
     @initialize(data=st.data())
     def choose_a_style(self, data):
@@ -60,8 +67,7 @@ class Pipeline(RuleBasedStateMachine):
 
     @rule(new_rows=NEW_ROWS, load=LOADS, then_ordinary=SOMETIMES)
     def any_run(self, new_rows, load, then_ordinary):
-        for stream in new_rows:
-            self.source[stream].append(max(map(max, self.source.values())) + 1)
+        self.add(new_rows)
         sent, succeeded = self.run(load)
         if succeeded and load.override != "even":
             tables = self.runner.rows(load.place)
@@ -71,16 +77,28 @@ class Pipeline(RuleBasedStateMachine):
         if succeeded and sent and not is_blind:
             again = replace(load, full_refresh=False, resync=frozenset())
             assert self.run(again)[0] == [], "repeating it read rows again"
-        # Had the next run been a whole one, no later refresh could have hidden a loss.
-        if isinstance(self.runner, OnPolicy):
-            whole, twin = (
-                Load(override="scratch" if load.place == "scratch" else None),
-                self.runner.twin(),
-            )
-            assert twin.run(whole, self.source)[1]
-            assert twin.rows(whole.place) == self.every_row(), "a whole run left rows behind"
+        self.a_whole_run_would_miss_nothing(Load(override=None if load.is_even else load.override))
         if then_ordinary:
             self.ordinary_run()
+
+    @precondition(lambda self: self.has_run_as_usual)
+    @rule(new_rows=NEW_ROWS, load=LOADS, changed=st.sampled_from(["even", "trial"]))
+    def a_run_with_other_settings(self, new_rows, load, changed):
+        self.add(new_rows)
+        self.noted = None
+        self.runner.run(replace(load, override=None, settings=changed), self.source)
+        self.a_whole_run_would_miss_nothing(Load())
+
+    def add(self, new_rows):
+        for stream in new_rows:
+            self.source[stream].append(max(map(max, self.source.values())) + 1)
+
+    def a_whole_run_would_miss_nothing(self, whole):
+        """Were that the next run, no later refresh could hide a loss."""
+        if isinstance(self.runner, OnPolicy):
+            twin = self.runner.twin()
+            assert twin.run(whole, self.source)[1]
+            assert twin.rows(whole.place) == self.every_row(), "a whole run left rows behind"
 
     def every_row(self):
         return {stream: set(rows) for stream, rows in self.source.items()}
@@ -97,6 +115,7 @@ class Pipeline(RuleBasedStateMachine):
 
     def run(self, load):
         sent, succeeded = self.runner.run(load, self.source)
+        self.has_run_as_usual |= succeeded and not load.override
         refreshed = load.streams if load.full_refresh else load.resync & load.streams
         if self.noted is not None and refreshed and load.override != "scratch":
             self.noted = {record for record in self.noted if record[0] not in refreshed}

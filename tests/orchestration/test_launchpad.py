@@ -96,6 +96,28 @@ def test_overrides_move_the_usual_bookmarks_only_when_told_to(project, define, o
     assert project.bookmarks() == {"users": 3, "orders": 5}
     materialize(defs, keep_usual_state=True, **override)
     assert project.bookmarks() == {"users": 4, "orders": 5}
+    assert rows(materialize(defs)) == {"users": 0, "orders": 0}
+
+
+def test_an_override_that_gives_the_usual_value_is_none(project, define):
+    project.tap["config"]["region"] = "eu"
+    defs = define()
+    materialize(defs)
+    project.source(users=4, orders=5)
+
+    materialize(defs, settings={"tap-shop": {"region": "eu"}}, environment="dev")
+    assert project.bookmarks() == {"users": 4, "orders": 5}
+
+
+def test_a_wider_filter_in_the_project_stops_a_step_until_it_is_accepted(project, define):
+    project.tap["config"]["start_date"] = "2024-01-01"
+    materialize(define())
+    project.tap["config"]["start_date"] = "2023-01-01"
+    defs = define(prepare=False)
+
+    assert "accept_changes: true" in failure(materialize(defs, ok=False))
+    materialize(defs, accept_changes=True)
+    assert rows(materialize(defs)) == {"users": 0, "orders": 0}
 
 
 def test_an_override_that_chooses_the_state_id_is_usual_for_that_id(project, define):

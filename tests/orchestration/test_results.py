@@ -19,6 +19,7 @@ from tests.support.dagster import (
     run_job,
 )
 from tests.support.project import STATE_ID
+from tests.support.timed import Timed, ago
 
 PAIR = "target-files/tap-shop"
 
@@ -111,14 +112,39 @@ def test_rows_that_dagster_has_not_told_of_change_the_version(project, define, i
     users, orders = version(instance, key("users")), version(instance, key("orders"))
     project.source(users=3, orders=6)
     if loaded_by == "a failed run":
-        project.tap["config"]["fail_in"] = "orders"
-        materialize(define(prepare=False), instance=instance, ok=False)
+        failing = {"settings": {"tap-shop": {"fail_in": "orders"}}, "keep_usual_state": True}
+        materialize(defs, instance=instance, ok=False, **failing)
     else:
         project.cli("run", "tap-shop", "target-files")
 
     assert rows(materialize(defs, instance=instance)) == {"users": 0, "orders": 0}
     assert version(instance, key("orders")) != orders
     assert version(instance, key("users")) == users
+
+
+def test_rows_that_are_only_read_again_keep_the_version_and_a_late_one_does_not(
+    project, define, instance
+):
+    project.tap["annotations"] = {"dagster": {"lookback": "15m"}}
+    timed = Timed(project)
+    timed.add(4, at=ago(minutes=1))
+    timed.run()
+    defs = define()
+
+    def version_after_a_run():
+        assert rows(materialize(defs, instance=instance))["users"]
+        return version(instance, key("users"))
+
+    first = version_after_a_run()
+    assert version_after_a_run() == first
+    timed.add(5, at=ago(minutes=5))
+    timed.run()  # Dagster does not hear of this row, which moves no bookmark.
+    second = version_after_a_run()
+    assert second != first
+    timed.add(6, at=ago(minutes=5))
+    project.write("source.json", json.dumps(timed.tables))
+    third = version_after_a_run()
+    assert second != third == version_after_a_run()
 
 
 def test_a_bookmark_that_moves_with_no_rows_keeps_the_version(project, define, instance):

@@ -11,7 +11,9 @@ from pathlib import Path
 from random import Random
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
-from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
+from meltano_dagster.load.guards.settings import turn_to
+from meltano_dagster.load.memory import LoadMemory, SettingsReceipt
+from meltano_dagster.load.request import LoadOptions, LoadRequest, Overridden, StateKey
 from meltano_dagster.operations.run import run_block
 from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.project.blocks import parse_blocks
@@ -25,6 +27,7 @@ from tests.support import styled_tap
 from tests.support.styled_tap import SEPARABLE, STREAMS
 
 EVERYTHING = frozenset(STREAMS)
+PLACES = ("usual", "scratch", "trial")
 
 
 def is_known(style):
@@ -43,6 +46,8 @@ class Load:
     is_sharded: bool = False
     override: str | None = None
     """`even` narrows the source, and `scratch` is another destination."""
+    settings: str | None = None
+    """Other settings that nothing calls overrides: `even`, or the destination `trial`."""
     full_refresh: bool = False
     resync: frozenset = frozenset()
     fail: tuple | None = None
@@ -55,6 +60,10 @@ class Load:
     """Whether each of them takes the lock, and then sends something, before any goes on."""
 
     @property
+    def is_even(self):
+        return "even" in (self.override, self.settings)
+
+    @property
     def emptied(self):
         """The worst that a loader may do on a refresh."""
         refreshed = self.streams if self.full_refresh else self.resync & self.streams
@@ -62,15 +71,15 @@ class Load:
 
     @property
     def place(self):
-        return "scratch" if self.override == "scratch" else "usual"
+        return "usual" if self.is_even else self.override or self.settings or "usual"
 
 
 class OnPolicy:
     """Plays the state session's part. Shards take their steps in any order."""
 
     def __init__(self, style):
-        self.style, self.stored = style, StoredState()
-        self.tables = {place: {s: set() for s in STREAMS} for place in ("usual", "scratch")}
+        self.style, self.stored, self.memory = style, StoredState(), LoadMemory()
+        self.tables = {place: {s: set() for s in STREAMS} for place in PLACES}
 
     def rows(self, place):
         return self.tables[place]
@@ -78,7 +87,7 @@ class OnPolicy:
     def twin(self):
         """A copy, on which to try a run."""
         twin = OnPolicy(self.style)
-        twin.stored = self.stored
+        twin.stored, twin.memory = self.stored, self.memory
         twin.tables = {p: {s: set(r) for s, r in rows.items()} for p, rows in self.tables.items()}
         return twin
 
@@ -106,6 +115,10 @@ class OnPolicy:
         return self._sent, all(succeeded)
 
     def _part(self, load, streams, source, run_id):
+        if not load.override:
+            settings = SettingsReceipt({"even": str(load.is_even)}, load.place)
+            turn = turn_to(settings, self.stored, self.memory, now=0, run_id=run_id)
+            self.stored, self.memory = turn.settled(turn.stored), turn.memory
         policy = self._policy(load, streams, run_id)
         progress, has_lost = policy.progress(), False
         with suppress(ConfigurationError):
@@ -117,7 +130,7 @@ class OnPolicy:
             for stream in load.emptied & streams:
                 self.tables[load.place][stream] = set()
             yield "sending"
-            source = styled_tap.only_even(source) if load.override == "even" else source
+            source = styled_tap.only_even(source) if load.is_even else source
             sent = styled_tap.messages(self.style, policy.given(), streams, source)
             fails = load.fail and load.fail[0] in streams
             for message in sent[: load.fail[1]] if fails else sent:
@@ -188,18 +201,18 @@ class OnProcesses:
         self.set_world(source, fail=load.fail, emptied=sorted(load.emptied))
         in_shards = {"shards": 3, "independent_streams": self.style in SEPARABLE}
         self.project.tap["annotations"] = {"dagster": in_shards if load.is_sharded else {}}
-        usual = workspace = Workspace(MeltanoProject(self.project.save().root))
-        if load.override == "even":
-            workspace = usual.with_settings("tap-shop", {"even": True})
-        elif load.override:
-            workspace = usual.with_settings("target-files", {"destination": "scratch"})
+        usual = Workspace(MeltanoProject(self.project.save().root))
+        plugin, changes = "target-files", {"destination": load.place}
+        if load.is_even:
+            plugin, changes = "tap-shop", {"even": True}
+        workspace = usual.with_settings(plugin, changes)
         [pair] = parse_blocks(usual.project, ["tap-shop", "target-files"])
         request = LoadRequest(pair, StateKey.of(usual, pair), LoadOptions(load.full_refresh))
         request = replace(
             request,
             streams=None if load.streams == EVERYTHING else load.streams,
             resync=load.resync & load.streams,
-            usual=usual if load.override else None,
+            overridden=Overridden(frozenset({(plugin, *changes)})) if load.override else None,
         )
         try:
             with RunContext.start(

@@ -25,7 +25,6 @@ from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Output
 from meltano_dagster.runtime.launching import launch_command, private_json, taking_turns
 from meltano_dagster.settings.resolver import ResolvedPlugin
-from meltano_dagster.settings.sources import Store
 from meltano_dagster.singer import rules
 from meltano_dagster.singer.catalog import (
     Catalog,
@@ -51,8 +50,6 @@ class Selection:
     streams: list[Stream]
     """Every stream, with `selected` as it stands before `select_filter`."""
     chosen: list[Stream]
-    usual: list[Stream]
-    """Those that it sends when no option of the run narrows them."""
     unmatched_patterns: list[str]
     printed: Sequence[str] = ()
     """The last lines of discovery's log, which may say why a stream has no columns."""
@@ -96,7 +93,6 @@ class Selection:
             catalog=catalog,
             streams=list(map(reduced, self.streams)),
             chosen=[reduced(stream) for stream in self.chosen if stream.id not in streams],
-            usual=[reduced(stream) for stream in self.usual if stream.id not in streams],
         )
 
     def arguments(self, context: RunContext, names: Collection[str]) -> list[str]:
@@ -139,6 +135,7 @@ def select_streams(
         )
     else:
         return None
+    unmatched = [pattern for pattern in unmatched if pattern not in plugin.annotations.unmatched]
     for pattern in unmatched:
         message = f"The select pattern '{pattern}' of {plugin} matches nothing."
         context.warn(Problem(message, location=plugin.location))
@@ -151,10 +148,7 @@ def select_streams(
             context.warn(Problem(f"The filter '{pattern}' matches no stream of {plugin}."))
     passing = rules.filtered((stream.id for stream in streams), select_filter)
     chosen = [stream for stream in streams if stream.selected and stream.id in passing]
-    source = settings.value_of("_select_filter").source
-    is_for_this_run = source is not None and source.store is Store.OVERRIDE
-    usual = [stream for stream in streams if stream.selected] if is_for_this_run else chosen
-    selection = Selection(catalog, flag, streams, chosen, usual, unmatched, tuple(printed))
+    selection = Selection(catalog, flag, streams, chosen, unmatched, tuple(printed))
     if selection.is_empty:
         context.warn(nothing_selected(extractor))
     return selection

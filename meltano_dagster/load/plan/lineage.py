@@ -26,7 +26,7 @@ from meltano_dagster.singer.catalog import own_metadata
 from meltano_dagster.singer.separability import Lineage
 
 _PROBE = Path(__file__).with_name("sdk_probe.py")
-_OF_A_DATABASE = ("schema-name", "database-name", "is-view")
+_OF_A_DATABASE = {"schema-name", "database-name", "is-view"}
 
 
 def find_lineage(context: RunContext, extractor: ResolvedPlugin, selection: Selection) -> Lineage:
@@ -39,7 +39,7 @@ def find_lineage(context: RunContext, extractor: ResolvedPlugin, selection: Sele
         for stream, own in metadata.items()
         if isinstance(parent := own.get("parent-tap-stream-id"), str)
     }
-    known = {stream for stream, own in metadata.items() if any(k in own for k in _OF_A_DATABASE)}
+    known = tables_of_a_database(selection)
     if not parents and len(known) < len(metadata):
         parents = _parents_in_sdk(context, extractor, metadata)
         known.update(parents)
@@ -48,6 +48,11 @@ def find_lineage(context: RunContext, extractor: ResolvedPlugin, selection: Sele
     if extractor.plugin.annotations.independent_streams:
         known.update(metadata)
     return Lineage(ancestors_of(parents), frozenset(known))
+
+
+def tables_of_a_database(selection: Selection) -> set[str]:
+    entries = selection.catalog["streams"]
+    return {each["tap_stream_id"] for each in entries if own_metadata(each).keys() & _OF_A_DATABASE}
 
 
 def ancestors_of(parents: Mapping[str, Sequence[str]]) -> dict[str, frozenset[str]]:

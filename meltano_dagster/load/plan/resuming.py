@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 
 import msgspec
 
-from meltano_dagster.load.memory import LoadMemory, recall, remember
+from meltano_dagster.errors import Problem
+from meltano_dagster.load.guards.settings import Turn, receipt_of
+from meltano_dagster.load.memory import LoadMemory, Reading, remember
 from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.plan.lineage import find_lineage
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
 from meltano_dagster.load.request import StateKeyKind
+from meltano_dagster.load.settings_turn import remember_limits, take_turn
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.settings.expansion import references
-from meltano_dagster.settings.sources import Store
-from meltano_dagster.singer import rules
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state import Shard, StateLayout, StateStrategy, is_position
 from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage.runs import Run, RunState
+from meltano_dagster.storage.session import StateSession
 
-_NARROWING_EXTRAS = ("_select", "_select_filter", "_catalog", "_metadata")
+_NARROWING_EXTRAS = ("_select", "_select_filter", "_catalog")
 _RUNS_LOOKED_BACK = 20
 
 
@@ -36,11 +36,14 @@ class Resumption:
     context: RunContext
     plan: LoadPlan
     part: Part
+    turn: Turn = field(default_factory=lambda: Turn(StoredState(), LoadMemory()))
 
     def __post_init__(self) -> None:
         self._running = frozenset(stream.id for stream in self.part.streams or ())
         self._names = bookmark_names(self.plan.selection.streams if self.plan.selection else [])
+        self._settings = receipt_of(self.plan.pipeline)
         self._ran: frozenset[str] | None = None
+        """The streams that have run under the state ID, or None if nothing says."""
 
     @property
     def shard(self) -> Shard | None:
@@ -49,10 +52,24 @@ class Resumption:
         own = frozenset(name for name, stream in self._names.items() if stream in self._running)
         return Shard(str(self.context.run_id), self.part.shard, own)
 
+    @property
+    def memory(self) -> LoadMemory:
+        """What is remembered of the state that this run starts from."""
+        return self.turn.memory
+
+    def on_lock(self, session: StateSession) -> None:
+        last = self._last_run
+        by_meltano = last is not None and last.state is RunState.SUCCESS and not last.notes
+        self.turn = take_turn(
+            self.context, self.plan, session, self._settings, follows_meltano=by_meltano
+        )
+
     def policy(self, stored: StoredState) -> StatePolicy:
         """The policy for what is stored, once the state ID is locked."""
-        plan, options, key = self.plan, self.plan.request.options, self.plan.request.state_key
-        keeps_state = key is not None and key.kind is not StateKeyKind.GENERATED
+        plan, options = self.plan, self.plan.request.options
+        keeps_state = plan.state_id is not None
+        # A run that failed may have left a page offset in the state.
+        follows_a_failure = self._last_run is not None and self._last_run.state is RunState.FAIL
         # Such a tap may have a catalog to show, but it sends all of its streams whatever is asked.
         selection = plan.selection if plan.selection and plan.selection.flag else None
         is_whole = not selection or selection.is_all(self.part.streams)
@@ -69,13 +86,15 @@ class Resumption:
             strategy=options.strategy
             or (StateStrategy.REPLACE if replaces else StateStrategy.MERGE),
             saves_early=not (plan.pipeline.destination.overwrites or self._is_airbyte),
-            keeps_other_keys=keeps_state
-            and options.strategy is StateStrategy.MERGE
-            and not self._follows_a_failure,
+            keeps_other_keys=options.strategy is StateStrategy.MERGE and not follows_a_failure,
+            place=self._settings.place,
         )
         if not (keeps_state and selection):
             return policy
-        self._ran = self._recorded(stored)
+        if not (stored.state or stored.aside):
+            self._ran = frozenset()
+        elif self.memory.streams is not None:
+            self._ran = frozenset(self.memory.streams)
         policy = replace(policy, left_out=self._served(selection, policy) - self._running)
         has_lineage = policy.left_out or policy.resync or self.part.shard is not None
         policy = self.with_lineage(policy) if has_lineage else policy
@@ -93,15 +112,24 @@ class Resumption:
         names = [path[-1] for path, mark in given.bookmarks.items() if is_position(mark)]
         return frozenset([*names, *([ALL_STREAMS] if given.shared else ())])
 
-    def note_that_it_runs(self, policy: StatePolicy) -> None:
-        """Remember that the state ID serves these streams, and no others of the catalog.
+    def last_reading(self) -> Reading | None:
+        """For a stream whose reading is not remembered, the state ID's last run, if it had one."""
+        successes = (run for run in self._latest_runs if run.state is RunState.SUCCESS)
+        last = next(successes, self._last_run)
+        return Reading(last.started_at) if last else None
 
-        Its positions may move without those, so one that comes back is a newcomer again.
-        """
+    def note_that_it_runs(self, policy: StatePolicy) -> None:
+        """Remember what the bookmarks move under, now that the loader is about to get rows."""
+        others = policy.forgotten_too()
+        if others and (self.plan.request.resync or policy.full_refresh):
+            self.context.warn(_refresh_spreads(others))
+        remember_limits(self.context, self.plan, self.part)
+        if self.plan.moves_bookmarks and self.plan.selection:
+            self._remember_streams(policy, self.plan.selection)
+
+    def _remember_streams(self, policy: StatePolicy, selection: Selection) -> None:
+        """Note which streams the state ID serves. One that leaves and comes back is a newcomer."""
         plan, ran = self.plan, self._ran
-        selection = plan.selection
-        if not (selection and plan.moves_bookmarks):
-            return
         is_shard = self.part.shard is not None
         starts_anew = not (policy.stored.state or policy.stored.aside or is_shard)
         joining = policy.running
@@ -133,24 +161,14 @@ class Resumption:
         plugin = self.plan.request.pair.extractor
         return "tap-airbyte" in f"{plugin.executable} {plugin.pip_url}"
 
-    def _recorded(self, stored: StoredState) -> frozenset[str] | None:
-        """The streams that have run under the state ID, or None if nothing says."""
-        if not (stored.state or stored.aside):
-            return frozenset()
-        streams = recall(self.context.workspace.storage.ledger, self.plan.state_id).streams
-        return None if streams is None else frozenset(streams)
-
     @cached_property
     def _latest_runs(self) -> list[Run]:
-        assert self.plan.request.state_key
-        runs = self.context.workspace.storage.runs
-        return runs.latest(self.plan.request.state_key.id, limit=_RUNS_LOOKED_BACK)
+        state_id, runs = self.plan.state_id, self.context.workspace.storage.runs
+        return runs.latest(state_id, limit=_RUNS_LOOKED_BACK) if state_id else []
 
     @property
-    def _follows_a_failure(self) -> bool:
-        """Whether the last run failed, and so may have left a page offset in the state."""
-        ended = (run for run in self._latest_runs if run.state is not RunState.RUNNING)
-        return any(run.state is RunState.FAIL for run in islice(ended, 1))
+    def _last_run(self) -> Run | None:
+        return next((run for run in self._latest_runs if run.state is not RunState.RUNNING), None)
 
     @property
     def _is_ledger_whole(self) -> bool:
@@ -167,63 +185,46 @@ class Resumption:
         return frozenset(named) or None
 
     def _served(self, selection: Selection, policy: StatePolicy) -> frozenset[str]:
-        """The streams that the files select, and that have run under the ID or have a bookmark."""
-        key, pair = self.plan.request.state_key, self.plan.request.pair
-        assert key
-        chosen = frozenset(stream.id for stream in selection.chosen)
-        selected, filtered = self._selected_in_files(selection)
-        layout = policy.layout
+        """The streams that the ID serves: those that the project selects for this run, and others.
+
+        Those are the ones that have a bookmark or, if this run is narrowed, have run under the ID.
+        """
+        request, layout = self.plan.request, policy.layout
         positions = layout.split(policy.stored.state)
-        served = chosen | (selected & layout.bookmarked(positions))
-        if filtered <= served:
+        chosen = frozenset(stream.id for stream in selection.chosen)
+        selected = frozenset(stream.id for stream in selection.streams if stream.selected)
+        varying = self._varying_extras()
+        possible = selected
+        if varying - {"_select_filter"}:
+            possible = frozenset(stream.id for stream in selection.streams) | (self._ran or set())
+        served = chosen | (possible & layout.bookmarked(positions))
+        if not varying or possible <= served:
             return served
-        is_own = (
-            key.kind is not StateKeyKind.NAMED
-            or key.names(pair.extractor, pair.loader)
-            or key.id in self.context.workspace.project.schedules
-        )
-        if is_own and Store.OVERRIDE in self._narrowing_stores:
-            return served | filtered
         ran = self._ran_for_certain()
+        if not ran and request.is_narrowed and self._is_the_pairs_own_id:
+            return served | selected
         if ran is None:
             # Only an ID that shows no sign of any other stream is taken to be for these alone.
             noted = {layout.owner(path) for path, mark in positions.bookmarks.items() if mark}
-            is_wider = layout.has_shared_position(positions) or noted & (filtered - chosen)
-            ran = filtered if is_own or is_wider else self._ran or frozenset()
-        return served | (filtered & ran)
+            is_wider = layout.has_shared_position(positions) or noted & (possible - chosen)
+            ran = possible if self._is_the_pairs_own_id or is_wider else self._ran or frozenset()
+        return served | (possible & ran)
 
-    @cached_property
-    def _narrowing_stores(self) -> set[Store]:
+    def _varying_extras(self) -> set[str]:
+        """The extras that choose this run's streams, and that the next run may not have."""
         settings = self.plan.pipeline.extractor.settings
-        sources = (settings.value_of(extra).source for extra in _NARROWING_EXTRAS)
-        return {source.store for source in sources if source}
+        return {extra for extra in _NARROWING_EXTRAS if settings.value_of(extra).may_vary}
 
-    def _selected_in_files(self, selection: Selection) -> tuple[frozenset[str], frozenset[str]]:
-        """What the project's own `select` picks, and what of that its `select_filter` passes."""
-        extractor, workspace = self.plan.pipeline.extractor, self.context.workspace
-        everything = {stream.id for stream in selection.streams} | (self._ran or set())
-        sources = [extractor.settings.value_of(extra).source for extra in _NARROWING_EXTRAS]
-        if any(s and s.store.is_expanded and references(s.value) for s in sources[:3]):
-            return frozenset(everything), frozenset(everything)  # A variable may say anything.
-        if self._narrowing_stores.isdisjoint({Store.OVERRIDE, Store.ENV}):
-            selected = frozenset(stream.id for stream in selection.streams if stream.selected)
-            return selected, frozenset(stream.id for stream in selection.chosen)
-
-        variables = {source.variable for source in sources if source}
-        inputs = replace(
-            workspace.inputs,
-            shell={k: v for k, v in workspace.inputs.shell.items() if k not in variables},
-            forced_env={k: v for k, v in workspace.inputs.forced_env.items() if k not in variables},
-            forced_settings={},
+    @property
+    def _is_the_pairs_own_id(self) -> bool:
+        key, pair = self.plan.request.state_key, self.plan.request.pair
+        assert key
+        is_schedules = key.id in self.context.workspace.project.schedules
+        return (
+            key.kind is not StateKeyKind.NAMED
+            or is_schedules
+            or key.names(pair.extractor, pair.loader)
         )
-        settings = replace(workspace, inputs=inputs).resolver.plugin(extractor.plugin).settings
-        if all(settings[e] == extractor.settings[e] for e in ("_select", "_catalog", "_metadata")):
-            selected = frozenset(stream.id for stream in selection.streams if stream.selected)
-        else:
-            selected = _picked(
-                everything, () if settings["_catalog"] else settings["_select"] or ()
-            )
-        return selected, frozenset(rules.filtered(selected, settings["_select_filter"] or ()))
 
     def _catching_up(self, policy: StatePolicy) -> StatePolicy:
         """The policy with a resync of each new stream that would start from a moved position."""
@@ -246,9 +247,11 @@ def bookmark_names(catalog: Collection[Stream]) -> dict[str, str]:
     return {n: s.id for s in catalog for n in (s.id, s.name) if n == s.id or uses[n] == 1}
 
 
-def _picked(streams: Collection[str], select: Collection[str]) -> frozenset[str]:
-    """The streams that a `select` picks. Excluding some columns leaves a stream selected."""
-    patterns = [
-        p for p in select if not (each := rules.Pattern.parse(p)).excludes or each.path == ("*",)
-    ]
-    return frozenset(rules.filtered(streams, patterns))
+def _refresh_spreads(others: Collection[str]) -> Problem:
+    return Problem(
+        "This refresh forgets a position that its streams may resume from, so these are read from "
+        f"the start too, by the next run that has them: {', '.join(sorted(others))}.",
+        "If no stream resumes from another's bookmark, annotate the extractor with "
+        "`independent_streams: true`.",
+        code="refresh-spreads",
+    )

@@ -22,7 +22,7 @@ def remember_sent_streams(
     A tap may leave out a stream with nothing new, so only a full refresh of all forgets one.
     """
     request = plan.request
-    if not (plan.selection and request.state_key and request.options.save_state) or request.usual:
+    if not (plan.selection and request.state_key and request.options.save_state) or plan.one_off:
         return
     catalogued = {stream.id for stream in plan.selection.streams}
     further = set(reported) - catalogued

@@ -173,6 +173,10 @@ class Overrides:
         """The options of which anything was given at launch."""
         return {each.path[0] for each in self._given if each.origin is Origin.LAUNCH}
 
+    def launched_under(self, option: str) -> list[tuple[str, ...]]:
+        """The rest of each path that was given at launch, such as a plugin and its setting."""
+        return [each.path[1:] for each in self._under(option) if each.origin is Origin.LAUNCH]
+
     def without_launched(self, options: Sequence[str]) -> Overrides:
         return Overrides(
             each

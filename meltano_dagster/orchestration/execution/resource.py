@@ -18,7 +18,7 @@ from pydantic import Field
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.guards.review import source_changes
-from meltano_dagster.load.request import Launchpad, LoadRequest, StateKey
+from meltano_dagster.load.request import Launchpad, LoadRequest, Overridden, StateKey
 from meltano_dagster.operations.options import RunOptions, declared_env, run_options
 from meltano_dagster.operations.run import Runnable, run_block
 from meltano_dagster.orchestration.execution.celery_workers import heartbeat
@@ -308,18 +308,19 @@ class Launch:
         chosen = self._by_extractor("mappings").get(planned.extractor.name)
         return planned.pair(self.project_assets.project, chosen)
 
-    def request(self, pair: Pair, schedule: Schedule | None = None) -> LoadRequest:
+    def request(
+        self, pair: Pair, schedule: Schedule | None = None, *, has_mappings: bool = False
+    ) -> LoadRequest:
         """An ordinary load of a pair, under its own state ID or its schedule's."""
         self._refuse_skipped_mappings(pair)
         key = self._state_key(pair, schedule)
         is_branch = os.environ.get("DAGSTER_CLOUD_IS_BRANCH_DEPLOYMENT") == "1"
-        usual = self._usual(pair, schedule, key)
         return LoadRequest(
             pair,
             key,
             self._run_options.load,
             resync=frozenset(self._by_extractor("resync").get(pair.extractor.name, ())),
-            usual=usual.workspace if usual and usual is not self else None,
+            overridden=self._overridden(pair, schedule, key, has_mappings=has_mappings),
             branch=os.environ.get("DAGSTER_CLOUD_DEPLOYMENT_NAME", "branch") if is_branch else None,
             task=self._task_name,
             launchpad=self.launchpad,
@@ -343,34 +344,40 @@ class Launch:
 
     def _asset_request(self, asset: PairAsset) -> LoadRequest:
         """An ordinary load of an asset's pair, whose mappings a launch may choose."""
-        planned = asset.planned
-        request = self.request(self.pair(planned), planned.schedule)
-        key = self._state_key(request.pair, planned.schedule)
-        if "mappings" in self.overrides.launched() and self._usual(
-            request.pair, planned.schedule, key
-        ):
+        planned, has_mappings = asset.planned, False
+        pair = self.pair(planned)
+        if "mappings" in self.overrides.launched():
             ordinary = replace(self, overrides=self.overrides.without_launched(["mappings"]))
             with suppress(ConfigurationError):  # The project leaves the choice to each launch.
-                return replace(request, usual_pair=ordinary.pair(planned))
-        return request
+                has_mappings = str(ordinary.pair(planned)) != str(pair)
+        return self.request(pair, planned.schedule, has_mappings=has_mappings)
 
-    def _usual(self, pair: Pair, schedule: Schedule | None, key: StateKey) -> "Launch | None":
-        """The launch that ordinarily runs under this state ID, if this one is to leave that alone.
+    def _overridden(
+        self, pair: Pair, schedule: Schedule | None, key: StateKey, *, has_mappings: bool
+    ) -> Overridden | None:
+        """What was given at launch, less what chooses the state ID, and so is usual for that ID.
 
-        An override that chooses the ID, as `environment` mostly does, is a part of what is usual
-        for that ID. An ID that only a suffix given at launch leads to has no usual run.
+        `environment` mostly does. For an ID that a suffix given at launch leads to, all is usual.
         """
-        if self.overrides.option("keep_usual_state", self.workspace):
+        if not (has_mappings or self.overrides.launched() & set(_CONFIG)):
             return None
-        if not self.overrides.launched() & {*_CONFIG, "state_id_suffix"}:
-            return self
         for count in range(len(_CONFIG), 0, -1):
-            ordinary = self.overrides.without_launched([*_CONFIG[:count], "state_id_suffix"])
-            usual = replace(self, overrides=ordinary)
+            options = _CONFIG[:count]
+            rest = self.overrides.without_launched([*options, "state_id_suffix"])
+            ordinary = replace(self, overrides=rest)
             with suppress(ConfigurationError):  # Such a run could not start.
-                if usual._state_key(pair, schedule) == key:
-                    return usual if self.overrides.launched() & {*_CONFIG[:count]} else self
-        return None
+                if ordinary._state_key(pair, schedule) == key:
+                    break
+        else:
+            return None
+        given = Overridden(
+            frozenset(self.overrides.launched_under("settings")),
+            frozenset(name for (name,) in self.overrides.launched_under("env") if "env" in options),
+            has_mappings,
+            has_environment=ordinary.workspace.environment_name != self.workspace.environment_name,
+        )
+        is_usual = bool(self.overrides.option("keep_usual_state", self.workspace))
+        return None if given == Overridden() else replace(given, keeps_usual_state=is_usual)
 
     def redirects(self, dbt: Plugin) -> bool:
         """Whether overrides at launch give dbt other settings or another target, for this run."""

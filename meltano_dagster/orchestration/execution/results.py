@@ -119,7 +119,7 @@ class PairEvents:
                 name: event
                 for name, event in events.items()
                 if isinstance(event, dg.AssetMaterialization)
-                and streams[name].rows == 0
+                and (streams[name].rows == 0 or streams[name].is_read_again)
                 and not is_from_scratch(result, name)
             }
             if partitions is None:

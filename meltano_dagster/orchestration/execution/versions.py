@@ -12,6 +12,7 @@ from meltano_dagster.orchestration.execution.facts import (
     FULL_TABLE,
     IS_ESTIMATE,
     ROW_COUNT,
+    ROWS_SENT,
     STATE_ID,
 )
 from meltano_dagster.orchestration.execution.history import (
@@ -63,7 +64,8 @@ class DataVersions:
             fact_of(event, name) == fact_of(before.event, name)
             for name in (BOOKMARK, STATE_ID, FULL_TABLE)
         )
-        if state_id is None or is_unmoved:
+        # A row that came late moves no bookmark, and may be among those that were read again.
+        if state_id is None or (is_unmoved and fact_of(event, ROWS_SENT) == 0):
             return True
         # A run that failed, or that Dagster has not heard of, may have loaded the rows already.
         runs = self._runs_since(state_id, before.ended_at)
@@ -85,5 +87,6 @@ class DataVersions:
             return False
         if run.state is not RunState.SUCCESS or (rows := run.details.get("rows")) is None:
             return True
-        counts = rows.values() if stream is None else [rows.get(stream, 0)]
-        return any(count != 0 for count in counts)
+        names = rows if stream is None else [stream]
+        read_again = run.details.get("read_again", ())
+        return any(rows.get(name, 0) != 0 and name not in read_again for name in names)

@@ -54,7 +54,8 @@ def test_another_schema_stops_each_stream_until_it_is_loaded_there(warehouse):
     warehouse.run("--full-refresh")
 
     warehouse.config["default_target_schema"] = "raw"
-    assert "users: dev.raw.users lacks 1 of the 4 rows" in warehouse.run(ok=False)
+    assert "Resuming from the state that these settings last had" in warehouse.run()
+    assert warehouse.count("users") == 4
 
 
 @on("pipelinewise")

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from meltano_dagster.load.guards.settings import receipt_of
+from meltano_dagster.load.memory import LoadMemory, remember
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline
-from meltano_dagster.load.request import LoadRequest
+from meltano_dagster.load.request import LoadRequest, Overridden, StateKey
 from meltano_dagster.project.blocks import parse_blocks
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.workspace import Workspace
@@ -33,10 +35,16 @@ def usual(project):
     return Workspace(MeltanoProject(project.save().root))
 
 
-def kind(usual, launched, loader):
+def kind(usual, launched, loader, *, has_run=True):
     [pair] = parse_blocks(usual.project, ["tap-shop", loader])
-    pipeline = Pipeline.resolve(launched.resolver, pair)
-    one_off = one_off_of(launched, LoadRequest(pair, None, usual=usual), pipeline)
+    if has_run:
+        memory = LoadMemory(settings=receipt_of(Pipeline.resolve(usual.resolver, pair)))
+        remember(usual.storage.ledger, "usual", lambda _: memory)
+    forced = launched.inputs.forced_settings
+    settings = frozenset((plugin, name) for plugin in forced for name in forced[plugin])
+    overridden = Overridden(settings, frozenset(launched.inputs.forced_env))
+    request = LoadRequest(pair, StateKey("usual"), overridden=overridden)
+    one_off = one_off_of(launched, request, Pipeline.resolve(launched.resolver, pair))
     return one_off and one_off.is_elsewhere
 
 
@@ -45,6 +53,7 @@ def kind(usual, launched, loader):
     [
         ("target-postgres", {"password": "second-word"}, USUAL),
         ("target-postgres", {"batch_size_rows": 5}, USUAL),
+        ("target-postgres", {"database": "warehouse"}, USUAL),
         ("target-postgres", {"add_record_metadata": False}, ASIDE),
         ("target-postgres", {"database": "scratch"}, ELSEWHERE),
         ("target-postgres", {"host": "a-secret-host"}, ELSEWHERE),
@@ -73,3 +82,18 @@ def test_a_loaders_settings(usual, loader, settings, expected):
 def test_a_variable(usual, name, expected):
     launched = replace(usual, inputs=replace(usual.inputs, forced_env={name: "something-else"}))
     assert kind(usual, launched, "target-files") is expected
+
+
+@pytest.mark.parametrize(
+    ("plugin", "settings", "expected"),
+    [
+        ("tap-shop", {"token": "second-word"}, USUAL),
+        ("target-postgres", {"password": "second-word"}, USUAL),
+        ("tap-shop", {"region": "us"}, ASIDE),
+        ("target-postgres", {"database": "scratch"}, ELSEWHERE),
+        ("target-postgres", {"host": "a-secret-host"}, ELSEWHERE),
+    ],
+)
+def test_with_no_receipt_whatever_may_be_a_change_is_one(usual, plugin, settings, expected):
+    launched = usual.with_settings(plugin, settings)
+    assert kind(usual, launched, "target-postgres", has_run=False) is expected

@@ -1,0 +1,147 @@
+"""The lookback of a load: how far each stream goes back, and what is noted for the next load."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from meltano_dagster.errors import Problem
+from meltano_dagster.load.guards.limits import map_entries
+from meltano_dagster.load.memory import Reading, remember
+from meltano_dagster.load.plan.lineage import tables_of_a_database
+from meltano_dagster.load.plan.plan import LoadPlan, Part
+from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.load.start import Start
+from meltano_dagster.load.transfer.newest_rows import NewestRows
+from meltano_dagster.refusals import listed
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.singer.lookback import Horizon, Rewind, parse_time, times_in
+from meltano_dagster.singer.state import State, bookmark_of
+
+DEFAULT_MARGIN = dt.timedelta(minutes=15)
+
+
+@dataclass(frozen=True)
+class Lookback:
+    """One part's state as it is set back, and the stage that watches the rows which follow."""
+
+    part: Part
+    rewind: Rewind
+    newest: NewestRows
+    readings: Mapping[str, Reading]
+    started_at: dt.datetime
+
+    @classmethod
+    def of(cls, plan: LoadPlan, start: Start, state: State) -> Lookback:
+        part, now = start.part, dt.datetime.now(dt.timezone.utc)
+        readings, margins, horizons = start.resumption.memory.readings, _margins(plan, part), {}
+        for id_, margin in margins.items():
+            stream = part.routes.by_id[id_].stream
+            written = _latest_time(state, stream)
+            if written is None:
+                continue
+            reading = readings.get(id_) or start.resumption.last_reading()
+            if reading:
+                horizons[id_] = Horizon(
+                    _read_at(reading, written, now) - margin, stream.replication_key
+                )
+        next_horizons = {id_: now - margin for id_, margin in margins.items()}
+        newest = NewestRows(part.routes, part.resumed, next_horizons)
+        return cls(part, Rewind(start.policy.layout, state, horizons), newest, readings, now)
+
+    @property
+    def read_again(self) -> list[str]:
+        """The streams that were sent nothing but rows which the last run had loaded."""
+        return [
+            id_
+            for id_, sums in self.newest.sums.items()
+            if sums.total and id_ in self.readings and sums.total == self.readings[id_].repeated
+        ]
+
+    def commit(self, context: RunContext, plan: LoadPlan, stored: State) -> None:
+        """After a success, remember when each stream was read, and warn of rows with no time."""
+        self._warn_of_nulls(context)
+        readings = {}
+        for route in self.part.routes:
+            written, sums = _latest_time(stored, route.stream), self.newest.sums.get(route.id)
+            reading = Reading(self.started_at, written, sums.repeated if sums else 0)
+            if (written or sums) and not self._is_idle(route.id, reading):
+                readings[route.id] = reading
+        if readings and plan.moves_bookmarks:
+            ledger = context.workspace.storage.ledger
+            remember(
+                ledger, plan.state_id, lambda now: replace(now, readings=now.readings | readings)
+            )
+
+    def _is_idle(self, stream: str, reading: Reading) -> bool:
+        """Whether the earlier reading does as well, as for a quiet table. That saves a write."""
+        before, horizon = self.readings.get(stream), self.rewind.horizons.get(stream)
+        if before is None or (before.bookmark, before.repeated) != (
+            reading.bookmark,
+            reading.repeated,
+        ):
+            return False
+        bookmark = parse_time(reading.bookmark or "")
+        return not (horizon and bookmark) or bookmark <= horizon.time
+
+    def _warn_of_nulls(self, context: RunContext) -> None:
+        nulls = {
+            id_: f"{sums.nulls:,} with no {sums.replication_key}"
+            for id_, sums in self.newest.sums.items()
+            if sums.nulls and not sums.is_resumed
+        }
+        if nulls:
+            context.warn(
+                Problem(
+                    "These streams have rows whose replication key is null. A run that resumes "
+                    f"loads no such row, new or changed:{listed(nulls)}",
+                    "Fill that column at the source, or replicate by another key or in full.",
+                    code="null-replication-key",
+                )
+            )
+
+
+def _margins(plan: LoadPlan, part: Part) -> dict[str, dt.timedelta]:
+    """The lookback of each stream that has one. By default that needs a loader which merges."""
+    extractor, destination = plan.pipeline.extractor, plan.pipeline.destination
+    if not plan.selection or extractor.settings["_state"]:  # A state in a file is meant as it is.
+        return {}
+    merges = destination.family.is_known and not (destination.appends or destination.overwrites)
+    tables = tables_of_a_database(plan.selection) if merges else set()
+    margins = {}
+    for route in part.routes:
+        stream = route.stream
+        margin = extractor.plugin.annotations.for_stream(stream.id).lookback
+        if margin is None and stream.id in tables and _arrives_with_a_key(route):
+            margin = DEFAULT_MARGIN
+        if margin is not None and stream.replication_method not in ("FULL_TABLE", "LOG_BASED"):
+            margins[stream.id] = margin
+    return margins
+
+
+def _arrives_with_a_key(route: StreamRoute) -> bool:
+    key = route.stream.key_properties
+    for entry in map_entries(route.pipeline, route.sent_as):
+        key = entry.directives.get("__key_properties__", key)
+    return bool(key)
+
+
+def _latest_time(state: State, stream: Stream) -> str | None:
+    bookmark = bookmark_of(state, stream.id, stream.name)
+    return max(times_in(bookmark, stream.replication_key).values(), default=None)
+
+
+def _read_at(reading: Reading, written: str, now: dt.datetime) -> dt.datetime:
+    """When a stream was last read, or earlier.
+
+    Meltano, or a run that failed, may have moved its bookmark since. That ran no earlier than the
+    rows which it read.
+    """
+    bookmark = parse_time(written)
+    if bookmark and written != reading.bookmark and reading.started_at < bookmark <= now:
+        return bookmark
+    return reading.started_at
