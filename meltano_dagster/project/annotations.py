@@ -89,6 +89,9 @@ class Annotations:
                 annotations = annotations.overlaid(values)
         return annotations
 
+    def varies(self, stream: str) -> bool:
+        return any(matches(stream, glob) for glob in self.variable_streams)
+
     def overlaid(self, values: Mapping[str, Any]) -> Annotations:
         """The options with these laid over them. Tags add up, and any other option is replaced."""
         tags = {key: {**getattr(self, key), **values.get(key, {})} for key in ("tags", "op_tags")}

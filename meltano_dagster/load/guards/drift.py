@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from meltano_dagster.project.annotations import Annotations, matches
+from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.singer.catalog import (
     Catalog,
     Column,
@@ -82,9 +82,6 @@ class Expected:
 
     def outline(self, stream: str) -> Outline:
         return (self.outlines or {}).get(stream, _UNSEEN)
-
-    def varies(self, stream: str) -> bool:
-        return any(matches(stream, glob) for glob in self.policy.variable_streams)
 
     def blocks(self, stream: str) -> bool:
         if self.policy.new_streams != "block" or self.accepted is None:
@@ -207,7 +204,7 @@ def compare(expected: Expected, now: Outlines) -> dict[str, Change]:
 
 def gone_streams(expected: Expected, present: Collection[str]) -> dict[str, Change]:
     return {
-        name: Change(is_gone=True, is_variable=expected.varies(name))
+        name: Change(is_gone=True, is_variable=expected.policy.varies(name))
         for name, outline in (expected.outlines or {}).items()
         if outline.is_selected and name not in present
     }
@@ -217,7 +214,7 @@ def change_of(expected: Expected, stream: str, now: Outline) -> Change:
     """What has vanished is judged by the state ID, and what is blocked by the extractor too."""
     if not now.is_selected:
         return _NO_CHANGE
-    old, is_variable = expected.outline(stream), expected.varies(stream)
+    old, is_variable = expected.outline(stream), expected.policy.varies(stream)
     if not now.has_columns and (is_variable or _should_have_columns(old, now)):
         return Change(is_empty=True, is_variable=is_variable)
     if expected.accepted is None or now == old:
@@ -313,7 +310,7 @@ def after_accepting(
     others = after_load(expected, now, (), is_narrowed=is_narrowed)
     kept = {name: outline for name, outline in others.items() if name not in streams}
     for name in now.keys() & streams:
-        is_skipped = expected.varies(name) and not now[name].has_columns
+        is_skipped = expected.policy.varies(name) and not now[name].has_columns
         kept[name] = expected.outline(name) if is_skipped else now[name]
     return kept
 

@@ -144,7 +144,11 @@ def compare_source(
     left_out |= {name for name, change in drift.items() if change.is_empty and change.is_variable}
     gone = {name for name, change in drift.items() if change.is_gone}
     # An asset outlives its variable stream, which the contract forgets as soon as it has gone.
-    gone |= {name for name in request.streams or () if name not in source and expected.varies(name)}
+    gone |= {
+        name
+        for name in request.streams or ()
+        if name not in source and expected.policy.varies(name)
+    }
     selection = discovered
     if discovered and (left_out or blocked_columns):
         selection = discovered.without(left_out, blocked_columns)
@@ -233,7 +237,7 @@ def _gone(workspace: Workspace, review: SourceReview) -> set[str]:
         gone = set()
     else:
         gone = _gone_since_bookmarked(workspace, review)
-    return {name for name in gone if not review.expected.varies(name)}
+    return {name for name in gone if not review.expected.policy.varies(name)}
 
 
 def _gone_since_bookmarked(workspace: Workspace, review: SourceReview) -> set[str]:

@@ -109,7 +109,9 @@ class DriftWatch(Stage):
             added = {*new, *self._drift.get(stream, Change()).added}
             blocked = frozenset() if review.accepts else expected.blocked(stream, added)
             self._drift[stream] = Change(
-                added=tuple(sorted(added)), blocked=blocked, is_variable=expected.varies(stream)
+                added=tuple(sorted(added)),
+                blocked=blocked,
+                is_variable=expected.policy.varies(stream),
             )
             self._leave_out(name, blocked)
             columns = columns - blocked

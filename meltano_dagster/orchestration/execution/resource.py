@@ -232,7 +232,9 @@ class Launch:
             changes = self.call(partial(_source_changes, request=self._asset_request(asset)))
             for check in events.column_checks([names[k.asset_key] for k in unchecked], changes):
                 yield as_result(context, check)
-        if absent := sorted(names[key] for key in awaited if key in names):
+        varies = asset.planned.extractor.annotations.varies
+        absent = sorted(names[key] for key in awaited if key in names and not varies(names[key]))
+        if absent:
             is_excused = asset.shard or self._run_options.load.accept_changes
             if awaited == context.selected_asset_keys and not is_excused:
                 raise ConfigurationError(
@@ -250,6 +252,7 @@ class Launch:
                     code="streams-not-loaded",
                 )
             )
+        if not awaited.isdisjoint(names):
             # All of dbt is one step, and one lost stream must not keep every model from it.
             yield from (release_downstream(context, key) for key in sorted(awaited))
         expect_no_more_outputs(context)

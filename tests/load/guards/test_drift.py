@@ -1,10 +1,13 @@
 """A change at the source is reported until it is accepted, and what is new can be held back."""
 
 import json
+import logging
 import uuid
 
+import dagster as dg
 import pytest
 
+from meltano_dagster import build_meltano_definitions
 from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
 from meltano_dagster.operations.run import run_block
 from meltano_dagster.processes.cancellation import Cancellation
@@ -12,6 +15,7 @@ from meltano_dagster.project.blocks import parse_blocks
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
+from tests.support.dagster import materialize
 from tests.support.personal_data import EMAIL, set_source, stream, users
 from tests.support.project import STATE_ID
 from tests.support.unruly import MAPPED, PAIR
@@ -405,3 +409,17 @@ def test_a_stream_that_the_first_load_held_back_is_not_new_once_it_is_mended(pro
     set_source(project, orders=ORDERS, users=users())
     assert "warning" not in run(project)
     assert project.rows("users")[0]["email_address"] == EMAIL
+
+
+def test_in_dagster_a_variable_stream_that_is_away_is_passed_over(project):
+    set_source(project, users=users(), log_1=ORDERS, log_2=ORDERS)
+    annotated(project, variable_streams=["log_*"]).cli("prepare")
+    defs = build_meltano_definitions(project.root)
+    materialize(defs)
+    set_source(project, users=users(), log_2=stream(id=None))
+    for _ in range(2):
+        with dg.instance_for_test() as instance:
+            result = materialize(defs, instance=instance)
+            logged = instance.all_logs(result.run_id)
+        assert [each.user_message for each in logged if each.level >= logging.WARNING] == []
+    assert len(project.rows("users")) == 3

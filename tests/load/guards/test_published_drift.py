@@ -43,7 +43,7 @@ def test_a_schema_that_is_inferred_from_the_rows_of_the_day(warehouse, api):
     warehouse.tap.update(
         name="tap-rest-api-msdk",
         namespace="tap_rest_api_msdk",
-        pip_url="tap-rest-api-msdk==1.4.2",
+        pip_url="tap-rest-api-msdk==1.4.2 setuptools<81",  # It needs pkg_resources.
         executable="tap-rest-api-msdk",
         capabilities=["discover", "catalog", "state"],
         config={"api_url": url, "streams": streams},
@@ -71,7 +71,9 @@ def test_a_table_that_gains_and_loses_a_partition_each_day(replica):
             f"INSERT INTO events VALUES ({day})"
         )
 
-    replica.source.query("CREATE TABLE events (day int PRIMARY KEY) PARTITION BY LIST (day)")
+    replica.source.query(
+        "CREATE TABLE events (day int PRIMARY KEY, note text) PARTITION BY LIST (day)"
+    )
     add_partition(1)
     replica.annotate(replica.tap, variable_streams=["public-events_*"])
     replica.run()
