@@ -43,6 +43,7 @@ _MODULES = {
     "schedule": "entries",
     "select": "select",
     "state": "state",
+    "status": "status",
     "test": "invoke",
     "verify": "verify",
 }

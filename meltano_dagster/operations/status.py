@@ -1,0 +1,237 @@
+"""`status`: how each state ID stands, from what its runs have stored. No plugin is started."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from meltano_dagster.load.request import StateKey
+from meltano_dagster.runtime.events import StreamResult
+from meltano_dagster.runtime.results import (
+    AcceptResult,
+    BuildResult,
+    Finding,
+    LoadResult,
+    VerifyResult,
+    latest_results,
+)
+from meltano_dagster.singer.lookback import parse_time, times_in
+from meltano_dagster.singer.state import State, bookmarks_in
+from meltano_dagster.storage.runs import Run, RunState
+from meltano_dagster.storage.standing import Standing, recorded_ids, standings
+from meltano_dagster.storage.storage import Storage
+
+Outcome = Literal["succeeded", "failed", "running"]
+_Result = LoadResult | VerifyResult | AcceptResult
+
+
+@dataclass(frozen=True)
+class LastRun:
+    """The run that a state ID had last, or has now."""
+
+    run_id: str
+    outcome: Outcome
+    time: dt.datetime
+    """When it ended or, if it never did, began."""
+    rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    """How one state ID stands."""
+
+    state_id: str
+    last_run: LastRun | None
+    last_success: dt.datetime | None
+    oldest_bookmark: dt.datetime | None
+    """Of those that are times."""
+    verified: Mapping[str, bool]
+    """By stream, whether its rows were found at the destination when they were last looked for."""
+    problems: Sequence[Finding]
+
+
+def statuses(storage: Storage, pattern: str = "*") -> list[Status]:
+    """The state IDs that match a glob, less those that were cleared or were for one run alone."""
+    results: dict[str, list[_Result]] = defaultdict(list)
+    for result in latest_results(storage):
+        if not isinstance(result, BuildResult) and result.state_id:
+            results[result.state_id].append(result)
+    loaded = {name for name, own in results.items() if any(map(_is_usual_load, own))}
+    state_ids = [
+        state_id
+        for state_id in sorted(recorded_ids(storage.database) | loaded)
+        if fnmatchcase(state_id, pattern) and not StateKey.is_generated(state_id)
+    ]
+    found = []
+    for state_id, standing in standings(storage.database, state_ids).items():
+        own = results[state_id]
+        if standing.is_cleared and standing.last_row:
+            own = [each for each in own if each.origin.ended_at > standing.last_row.started_at]
+        if not standing.is_cleared or any(map(_is_usual_load, own)):
+            found.append(_status(state_id, standing, own))
+    return found
+
+
+def _is_usual_load(result: _Result) -> bool:
+    """A one-off or a window of a backfill says nothing of how the pipeline stands."""
+    return isinstance(result, LoadResult) and result.kind == "usual"
+
+
+def _status(state_id: str, standing: Standing, results: Sequence[_Result]) -> Status:
+    """`results` are oldest first."""
+    loads = [each for each in results if isinstance(each, LoadResult) and each.kind == "usual"]
+    errors = _open_errors(loads)
+    failed_runs = {load.origin.run_id for load, _ in errors}
+    problems = [_with_log(finding, load.origin.run_id) for load, finding in errors]
+    last_run = _from_results(loads, failed_runs)
+
+    told = {each.origin.run_id for each in results}
+    row = standing.live_run or standing.last_run
+    if row and standing.live_run:
+        last_run = LastRun(str(row.run_id), "running", row.started_at)
+    elif row and str(row.run_id) not in told and not (last_run and last_run.time > row.started_at):
+        last_run = _from_row(row)
+        problems = [] if last_run.outcome == "succeeded" else [_unexplained(row)]
+
+    successes = [
+        load.origin.ended_at
+        for load in loads
+        if not load.errors and load.origin.run_id not in failed_runs
+    ]
+    success = standing.last_success
+    # Our own row is a success even if some streams were held back, so a result is trusted first.
+    if success and success.ended_at and str(success.run_id) not in told:
+        successes += [success.ended_at] if not (successes and success.notes) else []
+
+    differences = _open_differences(results)
+    return Status(
+        state_id,
+        last_run,
+        last_success=max(successes, default=None),
+        oldest_bookmark=_oldest_bookmark(standing.state or {}),
+        verified=_verified(results, differences),
+        problems=_distinct([*problems, *_open_drift(results), *differences]),
+    )
+
+
+def _from_results(loads: Sequence[LoadResult], failed_runs: set[str]) -> LastRun | None:
+    """Each shard that is a step of its own has a result, and so may each of its tries."""
+    if not loads:
+        return None
+    origin = loads[-1].origin
+    own = [load for load in loads if load.origin.run_id == origin.run_id]
+    rows = {name: each.rows or 0 for load in own for name, each in _streams(load).items()}
+    outcome: Outcome = "failed" if origin.run_id in failed_runs else "succeeded"
+    return LastRun(origin.run_id, outcome, origin.ended_at, sum(rows.values()) if rows else None)
+
+
+def _from_row(row: Run) -> LastRun:
+    outcome: Outcome = "succeeded" if row.state is RunState.SUCCESS else "failed"
+    rows = row.details.get("rows")
+    total = sum(count or 0 for count in rows.values()) if rows else None
+    return LastRun(str(row.run_id), outcome, row.ended_at or row.started_at, total)
+
+
+def _unexplained(row: Run) -> Finding:
+    what = "failed" if row.state is RunState.FAIL else "was killed"
+    finding = Finding("run-unfinished", f"Its last run {what}, and stored no reason.")
+    return _with_log(finding, str(row.run_id))
+
+
+def _with_log(finding: Finding, run_id: str) -> Finding:
+    """The same, with a remedy if it had none."""
+    remedy = f"Read `meltano-dagster logs show {run_id}`, and run it again."
+    return Finding(finding.code, finding.message, finding.remedy or remedy, finding.streams)
+
+
+def _streams(load: LoadResult) -> dict[str, StreamResult]:
+    return {name: each for part in load.parts for name, each in part.streams.items()}
+
+
+def _is_superseded(streams: Iterable[str], later: Sequence[LoadResult | VerifyResult]) -> bool:
+    """Whether later runs have been about all of these streams. With none, any later run counts."""
+    covered: set[str] = set()
+    for result in later:
+        if result.subset is None and getattr(result, "shard", None) is None:
+            return True
+        covered.update(result.subset or ())
+        covered.update(_streams(result) if isinstance(result, LoadResult) else ())
+    return bool(later) and covered.issuperset(streams)
+
+
+def _open_errors(loads: Sequence[LoadResult]) -> list[tuple[LoadResult, Finding]]:
+    """The errors of each stream's last load. A run of other streams settles nothing."""
+    errors = []
+    for number, load in enumerate(loads, 1):
+        later = loads[number:]
+        if any(each.subset == load.subset and each.shard == load.shard for each in later):
+            continue
+        for finding in load.errors:
+            if not _is_superseded(finding.streams or load.subset or _streams(load), later):
+                errors.append((load, finding))
+    return errors
+
+
+def _open_drift(results: Sequence[_Result]) -> list[Finding]:
+    """The drift that no later load has found gone, and that no one has accepted."""
+    found = []
+    for number, result in enumerate(results, 1):
+        if not (isinstance(result, LoadResult) and result.kind == "usual" and result.drift):
+            continue
+        later = results[number:]
+        loads = [e for e in later if isinstance(e, LoadResult) and e.kind == "usual" and e.parts]
+        is_accepted = any(isinstance(each, AcceptResult) for each in later)
+        if not (is_accepted or _is_superseded(result.drift.streams, loads)):
+            found.append(result.drift)
+    return found
+
+
+def _open_differences(results: Sequence[_Result]) -> list[Finding]:
+    """What `verify` found, until a later one passes or those streams are loaded from scratch."""
+    found = []
+    for number, result in enumerate(results, 1):
+        if not isinstance(result, VerifyResult):
+            continue
+        later = results[number:]
+        verifies = [each for each in later if isinstance(each, VerifyResult)]
+        reloaded = {name for each in later for name in _reloaded(each)}
+        for finding in result.errors:
+            streams = set(finding.streams or result.subset or result.verdicts)
+            is_mended = bool(streams) and streams <= reloaded
+            if not (is_mended or _is_superseded(streams - reloaded, verifies)):
+                found.append(finding)
+    return found
+
+
+def _reloaded(result: _Result) -> Iterable[str]:
+    if not isinstance(result, LoadResult) or result.kind != "usual" or result.errors:
+        return ()
+    return _streams(result) if result.is_refresh else result.resynced
+
+
+def _verified(results: Sequence[_Result], differences: Sequence[Finding]) -> dict[str, bool]:
+    verified: dict[str, bool] = {}
+    for result in results:
+        if isinstance(result, VerifyResult):
+            verified |= {name: verdict.has_passed for name, verdict in result.verdicts.items()}
+        elif isinstance(result, LoadResult) and result.kind == "usual" and result.parts:
+            if result.subset is None and result.shard is None and not result.errors:
+                verified = {}
+            for name, stream in _streams(result).items():
+                verified[name] = bool(stream.verification and stream.verification.is_verified)
+    return verified | {name: False for finding in differences for name in finding.streams}
+
+
+def _oldest_bookmark(state: State) -> dt.datetime | None:
+    bookmarks = bookmarks_in(state) or state
+    texts = (text for bookmark in bookmarks.values() for text in times_in(bookmark, None).values())
+    return min(filter(None, map(parse_time, texts)), default=None)
+
+
+def _distinct(findings: Iterable[Finding]) -> list[Finding]:
+    """Each shard may have met the same."""
+    return list(dict.fromkeys(findings))
