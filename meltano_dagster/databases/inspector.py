@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -255,6 +255,10 @@ class Inspector:
     def emptied_columns(self, stream: str, set_aside: Sequence[str]) -> list[str]:
         """The columns that took the place of these, and lack some value that the old one has."""
         return list(self._ask("emptied_columns", stream, set_aside))
+
+    def leftovers(self, output: str, dropped: Iterable[str], kept: Iterable[str]) -> list[str]:
+        """The statements that remove the values which a table still has of `dropped` properties."""
+        return list(self._ask("leftovers", output, sorted(dropped), sorted(kept)))
 
     def compare_table(self, table: str, streams: Sequence[StreamFile], folder: Path) -> Any:
         """Compare a whole table, with no time limit. What is wrong is noted in `folder`."""

@@ -19,6 +19,7 @@ from meltano_dagster.errors import (
 from meltano_dagster.load.capture import Capture, capturing
 from meltano_dagster.load.guards.earlier_rows import rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing, rows_lost
+from meltano_dagster.load.guards.leftovers import warn_of_leftovers
 from meltano_dagster.load.guards.stored_values import check_values
 from meltano_dagster.load.guards.watch import SourceWatch
 from meltano_dagster.load.issuing import Issuer
@@ -179,6 +180,7 @@ def _transfer_and_verify(
             ]
             if is_complete:
                 landings = check_values(context, plan, part, inspector, sent, landings)
+                warn_of_leftovers(context, plan, account, inspector)
             reached = lookback.rewind.undone(account.confirmed or {})
             gone = issuer.at_end(inspector, landings, account, reached)
     landings = [replace(each, doubt=gone.get(each.route.id, each.doubt)) for each in landings]

@@ -198,17 +198,21 @@ class Link:
         for pipe in filter(None, [self.inlet, self.stdout, self.stderr]):
             pipe.close()
 
-    def failure(self) -> PluginFailedError:
+    @property
+    def ending(self) -> str:
+        """How it failed, in words that follow its name."""
         code = self.exit_code or 0
         if code == 0:
-            how = "exited before it had read all of its input"
-        elif code > 0:
-            how = f"failed with exit code {code}"
-        else:
-            how = f"was killed by {_signal_name(-code)}"
+            return "exited before it had read all of its input"
+        if code > 0:
+            return f"failed with exit code {code}"
+        return f"was killed by {_signal_name(-code)}"
+
+    def failure(self) -> PluginFailedError:
+        code = self.exit_code or 0
         lines = "".join(f"\n    {line.rstrip()}" for line in self._tail)
         return PluginFailedError(
-            f"'{self.name}' {how}.{' Its last lines:' if lines else ''}{lines}",
+            f"'{self.name}' {self.ending}.{' Its last lines:' if lines else ''}{lines}",
             exit_code=128 - code if code < 0 else code or 1,
         )
 
@@ -273,6 +277,8 @@ class Chain:
     stall_seconds: float | None = None
     """Fail if no command has written, logged or read anything for so long."""
     links: list[Link] = field(default_factory=list, init=False)
+    failed: Link | None = field(default=None, init=False)
+    """The first to fail by itself."""
     was_aborted: bool = field(default=False, init=False)
     """Whether the last command was killed for the sake of `all_or_nothing`."""
 
@@ -283,7 +289,6 @@ class Chain:
     def run(self) -> None:
         self.cancellation.raise_if_requested()
         self._error: Exception | None = None
-        self._failed: Link | None = None
         self._finished_relays: set[int] = set()
         self._stopped_through = 0
         self._last_guard = self.guard
@@ -299,8 +304,8 @@ class Chain:
                 for link in self.links:
                     link.close()
         self._warn_of_loose_ends()
-        if self._failed:
-            raise self._failed.failure()
+        if self.failed:
+            raise self.failed.failure()
         if self._error:
             raise self._error
 
@@ -382,7 +387,7 @@ class Chain:
             inlet.abandon()
         if (link.exit_code != 0 or left_input) and not link.was_signalled:
             if not self._is_failing:
-                self._failed = link
+                self.failed = link
             self._stop(through=index)
 
     def _pass_on_the_end(self, index: int) -> None:
@@ -453,7 +458,7 @@ class Chain:
 
     @property
     def _is_failing(self) -> bool:
-        return bool(self._error or self._failed)
+        return bool(self._error or self.failed)
 
     def _stop(self, through: int) -> None:
         last = self.links[-1]

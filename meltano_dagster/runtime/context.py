@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,13 +12,14 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError, Problem
+from meltano_dagster.masking.escapes import plain
 from meltano_dagster.masking.masker import Masker, public_names
 from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.processes.chain import Chain
 from meltano_dagster.processes.guard import Command, Guard
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import Event, Listener, Notice, Output, masked
-from meltano_dagster.runtime.logs import RunLog, log_path
+from meltano_dagster.runtime.logs import RunLog, log_path, prefixed
 from meltano_dagster.runtime.rotation import ConfigFiles
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
@@ -113,7 +116,7 @@ class RunContext:
         return replace(self, _is_quiet=True)
 
     def emit(self, event: Event) -> None:
-        """Mask an event, and hand it to the log and the listener. No event leaves another way."""
+        """Mask an event, and hand it to the log and the listener."""
         if self._is_quiet and isinstance(event, Output):
             event = Notice("debug", event.text)
         event, audience = masked(event, self.masker), self._audience
@@ -123,6 +126,13 @@ class RunContext:
             if self.overhearer:
                 self.overhearer(event)
             audience.listener(event)
+
+    def show_on_terminal(self, output: Output) -> None:
+        """Show what must not be stored. Neither a log nor the listener gets it."""
+        if os.isatty(2):
+            with self._audience.lock:
+                text = plain(self.masker.mask(output.text))
+                sys.stderr.write(prefixed(f"{output.plugin} | ", text))
 
     def inform(self, text: str) -> None:
         self.emit(Notice("info", text))

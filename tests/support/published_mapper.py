@@ -17,6 +17,14 @@ def published(tmp_path_factory):
     return example
 
 
+def with_published_mapper(project, published):
+    """Give a project that mapper as `project.mapper`, with no mappings yet."""
+    (project.root / ".meltano").mkdir()
+    (project.root / ".meltano/mappers").symlink_to(published.root / ".meltano/mappers")
+    project.mapper = {**published.document["plugins"]["mappers"][0], "mappings": []}
+    project.document["plugins"]["mappers"] = [project.mapper]
+
+
 @pytest.fixture(scope="session")
 def sdk_python(published):
     return published.root / ".meltano/mappers/meltano-map-transformer/venv/bin/python"

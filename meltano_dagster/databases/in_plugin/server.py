@@ -131,6 +131,11 @@ class Server:
                 self._database.rest()
         return emptied
 
+    def leftovers(self, output: str, dropped: list[str], kept: list[str]) -> list[str]:
+        from .leftovers import removing_statements
+
+        return removing_statements(Table(self._loader, self._database, output), dropped, kept)
+
     def compare_table(self, table: str, streams: list[Json], folder: str) -> Json:
         from .whole_tables import compare_table  # A load has no need of it.
 

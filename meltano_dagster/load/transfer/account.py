@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from meltano_dagster.errors import MeltanoDagsterError
+from meltano_dagster.load.guards.masked_bookmarks import shown_bookmark
+from meltano_dagster.load.plan.applied_maps import all_maps, applied_maps
 from meltano_dagster.load.plan.routes import Routes, StreamRoute
 from meltano_dagster.processes.chain import Link
 from meltano_dagster.runtime.events import StreamResult, Timing, Usage
@@ -70,7 +72,9 @@ class Account:
         route = self._counts[id_].route
         stream = route.stream
         bookmark = bookmark_of(state, id_, stream.name, route.sent_as)
-        result = replace(self.results[id_], bookmark=bookmark)
+        maps = applied_maps(all_maps(route.pipeline), route.sent_as)
+        shown = shown_bookmark(bookmark, stream.replication_key, maps)
+        result = replace(self.results[id_], bookmark=shown)
         if not with_columns:
             return result
         schema = self.extracted.schemas.get(id_) or self.sent.schemas.get(id_)

@@ -6,10 +6,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meltano_dagster.errors import MeltanoDagsterError
+from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.transfer.account import Account, timing_of
 from meltano_dagster.load.transfer.ends import Sink, Source
+from meltano_dagster.load.transfer.mapper_output import MapperOutput, mapper_command
 from meltano_dagster.load.transfer.progress import Reporting
 from meltano_dagster.load.transfer.stages import Observing, Stage, rest_of, through
 from meltano_dagster.processes.chain import Chain, Relay
@@ -32,7 +33,8 @@ def transfer(
     reporting = Reporting(context, plan, part, sent, is_loading=sink.loader is not None)
     first = [Observing(source.tally.observe), *source.stages] if is_changed else []
     last = [*sink.stages, Observing(sent.observe), reporting]
-    run = _Run(context, plan, sink, sent, RequestCount())
+    mapper_output = MapperOutput(context, plan.pipeline.mappers)
+    run = _Run(context, plan, sink, sent, RequestCount(), mapper_output)
 
     error = None
     plugins = [plan.pipeline.extractor, *filter(None, [sink.loader])]
@@ -41,6 +43,7 @@ def transfer(
             run.run(source, first, last)
     except MeltanoDagsterError as failure:
         error = failure
+    error = run.release_mapper_output(has_rows=bool(source.tally.rows)) or error
     if error is None and any(stream.is_log_based for stream in part.streams or ()):
         run.confirm_if_quiet()
     links = run.chain.links if run.chain else []
@@ -66,6 +69,7 @@ class _Run:
     sink: Sink
     sent: Tally
     requests: RequestCount
+    mapper_output: MapperOutput
     chain: Chain | None = None
     confirmed: State | None = None
     promised: State | None = None
@@ -78,7 +82,9 @@ class _Run:
 
     def run(self, source: Source, first: Sequence[Stage], last: Sequence[Stage]) -> None:
         context, pipeline, loader = self.context, self.plan.pipeline, self.sink.loader
-        others = [*pipeline.mappers, *filter(None, [loader])]
+        commands = [source.command(), *(mapper_command(context, each) for each in pipeline.mappers)]
+        if loader:
+            commands.append(launch_command(context, loader))
         relays = {0: _relay([*first, *last])}
         if pipeline.mappers:
             relays = {0: _relay(first), len(pipeline.mappers): _relay(last)}
@@ -88,7 +94,7 @@ class _Run:
                 stage.tick()
 
         self.chain = chain = context.chain(
-            [source.command(), *(launch_command(context, plugin) for plugin in others)],
+            commands,
             log=self._log,
             output=self._read_loader,
             relays=relays,
@@ -107,6 +113,18 @@ class _Run:
                     f"The {pipeline.pair.loader} replaces its tables, so it was ended before it "
                     "could commit a part of the rows."
                 )
+
+    def release_mapper_output(self, *, has_rows: bool) -> PluginFailedError | None:
+        """Let out what the mappers printed, and give the failure of one that may quote a row."""
+        if self.chain is None:
+            return None
+        links = self.chain.links[1:]
+        failed = [link for link in links if link.exit_code != 0 or link is self.chain.failed]
+        self.mapper_output.release(private={link.name for link in failed if has_rows})
+        for link, mapper in zip(links, self.plan.pipeline.mappers, strict=False):
+            if has_rows and link is self.chain.failed:
+                return self.mapper_output.failure(link, mapper)
+        return None
 
     def confirm_if_quiet(self) -> None:
         """Take the last state of a run with no records, which some loaders do not confirm.
@@ -139,7 +157,8 @@ class _Run:
     def _log(self, plugin: str, text: str) -> None:
         if plugin == self.plan.request.pair.extractor.name:
             self.requests.observe(text)
-        self.context.emit(Output(plugin, text))
+        if not self.mapper_output.keeps(plugin, text):
+            self.context.emit(Output(plugin, text))
 
 
 def _relay(stages: Sequence[Stage]) -> Relay:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.load.guards.masked_bookmarks import shown_bookmark
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.orchestration.execution.results import BY_MELTANO, PairEvents
@@ -17,6 +18,7 @@ from meltano_dagster.runtime.events import LoadEnded, StreamResult
 from meltano_dagster.runtime.results import LoadResult, Origin
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.state import bookmark_of
+from meltano_dagster.singer.stream_maps import StreamMaps
 from meltano_dagster.storage.runs import Run
 
 
@@ -39,10 +41,12 @@ class PlainRuns:
         # Meltano counts no rows, and does not say which streams it ran.
         rows = (run.details.get("rows") or {}) if run.details else dict.fromkeys(events.known)
         state, mask = run.singer_state or {}, self._masker.mask_values
-        streams = {
-            name: StreamResult(name, count, mask(bookmark_of(state, name)))
-            for name, count in rows.items()
-        }
+        maps = self._maps(events)
+        streams = {}
+        for name, count in rows.items():
+            own = (entry for each in maps for entry in each.applied(name))
+            bookmark = shown_bookmark(bookmark_of(state, name), None, own)
+            streams[name] = StreamResult(name, count, mask(bookmark))
         names = (events.extractor.name, events.loader.name)
         seconds = (end_of(run) - run.started_at).total_seconds()
         part = LoadEnded(pair_key(*names), *names, run.state_id, True, seconds, streams)
@@ -50,6 +54,15 @@ class PlainRuns:
         trigger = (run.trigger or "") if run.notes else BY_MELTANO
         origin = Origin(str(run.run_id), trigger, self._environment_of(run, events), end_of(run))
         return LoadResult(origin, *names, run.state_id, subset=tuple(streams), parts=(part,))
+
+    def _maps(self, events: PairEvents) -> list[StreamMaps]:
+        """All that a run of a pair may have gone through. Its row does not name its mappings."""
+        resolver = self.workspace.resolver
+        configs = [mapping.config for mapping in self.workspace.project.mappings]
+        for plugin in (events.extractor, events.loader):
+            with suppress(ConfigurationError):
+                configs.append(resolver.plugin(plugin).config())
+        return list(map(StreamMaps, configs))
 
     def _pair_of(self, run: Run) -> PairEvents | None:
         """A run's pair. Our own runs name it, and Meltano's are known by their state ID."""

@@ -63,7 +63,7 @@ def test_exclusions_of_columns_that_this_source_lacks_are_listed_once(project, c
     project.tap["capabilities"] = capabilities
     stderr = selecting(project, "!*.ssn", "!*.secret_*").cli(*PAIR, ok=False).stderr
     list_as_asked(project.tap, stderr)
-    project.save().cli(*PAIR)
+    assert "matches no" not in project.save().cli(*PAIR).stderr
 
 
 def test_an_allow_list_needs_nothing_listed(project):

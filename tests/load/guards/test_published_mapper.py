@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.personal_data import EMAIL, PHONE, loaded, set_source, stream, users
 from tests.support.project import Project
+from tests.support.published_mapper import with_published_mapper
 from tests.support.unruly import MAPPED, PAIR
 
 pytestmark = pytest.mark.slow
@@ -43,10 +44,7 @@ Loader.cli()
 
 @pytest.fixture
 def project(project, published):
-    (project.root / ".meltano").mkdir()
-    (project.root / ".meltano/mappers").symlink_to(published.root / ".meltano/mappers")
-    project.mapper = {**published.document["plugins"]["mappers"][0], "mappings": []}
-    project.document["plugins"]["mappers"] = [project.mapper]
+    with_published_mapper(project, published)
     project.messages = set_source(project, orders=stream(total=5), users=users())
     return project.save()
 

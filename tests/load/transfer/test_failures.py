@@ -9,6 +9,7 @@ from tests.support.unruly import (
     MAPPED,
     PAIR,
     assert_nothing_survives,
+    elt_log,
     flush_within,
     rewrite,
 )
@@ -43,10 +44,13 @@ def test_the_error_names_the_first_to_die(project, role, death, others):
     rewrite(project, role, f"{work}\n{half_line}\nsay('first\\nlast words')\n{death}")
 
     stderr = project.cli(*MAPPED, ok=False, timeout=30).stderr
-    error = stderr[stderr.index("Error: ") :]
+    error = stderr[stderr.index("Error: ") :].replace("[mapper-failed] ", "")
     assert error.startswith(f"Error: '{NAMES[role]}' {DEATHS[death]}")
-    assert "\n    first\n    last words\n" in error
-    assert "last words" in Path(re.search(r"is in (.*elt\.log)", error)[1]).read_text()
+    if role == "mapper":  # It may have quoted a row.
+        assert "last words" not in stderr + elt_log(project)
+    else:
+        assert "\n    first\n    last words\n" in error
+        assert "last words" in Path(re.search(r"is in (.*elt\.log)", error)[1]).read_text()
     assert "pipe" not in error.partition("Its whole output")[0].lower()
     assert_nothing_survives(project)
 

@@ -1,0 +1,64 @@
+"""The values that a table still has from before its mapping dropped their column."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+from meltano_dagster.databases.inspector import CannotLookError, Inspector
+from meltano_dagster.errors import Problem
+from meltano_dagster.load.plan.applied_maps import all_maps
+from meltano_dagster.load.plan.plan import LoadPlan
+from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.load.transfer.account import Account
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.singer.catalog import properties_of
+
+
+def warn_of_leftovers(
+    context: RunContext, plan: LoadPlan, account: Account, inspector: Inspector
+) -> None:
+    """Warn of the tables of a load that have values in a column which its maps drop."""
+    if not any(maps.changes_rows for maps in all_maps(plan.pipeline)):
+        return
+    kept: dict[str, set[str]] = defaultdict(set)
+    dropped: dict[str, set[str]] = defaultdict(set)
+    # All routes count, since another stream of the same table may keep the column.
+    for route in {**plan.routes.by_id, **account.routes.by_id}.values():
+        for name, own, gone in _followed(route, _columns_of(route, plan, account)):
+            kept[name] |= own
+            if route.id in account.routes.by_id:
+                dropped[name] |= {column for column in gone if not column.startswith("_sdc_")}
+    statements: list[str] = []
+    for name, columns in dropped.items():
+        if columns - kept[name]:
+            with suppress(CannotLookError):  # The stream's verification says so.
+                statements += inspector.leftovers(name, columns - kept[name], kept[name])
+    if statements:
+        problem = Problem(
+            f"The tables of the {plan.request.pair.loader} still have values in columns that a "
+            "mapping now drops.",
+            "To remove them, run this at the destination:\n  " + "\n  ".join(statements),
+            code="unmasked-leftovers",
+        )
+        context.warn(problem)
+
+
+def _columns_of(route: StreamRoute, plan: LoadPlan, account: Account) -> set[str]:
+    outline = plan.review.source.get(route.id)
+    if outline:
+        return set(outline.outermost(outline.columns))
+    return {name for name, _ in properties_of(account.extracted.schemas.get(route.sent_as))}
+
+
+def _followed(route: StreamRoute, columns: set[str]) -> Iterable[tuple[str, set[str], set[str]]]:
+    """Each name that a stream is stored under, with the columns that it keeps and loses."""
+    forms = [(route.sent_as, columns, set[str]())]
+    for maps in all_maps(route.pipeline):
+        forms = [
+            (output, set(entry.origins(own)), {*gone, *own, *entry.rules})
+            for name, own, gone in forms
+            for entry, output in zip(maps.applied(name), maps.outputs(name), strict=True)
+        ]
+    return [(name, own, seen - own) for name, own, seen in forms]
