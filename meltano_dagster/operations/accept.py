@@ -8,6 +8,7 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.guards.review import commit_review, resuming_streams, review_source
+from meltano_dagster.load.guards.stored_values import accept_alterations
 from meltano_dagster.load.plan.discovery import select_streams
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
 from meltano_dagster.load.remedies import command_of
@@ -89,6 +90,7 @@ def _accept(context: RunContext, request: LoadRequest, dry_run: bool) -> None:
         context.inform(f"Dry run: nothing is accepted for {request.pair}.")
         return
     commit_review(context.workspace, review, review.source, review.subjects, review.matches)
+    accept_alterations(context, pipeline)
     names = (extractor.name, request.pair.loader.name, review.party.state_id)
     record(context, AcceptResult(Origin.of(context), *names))
     context.inform(f"The streams and columns of {request.pair} are accepted as they are now.")

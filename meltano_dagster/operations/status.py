@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from meltano_dagster.load.request import StateKey
+from meltano_dagster.masking.secrets import HIDDEN
 from meltano_dagster.runtime.events import StreamResult
 from meltano_dagster.runtime.results import (
     AcceptResult,
@@ -112,7 +113,7 @@ def _status(state_id: str, standing: Standing, results: Sequence[_Result]) -> St
         state_id,
         last_run,
         last_success=max(successes, default=None),
-        oldest_bookmark=_oldest_bookmark(standing.state or {}),
+        oldest_bookmark=_oldest_bookmark(standing.state or {}, loads),
         verified=_verified(results, differences),
         problems=_distinct([*problems, *_open_drift(results), *differences]),
     )
@@ -226,9 +227,12 @@ def _verified(results: Sequence[_Result], differences: Sequence[Finding]) -> dic
     return verified | {name: False for finding in differences for name in finding.streams}
 
 
-def _oldest_bookmark(state: State) -> dt.datetime | None:
-    bookmarks = bookmarks_in(state) or state
-    texts = (text for bookmark in bookmarks.values() for text in times_in(bookmark, None).values())
+def _oldest_bookmark(state: State, loads: Sequence[LoadResult]) -> dt.datetime | None:
+    """One whose column is masked does not count, since its age would give its value away."""
+    reported = {name: each for load in loads for name, each in _streams(load).items()}
+    masked = {name for name, each in reported.items() if each.bookmark == HIDDEN}
+    shown = [each for name, each in (bookmarks_in(state) or state).items() if name not in masked]
+    texts = (text for bookmark in shown for text in times_in(bookmark, None).values())
     return min(filter(None, map(parse_time, texts)), default=None)
 
 

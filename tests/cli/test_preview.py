@@ -7,7 +7,6 @@ from decimal import Decimal
 import pytest
 
 from tests.settings.test_rotation import Api
-from tests.support.examples import Example
 from tests.support.personal_data import EMAIL, set_source, stream, users
 from tests.support.terminal import in_terminal
 from tests.support.unruly import PAIR, assert_nothing_survives, rewrite
@@ -157,8 +156,7 @@ def test_a_wide_stream_fits_a_terminal_and_its_values_stay_text(project):
 
 
 @pytest.mark.slow
-def test_the_example_is_shown_through_its_mapping(tmp_path, tmp_path_factory):
-    example = Example(tmp_path / "project", tmp_path_factory)
+def test_the_example_is_shown_through_its_mapping(example):
     example.document["plugins"]["loaders"][0]["pip_url"] = "target-duckdb ./not-to-be-installed"
     found = rows(example.save(), "--limit=3", extractor="tap-spreadsheets")
     assert counts(found) == {"customers": 3, "products": 3, "orders": 3}
@@ -172,6 +170,15 @@ def test_the_example_is_shown_through_its_mapping(tmp_path, tmp_path_factory):
     path = example.root / "data/customers.csv"
     path.write_text(path.read_text().replace("email", "contact", 1))
     assert "@" not in example.cli("preview", "tap-spreadsheets", "customers", ok=False).stdout
+
+
+@pytest.mark.slow
+def test_a_tap_on_the_sdk_can_leave_out_a_stream_that_its_own_maps_match(example):
+    [tap] = example.document["plugins"]["extractors"]
+    tap["config"]["stream_maps"] = {"orders": {"note": None}, "p*": {"name": "name.upper()"}}
+    found = rows(example.save(), "products", "--skip-mappings", extractor="tap-spreadsheets")
+    assert list(found) == ["products"]
+    assert all(row["name"].isupper() for row in found["products"])
 
 
 @pytest.mark.slow
