@@ -25,19 +25,16 @@ from meltano_dagster.load.memory import recall, remember
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.remedies import worded
 from meltano_dagster.load.slot_owners import take_slot
+from meltano_dagster.load.slot_reading import SlotReading, catalog_of
 from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.completion import Completion
 from meltano_dagster.load.transfer.log_stages import (
     Consumption,
-    Progress,
     positions_in,
-    with_positions,
 )
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.launching import private_json
-from meltano_dagster.singer.catalog import dump_catalog
 from meltano_dagster.singer.state import State, bookmarks_in
 from meltano_dagster.singer.state_policy import StatePolicy
 
@@ -57,28 +54,35 @@ def log_refusals(
     streams = log_based.read_from_a_slot(extractor, part.streams or ())
     if not streams:
         return []
-    is_refresh = policy.full_refresh or policy.resync.issuperset(streams)
     with _asking(plan):
         is_known = source.is_known and not source.obstacle
-        refusal = log_based.progress_not_kept(plan.request, extractor, streams, policy)
-        if not is_known:
-            refusal = refusal or log_based.refresh_without_copy(extractor, streams, policy)
-        refusal = refusal or take_slot(context, plan.request, extractor, streams, policy)
-        if refusal:
-            return [refusal]
+    refusal = log_based.progress_not_kept(plan.request, extractor, streams, policy)
+    if not is_known:
+        refusal = refusal or log_based.refresh_without_copy(extractor, streams, policy)
+    refusal = refusal or take_slot(context, plan.request, extractor, streams, policy)
+    if refusal:
+        return [refusal]
 
-        refusals = []
-        if is_known:
-            slot = Slot.of(source, extractor)
-            slot.drop_copies()
-            refusals = slots.unlogged_tables(slot.tables(_catalog(context, plan, streams)))
-            bookmarks = positions_in(policy.given(), streams).values()
-            gap = slots.gap_in(slot.name, slot.status(), slot.end_of_log(), bookmarks, streams)
-            if gap and (bookmarks or not policy.is_refresh):
-                return [*refusals, gap]
-    if recall(context.workspace.storage.ledger, plan.state_id).is_slot_consumed and not is_refresh:
-        refusals.append(slots.changes_consumed(streams))
+    slot = Slot.of(source, extractor)
+    refusals = _source_refusals(context, plan, slot, streams, policy) if is_known else []
+    is_refresh = policy.full_refresh or policy.resync.issuperset(streams)
+    memory = recall(context.workspace.storage.ledger, plan.state_id)
+    if memory.is_slot_consumed and not (is_refresh or refusals):
+        return [slots.changes_consumed(streams)]
     return refusals
+
+
+def _source_refusals(
+    context: RunContext, plan: LoadPlan, slot: Slot, streams: Sequence[str], policy: StatePolicy
+) -> list[Refusal]:
+    """What the source's tables and its slot say against a run. Leftover copies go in any case."""
+    bookmarks = positions_in(policy.given(), streams).values()
+    with _asking(plan):
+        slot.drop_copies()
+        refusals = slots.unlogged_tables(slot.tables(catalog_of(context, plan, streams)))
+        gap = slots.gap_in(slot.name, slot.status(), slot.end_of_log(), bookmarks, streams)
+    starts_anew = policy.is_refresh and not bookmarks
+    return [*refusals, gap] if gap and not starts_anew else refusals
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class Capture:
     streams: Sequence[str] = ()
     stages: Sequence[Stage] = ()
     consumption: Consumption | None = None
-    reading: _Reading | None = None
+    reading: SlotReading | None = None
 
     def checked(self, account: Account, *, has_lost_rows: bool) -> None:
         """Note whether the changes that were read are in the tables."""
@@ -138,7 +142,7 @@ def capturing(
     slot = Slot.of(source, extractor)
     with ExitStack() as stack:
         with _asking(plan):
-            reading, state = _Reading.starting(context, plan, slot, streams, state)
+            reading, state = SlotReading.starting(context, plan, slot, streams, state)
             stages = [reading.progress, _completion(plan, part, slot, reading.catalog_file)]
             stack.callback(_drop_copies, context, slot)
             copy = _copy_of(context, plan, slot)
@@ -147,57 +151,6 @@ def capturing(
         if copy is None:
             capture = replace(capture, stages=[consumption, *stages], consumption=consumption)
         yield capture
-
-
-@dataclass(frozen=True)
-class _Reading:
-    """One run of tap-postgres through a slot."""
-
-    slot: Slot
-    catalog_file: str
-    progress: Progress
-    end_of_log: int
-    """As the run began."""
-
-    @classmethod
-    def starting(
-        cls, context: RunContext, plan: LoadPlan, slot: Slot, streams: Sequence[str], state: State
-    ) -> tuple[_Reading, State]:
-        """The reading, and the state with which the tap passes on all that the slot sends it."""
-        status = slot.status()
-        if status is None or status.is_lost:
-            context.inform(f"Creating the replication slot '{slot.name}'.")
-            status = slot.create()
-        positions = positions_in(state, streams)
-        stored = {name: at for name, at in positions.items() if at >= status.confirmed}
-        if passed := sorted(positions.keys() - stored.keys()):
-            context.inform(f"Copying {', '.join(passed)} again, as the slot has moved on alone.")
-        catalog_file = _catalog(context, plan, streams)
-        reading = cls(slot, catalog_file, Progress(streams, stored), slot.end_of_log())
-        # The tap drops a change from before its bookmark, even if that was committed after it.
-        starts = {name: status.restart if name in stored else None for name in streams}
-        return reading, with_positions(state, starts)
-
-    def advance(self, saved: State) -> bool:
-        """Move the slot to where every stream is loaded. False if older changes are left in it."""
-        progress, slot = self.progress, self.slot
-        kept = positions_in(saved, progress.streams)
-        position = min(min(kept.get(s, 0), progress.reached.get(s, 0)) for s in progress.streams)
-        is_resumed = len(progress.stored) == len(progress.streams)
-        if not is_resumed:
-            # The tap has dropped what a transaction wrote before a copy and committed after it.
-            position = min(position, self.end_of_log)
-        status = slot.status()
-        if status and position > status.confirmed:
-            # A tap that hears nothing in its idle time jumps to the end of the log.
-            if not progress.has_changes and self._has_changes_before(position):
-                return False
-            slot.advance(position)
-        return position >= self.end_of_log or not self._has_changes_before(self.end_of_log)
-
-    def _has_changes_before(self, position: int) -> bool:
-        resumed = list(self.progress.stored)
-        return bool(resumed) and self.slot.has_changes(position, self.catalog_file, resumed)
 
 
 def _copy_of(context: RunContext, plan: LoadPlan, slot: Slot) -> str | None:
@@ -211,12 +164,6 @@ def _copy_of(context: RunContext, plan: LoadPlan, slot: Slot) -> str | None:
 def _with_settings(plan: LoadPlan, settings: Mapping[str, Any]) -> LoadPlan:
     extractor = replace(plan.pipeline.extractor, mapping=settings)
     return replace(plan, pipeline=replace(plan.pipeline, extractor=extractor))
-
-
-def _catalog(context: RunContext, plan: LoadPlan, streams: Sequence[str]) -> str:
-    """A file with the catalog in which only these streams are selected."""
-    assert plan.selection
-    return private_json(context, "catalog", dump_catalog(plan.selection.narrowed(streams)))
 
 
 def _completion(plan: LoadPlan, part: Part, slot: Slot, catalog_file: str) -> Completion:

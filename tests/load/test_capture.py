@@ -135,6 +135,35 @@ def test_a_transaction_that_commits_while_the_table_is_first_copied_arrives(repl
     assert_same(replica)
 
 
+def test_the_slot_stays_when_the_tap_ends_before_the_server_has_sent_anything(replica):
+    replica.source.query("CREATE TABLE notes (id int PRIMARY KEY, language regconfig)")
+    replica.capture_changes().run()
+    replica.source.query("INSERT INTO notes VALUES (1, 'english')")
+    start = replica.slots()
+    with closing(replica.source.connect()) as blocking:
+        # The server cannot decode the row meanwhile, as if it had a long log to get through.
+        blocking.cursor().execute("LOCK TABLE pg_ts_config")
+        with replica.started("run", *replica.pair) as run:
+            wait_until(lambda: "WAL read complete" in "".join(replica.lines("output.txt")))
+            blocking.rollback()
+            assert run.wait(60) == 0
+    assert "[slot-behind]" in "".join(replica.lines("output.txt"))
+    assert replica.slots() == start
+    replica.run()
+    assert_same(replica, columns="id")
+
+
+def test_a_stream_that_the_slot_has_passed_is_copied_again(replica):
+    replica.source.query("CREATE TABLE tags (id int PRIMARY KEY); INSERT INTO tags VALUES (1)")
+    with_notes(replica).run()
+    replica.tap["select"] = ["public-notes.*"]
+    replica.source.query("INSERT INTO tags VALUES (2)")
+    replica.run()
+    del replica.tap["select"]
+    replica.run()
+    assert_same(replica, "tags", "id")
+
+
 def test_a_slot_that_is_missing_or_made_anew_holds_back_only_its_streams(replica):
     replica.source.query("CREATE TABLE tags (id int PRIMARY KEY)")
     replica.source.query("CREATE TABLE notes (id int PRIMARY KEY, title text, body text)")
@@ -280,6 +309,11 @@ def test_the_manual_says_what_follows_a_delete_a_changed_key_and_a_truncation(re
     replica.source.query("CREATE SCHEMA other")
     assert "warning |" not in replica.run()
     assert replica.slots()[replica.slot] > before
+
+    replica.source.query("INSERT INTO notes VALUES (2, 'again')")
+    replica.run()
+    replica.verify("--repair", "--deleted=remove")
+    assert_same(replica)
 
 
 def test_meltano_takes_turns_on_the_slot(loaded):

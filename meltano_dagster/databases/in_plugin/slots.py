@@ -44,7 +44,7 @@ FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace
 WHERE nspname = %s AND relname = %s
 """
 _CHANGES = """
-SELECT FROM pg_logical_slot_peek_changes(
+SELECT 1 FROM pg_logical_slot_peek_changes(
     %s, %s::pg_lsn, 1, 'format-version', '2', 'include-transaction', 'false',
     'actions', 'insert,update,delete', 'add-msg-prefixes', 'none', 'add-tables', %s
 ) LIMIT 1

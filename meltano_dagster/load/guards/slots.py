@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from meltano_dagster.databases.slots import LoggedTable, SlotStatus
 from meltano_dagster.refusals import Refusal, Remedy
 
-_VERIFY = "Rows that were deleted meanwhile stay in the tables, until `verify --repair`."
+_VERIFY = "Rows that were deleted meanwhile stay in the tables, until `verify --deleted remove`."
 
 
 def unlogged_tables(tables: Mapping[str, LoggedTable]) -> list[Refusal]:
