@@ -5,6 +5,7 @@ which each is a record, the JSON text of one, or `{"message": ...}` for any othe
 `is_whole` it keeps no bookmark. `id` and `listed_as` are its ID and its name in the catalog.
 `replication_key` is named in its catalog, and `bookmark_properties` in its schema.
 The settings `fail_after` and `hold_after` name a stream after which it fails, or waits for ever.
+The settings `since` and `until` keep the records whose `day` lies between them.
 """
 
 import json
@@ -40,7 +41,7 @@ def entry(name, stream):
     }
 
 
-def send(name, stream, bookmarks):
+def send(name, stream, bookmarks, config):
     emit(
         type="SCHEMA",
         stream=name,
@@ -56,7 +57,7 @@ def send(name, stream, bookmarks):
         row = f'{{"id": {number + 1}}}' if isinstance(rows, int) else rows[number]
         if isinstance(row, dict) and "message" in row:
             emit(stream=name, **row["message"])
-        else:
+        elif "since" not in config or config["since"] <= row["day"] < config["until"]:
             print(f'{prefix}, "record": {row if isinstance(row, str) else json.dumps(row)}}}')
     bookmarks[mark] = {} if stream.get("is_whole") else {"offset": total}
     emit(type="STATE", value={"bookmarks": bookmarks})
@@ -75,7 +76,7 @@ def main():
     chosen = [name for name, stream in source.items() if stream.get("id", name) not in left_out]
     bookmarks = option("--state").get("bookmarks", {})
     for name in chosen:
-        send(name, source[name], bookmarks)
+        send(name, source[name], bookmarks, config)
         if config.get("fail_after") == name:
             sys.exit("the source broke")
         if config.get("hold_after") == name:

@@ -36,7 +36,7 @@ _CLOCK = r"(\d\d):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?"
 _TIME = re.compile(_CLOCK)
 _TIMESTAMP = re.compile(rf"(\d{{4}})-(\d\d)-(\d\d)(?:[Tt ]{_CLOCK} ?([Zz]|[+-]\d\d(?::?\d\d)?)?)?")
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?\s*")
-_UUID = re.compile(r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}")
+UUID = re.compile(r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}")
 _ESCAPES = {8: r"\b", 9: r"\t", 10: r"\n", 12: r"\f", 13: r"\r"}
 AS_IN_JSON = {code: _ESCAPES.get(code, f"\\u{code:04x}") for code in range(32)}
 _ROUNDED = ("decimal", "float", "timestamp", "instant", "date")
@@ -253,7 +253,7 @@ class Speller:
             yield from (text.lower(), str(int(value)))
         elif isinstance(value, Decimal):
             yield from (repr(float(value)), f"{value:f}")
-        elif _UUID.fullmatch(text) and self._is_untyped:
+        elif UUID.fullmatch(text) and self._is_untyped:
             yield from (uuid.UUID(text).hex, str(uuid.UUID(text)))
         elif _TIME.fullmatch(text) and self._is_untyped:
             yield from (f"{text}.000000", text.ljust(15, "0"))

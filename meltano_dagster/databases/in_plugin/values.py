@@ -18,7 +18,7 @@ from itertools import compress, count
 from operator import ne
 from typing import Any, NamedTuple
 
-from .keys import AS_IN_JSON, UTC, Column, parse_moment
+from .keys import AS_IN_JSON, UTC, UUID, Column, parse_moment
 
 EQUAL, DIFFERENT, UNKNOWN = "equal", "different", "unknown"
 # Any other verdict is a kind of alteration. Each completes "The column has ...".
@@ -34,6 +34,7 @@ parse_json = json.JSONDecoder(parse_float=Decimal, strict=False).decode
 _UNREADABLE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 _BEYOND_MICROSECONDS = re.compile(r"[.,]\d{6}(\d*[1-9])")
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
 _EPOCH = dt.datetime(1970, 1, 1)  # noqa: DTZ001
 _EPOCH_IN_UTC = _EPOCH.replace(tzinfo=UTC)
 _NO_TIME, _DAY = dt.timedelta(0), dt.timedelta(days=1)
@@ -168,9 +169,11 @@ class _Times(Judge):
 
     def _outline(self, value: Any, zone: dt.tzinfo | None) -> Any:
         since, beyond = self._meaning(value)
-        if beyond or since % self._step or not self._habits.is_tested:
+        moment = self._moment(str(value))
+        loses_offset = self.column.kind in ("date", "time") and moment.utcoffset()
+        if beyond or since % self._step or loses_offset or not self._habits.is_tested:
             raise ValueError("it may be rounded either way")
-        return since + self._shift(self._moment(str(value)), zone)
+        return since + self._shift(moment, zone)
 
     def _explained(self, sent: Any, stored: Any) -> str:
         (mine, beyond), (theirs, _) = self._meaning(sent), self._meaning(stored)
@@ -221,7 +224,7 @@ class _Texts(Judge):
         return value.rstrip(" ") if self.column.is_padded and isinstance(value, str) else value
 
     def _outline(self, value: Any, zone: dt.tzinfo | None) -> Any:
-        if not isinstance(value, str):
+        if not isinstance(value, str) or self._parsed_as(value):
             raise ValueError("it may be spelt in several ways")
         return self._meaning(value).replace("\ufffd", "\0").translate(AS_IN_JSON)
 
@@ -234,11 +237,15 @@ class _Texts(Judge):
             return ESCAPED
         if self._habits.is_lossy and stored == sent.translate(AS_IN_JSON):
             return ESCAPED
-        if self._habits.is_untyped and self._as("uuid", sent, stored) == EQUAL:
-            return EQUAL
-        # The Singer SDK parses a time even for a column of text.
-        is_time = not self._habits.is_lossy and sent[10:11] in ("T", " ") and ":" in sent
-        return self._as("timestamp", sent, stored) if is_time else DIFFERENT
+        type_name = self._parsed_as(sent)
+        return self._as(type_name, sent, stored) if type_name else DIFFERENT
+
+    def _parsed_as(self, text: str) -> str | None:
+        """The type as which the Singer SDK may read some text, even for a column of text."""
+        if self._habits.is_untyped and UUID.fullmatch(text):
+            return "uuid"
+        is_parsed = not (self._habits.is_lossy and self._habits.is_tested)
+        return "timestamp" if is_parsed and _TIMESTAMP.match(text) else None
 
     def _as(self, type_name: str, sent: Any, stored: Any) -> str:
         judge = judge_of(Column.of("", type_name), self._habits)

@@ -7,6 +7,8 @@ import time
 import psutil
 import pytest
 
+from tests.support.loading import load
+
 pytestmark = pytest.mark.slow
 
 
@@ -220,3 +222,31 @@ def test_only_the_last_record_of_a_key_counts_however_far_apart_they_are(warehou
 
     keys = [found[f"{kind}_keys"] for kind in ("missing", "different", "deleted")]
     assert keys == [[], [["2"]], [["3"]]]
+
+
+def test_a_stream_that_is_loaded_in_windows_is_read_for_just_those(warehouse):
+    def day(number):
+        return f"2024-03-{number:02}T00:00:00Z"
+
+    backfill = {"cadence": "daily", "start": "2024-03-01", "partitioned": True}
+    backfill |= {"start_setting": "since", "end_setting": "until"}
+    warehouse.annotate(warehouse.tap, backfill=backfill)
+    rows = [{"id": number, "day": day(number)} for number in range(1, 12)]
+    warehouse.source(users={"rows": rows})
+    for number in (2, 7, 3):
+        window = {"since": day(number), "until": day(number + 1)}
+        load(warehouse.save(), ["run", "tap-shop", warehouse.name], window=window)
+
+    assert counts(warehouse.verify()) == {"users": (3, 3, 0, 0)}
+    assert len(warehouse.tap_calls()) == 3 + 2, "windows that meet are read as one"
+
+    warehouse.sql("UPDATE raw.users SET id = 5 WHERE id = 7")
+    left = warehouse.verify("--repair", "--deleted=remove", ok=False)["users"]
+    assert (left["repaired"], left["removed"], left["deleted_keys"]) == (1, 0, [["5"]])
+
+
+def test_a_new_stream_that_is_blocked_is_not_compared(warehouse):
+    warehouse.annotate(warehouse.tap, new_streams="block")
+    warehouse.run()
+    warehouse.source(users=3, orders=5, new=2)
+    assert list(warehouse.verify()) == ["users", "orders"]

@@ -75,6 +75,15 @@ def test_nothing_is_removed_unless_the_whole_source_of_a_table_was_read(warehous
     assert (warehouse.count("users"), warehouse.count("hits")) == (5, 5)
 
 
+def test_the_rows_of_another_state_id_in_the_same_table_are_not_removed(warehouse):
+    warehouse.run()
+    warehouse.source(users={"rows": [{"id": 9}]})
+    warehouse.run("--state-id-suffix", "tenant")
+    warehouse.source(users=3, orders=5)
+    assert f"'{warehouse.state_id}:tenant'" in refusal(warehouse, "--deleted=remove")
+    assert warehouse.count("users") == 4
+
+
 def test_a_table_that_has_no_column_for_the_mark_is_refused(warehouse):
     warehouse.run()
     warehouse.source(users=2, orders=5)

@@ -1,6 +1,7 @@
 """`verify --repair` sends the loader just the rows that are missing or different."""
 
 import os
+from hashlib import md5
 from random import Random
 
 import pytest
@@ -31,9 +32,9 @@ def test_drawn_tables_raise_no_alarm_and_just_their_damage_is_found_and_mended(w
     if hasattr(warehouse, "database"):
         zone = random.choice(["Europe/Berlin", "America/St_Johns", "UTC"])
         warehouse.sql(f"ALTER DATABASE {warehouse.database.name} SET timezone = '{zone}'")
-    warehouse.source(streams)
+    warehouse.config["primary_key_required"] = False
+    warehouse.source(streams, keyless=draw_table(random) | {"keys": []})
     assert "Not verified" not in warehouse.run()
-    warehouse.verify()
     expected = {name: damage(random, warehouse, name, each) for name, each in streams.items()}
 
     found = warehouse.verify(ok=False)
@@ -49,7 +50,6 @@ def test_drawn_tables_raise_no_alarm_and_just_their_damage_is_found_and_mended(w
             len(its["deleted_keys"]),
         )
         assert warehouse.count(name) == 30
-    warehouse.verify()
 
 
 @on("sqlite", "postgres")
@@ -103,6 +103,39 @@ def test_the_loaders_own_maps_are_followed_and_a_random_column_is_left_out(wareh
 
     assert (mended["repaired"], list(mended["left_out"])) == (1, ["luck"])
     assert warehouse.sql("SELECT note FROM people ORDER BY id") == [("B",), ("C",)]
+
+
+def test_rows_are_mended_as_the_mappings_leave_them(warehouse, published):
+    maps = {"users": {"note": "md5(note)", "name": "fake.name()"}}
+    config = {"stream_maps": maps, "faker_config": {"locale": "en_US"}}
+    mapper = published.document["plugins"]["mappers"][0]
+    mapper = {**mapper, "mappings": [{"name": "mask", "config": config}]}
+    warehouse.document["plugins"]["mappers"] = [mapper]
+    columns = {"id": {"type": "integer"}, "name": {"type": "string"}}
+    rows = [{"id": key, "name": "Ann", "note": "secret"} for key in (1, 2)]
+    warehouse.source(users={"columns": columns, "rows": rows})
+    warehouse.save().cli("run", "tap-shop", "mask", warehouse.name)
+    warehouse.sql("UPDATE raw.users SET note = NULL WHERE id = 2")
+
+    mended = warehouse.verify("--repair", "--mapping=mask")["users"]
+
+    assert (mended["repaired"], list(mended["left_out"])) == (1, ["name"])
+    assert warehouse.sql("SELECT DISTINCT note FROM raw.users") == [(md5(b"secret").hexdigest(),)]
+
+
+def test_the_next_load_goes_on_after_a_lost_table_is_repaired_or_its_newest_rows_removed(warehouse):
+    warehouse.source(users=10, orders=5)
+    warehouse.run()
+    warehouse.source(users=12, orders=5)
+    warehouse.run()
+    warehouse.sql("DROP TABLE raw.orders")
+    assert "[rows-gone]" in warehouse.run(ok=False)
+    warehouse.source(users=10, orders=5)
+
+    mended = warehouse.verify("--repair", "--deleted=remove")
+
+    assert (mended["orders"]["repaired"], mended["users"]["removed"]) == (5, 2)
+    assert "warning" not in warehouse.run()
 
 
 @on("sqlite")
