@@ -38,6 +38,8 @@ _PROBLEMS_FILE = "problems.json"
 _WATCH_SECONDS = 1.0
 _STOP_POLL_SECONDS = 0.25
 _SHUTDOWN_SECONDS = 60
+# Once no run is left. The web server would wait for a reload to end, which nobody now needs.
+_SERVER_SECONDS = 3
 _RELOAD_SECONDS = 600
 
 _ERROR = "... on PythonError { message errorChain { error { message } } }"
@@ -264,14 +266,14 @@ class DevServer:
         process.send_signal(signal.SIGINT)
         flushes = (plugin.annotations.flush_seconds for plugin in context.workspace.project.plugins)
         deadline = time.monotonic() + _SHUTDOWN_SECONDS + max(flushes, default=0)
-        is_announced = False
+        is_announced, last_run_at = False, time.monotonic()
         while time.monotonic() < deadline:
             has_stopped = process.poll() is not None
             if runs.interrupt(session=process.pid):
                 if not is_announced:
                     context.inform("Stopping the runs. Press Ctrl-C again to end them at once.")
-                is_announced = True
-            elif has_stopped:
+                is_announced, last_run_at = True, time.monotonic()
+            elif has_stopped or time.monotonic() - last_run_at > _SERVER_SECONDS:
                 break
             time.sleep(_STOP_POLL_SECONDS)
         context.guard.release(process, keep_descendants=False)

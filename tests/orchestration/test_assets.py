@@ -11,7 +11,7 @@ from meltano_dagster import (
     build_meltano_definitions,
     meltano_assets,
 )
-from meltano_dagster.load.transfer.pace import PACE
+from meltano_dagster.load.memory import LoadMemory, Pace, remember
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.orchestration.internals import AssetLayer
 from meltano_dagster.runtime.workspace import Workspace
@@ -333,10 +333,8 @@ def test_prepare_deals_shards_by_their_last_durations_only_for_a_real_gain(proje
     project.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
 
     def shards_after(**seconds):
-        record = {name: {"seconds": each} for name, each in seconds.items()}
-        Workspace(MeltanoProject(project.root)).storage.ledger.update(
-            PACE, STATE_ID, lambda _: record
-        )
+        memory = LoadMemory(pace={name: Pace(seconds=each) for name, each in seconds.items()})
+        remember(Workspace(MeltanoProject(project.root)).storage.ledger, STATE_ID, lambda _: memory)
         return {"".join(sorted(k.path[-1] for k in each.keys)) for each in define().assets}
 
     assert shards_after(a=12, b=10, c=11, d=10) == {"ac", "bd"}

@@ -72,12 +72,13 @@ def test_dev_runs_sensors_follows_edits_and_tells_of_problems(project):
     assert len(project.rows("orders")) == 5
     assert statuses[dead.run_id] == "FAILURE"
     assert f"marked as failed: {dead.run_id[:8]}" in output()
-    assert "error | Dagster could not load the definitions: ImportError: a broken" in output()
+    assert "Dagster could not load the definitions: ImportError: a broken" in output()
     assert output().count("has reloaded") == 1
     assert output().count("could not load the definitions") == 1
     assert output().count("Did you mean 'group'?") == 1
     assert "Dagster refuses an annotation" in output()
     assert "Warning:" not in output()
+    assert "did not terminate cleanly" not in output(), "Ctrl-C waited for the reload"
     assert server.process.returncode == 0
     assert [each for each in descendants if is_alive(each)] == []
 
