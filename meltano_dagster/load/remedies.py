@@ -45,7 +45,14 @@ def _sentence(remedy: Remedy, request: LoadRequest, workspace: Workspace) -> str
     config = _run_config(remedy, request, request.launchpad, workspace)
     block = yaml.safe_dump(config, sort_keys=False, default_flow_style=False, allow_unicode=True)
     indented = textwrap.indent(block.rstrip(), "  ")
-    return f"{remedy.purpose}, launch it again with this in the launchpad:\n{indented}"
+    launch = "launch it again"
+    if _is_for_another_job(remedy, request.launchpad):
+        launch = "launch the verify job" if remedy.command == "verify" else "materialize the assets"
+    return f"{remedy.purpose}, {launch} with this in the launchpad:\n{indented}"
+
+
+def _is_for_another_job(remedy: Remedy, launchpad: Launchpad) -> bool:
+    return (remedy.command == "verify") != launchpad.is_verifying
 
 
 def _run_config(
@@ -53,14 +60,16 @@ def _run_config(
 ) -> dict[str, Any]:
     """The run's own config, with the remedy's fields added."""
     config = copy.deepcopy(dict(launchpad.run_config))
+    if _is_for_another_job(remedy, launchpad):  # Its steps and its executor are others.
+        config = {"resources": config.get("resources", {})}
     resource = config.setdefault("resources", {}).setdefault(launchpad.resource_key, {})
     fields = resource.setdefault("config", {})
     if workspace.environment_name and not fields.get("environment"):
         fields["environment"] = workspace.environment_name
     fields.update(remedy.options)
-    if remedy.command == "resync":
-        earlier = fields.get("resync") or {}
-        fields["resync"] = {**earlier, request.pair.extractor.name: list(remedy.streams)}
+    if remedy.command in ("resync", "verify"):
+        earlier = fields.get(remedy.command) or {}
+        fields[remedy.command] = {**earlier, request.pair.extractor.name: list(remedy.streams)}
     elif remedy.command == "accept":
         fields["accept_changes"] = True
     return config

@@ -138,6 +138,7 @@ class Launchpad:
 
     run_config: Mapping[str, Any]
     resource_key: str
+    is_verifying: bool = False
 
 
 @dataclass(frozen=True)

@@ -232,7 +232,7 @@ class _Preparation:
             can_subset=selection.flag is not None,
             uncatalogued=uncatalogued,
             sent_as=sent.names,
-            can_verify=can_verify(pipeline.destination),
+            can_verify=can_verify(context, pipeline.loader),
             seconds=before.seconds if before else {},
         )
         if (shards := planned.extractor.annotations.shards) == 1:

@@ -38,7 +38,7 @@ def recorded_load(context: RunContext, request: LoadRequest) -> Iterator[RunCont
     def overhear(event: Event) -> None:
         if isinstance(event, LoadEnded):
             parts.append(event)
-        elif isinstance(event, Notice) and event.level == "warning":
+        elif isinstance(event, Notice) and event.level in ("warning", "error"):
             warnings.append(event)
 
     # Only Dagster shows columns and versions, which may take longer than all of an empty run.
@@ -118,7 +118,7 @@ def _load_result(
         pair.loader.name,
         lasting_state_id(request),
         kind=_kind_of(context.workspace, request),
-        subset=None if request.streams is None else tuple(sorted(request.streams)),
+        subset=_subset_of(request, parts),
         shard=request.shard.index if request.shard else None,
         is_refresh=request.options.full_refresh,
         resynced=tuple(sorted(request.resync)),
@@ -128,6 +128,13 @@ def _load_result(
         drift=finding_of(context, request, _drift(changes)) if changes else None,
         warnings=tuple(warnings[:_MOST_WARNINGS]),
     )
+
+
+def _subset_of(request: LoadRequest, parts: Sequence[LoadEnded]) -> tuple[str, ...] | None:
+    if request.streams is not None:
+        return tuple(sorted(request.streams))
+    sent = sorted(name for part in parts for name in part.streams)
+    return tuple(sent) if request.is_narrowed and sent else None
 
 
 def _versions(context: RunContext, pair: Pair) -> dict[str, str | None]:

@@ -34,6 +34,15 @@ class Backfill:
 
 
 @dataclass(frozen=True)
+class ScheduledVerify:
+    """When to compare an extractor's tables with their source, and what to mend."""
+
+    cron: str
+    repair: bool = False
+    deleted: str = "report"
+
+
+@dataclass(frozen=True)
 class Freshness:
     """How old an asset's latest materialization may be."""
 
@@ -55,6 +64,7 @@ class Annotations:
     loaders: tuple[str, ...] | None = None
     mappings: tuple[str, ...] | None = None
     shards: int = 1
+    verify: ScheduledVerify | None = None
     backfill: Backfill | None = None
     independent_streams: bool = False
     lookback: dt.timedelta | None = None
@@ -124,6 +134,7 @@ KEYS_BY_PLACE = {
         *("loaders", "mappings", "shards", "backfill", "independent_streams", "shared_tables"),
         "lookback",
         *("variable_streams", "unmatched"),
+        "verify",
         "streams",
     ),
     "mappers": ("unmatched",),
@@ -208,6 +219,12 @@ def _backfill(outer: Fields, key: str) -> Backfill:
         raise fields.error("start", f"a date in {_EARLIEST_YEAR} or later")
     settings = fields.required_text("start_setting"), fields.required_text("end_setting")
     return Backfill(cadence, start, *settings, fields.flag("partitioned"))
+
+
+def _verify(outer: Fields, key: str) -> ScheduledVerify:
+    fields = _section(outer, key, "cron", "repair", "deleted")
+    deleted = fields.choice("deleted", ("report", "ignore", "mark", "remove")) or "report"
+    return ScheduledVerify(fields.required_text("cron"), fields.flag("repair"), deleted)
 
 
 def _section(outer: Fields, key: str, *known: str) -> Fields:
@@ -298,6 +315,7 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "mappings": Fields.texts,
     "shards": _number(1, 64),
     "backfill": _backfill,
+    "verify": _verify,
     "independent_streams": Fields.flag,
     "lookback": _lookback,
     "new_columns": _on_new,

@@ -79,9 +79,18 @@ class LoadResult(msgspec.Struct, frozen=True, tag="load"):
     warnings: tuple[Notice, ...] = ()
 
     @property
+    def reloaded(self) -> set[str]:
+        """The streams whose usual tables it has loaded from scratch."""
+        loaded = {name for part in self.parts if part.succeeded for name in part.streams}
+        if self.kind != "usual":
+            return set()
+        return loaded if self.is_refresh else loaded.intersection(self.resynced)
+
+    @property
     def subject(self) -> tuple[Any, ...]:
         pair = (self.origin.environment, self.extractor, self.loader, self.state_id)
-        return ("load", *pair, self.kind, self.subset, self.shard, bool(self.errors))
+        scope = (self.kind, self.subset, self.shard, self.is_refresh, self.resynced)
+        return ("load", *pair, *scope, bool(self.errors))
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -104,6 +113,8 @@ class VerifyResult(msgspec.Struct, frozen=True, tag="verify"):
     verdicts: dict[str, Verdict] = {}
     errors: tuple[Finding, ...] = ()
     """What differs, or why it could not compare. It passed if there are none."""
+    is_one_off: bool = False
+    """Whether overrides may have had it compare other tables. It then has no state ID."""
 
     @property
     def subject(self) -> tuple[Any, ...]:
@@ -154,19 +165,21 @@ def store(context: RunContext, result: Result) -> None:
     try:
         fields = msgspec.to_builtins(result, builtin_types=[Decimal])
         text = dump_json({"format": FORMAT, "result": fields})
-        workspace.storage.journal.append(repr(result.subject), text, workspace.retention().cutoff)
+        owner = "" if isinstance(result, BuildResult) else result.state_id or ""
+        cutoff = workspace.retention().cutoff
+        workspace.storage.journal.append(repr(result.subject), text, cutoff, owner)
     except (MeltanoDagsterError, ValueError) as error:
         message = f"`status` and Dagster will not hear of this run. {error}"
         context.warn(Problem(message, code="result-not-stored"))
 
 
-def latest_results(storage: Storage) -> list[Result]:
-    """The last result of each subject, oldest first.
+def latest_results(storage: Storage, state_id: str | None = None) -> list[Result]:
+    """The last result of each subject, or of each of one state ID, oldest first.
 
-    A subset, a shard and a one-off each have their own, so that none hides what a whole load found.
+    A subset, a shard, a resync and a one-off each have their own, and hide no whole load.
     So do a success and a failure, so that no number of failures hides the last success.
     """
-    return [result for _, result in opened(storage.journal.latest())]
+    return [result for _, result in opened(storage.journal.latest(state_id))]
 
 
 def opened(entries: Iterable[Entry]) -> Iterator[tuple[int, Result]]:

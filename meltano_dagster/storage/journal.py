@@ -36,9 +36,9 @@ class Journal:
     def __init__(self, database: SystemDatabase) -> None:
         self._database = database
 
-    def append(self, subject: str, text: str, cutoff: datetime) -> None:
+    def append(self, subject: str, text: str, cutoff: datetime, owner: str = "") -> None:
         """Add an entry. Its subject's surplus goes, and so do all entries from before `cutoff`."""
-        label = hashlib.sha256(subject.encode(errors="replace")).hexdigest()
+        label = _digest(owner) + _digest(subject)
         # Under the mutex, entries show in the order of their positions, so a reader misses none.
         with (
             self._database.connect() as connection,
@@ -70,10 +70,12 @@ class Journal:
         with self._database.session() as query:
             return list(_entries(query, [_name(position) for position in positions]))
 
-    def latest(self) -> list[Entry]:
-        """The last entry of each subject, oldest first."""
+    def latest(self, owner: str | None = None) -> list[Entry]:
+        """The last entry of each subject, or of each that has this owner, oldest first."""
+        labels = "%" if owner is None else f"{_digest(owner)}%"
         with self._database.session() as query:
-            names = query(f"SELECT MAX(name) {_AFTER} GROUP BY label", _name(0))
+            statement = f"SELECT MAX(name) {_AFTER} AND label LIKE ? GROUP BY label"
+            names = query(statement, _name(0), labels)
             return list(_entries(query, sorted(name for (name,) in names)))
 
 
@@ -81,6 +83,10 @@ def _entries(query: Query, names: list[str]) -> Iterator[Entry]:
     for name in names:
         for (text,) in query(f"SELECT description {_AT}", name):
             yield Entry(int(name), text)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
 def _name(position: int) -> str:

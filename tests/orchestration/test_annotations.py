@@ -35,6 +35,7 @@ def test_pool_and_op_tags_hold_however_a_plugin_is_launched(project, define):
         op_tags={"dagster-k8s/config": K8S, "size": "large"},
         tags={"dagster-celery/queue": "heavy"},
         backfill=WINDOWS,
+        verify={"cron": "@daily"},
         shards=2,
     )
     annotate(project.target, op_tags={"size": "small", "disk": "ssd"})

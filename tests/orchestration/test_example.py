@@ -70,4 +70,4 @@ def test_the_verify_job_fails_once_the_destination_has_lost_a_row(example):
     result = run_job(defs, VERIFY, ok=False)
 
     assert observed(result)[ORDERS]["meltano/verify/missing"] == 1
-    assert "verify tap-spreadsheets target-duckdb orders --repair" in failure(result)
+    assert "verify:\n          tap-spreadsheets:\n          - orders" in failure(result)

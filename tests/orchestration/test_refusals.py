@@ -1,22 +1,11 @@
 """How a refusal reads in Dagster, and that its remedy works as it is printed."""
 
-import textwrap
-from itertools import takewhile
-
 import dagster as dg
-import yaml
 
 from meltano_dagster import MeltanoResource, MeltanoStateIOManager, meltano_assets
-from tests.support.dagster import failure, materialize, rows, run_job
+from tests.support.dagster import failure, materialize, pasted, rows, run_job
 
 JOB = "tap_shop_to_target_files"
-
-
-def pasted(text):
-    """The block of config that a message ends its first remedy with."""
-    lines = text.partition("in the launchpad:\n")[2].splitlines()
-    block = takewhile(lambda line: line.startswith("  "), lines)
-    return yaml.safe_load(textwrap.dedent("\n".join(block)))
 
 
 def test_a_refusal_shows_its_code_and_its_remedy_and_no_stack(project, define, instance):

@@ -25,6 +25,14 @@ def test_each_subject_keeps_its_last_few_entries(database):
     assert journal.latest() == [entries[0], entries[-1]]
 
 
+def test_one_owners_subjects_are_read_alone(database):
+    journal = database.storage.journal
+    for owner in ("a%", "ab"):
+        journal.append("load", owner, NEVER, owner)
+
+    assert (texts(journal.latest("a%")), texts(journal.latest())) == (["a%"], ["a%", "ab"])
+
+
 def test_entries_from_before_the_cutoff_go(database):
     journal = database.storage.journal
     journal.append("old", "old", NEVER)

@@ -1,6 +1,9 @@
 """Launching definitions, and reading what they reported."""
 
+from itertools import takewhile
+
 import dagster as dg
+import yaml
 from dagster._core.definitions.data_version import CachingStaleStatusResolver
 from dagster._core.loader import LoadingContextForTest
 from dagster._core.remote_representation.external_data import RepositorySnap
@@ -39,6 +42,12 @@ def failure(result):
     return "\n".join(
         str(event.step_failure_data.error) for event in result.get_step_failure_events()
     )
+
+
+def pasted(text):
+    """The block of config in a message's first remedy, as a user would copy it."""
+    lines = text.partition("in the launchpad:\n")[2].splitlines()
+    return yaml.safe_load("\n".join(takewhile(lambda line: line.startswith("  "), lines)))
 
 
 def materialized(result):

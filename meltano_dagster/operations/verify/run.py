@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector, why_never_looked_into
 from meltano_dagster.destinations.destination import Destination
 from meltano_dagster.destinations.files import files_written
-from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.errors import ConfigurationError, PluginFailedError
 from meltano_dagster.load.plan.full_tables import as_full_tables
 from meltano_dagster.load.plan.plan import LoadPlan, Part, plan_load
+from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.request import route_of
 from meltano_dagster.operations.verify.comparing import (
     FilledTable,
@@ -27,21 +28,42 @@ from meltano_dagster.operations.verify.comparison import (
 )
 from meltano_dagster.operations.verify.deleted_rows import erase, refusal_to_erase
 from meltano_dagster.operations.verify.reading import Reading, part_to_read, read_source
+from meltano_dagster.operations.verify.recording import record_comparisons, record_failure
 from meltano_dagster.operations.verify.repairing import note_mended, refusal_to_repair, repair
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import with_locks
+from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.state import State
 
 
-def can_verify(destination: Destination) -> bool:
-    """Whether a loader might be looked into, as far as its settings show."""
-    return why_never_looked_into(destination) is None
+def can_verify(context: RunContext, loader: ResolvedPlugin) -> bool:
+    """Whether a loader can be looked into. Only one of no known database is started to ask it."""
+    destination = Destination.of(loader)
+    if why_never_looked_into(destination) or loader.plugin.annotations.look_seconds == 0:
+        return False
+    if destination.family.engine:
+        return True
+    with Inspector(context) as inspector, suppress(CannotLookError, ConfigurationError):
+        inspector.start(loader)
+        inspector.traits()
+        return True
+    return False
 
 
 def verify(context: RunContext, request: VerifyRequest) -> VerifyResult:
     """Compare some streams with their tables, and mend what was asked. No state is saved."""
+    try:
+        result = _verify(context, request)
+    except (PluginFailedError, RefusedError) as error:  # Any other says nothing of the pipeline.
+        record_failure(context, request, error)
+        raise
+    record_comparisons(context, request, result.comparisons, result.refusals)
+    return result
+
+
+def _verify(context: RunContext, request: VerifyRequest) -> VerifyResult:
     context, [load] = with_locks(context, [request.load])
     request, pair = replace(request, load=load), load.pair
     name = f"verify-{route_of(pair.extractor, pair.loader)}"

@@ -14,7 +14,7 @@ from meltano_dagster.orchestration import attributes
 from meltano_dagster.orchestration.attributes import report, with_cause, without_beta_warnings
 from meltano_dagster.orchestration.definitions.lineage import Lineage
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
-from meltano_dagster.orchestration.execution.results import column_check_spec
+from meltano_dagster.orchestration.execution.results import column_check_spec, verify_check_spec
 from meltano_dagster.orchestration.internals import WideAssetsDefinition
 from meltano_dagster.orchestration.names import sanitized, unique
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets, ProjectLike
@@ -145,9 +145,12 @@ def pair_decorator(
         for spec, stream in zip(specs, pair.streams or [None], strict=True)
     ]
     annotated = attributes.step_options(extractor, loader)
+    checks = [column_check_spec(spec.key) for spec in specs] if pair.streams else []
+    if pair.prepared and pair.prepared.can_verify:
+        checks += [verify_check_spec(spec.key) for spec in specs]
     return multi_asset(
         specs,
-        [column_check_spec(spec.key) for spec in specs] if pair.streams else [],
+        checks,
         name=name,
         retry_policy=retry_policy or attributes.retry_policy(extractor.annotations),
         can_subset=pair.can_subset,

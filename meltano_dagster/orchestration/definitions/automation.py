@@ -14,8 +14,10 @@ from meltano_dagster.orchestration.attributes import dagster_cron, job_owners_an
 from meltano_dagster.orchestration.definitions.jobs import SCHEDULE_TAG
 from meltano_dagster.orchestration.definitions.ordered_job import is_partial
 from meltano_dagster.orchestration.execution.dev_runs import UNFINISHED
+from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
 from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import Job, Schedule, endless_circle
+from meltano_dagster.project.plugin import Plugin
 
 
 def usable_cron(schedule: Schedule) -> str | None:
@@ -50,6 +52,36 @@ def build_schedule(
         execution_fn=tick,
         description=f"The Meltano schedule '{schedule.name}'.",
         metadata={SCHEDULE_TAG: schedule.name},
+    )
+
+
+def verify_schedule(
+    name: str, extractor: Plugin, job: dg.JobDefinition
+) -> dg.ScheduleDefinition | None:
+    """The schedule that the `verify` annotation asks for, if there is one that Dagster can keep."""
+    wanted = extractor.annotations.verify
+    if wanted is None:
+        return None
+    cron = dagster_cron(intervals.cron_of(wanted.cron) or wanted.cron)
+    if cron is None:
+        message = f"Dagster cannot keep the interval '{wanted.cron}' of the {extractor}."
+        report(Problem(message, "Give `verify` a cron expression.", extractor.location, "project"))
+        return None
+    options = {"repair": wanted.repair, "deleted": wanted.deleted}
+
+    def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        for run in unfinished_runs(context.instance, job.name):
+            return dg.SkipReason(f"The last run, {run.run_id}, is still going.")
+        return dg.RunRequest(run_config={"resources": {RESOURCE_KEY: {"config": options}}})
+
+    return dg.ScheduleDefinition(
+        name=name,
+        job=job,
+        cron_schedule=cron,
+        execution_timezone=extractor.annotations.timezone or "UTC",
+        execution_fn=tick,
+        description=f"The `verify` annotation of '{extractor.name}'.",
+        default_status=dg.DefaultScheduleStatus.RUNNING,  # It has no other purpose.
     )
 
 

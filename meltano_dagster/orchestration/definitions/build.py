@@ -27,6 +27,7 @@ from meltano_dagster.orchestration.definitions.automation import (
     build_schedule,
     files_sensor,
     usable_cron,
+    verify_schedule,
 )
 from meltano_dagster.orchestration.definitions.dbt_assets import build_dbt_assets
 from meltano_dagster.orchestration.definitions.dbt_graph import dbt_graphs
@@ -41,6 +42,7 @@ from meltano_dagster.orchestration.execution.celery_workers import watching_work
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY, MeltanoStateIOManager
 from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
 from meltano_dagster.orchestration.execution.resource import MeltanoResource
+from meltano_dagster.orchestration.execution.results import VERIFY_CHECK
 from meltano_dagster.orchestration.internals import EntityKey
 from meltano_dagster.orchestration.names import Names, sanitized
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets, ProjectLike
@@ -276,7 +278,10 @@ class _DefinitionsBuilder:
         extractor, loader = planned.extractor, planned.loader
         # dbt's tests of a source are checks on its stream too, but these jobs only load.
         selection = dg.AssetSelection.assets(*parts).without_checks()
-        if checks := [key for part in parts for key in part.check_keys]:
+        checks = [key for part in parts for key in part.check_keys]
+        if pair.can_subset:
+            checks = [key for key in checks if key.name != VERIFY_CHECK]
+        if checks:
             selection |= dg.AssetSelection.checks(*checks)
 
         def name_of(ending: str) -> str:
@@ -293,8 +298,11 @@ class _DefinitionsBuilder:
             )
 
         self._jobs.append(materializing(name_of("")))
-        if pair.prepared and pair.prepared.can_verify:
-            self._jobs.append(builder.of_verification(name_of("-verify"), pair))
+        # An annotation that cannot be kept should fail in sight, and not be passed over.
+        if (pair.prepared and pair.prepared.can_verify) or extractor.annotations.verify:
+            self._jobs.append(verifying := builder.of_verification(name_of("-verify"), pair))
+            schedule = verify_schedule(name_of("-verify-schedule"), extractor, verifying)
+            self._schedules += filter(None, [schedule])
         if backfill := extractor.annotations.backfill:
             name = name_of("-backfill")
             is_partitioned = parts[0].partitions_def is not None

@@ -45,6 +45,7 @@ from meltano_dagster.orchestration.definitions.dbt_partitions import partitions_
 from meltano_dagster.orchestration.definitions.dbt_translator import stream_assets
 from meltano_dagster.orchestration.execution.results import (
     COLUMNS_CHECK,
+    VERIFY_CHECK,
 )
 from meltano_dagster.orchestration.internals import DBT_TRANSLATOR_KEY, CheckSpec
 from meltano_dagster.orchestration.project import DbtGraph, ProjectAssets
@@ -112,7 +113,11 @@ class _Registry:
             for planned in self.project_assets.pairs.values()
             for key in self.project_assets.keys(planned.extractor, planned.loader)
         }
-        self._checks = {dg.AssetCheckKey(key, COLUMNS_CHECK) for key in self.taken}
+        self._checks = {
+            dg.AssetCheckKey(key, name)
+            for key in self.taken
+            for name in (COLUMNS_CHECK, VERIFY_CHECK)
+        }
 
     def free_check_name(self, key: dg.AssetKey, wanted: str) -> str:
         """Reserve a name for a check, numbered if two dbt projects test one stream alike."""

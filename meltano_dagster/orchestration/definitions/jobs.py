@@ -8,9 +8,6 @@ import dagster as dg
 
 from meltano_dagster.dbt.commands import TransformBlock
 from meltano_dagster.errors import ConfigurationError, Location
-from meltano_dagster.load.remedies import RefusedError
-from meltano_dagster.operations.verify.comparison import VerifyRequest
-from meltano_dagster.operations.verify.run import verify
 from meltano_dagster.orchestration.attributes import (
     executor_tags,
     job_owners_and_tags,
@@ -25,7 +22,7 @@ from meltano_dagster.orchestration.execution.dbt_steps import launch_events
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
 from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
 from meltano_dagster.orchestration.execution.resource import Launch
-from meltano_dagster.orchestration.execution.results import PairEvents, column_check_spec
+from meltano_dagster.orchestration.execution.results import column_check_spec
 from meltano_dagster.orchestration.execution.step import as_failure
 from meltano_dagster.orchestration.internals import EntityKey, assets_of
 from meltano_dagster.orchestration.names import Names
@@ -114,26 +111,9 @@ class JobBuilder:
         )
 
     def of_verification(self, name: str, asset: PairAsset) -> dg.JobDefinition:
-        """A job that notes each stream's comparison on its asset, and fails if any differs."""
-        planned = asset.planned
-        events = PairEvents(self.assets, planned.extractor, planned.loader)
-
-        def compare(launch: Launch) -> Iterator[Any]:
-            load = replace(launch.request(launch.pair(planned), planned.schedule), launchpad=None)
-            result = launch.call(lambda context: verify(context, VerifyRequest(load)))
-            for comparison in result.comparisons:
-                found = comparison.as_json()
-                facts = {f"meltano/verify/{k}": v for k, v in found.items() if v is not None}
-                for stream in comparison.streams:
-                    if stream in events.known:
-                        yield dg.AssetObservation(
-                            events.key(stream), "Compared with its source.", facts
-                        )
-            if result.refusals:
-                raise RefusedError(result.refusals, load, launch.workspace)
-
-        title = "A comparison of the source's rows with the destination's, which loads nothing"
-        return self._of_pair(name, title, planned, compare)
+        """A job that checks each stream against its source, and fails if any differs."""
+        title = "A comparison of the source's rows with the destination's"
+        return self._of_pair(name, title, asset.planned, lambda launch: launch.verify(asset))
 
     def _of_pair(
         self, name: str, title: str, planned: PlannedPair, work: Work, **options: Any

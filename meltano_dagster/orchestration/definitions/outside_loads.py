@@ -30,7 +30,14 @@ from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.pairs import pair_key
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
-from meltano_dagster.runtime.results import AcceptResult, BuildResult, LoadResult, Result, opened
+from meltano_dagster.runtime.results import (
+    AcceptResult,
+    BuildResult,
+    LoadResult,
+    Result,
+    VerifyResult,
+    opened,
+)
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.storage.runs import RunCursor, RunState
 
@@ -257,6 +264,9 @@ class _Tick:
         events = self._pairs[pair_key(result.extractor, result.loader)]
         if isinstance(result, LoadResult):
             yield from events.of_load(result, self._versions)
+            yield from events.standing_failures(result, self.workspace.storage)
+        elif isinstance(result, VerifyResult):
+            yield from events.of_verification(result)
         elif isinstance(result, AcceptResult):
             yield from events.column_checks(events.known, {})
 

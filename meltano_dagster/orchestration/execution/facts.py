@@ -7,7 +7,7 @@ from typing import Any
 
 from meltano_dagster.orchestration.translator import COLUMN_SCHEMA, column_schema
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
-from meltano_dagster.runtime.results import LoadResult
+from meltano_dagster.runtime.results import LoadResult, Verdict
 from meltano_dagster.singer.exact_json import dump_json
 
 ROWS_SENT = "meltano/rows_sent"
@@ -61,6 +61,11 @@ def stream_facts(result: LoadResult, part: LoadEnded, stream: StreamResult) -> d
         "meltano/duration_seconds": round(part.seconds, 3),
     }
     return {name: value for name, value in facts.items() if value is not None}
+
+
+def verify_facts(verdict: Verdict) -> dict[str, Any]:
+    found = {name: value for name, value in verdict.facts.items() if value not in (None, {})}
+    return {f"meltano/verify/{name}": value for name, value in found.items()}
 
 
 def is_from_scratch(result: LoadResult, stream: str | None) -> bool:

@@ -35,7 +35,7 @@ _SWITCHES = ("true", "false", "0", "1")  # As in USE_PASSWORD=true.
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d(?:[T -]\d\d:\d\d[\d:.+Z-]*)?")
 _PUBLIC_NAME = re.compile(r"^_|(?:^|_)(?:schema|dataset|dbname)$", re.IGNORECASE)
 _SHORTEST_SECRET = 6
-_BY_PLUGIN = ("mappings", "resync")
+_BY_PLUGIN = ("mappings", "resync", "verify")
 
 
 class Origin(IntEnum):
@@ -274,8 +274,9 @@ class Overrides:
                 warn(Problem(f"The {plugin} declares no setting '{name}', and may ignore it."))
         for each in self._under("env"):
             _refuse_misspelt_variable(each.path[1], workspace)
-        for each in (*self._under("mappings"), *self._under("resync")):
-            project.plugin(each.path[1], PluginType.EXTRACTORS)
+        for option in _BY_PLUGIN:
+            for each in self._under(option):
+                project.plugin(each.path[1], PluginType.EXTRACTORS)
 
     def _under(self, option: str) -> list[Override]:
         return [each for path, each in self._by_path.items() if path[0] == option]

@@ -10,17 +10,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
 import dagster as dg
 from pydantic import Field
 
 from meltano_dagster.dbt.commands import dbt_plugins
-from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.errors import ConfigurationError, Problem, suggest
 from meltano_dagster.load.guards.review import source_changes
+from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.request import Launchpad, LoadRequest, Overridden, StateKey
 from meltano_dagster.operations.options import RunOptions, declared_env, run_options
 from meltano_dagster.operations.run import Runnable, run_block
+from meltano_dagster.operations.verify.comparison import Deleted, VerifyRequest
+from meltano_dagster.operations.verify.run import verify
 from meltano_dagster.orchestration.execution.celery_workers import heartbeat
 from meltano_dagster.orchestration.execution.history import AssetHistory
 from meltano_dagster.orchestration.execution.overrides import (
@@ -33,7 +36,9 @@ from meltano_dagster.orchestration.execution.overrides import (
     resource_overrides,
 )
 from meltano_dagster.orchestration.execution.results import (
+    COLUMNS_CHECK,
     ONE_OFF,
+    VERIFY_CHECK,
     AssetEvent,
     PairEvents,
     Partitions,
@@ -53,6 +58,7 @@ from meltano_dagster.orchestration.execution.windows import (
     window_settings,
 )
 from meltano_dagster.orchestration.internals import (
+    assets_of,
     expect_no_more_outputs,
     hide_stacks,
     keep_output_keys,
@@ -68,7 +74,7 @@ from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import DbtNodeEnded, Notice
 from meltano_dagster.runtime.installing import with_locks
-from meltano_dagster.runtime.results import LoadResult, Result
+from meltano_dagster.runtime.results import LoadResult, Result, VerifyResult
 from meltano_dagster.runtime.workspace import Workspace
 
 _T = TypeVar("_T")
@@ -126,6 +132,18 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         default=False,
         description="Let this run move the usual bookmarks, although it was launched with "
         "overrides. Otherwise its progress is kept aside.",
+    )
+
+    verify: dict[str, list[str]] = Field(
+        default={}, description="By extractor, the only streams that the verify job compares."
+    )
+    repair: bool = Field(
+        default=False, description="In the verify job, load the missing and different rows."
+    )
+    deleted: str = Field(
+        default="report",
+        description="In the verify job, what to do with rows that are gone from the source: "
+        "report, ignore, mark or remove.",
     )
 
     if not TYPE_CHECKING:  # Type checkers keep the signature that the fields give.
@@ -215,7 +233,8 @@ class Launch:
         """Load the selected streams of a pair, and yield the results that its step owes Dagster."""
         context, events = self.context, self._events_of(asset.planned)
         names = {events.key(stream.id): stream.id for stream in asset.streams}
-        unchecked = set(context.selected_asset_check_keys)
+        checks = context.selected_asset_check_keys
+        unchecked = {key for key in checks if key.name == COLUMNS_CHECK}
         awaited = set(context.selected_asset_keys)
         for event in _in_order(self._load_selected(asset, names), names):
             if isinstance(event, dg.AssetCheckEvaluation):
@@ -232,6 +251,9 @@ class Launch:
             changes = self.call(partial(_source_changes, request=self._asset_request(asset)))
             for check in events.column_checks([names[k.asset_key] for k in unchecked], changes):
                 yield as_result(context, check)
+        unverified = [names[key.asset_key] for key in checks if key.name == VERIFY_CHECK]
+        if unverified and not assets_of(context.job_def):  # It costs a load nothing.
+            yield from self.verify(asset, unverified)
         varies = asset.planned.extractor.annotations.varies
         absent = sorted(names[key] for key in awaited if key in names and not varies(names[key]))
         if absent:
@@ -290,12 +312,39 @@ class Launch:
         def is_own(key: dg.AssetKey) -> bool:
             return request.shard is None or key in context.selected_asset_keys
 
-        versions = DataVersions(self.history, self.workspace.storage.runs, self._run_id)
+        events, storage = self._events_of(request.pair), self.workspace.storage
+        versions = DataVersions(self.history, storage.runs, self._run_id)
         for result in self.run(request):
             if isinstance(result, LoadResult):
-                yield from self._events_of(request.pair).of_load(
-                    result, versions, partitions, is_own
-                )
+                yield from events.of_load(result, versions, partitions, is_own)
+                yield from events.standing_failures(result, storage)
+
+    def verify(self, asset: PairAsset, streams: Sequence[str] = ()) -> Iterator[AssetEvent]:
+        """Compare these streams, or else those that the launch names, and yield their checks."""
+        launchpad, option = replace(self.launchpad, is_verifying=True), self.overrides.option
+        load = replace(self._asset_request(asset), resync=frozenset(), launchpad=launchpad)
+        deleted = option("deleted", self.workspace) or "report"
+        if deleted not in get_args(Deleted):
+            raise ConfigurationError(
+                f"`deleted` cannot be '{deleted}'.", suggest(deleted, get_args(Deleted))
+            )
+        request = VerifyRequest(
+            load,
+            self._by_extractor("verify").get(load.pair.extractor.name) or streams,
+            repair=bool(option("repair", self.workspace)),
+            deleted=cast("Deleted", deleted),
+            force=load.options.force,
+        )
+        if request.writes:
+            refuse_state_that_would_be_lost(self.context, self.workspace, self.warn)
+
+        def compare(context: RunContext) -> None:
+            if refusals := verify(context, request).refusals:
+                raise RefusedError(refusals, load, context.workspace)
+
+        for result in self._step().run(compare):
+            if isinstance(result, VerifyResult):
+                yield from self._events_of(load.pair).of_verification(result)
 
     @cached_property
     def history(self) -> AssetHistory:

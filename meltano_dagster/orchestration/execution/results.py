@@ -9,11 +9,13 @@ from typing import Any
 
 import dagster as dg
 
+from meltano_dagster.operations.verify.recording import failed_verdicts
 from meltano_dagster.orchestration.execution.facts import (
     is_from_scratch,
     of_a_one_off,
     of_a_range,
     stream_facts,
+    verify_facts,
 )
 from meltano_dagster.orchestration.execution.history import materialization, version_of
 from meltano_dagster.orchestration.execution.step import TRIGGER
@@ -24,10 +26,12 @@ from meltano_dagster.orchestration.translator import COLUMN_SCHEMA
 from meltano_dagster.project.pairs import pair_key
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
-from meltano_dagster.runtime.results import LoadResult, Origin
+from meltano_dagster.runtime.results import LoadResult, Origin, Verdict, VerifyResult
 from meltano_dagster.singer.catalog import Stream
+from meltano_dagster.storage.storage import Storage
 
 COLUMNS_CHECK = "columns_unchanged"
+VERIFY_CHECK = "matches_source"
 ONE_OFF = "A one-off run, which leaves the asset as it was."
 BY_MELTANO = "meltano"
 """The trigger of a result that is made up from a run of Meltano's, which counts no rows."""
@@ -42,6 +46,15 @@ def column_check_spec(key: dg.AssetKey) -> dg.AssetCheckSpec:
         COLUMNS_CHECK,
         asset=key,
         description="Warns of a change at the source, such as a lost column, until it is accepted.",
+    )
+
+
+def verify_check_spec(key: dg.AssetKey) -> dg.AssetCheckSpec:
+    return CheckSpec(
+        VERIFY_CHECK,
+        asset=key,
+        description="Compares the whole table with its source. It runs only in the pair's verify "
+        "job, or when it is executed without any asset.",
     )
 
 
@@ -135,6 +148,34 @@ class PairEvents:
         checked = [name for name in self.known if name in told and name not in failed]
         checked += [name for name in changes if name in told or is_own(self.key(name))]
         yield from self.column_checks(dict.fromkeys(checked), changes)
+
+    def of_verification(self, result: VerifyResult) -> Iterator[AssetEvent]:
+        """Each stream's counts as an observation, and its check."""
+        for name, verdict in result.verdicts.items():
+            if name not in self.known:
+                continue
+            description = ONE_OFF if result.is_one_off else "Compared with its source."
+            yield dg.AssetObservation(self.key(name), description, verify_facts(verdict))
+            if not result.is_one_off:
+                yield self._verify_check(name, verdict)
+
+    def standing_failures(self, result: LoadResult, storage: Storage) -> Iterator[AssetEvent]:
+        """The failed checks of `verify` again, which Dagster forgets with each materialization."""
+        if result.state_id is None or result.kind != "usual":
+            return
+        loaded = {name for part in result.parts for name in part.streams}
+        for name, verdict in failed_verdicts(storage, result.state_id).items():
+            if name in self.known and name in loaded:
+                yield self._verify_check(name, verdict)
+
+    def _verify_check(self, name: str, verdict: Verdict) -> dg.AssetCheckEvaluation:
+        return dg.AssetCheckEvaluation(
+            asset_key=self.key(name),
+            check_name=VERIFY_CHECK,
+            passed=verdict.has_passed,
+            description=verdict.summary,
+            metadata=verify_facts(verdict),
+        )
 
     def failed(self, result: LoadResult) -> dict[str | None, None]:
         """The streams that a load was to make and did not, in order."""

@@ -1,0 +1,103 @@
+"""What is stored of a `verify`: a verdict on each stream, for `status` and Dagster's checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from meltano_dagster.errors import MeltanoDagsterError
+from meltano_dagster.operations.recording import finding_of, findings_of, lasting_state_id
+from meltano_dagster.operations.verify.comparison import Comparison, VerifyRequest
+from meltano_dagster.refusals import Refusal, Remedy
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.results import (
+    Finding,
+    LoadResult,
+    Origin,
+    Verdict,
+    VerifyResult,
+    latest_results,
+    record,
+)
+from meltano_dagster.storage.storage import Storage
+
+
+def record_comparisons(
+    context: RunContext,
+    request: VerifyRequest,
+    comparisons: Sequence[Comparison],
+    refusals: Sequence[Refusal],
+) -> None:
+    compared: dict[str, Comparison] = {}
+    for comparison in comparisons:  # Of a stream's several tables, one that differs tells more.
+        for stream in comparison.streams:
+            if stream not in compared or comparison.wrong or comparison.deleted:
+                compared[stream] = comparison
+    named = [stream for refusal in refusals for stream in refusal.streams]
+    verdicts = {
+        stream: _verdict(context, request, stream, compared.get(stream), refusals)
+        for stream in [*compared, *named]
+    }
+    errors = tuple(finding_of(context, request.load, refusal) for refusal in refusals)
+    _record(context, request, verdicts, errors)
+
+
+def record_failure(context: RunContext, request: VerifyRequest, error: MeltanoDagsterError) -> None:
+    _record(context, request, {}, findings_of(context, request.load, error))
+
+
+def failed_verdicts(storage: Storage, state_id: str) -> dict[str, Verdict]:
+    """By stream, a failure that no later `verify` has lifted, nor a load from scratch."""
+    verdicts: dict[str, Verdict] = {}
+    for result in latest_results(storage, state_id):
+        if isinstance(result, VerifyResult):
+            verdicts |= result.verdicts
+        elif isinstance(result, LoadResult):
+            for name in result.reloaded:
+                verdicts.pop(name, None)
+    return {name: verdict for name, verdict in verdicts.items() if not verdict.has_passed}
+
+
+def _verdict(
+    context: RunContext,
+    request: VerifyRequest,
+    stream: str,
+    comparison: Comparison | None,
+    refusals: Sequence[Refusal],
+) -> Verdict:
+    facts = context.masker.mask_values(comparison.as_json()) if comparison else {}
+    own = [_about(each, stream) for each in refusals if stream in each.streams or not each.streams]
+    causes = "\n".join(str(finding_of(context, request.load, each)) for each in own)
+    return Verdict(not own, causes or "The table matches its source.", facts)
+
+
+def _about(refusal: Refusal, stream: str) -> Refusal:
+    """The refusal as it bears on one stream, so that a thousand verdicts do not each list all."""
+    if not refusal.streams:
+        return refusal
+    remedies = [
+        replace(each, streams=(stream,)) if isinstance(each, Remedy) and each.streams else each
+        for each in refusal.remedies
+    ]
+    return replace(refusal, streams={stream: refusal.streams[stream]}, remedies=remedies)
+
+
+def _record(
+    context: RunContext,
+    request: VerifyRequest,
+    verdicts: dict[str, Verdict],
+    errors: tuple[Finding, ...],
+) -> None:
+    load = request.load
+    is_one_off = load.kind == "one-off"
+    result = VerifyResult(
+        Origin.of(context),
+        load.pair.extractor.name,
+        load.pair.loader.name,
+        state_id=None if is_one_off else lasting_state_id(load),
+        subset=tuple(sorted(request.streams)) or None,
+        verdicts=verdicts,
+        errors=errors,
+        is_one_off=is_one_off,
+    )
+    record(context, result)
