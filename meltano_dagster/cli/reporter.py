@@ -253,7 +253,8 @@ class LiveProgress:
             console.show_cursor()  # If we are killed, nobody would restore it.
         lines = []
         for label, progress in sorted(self._running.items()):
-            lines.append(f"{label}: {sum(progress.rows.values()):,} rows")
+            waiting = f", waiting for '{progress.awaited}'" if progress.awaited else ""
+            lines.append(f"{label}: {sum(progress.rows.values()):,} rows{waiting}")
             newest = sorted(list(progress.streams)[-_MOST_STREAMS:])
             lines += [f"  {name}  {progress.streams[name]}" for name in newest]
         self._spinner.update(text=Text(plain("\n  ".join(lines))))

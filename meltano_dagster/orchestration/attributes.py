@@ -92,7 +92,9 @@ def _accepted(
 
 def _refusal(error: Exception, location: Location | None) -> Problem:
     reason = re.sub(rf" for \w+ '\S*{_TRIAL}\S*'", "", str(error))
-    return Problem(f"Dagster refuses an annotation: {reason}", location=location)
+    return Problem(
+        f"Dagster refuses an annotation: {reason}", location=location, code="definitions"
+    )
 
 
 def automation_condition(
@@ -107,7 +109,7 @@ def automation_condition(
     if cron := dagster_cron(automation):
         return dg.AutomationCondition.on_cron(cron, annotations.timezone or "UTC")
     message = f"Dagster cannot keep the interval '{automation}' of the {plugin}."
-    report(Problem(message, location=plugin.location))
+    report(Problem(message, location=plugin.location, code="definitions"))
     return None
 
 
@@ -152,7 +154,14 @@ def step_options(*plugins: Plugin) -> dict[str, Any]:
                 f"A step has one pool, so with the {pooled[0]} the {other} runs in '{pool}', "
                 f"and not in '{other.annotations.pool}'."
             )
-            report(Problem(message, "Give both the same pool, or only one.", other.location))
+            report(
+                Problem(
+                    message,
+                    "Give both the same pool, or only one.",
+                    other.location,
+                    code="definitions",
+                )
+            )
     tags = {k: v for plugin in reversed(plugins) for k, v in _op_tags(plugin, pool).items()}
     return {"pool": pool, "op_tags": tags}
 

@@ -127,7 +127,14 @@ class ProjectAssets:
                 f"The translator gives the key {taken.to_user_string()} to two assets, "
                 f"so one stays {key.to_user_string()}."
             )
-            report(Problem(message, "Give each a key of its own.", data.extractor.location))
+            report(
+                Problem(
+                    message,
+                    "Give each a key of its own.",
+                    data.extractor.location,
+                    code="definitions",
+                )
+            )
         self._keys.add(key)
         return spec if key == spec.key else spec.replace_attributes(key=key)
 

@@ -283,8 +283,9 @@ class Chain:
     """Whether the last command was killed for the sake of `all_or_nothing`."""
 
     @property
-    def stages(self) -> list[Link]:
-        return self.links
+    def awaited(self) -> str:
+        """The name of the command that it is now waiting for."""
+        return self.links[self._awaited()].name
 
     def run(self) -> None:
         self.cancellation.raise_if_requested()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.processes.chain import Chain
 from meltano_dagster.processes.guard import Command, Guard
 from meltano_dagster.project.plugin import Plugin
-from meltano_dagster.runtime.events import Event, Listener, Notice, Output, masked
+from meltano_dagster.runtime.events import Event, Listener, Notice, Output, duration, masked
 from meltano_dagster.runtime.logs import RunLog, log_path, prefixed
 from meltano_dagster.runtime.rotation import ConfigFiles
 from meltano_dagster.runtime.workspace import Workspace
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 OnResult = Callable[["RunContext", "Result"], None]
 
 _RETRY_SECONDS = 0.25
+_LEAST_REMINDER_SECONDS = 15
 
 
 @dataclass
@@ -167,14 +169,17 @@ class RunContext:
         return Chain(commands, self.guard, self.masker, self.cancellation, **options)
 
     def waiter(self, what: str) -> Callable[[], None]:
-        """What to call between tries at a lock. It says once what the run is waiting for."""
-        announced = False
+        """What to call between tries at a lock. It says what for, ever more seldom."""
+        started = due = time.monotonic()
 
         def wait() -> None:
-            nonlocal announced
-            if not announced:
-                announced = True
-                self.inform(f"Waiting for {what}.")
+            nonlocal due
+            now = time.monotonic()
+            if now >= due:
+                is_first, waited = due == started, now - started
+                due = now + max(_LEAST_REMINDER_SECONDS, waited / 4)
+                again = f"Still waiting for {what}, after {duration(waited)}."
+                self.inform(f"Waiting for {what}." if is_first else again)
             self.cancellation.sleep(_RETRY_SECONDS)
 
         return wait

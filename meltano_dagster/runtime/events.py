@@ -64,6 +64,8 @@ class Progress:
     seconds: float
     streams: Mapping[str, StreamProgress]
     """Those of which any row has been sent, with the one that moved last at the end."""
+    awaited: str | None = None
+    """The plugin that it is waiting for, if no row has moved for a while."""
 
     @property
     def rows(self) -> dict[str, int]:

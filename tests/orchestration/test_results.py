@@ -2,6 +2,7 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import dagster as dg
 import pytest
@@ -18,7 +19,7 @@ from tests.support.dagster import (
     rows,
     run_job,
 )
-from tests.support.project import STATE_ID
+from tests.support.project import STATE_ID, wait_until
 from tests.support.timed import Timed, ago
 
 PAIR = "target-files/tap-shop"
@@ -62,6 +63,25 @@ def test_a_long_and_wide_load_has_few_and_short_reports_of_progress():
     assert {len(text.splitlines()) for text in texts} == {12}
     assert reports.report(Progress("pair", 10**6, streams))
     assert reports.report(Progress("pair", 10**7, streams)) is None
+
+
+@pytest.mark.parametrize("stalled", ["tap", "target"])
+def test_a_load_that_stalls_says_for_whom_again_and_again(project, define, stalled):
+    plugin = getattr(project, stalled)
+    plugin["config"]["hold"] = "release"
+    defs, waiting = define(), f"is waiting for '{plugin['name']}'."
+
+    def reports():
+        entries = (each for run in instance.get_runs() for each in instance.all_logs(run.run_id))
+        return sum(waiting in entry.user_message for entry in entries)
+
+    with dg.instance_for_test() as instance, ThreadPoolExecutor() as pool:
+        running = pool.submit(materialize, defs, instance=instance)
+        try:
+            wait_until(lambda: reports() >= 2, pause=0.5)
+        finally:
+            project.write("release", "")
+        assert rows(running.result()) == {"users": 3, "orders": 5}
 
 
 def test_a_stream_that_landed_before_another_failed_is_materialized(project, define):

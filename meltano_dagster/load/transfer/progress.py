@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from functools import cached_property
 
 from meltano_dagster.load.memory import Pace
@@ -15,6 +16,7 @@ from meltano_dagster.singer.catalog import row_count
 from meltano_dagster.singer.messages import Tally
 
 PROGRESS_SECONDS = 0.2
+_WAITING_SECONDS = 2
 
 
 class Reporting(Stage):
@@ -27,6 +29,8 @@ class Reporting(Stage):
         self._is_loading = is_loading
         self._started = self._reported = time.monotonic()
         self._is_stopping = False
+        self.awaited: Callable[[], str | None] = lambda: None
+        """Names the plugin that the transfer is waiting for, once its processes run."""
 
     def tick(self) -> None:
         if self._context.cancellation.reason and not self._is_stopping:
@@ -53,7 +57,9 @@ class Reporting(Stage):
             rate = rows / max(seconds, PROGRESS_SECONDS)
             expected = self._expected_rows.get(name, 0)
             streams[name] = StreamProgress(rows, rate, expected if expected >= rows else None)
-        return Progress(self._part.label, now - self._started, streams)
+        moved_at = self._started if newest is None else self._sent.flows[newest].moved_at
+        awaited = self.awaited() if now - moved_at >= _WAITING_SECONDS else None
+        return Progress(self._part.label, now - self._started, streams, awaited)
 
     @cached_property
     def _expected_rows(self) -> dict[str, int]:

@@ -35,6 +35,7 @@ def transfer(
     last = [*sink.stages, Observing(sent.observe), reporting]
     mapper_output = MapperOutput(context, plan.pipeline.mappers)
     run = _Run(context, plan, sink, sent, RequestCount(), mapper_output)
+    reporting.awaited = lambda: run.chain.awaited if run.chain else None
 
     error = None
     plugins = [plan.pipeline.extractor, *filter(None, [sink.loader])]

@@ -214,7 +214,7 @@ def report_unmatched_globs(pair: PairAsset) -> None:
     for glob in extractor.annotations.streams if ids else ():
         if not any(matches(each, glob) for each in ids):
             message = f"'{glob}', under `streams`, matches no selected stream of the {extractor}."
-            report(Problem(message, suggest(glob, ids), extractor.location))
+            report(Problem(message, suggest(glob, ids), extractor.location, code="definitions"))
 
 
 def unpaired_specs(assets: ProjectAssets, extractor: Plugin) -> Iterator[dg.AssetSpec]:

@@ -28,7 +28,7 @@ def usable_cron(schedule: Schedule) -> str | None:
             f"Dagster cannot keep the interval '{schedule.interval}' of the schedule "
             f"'{schedule.name}', so that is only a job."
         )
-        report(Problem(message, intervals.HINT, schedule.location))
+        report(Problem(message, intervals.HINT, schedule.location, code="definitions"))
     return cron
 
 
@@ -65,7 +65,11 @@ def verify_schedule(
     cron = dagster_cron(intervals.cron_of(wanted.cron) or wanted.cron)
     if cron is None:
         message = f"Dagster cannot keep the interval '{wanted.cron}' of the {extractor}."
-        report(Problem(message, "Give `verify` a cron expression.", extractor.location, "project"))
+        report(
+            Problem(
+                message, "Give `verify` a cron expression.", extractor.location, code="definitions"
+            )
+        )
         return None
     options = {"repair": wanted.repair, "deleted": wanted.deleted}
 
@@ -99,7 +103,7 @@ def after_sensor(
     for other in job.annotations.after:
         if other not in jobs:
             message = f"The job '{job.name}' is to run after '{other}', which is no job."
-            report(Problem(message, suggest(other, jobs), job.location))
+            report(Problem(message, suggest(other, jobs), job.location, code="definitions"))
     if circle := endless_circle(job, jobs):
         report(circle)
         return None

@@ -319,7 +319,9 @@ class _DefinitionsBuilder:
             for name in extractor.annotations.loaders or ():
                 if name not in known:
                     message = f"The {extractor} is annotated with '{name}', which is no loader."
-                    yield Problem(message, suggest(name, known), extractor.location)
+                    yield Problem(
+                        message, suggest(name, known), extractor.location, code="definitions"
+                    )
 
 
 def _unpartitioned(definitions: Sequence[dg.AssetsDefinition]) -> set[EntityKey]:
@@ -340,4 +342,5 @@ def _no_window(extractor: Plugin) -> Problem:
         "For windows of time, name its two settings in a `backfill` annotation. Otherwise, "
         "`exclude` the pair, and pass `settings` to `MeltanoResource.run` in a `@meltano_assets`.",
         extractor.location,
+        code="definitions",
     )

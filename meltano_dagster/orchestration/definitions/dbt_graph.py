@@ -73,7 +73,7 @@ def dbt_graphs(project_assets: ProjectAssets) -> dict[str, DbtGraph]:
             yield
         except Exception as error:  # noqa: BLE001  (`meta.dagster` may hold anything at all.)
             message = f"The models of the {plugins[0]} cannot be made assets: {error}"
-            report(Problem(message, location=plugins[0].location))
+            report(Problem(message, location=plugins[0].location, code="definitions"))
             graphs.update((each.name, DbtGraph(plugins[0], error=message)) for each in plugins)
 
     # Every project's keys come first, since a source of one may be a table of another.

@@ -42,7 +42,7 @@ def partitions_of_model(
         _check_that_it_takes_a_window(manifest, node)
     except ConfigurationError as error:
         message = f"{node['unique_id']} is not partitioned. {error.problem.message}"
-        report(Problem(message, error.problem.hint, plugin.location))
+        report(Problem(message, error.problem.hint, plugin.location, code="definitions"))
         return None
     return partitions
 

@@ -98,4 +98,4 @@ class Lineage:
             "so that is left out."
         )
         hint = "Take it out of `deps`, or give it only to other streams, under `streams`."
-        report(Problem(message, hint, extractor.location))
+        report(Problem(message, hint, extractor.location, code="definitions"))

@@ -83,8 +83,10 @@ def build_selected(graph: DbtGraph, launch: Launch) -> Iterator[Any]:
         message = f"dbt did not run {', '.join(sorted(unseen))}."
         # Unless dbt was asked for everything, a model that has only moved is missed too.
         if not is_everything or unseen == chosen:
-            raise ConfigurationError(message, _STALE_GRAPH)
-        launch.warn(Problem(message, _STALE_GRAPH))  # All that is left was built.
+            raise ConfigurationError(message, _STALE_GRAPH, code="dbt-graph-stale")
+        launch.warn(
+            Problem(message, _STALE_GRAPH, code="dbt-graph-stale")
+        )  # All that is left was built.
 
 
 def check_freshness(graph: DbtGraph, launch: Launch) -> Iterator[Any]:
@@ -100,7 +102,9 @@ def check_freshness(graph: DbtGraph, launch: Launch) -> Iterator[Any]:
         if unseen:
             raise
     if unseen:
-        raise ConfigurationError(f"dbt did not check {', '.join(sorted(unseen))}.", _STALE_GRAPH)
+        raise ConfigurationError(
+            f"dbt did not check {', '.join(sorted(unseen))}.", _STALE_GRAPH, code="dbt-graph-stale"
+        )
 
 
 def _step_results(graph: DbtGraph, launch: Launch, node: DbtNodeEnded) -> Iterator[Any]:

@@ -244,6 +244,7 @@ class Overrides:
                     "config.",
                     "Give the name of a variable instead, as $NAME. Then change that secret, and "
                     "delete this run.",
+                    code="secret-in-config",
                 )
             expands = each.origin is not Origin.CALL
             return _read(each, workspace, expands=expands, has_secret=has_secret)
@@ -269,9 +270,15 @@ class Overrides:
                 raise ConfigurationError(
                     f"The {plugin} has no setting '{miss[0]}' to override.",
                     f"Did you mean '{miss[1]}'? If not, declare it under the plugin's `settings`.",
+                    code="misspelt-override",
                 )
             if is_unknown_setting(workspace, plugin, name):
-                warn(Problem(f"The {plugin} declares no setting '{name}', and may ignore it."))
+                warn(
+                    Problem(
+                        f"The {plugin} declares no setting '{name}', and may ignore it.",
+                        code="undeclared-setting",
+                    )
+                )
         for each in self._under("env"):
             _refuse_misspelt_variable(each.path[1], workspace)
         for option in _BY_PLUGIN:
@@ -297,6 +304,7 @@ def _read(
         raise ConfigurationError(
             f"The override of {name} refers to {named}, which is not set.",
             "Set it where the step runs, or in .env.",
+            code="unset-variable",
         )
 
     def walk(value: Any) -> Any:
@@ -408,4 +416,5 @@ def _refuse_misspelt_variable(variable: str, workspace: Workspace) -> None:
             raise ConfigurationError(
                 f"No setting is read from {variable}, and the project does not mention it.",
                 f"Did you mean {meant}? If not, name it under `env` in meltano.yml.",
+                code="misspelt-override",
             )

@@ -105,13 +105,22 @@ def refuse_state_that_would_be_lost(
             f"The {executor.name} executor may run steps on several machines, which cannot share "
             "this project's state and locks.",
             hint,
+            code="state-not-shared",
         )
     if not (platform := _platform_with_own_disks(context.instance)):
         return
     cause = f"{platform} may give each run a disk of its own"
     if str(workspace.resolver.state_backend().get("uri")).partition("://")[0] not in SCHEMES:
-        raise ConfigurationError(f"{cause}, on which this project's state would be lost.", hint)
-    warn(Problem(f"{cause}, so that runs share their state, but no locks or history.", hint))
+        raise ConfigurationError(
+            f"{cause}, on which this project's state would be lost.", hint, code="state-not-shared"
+        )
+    warn(
+        Problem(
+            f"{cause}, so that runs share their state, but no locks or history.",
+            hint,
+            code="state-not-shared",
+        )
+    )
 
 
 def _platform_with_own_disks(instance: dg.DagsterInstance) -> str | None:
@@ -132,7 +141,7 @@ class ProgressReports:
     def report(self, progress: Progress) -> str | None:
         seconds, rows = self._last.get(progress.label, (0.0, {}))
         due = max(seconds + _LEAST_PROGRESS_SECONDS, seconds * _PROGRESS_GROWTH)
-        if progress.seconds < due or progress.rows == rows:
+        if progress.seconds < due or (progress.rows == rows and not progress.awaited):
             return None
         self._last[progress.label] = progress.seconds, progress.rows
         moved = [name for name, each in progress.streams.items() if each.rows != rows.get(name)]
@@ -140,7 +149,8 @@ class ProgressReports:
         if more := len(moved) - len(lines):
             lines.append(f"and {more:,} more")
         total = f"{sum(progress.rows.values()):,} rows in {duration(progress.seconds)}"
-        return "\n".join([f"{progress.label} has sent {total}.", *lines])
+        waiting = f", and is waiting for '{progress.awaited}'" if progress.awaited else ""
+        return "\n".join([f"{progress.label} has sent {total}{waiting}.", *lines])
 
 
 class Step:

@@ -29,6 +29,7 @@ def window_settings(
         raise ConfigurationError(
             f"The assets of the {extractor} are partitioned, and this run has no partition.",
             "Choose one, or a range of them.",
+            code="no-partition",
         )
     of_assets = context.assets_def.partitions_def if context.has_assets_def else None
     is_only_time = isinstance(_partitions(context), dg.TimeWindowPartitionsDefinition)
@@ -113,6 +114,7 @@ def _refuse_unknown_setting(workspace: Workspace, extractor: Plugin, name: str) 
             "Correct the `backfill` annotation. If the tap does have that setting, declare it "
             "under the plugin's `settings`.",
             extractor.location,
+            code="window-not-passed",
         )
 
 
@@ -123,6 +125,7 @@ def _not_told(extractor: Plugin) -> ConfigurationError:
         "For windows of time, name its start and end settings in its `backfill` "
         "annotation. Or pass the partition yourself: `meltano.run(context, settings=...)`.",
         extractor.location,
+        code="window-not-passed",
     )
 
 
