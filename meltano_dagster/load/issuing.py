@@ -79,14 +79,16 @@ class Issuer:
                     is_in_doubt = route.id in gone or bool(finding and finding.unseen)
                     receipts[name] = replace(
                         left,
-                        bookmark=left.bookmark and bookmark,
+                        bookmark=bookmark,
                         is_in_doubt=left.is_in_doubt or is_in_doubt,
                     )
                 elif _was_seen(finding, landing, name):
                     before = None if is_complete else self.sent.vouched_for(name)
                     receipts[name] = self._new(landing, name, bookmark, before)
                 else:
-                    receipts[name] = Receipt(route.place(name))
+                    receipts[name] = Receipt(route.place(name), bookmark)
+        if self.plan.one_off:  # One that goes with any bookmark would be taken for the usual run's.
+            receipts = {name: each for name, each in receipts.items() if each.bookmark}
         self._store(receipts, [landing.route for landing in landings])
         return gone
 

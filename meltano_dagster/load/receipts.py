@@ -43,12 +43,11 @@ def receipt_for(memory: LoadMemory, route: StreamRoute, name: str, state: State)
     is_first = name == route.loaded_as[0]  # A new alias is a move, and a new copy is not.
     earlier = memory.receipts.get(route.sent_as, ()) if is_first else ()
     receipts = memory.receipts.get(name, earlier)
-    place = route.place(name)
-    for digest in (bookmark_digest(route, state), None):
-        fitting = [receipt for receipt in receipts if receipt.bookmark == digest]
-        if fitting:
-            return min(fitting, key=lambda receipt: receipt.place.is_other_than(place))
-    return None
+    place, digest = route.place(name), bookmark_digest(route, state)
+    own = [receipt for receipt in receipts if digest and receipt.bookmark == digest]
+    if own:
+        return min(own, key=lambda receipt: receipt.place.is_other_than(place))
+    return next((receipt for receipt in receipts if receipt.bookmark is None), None)
 
 
 def with_receipts(
@@ -65,7 +64,7 @@ def with_receipts(
 
 def _is_replaced(old: Receipt, new: Receipt) -> bool:
     is_same_place = not old.place.is_other_than(new.place)
-    return is_same_place and old.bookmark in (None, new.bookmark)
+    return old.bookmark is None or (is_same_place and old.bookmark == new.bookmark)
 
 
 def newest_rows(

@@ -1,4 +1,4 @@
-"""The checks of `select` patterns and of mappings, against each extractor's catalog."""
+"""The checks of `select` patterns, mappings and keys, against each extractor's catalog."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from meltano_dagster.load.guards.review import foreseen_masks
 from meltano_dagster.load.plan.discovery import Selection, nothing_selected, select_streams
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.operations.check.findings import Finding, Level, Usage
+from meltano_dagster.operations.check.keyless import check_keyless
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.pairs import plan_pairs
 from meltano_dagster.project.plugin import Plugin, PluginType
@@ -33,13 +34,17 @@ def check_catalogs(
     *,
     discover: bool,
 ) -> Iterator[Finding]:
-    """Check patterns and mappings against catalogs. Only an extractor that has some is started."""
+    """Check patterns, mappings and keys against catalogs, where an extractor has any to check."""
     workspace = context.workspace
     mapped = _mapped_pairs(workspace.resolver)
+    by_extractor = _pairs_into_tables(workspace.resolver)
     usage = Usage(workspace.project)
     unchecked: dict[str, list[str]] = defaultdict(list)
     for extractor in workspace.project.plugins_of(PluginType.EXTRACTORS):
-        if not (mapped[extractor] or _has_patterns(workspace.resolver, extractor)):
+        has_rules = mapped[extractor] or _has_patterns(workspace.resolver, extractor)
+        into_tables = by_extractor[extractor]
+        may_start = discover and extractor not in obstacles and extractor not in incomplete
+        if not (has_rules or (into_tables and may_start)):
             continue
         with workspace.with_env(usage.envs(extractor)[0]) as own:
             yield from _check_written_maps(own, mapped[extractor])
@@ -48,7 +53,7 @@ def check_catalogs(
             continue
         try:
             scheduled = context.within(own)
-            findings = list(_check_extractor(scheduled, extractor, mapped[extractor]))
+            findings = list(_check_extractor(scheduled, extractor, mapped[extractor], into_tables))
         except PluginFailedError as error:
             if extractor in incomplete:
                 unchecked["settings not in order"].append(extractor.name)
@@ -124,6 +129,17 @@ def _mapped_pairs(resolver: Resolver) -> dict[Plugin, list[Pair]]:
     return mapped
 
 
+def _pairs_into_tables(resolver: Resolver) -> dict[Plugin, list[Pair]]:
+    """By extractor, the pairs whose loader is known to fill the tables of a database."""
+    pairs: dict[Plugin, list[Pair]] = defaultdict(list)
+    for planned in plan_pairs(resolver.project):
+        with suppress(ConfigurationError):  # That is a finding of its own.
+            pair = planned.pair(resolver.project, planned.mappings or ())
+            if Pipeline.resolve(resolver, pair).destination.family.is_known:
+                pairs[pair.extractor].append(pair)
+    return pairs
+
+
 def _check_written_maps(workspace: Workspace, pairs: Sequence[Pair]) -> Iterator[Finding]:
     """What a run would refuse whatever the catalog holds."""
     for pair in pairs:
@@ -144,7 +160,7 @@ def _findings(verdict: Verdict, select: Location | None = None) -> Iterator[Find
 
 
 def _check_extractor(
-    context: RunContext, extractor: Plugin, pairs: Sequence[Pair]
+    context: RunContext, extractor: Plugin, pairs: Sequence[Pair], into_tables: Sequence[Pair]
 ) -> Iterator[Finding]:
     resolved = context.resolve(extractor)
     selection = select_streams(context.quiet(), resolved, refresh=True)
@@ -155,6 +171,8 @@ def _check_extractor(
     streams = [stream.id for stream in selection.streams]
     masks = list(_check_masks(context, resolved, selection, pairs))
     yield from masks
+    for pair in into_tables:
+        yield from check_keyless(Pipeline.resolve(context.workspace.resolver, pair), selection)
     for pattern in selection.unmatched_patterns:
         if any(f"'{pattern}'" in finding.problem.message for finding in masks):
             continue

@@ -97,3 +97,25 @@ def test_a_tap_reads_on_while_a_quick_loader_writes_a_batch(project):
         project.write("go", "")
         assert run.wait(60) == 0
     assert project.lines("rest") == ["6000"]
+
+
+def test_memory_is_flat_however_often_a_tap_changes_its_schema(project):
+    tap = """
+    columns = {f"column_{n}": {"type": ["string", "null"]} for n in range(20)}
+    for number in range(1, 10_001):
+        properties = {"id": {"type": "integer"}, **columns, f"side_{number % 2}": {}}
+        message = {"type": "SCHEMA", "stream": "users", "schema": {"properties": properties}}
+        print(json.dumps({**message, "key_properties": ["id"]}), flush=True)
+        if number in (500, 10_000):
+            note(f"sent {number}")
+            wait_for(f"measured {number}")
+    """
+    rewrite(project, "tap", tap)
+    rewrite(project, "target", "sys.stdin.buffer.read()")
+    sizes = []
+    with project.started(*PAIR) as run:
+        for number in (500, 10_000):
+            sizes.append(noted(project, f"sent {number}").parent().memory_info().rss)
+            project.write(f"measured {number}", "")
+        assert run.wait(60) == 0
+    assert sizes[1] - sizes[0] < 20 * 2**20
