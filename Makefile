@@ -34,8 +34,10 @@ chaos: install  ## Kill a process of a run at a random moment, 500 times, and pl
 	CHAOS_ROUNDS=500 VALUES_ROUNDS=10 CAPTURE_ROUNDS=100 MODEL_EXAMPLES=200 $(BIN)/pytest --numprocesses 2 \
 		tests/operations/verify/test_repairing.py \
 		tests/load/test_chaos.py tests/load/test_capture_chaos.py tests/load/test_state_model.py
+	COPY_CHAOS_ROUNDS=60 DIFFERENTIAL_ROUNDS=12 $(BIN)/pytest --numprocesses 2 \
+		tests/load/direct/test_chaos.py tests/load/direct/test_differential.py
 
-bench: install .peers/meltano/installed .peers/dagster-meltano/installed .peers/dlt/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
+bench: install .peers/meltano/installed .peers/dagster-meltano/installed .peers/dlt/installed .peers/sling/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install  ## Check style, types and layers.
@@ -78,6 +80,14 @@ $(BIN)/uv:
 .peers/bqemulator/installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) "bqemulator==1.4.0" numpy
+	touch $@
+
+# Later releases of Sling download their program as they start, and so would its DuckDB.
+.peers/sling/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) "duckdb-cli==2.0.1" \
+		"sling-linux-amd64==1.4.11; platform_machine == 'x86_64'" \
+		"sling-linux-arm64==1.4.11; platform_machine == 'aarch64'"
 	touch $@
 
 .peers/dlt/installed: | $(BIN)/uv

@@ -33,15 +33,21 @@ def _play(workload, scale, rounds):
             *filter(None, [contest.bare]),
         ]
         ours, peer, *rest = measure(sides, rounds or workload.rounds, is_warm=contest.is_warm)
-    goals = {}
-    if workload.goal and scale == 1:
-        goals[f"{workload.goal:g}x"] = peer.seconds / ours.seconds >= workload.goal
+
+    def speed_goal(ratio, other):
+        is_judged = ratio and scale == 1
+        return {f"{ratio:g}x": other.seconds / ours.seconds >= ratio} if is_judged else {}
+
+    goals = speed_goal(workload.goal, peer)
     if workload.most_megabytes:
         goals[f"under {workload.most_megabytes} MB"] = ours.megabytes < workload.most_megabytes
     _print_result(contest.title, ours, peer, goals, rest.pop() if contest.bare else None)
+    outcomes = list(goals.values())
     for title, other in zip(contest.others, rest, strict=True):
-        _print_result(title, ours, other, {}, None)
-    return all(goals.values())
+        goals = speed_goal(workload.other_goals.get(title), other)
+        _print_result(title, ours, other, goals, None)
+        outcomes += goals.values()
+    return all(outcomes)
 
 
 def _print_result(title, ours, peer, goals, bare):
@@ -60,9 +66,15 @@ def _print_result(title, ours, peer, goals, bare):
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--scale", type=click.IntRange(1, 20), default=1, help="Times the usual size.")
 @click.option(
+    "--percent",
+    type=click.IntRange(1, 100),
+    default=100,
+    help="Of the rows, for the workloads on PostgreSQL.",
+)
+@click.option(
     "--rounds", type=click.IntRange(1), help="Timed runs of each side, in place of 1 to 5."
 )
-def main(names, scale, rounds):
+def main(names, scale, percent, rounds):
     """Run each workload, or those named, through us and the peer in turn."""
     click.echo(
         f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores, "
@@ -71,7 +83,8 @@ def main(names, scale, rounds):
     _print_row(*_HEADERS)
     _print_row("---", *["--:"] * (len(_HEADERS) - 1))
     chosen = names or [name for name, w in WORKLOADS.items() if w.scales or scale == 1]
-    outcomes = [_play(WORKLOADS[name], scale, rounds) for name in chosen]
+    scales = {w.name: scale * percent / 100 for w in postgres.WORKLOADS}
+    outcomes = [_play(WORKLOADS[name], scales.get(name, scale), rounds) for name in chosen]
     sys.exit(0 if all(outcomes) else "A goal was missed.")
 
 

@@ -42,7 +42,7 @@ class Contest:
     peer: Side
     bare: Side | None = None
     others: Mapping[str, Side] = field(default_factory=dict)
-    """Further peers, by the title of a row that has no goal."""
+    """Further peers, by the title of a row."""
     is_warm: bool = False
     """Whether each side has already run once."""
 
@@ -52,8 +52,10 @@ class Workload:
     """A row of the table. `prepare` gets an empty folder and a multiple of the usual size."""
 
     name: str
-    prepare: Callable[[Path, int], AbstractContextManager[Contest]]
+    prepare: Callable[[Path, float], AbstractContextManager[Contest]]
     goal: float | None = None
+    other_goals: Mapping[str, float] = field(default_factory=dict)
+    """By the title of a further peer's row."""
     most_megabytes: int | None = None
     scales: bool = True
     rounds: int = 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime as dt
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ import click
 from meltano_dagster.cli.tables import table
 from meltano_dagster.masking.escapes import colours_only, plain
 from meltano_dagster.project.setting import LOG_LEVELS
-from meltano_dagster.runtime.events import Event, LoadEnded, Notice, Output, Progress
+from meltano_dagster.runtime.events import Event, LoadEnded, Notice, Output, Progress, StreamResult
 from meltano_dagster.runtime.logs import prefixed
 from meltano_dagster.singer.exact_json import dump_json
 
@@ -134,6 +134,8 @@ def _summary_record(load: LoadEnded) -> dict[str, Any]:
             "requests": each.requests,
             "loaded": (load.succeeded and not each.is_silent) or each.has_landed,
             "silent": each.is_silent,
+            "direct_copy": each.is_direct,
+            "why_not_direct": each.why_not_direct,
             "verification": each.verification and asdict(each.verification),
         }
         for each in load.streams.values()
@@ -153,6 +155,7 @@ def _remarks(load: LoadEnded) -> Iterator[str]:
         yield f"Loaded in full before it stopped: {_listed(landed)}."
     if silent := [each.name for each in results if each.is_silent]:
         yield f"The extractor sent nothing, not even a schema, of: {_listed(silent)}."
+    yield from _paths(results)
     yield from _verifications(load)
     for name, changes in load.drift.items():
         found = load.streams[name].verification if name in load.streams else None
@@ -183,6 +186,17 @@ def _verifications(load: LoadEnded) -> Iterator[str]:
         yield f"Columns not compared: {_listed(left_out)}."
     for reason, names in reasons.items():
         yield f"Not verified: {_listed(names)}{f' ({reason})' if reason else ''}."
+
+
+def _paths(results: Collection[StreamResult]) -> Iterator[str]:
+    if direct := [each.name for each in results if each.is_direct]:
+        yield f"Copied directly: {_listed(direct)}."
+    by_reason: dict[str, list[str]] = {}
+    for each in results:
+        if each.why_not_direct:
+            by_reason.setdefault(each.why_not_direct, []).append(each.name)
+    for reason, names in by_reason.items():
+        yield f"Through the plugins: {_listed(names)} ({reason})."
 
 
 def _listed(names: Sequence[str]) -> str:

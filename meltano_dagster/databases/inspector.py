@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +104,14 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Suspects:
+    """The only keys of a stream that are left to compare, since its other rows are known equal."""
+
+    keys: Sequence[Sequence[str]]
+    equal_rows: int
+
+
+@dataclass(frozen=True)
 class StreamFile:
     """All of a stream as the loader would get it, in a file of SCHEMA and RECORD messages."""
 
@@ -117,6 +125,8 @@ class StreamFile:
     replication_key: str | None
     bookmark: str | None
     """The replication key's value up to which the stream has been loaded."""
+    suspects: Suspects | None = None
+    """If given, the file has only their records."""
 
 
 @dataclass(frozen=True)
@@ -262,7 +272,7 @@ class Inspector:
 
     def compare_table(self, table: str, streams: Sequence[StreamFile], folder: Path) -> Any:
         """Compare a whole table, with no time limit. What is wrong is noted in `folder`."""
-        files = list(map(vars, streams))
+        files = list(map(asdict, streams))
         return self._ask("compare_table", table, files, str(folder), seconds=math.inf)
 
     def write_repair(self, tables: Sequence[str], files: Mapping[str, Path], path: Path) -> int:
@@ -273,6 +283,10 @@ class Inspector:
     def erase_deleted(self, tables: Sequence[str], folder: Path, *, marks: bool) -> None:
         """Remove or mark the rows that were found deleted at the source, all or none of them."""
         self._ask("erase_deleted", tables, str(folder), marks, seconds=math.inf)
+
+    def bulk(self, seconds: float, step: str, *arguments: Any) -> Any:
+        """Take a step of a direct copy. What is not committed is undone as the visit ends."""
+        return self._ask("bulk", step, *arguments, seconds=seconds)
 
     def _launch(self) -> None:
         self._traits = None

@@ -17,6 +17,7 @@ from meltano_dagster.errors import (
     RunCancelledError,
 )
 from meltano_dagster.load.capture import Capture, capturing
+from meltano_dagster.load.direct.direct_copy import DirectCopy
 from meltano_dagster.load.guards.earlier_rows import rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing, rows_lost
 from meltano_dagster.load.guards.leftovers import warn_of_leftovers
@@ -31,7 +32,7 @@ from meltano_dagster.load.request import LoadRequest, StateKeyKind, route_of
 from meltano_dagster.load.start import Start, checked_start, given_state
 from meltano_dagster.load.table_notes import note_window
 from meltano_dagster.load.transfer.account import Account
-from meltano_dagster.load.transfer.ends import extractor_source, loader_sink
+from meltano_dagster.load.transfer.ends import Sink, extractor_source, loader_sink
 from meltano_dagster.load.transfer.pace import bottleneck_of, remember_pace
 from meltano_dagster.load.transfer.sent_rows import SentRows
 from meltano_dagster.load.transfer.sent_streams import remember_sent_streams
@@ -77,7 +78,7 @@ def _load_part(context: RunContext, plan: LoadPlan, part: Part, inspector: Inspe
     try:
         with (
             _locked(context, plan, resumption) as session,
-            SourceConnection(context, plan.pipeline.extractor) as source,
+            plan.source_for(context, part) as source,
         ):
             policy = session.policy if session else resumption.policy(StoredState())
             start = checked_start(context, plan, resumption, policy, inspector, source)
@@ -85,7 +86,9 @@ def _load_part(context: RunContext, plan: LoadPlan, part: Part, inspector: Inspe
                 session.follow(start.policy)
             state = given_state(context, plan, start.policy)
             with capturing(context, plan, start.part, state, source) as capture:
-                outcome = _transfer_and_verify(context, plan, start, session, inspector, capture)
+                outcome = _transfer_and_verify(
+                    context, plan, start, session, inspector, source, capture
+                )
                 capture.checked(outcome.account, has_lost_rows=bool(outcome.losses))
                 _raise_if_failed(context, plan, start, session, outcome)
                 _commit(context, plan, start, session, outcome)
@@ -146,13 +149,12 @@ def _transfer_and_verify(
     start: Start,
     session: StateSession | None,
     inspector: Inspector,
+    connection: SourceConnection,
     capture: Capture,
 ) -> _Outcome:
     part = start.part
     watch = SourceWatch(context, plan.review, part.routes)
     lookback = Lookback.of(plan, start, capture.state)
-    source = extractor_source(context, capture.plan, part, lookback.rewind.given(), watch)
-    source = replace(source, stages=[*capture.stages, *source.stages])
 
     with closing(SentRows(context, plan, part, inspector)) as sent:
         issuer = Issuer(context.workspace.storage.ledger, plan, start, sent)
@@ -163,11 +165,17 @@ def _transfer_and_verify(
             if session:
                 session.checkpoint(lookback.rewind.undone(state))
 
+        def plugins(plan: LoadPlan, part: Part, state: State, first: Sequence[Stage]) -> Account:
+            source = extractor_source(context, plan, part, state, watch)
+            source = replace(source, stages=[*capture.stages, *source.stages])
+            sink = loader_sink(context, plan, [*first, *stages], confirmed)
+            return transfer(context, plan, part, source, sink)
+
         stages = [sent, lookback.newest, _Saving(session, start)] if session else [sent]
         context.inform(f"Running {part.label}.")
-        account = transfer(
-            context, plan, part, source, loader_sink(context, plan, stages, confirmed)
-        )
+        listeners = Sink(stages, confirmed=confirmed)
+        direct = DirectCopy(context, capture.plan, part, connection, inspector, sent, listeners)
+        account = direct.transfer(lookback.rewind.given(), plugins)
         if isinstance(account.error, RunCancelledError):
             return _Outcome(part, account, watch, lookback, [], start.held)
 

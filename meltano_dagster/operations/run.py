@@ -8,6 +8,7 @@ from typing import Any
 
 from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, runs_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem
+from meltano_dagster.load.direct.paths import foreseen_paths
 from meltano_dagster.load.load import load
 from meltano_dagster.load.plan.discovery import require_selection
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
@@ -219,6 +220,7 @@ def _describe(context: RunContext, title: str, block: Runnable) -> None:
         unknown = f"  Its streams are not known: {error.problem.message}"
         context.inform(f"Dry run: {title}{state}.\n{unknown}")
         return
-    context.inform("\n".join([f"Dry run: {title}{state}.", *plan.describe()]))
+    lines = plan.describe(foreseen_paths(context.quiet(), plan))
+    context.inform("\n".join([f"Dry run: {title}{state}.", *lines]))
     if plan.held:
         raise RefusedError(plan.held, block, context.workspace)

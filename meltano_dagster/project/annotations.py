@@ -73,6 +73,7 @@ class Annotations:
     variable_streams: tuple[str, ...] = ()
     unmatched: tuple[str, ...] = ()
     stall_seconds: int | None = None
+    direct_copy: bool = True
     shared_tables: tuple[str, ...] = ()
     flush_seconds: int = 20
     look_seconds: int = 60
@@ -125,7 +126,7 @@ _STREAM_KEYS = ("group", "owners", "tags", "automation", "deps", "freshness")
 _STEP_KEYS = ("pool", "op_tags")
 _ASSET_KEYS = (*_STREAM_KEYS, *_STEP_KEYS, *_RETRY_KEYS)
 _DBT_KEYS = (*_ASSET_KEYS, "select", "exclude", "include_metadata")
-_LOAD_KEYS = ("new_columns", "new_streams", "stall_seconds")
+_LOAD_KEYS = ("new_columns", "new_streams", "stall_seconds", "direct_copy")
 KEYS_BY_PLACE = {
     "project": ("owners", "tags", "timezone", "shared_disk", *_LOAD_KEYS, *_RETRY_KEYS),
     "extractors": (
@@ -138,7 +139,14 @@ KEYS_BY_PLACE = {
         "streams",
     ),
     "mappers": ("unmatched",),
-    "loaders": ("unmatched", "flush_seconds", "look_seconds", "emptied_tables", *_STEP_KEYS),
+    "loaders": (
+        "unmatched",
+        "flush_seconds",
+        "look_seconds",
+        "emptied_tables",
+        "direct_copy",
+        *_STEP_KEYS,
+    ),
     "transformers": _DBT_KEYS,
     "utilities": _DBT_KEYS,
     "job": ("owners", "tags", "after", "on_files", *_RETRY_KEYS),
@@ -326,6 +334,7 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "shared_tables": Fields.texts,
     "emptied_tables": _tables_or_all,
     "shared_disk": Fields.flag,
+    "direct_copy": Fields.flag,
     "flush_seconds": _number(0, 86_400),
     "look_seconds": _number(0, 86_400),
     "after": Fields.texts,

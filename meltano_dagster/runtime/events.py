@@ -111,6 +111,10 @@ class StreamResult:
     """The HTTP requests for it, if the extractor logs Singer metrics."""
     has_landed: bool = False
     """Whether, in a load that failed later, all of it had been sent and the loader confirmed so."""
+    is_direct: bool = False
+    """Whether its bulk was copied directly."""
+    why_not_direct: str | None = None
+    """Why it went through the plugins, if its extractor is one that can be copied from."""
     is_read_again: bool = False
     """Whether its rows were only those that the last run had loaded."""
 

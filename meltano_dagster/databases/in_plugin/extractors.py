@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import changes, slots
+from .bulk import reader
 from .requests import serve
 from .tap import Tap
 
@@ -25,10 +26,23 @@ def tables(tap: Tap, catalog_file: str) -> dict[str, list[str]]:
     }
 
 
+def discover(tap: Tap) -> str:
+    """The catalog, as `--discover` prints it."""
+    return tap.discovered()
+
+
 # Each takes the tap and then the request's arguments, and is asked for by its name.
 REQUESTS: list[Callable[..., Any]] = [
     server_version,
     tables,
+    discover,
+    reader.small_tables,
+    reader.layout_if_large,
+    reader.choose_sample,
+    reader.read_bulk,
+    reader.read_all,
+    reader.write_messages,
+    reader.next_file,
     slots.slot_status,
     slots.end_of_log,
     slots.logged_tables,

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .bulk.writers import Writer, writer_for
 from .database import Columns, Database, TableName, Wanted
 from .dialects.duckdb import DuckDb
 from .keys import UTC, CannotLookError, Column, Key, Lookup, Speller, is_older
@@ -37,6 +38,7 @@ class Server:
         self._loader = loader
         self._seconds = seconds
         self._connected: Database | None = None
+        self._writer: Writer | None = None
 
     def greeting(self) -> Json:
         traits = ("is_exclusive", "follows_maps", "deletes_old_versions")
@@ -44,7 +46,7 @@ class Server:
 
     def answer(self, request: str, arguments: Sequence[Any]) -> Any:
         value = getattr(self, request)(*arguments)
-        if self._connected:
+        if self._connected and not self._writer:
             self._connected.rest()
         return value
 
@@ -53,9 +55,20 @@ class Server:
 
     def release(self) -> None:
         """Let go of the destination. The next request connects again."""
-        database, self._connected = self._connected, None
+        database, self._connected, self._writer = self._connected, None, None
         if database:
             database.close()
+
+    def bulk(self, step: str, *arguments: Any) -> Any:
+        """A step of a direct copy, by the name of a `Writer`'s method. `release` undoes them."""
+        if self._writer is None:
+            self.release()
+            is_reading = step == "begin_sifting"
+            self._connected = (
+                self._loader.connect(0) if is_reading else self._loader.connect_to_write()
+            )
+            self._writer = writer_for(self._loader, self._connected)
+        return getattr(self._writer, step)(*arguments)
 
     def tables(self, stream: str) -> dict[str, str]:
         """The table for each of a stream's outputs. This needs no connection."""

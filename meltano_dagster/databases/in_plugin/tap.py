@@ -55,12 +55,19 @@ class Tap:
     def streams(self, catalog_file: str, state: dict[str, Any] | None = None) -> dict[str, Any]:
         """The tap's own streams by ID, as it would make them of this catalog and state."""
         catalog = json.loads(Path(catalog_file).read_bytes())
-        tap = self._class(config=self._given, catalog=catalog, state=state, setup_mapper=False)
+        tap = self._another(catalog=catalog, state=state)
+        tap.setup_mapper()
+        return {stream.tap_stream_id: stream for stream in tap.streams.values()}
+
+    def discovered(self) -> str:
+        return str(self._another().catalog_json_text)
+
+    def _another(self, **inputs: Any) -> Any:
+        tap = self._class(config=self._given, setup_mapper=False, **inputs)
         # One connector, and so one tunnel, serves them all.
         tap.connector = self._bare.connector
         tap.connection_parameters = self._bare.connection_parameters
-        tap.setup_mapper()
-        return {stream.tap_stream_id: stream for stream in tap.streams.values()}
+        return tap
 
     def release(self) -> None:
         connection, self._connection = self._connection, None

@@ -60,7 +60,9 @@ def compare_table(
         else:
             with closing(_Findings(folder, name)) as findings:
                 key = table.key(first.key_properties) if table.columns else []
-                stored = _StoredRows(scratch, table, key, comparison.columns, size)
+                stored = _StoredRows(
+                    scratch, table, key, comparison.columns, size, streams[0]["suspects"]
+                )
                 result = _compare_by_key(read, stored, comparison, findings)
     (folder / "rows.db").unlink()
     return result | {
@@ -200,18 +202,37 @@ def _pieces(path: Path) -> Iterator[tuple[list[int], list[Json]]]:
             start += len(texts)
 
 
+def _live_rows(table: Table, key: Columns, more: Columns, keys: Keys, size: int) -> Iterator[Key]:
+    """The rows with these keys that are not marked as deleted."""
+    deleted_at = table.named(DELETED_AT)
+    columns = [*more, deleted_at] if deleted_at else more
+    for some in batches(keys, rows_at_once(size)):
+        for row in table.database.find(table.name, key, columns, some):
+            if not (deleted_at and row[-1]):
+                yield row[: len(key) + len(more)]
+
+
 class _StoredRows:
     """The rows of a table that are not marked as deleted, and which a record has matched."""
 
     def __init__(
-        self, file: sqlite3.Connection, table: Table, key: Columns, more: Columns, size: int
+        self,
+        file: sqlite3.Connection,
+        table: Table,
+        key: Columns,
+        more: Columns,
+        size: int,
+        suspects: Json | None,
     ) -> None:
         self.table, self.key = table, key
         self._file = file
         self._rows = 0
         file.execute("CREATE TABLE stored (key TEXT, row BLOB)")
         rows: Iterator[Key] = iter(())
-        if table.columns:
+        self._equal_rows = suspects["equal_rows"] if suspects else 0
+        if suspects:
+            rows = _live_rows(table, key, more, suspects["keys"], size)
+        elif table.columns:
             rows = table.database.rows(table.name, key, more, table.named(DELETED_AT), size)
         while some := list(itertools.islice(rows, rows_at_once(size))):
             entries = zip(canonicals(key, some), map(pickle.dumps, some))  # noqa: B905
@@ -222,7 +243,8 @@ class _StoredRows:
         self.unmatch_all()
 
     def count(self) -> int:
-        return int(self._file.execute("SELECT count(DISTINCT key) FROM stored").fetchone()[0])
+        [(keys,)] = self._file.execute("SELECT count(DISTINCT key) FROM stored")
+        return int(keys + self._equal_rows)
 
     def match(self, keys: Keys) -> list[Key]:
         found, bits = self._find(keys), self._bits

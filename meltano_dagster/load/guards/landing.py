@@ -141,6 +141,8 @@ def _is_as_found(finding: Finding, stream: SentStream | None) -> bool:
 
 
 def _is_confirmed(route: StreamRoute, sent: SentRows) -> bool:
+    if route.id in sent.awaiting_bulk:
+        return False
     streams = [sent.streams[name] for name in route.loaded_as if name in sent.streams]
     return bool(streams) and all(each.ends_at <= sent.vouched_for(each.name) for each in streams)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,6 +13,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
+from meltano_dagster.databases.process import CannotLookError
+from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import (
     ConfigurationError,
     Location,
@@ -108,8 +111,12 @@ def select_streams(
     *,
     refresh: bool = False,
     with_columns: bool = True,
+    source: SourceConnection | None = None,
 ) -> Selection | None:
-    """Discover or read the catalog, and apply the extras. None for an extractor that has none."""
+    """Discover or read the catalog, and apply the extras. None for an extractor that has none.
+
+    A `source` that will be needed anyway discovers, which saves one start of the extractor.
+    """
     plugin, settings = extractor.plugin, extractor.settings
     flag = next((f"--{c}" for c in ("catalog", "properties") if c in plugin.capabilities), None)
     unmatched: list[str] = []
@@ -119,7 +126,7 @@ def select_streams(
     if settings["_catalog"]:
         catalog = _from_file(context.workspace.project.root / str(settings["_catalog"]))
     elif "discover" in plugin.capabilities:
-        catalog = _discovered(context, extractor, printed, refresh=refresh)
+        catalog = _discovered(context, extractor, printed, source, refresh=refresh)
         with _located(extractor, "schema"):
             rules.apply_schema(catalog, settings["_schema"] or {})
         with _located(extractor, "metadata"):
@@ -240,7 +247,12 @@ def _from_file(path: Path) -> Catalog:
 
 
 def _discovered(
-    context: RunContext, extractor: ResolvedPlugin, printed: deque[str], *, refresh: bool
+    context: RunContext,
+    extractor: ResolvedPlugin,
+    printed: deque[str],
+    source: SourceConnection | None,
+    *,
+    refresh: bool,
 ) -> Catalog:
     """The extractor's own catalog. What it logs on the way is added to `printed`."""
     cache = _cache_path(context, extractor)
@@ -254,9 +266,15 @@ def _discovered(
 
     blocks: list[bytes] = []
     stall_seconds = extractor.plugin.annotations.stall_seconds
-    with taking_turns(context, [extractor]):
-        command = launch_command(context, extractor, ["--discover"])
-        context.chain([command], output=blocks.append, log=log, stall_seconds=stall_seconds).run()
+    if source:
+        with suppress(CannotLookError):  # The extractor's own process will say what is wrong.
+            blocks.append(source.ask("discover", seconds=stall_seconds or math.inf).encode())
+    if not blocks:
+        with taking_turns(context, [extractor]):
+            command = launch_command(context, extractor, ["--discover"])
+            context.chain(
+                [command], output=blocks.append, log=log, stall_seconds=stall_seconds
+            ).run()
     output = b"".join(blocks)
     try:
         catalog = parse_catalog(output)

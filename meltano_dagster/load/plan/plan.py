@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from meltano_dagster.databases.inspector import Inspector
+from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import ConfigurationError, suggest
+from meltano_dagster.load.direct.eligibility import may_copy
 from meltano_dagster.load.guards.log_based import log_based_left_out, log_is_split
 from meltano_dagster.load.guards.map_settings import refuse_unset_variables
 from meltano_dagster.load.guards.review import SourceReview, review_source
@@ -75,6 +77,8 @@ class LoadPlan:
     shards: tuple[Part, ...] | None = None
     one_off: OneOff | None = None
     discovery_seconds: float = 0.0
+    source: SourceConnection | None = None
+    """The process that discovered, if a direct copy may need it. It ends with the run at last."""
     lineage: Lineage | None = None
     """Known for shards. Any other load finds it out only if it must."""
 
@@ -103,8 +107,14 @@ class LoadPlan:
         """Whether its progress is for the usual runs of its state ID."""
         return self.saves_state and not self.one_off
 
-    def describe(self) -> Iterator[str]:
-        """A line for each part, and for each of its streams with the table that it goes to."""
+    def source_for(self, context: RunContext, part: Part) -> SourceConnection:
+        """A connection for a part alone. The first takes over the process that discovered."""
+        if self.source and part is self.parts[0]:
+            return self.source
+        return SourceConnection(context, self.pipeline.extractor)
+
+    def describe(self, paths: Mapping[str, str]) -> Iterator[str]:
+        """A line for each part, and for each of its streams with its table and any of `paths`."""
         for part in self.parts:
             if part.shard is not None:
                 yield f"  {part.label}:"
@@ -112,7 +122,8 @@ class LoadPlan:
                 yield "  It has no catalog, so its streams are known only as they are sent."
             for route in part.routes:
                 table = route.table_name if route.loaded_as else "dropped by a mapping"
-                yield f"    {route.id} -> {table}" if table else f"    {route.id}"
+                line = f"    {route.id} -> {table}" if table else f"    {route.id}"
+                yield f"{line} ({paths[route.id]})" if route.id in paths else line
 
 
 def plan_load(
@@ -141,12 +152,17 @@ def plan_load(
         # With its successor out of reach, discovery would send a spent token. An API may then
         # revoke both.
         context.workspace.storage.states.get(request.state_key.id)
+    source = None
+    if may_copy(context.workspace, pipeline):
+        source = SourceConnection(context, pipeline.extractor)
+        source.start()
     started = time.monotonic()
     discovered = select_streams(
         context,
         pipeline.extractor,
         refresh=request.options.refresh_catalog,
         with_columns=context.reports_assets,
+        source=source,
     )
     discovery_seconds = time.monotonic() - started
 
@@ -166,6 +182,7 @@ def plan_load(
         *(request, pipeline, selection, routes, whole, review, held),
         one_off=one_off_of(context.workspace, request, pipeline),
         discovery_seconds=discovery_seconds,
+        source=source,
     )
     if held:
         plan = replace(plan, whole=unheld(context, plan, whole, held))

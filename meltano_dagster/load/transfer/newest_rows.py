@@ -18,7 +18,7 @@ from operator import attrgetter
 import msgspec
 
 from meltano_dagster.load.plan.routes import Routes, StreamRoute
-from meltano_dagster.load.transfer.stages import Stage
+from meltano_dagster.load.transfer.stages import Bulk, Stage
 from meltano_dagster.singer.block import Block, Record
 from meltano_dagster.singer.lookback import written_like
 
@@ -84,6 +84,11 @@ class NewestRows(Stage):
             if sums := self._sums_of(name):
                 sums.add([message.record or {} for message in group])
         return [block]
+
+    def bypassed(self, bulk: Bulk) -> None:
+        if sums := self._sums_of(bulk.stream):
+            # A sample cannot show that no row is new.
+            sums.total, sums.nulls = 0, bulk.null_keys
 
     def _sums_of(self, name: str) -> Sums | None:
         routes = self._by_loaded_name.get(name) or self.routes.sent_under(name)

@@ -63,6 +63,8 @@ class SentStream:
     is_versioned: bool = False
     """Whether it had an ACTIVATE_VERSION message, at which a loader may delete older rows."""
     is_batched: bool = False
+    is_copied: bool = False
+    """Whether most of its rows were copied directly, so that those here are a sample."""
     has_changed_key: bool = False
     """Whether it had records under another key, which cannot be looked up."""
     version: Any = None
@@ -141,7 +143,7 @@ class SentKeys:
             "WHERE stream = ? AND position < ? ORDER BY hash LIMIT ?",
             (stream.number, limit, size + 1),
         )
-        room, is_sample = _SAMPLE_BYTES, stream.cutoff < sys.maxsize
+        room, is_sample = _SAMPLE_BYTES, stream.is_copied or stream.cutoff < sys.maxsize
         for key, record, last_position in kept:
             if key in records or (len(records) < size and (room := room - len(record)) > 0):
                 # The loader has not vouched for an update that came later.

@@ -19,7 +19,7 @@ from meltano_dagster.load.plan.applied_maps import volatile_columns
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.transfer.sent_keys import SentKeys, SentStream
-from meltano_dagster.load.transfer.stages import Stage
+from meltano_dagster.load.transfer.stages import Bulk, Stage
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.state import State
@@ -38,6 +38,8 @@ class SentRows(Stage):
         self.keys: SentKeys | None = None
         self.unseen: str | None = None
         """Why no stream can be verified."""
+        self.awaiting_bulk: set[str] = set()
+        """The names of which the loader gets only a sample, until a direct copy adds the rest."""
         self._traits: Traits | None = None
         self._all_rows_before: Mapping[str, int] | None = None
         self._rows_before: dict[str, int | None] = {}
@@ -70,6 +72,12 @@ class SentRows(Stage):
     def confirm(self, state: State) -> None:
         if self.keys:
             self.keys.states.confirm(state)
+
+    def bypassed(self, bulk: Bulk) -> None:
+        self.awaiting_bulk.discard(bulk.stream)
+        if bulk.stream in self.streams:
+            self.streams[bulk.stream].rows += bulk.unseen_rows
+            self.streams[bulk.stream].is_copied = True
 
     def close(self) -> None:
         if self.keys:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from meltano_dagster.databases.inspector import Suspects
 from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.singer.block import Block, Message
@@ -24,6 +25,8 @@ class SpooledStream:
     rows: int = 0
     flaw: str | None = None
     """Why the file does not show what the stream holds."""
+    suspects: Suspects | None = None
+    """If given, the file has only their records."""
 
 
 class Spool(Stage):

@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from meltano_dagster.singer.validation import RecordValidator
 
 
+@dataclass(frozen=True)
+class Bulk:
+    """The rows of a stream that a direct copy has put into its table. A few have passed."""
+
+    stream: str
+    unseen_rows: int
+    null_keys: int
+    """How many of all the stream's rows have null for their replication key."""
+
+
 class Stage:
     """One step of a transfer. If it raises, nothing more passes and the plugins are stopped."""
 
@@ -29,6 +39,9 @@ class Stage:
 
     def tick(self) -> None:
         """Called several times a second, even if nothing passes."""
+
+    def bypassed(self, bulk: Bulk) -> None:
+        """Called for a sink's stages once a direct copy is committed."""
 
 
 def through(stages: Sequence[Stage], blocks: Iterable[Block]) -> Iterator[Block]:

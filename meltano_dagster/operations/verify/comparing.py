@@ -78,6 +78,7 @@ def _file(stream: SpooledStream, routes: Sequence[StreamRoute], state: State) ->
         [name for each in own for name in volatile_columns(all_maps(each.pipeline), each.sent_as)],
         key,
         None if value is None else str(value),
+        stream.suspects,
     )
 
 

@@ -16,6 +16,7 @@ from meltano_dagster.load.table_notes import Window, read_notes
 from meltano_dagster.load.transfer.ends import Sink, extractor_source
 from meltano_dagster.load.transfer.spool import Spool
 from meltano_dagster.load.transfer.transfer import transfer
+from meltano_dagster.operations.verify.sifting import Sifter
 from meltano_dagster.runtime.context import RunContext
 
 
@@ -48,11 +49,15 @@ def part_to_read(plan: LoadPlan, inspector: Inspector, asked: Sequence[str]) -> 
     return part.only(route.stream for route in part.routes if tables(route) & wanted)
 
 
-def read_source(context: RunContext, plan: LoadPlan, part: Part, asked: Sequence[str]) -> Reading:
+def read_source(
+    context: RunContext, plan: LoadPlan, part: Part, asked: Sequence[str], sifter: Sifter
+) -> Reading:
     """Run the extractor with no state: once, and once more for each window that was loaded."""
     windows = _loaded_windows(context, plan)
     spool = Spool(context.guard.private_directory())
-    routes: list[StreamRoute] = []
+    sifted = set() if windows else sifter.sift(part, spool)
+    routes = list(part.routes.only(sifted))
+    part = part.only(route.stream for route in part.routes if route.id not in sifted)
     for window, its_part in _runs(part, windows).items():
         its_context, its_plan = _within(context, plan, window)
         extent = f"from {window[0]} to {window[1]}" if window else "in full"

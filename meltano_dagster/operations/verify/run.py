@@ -30,6 +30,7 @@ from meltano_dagster.operations.verify.deleted_rows import erase, refusal_to_era
 from meltano_dagster.operations.verify.reading import Reading, part_to_read, read_source
 from meltano_dagster.operations.verify.recording import record_comparisons, record_failure
 from meltano_dagster.operations.verify.repairing import note_mended, refusal_to_repair, repair
+from meltano_dagster.operations.verify.sifting import Sifter
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.file_locks import holding
@@ -93,10 +94,12 @@ class _Verification:
         part = part_to_read(plan, inspector, request.streams)
         with self._at_destination():
             inspector.connect()  # If that fails, it should before the whole source is read.
-        inspector.stop()  # Its memory would add to the extractor's.
+        if plan.source is None:
+            inspector.stop()  # Its memory would add to the extractor's.
 
         with self._state() as state:
-            reading = read_source(self.context, plan, part, request.streams)
+            sifter = Sifter(self.context, plan, inspector, self._at_destination)
+            reading = read_source(self.context, plan, part, request.streams, sifter)
             tables = filled_tables(inspector, reading)
             with self._at_destination():
                 found = {table.name: compare(inspector, table, state) for table in tables}

@@ -1,0 +1,242 @@
+"""One stream at the source: the tap's own query, and the SQL that a direct copy makes of it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from ..database import quoted
+from ..keys import CannotLookError
+from ..tap import Tap
+from .spelling import SPELLINGS, Spelling
+
+Json = dict[str, Any]
+
+_NEWEST_ROWS = 200
+_MOST_UNUSUAL_ROWS = 1000
+_OLDEST_SERVER = 120000  # Earlier ones write floats with other digits.
+_SDK_JSON = "singer_sdk.singerlib.json"
+_ROW = "_sdc_row"
+_OF_THE_LOG = ("_sdc_deleted_at", "_sdc_lsn")
+# The types that are stored as the text that they have at the source.
+_PLAIN_KEYS = ("smallint", "integer", "bigint", "text", "character varying", "uuid")
+
+_COLUMNS = """
+SELECT attname, CASE typtype WHEN 'e' THEN 'enum' ELSE format_type(atttypid, NULL) END,
+    format_type(atttypid, -1), coalesce(attnum = ANY (conkey), false)
+FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type AS t ON t.oid = atttypid
+JOIN pg_catalog.pg_class AS c ON c.oid = attrelid
+-- The children of a table that is not partitioned may repeat its keys.
+LEFT JOIN pg_catalog.pg_constraint
+    ON conrelid = attrelid AND contype = 'p' AND (relkind = 'p' OR NOT relhassubclass)
+WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
+"""
+
+
+@contextmanager
+def opened(tap: Tap, source: Json) -> Iterator[SourceTable]:
+    """A stream, from a catalog that has no other, in a snapshot of its own."""
+    state = import_module(_SDK_JSON).deserialize_json(source["state"])
+    [stream] = tap.streams(source["catalog"], state).values()
+    options = {"isolation_level": "REPEATABLE READ", "postgresql_readonly": True}
+    with stream.connector._engine.connect().execution_options(**options) as connection:
+        connection.begin()
+        yield SourceTable(stream, connection, source["dialect"])
+
+
+class SourceTable:
+    """The rows that the tap would send of a stream. Making one raises unless they can be copied."""
+
+    def __init__(self, stream: Any, connection: Any, dialect: str) -> None:
+        self._stream, self._connection, self._dialect = stream, connection, dialect
+        self._cursor = connection.connection.cursor()
+        if self._cursor.connection.server_version < _OLDEST_SERVER:
+            raise CannotLookError("the source is older than PostgreSQL 12")
+        self.is_log_based = stream.replication_method == "LOG_BASED"
+        self._schemas = {
+            name: schema
+            for name, schema in stream.get_selected_schema()["properties"].items()
+            if not (self.is_log_based and name in _OF_THE_LOG)
+        }
+        self._query = self._first_copy_query() if self.is_log_based else self._usual_query()
+        self.sql = self._compiled(self._query)
+        self.waiting = f"({self.sql}) AS {_ROW}"
+        self.key = list(stream.primary_keys)
+        is_incremental = stream.replication_method == "INCREMENTAL"
+        self._replication_key = stream.replication_key if is_incremental else None
+
+        name = stream.fully_qualified_name
+        self._cursor.execute(_COLUMNS, [f"{quoted(name.schema)}.{quoted(name.table)}"])
+        columns = self._cursor.fetchall()
+        self._types = {name: kind for name, kind, _, _ in columns}
+        self._key_types = {name: exact for name, _, exact, is_key in columns if is_key}
+        if set(self.key) != self._key_types.keys():
+            raise CannotLookError("its key is not a primary key at the source")
+        self.spellings = {name: self._spelling(name) for name in self._schemas}
+        self.unusual = f"coalesce({' OR '.join(self._unusual_values()) or 'false'}, false)"
+        self.digest = f"md5({_ROW}::text)"
+        self.layout: Json = {
+            "columns": {name: each.stored_as for name, each in self.spellings.items()},
+            "null_columns": list(_OF_THE_LOG) if self.is_log_based else [],
+            "key": self.key,
+            "has_plain_key": all(self._types[name] in _PLAIN_KEYS for name in self.key),
+        }
+
+    def sample_clause(self) -> str:
+        """The condition, by key, for the rows with an unusual value and the newest others."""
+        key, cursor = ", ".join(map(quoted, self.key)), self._replication_key
+        newest = f", {quoted(cursor)} DESC NULLS LAST" if cursor else ""
+        texts = ", ".join(f"{quoted(name)}::text" for name in self.key)
+        rows = self.rows(
+            f"SELECT {_ROW}_is_unusual, {texts} FROM (SELECT {self.unusual} AS {_ROW}_is_unusual, "
+            f"{key} FROM {self.waiting} ORDER BY 1 DESC{newest} "
+            f"LIMIT {_MOST_UNUSUAL_ROWS + _NEWEST_ROWS}) AS t"
+        )
+        unusual = [row[1:] for row in rows if row[0]]
+        if len(unusual) > _MOST_UNUSUAL_ROWS:
+            raise CannotLookError(f"over {_MOST_UNUSUAL_ROWS:,} of its rows have an unusual value")
+        keys = unusual + [row[1:] for row in rows if not row[0]][:_NEWEST_ROWS]
+        return self.with_keys(json.dumps(keys))
+
+    def count_null_keys(self) -> int:
+        """How many rows have null for their replication key."""
+        name = self._replication_key
+        if name is None or "null" not in self._schemas[name]["type"]:
+            return 0
+        return int(self.value(f"SELECT count(*) FROM {self.waiting} WHERE {quoted(name)} IS NULL"))
+
+    def estimate(self) -> int:
+        [plan] = self.value(f"EXPLAIN (FORMAT JSON) {self.sql}")
+        return int(plan["Plan"]["Plan Rows"])
+
+    def unusual_keys(self, most: int) -> list[Any]:
+        texts = ", ".join(f"{quoted(name)}::text" for name in self.key)
+        return self.rows(f"SELECT {texts} FROM {self.waiting} WHERE {self.unusual} LIMIT {most:d}")
+
+    def with_keys(self, keys: str) -> str:
+        """The condition for the rows whose keys are in a JSON list of lists."""
+        key = ", ".join(map(quoted, self.key))
+        casts = (f"(k ->> {n})::{self._key_types[name]}" for n, name in enumerate(self.key))
+        given = f"json_array_elements({self.literal(keys)}) AS k"
+        return f"(({key}) IN (SELECT {', '.join(casts)} FROM {given}))"
+
+    def require_that_it_narrows(self, clause: str) -> None:
+        """The tap joins its clauses with AND, and puts no brackets around one that has an OR."""
+        import sqlalchemy
+
+        narrowed = self._compiled(self._query.where(sqlalchemy.text(as_text(clause))))
+        if self.rows(f"SELECT FROM ({narrowed}) AS t WHERE NOT {clause} LIMIT 1"):
+            raise CannotLookError("one of its `custom_where_clauses` has an OR outside brackets")
+
+    def copy(self, condition: str, zones: Json, file: Any) -> int:
+        """Write some of the rows as the plugins would store them, and tell how many."""
+        named = {role: self._zone(zone) for role, zone in zones.items()}
+        values = (each.sql.format(quoted(name), **named) for name, each in self.spellings.items())
+        layout = "csv" if self._dialect == "duckdb" else "text"
+        self._cursor.copy_expert(
+            f"COPY (SELECT {', '.join(values)} FROM {self.waiting} WHERE {condition}) "
+            f"TO STDOUT (FORMAT {layout}, ENCODING 'UTF8')",
+            file,
+        )
+        return int(self._cursor.rowcount)
+
+    def schema_messages(self) -> Iterator[str]:
+        return map(_line, self._stream._generate_schema_messages())
+
+    def record_messages(self, condition: str) -> Iterator[tuple[str, bool]]:
+        """Some rows as the tap's own code writes them, and whether each has an unusual value."""
+        import sqlalchemy
+
+        sql = f"SELECT *, {self.unusual} FROM {self.waiting} WHERE {condition}"
+        typed = [sqlalchemy.column(each.name, each.type) for each in self._query.selected_columns]
+        query = sqlalchemy.text(as_text(sql)).columns(*typed, sqlalchemy.column(_ROW))
+        for row in self._connection.execute(query.execution_options(stream_results=True)):
+            record = {each.name: row[number] for number, each in enumerate(typed)}
+            record |= dict.fromkeys(self.layout["null_columns"])
+            for message in self._stream._generate_record_messages(record):
+                yield _line(message), row[-1]
+
+    def rows(self, sql: str) -> list[Any]:
+        self._cursor.execute(sql)
+        return list(self._cursor.fetchall())
+
+    def value(self, sql: str) -> Any:
+        return self.rows(sql)[0][0]
+
+    def literal(self, value: Any) -> str:
+        return self._bound("%s", [value])
+
+    def _usual_query(self) -> Any:
+        self._stream._write_starting_replication_value(None)
+        return self._stream.build_query().order_by(None)
+
+    def _first_copy_query(self) -> Any:
+        """The tap builds this one where it runs it, so it cannot be asked for it."""
+        import sqlalchemy
+
+        stream = self._stream
+        table = stream.connector.get_table(stream.fully_qualified_name, list(self._schemas))
+        options = stream.config.get("stream_options", {}).get(stream.name, {})
+        clauses = options.get("custom_where_clauses") or ()
+        return table.select().where(*(sqlalchemy.text(clause.strip()) for clause in clauses))
+
+    def _spelling(self, name: str) -> Spelling:
+        kind = self._types.get(name)
+        if name.startswith("_sdc_"):
+            raise CannotLookError(f"its column '{name}' is named like a loader's own")
+        if kind and kind not in SPELLINGS:
+            raise CannotLookError(f"its column '{name}' is of the type {kind}")
+        if kind is None or not self._is_as_discovered(name):
+            raise CannotLookError(f"its column '{name}' is not as the catalog describes it")
+        return SPELLINGS[kind][self._dialect]
+
+    def _is_as_discovered(self, name: str) -> bool:
+        column = self._query.selected_columns[name]
+        discovered = self._stream.connector.to_jsonschema_type(column.type)
+        return _essence(discovered) == _essence(self._schemas[name])
+
+    def _unusual_values(self) -> Iterator[str]:
+        for name, each in self.spellings.items():
+            if each.unusual:
+                yield f"({each.unusual.format(quoted(name))})"
+            # The loader may refuse the null that the tap makes of NaN.
+            is_number = "number" in self._schemas[name]["type"] and "json" not in self._types[name]
+            if is_number and "null" not in self._schemas[name]["type"]:
+                yield f"{quoted(name)}::text IN ('NaN', 'Infinity', '-Infinity')"
+
+    def _zone(self, name: str | None) -> str:
+        zone = self.literal(name or self.value("SHOW TimeZone"))
+        # As a session's zone CET has summer time, but in AT TIME ZONE it is a fixed offset.
+        sql = f"SELECT FROM pg_timezone_abbrevs WHERE abbrev = {zone}"
+        has_times = any("zone}" in each.sql for each in self.spellings.values())
+        if has_times and zone not in ("'UTC'", "'GMT'") and self.rows(sql):
+            raise CannotLookError(f"the time zone {zone} is also an abbreviation")
+        return zone
+
+    def _compiled(self, query: Any) -> str:
+        compiled = query.compile(dialect=self._connection.dialect)
+        return self._bound(str(compiled), compiled.params)
+
+    def _bound(self, sql: str, values: Any) -> str:
+        encoding = import_module("psycopg2.extensions").encodings[self._cursor.connection.encoding]
+        return str(self._cursor.mogrify(sql, values).decode(encoding))
+
+
+def _line(message: Any) -> str:
+    return f"{import_module(_SDK_JSON).serialize_json(message.to_dict())}\n"
+
+
+def _essence(schema: Json) -> Json:
+    """A column's schema, less what has no bearing on how a value is stored."""
+    types = schema.get("type", [])
+    types = {types} if isinstance(types, str) else set(types)
+    rest = {key: value for key, value in schema.items() if key != "description"}
+    return {**rest, "type": types - {"null"}}
+
+
+def as_text(sql: str) -> str:
+    """SQL for `sqlalchemy.text`, which takes a word after a colon for a parameter."""
+    return sql.replace(":", "\\:")

@@ -1,0 +1,322 @@
+"""The destination's end of a direct copy, which adds the bulk to a table that the loader made.
+
+All of a stream's bulk goes in one transaction. Its only staging table is a temporary one.
+For `verify`, a writer gathers all of a stream there, and sifts out the rows that are not the same.
+"""
+
+from __future__ import annotations
+
+import csv
+import datetime as dt
+import io
+import json
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from ..database import quoted
+from ..keys import UTC, CannotLookError
+from ..loaders import Json, Loader
+
+_STAGE = "meltano_dagster_stage"
+_DELETED_AT = "_sdc_deleted_at"
+_NULL = r"\N"
+
+
+class Writer(ABC):
+    """One stream's transaction, on a connection whose end undoes whatever was not committed."""
+
+    def __init__(self, loader: Loader, connection: Any) -> None:
+        self._loader, self._connection = loader, connection
+
+    def begin(self, stream: str, layout: Json, sent_rows: int) -> Json:
+        """Open the transaction of a load, in which the plugins were sent so many keys."""
+        zones = self.begin_sifting(stream, layout)
+        head = f"SELECT 1 FROM {self._table} LIMIT {sent_rows + 1:d}"
+        self._has_only_the_sample = self._value(f"SELECT count(*) FROM ({head}) AS t") <= sent_rows
+        return zones
+
+    def begin_sifting(self, stream: str, layout: Json) -> Json:
+        """Open the transaction, and give the zones that the loader moves times to.
+
+        `zone` is for times with no zone, and `instant_zone` for the others. None is the source's.
+        """
+        self._name = self._loader.table(stream)
+        self._columns = {self._stored_name(name): kind for name, kind in layout["columns"].items()}
+        self._key = [self._stored_name(name) for name in layout["key"]]
+        # The columns that are not the source's, with the value of each.
+        self._metadata: dict[str, str | None] = dict.fromkeys(layout["null_columns"])
+        self._open_table()
+        stored = self._stored_types()
+        for name, kind in self._columns.items():
+            if stored.get(name) != kind:
+                raise CannotLookError(f"the column '{name}' of {self._name} is not of type {kind}")
+        self._is_marked = _DELETED_AT in stored
+        self._create_stage()
+        return self._zones()
+
+    def compare(self, path: str, rows: int) -> None:
+        """Raise unless the sample, as the copy would write it, is just what the loader stored."""
+        self._stage(Path(path))
+        same = [f"t.{quoted(name)} = s.{quoted(name)}" for name in self._key]
+        equal = (
+            f"count(*) FILTER (WHERE t.{name}::text IS NOT DISTINCT FROM s.{name}::text)"
+            for name in map(quoted, self._columns)
+        )
+        self._joined = f"{_STAGE} AS s JOIN {self._table} AS t ON {' AND '.join(same)}"
+        [(found, *counts)] = self._run(
+            f"SELECT count(*), {', '.join(equal)} FROM {self._joined}"
+        ).fetchall()
+        if rows == 0:
+            raise CannotLookError("all the rows of its sample changed during the load")
+        if found != rows:
+            raise CannotLookError(f"{self._name} does not have each row of the sample once")
+        for name, count in zip(self._columns, counts):  # noqa: B905
+            if count != rows:
+                raise CannotLookError(
+                    f"the loader stored other values in '{name}' than a copy would"
+                )
+        self._metadata |= self._metadata_values()
+
+    def write(self, path: str, rows: int) -> None:
+        """Merge a batch by key, and remove its file."""
+        file = Path(path)
+        written = self._append(file) if self._has_only_the_sample else self._merge(file)
+        file.unlink()
+        if written != rows:
+            raise CannotLookError(f"{self._name} took {written:,} of a batch's {rows:,} rows")
+
+    def gather(self, path: str) -> None:
+        """Add a batch to the staging table, and remove its file."""
+        self._stage(Path(path))
+        Path(path).unlink()
+
+    def sift(self, most: int) -> list[Any]:
+        """Some keys whose rows are not the same in the table as in what was gathered.
+
+        Each comes as whether it was gathered, and then as its texts.
+        """
+        key, names = list(map(quoted, self._key)), list(map(quoted, self._columns))
+        live = f" WHERE {_DELETED_AT} IS NULL" if self._is_marked else ""
+        texts = (f"coalesce(s.{name}, t.{name})::text" for name in key)
+        same = (f"s.{name} = t.{name}" for name in key)
+        other = (f"s.{name} IS DISTINCT FROM t.{name}" for name in names)
+        self._run(f"ANALYZE {_STAGE} ({', '.join(key)})")
+        rows = self._run(
+            f"SELECT s.{key[0]} IS NOT NULL, {', '.join(texts)} FROM {_STAGE} AS s "
+            f"FULL JOIN (SELECT {', '.join(names)} FROM {self._table}{live}) AS t "
+            f"ON {' AND '.join(same)} WHERE {' OR '.join(other)} LIMIT {most:d}"
+        )
+        return list(rows.fetchall())
+
+    def commit(self) -> None:
+        self._connection.commit()
+
+    @property
+    def _written(self) -> str:
+        return _listed([*self._columns, *self._metadata])
+
+    @property
+    def _on_conflict(self) -> str:
+        names = [quoted(n) for n in (*self._columns, *self._metadata) if n not in self._key]
+        changes = ", ".join(f"{name} = excluded.{name}" for name in names)
+        if not changes:
+            raise CannotLookError("its table has only a key, and has rows already")
+        return f"ON CONFLICT ({_listed(self._key)}) DO UPDATE SET {changes}"
+
+    def _value(self, sql: str) -> Any:
+        return self._run(sql).fetchall()[0][0]
+
+    def _stored_name(self, name: str) -> str:
+        return name
+
+    _table: str
+
+    @abstractmethod
+    def _open_table(self) -> None: ...
+
+    @abstractmethod
+    def _run(self, sql: str) -> Any: ...
+
+    @abstractmethod
+    def _stored_types(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def _zones(self) -> Json: ...
+
+    @abstractmethod
+    def _metadata_values(self) -> dict[str, str | None]: ...
+
+    @abstractmethod
+    def _create_stage(self) -> None: ...
+
+    @abstractmethod
+    def _stage(self, file: Path) -> None:
+        """Add a file's rows to the staging table."""
+
+    @abstractmethod
+    def _append(self, file: Path) -> int: ...
+
+    @abstractmethod
+    def _merge(self, file: Path) -> int: ...
+
+
+class PostgresWriter(Writer):
+    """For MeltanoLabs' target-postgres. Files are in the text format of `COPY`."""
+
+    def _open_table(self) -> None:
+        self._table = _listed([self._name.schema or "public", self._name.name], ".")
+        sql = (
+            "SELECT relkind <> 'r' OR relhastriggers OR relhasrules OR relrowsecurity "
+            "FROM pg_catalog.pg_class WHERE oid = to_regclass(%s)"
+        )
+        if self._run(sql, self._table).fetchall() != [(False,)]:
+            raise CannotLookError(f"{self._name} has triggers, rules, policies or partitions")
+
+    def _run(self, sql: str, *values: Any) -> Any:
+        cursor = self._connection.cursor()
+        cursor.execute(sql, values or None)
+        return cursor
+
+    def _stored_types(self) -> dict[str, str]:
+        sql = (
+            "SELECT attname, format_type(atttypid, atttypmod) FROM pg_catalog.pg_attribute "
+            "WHERE attrelid = to_regclass(%s) AND NOT attisdropped"
+        )
+        return dict(self._run(sql, self._table).fetchall())
+
+    def _zones(self) -> Json:
+        # `COPY` drops a time's offset, where `INSERT` moves it to the session's zone.
+        if self._loader.config.get("use_copy"):
+            return {"zone": "UTC", "instant_zone": None}
+        zone = self._value("SHOW TimeZone")
+        return {"zone": zone, "instant_zone": zone}
+
+    def _metadata_values(self) -> dict[str, str | None]:
+        if not self._loader.config.get("add_record_metadata", True):
+            return {}
+        now = dt.datetime.now(UTC)
+        in_zone = self._run("SELECT (%s AT TIME ZONE %s)::text", now, self._zones()["zone"])
+        times = ("_sdc_extracted_at", "_sdc_received_at", "_sdc_batched_at")
+        started = self._value(f"SELECT max(t._sdc_sync_started_at)::text FROM {self._joined}")
+        return {
+            **dict.fromkeys(times, in_zone.fetchall()[0][0]),
+            "_sdc_deleted_at": None,
+            "_sdc_sequence": str(round(now.timestamp() * 1000)),
+            "_sdc_table_version": None,
+            "_sdc_sync_started_at": started,
+        }
+
+    def _create_stage(self) -> None:
+        like = f"SELECT {_listed(self._columns)} FROM {self._table} LIMIT 0"
+        self._run(f"CREATE TEMPORARY TABLE {_STAGE} ON COMMIT DROP AS {like}")
+
+    def _stage(self, file: Path) -> None:
+        self._copy(f"{_STAGE} ({_listed(self._columns)})", file.read_bytes())
+
+    def _append(self, file: Path) -> int:
+        ending = "".join(f"\t{value or _NULL}" for value in self._metadata.values()) + "\n"
+        rows = file.read_bytes().replace(b"\n", ending.encode())
+        return self._copy(f"{self._table} ({self._written})", rows)
+
+    def _merge(self, file: Path) -> int:
+        self._run(f"TRUNCATE {_STAGE}")
+        self._stage(file)
+        values = ", ".join(["*", *map(_literal, self._metadata.values())])
+        insert = f"INSERT INTO {self._table} ({self._written}) SELECT {values} FROM {_STAGE}"
+        return int(self._run(f"{insert} {self._on_conflict}").rowcount)
+
+    def _copy(self, into: str, rows: bytes) -> int:
+        sql, cursor = f"COPY {into} FROM STDIN (ENCODING 'UTF8')", self._connection.cursor()
+        if hasattr(cursor, "copy_expert"):  # psycopg2
+            cursor.copy_expert(sql, io.BytesIO(rows), size=2**17)
+        else:
+            with cursor.copy(sql) as copy:
+                copy.write(rows)
+        return int(cursor.rowcount)
+
+
+class DuckDbWriter(Writer):
+    """For target-duckdb. Files are CSV, in which it too takes an empty text for null."""
+
+    def _stored_name(self, name: str) -> str:
+        return name.lower()
+
+    def _open_table(self) -> None:
+        self._table = _listed(filter(None, self._name), ".")
+        self._connection.begin()
+
+    def _run(self, sql: str) -> Any:
+        return self._connection.execute(sql)
+
+    def _stored_types(self) -> dict[str, str]:
+        return {row[0]: row[1] for row in self._run(f"DESCRIBE {self._table}").fetchall()}
+
+    def _zones(self) -> Json:
+        return {"zone": "UTC", "instant_zone": "UTC"}
+
+    def _metadata_values(self) -> dict[str, str | None]:
+        config, now = self._loader.config, dt.datetime.now(UTC)
+        if not (config.get("add_metadata_columns") or config.get("hard_delete")):
+            return {}
+        return {
+            "_sdc_extracted_at": now.replace(tzinfo=None).isoformat(),
+            "_sdc_batched_at": now.astimezone().replace(tzinfo=None).isoformat(),
+            "_sdc_deleted_at": None,
+        }
+
+    def _create_stage(self) -> None:
+        like = f"SELECT {_listed(self._columns)} FROM {self._table} LIMIT 0"
+        self._run(f"CREATE TEMPORARY TABLE {_STAGE} AS {like}")
+
+    def _stage(self, file: Path) -> None:
+        self._run(f"INSERT INTO {_STAGE} SELECT * FROM {self._read(file)}")
+
+    def _append(self, file: Path, on_conflict: str = "") -> int:
+        values = ", ".join(["*", *map(_literal, self._metadata.values())])
+        rows = f"SELECT {values} FROM {self._read(file)}"
+        return int(self._value(f"INSERT INTO {self._table} ({self._written}) {rows} {on_conflict}"))
+
+    def _merge(self, file: Path) -> int:
+        return self._append(file, self._on_conflict)
+
+    def _read(self, file: Path) -> str:
+        kinds = list(self._columns.values())
+        if "JSON" in kinds:
+            _rewrite_json(file, [number for number, kind in enumerate(kinds) if kind == "JSON"])
+        columns = ", ".join(f"'c{number}': '{kind}'" for number, kind in enumerate(kinds))
+        return (
+            f"read_csv({_literal(str(file))}, columns = {{{columns}}}, auto_detect = false, "
+            "header = false, delim = ',', quote = '\"', escape = '\"', new_line = '\\n', "
+            f"parallel = false, max_line_size = {max(file.stat().st_size + 1, 2**21)})"
+        )
+
+
+def writer_for(loader: Loader, database: Any) -> Writer:
+    kind = {"postgresql": PostgresWriter, "duckdb": DuckDbWriter}[database.dialect]
+    return kind(loader, database._connection)
+
+
+def _rewrite_json(file: Path, columns: Sequence[int]) -> None:
+    """DuckDB keeps JSON as text, so it must be spaced, escaped and rounded as Python does it."""
+    decode = json.JSONDecoder(parse_float=lambda text: json.loads(str(Decimal(text)))).decode
+    csv.field_size_limit(sys.maxsize)
+    with file.open(encoding="utf-8", newline="") as text:
+        rows = list(csv.reader(text))
+    for row in rows:
+        for number in columns:
+            value = decode(row[number]) if row[number] else None
+            row[number] = "" if value is None else json.dumps(value)
+    with file.open("w", encoding="utf-8", newline="") as text:
+        csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n").writerows(rows)
+
+
+def _listed(names: Iterable[str], separator: str = ", ") -> str:
+    return separator.join(map(quoted, names))
+
+
+def _literal(text: str | None) -> str:
+    return "NULL" if text is None else "'{}'".format(text.replace("'", "''"))

@@ -1,0 +1,1 @@
+"""The direct copy: the plugins load a sample of a large table, and we move the bulk."""

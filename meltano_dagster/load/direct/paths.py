@@ -1,0 +1,97 @@
+"""The choice of each stream's path: what the project allows, and then what the source says."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from meltano_dagster.databases.bulk import Layout, SourceStream
+from meltano_dagster.databases.process import CannotLookError
+from meltano_dagster.databases.source import SourceConnection
+from meltano_dagster.load.direct.eligibility import eligibility_of
+from meltano_dagster.load.plan.plan import LoadPlan, Part
+from meltano_dagster.load.plan.resuming import Resumption
+from meltano_dagster.load.start import given_state
+from meltano_dagster.load.transfer.log_stages import positions_in
+from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.launching import private_json
+from meltano_dagster.singer.catalog import dump_catalog, own_metadata
+from meltano_dagster.singer.exact_json import dump_json
+from meltano_dagster.singer.state import BOOKMARKS, State, bookmarks_in
+from meltano_dagster.singer.state_policy import StoredState
+
+# The plugins load this many in about the time that it takes to set a copy up.
+FEWEST_ROWS = 5000
+_TOO_FEW = f"fewer than {FEWEST_ROWS:,} rows wait"
+
+
+@dataclass(frozen=True)
+class Paths:
+    """The path of each stream, by ID. For an extractor that has only one path, both are empty."""
+
+    direct: Mapping[str, SourceStream] = field(default_factory=dict)
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """Why each of the others goes through the plugins."""
+
+
+def choose_paths(
+    context: RunContext, plan: LoadPlan, part: Part, state: State, source: SourceConnection
+) -> Paths:
+    """Ask the source about each stream that the project lets us copy. `state` is the tap's."""
+    eligible = eligibility_of(context.workspace, plan.pipeline, plan.selection, part.streams or ())
+    reasons = {name: reason for name, reason in eligible.reasons.items() if reason}
+    logged = [name for name in eligible.candidates if part.routes.by_id[name].stream.is_log_based]
+    reasons |= dict.fromkeys(positions_in(state, logged), "its changes come from the log")
+    candidates = [name for name in eligible.candidates if name not in reasons]
+    if not (candidates and plan.selection):
+        return Paths({}, reasons)
+
+    entries = {entry["tap_stream_id"]: entry for entry in plan.selection.catalog["streams"]}
+    schemas = (own_metadata(entries[name]).get("schema-name") for name in candidates)
+    tables = list(zip(schemas, (entries[n].get("table_name") for n in candidates), strict=True))
+    try:
+        are_small = source.ask("small_tables", tables, FEWEST_ROWS)
+    except CannotLookError as error:
+        return Paths({}, reasons | dict.fromkeys(candidates, reason_of(error)))
+
+    direct = {}
+    for name, is_small in zip(candidates, are_small, strict=True):
+        if is_small:
+            reasons[name] = _TOO_FEW
+            continue
+        catalog = private_json(context, "catalog", dump_catalog({"streams": [entries[name]]}))
+        own_state = {BOOKMARKS: {name: bookmarks_in(state).get(name) or {}}}
+        inputs = {"catalog": catalog, "state": dump_json(own_state), "dialect": eligible.dialect}
+        try:
+            layout = source.ask("layout_if_large", inputs, FEWEST_ROWS, seconds=patience(plan))
+        except CannotLookError as error:
+            reasons[name] = reason_of(error)
+            continue
+        if layout:
+            direct[name] = SourceStream(name, **inputs, layout=Layout(**layout))
+        else:
+            reasons[name] = _TOO_FEW
+    return Paths(direct, reasons)
+
+
+def foreseen_paths(context: RunContext, plan: LoadPlan) -> dict[str, str]:
+    """For a dry run, each stream's path in words, as the state and the source now stand."""
+    part, state = plan.whole, State()
+    if plan.source and plan.state_id:
+        stored = context.workspace.storage.states.get(plan.state_id).get("singer_state") or {}
+        policy = Resumption(context, plan, part).policy(StoredState(stored))
+        state = given_state(context, plan, policy)
+    with plan.source_for(context, plan.parts[0] if plan.parts else part) as source:
+        paths = choose_paths(context, plan, part, state, source)
+    ordinary = {name: f"through the plugins: {reason}" for name, reason in paths.reasons.items()}
+    return ordinary | dict.fromkeys(paths.direct, "direct copy")
+
+
+def patience(plan: LoadPlan) -> float:
+    """For how many seconds either database may be silent."""
+    return plan.request.pair.extractor.annotations.stall_seconds or math.inf
+
+
+def reason_of(error: CannotLookError) -> str:
+    return str(error).replace("the look failed", "a query failed").rstrip(".")
