@@ -11,9 +11,9 @@ from meltano_dagster.load.guards.earlier_rows import reloading
 from meltano_dagster.load.guards.limits import limits_of, other_loader, widened
 from meltano_dagster.load.guards.settings import (
     Turn,
+    after_meltano,
     turn_to,
     with_state_of,
-    without_receipt,
 )
 from meltano_dagster.load.memory import Limits, LoadMemory, SettingsReceipt, recall, remember
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
@@ -44,14 +44,10 @@ def take_turn(
 
     def turned(stored: StoredState) -> StoredState:
         nonlocal turn
-        found = without_receipt(stored, memory) if follows_meltano else (stored, memory)
+        found = after_meltano(stored, memory) if follows_meltano else (stored, memory)
         turn = turn_to(settings, *found, now=time.time(), run_id=str(context.run_id))
-        if (
-            turn.restored
-            and memory.slot
-            and memory.settings
-            and memory.settings.place == settings.place
-        ):
+        has_moved = memory.settings is None or memory.settings.place != settings.place
+        if turn.restored and memory.slot and not has_moved:
             logged = {route.id for route in plan.routes if route.stream.is_log_based}
             turn = turn.except_for(logged, stored.state, memory)
         return turn.stored
@@ -69,7 +65,8 @@ def take_turn(
         if turn.restored:
             session.amend(turn.settled)
             context.inform("Resuming from the state that these settings last had.")
-    return turn
+    # What is new to us may not be new since Meltano's run.
+    return Turn(turn.stored, turn.memory) if follows_meltano else turn
 
 
 def limit_refusals(

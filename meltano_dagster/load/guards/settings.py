@@ -73,7 +73,9 @@ def receipt_of(pipeline: Pipeline) -> SettingsReceipt:
         return {name: digest_of(value, root) for name, value in config.items()}
 
     source, loader = _public(extractor), _public(pipeline.loader)
-    start_date = source.pop("start_date") if start_date_of(extractor) else None
+    start_date = start_date_of(extractor)
+    if start_date:
+        del source["start_date"]
     for mapping, mapper in zip(pipeline.pair.mappings, pipeline.mappers, strict=True):
         written = redact(dict(mapper.mapping), whole=False)
         source[f"the mapping '{mapping.name}'"] = {**_public(mapper), **written}
@@ -81,12 +83,12 @@ def receipt_of(pipeline: Pipeline) -> SettingsReceipt:
         source["the loader's stream_maps"] = maps
     # Any setting of a loader that we do not know may name another place.
     place = digest_of(pipeline.destination.location or loader, root)
-    return SettingsReceipt(digests(source), place, start_date and str(start_date), digests(loader))
+    return SettingsReceipt(digests(source), place, start_date, digests(loader))
 
 
 def start_date_of(extractor: ResolvedPlugin) -> str | None:
     """Its `start_date`, if that is a time which can be compared with another."""
-    text = str(extractor.config().get("start_date"))
+    text = str(_public(extractor).get("start_date"))
     return text if parse_time(text) else None
 
 
@@ -130,10 +132,10 @@ def with_state_of(earlier: LoadMemory, memory: LoadMemory) -> LoadMemory:
     return replace(memory, **{name: getattr(earlier, name) for name in _OF_THE_STATE})
 
 
-def without_receipt(stored: StoredState, memory: LoadMemory) -> tuple[StoredState, LoadMemory]:
-    """Both as they are after a run of Meltano's, whose settings nothing has recorded."""
+def after_meltano(stored: StoredState, memory: LoadMemory) -> tuple[StoredState, LoadMemory]:
+    """Both after a run of Meltano's, whose filters are unknown. It outdates earlier states."""
     asides = {kind: aside for kind, aside in stored.aside.items() if not aside.earlier}
-    return StoredState(stored.state, asides), replace(memory, settings=None, limits={})
+    return StoredState(stored.state, asides), replace(memory, limits={})
 
 
 def _to_restore(

@@ -1,7 +1,9 @@
 """A bookmark holds only for the settings that made it, and a sound pipeline just goes on."""
 
 import json
+import os
 import sqlite3
+import subprocess
 import time
 from contextlib import closing
 
@@ -12,6 +14,7 @@ from meltano_dagster.load.guards.settings import KEPT_FOR_SECONDS, turn_to
 from meltano_dagster.load.memory import Limits, LoadMemory, SettingsReceipt
 from meltano_dagster.plugins.requirements import package_of
 from meltano_dagster.singer.state_policy import StoredState
+from tests.support.environment import meltano
 from tests.support.project import STATE_ID
 from tests.support.timed import Timed, where
 
@@ -140,6 +143,13 @@ def test_a_new_secret_is_no_change_and_no_digest_depends_on_it(timed):
     assert "earlier settings" not in timed.project.cli("state", "get", STATE_ID).stderr
 
 
+def test_a_start_date_that_is_declared_a_secret_is_left_out_like_any_other(timed):
+    timed.project.tap["settings"][0].update(sensitive=True, kind="date_iso8601")
+    timed.config["start_date"] = "2019-12-01T00:00:00Z"
+    timed.run()
+    assert "2019-12-01" not in timed.project.inline("state", "export")
+
+
 def test_a_start_date_that_moves_on_raises_no_alarm_even_after_a_trial(timed):
     for day in (1, 2):
         timed.config["start_date"] = f"2019-12-0{day}"
@@ -163,6 +173,34 @@ def test_a_state_that_has_no_receipt_goes_on(timed, how):
         timed.project.inline("state", how, "--force", STATE_ID, *state)
     assert "warning" not in timed.run()
     assert timed.sent() == ([3, 4] if how == "rollback" else [4])
+
+
+@pytest.mark.slow
+def test_turns_with_the_real_meltano_neither_stop_nor_reload(timed):
+    project = timed.project
+    project.tap["annotations"] = {"dagster": {"lookback": "15m"}}
+    for plugin in (project.tap, project.target):
+        plugin["executable"] = str(project.root / plugin["executable"])
+
+    def meltanos_turn(*ids):
+        timed.add(*ids)
+        project.save().write("source.json", json.dumps(timed.tables))
+        command = [meltano(), "run", "tap-shop", "target-files"]
+        env = {**os.environ, "XDG_STATE_HOME": str(project.root)}
+        subprocess.run(command, cwd=project.root, env=env, check=True, capture_output=True)
+
+    timed.config["start_date"] = "2020-01-02"
+    timed.run()
+    timed.config.update(start_date="2019-01-01", page_size=5)
+    meltanos_turn(4, 5)
+    assert "warning" not in timed.run()
+    assert timed.sent() == [5]
+
+    meltanos_turn(6)
+    timed.add(7, 8)
+    timed.run(env={"TAP_SHOP_START_DATE": "2020-01-08"})
+    timed.run()
+    assert timed.sent() == [6, 7, 8]
 
 
 def test_an_earlier_state_is_forgotten_once_other_settings_alone_have_run_for_three_days():

@@ -35,17 +35,22 @@ def usual(project):
     return Workspace(MeltanoProject(project.save().root))
 
 
-def kind(usual, launched, loader, *, has_run=True):
-    [pair] = parse_blocks(usual.project, ["tap-shop", loader])
-    if has_run:
-        memory = LoadMemory(settings=receipt_of(Pipeline.resolve(usual.resolver, pair)))
-        remember(usual.storage.ledger, "usual", lambda _: memory)
+def one_off(launched, loader, branch=None):
+    [pair] = parse_blocks(launched.project, ["tap-shop", loader])
     forced = launched.inputs.forced_settings
     settings = frozenset((plugin, name) for plugin in forced for name in forced[plugin])
     overridden = Overridden(settings, frozenset(launched.inputs.forced_env))
-    request = LoadRequest(pair, StateKey("usual"), overridden=overridden)
-    one_off = one_off_of(launched, request, Pipeline.resolve(launched.resolver, pair))
-    return one_off and one_off.is_elsewhere
+    request = LoadRequest(pair, StateKey("usual"), overridden=overridden, branch=branch)
+    return one_off_of(launched, request, Pipeline.resolve(launched.resolver, pair))
+
+
+def kind(usual, launched, loader, *, has_run=True):
+    if has_run:
+        [pair] = parse_blocks(usual.project, ["tap-shop", loader])
+        memory = LoadMemory(settings=receipt_of(Pipeline.resolve(usual.resolver, pair)))
+        remember(usual.storage.ledger, "usual", lambda _: memory)
+    found = one_off(launched, loader)
+    return found and found.is_elsewhere
 
 
 @pytest.mark.parametrize(
@@ -97,3 +102,19 @@ def test_a_variable(usual, name, expected):
 def test_with_no_receipt_whatever_may_be_a_change_is_one(usual, plugin, settings, expected):
     launched = usual.with_settings(plugin, settings)
     assert kind(usual, launched, "target-postgres", has_run=False) is expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables", "branch", "digest"),
+    [
+        ({"tap-shop": {"region": "us"}}, {}, None, "5ce9f6604c93ce32"),
+        ({"target-files": {"destination": "scratch"}}, {}, None, "87f6f2ddc6dfb1ce"),
+        ({}, {"SHOP_REGION": "us"}, None, "776c2bc30330d95d"),
+        ({}, {}, "pr-1", "83bff311a90843c3"),
+    ],
+)
+def test_progress_is_kept_under_the_digest_that_the_second_release_gave_it(
+    usual, settings, variables, branch, digest
+):
+    inputs = replace(usual.inputs, forced_settings=settings, forced_env=variables)
+    assert one_off(replace(usual, inputs=inputs), "target-files", branch).digest == digest
