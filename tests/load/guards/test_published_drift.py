@@ -58,7 +58,7 @@ def test_a_schema_that_is_inferred_from_the_rows_of_the_day(warehouse, api):
 
     warehouse.annotate(warehouse.tap, variable_streams=["alerts"])
     assert alarms(run()) == []
-    endpoints["/alerts"] = [{"id": 2}]
+    endpoints["/alerts"] = [{"id": 2, "level": "high"}]
     assert alarms(run()) == []
     assert warehouse.count("alerts") == 2
 
