@@ -26,8 +26,8 @@ def codes(project, state_id=STATE_ID):
     return found
 
 
-def run_the_remedy(project):
-    [problem] = statuses(project)[STATE_ID]["problems"]
+def run_the_remedy(project, state_id=STATE_ID):
+    [problem] = statuses(project)[state_id]["problems"]
     project.cli(*shlex.split(problem["remedy"].split("`meltano-dagster ")[1].split("`")[0]))
 
 
@@ -143,3 +143,28 @@ def test_a_long_state_id_has_a_line_of_its_own_in_a_narrow_terminal(project):
     lines = in_terminal(project, "status")
     assert (lines[1], lines[2].split()[0]) == (STATE_ID, "ok")
     assert max(map(len, lines)) <= 80
+
+
+@pytest.mark.slow
+def test_with_a_real_loader_it_tells_of_verify_and_of_streams_that_are_held_back(warehouse):
+    state_id, pair = warehouse.state_id, ("tap-shop", warehouse.name)
+    warehouse.run()
+    assert statuses(warehouse)[state_id]["verified"] is True
+
+    warehouse.sql("DELETE FROM raw.orders WHERE id = 1")
+    warehouse.cli("verify", *pair, ok=False)
+    warehouse.run()
+    own = statuses(warehouse)[state_id]
+    assert (own["outcome"], own["verified"]) == ("succeeded", False)
+    run_the_remedy(warehouse, state_id)
+    assert codes(warehouse, state_id) == []
+
+    succeeded = statuses(warehouse)[state_id]["last_success"]
+    warehouse.sql("DELETE FROM raw.users")
+    for _ in range(2):
+        warehouse.run(ok=False)
+    own = statuses(warehouse)[state_id]
+    assert (own["outcome"], own["last_success"]) == ("failed", succeeded)
+    assert [problem["streams"] for problem in own["problems"]] == [["users"]]
+    run_the_remedy(warehouse, state_id)
+    assert codes(warehouse, state_id) == []

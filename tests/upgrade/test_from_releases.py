@@ -43,7 +43,11 @@ def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged)
     history = expected[1]
     assert len(history) == 2
 
-    assert [new.json(words) for words in stored] == expected
+    export, *others = (new.json(words) for words in stored)
+    export[state_id].pop("meltano_dagster", None)  # What we remember now goes along.
+    assert [export, *others] == expected
+    [status] = new.json("status --check --format=json")
+    assert (status["state_id"], status["outcome"]) == (state_id, "succeeded")
     assert "Running" in new.cli(f"logs show {history[0]['run_id']}").stdout
     after = new.dagster("tick", "tick", "materialize", "tick")
     assert after["package"].startswith(str(REPOSITORY))
