@@ -82,10 +82,10 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --quiet --python $(@D) "bqemulator==1.4.0" numpy
 	touch $@
 
-# Later releases of Sling download their program as they start, and so would its DuckDB.
+# Later releases of Sling download their program as they start.
 .peers/sling/installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) "duckdb-cli==2.0.1" \
+	$(BIN)/uv pip install --quiet --python $(@D) \
 		"sling-linux-amd64==1.4.11; platform_machine == 'x86_64'" \
 		"sling-linux-arm64==1.4.11; platform_machine == 'aarch64'"
 	touch $@

@@ -75,7 +75,6 @@ class _Bench:
             "SLING_DISABLE_TELEMETRY": "true",
             "HTTPS_PROXY": "http://127.0.0.1:9",  # Nothing else stops its check for a new release.
             "SLING_HOME_DIR": root,
-            "DUCKDB_PATH": packages / "duckdb_cli/duckdb",  # Or it would download one.
         }
         argv = ["env", *(f"{name}={value}" for name, value in variables.items())]
         argv += [next(packages.glob("sling_*/bin/sling-*")), "run", "-r", "replication.json"]
@@ -154,10 +153,6 @@ class _Postgres:
 class _DuckDb:
     path: Path
 
-    @property
-    def url(self):
-        return f"duckdb://{self.path}"
-
     def query(self, sql):
         with closing(duckdb.connect(self.path, read_only=True)) as database:
             return database.execute(sql).fetchall()
@@ -193,7 +188,8 @@ def _workload(name, contest, rows, *, is_duckdb=False, **options):
 _SLING = "The same, beside Sling 1.4.11"
 
 
-def _beside_meltano(bench, rows, others):
+def _beside_meltano(bench, rows, others=None):
+    others = others or {}
     ours, peer = bench.singer("ours"), bench.singer("peer", meltano())
     bench.fill(rows, ours, peer, *others.values())
     title = f"{rows:,} rows from PostgreSQL to {'DuckDB' if bench.is_duckdb else 'PostgreSQL'}"
@@ -265,7 +261,8 @@ WORKLOADS = [
     _workload("postgres", _beside_all, 100_000, goal=4.5),
     _workload("million", _beside_both, 10**6, goal=18, other_goals={_SLING: 0.85}, **_LARGE),
     _workload("five-million", _beside_sling, 5 * 10**6, goal=1, **_LARGE),
-    _workload("duckdb", _beside_both, 10**6, is_duckdb=True, goal=15, **_LARGE),
+    # Sling downloads DuckDB and its extensions as it runs, so it has no part in this one.
+    _workload("duckdb", _beside_meltano, 10**6, is_duckdb=True, goal=15, **_LARGE),
     _workload("verify", _verify, 10**6, goal=5, **_LARGE),
     _workload("ordinary", _ordinary, 100_000, goal=1.8),
     _workload("increment", _increment, 100_000, goal=0.95, rounds=5),
