@@ -34,6 +34,7 @@ class Traits:
     """Whether it applies a `stream_maps` setting of its own."""
     deletes_old_versions: bool
     """Whether an ACTIVATE_VERSION message may make it delete rows."""
+    has_dear_statements: bool
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,7 @@ class Inspector:
         if self._never:
             return
         # The database ends a query that outlives us, but only once we have given up on it.
-        limits = (self._seconds + 5, 10**9)
+        limits = (self._seconds + 5, loader.plugin.annotations.look_bytes)
         command = serving_command(launch_command(self._context, loader), "server", *limits)
         if command is None:
             self._never = "the loader is not one that can be looked into: it is no Python script"
@@ -236,10 +237,11 @@ class Inspector:
             self._tables[stream] = self._ask("tables", stream)
         return self._tables[stream]
 
-    def prepare_for(self, expectations: Sequence[Expectation]) -> None:
+    def prepare_for(self, expectations: Iterable[Expectation]) -> None:
         """Say what this visit will ask about, so that a warehouse can be asked only once."""
         with suppress(CannotLookError):  # Each look then says for itself what it cannot do.
-            self._ask("prepare_for", list(map(vars, expectations)))
+            if self.traits().has_dear_statements:
+                self._ask("prepare_for", list(map(vars, expectations)))
 
     def look(self, stream: str, *, counts: bool) -> list[TableStatus]:
         return [TableStatus(**each) for each in self._ask("look", stream, counts)]

@@ -135,17 +135,13 @@ def _findings(
         names = {*resuming, *memory.receipts} - {ALL_STREAMS}
         routes = list(map(part.routes.uncatalogued, sorted(names)))
     state = policy.resumed_next(policy.stored)
-    return [
-        earlier_rows.find(
-            inspector,
-            route,
-            name,
-            receipt_for(memory, route, name, state),
-            counts=context.reports_assets,
-        )
+    wanted = [
+        (route, name, receipt_for(memory, route, name, state))
         for route in routes
         for name in route.loaded_as
     ]
+    inspector.prepare_for(earlier_rows.keyed_rows(name, receipt) for _, name, receipt in wanted)
+    return [earlier_rows.find(inspector, *each, counts=context.reports_assets) for each in wanted]
 
 
 def _of_resuming(

@@ -77,6 +77,7 @@ class Annotations:
     shared_tables: tuple[str, ...] = ()
     flush_seconds: int = 20
     look_seconds: int = 60
+    look_bytes: int = 10**9
     emptied_tables: tuple[str, ...] = ()
     shared_disk: bool = False
     after: tuple[str, ...] = ()
@@ -143,6 +144,7 @@ KEYS_BY_PLACE = {
         "unmatched",
         "flush_seconds",
         "look_seconds",
+        "look_bytes",
         "emptied_tables",
         "direct_copy",
         *_STEP_KEYS,
@@ -337,6 +339,7 @@ _READERS: Mapping[str, Callable[[Fields, str], Any]] = {
     "direct_copy": Fields.flag,
     "flush_seconds": _number(0, 86_400),
     "look_seconds": _number(0, 86_400),
+    "look_bytes": _number(0, 10**15),
     "after": Fields.texts,
     "on_files": Fields.texts,
     "pool": _pool,

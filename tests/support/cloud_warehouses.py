@@ -69,10 +69,10 @@ class Emulated(Warehouse):
         self.target["env"] = self.env = _variables(engine, ports, self.root / "client.txt")
         self._port = ports[0]
 
-    def calls(self, kind, who=("look", "loader")):
+    def calls(self, kind, who=None):
         """What the clients have done: each `login`, each `statement`, or what was `refused`."""
         lines = (f"{line}  ".split(" ", 2) for line in self.lines("client.txt"))
-        return [text.strip() for by, what, text in lines if what == kind and by in who]
+        return [text.strip() for by, what, text in lines if what == kind and who in (None, by)]
 
     def forget_calls(self):
         assert self.calls("refused") == []

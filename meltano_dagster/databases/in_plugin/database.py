@@ -48,8 +48,6 @@ class Database(ABC):
     """An open connection to a destination."""
 
     dialect: str
-    has_dear_statements = False
-    """Whether it is worth telling it what to `prepare_for`."""
 
     @property
     def is_row_store(self) -> bool:

@@ -48,6 +48,8 @@ class Loader(ABC):
     """Whether it keeps everyone else out of the destination while it runs."""
     follows_maps = False
     deletes_old_versions = False
+    has_dear_statements = False
+    """Whether it is worth telling its database what to `prepare_for`."""
     writes_csv = False
     """Whether it reads fractions as floats, and hands the database its rows as text."""
 
@@ -150,6 +152,7 @@ class SqlLoader(SdkLoader):
         self._connector = self._sink("any").connector
         self._url = sys.modules["sqlalchemy"].engine.make_url(self._connector.sqlalchemy_url)
         self.is_exclusive = self._url.get_backend_name() == "duckdb"
+        self.has_dear_statements = self._url.get_backend_name() == "snowflake"
 
     def connect(self, seconds: int) -> Database:
         dialect = self._url.get_backend_name()
@@ -244,6 +247,7 @@ class PipelinewiseLoader(Loader):
         super().__init__(config)
         self._module = module
         self._dialect = dialect
+        self.has_dear_statements = dialect == "snowflake"
         # Its constructor wants a stream, and that of some targets runs queries.
         self._sync = object.__new__(module.DbSync)
         self._sync.connection_config = config

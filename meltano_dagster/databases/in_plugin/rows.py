@@ -100,7 +100,7 @@ class RowComparison:
             column = table.column(name)
             if name in volatile:
                 self.left_out[name] = "a map gives it other values each time"
-            elif column is None or table.loader.inner_column(name):
+            elif column is None:
                 self.left_out[name] = "the table has no such column"
             elif judge := judge_of(column, habits):
                 self.judges[name] = judge

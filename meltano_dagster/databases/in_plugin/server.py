@@ -41,7 +41,7 @@ class Server:
         self._writer: Writer | None = None
 
     def greeting(self) -> Json:
-        traits = ("is_exclusive", "follows_maps", "deletes_old_versions")
+        traits = ("is_exclusive", "follows_maps", "deletes_old_versions", "has_dear_statements")
         return {name: getattr(self._loader, name) for name in traits}
 
     def answer(self, request: str, arguments: Sequence[Any]) -> Any:
@@ -80,8 +80,6 @@ class Server:
 
     def prepare_for(self, expected: list[Json]) -> None:
         """Hear of the tables that will be looked at, each with the keys of an `Expectation`."""
-        if not self._database.has_dear_statements:
-            return
         wanted = []
         for sent in expected:
             for output in self._outputs(sent, list(map(parse_json, sent["records"]))):

@@ -90,21 +90,22 @@ def find(
 
 def count_missing(inspector: Inspector, name: str, receipt: Receipt) -> int:
     """How many of a receipt's rows a name's tables lack, or have only as they were before."""
-    key, column = receipt.key, receipt.replication_key
-    keyed, values = [], []
-    for text in receipt.rows:
-        row = parse_json(text)
-        if row.keys() >= set(key):
-            keyed.append(text)
-        else:
-            values.append(dump_json(row[column]))
-    missing = inspector.count_beyond(name, column, values) if column and values else 0
-    if keyed:
-        shortfalls = inspector.check(
-            Expectation(name, key, len(keyed), keyed, replication_key=column)
-        )
-        missing += max((each.missing + each.outdated for each in shortfalls), default=0)
+    column, keyed = receipt.replication_key, keyed_rows(name, receipt)
+    others = [parse_json(text) for text in receipt.rows if text not in keyed.records]
+    missing = 0
+    if column and others:
+        missing += inspector.count_beyond(name, column, [dump_json(row[column]) for row in others])
+    if keyed.records:
+        missing += max((each.missing + each.outdated for each in inspector.check(keyed)), default=0)
     return missing
+
+
+def keyed_rows(name: str, receipt: Receipt | None) -> Expectation:
+    """Those of a receipt's rows that are named by their keys."""
+    if receipt is None:
+        return Expectation(name, (), 0, ())
+    rows = [text for text in receipt.rows if parse_json(text).keys() >= set(receipt.key)]
+    return Expectation(name, receipt.key, len(rows), rows, replication_key=receipt.replication_key)
 
 
 def gap_refusals(plan: LoadPlan, findings: Sequence[Finding]) -> list[Refusal]:

@@ -18,8 +18,6 @@ _TABLES_AT_ONCE = 200
 class Snowflake(DbApi):
     """One session for all the looks of a run. `close` only forgets what was seen through it."""
 
-    has_dear_statements = True
-
     def __init__(self, log_in: Callable[[], Any]) -> None:
         super().__init__(log_in(), "snowflake")
         self.seconds = 0
