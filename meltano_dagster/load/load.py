@@ -18,7 +18,7 @@ from meltano_dagster.errors import (
 )
 from meltano_dagster.load.capture import Capture, capturing
 from meltano_dagster.load.direct.direct_copy import DirectCopy
-from meltano_dagster.load.guards.earlier_rows import rows_gone
+from meltano_dagster.load.guards.earlier_rows import rows_found_before, rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing, rows_lost
 from meltano_dagster.load.guards.leftovers import warn_of_leftovers
 from meltano_dagster.load.guards.stored_values import check_values
@@ -181,6 +181,7 @@ def _transfer_and_verify(
 
         is_complete = account.error is None
         with inspector.visit():
+            inspector.prepare_for(rows_found_before(account.loaded_routes, start.findings))
             check = partial(check_landing, inspector, sent=sent, before=start.findings)
             landings = [
                 check(route, is_complete=is_complete, counts=context.reports_assets)

@@ -76,7 +76,7 @@ def test_a_look_at_snowflake_has_one_login_and_no_statement_for_a_quiet_stream(c
 
     statements = cloud.calls("statement", "look")
     assert len(cloud.calls("login", "look")) == 1
-    assert sum("TABLE6" in each for each in statements) == 1
+    assert sum("TABLE6" in each for each in statements) == 2  # With all others, before and after.
     assert len(statements) <= 12  # Half of them are those with which the loader's code connects.
 
     cloud.sql("DELETE FROM raw.table6")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from meltano_dagster.databases.inspector import (
@@ -106,6 +106,15 @@ def keyed_rows(name: str, receipt: Receipt | None) -> Expectation:
         return Expectation(name, (), 0, ())
     rows = [text for text in receipt.rows if parse_json(text).keys() >= set(receipt.key)]
     return Expectation(name, receipt.key, len(rows), rows, replication_key=receipt.replication_key)
+
+
+def rows_found_before(
+    routes: Iterable[StreamRoute], findings: Mapping[str, Finding]
+) -> Iterator[Expectation]:
+    """The tables that are looked at after a load, with the rows that must still be in them."""
+    for route in routes:
+        for name in route.loaded_as:
+            yield keyed_rows(name, findings[name].receipt if name in findings else None)
 
 
 def gap_refusals(plan: LoadPlan, findings: Sequence[Finding]) -> list[Refusal]:
