@@ -74,7 +74,7 @@ class Release:
         """Run a command that must raise no alarm, and install nothing."""
         result = self.cli(words)
         ours = [line for line in result.stderr.splitlines() if line.split()[1:2] in ALARMS]
-        assert ours == []
+        assert ours == [], ours
         assert "Installing" not in result.stderr
         return result
 
