@@ -9,6 +9,7 @@ from __future__ import annotations
 import datetime as dt
 import itertools
 import json
+import math
 import pickle
 import re
 import sqlite3
@@ -52,7 +53,7 @@ def compare_table(
     if not (table.columns or database.is_tested):
         raise CannotLookError(f"the table {name} was not found under that name")
     comparison = RowComparison(table, first, [n for each in streams for n in each["volatile"]])
-    size = max(Path(each["file"]).stat().st_size // max(each["rows"], 1) for each in streams)
+    size = max(map(_row_bytes, streams))
     with closing(_scratch(folder / "rows.db")) as scratch:
         if not first.key_properties:
             records = lambda: (batch.output.records for batch in read())  # noqa: E731
@@ -189,6 +190,15 @@ def _batches(
             ):
                 if str(loader.table(output.name)) == table:
                     yield _Batch(stream, lines, records, output)
+
+
+def _row_bytes(stream: Json) -> int:
+    """The size to allow for a row. Long ones may stand together, so it is above the average."""
+    path = Path(stream["file"])
+    with path.open("rb") as file:
+        first = len(file.readline())  # Its schema.
+        longest = max(map(len, file), default=first)
+    return math.isqrt(longest * path.stat().st_size // max(stream["rows"], 1))
 
 
 def _pieces(path: Path) -> Iterator[tuple[list[int], list[Json]]]:

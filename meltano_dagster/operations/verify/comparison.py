@@ -117,7 +117,7 @@ def facts_of(
 
 
 def differences(request: VerifyRequest, comparisons: Sequence[Comparison]) -> Iterator[Refusal]:
-    """A refusal for each kind of fault that is left."""
+    """A refusal for each kind of fault that is left, but for the deleted rows of a key."""
     keyed = [each for each in comparisons if each.has_key]
     keyless = [each for each in comparisons if not each.has_key]
     counts_deleted = request.deleted != "ignore"
@@ -127,15 +127,6 @@ def differences(request: VerifyRequest, comparisons: Sequence[Comparison]) -> It
         if request.repair:
             remedy = "Look in the loader's output, and for rules or triggers on these tables."
         yield Refusal("rows-differ", "These tables differ from their source:", facts, [remedy])
-
-    if counts_deleted and (facts := facts_of(keyed, _deleted_rows)):
-        remedies: list[Remedy | str] = [
-            Remedy("To remove them", "verify", tuple(facts), {"deleted": "remove"}),
-            "With `mark` in place of `remove` they get a `_sdc_deleted_at`, and with `ignore` "
-            "they are no failure.",
-        ]
-        reason = "These tables have rows that are gone from their source:"
-        yield Refusal("rows-deleted", reason, facts, [] if request.erases else remedies)
 
     def keyless_faults(each: Comparison) -> str:
         counts = {"missing": each.missing, "duplicated": each.duplicates}
@@ -155,10 +146,6 @@ def _wrong_rows(comparison: Comparison) -> str:
     return _counted(
         {"missing": comparison.missing, f"different, in {columns}": comparison.different}
     )
-
-
-def _deleted_rows(comparison: Comparison) -> str:
-    return _counted({f"in {comparison.table}": comparison.deleted})
 
 
 def _counted(counts: Mapping[str, int]) -> str:

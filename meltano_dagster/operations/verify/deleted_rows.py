@@ -15,7 +15,7 @@ from meltano_dagster.load.plan.applied_maps import all_maps, applied_maps
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.operations.verify.comparing import FilledTable
-from meltano_dagster.operations.verify.comparison import Comparison, VerifyRequest
+from meltano_dagster.operations.verify.comparison import Comparison, VerifyRequest, facts_of
 from meltano_dagster.operations.verify.reading import Reading
 from meltano_dagster.project.annotations import lists_table
 from meltano_dagster.project.plugin import PluginType
@@ -50,7 +50,7 @@ def refusal_to_erase(
         return refusal("deleted-all", "the extractor sent no row of it", by_hand)
     if narrowing := next(_narrowings(table.routes[0], reading), None):
         fact = f"{narrowing} may have left out rows that the source still has"
-        remedy = "Verify it without that, or pass over such rows with `--deleted ignore`."
+        remedy = "To mark or remove rows, verify the stream without that."
         return refusal("deleted-after-filter", fact, remedy)
     if request.deleted == "mark" and not found.can_mark:
         remedy = (
@@ -59,11 +59,33 @@ def refusal_to_erase(
         )
         return refusal("deleted-without-column", "it has no `_sdc_deleted_at`", remedy)
     if found.deleted * 2 > (found.at_destination or 0) and not request.force:
-        fact = f"{found.deleted:,} of its {found.at_destination:,} rows are over half of it"
-        options = {"deleted": request.deleted, "force": True}
+        fact = f"that is over half of the table's {found.at_destination:,} rows"
+        options = {"deleted": request.deleted if request.erases else "remove", "force": True}
         forced = Remedy("If they are really gone", "verify", table.ids, options)
         return refusal("deleted-most", fact, forced)
     return None
+
+
+def rows_deleted(
+    request: VerifyRequest, comparisons: Sequence[Comparison], obstacles: Mapping[str, Refusal]
+) -> Iterator[Refusal]:
+    """The refusal of the deleted rows that are left. `obstacles` are by table."""
+    left = [each for each in comparisons if each.deleted and each.has_key]
+    if request.deleted == "ignore" or not left:
+        return
+    facts = facts_of(left, lambda each: f"{each.deleted:,} in {each.table}")
+    remedies: list[Remedy | str] = []
+    if request.deleted == "report":
+        free = tuple(id_ for each in left if each.table not in obstacles for id_ in each.streams)
+        if free:
+            remedies.append(Remedy("To remove them", "verify", free, {"deleted": "remove"}))
+            remedies.append("With `mark` in place of `remove`, they get a `_sdc_deleted_at`.")
+        for obstacle in filter(None, (obstacles.get(str(each.table)) for each in left)):
+            facts |= {id_: f"{facts[id_]}, but {fact}" for id_, fact in obstacle.streams.items()}
+            remedies += [each for each in obstacle.remedies if each not in remedies]
+        remedies.append("With `--deleted ignore`, they are no failure.")
+    reason = "These tables have rows that are gone from their source:"
+    yield Refusal("rows-deleted", reason, facts, remedies)
 
 
 def erase(request: VerifyRequest, inspector: Inspector, tables: Sequence[FilledTable]) -> None:
@@ -106,5 +128,5 @@ def _narrowings(route: StreamRoute, reading: Reading) -> Iterator[str]:
     if isinstance(options, Mapping) and options.get(route.sent_as):
         yield "`stream_options`"
     for entry in applied_maps(all_maps(route.pipeline), route.sent_as):
-        if entry.directives.get("__filter__") is not None:
+        if entry.filters:
             yield "a `__filter__`"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector, why_never_looked_into
 from meltano_dagster.destinations.destination import Destination
@@ -26,7 +27,7 @@ from meltano_dagster.operations.verify.comparison import (
     VerifyResult,
     differences,
 )
-from meltano_dagster.operations.verify.deleted_rows import erase, refusal_to_erase
+from meltano_dagster.operations.verify.deleted_rows import erase, refusal_to_erase, rows_deleted
 from meltano_dagster.operations.verify.reading import Reading, part_to_read, read_source
 from meltano_dagster.operations.verify.recording import record_comparisons, record_failure
 from meltano_dagster.operations.verify.repairing import note_mended, refusal_to_repair, repair
@@ -103,33 +104,46 @@ class _Verification:
             tables = filled_tables(inspector, reading)
             with self._at_destination():
                 found = {table.name: compare(inspector, table, state) for table in tables}
-                refused, mended = self._mend(part, reading, tables, found, state)
+                obstacles = self._obstacles_to_erasing(reading, tables, found)
+                refused, mended = self._mend(part, tables, found, obstacles, state)
         comparisons = [*(found | mended).values(), *silent_streams(reading)]
-        held = [each for each in plan.held if _is_about(each, request.streams)]
-        return VerifyResult(comparisons, [*held, *refused, *differences(request, comparisons)])
+        refusals = [
+            *(each for each in plan.held if _is_about(each, request.streams)),
+            *refused,
+            *differences(request, comparisons),
+            *rows_deleted(request, comparisons, obstacles),
+        ]
+        return VerifyResult(comparisons, refusals)
+
+    def _obstacles_to_erasing(
+        self, reading: Reading, tables: Sequence[FilledTable], found: Mapping[str, Comparison]
+    ) -> dict[str, Refusal]:
+        refusal = partial(refusal_to_erase, self.context, self.request, self.plan, reading)
+        with_deleted = (table for table in tables if found[table.name].deleted)
+        refusals = {table.name: refusal(table, found[table.name]) for table in with_deleted}
+        return {name: each for name, each in refusals.items() if each}
 
     def _mend(
         self,
         part: Part,
-        reading: Reading,
         tables: Sequence[FilledTable],
         found: dict[str, Comparison],
+        obstacles: Mapping[str, Refusal],
         state: State,
     ) -> tuple[list[Refusal], dict[str, Comparison]]:
         """Repair and erase where that is asked and safe, and compare those tables again."""
         context, request, plan, inspector = self.context, self.request, self.plan, self.inspector
-        repairs = {
-            table.name: refusal_to_repair(plan, table, found[table.name])
-            for table in tables
-            if request.repair and found[table.name].wrong
-        }
-        erasures = {
-            table.name: refusal_to_erase(context, request, plan, reading, table, found[table.name])
-            for table in tables
-            if request.erases and found[table.name].deleted
-        }
-        to_repair = [table for table in tables if repairs.get(table.name, True) is None]
-        to_erase = [table for table in tables if erasures.get(table.name, True) is None]
+        refused = list(obstacles.values()) if request.erases else []
+        to_repair, to_erase = [], []
+        for table in tables:
+            comparison = found[table.name]
+            if request.erases and comparison.deleted and table.name not in obstacles:
+                to_erase.append(table)
+            if request.repair and comparison.wrong:
+                if refusal := refusal_to_repair(plan, table, comparison):
+                    refused.append(refusal)
+                else:
+                    to_repair.append(table)
         if to_erase:  # First, so that a row which only seemed to have another key comes back.
             erase(request, inspector, to_erase)
         if to_repair:
@@ -142,7 +156,7 @@ class _Verification:
         }
         if request.writes:
             note_mended(context, plan, tables, found | mended)
-        return list(filter(None, [*repairs.values(), *erasures.values()])), mended
+        return refused, mended
 
     @contextmanager
     def _state(self) -> Iterator[State]:

@@ -245,8 +245,9 @@ def test_a_stream_that_is_loaded_in_windows_is_read_for_just_those(warehouse):
     assert (left["repaired"], left["removed"], left["deleted_keys"]) == (1, 0, [["5"]])
 
 
-def test_a_new_stream_that_is_blocked_is_not_compared(warehouse):
-    warehouse.annotate(warehouse.tap, new_streams="block")
+def test_a_long_value_is_compared_though_duckdb_reads_it_again_for_each_null_after_it(warehouse):
+    rows = [{"id": number} for number in range(1, 9001)]
+    rows[4100]["note"] = "x" * 30_000
+    warehouse.source(users={"rows": rows})
     warehouse.run()
-    warehouse.source(users=3, orders=5, new=2)
-    assert list(warehouse.verify()) == ["users", "orders"]
+    assert counts(warehouse.verify()) == {"users": (9000, 9000, 0, 0)}

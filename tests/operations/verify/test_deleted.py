@@ -66,6 +66,7 @@ def test_nothing_is_removed_unless_the_whole_source_of_a_table_was_read(warehous
 
     warehouse.tap["config"] = {"start_date": "2024-01-01"}
     assert "start_date" in refusal(warehouse, "users", "--deleted=remove", "--force")
+    assert "--deleted remove" not in refusal(warehouse, "users"), "it would only be refused"
 
     warehouse.tap["config"] = {}
     warehouse.config["stream_maps"] = {"users": {"__filter__": "id > 1"}}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from ..database import (
@@ -20,6 +21,8 @@ from ..database import (
 from ..keys import Column, Key
 
 _QUICK_TO_SCAN_ROWS = 5_000_000
+_SCAN_MEGABYTES = 24
+_MORE_MEMORY = (1, 4, 16, 64)
 
 
 class DuckDb(DbApi):
@@ -60,12 +63,24 @@ class DuckDb(DbApi):
         unless: Column | None,
         size: int = 0,
     ) -> Iterator[Key]:
-        if not self._is_remote:
-            # It fills all the memory that it may have. A scan needs some for each column, and for
-            # the 2,048 rows that it reads at once.
-            megabytes = 24 + len(more) + size // 100
-            self._run(f"SET threads = 1; SET memory_limit = '{megabytes}MB'")
-        yield from super().rows(table, columns, more, unless, size)
+        """It fills all the memory that it may have, so it gets more only if a scan runs out."""
+        import duckdb
+
+        if self._is_remote:
+            yield from super().rows(table, columns, more, unless, size)
+            return
+        least, done = _SCAN_MEGABYTES + len(more), 0
+        for factor in _MORE_MEMORY:
+            # One thread reads the rows in the same order each time.
+            self._run(f"SET threads = 1; SET memory_limit = '{least * factor}MB'")
+            try:
+                for row in islice(super().rows(table, columns, more, unless, size), done, None):
+                    done += 1
+                    yield row
+                return
+            except duckdb.Error as error:
+                if "Out of Memory" not in str(error) or factor == _MORE_MEMORY[-1]:
+                    raise
 
     def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
         self._begin()
