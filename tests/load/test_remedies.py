@@ -65,6 +65,16 @@ def most_rows_deleted(shop):
     shop.source(users={**USERS, "rows": USERS["rows"][:2]})
 
 
+def altered_column(shop):
+    columns = COLUMNS | {"city": {"type": ["string", "null"]}}
+    shop.source(users={"rows": [*USERS["rows"], {"id": 9, "city": ""}], "columns": columns})
+
+
+def emptied_column(shop):
+    shop.source(users={**USERS, "columns": COLUMNS | {"age": {"type": ["number", "null"]}}})
+    shop.inline(*words("run"))
+
+
 # What happens, the command that then has something to say, and how many remedies it prints.
 CASES = [
     (dropped_table, "run", "rows-gone", 2),
@@ -75,6 +85,8 @@ CASES = [
     (vanished_column, "run", "source-changed", 1),
     (blocked_stream, "run", "source-changed", 1),
     (earlier_start_date, "run", "filter-widened", 2),
+    (altered_column, "run", "column-altered", 1),
+    (emptied_column, "run", "column-emptied", 1),
     (missing_row, "verify", "rows-differ", 1),
     (deleted_row, "verify", "rows-deleted", 1),
     (most_rows_deleted, "verify --deleted=remove", "deleted-most", 1),
