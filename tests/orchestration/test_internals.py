@@ -10,6 +10,7 @@ from dagster._core.definitions import automation_condition_sensor_definition as 
 from dagster._core.definitions.assets.job.asset_job import IMPLICIT_ASSET_JOB_NAME
 from dagster._core.definitions.data_version import DATA_VERSION_TAG
 from dagster._core.storage import tags
+from dagster._core.storage.event_log.base import EventLogStorage
 from dagster_dbt.asset_utils import DAGSTER_DBT_TRANSLATOR_METADATA_KEY
 
 from meltano_dagster.orchestration import internals
@@ -61,9 +62,15 @@ def test_a_name_is_still_dagsters(ours, theirs):
         (dg.JobDefinition, "_copy"),
         (internals.AssetLayer, "downstream_dep_assets_and_checks"),
         (dg.Executor, "log_failure_or_retry_event_after_error"),
+        (dg.AssetsDefinition, "automation_conditions_by_key"),
+        (dg.ExecutorDefinition, "get_requirements"),
+        (dg.OpExecutionContext, "op_handle"),
+        (dg.DagsterInstance, "all_logs"),
+        (dg.DagsterInstance, "report_run_canceling"),
+        (EventLogStorage, "free_concurrency_slots_for_run"),
     ],
 )
-def test_what_we_override_or_inherit_is_still_there(base, name):
+def test_an_undocumented_attribute_is_still_there(base, name):
     assert hasattr(base, name), f"{base.__name__}.{name} has moved"
 
 

@@ -137,6 +137,22 @@ def test_a_load_that_never_started_turns_all_of_its_streams_red(project, define,
     assert set(red(instance, USERS, ORDERS)) == {"users", "orders"}
 
 
+def test_a_load_that_a_variable_sends_elsewhere_leaves_the_assets_alone(project, define, instance):
+    project.target["settings"] = [{"name": "default_target_schema"}]
+    tick = Ticks.of_outside_runs(define(), instance)
+
+    def tables_after(schema):
+        project.cli(*RUN, "--full-refresh", env={"TARGET_FILES_DEFAULT_TARGET_SCHEMA": schema})
+        made = materializations(tick.stored())
+        return [event.metadata["dagster/table_name"].value for event in made]
+
+    assert tables_after("raw") == ["raw.users", "raw.orders"]
+    assert tables_after("scratch") == []
+    project.target["config"]["default_target_schema"] = "moved"
+    tick.defs = define()
+    assert tables_after("moved") == ["moved.users", "moved.orders"]
+
+
 def test_accepting_a_change_on_the_command_line_passes_the_check(project, define, instance):
     tick = Ticks.of_outside_runs(define(), instance)
     project.cli(*RUN)

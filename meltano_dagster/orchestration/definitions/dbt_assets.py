@@ -20,7 +20,8 @@ from meltano_dagster.orchestration.attributes import (
 )
 from meltano_dagster.orchestration.definitions.assets import multi_asset
 from meltano_dagster.orchestration.execution.dbt_steps import build_selected, check_freshness
-from meltano_dagster.orchestration.execution.resource import Launch, MeltanoResource
+from meltano_dagster.orchestration.execution.launch import Launch
+from meltano_dagster.orchestration.execution.resource import MeltanoResource
 from meltano_dagster.orchestration.execution.step import as_failure
 from meltano_dagster.orchestration.project import DbtGraph, ProjectAssets
 from meltano_dagster.orchestration.translator import group_name

@@ -20,8 +20,8 @@ from meltano_dagster.orchestration.attributes import (
 from meltano_dagster.orchestration.definitions.ordered_job import ordered_job, ordered_step
 from meltano_dagster.orchestration.execution.dbt_steps import launch_events
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
+from meltano_dagster.orchestration.execution.launch import Launch
 from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
-from meltano_dagster.orchestration.execution.resource import Launch
 from meltano_dagster.orchestration.execution.results import column_check_spec
 from meltano_dagster.orchestration.execution.step import as_failure
 from meltano_dagster.orchestration.internals import EntityKey, assets_of

@@ -11,6 +11,7 @@ from functools import cached_property
 from operator import itemgetter
 
 import dagster as dg
+import msgspec
 
 from meltano_dagster.dbt.builds import earlier_builds
 from meltano_dagster.dbt.commands import dbt_plugins
@@ -263,6 +264,8 @@ class _Tick:
             return
         events = self._pairs[pair_key(result.extractor, result.loader)]
         if isinstance(result, LoadResult):
+            if events.is_elsewhere(result, self._history):  # As when a variable names a schema.
+                result = msgspec.structs.replace(result, kind="one-off")
             yield from events.of_load(result, self._versions)
             yield from events.standing_failures(result, self.workspace.storage)
         elif isinstance(result, VerifyResult):

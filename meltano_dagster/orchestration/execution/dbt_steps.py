@@ -30,7 +30,7 @@ from meltano_dagster.orchestration.execution.history import (
     AssetHistory,
     materialization,
 )
-from meltano_dagster.orchestration.execution.resource import Launch
+from meltano_dagster.orchestration.execution.launch import Launch
 from meltano_dagster.orchestration.execution.results import ONE_OFF, AssetEvent, as_result
 from meltano_dagster.orchestration.execution.windows import dbt_arguments, dbt_variables
 from meltano_dagster.orchestration.internals import BY_AUTOMATION_TAG, release_downstream

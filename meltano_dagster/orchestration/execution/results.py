@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,13 +12,20 @@ import dagster as dg
 
 from meltano_dagster.operations.verify.recording import failed_verdicts
 from meltano_dagster.orchestration.execution.facts import (
+    FULL_TABLE,
+    TABLE,
     is_from_scratch,
     of_a_one_off,
     of_a_range,
     stream_facts,
     verify_facts,
 )
-from meltano_dagster.orchestration.execution.history import materialization, version_of
+from meltano_dagster.orchestration.execution.history import (
+    AssetHistory,
+    fact_of,
+    materialization,
+    version_of,
+)
 from meltano_dagster.orchestration.execution.step import TRIGGER
 from meltano_dagster.orchestration.execution.versions import DataVersions
 from meltano_dagster.orchestration.internals import CheckSpec
@@ -176,6 +184,21 @@ class PairEvents:
             description=verdict.summary,
             metadata=verify_facts(verdict),
         )
+
+    def is_elsewhere(self, result: LoadResult, history: AssetHistory) -> bool:
+        """Whether a load filled tables that neither the definitions nor the last loads name."""
+        prepared: dict[str, set[str]] = defaultdict(set)
+        for (loader, extractor, name, _), tables in self.project_assets.prepared.tables.items():
+            if (loader, extractor) == (self.loader.name, self.extractor.name):
+                prepared[name].update(str(replace(table, database=None)) for table in tables)
+        filled = {
+            name: s.table for part in result.parts for name, s in part.streams.items() if s.table
+        }
+        if any(table in prepared[name] for name, table in filled.items()):
+            return False
+        latest = history.latest([self.key(name) for name in filled]).values()
+        before = {fact_of(made.event, TABLE) or fact_of(made.event, FULL_TABLE) for made in latest}
+        return bool(before - {None}) and before.isdisjoint(filled.values())
 
     def failed(self, result: LoadResult) -> dict[str | None, None]:
         """The streams that a load was to make and did not, in order."""
