@@ -11,7 +11,7 @@ from meltano_dagster.load.guards.review import commit_review, resuming_streams, 
 from meltano_dagster.load.guards.stored_values import accept_alterations
 from meltano_dagster.load.plan.discovery import select_streams
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
-from meltano_dagster.load.remedies import command_of
+from meltano_dagster.load.remedies import RefusedError, command_of
 from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
 from meltano_dagster.operations.options import stages_of
 from meltano_dagster.project.blocks import Pair
@@ -86,6 +86,8 @@ def _accept(context: RunContext, request: LoadRequest, dry_run: bool) -> None:
             code="no-catalog",
         )
     review = review_source(context, request, pipeline, selection)
+    if review.held:
+        raise RefusedError(review.held, request, context.workspace)
     if dry_run:
         context.inform(f"Dry run: nothing is accepted for {request.pair}.")
         return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from io import BytesIO
@@ -124,14 +124,6 @@ def _shallow_json() -> tuple[Callable[[Any], dict[str, Any]], Callable[[Any], by
     import msgspec  # Slow to import.
 
     return msgspec.json.Decoder(dict[str, msgspec.Raw]).decode, msgspec.json.encode
-
-
-def messages_naming(block: bytes, columns: set[str]) -> Iterator[dict[str, Any]]:
-    """The messages that may name one of these columns."""
-    signs = _signs(columns)
-    for line in BytesIO(block) if any(sign in block for sign in signs) else ():
-        if any(sign in line for sign in signs):
-            yield _parsed(line)
 
 
 def _signs(columns: Collection[str]) -> set[bytes]:

@@ -7,8 +7,11 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import lru_cache
+from typing import Generic, TypeVar
 
 from meltano_dagster.singer.catalog import Stream
+
+T = TypeVar("T")
 
 _PUNCTUATION = re.compile(r"[^\w*?\[]|_")
 
@@ -20,23 +23,22 @@ def letters(name: str) -> str:
     return mark + _PUNCTUATION.sub("", name.casefold()) or name
 
 
-class Twins:
-    """An index of streams' names, by the others that differ only as `Users` and `public-users`."""
+class Twins(Generic[T]):
+    """An index of things by a stream's name, in which `users` finds `Users` and `public-users`."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._whole: dict[str, list[str]] = defaultdict(list)
-        self._unprefixed: dict[str, list[str]] = defaultdict(list)
-        for name in names:
+    def __init__(self, named: Iterable[tuple[str, T]]) -> None:
+        self._whole: dict[str, list[T]] = defaultdict(list)
+        self._unprefixed: dict[str, list[T]] = defaultdict(list)
+        for name, item in named:
             whole, *shorter = map(letters, _endings(name))
-            self._whole[whole].append(name)
+            self._whole[whole].append(item)
             for each in shorter:
-                self._unprefixed[each].append(name)
+                self._unprefixed[each].append(item)
 
-    def of(self, name: str) -> list[str]:
+    def of(self, name: str) -> list[T]:
         endings = list(map(letters, _endings(name)))
         found = [twin for each in endings for twin in self._whole.get(each, ())]
-        found += self._unprefixed.get(endings[0], ())
-        return [twin for twin in found if twin != name]
+        return [*found, *self._unprefixed.get(endings[0], ())]
 
 
 def nearest(name: str, others: Collection[str]) -> str | None:
@@ -78,7 +80,8 @@ def match_sent_names(silent: Iterable[Stream], unexpected: Iterable[str]) -> dic
     return {id_: names[0] for id_, names in fitting.items() if len(names) == 1}
 
 
-def _endings(name: str) -> list[str]:
+@lru_cache(maxsize=65_536)
+def _endings(name: str) -> tuple[str, ...]:
     """The name, and then the name without each of its qualifiers in turn."""
     parts = re.split(r"[-.]", name.casefold())
-    return ["_".join(parts[start:]) for start in range(len(parts))]
+    return tuple("_".join(parts[start:]) for start in range(len(parts)))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.singer.likeness import letters, nearest
-from meltano_dagster.singer.mapping_check import IN_CLEAR, NESTED, where
+from meltano_dagster.singer.mapping_check import NESTED, MapMasks
 from meltano_dagster.singer.stream_maps import (
     DIRECTIVES,
     DROP,
@@ -16,7 +16,7 @@ from meltano_dagster.singer.stream_maps import (
     StreamMap,
     StreamMaps,
 )
-from meltano_dagster.singer.unmatched import Evidence, holding
+from meltano_dagster.singer.unmatched import IN_CLEAR, Evidence, entry_for
 
 _DIRECTIVE_BY_LETTERS = {letters(name.strip("_")): name for name in DIRECTIVES}
 # These are usual names for a column that says where a row came from.
@@ -27,24 +27,24 @@ _Words = tuple[str, str | None, str, str]
 """A key, perhaps one of its rules, what is wrong with that, and the remedy."""
 
 
-def malformed(maps: StreamMaps, title: str) -> Iterator[Refusal]:
+def malformed(masks: MapMasks) -> Iterator[Refusal]:
     """The faults that show without any stream. The SDK ignores some, and fails late on others."""
-    setting = maps.config.get("stream_maps")
+    setting = masks.maps.config.get("stream_maps")
     if not isinstance(setting, Mapping):
         return
     written = {str(key): definition for key, definition in setting.items()}
-    faults = [fault for entry in maps.entries for fault in _malformed(entry, written[entry.key])]
+    faults = [
+        each for entry in masks.maps.entries for each in _malformed(entry, written[entry.key])
+    ]
     if setting.get("__else__") not in DROP:
         faults.append(("__else__", None, *_MUST_BE_NULL))
-    for fault in faults:
-        yield _refusal("malformed-map", maps, title, fault)
+    yield from (_refusal("malformed-map", masks, fault, {}) for fault in faults)
 
 
-def _refusal(code: str, maps: StreamMaps, title: str, words: _Words, *streams: str) -> Refusal:
+def _refusal(code: str, masks: MapMasks, words: _Words, streams: Mapping[str, str]) -> Refusal:
     key, rule, what, remedy = words
-    subject = f"the key '{key}'" if rule is None else f"the rule '{rule}' under '{key}'"
-    reason = f"{subject} of {title} {what}."
-    return Refusal(code, reason, holding(streams), [remedy], where(maps, key, rule))
+    reason = f"{masks.subject(key, rule)} {what}."
+    return Refusal(code, reason, streams, [remedy], masks.where(key, rule))
 
 
 def _malformed(entry: StreamMap, definition: object) -> Iterator[_Words]:
@@ -85,33 +85,32 @@ def _unknown_directive(name: str) -> tuple[str, str]:
     return "is not a directive that the SDK knows", f"{hint} {IN_CLEAR}"
 
 
-def conflicts(
-    maps: StreamMaps, title: str, shapes: Sequence[Shape], evidence: Evidence
-) -> Iterator[Refusal]:
+def conflicts(masks: MapMasks, shapes: Sequence[Shape], evidence: Evidence) -> Iterator[Refusal]:
     """The keys and rules that do not do to these streams what they say."""
-    unknown: dict[StreamMap, list[_Words]] = {}
+    maps = masks.maps
     for shape in shapes:
         applied = maps.applied(shape.name)
-        for entry in applied:
-            if entry not in unknown:
-                names = _unknown_directives(entry, evidence)
-                unknown[entry] = [(entry.key, name, *_unknown_directive(name)) for name in names]
         faults = {
-            "malformed-map": [fault for entry in applied for fault in unknown[entry]],
+            "malformed-map": [f for entry in applied for f in _unknown_directives(entry, evidence)],
             "misplaced-else": [f for entry in applied for f in _idle_else(maps, entry, shape)],
             "cancelled-key": list(_cancelled(maps, shape, evidence)),
             "bypassed-rule": list(_bypassed(maps, shape)),
         }
         for code, found in faults.items():
-            yield from (_refusal(code, maps, title, each, shape.origin) for each in found)
+            yield from (_refusal(code, masks, each, {shape.origin: ""}) for each in found)
 
 
-def _unknown_directives(entry: StreamMap, evidence: Evidence) -> list[str]:
+def _unknown_directives(entry: StreamMap, evidence: Evidence) -> Iterator[_Words]:
     """The rules that are named as directives are. A column may be `__index_level_0__`, though."""
-    marked = (name for name in entry.rules if name.startswith("__") and name.endswith("__"))
-    named = {name for name, streams in evidence.now.get(entry.key, {}).items() if streams}
-    known = named | evidence.before.get(entry.key, {}).keys()
-    return [n for n in marked if n not in known and f"{entry.key}.{n}" not in evidence.listed]
+    for name in entry.rules:
+        if name.startswith("__") and name.endswith("__") and not _is_column(entry, name, evidence):
+            yield entry.key, name, *_unknown_directive(name)
+
+
+def _is_column(entry: StreamMap, rule: str, evidence: Evidence) -> bool:
+    """Whether a rule has ever had the name of a column."""
+    id_ = entry_for(entry.key, rule)
+    return bool(evidence.now.get(id_) or evidence.before.get(id_))
 
 
 def _cancelled(maps: StreamMaps, shape: Shape, evidence: Evidence) -> Iterator[_Words]:
@@ -146,9 +145,8 @@ def _forgone(
         if directive in loser.directives and directive not in winner.directives:
             yield directive, waiver
     for name, rule in loser.expressions.items():
-        overwrites = evidence.now[loser.key].get(name) or evidence.streams_before(loser.key, name)
         is_possible = rule.needs <= shape.properties.keys() and name not in shape.properties
-        if is_possible and winner.passes(name) and not overwrites:
+        if is_possible and winner.passes(name) and not _is_column(loser, name, evidence):
             yield name, "__NULL__"
 
 

@@ -52,9 +52,6 @@ class Shape:
     new_columns: frozenset[str] = frozenset()
     """Those that have appeared since then, or that hold a property which has."""
 
-    def has(self, column: str) -> bool:
-        return column in self.properties or column in self.removed
-
     def lists(self, path: Sequence[str]) -> bool:
         """Whether its schema lists a column, or a property inside one."""
         schema: Json | None = self.properties.get(path[0])

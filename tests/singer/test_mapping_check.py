@@ -103,6 +103,7 @@ def test_only_the_last_matching_key_shapes_the_columns():
         ([{"users": {"contact": "fake.email()"}}], "contact"),
         ([{"users": {"startDate": "md5(start_date)"}}], "startDate"),
         ([{"users": {"tenant": "'acme'"}}], "tenant"),
+        ([{"users": {"mail": None}, "orders": {"mail": "md5(email)"}}], "mail"),
         # Directives.
         *(([{"users": {"id": "id", typo: None}}], typo) for typo in ("__else_", "_else_", "else")),
         ([{"users": {"id": "id", "__ELSE__": None}}], "__ELSE__"),
@@ -154,7 +155,7 @@ def test_a_slip_is_refused(settings, name):
         [{"*": HIDE, "users": {"id": "id", "tenant": "'acme'", "ssn": None, "__else__": None}}],
         [{"*": HIDE, "users": None}],
         [{"users": HIDE, "*": {**HIDE, "_at": "1"}}],
-        [{"*": {"_tenant": "'acme'"}, "users": {**HIDE, "_tenant": None}, "orders": {}}],
+        [{"*": {"code": "str(id)"}, "users": {**HIDE, "code": None}, "orders": {}}],
         [{"users": HIDE}, {"users": HIDE}],
         [{"users": {"email2": "email", "tag": "tags[0]", "date_start": "str(start_date)"}}],
         [{"users": {"Email": "email", "email_hash": "md5(email)", "hash_id": "md5(str(id))"}}],
@@ -164,7 +165,6 @@ def test_a_slip_is_refused(settings, name):
         [{"users": None, "active": {"__source__": "users", "__filter__": "id > 1"}}],
         [{"users": HIDE, "pii": {"__source__": "users", "email": "email", "__else__": None}}],
         [{"*": {"id": "id", "__else__": None}, "people": HIDE}],
-        [{"users": HIDE, "invoices": {}}],
     ],
 )
 def test_a_sound_mapping_passes(settings):
@@ -288,7 +288,7 @@ def test_the_same_rules_hold_for_transform_field(change, is_sound):
     ],
 )
 def test_twins(key, name, are_twins):
-    assert bool(Twins([key]).of(name)) == bool(Twins([name]).of(key)) == are_twins
+    assert bool(Twins([(key, key)]).of(name)) == bool(Twins([(name, name)]).of(key)) == are_twins
 
 
 def test_of_many_globs_only_those_that_may_match_are_tried(monkeypatch):

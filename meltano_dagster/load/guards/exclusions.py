@@ -7,12 +7,12 @@ from typing import Any
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.guards.arrivals import Arrivals
-from meltano_dagster.load.guards.mappings import exclusions_of
+from meltano_dagster.load.guards.mask_stages import exclusions_of
 from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.catalog import takes_more
-from meltano_dagster.singer.exclusion_check import excluded_keys, selected_columns
+from meltano_dagster.singer.exclusion_check import selected_columns
 from meltano_dagster.singer.filters import ColumnFilter, Columns
 from meltano_dagster.singer.messages import key_of
 from meltano_dagster.singer.rules import ColumnKind
@@ -29,7 +29,7 @@ class ExclusionFilter(Stage):
         self._arrivals, self._pipeline = arrivals, arrivals.routes.pipeline
         self._exclusions = exclusions = exclusions_of(self._pipeline.extractor)
         self._takes_catalog = selection is not None and selection.flag is not None
-        self.is_needed = bool(exclusions.of_columns if self._takes_catalog else exclusions.texts)
+        self.is_needed = bool(exclusions.name_columns if self._takes_catalog else exclusions.texts)
         self._filter = ColumnFilter(keeps_schema=True)
         self._unfit_for_batches: set[str] = set()
 
@@ -79,14 +79,14 @@ class ExclusionFilter(Stage):
     ) -> Iterator[ConfigurationError]:
         """Why a stream's exclusions cannot be carried out."""
         exclusions, pipeline = self._exclusions, self._pipeline
-        if not self._takes_catalog and exclusions.of_streams.keys() & exclusions.naming(id_):
+        if not self._takes_catalog and exclusions.excludes_all_of(id_):
             yield self._error(
                 "excluded-stream",
                 f"takes no catalog, and so sends the stream '{name}', which `select` excludes",
                 f"Drop it with `{name}: __NULL__` in a mapping. If it is to be loaded, remove "
                 "the exclusion.",
             )
-        for refusal in excluded_keys(exclusions, id_, keys):
+        for refusal in exclusions.excluded_keys(id_, keys):
             reason = f"sends '{name}', and {refusal.reason} {refusal.streams[id_]}"
             yield self._error(refusal.code, reason, str(refusal.remedies[0]))
         inner = [c for c, kind in listed.items() if "." in c and kind is not ColumnKind.PROPERTY]

@@ -28,7 +28,8 @@ from meltano_dagster.load.guards.drift import (
     outlines_of,
 )
 from meltano_dagster.load.guards.drift_findings import Changes
-from meltano_dagster.load.guards.mappings import Remembered, Verdict, judge_catalog, judge_settings
+from meltano_dagster.load.guards.mappings import Verdict, judge_catalog, judge_settings
+from meltano_dagster.load.guards.mask_stages import Remembered
 from meltano_dagster.load.plan.discovery import Selection, select_streams
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
@@ -307,8 +308,7 @@ def _raise_unless_apart(
     """Raise unless the other streams can load without those that are held back."""
     # A tap on the SDK fails if a stream that its own maps match is left out of its catalog.
     is_mapped = review.pipeline.extractor_maps.matching
-    stops_all = any(not each.streams or any(map(is_mapped, each.streams)) for each in held)
-    if stops_all or (held and review.accepts):
+    if any(not each.streams or any(map(is_mapped, each.streams)) for each in held):
         raise RefusedError(held, review.request, workspace)
 
 

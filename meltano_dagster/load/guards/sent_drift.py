@@ -13,7 +13,7 @@ from msgspec import structs
 from meltano_dagster.load.guards import drift_findings as findings
 from meltano_dagster.load.guards.arrivals import Arrivals
 from meltano_dagster.load.guards.drift import Change, Outline, change_of, gone_streams, types_in
-from meltano_dagster.load.guards.mappings import Remembered
+from meltano_dagster.load.guards.mask_stages import Remembered
 from meltano_dagster.load.guards.review import SourceReview, commit_review, report_drift
 from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.transfer.stages import Stage

@@ -5,14 +5,15 @@ Nothing waits here: a stream passes, or stops the run, before a mapper or the lo
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-from meltano_dagster.load.guards import mappings
 from meltano_dagster.load.guards.arrivals import Arrivals
 from meltano_dagster.load.guards.drift import Change, Outline, change_of, types_in
+from meltano_dagster.load.guards.mappings import Found, Offered, judge_streams, verdict_of
+from meltano_dagster.load.guards.mask_stages import Masks, Remembered
 from meltano_dagster.load.guards.review import SourceReview
 from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.remedies import RefusedError, worded
@@ -21,11 +22,8 @@ from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.catalog import column_types
-from meltano_dagster.singer.exclusion_check import Exposed, note_exclusions, unmatched_exclusions
-from meltano_dagster.singer.filters import messages_naming
-from meltano_dagster.singer.mapping_check import IN_CLEAR, unmatched_keys
 from meltano_dagster.singer.messages import key_of
-from meltano_dagster.singer.unmatched import KEY, note
+from meltano_dagster.singer.unmatched import IN_CLEAR
 
 
 class MaskWatch(Stage):
@@ -33,157 +31,130 @@ class MaskWatch(Stage):
 
     def __init__(self, context: RunContext, review: SourceReview, arrivals: Arrivals) -> None:
         self._context, self._review, self._arrivals = context, review, arrivals
-        self._pipeline = review.pipeline
-        self._exclusions = mappings.exclusions_of(review.pipeline.extractor)
-        # What is sent has been through the extractor's own maps.
-        self._select, _, *self._stages = mappings.stages_of(
-            review.pipeline, review.matches, is_whole=False
-        )
-        self._passed_before = mappings.passed_before(self._stages, review.matches)
-        self._passed: dict[str, Outline] = {}
+        self._pipeline, self._extractor = review.pipeline, review.pipeline.pair.extractor
+        self._masks = masks = Masks.of(review.pipeline, review.matches, is_whole=False)
+        self._stages = masks.maps[1:]  # What is sent has been through the extractor's own maps.
+        self._passed: dict[str, set[str]] = defaultdict(set)
         self._batched: set[str] = set()
+        self._unchecked: Found = []
+        has_unjudged_exclusions = masks.select.masks.texts and not review.selection
+        self.is_needed = bool(masks.has_maps or has_unjudged_exclusions or review.held)
         if review.selection:  # A key's streams that are gone, or were not asked for, will not come.
-            known = (r.get(KEY, ()) for s in self._stages for r in s.evidence.before.values())
+            known = (each for stage in self._stages for each in stage.evidence.before.values())
             self._note_as_judged(set().union(*known) - arrivals.routes.by_id.keys())
 
-    @cached_property
-    def is_needed(self) -> bool:
-        review = self._review
-        maps = [self._pipeline.extractor_maps, *(stage.maps for stage in self._stages)]
-        has_unjudged_exclusions = self._exclusions.texts and not review.selection
-        return any(each.is_given for each in maps) or bool(has_unjudged_exclusions or review.held)
-
     @property
-    def matches(self) -> mappings.Remembered:
+    def matches(self) -> Remembered:
         """What to remember of the masks. With no catalog, only the messages have shown it."""
-        if self._review.selection or not self.is_needed:
-            return self._review.matches
-        stages = [self._select, *self._stages]
-        return mappings.to_remember(stages, self._passed_before, self._passed)
+        return self._masks.to_remember(self._passed) if self._passed else self._review.matches
 
     def passed(self, block: Block) -> Iterable[Block]:
-        arrivals = self._arrivals
-        if not self.is_needed:
-            return [block]
-        for name, message in arrivals.latest:
-            self._raise(self._judged(name, message))
-        self._raise(self._ignored_drops(block, arrivals.begun))
-        for name in arrivals.tally.batched - self._batched:
-            self._batched.add(name)
-            sources = [route.sent_as for route in arrivals.routes_of(name)] or [name]
-            self._raise(mappings.unmapped_batch(self._pipeline, name, sources))
+        if self.is_needed and (refusals := list(self._refusals(block))):
+            raise RefusedError(refusals, self._review.request, self._context.workspace)
         return [block]
 
     def rest(self) -> Iterable[Block]:
         """With no catalog, a key whose stream never came only warns: all that came has passed."""
-        if self._arrivals.tally.streams and not self._review.selection:
-            found: mappings.Found = [
-                (stage, refusal)
-                for stage in self._stages
-                for refusal in unmatched_keys(stage.maps, stage.title, [], stage.evidence)
-            ]
-            self._warn(mappings.verdict_of(self._pipeline, found).warnings)
+        if self._passed:
+            found = [*self._unchecked, *judge_streams(self._stages, None, [])]
+            for warning in verdict_of(self._pipeline, found).warnings:
+                self._context.warn(worded(warning, self._review.request, self._context.workspace))
         return ()
+
+    def _refusals(self, block: Block) -> Iterator[Refusal]:
+        arrivals = self._arrivals
+        found = [each for arrival in arrivals.latest for each in self._judged(*arrival)]
+        self._unchecked += [each for each in found if each[1].code == "unchecked-mapping"]
+        yield from verdict_of(self._pipeline, found).refusals
+        for route in (route for name, _ in arrivals.latest for route in arrivals.routes_of(name)):
+            # A tap may send a stream that is held back, although it was not asked for it.
+            yield from (refusal for refusal in self._review.held if route.id in refusal.streams)
+            yield from self._misnamed_key(route)
+        if arrivals.begun and self._pipeline.extractor_maps.is_given:
+            yield from self._ignored_drops(block)
+        for name in arrivals.tally.batched - self._batched:
+            self._batched.add(name)
+            yield from self._unmapped_batch(name)
 
     def _note_as_judged(self, streams: Set[str]) -> None:
         """Take the catalog's word for some streams, so that no key is still waiting for them."""
         for stage in self._stages:
-            for key, rules in stage.evidence.before.items():
-                expected = rules.get(KEY, set())
-                if not expected or not expected.isdisjoint(streams):
-                    note(stage.evidence.now, key, KEY, expected & streams)
+            for key in (entry.key for entry in stage.masks.maps.entries):
+                expected = stage.evidence.before.get(key)
+                if expected is not None and (not expected or not expected.isdisjoint(streams)):
+                    stage.evidence.note(key, expected & streams)
 
-    def _judged(self, name: str, message: Mapping[str, Any]) -> Iterator[Refusal]:
+    def _judged(self, name: str, message: Mapping[str, Any]) -> Found:
         schema = message.get("schema")
-        routes = self._arrivals.routes_of(name)
-        found: mappings.Found = []
         if self._review.selection is None:
-            found = self._without_catalog(name, schema, key_of(message.get("key_properties")))
-        elif not routes:  # It may be any of the catalog's streams.
-            shape = mappings.shape_of(name, name, schema, Change(is_new=True))
-            found = mappings.judge_maps(self._stages, [shape])[0]
-        for route in routes:
-            # A tap may send a stream that is held back, although it was not asked for it.
-            yield from (refusal for refusal in self._review.held if route.id in refusal.streams)
-            yield from self._misnamed_key(route)
-            found += self._beside_catalog(name, schema, route)
-        yield from mappings.verdict_of(self._pipeline, found).refusals
+            stream = self._without_catalog(name, schema, key_of(message.get("key_properties")))
+            return judge_streams(self._stages, self._masks.select, [stream])
+        routes = self._arrivals.routes_of(name)
+        streams = [each for route in routes for each in self._beside_catalog(name, schema, route)]
+        if not routes:  # It may be any of the catalog's streams.
+            streams = [Offered(name, name, schema, Change(is_new=True))]
+        return judge_streams(self._stages, None, streams) if streams else []
 
-    def _without_catalog(self, name: str, schema: Any, key: tuple[str, ...]) -> mappings.Found:
-        earlier = self._passed.get(name, Outline()).columns
+    def _without_catalog(self, name: str, schema: Any, key: tuple[str, ...]) -> Offered:
         outline = Outline(types_in(schema), key=key)
-        self._passed[name] = Outline(earlier | outline.columns)
+        self._passed[name].update(outline.columns)
         change = change_of(self._review.expected, name, outline)
-        change = mappings.new_to_masks(change, name, outline, self._passed_before)
+        change = self._masks.widened(change, name, outline.columns)
         if self._review.accepts:
             change = replace(change, blocked=frozenset())
-        shape = mappings.shape_of(name, name, schema, change)
-        excluded = self._exclusions.columns(name, schema, key)
-        shape = mappings.without(shape, excluded)
-        found, warnings, unlimited = mappings.judge_maps(self._stages, [shape])
-        self._warn(warnings)
+        excluded = self._masks.select.masks.columns(name, schema, key)
+        return Offered(name, name, schema, change, excluded, key)
 
-        evidence = self._select.evidence
-        note_exclusions(evidence.now, self._exclusions, name, schema)
-        left_out = {*excluded, *change.blocked}
-        exposed = Exposed(name, schema, left_out, key, change.is_new, change.added)
-        missed = unmatched_exclusions(self._exclusions, [exposed] if unlimited else [], evidence)
-        return [*found, *((self._select, refusal) for refusal in missed)]
-
-    def _beside_catalog(self, name: str, schema: Any, route: StreamRoute) -> mappings.Found:
-        """Judge a stream again if it comes unasked, under another name, or with other columns."""
+    def _beside_catalog(self, name: str, schema: Any, route: StreamRoute) -> Iterator[Offered]:
+        """A stream is judged again if it comes unasked, under another name, or with more."""
         review = self._review
         unlisted = self._arrivals.unlisted(route, name, schema)
-        unsent = review.source.get(route.id, Outline()).unsent
+        sent, unsent = column_types(schema), review.source.get(route.id, Outline()).unsent
         is_as_judged = route.sent_as == route.id == route.stream.name and route.stream.selected
-        if is_as_judged and not unlisted and column_types(schema).keys().isdisjoint(unsent):
+        if is_as_judged and not unlisted and sent.keys().isdisjoint(unsent):
             self._note_as_judged({route.id})
-            return []
+            return
         blocked = review.blocked_columns.get(route.id, frozenset())
         blocked |= review.expected.blocked(route.id, unlisted)
-        change = Change(added=tuple(unlisted), blocked=blocked)
-        shape = mappings.shape_of(name, route.id, schema, change)
-        shape = mappings.without(shape, self._exclusions.columns(route.id, schema, ()))
         own_maps = self._pipeline.extractor_maps.applied(route.sent_as)
-        removed = shape.removed.union(unsent, *(entry.rules for entry in own_maps))
-        return mappings.judge_maps(self._stages, [replace(shape, removed=removed)])[0]
+        left_out = set(unsent).union(*(entry.rules for entry in own_maps)) - sent.keys()
+        left_out |= self._masks.select.masks.columns(route.id, schema, ()).keys()
+        change = Change(added=tuple(unlisted), blocked=blocked)
+        yield Offered(route.id, name, schema, change, left_out)
 
     def _misnamed_key(self, route: StreamRoute) -> Iterator[Refusal]:
         """An extractor's own key that goes by a name under which it does not send the stream."""
-        maps, extractor = self._pipeline.extractor_maps, self._pipeline.pair.extractor
+        maps = self._pipeline.extractor_maps
         for entry in map(maps.primary, {route.id, route.stream.name} - {route.sent_as}):
             if entry.changes_rows and not maps.matching(route.sent_as):
-                reason = (
-                    f"The key '{entry.key}' in the `stream_maps` of the {extractor} does not match "
-                    f"the stream that it sends as '{route.sent_as}'."
-                )
+                what = f"sends as '{route.sent_as}' the stream that its key '{entry.key}' is for"
                 remedy = f"Did you mean '{route.sent_as}'? {IN_CLEAR}"
-                yield Refusal("misspelt-name", reason, {}, [remedy], extractor.location)
+                yield self._refusal("misspelt-name", what, remedy)
 
-    def _ignored_drops(self, block: Block, names: Iterable[str]) -> Iterator[Refusal]:
+    def _ignored_drops(self, block: Block) -> Iterator[Refusal]:
         """First rows that still have a column which the extractor's own maps drop."""
-        maps, extractor = self._pipeline.extractor_maps, self._pipeline.pair.extractor
-        dropped: dict[str, set[str]] = {}
-        for name in names:
+        for name in self._arrivals.begun:
+            applied = self._pipeline.extractor_maps.applied(name)
             is_own = all(route.sent_as == name for route in self._arrivals.routes_of(name))
-            if is_own and len(applied := maps.applied(name)) == 1:
-                dropped[name] = applied[0].rules.keys() - applied[0].expressions.keys()
-        for message in messages_naming(block.data, set().union(*dropped.values())):
-            name, record = str(message.get("stream")), message.get("record")
-            left = dropped.get(name, set()) & record.keys() if isinstance(record, dict) else None
-            if left:
-                reason = (
-                    f"The {extractor} sends the column '{min(left)}' of '{name}', which its own "
-                    "`stream_maps` drop."
-                )
-                remedy = "It seems to ignore them. Move them to a mapping of a mapper."
-                yield Refusal("ignored-maps", reason, {}, [remedy], extractor.location)
-                return
+            if is_own and len(applied) == 1:
+                dropped = applied[0].rules.keys() - applied[0].expressions.keys()
+                records = (m.record for m in block.messages if m.stream == name and m.record)
+                for column in sorted(dropped.intersection(next(records, ()))):
+                    what = f"sends '{name}.{column}', which its own `stream_maps` drop"
+                    remedy = "It seems to ignore them. Move them to a mapping of a mapper."
+                    yield self._refusal("ignored-maps", what, remedy)
 
-    def _warn(self, warnings: Iterable[Refusal]) -> None:
-        for warning in warnings:
-            self._context.warn(worded(warning, self._review.request, self._context.workspace))
+    def _unmapped_batch(self, sent: str) -> Iterator[Refusal]:
+        """The SDK hands on a `BATCH` file as it is, whatever the maps say."""
+        names = [route.sent_as for route in self._arrivals.routes_of(sent)] or [sent]
+        for masks in (stage.masks for stage in self._masks.maps):
+            maps = masks.maps
+            if any(e.changes_rows for n in names for e in (maps.primary(n), *maps.applied(n))):
+                what = f"sends '{sent}' as batch files, to which {masks.title} cannot be applied"
+                yield self._refusal("batch-unmasked", what, "Remove its `batch_config`.")
+            is_own = maps is self._pipeline.extractor_maps
+            names = [sent] if is_own else [out for name in names for out in maps.outputs(name)]
 
-    def _raise(self, refusals: Iterable[Refusal]) -> None:
-        if found := list(refusals):
-            raise RefusedError(found, self._review.request, self._context.workspace)
+    def _refusal(self, code: str, what: str, remedy: str) -> Refusal:
+        extractor = self._extractor
+        return Refusal(code, f"The {extractor} {what}.", {}, [remedy], extractor.location)

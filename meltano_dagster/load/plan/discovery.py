@@ -132,8 +132,7 @@ def select_streams(
         with _located(extractor, "metadata"):
             metadata = rules.metadata_rules(settings["_metadata"] or {})
         select = _patterns(extractor, "select") if flag else ["*.*"]
-        meant = plugin.annotations.unmatched
-        unmatched = [p for p in rules.unmatched_patterns(catalog, select) if p not in meant]
+        unmatched = rules.unmatched_patterns(catalog, select)
         rules.apply_rules(catalog, [*rules.select_rules(select), *metadata])
     elif flag:
         raise ConfigurationError(

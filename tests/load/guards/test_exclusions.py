@@ -102,7 +102,7 @@ def test_an_excluded_column_that_the_source_renames_stops_the_run(project):
     project.source({"public-users": {"rows": 1, "columns": {"id": "integer"}}})
     project.cli(*PAIR)
     source(project, "contact")
-    assert "'public-users.contact' would be loaded" in project.cli(*PAIR, ok=False).stderr
+    assert "'public-users.contact' is new" in project.cli(*PAIR, ok=False).stderr
     selecting(project, "!public-users.contact").cli(*PAIR)
 
 

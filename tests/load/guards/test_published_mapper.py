@@ -15,8 +15,8 @@ NULL = "__NULL__"
 HIDE = {"email_address": NULL}
 SLIPS = [
     ({"users": {"email": "'withheld'"}}, "Did you mean 'email_address'?"),
-    ({"users": {"social": "'redacted'"}}, "matches no column of 'users'"),
-    ({"users": {"mail": "fake.email()"}}, "matches no column of 'users'"),
+    ({"users": {"social": "'redacted'"}}, "matches no column"),
+    ({"users": {"mail": "fake.email()"}}, "matches no column"),
     ({"users": {"emailAddress": "'redacted'"}}, "Did you mean 'email_address'?"),
     ({"users": {"email": NULL}}, "Did you mean 'email_address'?"),
     ({"users": {"profile.phone": NULL}}, "cannot reach inside 'profile'"),
@@ -25,7 +25,7 @@ SLIPS = [
     ({"*": HIDE, "users": {"ssn": NULL}}, "the later key 'users' replaces it"),
     ({"us*": HIDE, "*ers": {"ssn": NULL}}, "the later key '*ers' replaces it"),
     ({"people": HIDE}, "matches no stream"),
-    ({"*": {"mail_to": NULL}}, "matches no column of"),
+    ({"*": {"mail_to": NULL}}, "matches no column"),
 ]
 SDK_LOADER = """
 from singer_sdk import BatchSink, Target
@@ -228,7 +228,7 @@ def test_a_plugin_that_would_ignore_its_maps_is_refused(project):
 
     project.target["config"]["stream_maps"] = {"*": {"ssn": "'unknown'"}}
     assert "globs came with 0.37" in refused(project.save(), *words)
-    project.target["config"]["stream_maps"] = {"*": {"_tenant": "'acme'"}}
+    project.target["config"]["stream_maps"] = {"*": {"__key_properties__": ["id"]}}
     project.target["executable"] = str(project.root / "bin/target")
     assert "globs came with 0.37" in project.save().cli(*words).stderr
 

@@ -151,7 +151,7 @@ def test_with_no_catalog_a_stream_is_judged_before_any_other_has_come(project):
     rewrite(project, "tap", body)
     project.tap["capabilities"] = []
     stderr = project.add_mappings(mask={"users": None}).cli(*MAPPED, ok=False).stderr
-    assert "matches no stream that has been sent so far" in stderr
+    assert "matches no stream so far" in stderr
     assert loaded(project) == ""
 
     list_as_asked(project.tap, stderr)
