@@ -36,7 +36,8 @@ def test_the_taps_own_streams_name_their_tables(replica):
     file = replica.write("catalog.json", json.dumps(catalog))
 
     with connected(replica, *replica.pair) as source:
-        assert source.ask("tables", str(file)) == {"public-Odd-name": ["public", "Odd-name"]}
+        table = source.ask("logged_tables", str(file))["public-Odd-name"]
+        assert (table["name"], table["key"]) == ('public."Odd-name"', ["id"])
         assert source.ask("server_version") >= 120000
 
     replica.tap["config"]["password"] = "not-the-password"

@@ -17,15 +17,6 @@ def server_version(tap: Tap) -> int:
     return int(tap.connection.server_version)
 
 
-def tables(tap: Tap, catalog_file: str) -> dict[str, list[str]]:
-    """The schema and the table of each selected stream."""
-    return {
-        stream_id: [stream.fully_qualified_name.schema, stream.fully_qualified_name.table]
-        for stream_id, stream in tap.streams(catalog_file).items()
-        if stream.selected
-    }
-
-
 def discover(tap: Tap) -> str:
     """The catalog, as `--discover` prints it."""
     return tap.discovered()
@@ -34,7 +25,6 @@ def discover(tap: Tap) -> str:
 # Each takes the tap and then the request's arguments, and is asked for by its name.
 REQUESTS: list[Callable[..., Any]] = [
     server_version,
-    tables,
     discover,
     reader.small_tables,
     reader.layout_if_large,
