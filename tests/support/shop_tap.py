@@ -5,6 +5,7 @@ which each is a record, the JSON text of one, or `{"message": ...}` for any othe
 `is_whole` it keeps no bookmark. `id` and `listed_as` are its ID and its name in the catalog.
 `replication_key` is named in its catalog, and `bookmark_properties` in its schema.
 The settings `fail_after` and `hold_after` name a stream after which it fails, or waits for ever.
+A file `hold-after-STREAM` makes it wait too, with no change of settings.
 The settings `since` and `until` keep the records whose `day` lies between them.
 """
 
@@ -79,7 +80,7 @@ def main():
         send(name, source[name], bookmarks, config)
         if config.get("fail_after") == name:
             sys.exit("the source broke")
-        if config.get("hold_after") == name:
+        if config.get("hold_after") == name or Path(f"hold-after-{name}").exists():
             sys.stdout.flush()
             time.sleep(600)
     return None

@@ -233,7 +233,7 @@ def test_what_a_killed_run_saved_is_checked_by_the_next(warehouse):
     # It flushes all streams, and confirms their state, at the sixth order. The rest stays unstored.
     warehouse.config.update(batch_size_rows=6, flush_all_streams=True)
     warehouse.source(users=6, people=named("id", "ann7@example.com", "Ann", *UUIDS), orders=13)
-    warehouse.tap["config"]["hold_after"] = "orders"
+    holding = warehouse.write("hold-after-orders", "")
     with warehouse.save().started("run", "tap-shop", warehouse.name) as run:
         wait_until(lambda: warehouse.offsets()["users"] == 6, pause=0.3)
         run.send_signal(signal.SIGKILL)
@@ -242,7 +242,7 @@ def test_what_a_killed_run_saved_is_checked_by_the_next(warehouse):
         stored = "".join(system.iterdump())
     assert [key in stored for key in (UUIDS[0], "ann7@", "Ann")] == [True, False, False]
 
-    del warehouse.tap["config"]["hold_after"]
+    holding.unlink()
     output = warehouse.run("--force", ok=False)
     assert re.search(r"users: \S+ lacks 1 of the 3 rows", output)
     assert f"resync tap-shop {warehouse.name} users" in output
