@@ -22,7 +22,13 @@ from meltano_dagster.settings.resolver import ResolvedPlugin
 _MOST_LINES = 2000
 _RULE = rf"(?m)^{rule_probe.MARK}(.*)$"
 # The last line of Python's traceback starts with the error's type.
-_ERROR_TYPE = r"(?m)^(?:\w+\.)*(\w+(?:Error|Exception))\b"
+_ERROR = r"(?m)^(?:\w+\.)*(\w+(?:Error|Exception))\b(.*)"
+# The SDK and transform-field raise these of a config and a schema, and so quote no value.
+_OF_THE_CONFIG = (
+    "StreamMapConfigError",
+    "InvalidTransformationException",
+    "UnsupportedTransformationTypeException",
+)
 
 
 def mapper_command(context: RunContext, mapper: ResolvedPlugin) -> Command:
@@ -65,9 +71,10 @@ class MapperOutput:
         with suppress(IndexError, ValueError, TypeError):
             stream, rule = json.loads(re.findall(_RULE, text)[-1])
             where = f"the rule '{rule}' for '{stream}' of {where}"
-        kind = next(reversed(re.findall(_ERROR_TYPE, text)), None)
+        for kind, message in re.findall(_ERROR, text)[-1:]:
+            where += f" ({kind}{message if kind in _OF_THE_CONFIG else ''})"
         return PluginFailedError(
-            f"'{link.name}' {link.ending}, in {where}{f' ({kind})' if kind else ''}.",
+            f"'{link.name}' {link.ending}, in {where}.",
             "What it printed may hold personal data, so it is not stored. To see it, run the pair "
             "in a terminal.",
             exit_code=link.failure().exit_code,

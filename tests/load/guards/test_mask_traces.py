@@ -59,6 +59,13 @@ def test_nor_does_dagster_get_that_value(raising, capfd):
     assert EMAIL not in repr(result.all_events) + "".join(capfd.readouterr()) + stored(raising)
 
 
+@pytest.mark.slow
+def test_a_mapper_that_refuses_its_config_says_why(raising):
+    raising.mapper["mappings"][0]["config"] = {"stream_maps": {"users": {"id": None}}}
+    raising.save().cli(*MAPPED, ok=False)
+    assert "Removing key property 'id' is not permitted" in elt_log(raising)
+
+
 def test_what_a_mapper_prints_is_logged_if_it_ends_well_or_had_no_row(project):
     project.add_mappings(mask={"users": {}})
     rewrite(project, "mapper", "say('all is well\\n'); mapper(config)")

@@ -333,8 +333,8 @@ REAL_FINDINGS = {
     "DouweM+pixbyt": ("", "17:unset-variable"),
     "EJOOSTEROP+mimodast": (
         "16:unlocked 143:unlocked 175:unlocked 182:unlocked 193:unlocked 198:unlocked",
-        "16:no-loader 54:no-loader 59:unset-variable 61:unset-variable 113:no-loader "
-        "118:unset-variable 167:unlocked 171:unlocked",
+        "16:no-loader 54:no-loader 59:unset-variable 61:unset-variable 74:secret "
+        "113:no-loader 118:unset-variable 167:unlocked 171:unlocked",
     ),
     "GendarmerieNationale+barometre-numerique-etl": (
         "6:unlocked 195:unlocked 203:unlocked 207:unlocked 218:unlocked",
@@ -342,7 +342,7 @@ REAL_FINDINGS = {
     ),
     "MeltanoLabs+meltano-map-transform": (
         "7:unlocked 13:unlocked 28:unlocked",
-        "7:unsettled-mappings 10:unsettled-mappings",
+        "7:unsettled-mappings 10:unsettled-mappings 45:secret",
     ),
     "MeltanoLabs+tap-github": ("", ""),
     "MeltanoLabs+target-postgres": ("", "79:secret"),
