@@ -58,10 +58,15 @@ class Status:
 def statuses(storage: Storage, pattern: str = "*") -> list[Status]:
     """The state IDs that match a glob, less those that were cleared or were for one run alone."""
     results: dict[str, list[_Result]] = defaultdict(list)
+    told: dict[str, set[str]] = defaultdict(set)
     for result in latest_results(storage):
-        if not isinstance(result, BuildResult) and result.state_id:
+        if isinstance(result, BuildResult) or not result.state_id:
+            continue
+        told[result.state_id].add(result.origin.run_id)
+        # A one-off or a window of a backfill says nothing of how the pipeline stands.
+        if not isinstance(result, LoadResult) or result.kind == "usual":
             results[result.state_id].append(result)
-    loaded = {name for name, own in results.items() if any(map(_is_usual_load, own))}
+    loaded = {state_id for state_id, own in results.items() if _loads(own)}
     state_ids = [
         state_id
         for state_id in sorted(recorded_ids(storage.database) | loaded)
@@ -72,25 +77,25 @@ def statuses(storage: Storage, pattern: str = "*") -> list[Status]:
         own = results[state_id]
         if standing.is_cleared and standing.last_row:
             own = [each for each in own if each.origin.ended_at > standing.last_row.started_at]
-        if not standing.is_cleared or any(map(_is_usual_load, own)):
-            found.append(_status(state_id, standing, own))
+        if _loads(own) or not standing.is_cleared:
+            found.append(_status(state_id, standing, own, told[state_id]))
     return found
 
 
-def _is_usual_load(result: _Result) -> bool:
-    """A one-off or a window of a backfill says nothing of how the pipeline stands."""
-    return isinstance(result, LoadResult) and result.kind == "usual"
+def _loads(results: Iterable[_Result]) -> list[LoadResult]:
+    return [each for each in results if isinstance(each, LoadResult)]
 
 
-def _status(state_id: str, standing: Standing, results: Sequence[_Result]) -> Status:
-    """`results` are oldest first."""
-    loads = [each for each in results if isinstance(each, LoadResult) and each.kind == "usual"]
+def _status(
+    state_id: str, standing: Standing, results: Sequence[_Result], told: set[str]
+) -> Status:
+    """`results` are oldest first. `told` are the runs that have a result, and need no row."""
+    loads = _loads(results)
     errors = _open_errors(loads)
     failed_runs = {load.origin.run_id for load, _ in errors}
     problems = [_with_log(finding, load.origin.run_id) for load, finding in errors]
     last_run = _from_results(loads, failed_runs)
 
-    told = {each.origin.run_id for each in results}
     row = standing.live_run or standing.last_run
     if row and standing.live_run:
         last_run = LastRun(str(row.run_id), "running", row.started_at)
@@ -98,25 +103,28 @@ def _status(state_id: str, standing: Standing, results: Sequence[_Result]) -> St
         last_run = _from_row(row)
         problems = [] if last_run.outcome == "succeeded" else [_unexplained(row)]
 
-    successes = [
-        load.origin.ended_at
-        for load in loads
-        if not load.errors and load.origin.run_id not in failed_runs
-    ]
     success = standing.last_success
-    # Our own row is a success even if some streams were held back, so a result is trusted first.
-    if success and success.ended_at and str(success.run_id) not in told:
-        successes += [success.ended_at] if not (successes and success.notes) else []
-
+    untold_success = success if success and str(success.run_id) not in told else None
     differences = _open_differences(results)
     return Status(
         state_id,
         last_run,
-        last_success=max(successes, default=None),
+        last_success=_last_success(loads, failed_runs, untold_success),
         oldest_bookmark=_oldest_bookmark(standing.state or {}, loads),
         verified=_verified(results, differences),
         problems=_distinct([*problems, *_open_drift(results), *differences]),
     )
+
+
+def _last_success(
+    loads: Sequence[LoadResult], failed_runs: set[str], row: Run | None
+) -> dt.datetime | None:
+    """Our own `row` is a success even if streams were held back, so a result is trusted first."""
+    good = [load.origin for load in loads if not load.errors]
+    times = [origin.ended_at for origin in good if origin.run_id not in failed_runs]
+    if row and row.ended_at and not (times and row.notes):
+        times.append(row.ended_at)
+    return max(times, default=None)
 
 
 def _from_results(loads: Sequence[LoadResult], failed_runs: set[str]) -> LastRun | None:
@@ -157,10 +165,12 @@ def _is_superseded(streams: Iterable[str], later: Sequence[LoadResult | VerifyRe
     """Whether later runs have been about all of these streams. With none, any later run counts."""
     covered: set[str] = set()
     for result in later:
-        if result.subset is None and getattr(result, "shard", None) is None:
+        if isinstance(result, LoadResult) and result.shard is not None:
+            covered.update(_streams(result))
+        elif result.subset is None:
             return True
-        covered.update(result.subset or ())
-        covered.update(_streams(result) if isinstance(result, LoadResult) else ())
+        else:
+            covered.update(result.subset)
     return bool(later) and covered.issuperset(streams)
 
 
@@ -171,8 +181,9 @@ def _open_errors(loads: Sequence[LoadResult]) -> list[tuple[LoadResult, Finding]
         later = loads[number:]
         if any(each.subset == load.subset and each.shard == load.shard for each in later):
             continue
+        other_runs = [each for each in later if each.origin.run_id != load.origin.run_id]
         for finding in load.errors:
-            if not _is_superseded(finding.streams or load.subset or _streams(load), later):
+            if not _is_superseded(finding.streams or load.subset or _streams(load), other_runs):
                 errors.append((load, finding))
     return errors
 
@@ -181,10 +192,10 @@ def _open_drift(results: Sequence[_Result]) -> list[Finding]:
     """The drift that no later load has found gone, and that no one has accepted."""
     found = []
     for number, result in enumerate(results, 1):
-        if not (isinstance(result, LoadResult) and result.kind == "usual" and result.drift):
+        if not (isinstance(result, LoadResult) and result.drift):
             continue
         later = results[number:]
-        loads = [e for e in later if isinstance(e, LoadResult) and e.kind == "usual" and e.parts]
+        loads = [load for load in _loads(later) if load.parts]
         is_accepted = any(isinstance(each, AcceptResult) for each in later)
         if not (is_accepted or _is_superseded(result.drift.streams, loads)):
             found.append(result.drift)
@@ -199,7 +210,7 @@ def _open_differences(results: Sequence[_Result]) -> list[Finding]:
             continue
         later = results[number:]
         verifies = [each for each in later if isinstance(each, VerifyResult)]
-        reloaded = {name for each in later for name in _reloaded(each)}
+        reloaded = {name for load in _loads(later) for name in load.reloaded}
         for finding in result.errors:
             streams = set(finding.streams or result.subset or result.verdicts)
             is_mended = bool(streams) and streams <= reloaded
@@ -208,18 +219,12 @@ def _open_differences(results: Sequence[_Result]) -> list[Finding]:
     return found
 
 
-def _reloaded(result: _Result) -> Iterable[str]:
-    if not isinstance(result, LoadResult) or result.kind != "usual" or result.errors:
-        return ()
-    return _streams(result) if result.is_refresh else result.resynced
-
-
 def _verified(results: Sequence[_Result], differences: Sequence[Finding]) -> dict[str, bool]:
     verified: dict[str, bool] = {}
     for result in results:
         if isinstance(result, VerifyResult):
             verified |= {name: verdict.has_passed for name, verdict in result.verdicts.items()}
-        elif isinstance(result, LoadResult) and result.kind == "usual" and result.parts:
+        elif isinstance(result, LoadResult) and result.parts:
             if result.subset is None and result.shard is None and not result.errors:
                 verified = {}
             for name, stream in _streams(result).items():

@@ -8,6 +8,8 @@ import sqlite3
 
 import pytest
 
+from meltano_dagster import build_meltano_definitions
+from tests.support.dagster import materialize
 from tests.support.project import STATE_ID, wait_until
 from tests.support.terminal import in_terminal
 
@@ -134,6 +136,23 @@ def test_it_follows_the_state_as_it_is_set_moved_and_cleared(project):
     ]
     project.inline("state", "clear", "--force", "moved")
     assert statuses(project) == {}
+
+
+def test_dagster_counts_with_all_its_shards_but_not_with_a_one_off(project):
+    project.tap["annotations"] = {"dagster": {"shards": 2, "independent_streams": True}}
+    project.tap["config"]["fail_in"] = "users"
+    project.save().inline("prepare")
+    materialize(build_meltano_definitions(project.root), ok=False)
+    assert statuses(project)[STATE_ID]["outcome"] == "failed"
+    assert codes(project) == ["plugin-failed"]
+
+    del project.tap["config"]["fail_in"]
+    defs = build_meltano_definitions(project.save().root)
+    materialize(defs)
+    before = statuses(project)[STATE_ID]
+    assert (before["outcome"], before["rows"], before["problems"]) == ("succeeded", 2, [])
+    materialize(defs, ok=False, settings={"tap-shop": {"exit": 1}})
+    assert statuses(project)[STATE_ID] == before
 
 
 def test_a_long_state_id_has_a_line_of_its_own_in_a_narrow_terminal(project):

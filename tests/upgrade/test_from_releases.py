@@ -1,5 +1,6 @@
 """Each earlier release loads a project, and this code goes on with it."""
 
+import json
 import os
 import re
 import shutil
@@ -30,8 +31,11 @@ def releases(release, tmp_path, example):
     return old, Release(project, env)
 
 
-def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged):
-    """The last three are the rows that a load sends of each stream."""
+def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged, found=()):
+    """`first`, `after_a_row` and `unchanged` are the rows that a load sends of each stream.
+
+    `found` has the code of each true warning for which no earlier release looked.
+    """
     old.cli("prepare")
     before = old.dagster("tick", "materialize", "tick")
     assert before["package"].startswith(old.env["PYTHONPATH"].split(os.pathsep)[0])
@@ -58,7 +62,8 @@ def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged)
     for words in ("check", "prepare"):
         new.quietly(words)
     add_a_row()
-    new.quietly(f"run {pair}")
+    logged = map(json.loads, new.cli(f"--log-format=json run {pair}").stderr.splitlines())
+    assert tuple(each.get("code") for each in logged if each["level"] != "info") == found
     assert new.dagster("tick")["steps"] == [after_a_row[1]]
     assert new.json(f"state history {state_id} --format=json")[2:] == history
 
@@ -86,6 +91,7 @@ def test_the_example(release, tmp_path):
         first=sent(20, 10, 8),
         after_a_row=[sent(21), sent(22)],  # The tap sends all of a file that has changed.
         unchanged=sent(0),
+        found=("column-altered",),  # target-duckdb stores an empty text as NULL.
     )
 
 
