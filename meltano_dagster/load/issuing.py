@@ -16,7 +16,7 @@ from meltano_dagster.load.guards.landing import Landing
 from meltano_dagster.load.memory import Receipt, remember
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.plan.routes import StreamRoute
-from meltano_dagster.load.receipts import bookmark_digest, newest_rows, with_receipts
+from meltano_dagster.load.receipts import MOST_ROWS, bookmark_digest, newest_rows, with_receipts
 from meltano_dagster.load.start import Start
 from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.sent_rows import SentRows
@@ -151,10 +151,13 @@ class Issuer:
         # Where the loader's own maps change a row, its key is not the one that was sent.
         if stream.schema or route.stream.replication_method == "FULL_TABLE":
             return receipt
-        old = earlier.rows if earlier and earlier.key == receipt.key else ()
-        return replace(
-            receipt, rows=newest_rows(keys.latest(stream, before), receipt.replication_key, old)
-        )
+        records = keys.latest(stream, before)
+        if earlier and earlier.key == receipt.key:
+            old = earlier.rows
+        else:  # Even a load from scratch has only read again what other receipts name.
+            named = {row for each in self.start.memory.receipts.get(name, ()) for row in each.rows}
+            old = tuple(row for row in records if row in named)[:MOST_ROWS]
+        return replace(receipt, rows=newest_rows(records, receipt.replication_key, old))
 
     def _store(self, receipts: Mapping[str, Receipt], routes: Sequence[StreamRoute]) -> None:
         """Keep these receipts, and the older ones whose bookmarks a run may still resume from."""

@@ -43,6 +43,7 @@ class Start:
     findings: Mapping[str, Finding]
     """By the loader's name for it, what was found of each stream that rests on earlier rows."""
     held: Sequence[Refusal]
+    memory: LoadMemory
 
 
 def checked_start(
@@ -78,7 +79,7 @@ def checked_start(
     say_what_changed(context, plan, resumption.turn, resumed)
     findings = [each for each in findings if each.route.id not in policy.resync]
     by_name = {each.name: each for each in findings if not policy.full_refresh}
-    return Start(replace(part, resumed=resumed), resumption, policy, by_name, held)
+    return Start(replace(part, resumed=resumed), resumption, policy, by_name, held, memory)
 
 
 def given_state(context: RunContext, plan: LoadPlan, policy: StatePolicy) -> State:

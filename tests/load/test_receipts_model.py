@@ -52,9 +52,6 @@ class World:
         path.unlink()
 
     def a_restored_warehouse(self):
-        """The receipt of a load from scratch names rows that the backup has, so another follows."""
-        self.an_ordinary_run()
-        self.new_rows()
         self.an_ordinary_run()
         shutil.copy(self.backup, self.file)
         self.may_stop = True

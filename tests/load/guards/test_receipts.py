@@ -100,6 +100,15 @@ def test_a_rollback_after_a_failed_refresh_finds_that_the_rows_are_gone(warehous
     assert "users: dev.raw.users lacks 20 of the 20 rows" in warehouse.run(ok=False)
 
 
+def test_a_backup_from_before_a_refresh_of_a_small_table_is_noticed(warehouse):
+    warehouse.source(users=5)
+    warehouse.run()
+    warehouse.source(users=8)
+    warehouse.run("--full-refresh")
+    warehouse.sql("DELETE FROM raw.users WHERE id > 5")
+    assert "users: dev.raw.users lacks 3 of the 3 rows" in warehouse.run(ok=False)
+
+
 def test_a_stream_whose_keys_are_not_stored_is_checked_by_its_replication_key(replica):
     replica.source.query("CREATE TABLE users (id text PRIMARY KEY, at timestamptz)")
     insert(replica, 1, 30, key="'ann' || n")
