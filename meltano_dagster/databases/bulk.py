@@ -12,9 +12,6 @@ from typing import Any
 
 from meltano_dagster.databases.source import SourceConnection
 
-Zones = Mapping[str, str | None]
-"""Those to which a loader moves times, as its writer names them."""
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -77,14 +74,14 @@ def reading(
     source: SourceConnection,
     request: str,
     stream: SourceStream,
-    zones: Zones,
+    style: Mapping[str, Any],
     folder: Path,
     *arguments: Any,
     seconds: float,
 ) -> Iterator[Iterator[RowFile]]:
     """The files of `read_bulk` or `read_all`. The caller stops at the last, and they then go."""
     try:
-        source.ask(request, asdict(stream), zones, str(folder), *arguments)
+        source.ask(request, asdict(stream), style, str(folder), *arguments)
         yield (RowFile(**source.ask("next_file", seconds=seconds)) for _ in itertools.count())
     except BaseException:
         source.stop()  # Or it would read on.

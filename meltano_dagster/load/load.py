@@ -17,7 +17,7 @@ from meltano_dagster.errors import (
     RunCancelledError,
 )
 from meltano_dagster.load.capture import Capture, capturing
-from meltano_dagster.load.direct.direct_copy import DirectCopy
+from meltano_dagster.load.direct.direct_copy import DirectCopy, PluginRun
 from meltano_dagster.load.guards.earlier_rows import rows_found_before, rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing, rows_lost
 from meltano_dagster.load.guards.leftovers import warn_of_leftovers
@@ -32,7 +32,7 @@ from meltano_dagster.load.request import LoadRequest, StateKeyKind, route_of
 from meltano_dagster.load.start import Start, checked_start, given_state
 from meltano_dagster.load.table_notes import note_window
 from meltano_dagster.load.transfer.account import Account
-from meltano_dagster.load.transfer.ends import Sink, extractor_source, loader_sink
+from meltano_dagster.load.transfer.ends import Sink, Source, extractor_source, loader_sink
 from meltano_dagster.load.transfer.pace import bottleneck_of, remember_pace
 from meltano_dagster.load.transfer.sent_rows import SentRows
 from meltano_dagster.load.transfer.sent_streams import remember_sent_streams
@@ -165,11 +165,14 @@ def _transfer_and_verify(
             if session:
                 session.checkpoint(lookback.rewind.undone(state))
 
-        def plugins(plan: LoadPlan, part: Part, state: State, first: Sequence[Stage]) -> Account:
-            source = extractor_source(context, plan, part, state, watch)
-            source = replace(source, stages=[*capture.stages, *source.stages])
-            sink = loader_sink(context, plan, [*first, *stages], confirmed)
-            return transfer(context, plan, part, source, sink)
+        def plugins(run: PluginRun) -> Account:
+            its_watch = None if run.is_repeat else watch  # A watch counts for one run.
+            source = extractor_source(context, run.plan, run.part, run.state, its_watch)
+            source = Source(
+                run.replay or source.command, [*capture.stages, *source.stages], source.tally
+            )
+            sink = loader_sink(context, run.plan, [*run.stages, *stages], confirmed)
+            return transfer(context, run.plan, run.part, source, sink)
 
         stages = [sent, lookback.newest, _Saving(session, start)] if session else [sent]
         context.inform(f"Running {part.label}.")

@@ -138,6 +138,8 @@ class Timing:
     """Waiting for the loader: while its input was full, and then for it to finish."""
     usage: Mapping[str, Usage]
     """By the plugin's name."""
+    copy_seconds: float = 0.0
+    """Copying the bulk of streams directly, once the plugins had ended."""
 
     def __str__(self) -> str:
         waits = (
@@ -149,6 +151,8 @@ class Timing:
             f"{name} used {duration(each.cpu_seconds)} of CPU and {each.peak_bytes / 1e6:,.0f} MB."
             for name, each in self.usage.items()
         )
+        if self.copy_seconds:
+            waits += f" The direct copy took {duration(self.copy_seconds)}."
         return " ".join([waits, *used])
 
 

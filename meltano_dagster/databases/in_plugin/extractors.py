@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 from . import changes, slots
@@ -22,13 +24,21 @@ def discover(tap: Tap) -> str:
     return tap.discovered()
 
 
+def sync(tap: Tap, catalog_file: str, state: str, settings: dict[str, Any], path: str) -> None:
+    """Run the tap with some other settings, and write its messages to a file."""
+    with Path(path).open("w", encoding="utf-8") as file, redirect_stdout(file):
+        tap.sync(catalog_file, state, settings)
+
+
 # Each takes the tap and then the request's arguments, and is asked for by its name.
 REQUESTS: list[Callable[..., Any]] = [
     server_version,
     discover,
+    sync,
     reader.small_tables,
     reader.layout_if_large,
     reader.choose_sample,
+    reader.write_sample,
     reader.read_bulk,
     reader.read_all,
     reader.write_messages,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import os
@@ -38,7 +39,10 @@ def serve(make_answerer: Callable[[], Answerer]) -> None:
         print(json.dumps(fields), file=answers, flush=True)
 
     try:
+        gc.disable()  # Imports make no garbage, and searching for it would add a fifth to them.
         answerer = make_answerer()
+        gc.freeze()
+        gc.enable()
         answer(value=answerer.greeting())
     except (Exception, SystemExit) as error:  # noqa: BLE001  (It is the plugin's code that runs.)
         answer(error=reason_of(error), is_lasting=False)

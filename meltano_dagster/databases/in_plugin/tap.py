@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import re
+from decimal import Decimal
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -62,8 +63,15 @@ class Tap:
     def discovered(self) -> str:
         return str(self._another().catalog_json_text)
 
-    def _another(self, **inputs: Any) -> Any:
-        tap = self._class(config=self._given, setup_mapper=False, **inputs)
+    def sync(self, catalog_file: str, state: str, settings: dict[str, Any]) -> None:
+        """Do what the tap's command does with this catalog, and this state as JSON."""
+        catalog = json.loads(Path(catalog_file).read_bytes())
+        tap = self._another(settings, catalog=catalog, state=json.loads(state, parse_float=Decimal))
+        tap.setup_mapper()
+        tap.sync_all()
+
+    def _another(self, settings: dict[str, Any] | None = None, **inputs: Any) -> Any:
+        tap = self._class(config={**self._given, **(settings or {})}, setup_mapper=False, **inputs)
         # One connector, and so one tunnel, serves them all.
         tap.connector = self._bare.connector
         tap.connection_parameters = self._bare.connection_parameters

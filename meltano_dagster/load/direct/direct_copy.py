@@ -9,31 +9,47 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cached_property, partial
-from pathlib import Path
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 
-from meltano_dagster.databases.bulk import RowFile, Sample, choose_sample, reading
+from meltano_dagster.databases.bulk import Sample, choose_sample
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.source import SourceConnection
-from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError
-from meltano_dagster.load.direct.paths import choose_paths, patience, reason_of
+from meltano_dagster.errors import MeltanoDagsterError
+from meltano_dagster.load.direct.bulk import BulkMover
+from meltano_dagster.load.direct.paths import Paths, choose_paths, patience, reason_of
+from meltano_dagster.load.direct.pulse import Pulse
 from meltano_dagster.load.direct.samples import Sampling, narrowed_to, state_message, with_bookmarks
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.ends import Sink
-from meltano_dagster.load.transfer.progress import PROGRESS_SECONDS
 from meltano_dagster.load.transfer.sent_rows import SentRows
-from meltano_dagster.load.transfer.stages import Bulk, Stage, through
+from meltano_dagster.load.transfer.stages import Stage
+from meltano_dagster.processes.guard import Command
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.events import Progress, StreamProgress, StreamResult
-from meltano_dagster.singer.block import Block
-from meltano_dagster.singer.catalog import Catalog, properties_of
+from meltano_dagster.runtime.events import StreamResult
+from meltano_dagster.runtime.launching import private_json
+from meltano_dagster.singer.catalog import Catalog, dump_catalog, properties_of
+from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.state import State
 
-Plugins = Callable[[LoadPlan, Part, State, Sequence[Stage]], Account]
-"""Runs the plugins on a part from a state, with some stages before the sink's own."""
+
+@dataclass(frozen=True)
+class PluginRun:
+    """One run of the plugins, on a part from a state."""
+
+    plan: LoadPlan
+    part: Part
+    state: State
+    stages: Sequence[Stage] = ()
+    """Those that come before the sink's own."""
+    replay: Callable[[], Command] | None = None
+    """What stands in for the extractor, if its messages are in a file already."""
+    is_repeat: bool = False
+
+
+Plugins = Callable[[PluginRun], Account]
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,8 @@ class _CopyAccount(Account):
     whole: Collection[str] | None = None
     """If a copy was begun, the streams that are known to be in their tables."""
     unfinished: Collection[str] = ()
+    given_up: Mapping[str, str] = field(default_factory=dict)
+    """Why each of these copies was."""
     has_last_state: bool = False
 
     @cached_property
@@ -76,36 +94,58 @@ class DirectCopy:
     def transfer(self, state: State, plugins: Plugins) -> Account:
         plan, part = self.plan, self.part
         paths = choose_paths(self.context, plan, part, state, self.source)
-        reasons, samples = dict(paths.reasons), {}
-        for name, stream in paths.direct.items():
-            try:
-                samples[name] = choose_sample(self.source, stream, patience(plan))
-            except CannotLookError as error:
-                reasons[name] = reason_of(error)
+        samples, reasons = self._samples(paths)
         if not samples:
-            account = plugins(plan, part, state, [])
+            account = plugins(PluginRun(plan, part, state))
             return _with_reasons(_extended(account), reasons) if reasons else account
 
         self.context.inform(f"Copying directly, after a sample: {', '.join(samples)}.")
         self.sent.awaiting_bulk.update(samples)
+        sampling = Sampling(samples)
+        run = PluginRun(narrowed_to(samples, plan), part, state, [sampling])
         with self._own_inspector() as inspector:
-            sampling = Sampling(samples)
-            first = plugins(narrowed_to(samples, plan), part, state, [sampling])
-            account = replace(_extended(first), unfinished=set(samples))
-            for name, sample in samples.items():
-                if account.error:
-                    break
-                try:
-                    _require_all_columns(account, sample)
-                    account = self._copied(account, sample, sampling, inspector)
-                except CannotLookError as error:
-                    reasons[name] = reason_of(error)
-                    self.context.inform(f"{name} goes through the plugins: {reasons[name]}.")
-                except MeltanoDagsterError as error:
-                    account = replace(account, error=error, whole=set(account.results))
+            if len(samples) == len(paths.direct) and paths.are_the_others_few:
+                run = replace(run, replay=self._synced(run))
+            account = replace(_extended(plugins(run)), unfinished=set(samples))
+            began, results = time.monotonic(), account.results.values()
+            with Pulse(self.context, part.label, self.started, results) as pulse:
+                stages = self.sink.stages
+                mover = BulkMover(self.context, plan, self.source, inspector, stages, pulse)
+                for sample in samples.values():
+                    if account.error is None:
+                        account = self._copied(account, sample, sampling, mover)
+        account = _timed(account, run, time.monotonic() - began)
         if account.unfinished and account.error is None:
             account = self._through_plugins(account, state, plugins)
-        return _with_reasons(replace(account, seconds=time.monotonic() - self.started), reasons)
+        account = replace(account, seconds=time.monotonic() - self.started)
+        return _with_reasons(account, {**reasons, **account.given_up})
+
+    def _samples(self, paths: Paths) -> tuple[dict[str, Sample], dict[str, str]]:
+        """The sample of each stream that can be copied after all, and the reason of each other."""
+        samples, reasons = {}, dict(paths.reasons)
+        for name, stream in paths.direct.items():
+            with Pulse(self.context, self.part.label, self.started) as pulse:
+                pulse.wait_for(self.plan.request.pair.extractor.name)
+                try:
+                    samples[name] = choose_sample(self.source, stream, patience(self.plan))
+                except CannotLookError as error:
+                    reasons[name] = reason_of(error)
+        return samples, reasons
+
+    def _synced(self, run: PluginRun) -> Callable[[], Command] | None:
+        """Have the tap send its few rows from the process that has it imported already."""
+        context, extractor = self.context, run.plan.pipeline.extractor
+        if not run.plan.selection or any(route.stream.is_log_based for route in run.part.routes):
+            return None
+        catalog = dump_catalog(run.plan.selection.narrowed(run.part.routes.by_id))
+        inputs = private_json(context, "catalog", catalog), dump_json(run.state), extractor.mapping
+        folder = context.guard.private_directory()
+        try:
+            self.source.ask("sync", *inputs, str(folder / "messages"), seconds=patience(run.plan))
+        except CannotLookError:
+            return None  # Its own process will say what is wrong.
+        shell = context.workspace.inputs.shell
+        return lambda: Command(extractor.plugin.name, ["cat", "messages"], shell, folder)
 
     @contextmanager
     def _own_inspector(self) -> Iterator[Inspector]:
@@ -118,89 +158,27 @@ class DirectCopy:
             yield inspector
 
     def _copied(
-        self, account: _CopyAccount, sample: Sample, sampling: Sampling, inspector: Inspector
+        self, account: _CopyAccount, sample: Sample, sampling: Sampling, mover: BulkMover
     ) -> _CopyAccount:
-        """Copy a stream's bulk, and then let its bookmark through."""
-        name, began = sample.stream.id, time.monotonic()
-        result = replace(account.results[name], is_direct=True)
-        for batch in self._batches(sample, sampling, inspector):
-            rows, size = (result.rows or 0) + batch.rows, (result.bytes or 0) + batch.bytes
-            result = replace(result, rows=rows, bytes=size, seconds=time.monotonic() - began)
-            self.context.emit(self._progress(account, result, sample.expected_rows))
+        """The account once a stream's bulk is in and its bookmark let through, or given up."""
+        name = sample.stream.id
+        try:
+            _require_all_columns(account, sample)
+            result = mover.move(sample, sampling, account.results[name])
+        except CannotLookError as error:
+            self.context.inform(f"{name} goes through the plugins: {reason_of(error)}.")
+            return replace(account, given_up={**account.given_up, name: reason_of(error)})
+        except MeltanoDagsterError as error:
+            return replace(account, error=error, whole=set(account.results))
 
         state = account.confirmed
         if state is not None and account.has_last_state:
             state = with_bookmarks(state, sampling.last_state, [name])
-            self._tell_sink(state_message(state))
+            mover.show(state_message(state))
             self.sink.confirmed(state)
         changed = {**account.changed, name: result}
         unfinished = set(account.unfinished) - {name}
         return replace(account, confirmed=state, changed=changed, unfinished=unfinished)
-
-    def _batches(
-        self, sample: Sample, sampling: Sampling, inspector: Inspector
-    ) -> Iterator[RowFile]:
-        """Move a stream's bulk in one transaction, and give each batch once it is written."""
-        name, seconds = sample.stream.id, patience(self.plan)
-        keys, changed_keys = sampling.keys(name)
-        write, rows = partial(inspector.bulk, seconds), 0
-        with inspector.visit(), self._failing_if_stalled(name) as moved:
-            zones = write("begin", name, vars(sample.stream.layout), keys)
-            folder = self.context.guard.private_directory()
-            request = ("read_bulk", sample.stream, zones, folder, asdict(sample), changed_keys)
-            with reading(self.source, *request, seconds=seconds) as files:
-                for file in files:
-                    moved()
-                    if file.kind == "sample":
-                        write("compare", file.path, file.rows)
-                    elif file.kind == "batch":
-                        write("write", file.path, file.rows)
-                        rows += file.rows
-                        yield file
-                    else:
-                        write("commit")
-                        self._tell_sink(Path(file.path).read_bytes())
-                        for stage in self.sink.stages:
-                            stage.bypassed(Bulk(name, rows - file.rows, sample.null_keys))
-                        return
-                    moved()
-
-    def _progress(self, account: Account, own: StreamResult, expected: int) -> Progress:
-        others = (each for each in account.results.values() if each.name != own.name)
-        streams = {each.name: StreamProgress(each.rows, 0) for each in others if each.rows}
-        rows = own.rows or 0
-        rate = rows / max(own.seconds or 0, PROGRESS_SECONDS)
-        streams[own.name] = StreamProgress(rows, rate, expected if expected >= rows else None)
-        return Progress(self.part.label, time.monotonic() - self.started, streams)
-
-    @contextmanager
-    def _failing_if_stalled(self, name: str) -> Iterator[Callable[[], None]]:
-        """Any other fault leads to the plugins. This gives the function to call on each move."""
-        moved_at, seconds = time.monotonic(), patience(self.plan)
-
-        def moved() -> None:
-            nonlocal moved_at
-            moved_at = time.monotonic()
-            self.context.cancellation.raise_if_requested()
-            for stage in self.sink.stages:
-                stage.tick()
-
-        try:
-            yield moved
-        except CannotLookError:
-            # A signal to a whole container reaches those processes and us alike.
-            self.context.cancellation.raise_if_requested()
-            if time.monotonic() - moved_at < seconds:
-                raise
-            raise PluginFailedError(
-                f"The run stalled: nothing moved for {seconds:g} s in the direct copy of {name}.",
-                "If such a silence is usual, raise the annotation `stall_seconds`.",
-                code="stalled",
-            ) from None
-
-    def _tell_sink(self, messages: bytes) -> None:
-        for _ in through(self.sink.stages, [Block(messages)]):
-            pass
 
     def _through_plugins(self, first: _CopyAccount, given: State, plugins: Plugins) -> _CopyAccount:
         """Load the streams whose copies were given up, as if none had been tried."""
@@ -211,7 +189,7 @@ class DirectCopy:
         # Log-based streams share a position, so the others go on from where they have come to.
         running = again | logged if again & logged else again
         part = self.part.only(stream for stream in streams if stream.id in running)
-        second = plugins(self.plan, part, state, [])
+        second = plugins(PluginRun(self.plan, part, state, is_repeat=True))
 
         changed = dict(first.changed)
         for name, result in second.results.items():
@@ -234,6 +212,15 @@ def _require_all_columns(account: Account, sample: Sample) -> None:
     loaded = {name for name, _ in properties_of(account.sent.schemas.get(sample.stream.id))}
     if loaded != {*sample.stream.layout.columns, *sample.stream.layout.null_columns}:
         raise CannotLookError("the loader was sent other columns than the tap reads")
+
+
+def _timed(account: _CopyAccount, run: PluginRun, seconds: float) -> _CopyAccount:
+    if account.timing is None:
+        return account
+    usage = dict(account.timing.usage)
+    if run.replay:  # That was not the extractor's process.
+        usage.pop(run.plan.request.pair.extractor.name, None)
+    return replace(account, timing=replace(account.timing, usage=usage, copy_seconds=seconds))
 
 
 def _extended(account: Account) -> _CopyAccount:

@@ -23,6 +23,7 @@ from meltano_dagster.singer.state_policy import StoredState
 
 # The plugins load this many in about the time that it takes to set a copy up.
 FEWEST_ROWS = 5000
+_FEW_STREAMS = 8
 _TOO_FEW = f"fewer than {FEWEST_ROWS:,} rows wait"
 
 
@@ -34,9 +35,20 @@ class Paths:
     reasons: Mapping[str, str] = field(default_factory=dict)
     """Why each of the others goes through the plugins."""
 
+    @property
+    def are_the_others_few(self) -> bool:
+        """Whether the others are so few and small that the tap's start is most of their cost."""
+        reasons = list(self.reasons.values())
+        return len(reasons) <= _FEW_STREAMS and set(reasons) <= {_TOO_FEW}
+
 
 def choose_paths(
-    context: RunContext, plan: LoadPlan, part: Part, state: State, source: SourceConnection
+    context: RunContext,
+    plan: LoadPlan,
+    part: Part,
+    state: State,
+    source: SourceConnection,
+    fewest_rows: int = FEWEST_ROWS,
 ) -> Paths:
     """Ask the source about each stream that the project lets us copy. `state` is the tap's."""
     eligible = eligibility_of(context.workspace, plan.pipeline, plan.selection, part.streams or ())
@@ -51,7 +63,7 @@ def choose_paths(
     schemas = (own_metadata(entries[name]).get("schema-name") for name in candidates)
     tables = list(zip(schemas, (entries[n].get("table_name") for n in candidates), strict=True))
     try:
-        are_small = source.ask("small_tables", tables, FEWEST_ROWS)
+        are_small = source.ask("small_tables", tables, fewest_rows)
     except CannotLookError as error:
         return Paths({}, reasons | dict.fromkeys(candidates, reason_of(error)))
 
@@ -64,7 +76,7 @@ def choose_paths(
         own_state = {BOOKMARKS: {name: bookmarks_in(state).get(name) or {}}}
         inputs = {"catalog": catalog, "state": dump_json(own_state), "dialect": eligible.dialect}
         try:
-            layout = source.ask("layout_if_large", inputs, FEWEST_ROWS, seconds=patience(plan))
+            layout = source.ask("layout_if_large", inputs, fewest_rows, seconds=patience(plan))
         except CannotLookError as error:
             reasons[name] = reason_of(error)
             continue

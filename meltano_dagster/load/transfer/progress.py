@@ -16,7 +16,7 @@ from meltano_dagster.singer.catalog import row_count
 from meltano_dagster.singer.messages import Tally
 
 PROGRESS_SECONDS = 0.2
-_WAITING_SECONDS = 2
+WAITING_SECONDS = 2
 
 
 class Reporting(Stage):
@@ -58,7 +58,7 @@ class Reporting(Stage):
             expected = self._expected_rows.get(name, 0)
             streams[name] = StreamProgress(rows, rate, expected if expected >= rows else None)
         moved_at = self._started if newest is None else self._sent.flows[newest].moved_at
-        awaited = self.awaited() if now - moved_at >= _WAITING_SECONDS else None
+        awaited = self.awaited() if now - moved_at >= WAITING_SECONDS else None
         return Progress(self._part.label, now - self._started, streams, awaited)
 
     @cached_property

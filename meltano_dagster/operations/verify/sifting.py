@@ -46,6 +46,8 @@ class Sifter:
             return sifted
         with plan.source as source:
             paths = choose_paths(context, plan, part, {}, source)
+            if paths.direct and paths.reasons and paths.are_the_others_few:
+                paths = choose_paths(context, plan, part, {}, source, fewest_rows=0)
             for stream in paths.direct.values():
                 path = context.guard.private_directory() / "messages"
                 try:
@@ -66,8 +68,8 @@ class Sifter:
         self.context.inform(f"Reading {stream.id} directly.")
         ask, rows = partial(self.inspector.bulk, math.inf), 0
         with self.at_destination():
-            zones = ask("begin_sifting", stream.id, vars(stream.layout))
-            request = ("read_all", stream, zones, self.context.guard.private_directory())
+            style = ask("begin_sifting", stream.id, vars(stream.layout))
+            request = ("read_all", stream, style, self.context.guard.private_directory())
             with reading(source, *request, _MOST_SUSPECTS, seconds=patience(self.plan)) as files:
                 file = next(files)
                 while file.kind == "batch":

@@ -63,6 +63,11 @@ def test_no_bookmark_runs_ahead_and_nothing_is_left_behind(replica, seed, tmp_pa
     dice, private = random.Random(seed), tmp_path / "tmp"
     private.mkdir()
     create_large(replica.source, width=60)  # Three batches.
+    if _VICTIMS[seed % len(_VICTIMS)] == "--catalog":  # For this one the tap must be started.
+        replica.source.query(
+            "CREATE TABLE odd (id int PRIMARY KEY, updated_at date, wait interval)"
+        )
+        replica.tap["schema"] = {"public-odd": {"wait": {"type": ["string", "null"]}}}
     replica.replicate("INCREMENTAL", key="updated_at").save()
     if dice.random() < 0.5:  # Then what is killed is a large increment.
         replica.run()

@@ -14,14 +14,16 @@ def _verify(replica, *options, is_direct=True):
     replica.save()
     result = replica.cli("verify", *replica.pair, "--format=json", *options, ok=None)
     assert ("tap-postgres |" in result.stderr) is not is_direct, result.stderr
-    [found] = json.loads(result.stdout)
-    return result.returncode, found
+    found = {each["stream"]: each for each in json.loads(result.stdout)}
+    assert found["public-users"]["at_destination"] == 3
+    return result.returncode, found["public-orders"]
 
 
 @pytest.mark.parametrize("replica", ["postgres", "duckdb"], indirect=True)
 def test_it_finds_and_mends_just_what_the_tap_would(replica):
     source = replica.source
     create_large(source, more=", closes time DEFAULT '18:00'")
+    create_large(source, "users", 3)
     source.query("UPDATE orders SET closes = '24:00' WHERE id IN (40, 41)")  # An unusual value.
     replica.replicate("INCREMENTAL", key="updated_at").run()
     exit_code, found = _verify(replica)

@@ -22,6 +22,8 @@ from .source_table import Json, SourceTable, as_text, opened
 _CHECKED_ROWS = 1000
 _BATCH_BYTES = 4 * 2**20
 _BATCH_SECONDS = 0.5
+# In COPY's binary format the first row comes with a header, and the last is followed by a trailer.
+_BINARY_START, _BINARY_END = b"PGCOPY\n\xff\r\n" + bytes(9), b"\xff\xff"
 
 # What the thread that reads has ready. One stream is read at a time.
 _ready: queue.Queue[Json | Exception] = queue.Queue(maxsize=2)
@@ -43,8 +45,10 @@ def small_tables(tap: Tap, tables: Sequence[Sequence[str]], rows: int) -> list[b
 def layout_if_large(tap: Tap, stream: Json, rows: int) -> Json | None:
     """A stream's layout, if so many of its rows wait. This raises unless they can be copied."""
     with opened(tap, stream) as table:
-        is_large = table.rows(f"SELECT FROM {table.waiting} OFFSET {rows - 1:d} LIMIT 1")
-        return table.layout if is_large else None
+        count = table.value(
+            f"SELECT count(*) FROM (SELECT FROM {table.waiting} LIMIT {rows:d}) AS t"
+        )
+        return table.layout if count == rows else None
 
 
 def choose_sample(tap: Tap, stream: Json) -> Json:
@@ -61,29 +65,24 @@ def choose_sample(tap: Tap, stream: Json) -> Json:
         }
 
 
-def read_bulk(
-    tap: Tap, stream: Json, zones: Json, folder: str, sample: Json, changed_keys: Sequence[str]
-) -> None:
-    """Begin to write the `sample`, each `batch` of the bulk, and some of its rows as `records`.
+def write_sample(
+    tap: Tap, stream: Json, style: Json, path: str, sample: Json, changed_keys: Sequence[str]
+) -> int:
+    """Write the rows of the sample that show how the plugins store values, and count them."""
+    with opened(tap, stream) as table, Path(path).open("wb") as file:
+        is_unchanged = f"{table.digest} = ANY ({table.literal(sample['digests'])})"
+        condition = f"{sample['clause']} AND {is_unchanged} AND NOT {table.unusual}"
+        return table.copy(_without(table, condition, changed_keys), style, file)
 
-    Rows with `changed_keys` are left out, since the plugins have loaded them from the log.
-    """
+
+def read_bulk(
+    tap: Tap, stream: Json, style: Json, folder: str, sample: Json, changed_keys: Sequence[str]
+) -> None:
+    """Begin to write each `batch` of the bulk, and then some of its rows as `records`."""
 
     def read(table: SourceTable) -> Json:
-        in_sample, in_bulk = sample["clause"], f"NOT {sample['clause']}"
-        if changed_keys:
-            is_changed = table.with_keys(f"[{','.join(changed_keys)}]")
-            in_sample, in_bulk = (f"{each} AND NOT {is_changed}" for each in (in_sample, in_bulk))
-        # A row that has changed since it was chosen says nothing of how the plugins store it.
-        is_unchanged = f"{table.digest} = ANY ({table.literal(sample['digests'])})"
-        path = Path(folder, "sample")
-        with path.open("wb") as file:
-            rows = table.copy(
-                f"{in_sample} AND {is_unchanged} AND NOT {table.unusual}", zones, file
-            )
-        _ready.put(_described("sample", path, rows))
-
-        share = _CHECKED_ROWS / max(_copy_in_batches(table, in_bulk, zones, folder), 1)
+        in_bulk = _without(table, f"NOT {sample['clause']}", changed_keys)
+        share = _CHECKED_ROWS / max(_copy_in_batches(table, in_bulk, style, folder), 1)
         checked = f"(random() < {share:.12f} OR {table.unusual}) AND {in_bulk}"
         path, rows = Path(folder, "records"), 0
         with path.open("w", encoding="utf-8") as text:
@@ -97,11 +96,11 @@ def read_bulk(
     _begin(tap, stream, read)
 
 
-def read_all(tap: Tap, stream: Json, zones: Json, folder: str, most_keys: int) -> None:
+def read_all(tap: Tap, stream: Json, style: Json, folder: str, most_keys: int) -> None:
     """Begin to write each `batch` of the rows that can be spelled, and the `keys` of the others."""
 
     def read(table: SourceTable) -> Json:
-        _copy_in_batches(table, f"NOT {table.unusual}", zones, folder)
+        _copy_in_batches(table, f"NOT {table.unusual}", style, folder)
         keys, path = table.unusual_keys(most_keys), Path(folder, "keys")
         path.write_text(json.dumps(keys))
         return _described("keys", path, len(keys))
@@ -126,6 +125,14 @@ def write_messages(tap: Tap, stream: Json, keys: Sequence[Sequence[str]], path: 
             file.writelines(line for line, _ in records)
 
 
+def _without(table: SourceTable, condition: str, changed_keys: Sequence[str]) -> str:
+    """Leave out the rows that the plugins have loaded from the log of changes."""
+    if not changed_keys:
+        return condition
+    keys = f"[{','.join(changed_keys)}]"
+    return f"{condition} AND NOT {table.with_keys(keys)}"
+
+
 def _begin(tap: Tap, stream: Json, read: Callable[[SourceTable], Json]) -> None:
     """Read in a thread, from one snapshot. The last file is given once that has ended."""
 
@@ -142,9 +149,9 @@ def _begin(tap: Tap, stream: Json, read: Callable[[SourceTable], Json]) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
-def _copy_in_batches(table: SourceTable, condition: str, zones: Json, folder: str) -> int:
+def _copy_in_batches(table: SourceTable, condition: str, style: Json, folder: str) -> int:
     batches = _Batches(Path(folder))
-    rows = table.copy(condition, zones, batches)
+    rows = table.copy(condition, style, batches)
     batches.flush()
     return rows
 
@@ -159,6 +166,8 @@ class _Batches:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._number = 0
+        self._start = b""
+        """What each file after the first must be given to begin with."""
         self._begin()
 
     def write(self, row: bytes) -> None:
@@ -168,11 +177,17 @@ class _Batches:
             self.flush()
 
     def flush(self) -> None:
-        if self._rows:
+        rows = self._rows
+        if rows and rows[-1] in (_BINARY_END, _BINARY_START + _BINARY_END):
+            rows.pop()
+        if rows:
             self._number += 1
             path = self._folder / f"batch-{self._number}"
-            path.write_bytes(b"".join(self._rows))
-            _ready.put(_described("batch", path, len(self._rows)))
+            start = self._start
+            if self._number == 1 and rows[0].startswith(_BINARY_START):
+                self._start = _BINARY_START
+            path.write_bytes(b"".join([start, *rows]))
+            _ready.put(_described("batch", path, len(rows)))
         self._begin()
 
     def _begin(self) -> None:

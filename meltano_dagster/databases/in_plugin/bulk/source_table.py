@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from importlib import import_module
 from typing import Any
 
@@ -18,7 +19,6 @@ Json = dict[str, Any]
 _NEWEST_ROWS = 200
 _MOST_UNUSUAL_ROWS = 1000
 _OLDEST_SERVER = 120000  # Earlier ones write floats with other digits.
-_SDK_JSON = "singer_sdk.singerlib.json"
 _ROW = "_sdc_row"
 _OF_THE_LOG = ("_sdc_deleted_at", "_sdc_lsn")
 # The types that are stored as the text that they have at the source.
@@ -39,10 +39,11 @@ WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
 @contextmanager
 def opened(tap: Tap, source: Json) -> Iterator[SourceTable]:
     """A stream, from a catalog that has no other, in a snapshot of its own."""
-    state = import_module(_SDK_JSON).deserialize_json(source["state"])
+    state = json.loads(source["state"], parse_float=Decimal)
     [stream] = tap.streams(source["catalog"], state).values()
     options = {"isolation_level": "REPEATABLE READ", "postgresql_readonly": True}
     with stream.connector._engine.connect().execution_options(**options) as connection:
+        connection.connection.set_client_encoding("UTF8")  # That of the files.
         connection.begin()
         yield SourceTable(stream, connection, source["dialect"])
 
@@ -131,14 +132,20 @@ class SourceTable:
         if self.rows(f"SELECT FROM ({narrowed}) AS t WHERE NOT {clause} LIMIT 1"):
             raise CannotLookError("one of its `custom_where_clauses` has an OR outside brackets")
 
-    def copy(self, condition: str, zones: Json, file: Any) -> int:
-        """Write some of the rows as the plugins would store them, and tell how many."""
-        named = {role: self._zone(zone) for role, zone in zones.items()}
-        values = (each.sql.format(quoted(name), **named) for name, each in self.spellings.items())
-        layout = "csv" if self._dialect == "duckdb" else "text"
+    def copy(self, condition: str, style: Json, file: Any) -> int:
+        """Write some of the rows as the plugins would store them, and tell how many.
+
+        The writer's `style` has its `zones`, and the `constants` to end each row with.
+        """
+        zones = {role: self._zone(zone) for role, zone in style["zones"].items()}
+        is_csv, values = self._dialect == "duckdb", []
+        for name, each in self.spellings.items():
+            value = each.sql.format(quoted(name), **zones)
+            values.append(value if is_csv else f"({value})::{each.stored_as}")
+        values += [f"{self.literal(value)}::{kind}" for value, kind in style["constants"]]
         self._cursor.copy_expert(
             f"COPY (SELECT {', '.join(values)} FROM {self.waiting} WHERE {condition}) "
-            f"TO STDOUT (FORMAT {layout}, ENCODING 'UTF8')",
+            f"TO STDOUT (FORMAT {'csv' if is_csv else 'binary'})",
             file,
         )
         return int(self._cursor.rowcount)
@@ -221,12 +228,12 @@ class SourceTable:
         return self._bound(str(compiled), compiled.params)
 
     def _bound(self, sql: str, values: Any) -> str:
-        encoding = import_module("psycopg2.extensions").encodings[self._cursor.connection.encoding]
-        return str(self._cursor.mogrify(sql, values).decode(encoding))
+        return str(self._cursor.mogrify(sql, values).decode())
 
 
 def _line(message: Any) -> str:
-    return f"{import_module(_SDK_JSON).serialize_json(message.to_dict())}\n"
+    serialize = import_module("singer_sdk.singerlib.json").serialize_json
+    return f"{serialize(message.to_dict())}\n"
 
 
 def _essence(schema: Json) -> Json:

@@ -18,6 +18,8 @@ class Spelling(NamedTuple):
     unusual: str | None = None
 
 
+# A cast to text would drop the padding of a `char`, and give an address its mask.
+_AS_PRINTED = "CASE WHEN {0} IS NOT NULL THEN concat({0}) END"
 # The tap sends null for these.
 _NOT_FINITE = "{0} IN ('NaN', 'Infinity', '-Infinity')"
 _FINITE = f"CASE WHEN NOT {_NOT_FINITE} THEN {{0}} END"
@@ -86,8 +88,9 @@ _NAIVE = "timestamp without time zone"
 # By the source's name for a type, and then by the destination's dialect.
 SPELLINGS = {
     **dict.fromkeys(("smallint", "integer", "bigint"), _alike("bigint", "HUGEINT")),
-    **dict.fromkeys(("text", "character varying", "character", "enum"), _alike("text", "VARCHAR")),
-    **dict.fromkeys(("uuid", "inet", "cidr", "macaddr"), _alike("text", "VARCHAR")),
+    **dict.fromkeys(("text", "character varying", "enum"), _alike("text", "VARCHAR")),
+    **dict.fromkeys(("uuid", "cidr", "macaddr"), _alike("text", "VARCHAR")),
+    **dict.fromkeys(("character", "inet"), _alike("text", "VARCHAR", _AS_PRINTED)),
     **dict.fromkeys(("smallint[]", "integer[]", "bigint[]"), _array("bigint[]")),
     **dict.fromkeys(("text[]", "character varying[]"), _array("text[]")),
     "boolean": _alike("boolean", "BOOLEAN"),

@@ -23,7 +23,6 @@ from ..loaders import Json, Loader
 
 _STAGE = "meltano_dagster_stage"
 _DELETED_AT = "_sdc_deleted_at"
-_NULL = r"\N"
 
 
 class Writer(ABC):
@@ -34,32 +33,28 @@ class Writer(ABC):
 
     def begin(self, stream: str, layout: Json, sent_rows: int) -> Json:
         """Open the transaction of a load, in which the plugins were sent so many keys."""
-        zones = self.begin_sifting(stream, layout)
+        style = self.begin_sifting(stream, layout)
         head = f"SELECT 1 FROM {self._table} LIMIT {sent_rows + 1:d}"
         self._has_only_the_sample = self._value(f"SELECT count(*) FROM ({head}) AS t") <= sent_rows
-        return zones
+        return style
 
     def begin_sifting(self, stream: str, layout: Json) -> Json:
-        """Open the transaction, and give the zones that the loader moves times to.
-
-        `zone` is for times with no zone, and `instant_zone` for the others. None is the source's.
-        """
+        """Open the transaction, and give the style in which the reader is to write its files."""
         self._name = self._loader.table(stream)
         self._columns = {self._stored_name(name): kind for name, kind in layout["columns"].items()}
         self._key = [self._stored_name(name) for name in layout["key"]]
         # The columns that are not the source's, with the value of each.
         self._metadata: dict[str, str | None] = dict.fromkeys(layout["null_columns"])
         self._open_table()
-        stored = self._stored_types()
+        self._types = stored = self._stored_types()
         for name, kind in self._columns.items():
             if stored.get(name) != kind:
                 raise CannotLookError(f"the column '{name}' of {self._name} is not of type {kind}")
-        self._is_marked = _DELETED_AT in stored
         self._create_stage()
-        return self._zones()
+        return {"zones": self._zones(), "constants": []}
 
-    def compare(self, path: str, rows: int) -> None:
-        """Raise unless the sample, as the copy would write it, is just what the loader stored."""
+    def compare(self, path: str, rows: int) -> Json:
+        """Raise unless the loader stored the sample just as a copy would. Give the bulk's style."""
         self._stage(Path(path))
         same = [f"t.{quoted(name)} = s.{quoted(name)}" for name in self._key]
         equal = (
@@ -80,6 +75,7 @@ class Writer(ABC):
                     f"the loader stored other values in '{name}' than a copy would"
                 )
         self._metadata |= self._metadata_values()
+        return {"zones": self._zones(), "constants": self._constants()}
 
     def write(self, path: str, rows: int) -> None:
         """Merge a batch by key, and remove its file."""
@@ -100,7 +96,7 @@ class Writer(ABC):
         Each comes as whether it was gathered, and then as its texts.
         """
         key, names = list(map(quoted, self._key)), list(map(quoted, self._columns))
-        live = f" WHERE {_DELETED_AT} IS NULL" if self._is_marked else ""
+        live = f" WHERE {_DELETED_AT} IS NULL" if _DELETED_AT in self._types else ""
         texts = (f"coalesce(s.{name}, t.{name})::text" for name in key)
         same = (f"s.{name} = t.{name}" for name in key)
         other = (f"s.{name} IS DISTINCT FROM t.{name}" for name in names)
@@ -133,6 +129,10 @@ class Writer(ABC):
     def _stored_name(self, name: str) -> str:
         return name
 
+    def _constants(self) -> list[tuple[str | None, str]]:
+        """The values, with their types, that the reader is to add to each row of the bulk."""
+        return []
+
     _table: str
 
     @abstractmethod
@@ -145,7 +145,8 @@ class Writer(ABC):
     def _stored_types(self) -> dict[str, str]: ...
 
     @abstractmethod
-    def _zones(self) -> Json: ...
+    def _zones(self) -> Json:
+        """Where the loader moves a time with no zone, and one that has. None is the source's."""
 
     @abstractmethod
     def _metadata_values(self) -> dict[str, str | None]: ...
@@ -165,7 +166,7 @@ class Writer(ABC):
 
 
 class PostgresWriter(Writer):
-    """For MeltanoLabs' target-postgres. Files are in the text format of `COPY`."""
+    """For MeltanoLabs' target-postgres. Files are in the binary format of `COPY`."""
 
     def _open_table(self) -> None:
         self._table = _listed([self._name.schema or "public", self._name.name], ".")
@@ -175,6 +176,8 @@ class PostgresWriter(Writer):
         )
         if self._run(sql, self._table).fetchall() != [(False,)]:
             raise CannotLookError(f"{self._name} has triggers, rules, policies or partitions")
+        if self._value("SHOW client_encoding").upper() != "UTF8":
+            raise CannotLookError("the loader's connection is not in UTF-8")
 
     def _run(self, sql: str, *values: Any) -> Any:
         cursor = self._connection.cursor()
@@ -210,27 +213,30 @@ class PostgresWriter(Writer):
             "_sdc_sync_started_at": started,
         }
 
+    def _constants(self) -> list[tuple[str | None, str]]:
+        return [(value, self._types[name]) for name, value in self._metadata.items()]
+
     def _create_stage(self) -> None:
-        like = f"SELECT {_listed(self._columns)} FROM {self._table} LIMIT 0"
+        own = [name for name in self._types if name.startswith("_sdc_")]
+        like = f"SELECT {_listed([*self._columns, *own])} FROM {self._table} LIMIT 0"
         self._run(f"CREATE TEMPORARY TABLE {_STAGE} ON COMMIT DROP AS {like}")
 
     def _stage(self, file: Path) -> None:
-        self._copy(f"{_STAGE} ({_listed(self._columns)})", file.read_bytes())
+        self._copy(f"{_STAGE} ({_listed(self._columns)})", file)
 
     def _append(self, file: Path) -> int:
-        ending = "".join(f"\t{value or _NULL}" for value in self._metadata.values()) + "\n"
-        rows = file.read_bytes().replace(b"\n", ending.encode())
-        return self._copy(f"{self._table} ({self._written})", rows)
+        return self._copy(f"{self._table} ({self._written})", file)
 
     def _merge(self, file: Path) -> int:
+        names = self._written
         self._run(f"TRUNCATE {_STAGE}")
-        self._stage(file)
-        values = ", ".join(["*", *map(_literal, self._metadata.values())])
-        insert = f"INSERT INTO {self._table} ({self._written}) SELECT {values} FROM {_STAGE}"
+        self._copy(f"{_STAGE} ({names})", file)
+        insert = f"INSERT INTO {self._table} ({names}) SELECT {names} FROM {_STAGE}"
         return int(self._run(f"{insert} {self._on_conflict}").rowcount)
 
-    def _copy(self, into: str, rows: bytes) -> int:
-        sql, cursor = f"COPY {into} FROM STDIN (ENCODING 'UTF8')", self._connection.cursor()
+    def _copy(self, into: str, file: Path) -> int:
+        sql, cursor = f"COPY {into} FROM STDIN (FORMAT binary)", self._connection.cursor()
+        rows = file.read_bytes()
         if hasattr(cursor, "copy_expert"):  # psycopg2
             cursor.copy_expert(sql, io.BytesIO(rows), size=2**17)
         else:
@@ -241,6 +247,10 @@ class PostgresWriter(Writer):
 
 class DuckDbWriter(Writer):
     """For target-duckdb. Files are CSV, in which it too takes an empty text for null."""
+
+    def begin(self, stream: str, layout: Json, sent_rows: int) -> Json:
+        self._run("SET threads = 1")  # A batch is too small to share, and more would only spin.
+        return super().begin(stream, layout, sent_rows)
 
     def _stored_name(self, name: str) -> str:
         return name.lower()
