@@ -23,6 +23,7 @@ from meltano_dagster.databases.in_plugin.values import (
 )
 
 EXACT, LOSSY = Habits(), Habits(is_lossy=True)
+COPYING = Habits(has_floats=True)
 BERLIN = Habits(ZoneInfo("Europe/Berlin"))
 SQLITE, UNTESTED = Habits(is_untyped=True), Habits(is_lossy=True, is_tested=False)
 UUID = "0f8fad5b-d9cb-469f-a165-70867728950e"
@@ -65,6 +66,8 @@ UUID = "0f8fad5b-d9cb-469f-a165-70867728950e"
         ("text", r'"a\u0000"', "a\ufffd", EXACT, ESCAPED),
         ("text", "1.50", "1.5", LOSSY, EQUAL),
         ("text", "1", "one", LOSSY, DIFFERENT),
+        ("VARCHAR", '["a"]', "['a']", SQLITE, UNKNOWN),
+        ("numeric", "0.12345678901234567891", "0.12345678901234568", COPYING, ROUNDED),
         ("text", "true", "True", LOSSY, EQUAL),
         ("text", '{"a": 1, "b": 2}', '{"b":2,"a":1.0}', EXACT, EQUAL),
         ("text", '"2024-07-01T10:00:00Z"', "2024-07-01 10:00:00+00", EXACT, EQUAL),

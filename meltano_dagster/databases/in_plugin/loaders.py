@@ -71,6 +71,7 @@ class Loader(ABC):
             is_lossy=self.writes_csv or not database.is_tested,
             is_untyped=database.dialect == "sqlite",
             is_tested=database.is_tested,
+            has_floats=bool(self.config.get("use_copy")),  # MeltanoLabs' target-postgres.
         )
 
     @abstractmethod

@@ -50,6 +50,8 @@ class Habits(NamedTuple):
     is_untyped: bool = False
     """Whether a column keeps a value of any type, and any fraction as a float, as in SQLite."""
     is_tested: bool = True
+    has_floats: bool = False
+    """Whether fractions pass through floats, whatever becomes of text."""
 
 
 class Judge:
@@ -135,7 +137,7 @@ class _Numbers(Judge):
             return EQUAL if mine == Decimal(f"{theirs:.7g}") else ROUNDED
         habits, digits = self._habits, self.column.digits
         has_point = not isinstance(sent, int)  # No loader reads an integer as a float.
-        may_be_float = has_point and (habits.is_lossy or habits.is_untyped)
+        may_be_float = has_point and (habits.is_lossy or habits.is_untyped or habits.has_floats)
         if (self.column.kind == "float" or may_be_float) and float(mine) == float(theirs):
             return ROUNDED
         if digits is None and not habits.is_tested:
@@ -230,7 +232,8 @@ class _Texts(Judge):
 
     def _explained(self, sent: Any, stored: Any) -> str:
         if isinstance(sent, (dict, list)):
-            return self._as("json", sent, stored)
+            # Where that is no JSON, it may be as Python prints it.
+            return _Documents(Column.of("", "json"), self._habits).verdict(sent, stored)
         if not isinstance(sent, str):
             return self._as("boolean" if isinstance(sent, bool) else "numeric", sent, stored)
         if stored == sent.replace("\0", "\ufffd"):

@@ -32,7 +32,7 @@ def test_drawn_tables_raise_no_alarm_and_just_their_damage_is_found_and_mended(w
     if hasattr(warehouse, "database"):
         zone = random.choice(["Europe/Berlin", "America/St_Johns", "UTC"])
         warehouse.sql(f"ALTER DATABASE {warehouse.database.name} SET timezone = '{zone}'")
-    warehouse.config["primary_key_required"] = False
+    warehouse.config.update(primary_key_required=False, use_copy=seed % 2 == 1)
     warehouse.source(streams, keyless=draw_table(random) | {"keys": []})
     assert "Not verified" not in warehouse.run()
     expected = {name: damage(random, warehouse, name, each) for name, each in streams.items()}
