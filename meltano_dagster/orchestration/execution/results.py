@@ -181,7 +181,7 @@ class PairEvents:
             asset_key=self.key(name),
             check_name=VERIFY_CHECK,
             passed=verdict.has_passed,
-            description=verdict.summary,
+            description=verdict.summary.replace("\n", "  \n"),  # Markdown would join the lines.
             metadata=verify_facts(verdict),
         )
 
