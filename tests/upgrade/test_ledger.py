@@ -64,7 +64,7 @@ def test_a_rule_that_had_matched_is_known_to_have(old, project):
     set_source(project, users=users())
     project.cli(*MAPPED, env=old)
     set_source(project, users=users(email_address=None, contact=EMAIL))
-    project.cli(*MAPPED, ok=False)
+    assert "[renamed]" in project.cli(*MAPPED, ok=False).stderr
     assert EMAIL not in loaded(project)
     set_source(project, users=users())
     quietly(project, *MAPPED)
