@@ -16,21 +16,21 @@ from meltano_dagster.errors import (
     Problem,
     RunCancelledError,
 )
-from meltano_dagster.load.capture import Capture, capturing
+from meltano_dagster.load.capture.capture import Capture, capturing
 from meltano_dagster.load.direct.direct_copy import DirectCopy, PluginRun
 from meltano_dagster.load.guards.earlier_rows import rows_found_before, rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing, rows_lost
 from meltano_dagster.load.guards.leftovers import warn_of_leftovers
 from meltano_dagster.load.guards.stored_values import check_values
 from meltano_dagster.load.guards.watch import SourceWatch
-from meltano_dagster.load.issuing import Issuer
-from meltano_dagster.load.lookback import Lookback
 from meltano_dagster.load.plan.plan import LoadPlan, Part, plan_load
-from meltano_dagster.load.plan.resuming import Resumption
 from meltano_dagster.load.remedies import RefusedError, worded
 from meltano_dagster.load.request import LoadRequest, StateKeyKind, route_of
-from meltano_dagster.load.start import Start, checked_start, given_state
-from meltano_dagster.load.table_notes import note_window
+from meltano_dagster.load.resume.issuing import Issuer
+from meltano_dagster.load.resume.lookback import Lookback
+from meltano_dagster.load.resume.resuming import Resumption
+from meltano_dagster.load.resume.start import Start, checked_start, given_state
+from meltano_dagster.load.stored.table_notes import note_window
 from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.ends import Sink, Source, extractor_source, loader_sink
 from meltano_dagster.load.transfer.pace import bottleneck_of, remember_pace

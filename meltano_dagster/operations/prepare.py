@@ -18,13 +18,13 @@ from meltano_dagster.errors import (
     Problem,
     RunCancelledError,
 )
-from meltano_dagster.load.contract import SentStreams, read_contract
 from meltano_dagster.load.guards.review import streams_to_keep
 from meltano_dagster.load.plan.discovery import Selection, select_streams
 from meltano_dagster.load.plan.lineage import find_lineage
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.plan.shards import roots_of
 from meltano_dagster.load.request import StateKey, route_of
+from meltano_dagster.load.stored.contract import SentStreams, read_contract
 from meltano_dagster.load.transfer.pace import last_seconds
 from meltano_dagster.operations.prepared import (
     Prepared,

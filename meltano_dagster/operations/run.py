@@ -15,7 +15,7 @@ from meltano_dagster.load.plan.pipeline import resolve_pipeline
 from meltano_dagster.load.plan.plan import plan_load
 from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.request import LoadRequest, StateKey
-from meltano_dagster.load.start import starting_state
+from meltano_dagster.load.resume.start import starting_state
 from meltano_dagster.operations.options import Stage, declared_env, run_options, stages_of
 from meltano_dagster.operations.recording import recorded_load, results_held_for_dbt
 from meltano_dagster.project.blocks import Block, CommandBlock, Pair, valid_blocks

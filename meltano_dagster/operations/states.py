@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.load.contract import copy_baselines
-from meltano_dagster.load.memory import MEMORIES, LoadMemory, forget, recall, remember
+from meltano_dagster.load.stored.contract import copy_baselines
+from meltano_dagster.load.stored.memory import MEMORIES, LoadMemory, forget, recall, remember
 from meltano_dagster.runtime.workspace import Workspace
 
 _KEY = "meltano_dagster"

@@ -11,7 +11,7 @@ from meltano_dagster import (
     build_meltano_definitions,
     meltano_assets,
 )
-from meltano_dagster.load.memory import LoadMemory, Pace, remember
+from meltano_dagster.load.stored.memory import LoadMemory, Pace, remember
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.orchestration.internals import AssetLayer
 from meltano_dagster.runtime.workspace import Workspace

@@ -1,7 +1,7 @@
 from meltano_dagster.load.guards.log_based import log_based_left_out
 from meltano_dagster.load.plan.lineage import ancestors_of
-from meltano_dagster.load.plan.resuming import bookmark_names
 from meltano_dagster.load.plan.shards import dealer, roots_of
+from meltano_dagster.load.resume.resuming import bookmark_names
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.separability import Lineage
 

@@ -12,8 +12,8 @@ from random import Random
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.load.guards.settings import turn_to
-from meltano_dagster.load.memory import LoadMemory, SettingsReceipt
 from meltano_dagster.load.request import LoadOptions, LoadRequest, Overridden, StateKey
+from meltano_dagster.load.stored.memory import LoadMemory, SettingsReceipt
 from meltano_dagster.operations.run import run_block
 from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.project.blocks import parse_blocks

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from meltano_dagster.databases.bulk import Layout, SourceStream
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.source import SourceConnection
+from meltano_dagster.load.capture.log_stages import positions_in
 from meltano_dagster.load.direct.eligibility import eligibility_of
 from meltano_dagster.load.plan.plan import LoadPlan, Part
-from meltano_dagster.load.plan.resuming import Resumption
-from meltano_dagster.load.start import given_state
-from meltano_dagster.load.transfer.log_stages import positions_in
+from meltano_dagster.load.resume.resuming import Resumption
+from meltano_dagster.load.resume.start import given_state
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.launching import private_json
 from meltano_dagster.singer.catalog import dump_catalog, own_metadata

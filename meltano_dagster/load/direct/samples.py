@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from meltano_dagster.databases.bulk import Sample
 from meltano_dagster.databases.process import CannotLookError
+from meltano_dagster.load.capture.completion import is_change
 from meltano_dagster.load.plan.plan import LoadPlan
-from meltano_dagster.load.transfer.completion import is_change
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.exact_json import dump_json, parse_json

@@ -11,9 +11,9 @@ from meltano_dagster.databases.inspector import (
     Inspector,
     TableStatus,
 )
-from meltano_dagster.load.memory import Receipt
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.load.stored.memory import Receipt
 from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 

@@ -12,9 +12,9 @@ from decimal import Decimal
 from typing import Any
 
 from meltano_dagster.load.guards.settings import digest_of, start_date_of
-from meltano_dagster.load.memory import Filter, Limits
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import ALL_STREAMS, Part
+from meltano_dagster.load.stored.memory import Filter, Limits
 from meltano_dagster.plugins.requirements import package_of
 from meltano_dagster.singer.lookback import parse_time
 from meltano_dagster.singer.stream_maps import StreamMap

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from meltano_dagster.load.contract import StageMatches, digest_of
 from meltano_dagster.load.guards.drift import Change
 from meltano_dagster.load.plan.pipeline import Pipeline
+from meltano_dagster.load.stored.contract import StageMatches, digest_of
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.exclusion_check import Exclusions

@@ -9,14 +9,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from meltano_dagster.errors import ConfigurationError, StorageError
-from meltano_dagster.load.contract import (
-    Baseline,
-    Party,
-    SourceContract,
-    digest_of,
-    read_contract,
-    update_contract,
-)
 from meltano_dagster.load.guards import drift_findings as findings
 from meltano_dagster.load.guards.drift import (
     Expected,
@@ -35,6 +27,14 @@ from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.remedies import RefusedError, worded
 from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind, route_of
+from meltano_dagster.load.stored.contract import (
+    Baseline,
+    Party,
+    SourceContract,
+    digest_of,
+    read_contract,
+    update_contract,
+)
 from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import install_missing

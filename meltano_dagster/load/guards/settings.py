@@ -16,8 +16,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from meltano_dagster.load.memory import LoadMemory, SettingsReceipt
 from meltano_dagster.load.plan.pipeline import Pipeline
+from meltano_dagster.load.stored.memory import LoadMemory, SettingsReceipt
 from meltano_dagster.masking.secrets import HIDDEN, hide_url_secrets, redact
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.lookback import parse_time

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from meltano_dagster.destinations.destination import tables_for
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.load.memory import MEMORIES
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.load.stored.memory import MEMORIES
 from meltano_dagster.project.annotations import lists_table
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.refusals import Refusal

@@ -17,7 +17,7 @@ from meltano_dagster.load.guards.landing import Landing
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
 from meltano_dagster.load.remedies import worded
-from meltano_dagster.load.table_notes import NO_NOTES, TableNotes, read_notes, update_notes
+from meltano_dagster.load.stored.table_notes import NO_NOTES, TableNotes, read_notes, update_notes
 from meltano_dagster.load.transfer.sent_rows import SentRows
 from meltano_dagster.refusals import Refusal, Remedy, listed
 from meltano_dagster.runtime.context import RunContext

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from meltano_dagster.load.guards.settings import digest_of, receipt_of
-from meltano_dagster.load.memory import SettingsReceipt, recall
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.request import LoadRequest, Overridden
+from meltano_dagster.load.stored.memory import SettingsReceipt, recall
 from meltano_dagster.masking.secrets import HIDDEN, hide_url_secrets, is_named_secret
 from meltano_dagster.project.keys import split_name, variable_name
 from meltano_dagster.project.plugin import Plugin

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from meltano_dagster.destinations.destination import Table
-from meltano_dagster.load.memory import Place
 from meltano_dagster.load.plan.pipeline import Pipeline
+from meltano_dagster.load.stored.memory import Place
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.likeness import SentNames, match_sent_names
 

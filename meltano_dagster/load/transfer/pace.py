@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from meltano_dagster.destinations.files import files_written
 from meltano_dagster.errors import StorageError
-from meltano_dagster.load.memory import LoadMemory, Pace, recall, remember
+from meltano_dagster.load.stored.memory import LoadMemory, Pace, recall, remember
 from meltano_dagster.runtime.events import Timing
 from meltano_dagster.runtime.workspace import Workspace
 

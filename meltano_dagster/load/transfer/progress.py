@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 
-from meltano_dagster.load.memory import Pace
 from meltano_dagster.load.plan.plan import LoadPlan, Part
+from meltano_dagster.load.stored.memory import Pace
 from meltano_dagster.load.transfer.pace import last_pace
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.runtime.context import RunContext

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from meltano_dagster.load.contract import SentStreams, SourceContract, update_contract
 from meltano_dagster.load.plan.plan import LoadPlan
+from meltano_dagster.load.stored.contract import SentStreams, SourceContract, update_contract
 from meltano_dagster.runtime.workspace import Workspace
 
 

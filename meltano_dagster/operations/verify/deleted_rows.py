@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from meltano_dagster.databases.inspector import CannotLookError, Inspector
 from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.load.guards.shared_tables import merged_tables
-from meltano_dagster.load.memory import MEMORIES
 from meltano_dagster.load.plan.applied_maps import all_maps, applied_maps
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.load.stored.memory import MEMORIES
 from meltano_dagster.operations.verify.comparing import FilledTable
 from meltano_dagster.operations.verify.comparison import Comparison, VerifyRequest, facts_of
 from meltano_dagster.operations.verify.reading import Reading

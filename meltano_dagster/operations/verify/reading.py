@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.errors import ConfigurationError, suggest
-from meltano_dagster.load.memory import recall
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.plan.routes import StreamRoute
-from meltano_dagster.load.table_notes import Window, read_notes
+from meltano_dagster.load.stored.memory import recall
+from meltano_dagster.load.stored.table_notes import Window, read_notes
 from meltano_dagster.load.transfer.ends import Sink, extractor_source
 from meltano_dagster.load.transfer.spool import Spool
 from meltano_dagster.load.transfer.transfer import transfer

@@ -8,9 +8,9 @@ from dataclasses import replace
 import msgspec
 
 from meltano_dagster.databases.inspector import Inspector
-from meltano_dagster.load.memory import LoadMemory, Receipt, remember
 from meltano_dagster.load.plan.plan import LoadPlan, Part
-from meltano_dagster.load.table_notes import update_notes, without_emptied
+from meltano_dagster.load.stored.memory import LoadMemory, Receipt, remember
+from meltano_dagster.load.stored.table_notes import update_notes, without_emptied
 from meltano_dagster.load.transfer.ends import Source, loader_sink
 from meltano_dagster.load.transfer.transfer import transfer
 from meltano_dagster.operations.verify.comparing import FilledTable

@@ -11,7 +11,7 @@ import pytest
 
 from meltano_dagster.load.guards import limits
 from meltano_dagster.load.guards.settings import KEPT_FOR_SECONDS, turn_to
-from meltano_dagster.load.memory import Limits, LoadMemory, SettingsReceipt
+from meltano_dagster.load.stored.memory import Limits, LoadMemory, SettingsReceipt
 from meltano_dagster.plugins.requirements import package_of
 from meltano_dagster.singer.state_policy import StoredState
 from tests.support.environment import meltano

@@ -3,8 +3,8 @@
 import pytest
 
 from meltano_dagster.databases.slots import SlotStatus
+from meltano_dagster.load.capture.log_stages import positions_in
 from meltano_dagster.load.guards.slots import gap_in
-from meltano_dagster.load.transfer.log_stages import positions_in
 
 
 @pytest.mark.parametrize(

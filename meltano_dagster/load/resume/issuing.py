@@ -13,11 +13,16 @@ from msgspec.structs import replace
 from meltano_dagster.databases.inspector import CannotLookError, Inspector
 from meltano_dagster.load.guards.earlier_rows import Finding, count_missing
 from meltano_dagster.load.guards.landing import Landing
-from meltano_dagster.load.memory import Receipt, remember
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.plan.routes import StreamRoute
-from meltano_dagster.load.receipts import MOST_ROWS, bookmark_digest, newest_rows, with_receipts
-from meltano_dagster.load.start import Start
+from meltano_dagster.load.resume.receipts import (
+    MOST_ROWS,
+    bookmark_digest,
+    newest_rows,
+    with_receipts,
+)
+from meltano_dagster.load.resume.start import Start
+from meltano_dagster.load.stored.memory import Receipt, remember
 from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.sent_rows import SentRows
 from meltano_dagster.singer.state import State

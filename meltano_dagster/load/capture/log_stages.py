@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from meltano_dagster.load.transfer.completion import is_change
+from meltano_dagster.load.capture.completion import is_change
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.exact_json import dump_json, parse_json

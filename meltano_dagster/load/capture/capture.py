@@ -19,19 +19,19 @@ from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.slots import NoCopyError, Slot
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import PluginFailedError, Problem
-from meltano_dagster.load.guards import log_based, slots
-from meltano_dagster.load.guards.log_based import SAFE_SETTINGS
-from meltano_dagster.load.memory import recall, remember
-from meltano_dagster.load.plan.plan import LoadPlan, Part
-from meltano_dagster.load.remedies import worded
-from meltano_dagster.load.slot_owners import take_slot
-from meltano_dagster.load.slot_reading import SlotReading, catalog_of
-from meltano_dagster.load.transfer.account import Account
-from meltano_dagster.load.transfer.completion import Completion
-from meltano_dagster.load.transfer.log_stages import (
+from meltano_dagster.load.capture.completion import Completion
+from meltano_dagster.load.capture.log_stages import (
     Consumption,
     positions_in,
 )
+from meltano_dagster.load.capture.slot_owners import take_slot
+from meltano_dagster.load.capture.slot_reading import SlotReading, catalog_of
+from meltano_dagster.load.guards import log_based, slots
+from meltano_dagster.load.guards.log_based import SAFE_SETTINGS
+from meltano_dagster.load.plan.plan import LoadPlan, Part
+from meltano_dagster.load.remedies import worded
+from meltano_dagster.load.stored.memory import recall, remember
+from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext

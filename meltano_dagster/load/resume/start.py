@@ -13,18 +13,18 @@ from meltano_dagster.databases.inspector import CannotLookError, Inspector
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json, read_text
-from meltano_dagster.load.capture import log_refusals
+from meltano_dagster.load.capture.capture import log_refusals
 from meltano_dagster.load.guards import earlier_rows, shared_tables
 from meltano_dagster.load.guards.earlier_rows import Finding
 from meltano_dagster.load.guards.stored_values import emptied_refusals
-from meltano_dagster.load.memory import LoadMemory, recall, remember
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part, unheld
-from meltano_dagster.load.plan.resuming import Resumption
 from meltano_dagster.load.plan.routes import StreamRoute
-from meltano_dagster.load.receipts import receipt_for
 from meltano_dagster.load.remedies import worded
-from meltano_dagster.load.settings_turn import limit_refusals, say_what_changed
+from meltano_dagster.load.resume.receipts import receipt_for
+from meltano_dagster.load.resume.resuming import Resumption
+from meltano_dagster.load.resume.settings_turn import limit_refusals, say_what_changed
+from meltano_dagster.load.stored.memory import LoadMemory, recall, remember
 from meltano_dagster.project.annotations import lists_table
 from meltano_dagster.refusals import Refusal, listed
 from meltano_dagster.runtime.context import RunContext

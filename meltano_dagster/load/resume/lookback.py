@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from meltano_dagster.errors import Problem
 from meltano_dagster.load.guards.limits import map_entries
-from meltano_dagster.load.memory import Reading, remember
 from meltano_dagster.load.plan.lineage import tables_of_a_database
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.plan.routes import StreamRoute
-from meltano_dagster.load.start import Start
-from meltano_dagster.load.transfer.newest_rows import NewestRows
+from meltano_dagster.load.resume.newest_rows import NewestRows
+from meltano_dagster.load.resume.start import Start
+from meltano_dagster.load.stored.memory import Reading, remember
 from meltano_dagster.refusals import listed
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.catalog import Stream

@@ -9,8 +9,8 @@ import msgspec
 
 from meltano_dagster.databases.slots import DEFAULT_SLOT, ignores_its_tap_id
 from meltano_dagster.load.guards.log_based import slot_is_taken
-from meltano_dagster.load.memory import recall, remember
 from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind
+from meltano_dagster.load.stored.memory import recall, remember
 from meltano_dagster.masking.secrets import hide_url_secrets
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext

@@ -4,8 +4,14 @@ import random
 
 import pytest
 
-from meltano_dagster.load.contract import CONTRACTS, Baseline, Party, SourceContract, read_contract
 from meltano_dagster.load.guards.drift import Outline, after_accepting, after_load, compare
+from meltano_dagster.load.stored.contract import (
+    CONTRACTS,
+    Baseline,
+    Party,
+    SourceContract,
+    read_contract,
+)
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.workspace import Workspace

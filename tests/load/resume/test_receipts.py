@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meltano_dagster.load.receipts import newest_rows
+from meltano_dagster.load.resume.receipts import newest_rows
 
 
 def rows(ids):

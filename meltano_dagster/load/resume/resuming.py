@@ -11,12 +11,12 @@ import msgspec
 
 from meltano_dagster.errors import Problem
 from meltano_dagster.load.guards.settings import Turn, receipt_of
-from meltano_dagster.load.memory import LoadMemory, Reading, remember
 from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.plan.lineage import find_lineage
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
 from meltano_dagster.load.request import StateKeyKind
-from meltano_dagster.load.settings_turn import remember_limits, take_turn
+from meltano_dagster.load.resume.settings_turn import remember_limits, take_turn
+from meltano_dagster.load.stored.memory import LoadMemory, Reading, remember
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.separability import Lineage

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meltano_dagster.databases.slots import Slot
+from meltano_dagster.load.capture.log_stages import Progress, positions_in, with_positions
 from meltano_dagster.load.plan.plan import LoadPlan
-from meltano_dagster.load.transfer.log_stages import Progress, positions_in, with_positions
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.launching import private_json
 from meltano_dagster.singer.catalog import dump_catalog

@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from meltano_dagster.load.memory import LoadMemory, Receipt
 from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.load.stored.memory import LoadMemory, Receipt
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.state import State, bookmark_of, is_position
 

@@ -15,9 +15,9 @@ from meltano_dagster.load.guards.settings import (
     turn_to,
     with_state_of,
 )
-from meltano_dagster.load.memory import Limits, LoadMemory, SettingsReceipt, recall, remember
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
 from meltano_dagster.load.remedies import worded
+from meltano_dagster.load.stored.memory import Limits, LoadMemory, SettingsReceipt, recall, remember
 from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.state_policy import StoredState

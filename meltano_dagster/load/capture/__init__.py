@@ -1,0 +1,1 @@
+"""Change capture: reading PostgreSQL's replication slots without losing a change."""

@@ -1,0 +1,1 @@
+"""What loads remember: by state ID, by source, and by table."""
