@@ -300,6 +300,6 @@ def test_every_option_is_described(define):
     job = define(prepare=False).resolve_job_def("tap_shop_to_target_files")
     fields = job.resource_defs["meltano"].config_schema.as_field().config_type.fields
 
-    assert len(fields) == 12
+    assert len(fields) == 15
     assert all(field.description for field in fields.values())
     assert ">>>" not in "".join(each.description or "" for each in job.resource_defs.values())
