@@ -76,6 +76,13 @@ class Snowflake(DbApi):
             self._is_writing = False
             self._connection.rollback()
 
+    def _selected(self, columns: Columns, more: Columns) -> str:
+        return ", ".join(map(self._value, [*columns, *more]))
+
+    def _value(self, column: Column) -> str:
+        name = self._quoted(column.name)
+        return f"{name}::VARCHAR" if column.kind == "uuid" else name  # A type newer than drivers.
+
     def _counting(self, number: int, wanted: Wanted) -> str:
         table, columns, keys = wanted
         name, found = self._table(table), "0"
