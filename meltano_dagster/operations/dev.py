@@ -225,9 +225,10 @@ class DevServer:
                 )
             )
         if not errors:
-            found = read_json(problems) if problems.exists() else []
-            for text in dict.fromkeys(text for text in found if text not in self.shown):
-                context.emit(Notice("warning", text, "definitions"))
+            found = read_json(problems) if problems.exists() else {}
+            for text, code in found.items():
+                if text not in self.shown:
+                    context.emit(Notice("warning", text, code))
             self.shown = set(found)
             context.inform(success)
 

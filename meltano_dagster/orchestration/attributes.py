@@ -24,6 +24,7 @@ from meltano_dagster.masking.secrets import hide_url_secrets
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.intervals import PRESETS
 from meltano_dagster.project.plugin import Plugin
+from meltano_dagster.runtime.events import Notice
 
 # Such as `dagster-k8s/config` and `dagster-celery/queue`, which mean nothing on an asset.
 _EXECUTOR_TAG = "dagster-"
@@ -34,10 +35,14 @@ _TRIAL = "annotated"
 class MeltanoProjectWarning(UserWarning):
     """A fault in the project, in spite of which its definitions load."""
 
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(str(Notice.of("warning", problem)))
+        self.problem = problem
+
 
 def report(problem: Problem) -> None:
     """Warn of a fault in the project while its definitions load."""
-    warnings.warn(str(problem), MeltanoProjectWarning, stacklevel=1)
+    warnings.warn(MeltanoProjectWarning(problem), stacklevel=1)
 
 
 def with_cause(heading: str, cause: object) -> str:

@@ -223,7 +223,7 @@ class ConfigFiles:
             if error is None:
                 raise
             if str(failure) != str(error):
-                self._emit(Notice("error", str(failure)))
+                self._emit(Notice.of("error", failure.problem))
 
     def prepare(self, credentials: Credentials, *, discovers: bool) -> tuple[ResolvedPlugin, Path]:
         """Return the plugin with its newest tokens, and the config file to start it with."""

@@ -308,7 +308,7 @@ class StatePolicy:
 
     def _verdict(self, new: Positions, current: StoredState) -> Verdict:
         if self.one_off:
-            return Verdict(reason=Problem(self.one_off.description))
+            return Verdict(reason=Problem(self.one_off.description, code="progress-aside"))
         subset = Subset(self.layout, self.lineage, self.running, self.left_out)
         return subset.verdict(self._usual, new, self._bookmarks_seen(current))
 

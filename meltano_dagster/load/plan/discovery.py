@@ -145,14 +145,16 @@ def select_streams(
     unmatched = [pattern for pattern in unmatched if pattern not in plugin.annotations.unmatched]
     for pattern in unmatched:
         message = f"The select pattern '{pattern}' of {plugin} matches nothing."
-        context.warn(Problem(message, location=plugin.location))
+        context.warn(Problem(message, location=plugin.location, code="select"))
     streams = streams_of(
         catalog, settings.get("default_replication_method"), with_columns=with_columns
     )
     select_filter = _patterns(extractor, "select_filter") if flag else []
     for pattern in select_filter:
         if not rules.filtered((stream.id for stream in streams), [pattern.removeprefix("!")]):
-            context.warn(Problem(f"The filter '{pattern}' matches no stream of {plugin}."))
+            context.warn(
+                Problem(f"The filter '{pattern}' matches no stream of {plugin}.", code="select")
+            )
     passing = rules.filtered((stream.id for stream in streams), select_filter)
     chosen = [stream for stream in streams if stream.selected and stream.id in passing]
     selection = Selection(catalog, flag, streams, chosen, unmatched, tuple(printed))
@@ -178,6 +180,7 @@ def nothing_selected(extractor: ResolvedPlugin) -> Problem:
         f"No stream of the {extractor.plugin} is selected, so it loads nothing.",
         "Exclusions select nothing by themselves: put '*.*' before them.",
         extractor.settings.where("_select"),
+        code="select",
     )
 
 
@@ -232,6 +235,7 @@ def _warn_of_unused_rules(context: RunContext, extractor: ResolvedPlugin) -> Non
                     f"{' but exclude columns' if extra == 'select' else ''}.",
                     "If it can take one, add `discover` and `catalog` to its capabilities.",
                     settings.where(f"_{extra}"),
+                    code="rules-unused",
                 )
             )
 

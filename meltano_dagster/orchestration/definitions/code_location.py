@@ -31,10 +31,10 @@ def _load() -> dg.Definitions:
             ProjectAssets(project, env_file=Path(env_file) if env_file else None)
         )
     if problems_file:  # Each run loads this module again, and `dev` tells of a problem once.
-        ours = [
-            str(each.message) for each in caught or () if each.category is MeltanoProjectWarning
-        ]
-        write_atomically(Path(problems_file), json.dumps(ours))
+        messages = [each.message for each in caught or ()]
+        ours = [each.problem for each in messages if isinstance(each, MeltanoProjectWarning)]
+        codes = {str(problem): problem.code for problem in ours}
+        write_atomically(Path(problems_file), json.dumps(codes))
     # Dagster's own starts stopped. In a deployment it is left so, as its user may have others.
     assets = definitions.assets or ()
     if any(getattr(each, "automation_conditions_by_key", None) for each in assets):

@@ -259,7 +259,7 @@ class Step:
             if _ROUTINE_WARNING in match[0]:
                 continue
             text = f"{output.plugin}: {match[0][:_LONGEST_LINE]}"
-            self._events.put(Notice("error" if match[1] else "warning", text))
+            self._events.put(Notice("error" if match[1] else "warning", text, "plugin-output"))
             self._lines_left -= 1
             if self._lines_left == 0:
                 self._events.put(Notice("info", "Further warnings from plugins are in stderr."))
@@ -269,7 +269,7 @@ class Step:
 def _notice_of(error: BaseException) -> Notice:
     if isinstance(error, MeltanoDagsterError):
         return Notice.of("error", error.problem)
-    return Notice("error", str(error))
+    return Notice("error", str(error), "failed")
 
 
 @contextmanager
