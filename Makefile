@@ -11,7 +11,7 @@ export DO_NOT_TRACK := 1
 export MELTANO_SEND_ANONYMOUS_USAGE_STATS := false
 export RUNTIME__DLTHUB_TELEMETRY := false
 
-.PHONY: install peers demo cluster test quick chaos bench lint format constraints
+.PHONY: install peers demo cluster test quick chaos bench docs lint format constraints
 
 install: .venv/installed  ## Create the development environment.
 
@@ -40,6 +40,9 @@ chaos: install  ## Kill a process of a run at a random moment, 500 times, and pl
 
 bench: install .peers/meltano/installed .peers/dagster-meltano/installed .peers/dlt/installed .peers/sling/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: install  ## Write the references of commands, annotations and refusals from the code.
+	$(BIN)/python -m docs.generate
 
 lint: install  ## Check style, types and layers.
 	$(BIN)/ruff check .

@@ -12,11 +12,8 @@ from meltano_dagster.operations import accept as accept_operations
 @click.command()
 @click.argument("blocks", nargs=-1, required=True)
 @click.option("--dry-run", is_flag=True, help="Show the changes, and accept none.")
-@click.option("--state-id", help="The state ID that the pair runs under, if not its own.")
-@click.option(
-    "--state-id-suffix",
-    help="The suffix that the pair runs with, in place of the environment's.",
-)
+@options.state_id
+@options.state_id_suffix
 @options.installs
 @options.database_uri
 @pass_app
@@ -29,7 +26,7 @@ def accept(
     state_id_suffix: str | None,
     installs: bool | None,
 ) -> None:
-    """Accept a source's streams and columns as they are now, for a pair, a job or a schedule.
+    """Accept a source's streams and columns as they are now, for pairs, jobs or schedules.
 
     \b
     meltano-dagster accept tap-csv target-duckdb

@@ -32,7 +32,7 @@ _COLOURS = {"error": "red", "warning": "yellow", "note": "blue"}
 @options.database_uri
 @pass_app
 def check(app: App, output_format: str, strict: bool, discover: bool) -> None:
-    """Report all that is wrong with the project. It moves no data and changes no file."""
+    """Report all that is wrong with the project, and exit 1 on an error. It changes nothing."""
     try:
         workspace = app.workspace(warn=False)
         if workspace.resolver.settings["cli.log_level"] != "debug":

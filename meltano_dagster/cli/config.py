@@ -52,6 +52,8 @@ def config() -> None:
     """Show and change the settings of a plugin, or of the project itself as `meltano`.
 
     The default environment is passed over: name one with --environment to act on it.
+    The plugin may come before the subcommand, and `config PLUGIN` prints. Edits are atomic, and
+    keep a file's comments, order and anchors.
     """
 
 
@@ -73,7 +75,13 @@ _store = click.option(
 
 
 @config.command("print")
-@click.option("--format", "output_format", type=click.Choice(["json", "env"]), default="json")
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["json", "env"]),
+    default="json",
+    help="As JSON or as variables.",
+)
 @_extras
 @_subject
 def print_(app: App, /, output_format: str, extras: bool, safe: bool, **subject: Any) -> None:
@@ -167,11 +175,11 @@ def unset(
 
 
 @config.command()
-@click.confirmation_option(prompt="Remove all of its values?")
+@click.confirmation_option(prompt="Remove all of its values?", help="Do not ask first.")
 @_store
 @_subject
 def reset(app: App, /, store: Store | None, safe: bool, **subject: Any) -> None:
-    """Remove all of a plugin's values from every store, or from one."""
+    """Remove all of a plugin's values and extras from every store, or from one."""
     configurator = _configurator(app, **subject)
     configurator.reset(store)
     click.echo(f"The settings of {configurator.settings.owner} were reset.")

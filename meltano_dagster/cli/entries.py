@@ -114,11 +114,12 @@ def remove_job(app: App, name: str) -> None:
 
 
 _KEYS = ("interval", "job", "extractor", "loader", "transform")
+_INTERVAL_HELP = "A cron expression, a preset from `@hourly` to `@yearly`, or `@manual` for never."
 _what_it_runs = options.stacked(
     click.option("--job", help="The job to run."),
     click.option("--extractor", help="In place of a job: the extractor to run."),
     click.option("--loader", help="In place of a job: the loader to run."),
-    click.option("--transform", type=click.Choice(TRANSFORM_MODES)),
+    click.option("--transform", type=click.Choice(TRANSFORM_MODES), help="As for `elt`."),
     pass_app,
 )
 
@@ -141,7 +142,7 @@ def schedule() -> None:
 
 @schedule.command("add")
 @click.argument("name")
-@click.option("--interval", required=True, help="A cron expression, or a preset such as @daily.")
+@click.option("--interval", required=True, help=_INTERVAL_HELP)
 @_what_it_runs
 def add_schedule(app: App, /, name: str, **fields: str | None) -> None:
     """Add a schedule."""
@@ -153,7 +154,7 @@ def add_schedule(app: App, /, name: str, **fields: str | None) -> None:
 
 @schedule.command("set")
 @click.argument("name")
-@click.option("--interval", help="A cron expression, or a preset such as @daily.")
+@click.option("--interval", help=_INTERVAL_HELP)
 @_what_it_runs
 def set_schedule(app: App, /, name: str, **fields: str | None) -> None:
     """Change a schedule."""

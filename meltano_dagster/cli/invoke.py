@@ -44,7 +44,10 @@ def invoke(
     installs: bool | None,
     only_install: bool,
 ) -> None:
-    """Run one plugin with its settings. All that follows its name is passed on to it."""
+    """Run one plugin with its settings. All that follows its name is passed on to it.
+
+    It has your standard input and output, and its exit code is passed on.
+    """
     name, _, command = name.partition(":")
     with app.run_context(app.workspace(), installs=only_install or installs) as context:
         context, plugin = operations.locked_plugin(context, name, plugin_type)

@@ -18,11 +18,18 @@ from meltano_dagster.storage.runs import RunSummary
 
 @click.group()
 def logs() -> None:
-    """List runs, and show what they logged."""
+    """List runs, and show their logs, which are under `.meltano/logs/elt`."""
 
 
 @logs.command("list")
-@click.option("--limit", "-l", type=click.IntRange(min=1), default=10, show_default=True)
+@click.option(
+    "--limit",
+    "-l",
+    type=click.IntRange(min=1),
+    default=10,
+    show_default=True,
+    help="The most runs.",
+)
 @options.text_or_json
 @options.database_uri
 @pass_app

@@ -92,21 +92,38 @@ def _explained(error: OSError) -> MeltanoDagsterError:
     )
 
 
-@click.group(cls=_Commands, context_settings=_CONTEXT_SETTINGS)
-@click.option("--environment", metavar="NAME", help="The Meltano environment to use.")
+_EPILOG = """Results go to standard output, and the log to standard error. The exit code is 0 for
+success, 1 for a failure or a timeout, 2 for a wrong command line, and 128 + n after signal n."""
+
+
+@click.group(cls=_Commands, context_settings=_CONTEXT_SETTINGS, epilog=_EPILOG)
+@click.option(
+    "--environment",
+    metavar="NAME",
+    help="By default MELTANO_ENVIRONMENT (`null` for none), or else default_environment.",
+)
 @click.option("--no-environment", is_flag=True, help="Use no environment, not even the default.")
 @click.option(
     "--cwd",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="Act as if started in this folder.",
+    help="Act as if started here. The project is the nearest meltano.yml upwards, unless "
+    "MELTANO_PROJECT_ROOT names one.",
 )
 @click.option(
     "--env-file",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Read this in place of .env.",
 )
-@click.option("--log-level", type=click.Choice(LOG_LEVELS, case_sensitive=False))
-@click.option("--log-format", type=click.Choice(LOG_FORMATS, case_sensitive=False))
+@click.option(
+    "--log-level",
+    type=click.Choice(LOG_LEVELS, case_sensitive=False),
+    help="By default MELTANO_CLI_LOG_LEVEL.",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(LOG_FORMATS, case_sensitive=False),
+    help="By default MELTANO_CLI_LOG_FORMAT. `colored` shows live progress.",
+)
 @click.option("--log-config", hidden=True, expose_value=False)  # Meltano's own loggers.
 @click.version_option(package_name="meltano-dagster", prog_name="meltano-dagster")
 @click.pass_context

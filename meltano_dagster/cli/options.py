@@ -103,6 +103,14 @@ mappings = click.option(
     metavar="NAME",
     help="Use this mapping, in place of those that the project gives the pair.",
 )
+state_id = click.option("--state-id", help="The pair's state ID, if it runs under another.")
+state_id_suffix = click.option(
+    "--state-id-suffix", help="End each state ID with this, in place of the environment's suffix."
+)
 text_or_json = click.option(
-    "--format", "output_format", type=click.Choice(["text", "json"]), default="text"
+    "--format",
+    "output_format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="For people or for programs.",
 )

@@ -34,7 +34,9 @@ def prepare(app: App, installs: bool | None) -> None:
 
 @click.command()
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", "-p", type=click.IntRange(1, 65535), default=3000, show_default=True)
+@click.option(
+    "--port", "-p", type=click.IntRange(1, 65535), default=3000, show_default=True, help="Its port."
+)
 @options.installs
 @options.database_uri
 @pass_app

@@ -29,10 +29,20 @@ _GAP = 2
     show_default=True,
     help="The most rows of each stream.",
 )
-@click.option("--loader", metavar="NAME", help="Use this pair's mappings, and show its tables.")
+@click.option(
+    "--loader",
+    metavar="NAME",
+    help="Use this pair's mappings, not those common to all, and show its tables.",
+)
 @options.mappings
 @options.skip_mappings
-@click.option("--format", "output_format", type=click.Choice(["table", "json"]), default="table")
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["table", "json"]),
+    default="table",
+    help="A table cuts long values in a terminal.",
+)
 @options.installs
 @options.database_uri
 @pass_app
@@ -50,7 +60,8 @@ def preview(
 ) -> None:
     """Show the first rows of some streams, or of all, as a loader would get them.
 
-    They are selected, excluded and mapped as in a load. No loader runs, and nothing is stored.
+    They are selected, excluded, mapped and held back as in a load. No loader runs, so its own
+    `stream_maps` are not applied. Nothing is stored, and no replication slot is read.
     """
     chosen = mappings if mappings or skip_mappings else None
     with app.run_context(app.workspace(), installs=installs) as context:

@@ -45,7 +45,7 @@ _load_options = options.stacked(
         is_flag=True,
         help="Run even if another run holds the state ID.",
     ),
-    click.option("--run-id", type=click.UUID, help="Name the run."),
+    click.option("--run-id", type=click.UUID, help="The run's ID in logs and history."),
     click.option(
         "--timeout",
         type=float,
@@ -71,20 +71,17 @@ _shared_options = options.stacked(
     _load_options,
     options.only_install,
 )
-_state_id_suffix = click.option(
-    "--state-id-suffix", help="End each state ID with this, in place of the environment's suffix."
-)
 
 
 @click.command()
 @click.argument("blocks", nargs=-1, required=True)
-@click.option("--dry-run", is_flag=True, help="Show the plan, and load nothing.")
+@click.option("--dry-run", is_flag=True, help="Discover, show each step's plan, and load nothing.")
 @click.option(
     "--no-state-update",
     is_flag=True,
     help="Start from the stored state, but save none.",
 )
-@_state_id_suffix
+@options.state_id_suffix
 @_shared_options
 @pass_app
 def run(
@@ -100,7 +97,13 @@ def run(
     """Run pairs, commands and jobs from left to right, stopping at the first failure.
 
     \b
-    meltano-dagster run tap-csv hash-emails target-duckdb dbt-duckdb:build
+    meltano-dagster run tap-csv hash-emails target-duckdb dbt-duckdb:build nightly
+
+    A second loader after a pair repeats the pair. The whole line is checked first.
+
+    Meltano's `MELTANO_RUN_*` variables stand for options. A flag beats the schedule's `env`, which
+    beats the job's, which beats the shell. Values are not expanded, and an empty one cancels those
+    below it. A job's `env` and timeout hold for that job alone, so it must have whole pairs.
     """
     flags = _flags(**shared)
     with app.run_context(app.workspace(), installs=only_install or installs) as context:
@@ -118,9 +121,18 @@ def run(
 _pair_options = options.stacked(
     options.pair,
     options.mappings,
-    click.option("--state-id", envvar="MELTANO_STATE_ID", help="What state is kept under."),
-    click.option("--select", "-s", multiple=True, metavar="STREAM", help="Send only these."),
-    click.option("--exclude", "-e", multiple=True, metavar="STREAM", help="Leave these out."),
+    click.option(
+        "--state-id",
+        envvar="MELTANO_STATE_ID",
+        show_envvar=True,
+        help="Keep state under this ID. Without one, `el` and `elt` start from scratch.",
+    ),
+    click.option(
+        "--select", "-s", multiple=True, metavar="STREAM", help="Send only what matches this glob."
+    ),
+    click.option(
+        "--exclude", "-e", multiple=True, metavar="STREAM", help="Leave out what matches this glob."
+    ),
     click.option("--catalog", metavar="FILE", help="Use this catalog in place of discovery."),
     click.option("--state", metavar="FILE", help="Start from this in place of the stored state."),
     click.option(
@@ -150,7 +162,12 @@ class _EltCommand(click.Command):
 
 
 @click.command(cls=_EltCommand)
-@click.option("--transform", type=click.Choice(TRANSFORM_MODES), default="skip")
+@click.option(
+    "--transform",
+    type=click.Choice(TRANSFORM_MODES),
+    default="skip",
+    help="Whether dbt runs too, or alone. By default it is skipped.",
+)
 @_pair_options
 def elt(app: App, /, **arguments: Any) -> None:
     """Run one extractor into one loader, and then dbt."""
@@ -206,8 +223,8 @@ def _run_pair(
 @options.pair
 @click.argument("streams", nargs=-1, required=True, metavar="STREAM...")
 @options.mappings
-@click.option("--state-id", help="The state ID, if it is not the pair's own.")
-@_state_id_suffix
+@options.state_id
+@options.state_id_suffix
 @_load_options
 @pass_app
 def resync(

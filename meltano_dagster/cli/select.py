@@ -26,7 +26,7 @@ _COLOURS = {"selected": "green", "excluded": "red"}
 @click.option("--all", "everything", is_flag=True, help="List what is not selected too.")
 @click.option("--exclude", is_flag=True, help="The pattern excludes what it matches.")
 @click.option("--rm", "--remove", "remove", is_flag=True, help="Remove the pattern.")
-@click.option("--clear", is_flag=True, help="Remove every pattern.")
+@click.option("--clear", is_flag=True, help="Remove every pattern, which selects all.")
 @options.refresh_catalog
 @options.installs
 @options.only_install
@@ -47,7 +47,11 @@ def select(
     installs: bool | None,
     only_install: bool,
 ) -> None:
-    """Choose an extractor's streams and properties by glob, or list them."""
+    """Choose an extractor's streams and properties by glob, or list them.
+
+    Each glob is `*` by default. The list of an environment or of an inheriting plugin replaces
+    the earlier one, so it is started with that one's exclusions.
+    """
     workspace = app.workspace(use_default_environment=False)
     plugin = workspace.project.plugin(extractor, PluginType.EXTRACTORS)
     pattern = f"{'!' if exclude else ''}{streams}.{properties}"

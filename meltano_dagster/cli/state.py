@@ -33,7 +33,11 @@ _payload = options.stacked(
     click.argument("state_id"),
     click.argument("text", required=False, metavar="[STATE]"),
     click.option(
-        "--input-file", "filed", metavar="FILE", callback=options.file_text, help="Read it here."
+        "--input-file",
+        "filed",
+        metavar="FILE",
+        callback=options.file_text,
+        help="Read the state from this file.",
     ),
 )
 _command = options.stacked(options.database_uri, pass_app)
@@ -61,6 +65,7 @@ def list_(app: App, pattern: str | None) -> None:
     "layout",
     type=click.Choice(["json", "pretty"], case_sensitive=False),
     default="json",
+    help="On one line, or indented.",
 )
 @_command
 def get(app: App, state_id: str, layout: str) -> None:
@@ -115,7 +120,7 @@ def merge(
 @_overwrites
 @_command
 def copy(app: App, source: str, destination: str) -> None:
-    """Copy a state to another ID."""
+    """Copy a state to another ID, with what is remembered of its loads."""
     operations.copy_state(_workspace(app), source, destination)
     app.inform(f"The state of '{source}' was copied to '{destination}'.")
 
@@ -126,7 +131,7 @@ def copy(app: App, source: str, destination: str) -> None:
 @_overwrites
 @_command
 def move(app: App, source: str, destination: str) -> None:
-    """Move a state to another ID."""
+    """Move a state to another ID, with what is remembered of its loads."""
     operations.move_state(_workspace(app), source, destination)
     app.inform(f"The state of '{source}' was moved to '{destination}'.")
 
@@ -189,14 +194,16 @@ def export(app: App) -> None:
 @click.argument("text", metavar="[FILE]", default="-", callback=options.file_text)
 @_command
 def import_(app: App, text: str) -> None:
-    """Store each state of an export."""
+    """Store each state of an export without asking, or none if it is faulty."""
     for state_id in operations.import_states(_workspace(app), _parsed(text)):
         app.inform(f"The state of '{state_id}' was set.")
 
 
 @state.command()
 @click.argument("state_id")
-@click.option("--limit", type=click.IntRange(min=1), default=20, show_default=True)
+@click.option(
+    "--limit", type=click.IntRange(min=1), default=20, show_default=True, help="The most states."
+)
 @options.text_or_json
 @_command
 def history(app: App, state_id: str, limit: int, output_format: str) -> None:

@@ -41,8 +41,8 @@ _KEYS = ("missing_keys", "different_keys", "deleted_keys")
 @click.option("--force", is_flag=True, help="Mark or remove even more than half of a table.")
 @options.mappings
 @options.skip_mappings
-@click.option("--state-id", help="The state ID, if it is not the pair's own.")
-@click.option("--state-id-suffix", help="End the state ID with this.")
+@options.state_id
+@options.state_id_suffix
 @options.text_or_json
 @options.installs
 @options.database_uri

@@ -45,7 +45,7 @@ def run_options(
     False was not given. `is_elt` is for `el`, `elt` and a schedule of an extractor and a loader.
     """
     values = {name: flag for name, flag in flags.items() if flag is not None and flag is not False}
-    for name, (variable, read, expected) in _VARIABLES.items():
+    for name, (variable, read, expected) in VARIABLES.items():
         layer = next((each for each in reversed(variables) if variable in each), None)
         if name in values or layer is None or (is_elt and name in _OF_RUN_ALONE):
             continue
@@ -120,7 +120,7 @@ def _seconds(text: str) -> float:
 
 
 # By flag: its variable, how that is read, and what it must be.
-_VARIABLES: Mapping[str, tuple[str, Callable[[str], Any], str]] = {
+VARIABLES: Mapping[str, tuple[str, Callable[[str], Any], str]] = {
     "full_refresh": ("MELTANO_RUN_FULL_REFRESH", _switch, "true or false"),
     "force": ("MELTANO_RUN_FORCE", _switch, "true or false"),
     "refresh_catalog": ("MELTANO_RUN_REFRESH_CATALOG", _switch, "true or false"),

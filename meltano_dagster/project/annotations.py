@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from meltano_dagster.errors import ConfigurationError, Warn
 from meltano_dagster.project.fields import ASTRAY, GUARDING_ANNOTATIONS, Fields, guards_data
@@ -122,40 +122,6 @@ def lists_table(globs: Collection[str], table: str) -> bool:
     return any(matches(name, glob.lower()) for name in names for glob in globs)
 
 
-_RETRY_KEYS = ("retries", "retry_seconds")
-_STREAM_KEYS = ("group", "owners", "tags", "automation", "deps", "freshness")
-_STEP_KEYS = ("pool", "op_tags")
-_ASSET_KEYS = (*_STREAM_KEYS, *_STEP_KEYS, *_RETRY_KEYS)
-_DBT_KEYS = (*_ASSET_KEYS, "select", "exclude", "include_metadata")
-_LOAD_KEYS = ("new_columns", "new_streams", "stall_seconds", "direct_copy")
-KEYS_BY_PLACE = {
-    "project": ("owners", "tags", "timezone", "shared_disk", *_LOAD_KEYS, *_RETRY_KEYS),
-    "extractors": (
-        *_ASSET_KEYS,
-        *_LOAD_KEYS,
-        *("loaders", "mappings", "shards", "backfill", "independent_streams", "shared_tables"),
-        "lookback",
-        *("variable_streams", "unmatched"),
-        "verify",
-        "streams",
-    ),
-    "mappers": ("unmatched",),
-    "loaders": (
-        "unmatched",
-        "flush_seconds",
-        "look_seconds",
-        "look_bytes",
-        "emptied_tables",
-        "direct_copy",
-        *_STEP_KEYS,
-    ),
-    "transformers": _DBT_KEYS,
-    "utilities": _DBT_KEYS,
-    "job": ("owners", "tags", "after", "on_files", *_RETRY_KEYS),
-    "schedule": ("tags", "timezone"),
-}
-
-
 def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Warn) -> Annotations:
     """Lay an entry's options over the inherited ones.
 
@@ -176,19 +142,21 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
     for problem in outer.unknown_keys(["dagster"], ASTRAY):
         if problem.hint:  # Other tools have keys here too, so only a near miss is a slip.
             warn(problem)
-    values = _read_options(fields, KEYS_BY_PLACE.get(place, ()), warn)
+    values = _read_options(fields, place, warn)
     # A parent's empty list is for itself alone.
     values.setdefault("loaders", inherited.loaders or None)
     return inherited.overlaid(values)
 
 
-def _read_options(fields: Fields, known: Collection[str], warn: Warn) -> dict[str, Any]:
+def _read_options(fields: Fields, place: str, warn: Warn) -> dict[str, Any]:
+    known = [key for key, option in OPTIONS.items() if place in option.places]
     for problem in fields.unknown_keys(known, ASTRAY):
         warn(problem)
     values: dict[str, Any] = {}
     for key in filter(fields.__contains__, known):
         try:
-            values[key] = _streams(fields, warn) if key == "streams" else _READERS[key](fields, key)
+            value = OPTIONS[key].read(fields, key)
+            values[key] = _streams(value, warn) if key == "streams" else value
         except ConfigurationError as error:
             if key in GUARDING_ANNOTATIONS:
                 raise
@@ -196,10 +164,8 @@ def _read_options(fields: Fields, known: Collection[str], warn: Warn) -> dict[st
     return values
 
 
-def _streams(outer: Fields, warn: Warn) -> dict[str, dict[str, Any]]:
-    globs = outer.section("streams")
-    keys = (*_STREAM_KEYS, "lookback")
-    return {str(glob): _read_options(globs.section(glob), keys, warn) for glob in globs.data}
+def _streams(globs: Fields, warn: Warn) -> dict[str, dict[str, Any]]:
+    return {str(glob): _read_options(globs.section(glob), "stream", warn) for glob in globs.data}
 
 
 def _automation(fields: Fields, key: str) -> str:
@@ -313,40 +279,151 @@ def _number(least: int, most: int) -> Callable[[Fields, str], int | None]:
     return lambda fields, key: fields.whole_number(key, least=least, most=most)
 
 
-_READERS: Mapping[str, Callable[[Fields, str], Any]] = {
-    "group": Fields.text,
-    "owners": Fields.texts,
-    "tags": Fields.variables,
-    "automation": _automation,
-    "retries": _number(0, 100),
-    "retry_seconds": _number(0, 86_400),
-    "timezone": _timezone,
-    "loaders": Fields.texts,
-    "mappings": Fields.texts,
-    "shards": _number(1, 64),
-    "backfill": _backfill,
-    "verify": _verify,
-    "independent_streams": Fields.flag,
-    "lookback": _lookback,
-    "new_columns": _on_new,
-    "new_streams": _on_new,
-    "variable_streams": Fields.texts,
-    "unmatched": Fields.texts,
-    "stall_seconds": _number(1, 604_800),
-    "shared_tables": Fields.texts,
-    "emptied_tables": _tables_or_all,
-    "shared_disk": Fields.flag,
-    "direct_copy": Fields.flag,
-    "flush_seconds": _number(0, 86_400),
-    "look_seconds": _number(0, 86_400),
-    "look_bytes": _number(0, 10**15),
-    "after": Fields.texts,
-    "on_files": Fields.texts,
-    "pool": _pool,
-    "op_tags": _op_tags,
-    "deps": _asset_keys,
-    "freshness": _freshness,
-    "select": Fields.texts,
-    "exclude": Fields.texts,
-    "include_metadata": _dbt_metadata,
+class Option(NamedTuple):
+    """One annotation. Its default is in `Annotations`, and `make docs` writes it in the manual."""
+
+    read: Callable[[Fields, str], Any]
+    places: tuple[str, ...]
+    """The kinds of entry that take it. `stream` is a glob under an extractor's `streams`."""
+    meaning: str
+
+
+_EXTRACTOR = ("extractors",)
+_LOADER = ("loaders",)
+_TOOLS = ("utilities", "transformers")
+_ASSETS = ("extractors", "stream", *_TOOLS)
+_STEPS = ("extractors", "loaders", *_TOOLS)
+_RETRIED = ("project", "extractors", *_TOOLS, "job")
+_SOURCES = ("project", "extractors")
+
+FOR_ASSETS = {
+    "group": Option(Fields.text, _ASSETS, "The assets' group, by default the plugin's name."),
+    "owners": Option(
+        Fields.texts, ("project", *_ASSETS, "job"), "Email addresses, or `team:name`."
+    ),
+    "tags": Option(
+        Fields.variables,
+        ("project", *_ASSETS, "job", "schedule"),
+        "Tags for assets, jobs or runs. A plugin's `dagster-*` tags go to its steps and jobs.",
+    ),
+    "deps": Option(
+        _asset_keys, _ASSETS, "Asset keys to come after, as `raw/orders` or lists of parts."
+    ),
+    "freshness": Option(
+        _freshness, _ASSETS, "`fail_after`, and optionally a shorter `warn_after`."
+    ),
+    "automation": Option(
+        _automation,
+        _ASSETS,
+        "`eager`, `on_missing`, a cron expression, or `on_new_rows`, which is `eager` but for "
+        "loads that sent no new rows.",
+    ),
+    "streams": Option(
+        Fields.section,
+        _EXTRACTOR,
+        "Options for the streams whose IDs match each glob, of which a later one wins.",
+    ),
+    "loaders": Option(
+        Fields.texts, _EXTRACTOR, "Loaders to pair it with, besides those of jobs and schedules."
+    ),
+    "mappings": Option(
+        Fields.texts, _EXTRACTOR, "Its pairs' mappings, unless its jobs agree on some."
+    ),
+    "backfill": Option(
+        _backfill,
+        _EXTRACTOR,
+        "Windows of time to load: `cadence` (`hourly`, `daily`, `weekly` or `monthly`), `start`, "
+        "`start_setting`, `end_setting`, and optionally `partitioned`.",
+    ),
+    "verify": Option(
+        _verify,
+        _EXTRACTOR,
+        "When to compare its tables with their source: `cron`, and optionally `repair` and "
+        "`deleted`.",
+    ),
+    "select": Option(Fields.texts, _TOOLS, "The dbt nodes that are assets, in dbt's own syntax."),
+    "exclude": Option(Fields.texts, _TOOLS, "The dbt nodes that are not."),
+    "include_metadata": Option(
+        _dbt_metadata,
+        _TOOLS,
+        "`row_count`, `column_metadata` or both, which cost a query for each dbt model.",
+    ),
 }
+FOR_JOBS = {
+    "pool": Option(
+        _pool,
+        _STEPS,
+        "The concurrency pool of each step that runs the plugin; an extractor's beats its "
+        "loader's.",
+    ),
+    "op_tags": Option(_op_tags, _STEPS, "Tags for those steps, such as `dagster-k8s/config`."),
+    "retries": Option(_number(0, 100), _RETRIED, "How often to try a failed step again."),
+    "retry_seconds": Option(_number(0, 86_400), _RETRIED, "How long to wait before each retry."),
+    "timezone": Option(
+        _timezone,
+        ("project", "schedule"),
+        "The time zone of schedules, cron automation and windows.",
+    ),
+    "after": Option(Fields.texts, ("job",), "Jobs whose success starts this one."),
+    "on_files": Option(
+        Fields.texts, ("job",), "Globs, from the project's folder, whose new files start it."
+    ),
+    "shared_disk": Option(
+        Fields.flag, ("project",), "Whether all runs see one disk, which may then hold state."
+    ),
+}
+FOR_LOADS = {
+    "shards": Option(
+        _number(1, 64), _EXTRACTOR, "How many pipelines share its streams and run at once."
+    ),
+    "lookback": Option(
+        _lookback,
+        ("extractors", "stream"),
+        "How far before its last run a stream looks for late rows, or `0` for not at all.",
+    ),
+    "independent_streams": Option(
+        Fields.flag,
+        _EXTRACTOR,
+        "Whether no stream resumes from another's bookmark, so that any can run alone.",
+    ),
+    "new_columns": Option(_on_new, _SOURCES, "`allow`, `warn` or `block`, for a new column."),
+    "new_streams": Option(_on_new, _SOURCES, "`allow`, `warn` or `block`, for a new stream."),
+    "variable_streams": Option(
+        Fields.texts,
+        _EXTRACTOR,
+        "Globs of streams that may be empty, gone or shaped otherwise from day to day.",
+    ),
+    "unmatched": Option(
+        Fields.texts,
+        ("extractors", "mappers", "loaders"),
+        "The keys, rules and exclusions that are meant to match nothing.",
+    ),
+    "stall_seconds": Option(
+        _number(1, 604_800), _SOURCES, "Fail a load that is still and silent for so long."
+    ),
+    "direct_copy": Option(
+        Fields.flag,
+        (*_SOURCES, "loaders"),
+        "Whether large tables may be copied directly, and not through the plugins.",
+    ),
+    "shared_tables": Option(
+        Fields.texts, _EXTRACTOR, "Tables that several streams fill on purpose."
+    ),
+    "emptied_tables": Option(
+        _tables_or_all,
+        _LOADER,
+        "Tables that are emptied or replaced on purpose, or `true` for all.",
+    ),
+    "look_seconds": Option(
+        _number(0, 86_400), _LOADER, "The time limit of a look at its tables; 0 never looks."
+    ),
+    "look_bytes": Option(
+        _number(0, 10**15),
+        _LOADER,
+        "The bytes that a run's looks may bill for each BigQuery table.",
+    ),
+    "flush_seconds": Option(
+        _number(0, 86_400), _LOADER, "How long it has to finish when a run is stopped."
+    ),
+}
+OPTIONS = FOR_ASSETS | FOR_JOBS | FOR_LOADS

@@ -1,0 +1,5 @@
+"""Writes the manual's references from the code. `make docs` runs it."""
+
+from docs.generate import annotations, commands
+
+PAGES = {"commands.md": commands.page, "annotations.md": annotations.page}
