@@ -1,1 +1,1 @@
-"""Whole-process times and peak memory beside Meltano's. See docs/performance.md."""
+"""Whole-process times and peak memory beside Meltano's. See docs/contributing/benchmarks.md."""

@@ -18,5 +18,5 @@ def test_case(case, tmp_path):
 
 
 def test_the_manual_lists_each_case_in_which_we_differ():
-    manual = (REPOSITORY / "docs/moving.md").read_text()
+    manual = (REPOSITORY / "docs/contributing/differences.md").read_text()
     assert [case.id for case in CASES if case.differs and f"`{case.id}`" not in manual] == []

@@ -8,7 +8,7 @@ from tests.support.environment import REPOSITORY
 
 PAGES = sorted(
     path
-    for pattern in ("*.md", "docs/*.md", "example/README.md", "*/*/README.md")
+    for pattern in ("*.md", "docs/**/*.md", "example/README.md", "*/*/README.md")
     for path in REPOSITORY.glob(pattern)
     if not path.relative_to(REPOSITORY).parts[0].startswith(".")
 )
