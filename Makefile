@@ -37,6 +37,7 @@ chaos: install  ## Kill a process of a run at a random moment, 500 times, and pl
 		tests/load/resume/test_state_model.py
 	COPY_CHAOS_ROUNDS=60 DIFFERENTIAL_ROUNDS=12 $(BIN)/pytest --numprocesses 2 \
 		tests/load/direct/test_chaos.py tests/load/direct/test_differential.py
+	MONTHS=3 $(BIN)/pytest --numprocesses 2 tests/test_month.py
 
 bench: install .peers/meltano/installed .peers/dagster-meltano/installed .peers/dlt/installed .peers/sling/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)
