@@ -1,23 +1,17 @@
-"""Each warning and refusal in the source has a code, and the manual has a row for each code."""
+"""Each warning and refusal in the source has a code, and the manual explains each code."""
 
 import ast
 import re
 
 import pytest
 
+from docs.generate.refusals import CODES
 from tests.support.environment import REPOSITORY
 
 PACKAGE = REPOSITORY / "meltano_dagster"
 CHECK = PACKAGE / "operations/check"
 # Where each of these takes its code, if not by that name.
 PLACE_OF_CODE = {"Problem": 3, "Notice": 2, "Refusal": 0}
-
-
-def codes_in(pages):
-    """The codes in the first column of some pages' tables."""
-    text = "".join(page.read_text() for page in (REPOSITORY / "docs").glob(pages))
-    cells = re.findall(r"^\| (`.+?) \|", text, re.MULTILINE)
-    return {code for cell in cells for code in re.findall("`(.+?)`", cell)}
 
 
 def name_of(call):
@@ -59,7 +53,7 @@ def nodes():
 
 @pytest.fixture(scope="module")
 def calls(nodes):
-    """The calls outside `check`, whose findings have codes and a table of their own."""
+    """The calls outside `check`, whose findings have codes of their own."""
     return [(f, node) for f, node in nodes if isinstance(node, ast.Call) and f.parent != CHECK]
 
 
@@ -68,7 +62,7 @@ def test_each_warning_and_refusal_has_a_code(calls):
     assert [f"{file.relative_to(PACKAGE)}:{call.lineno}" for file, call in lacking] == []
 
 
-def test_each_code_has_a_row(nodes, calls):
+def test_each_code_is_explained(nodes, calls):
     given = [code_of(call) for _, call in calls]
     # Some codes reach their warning through a function's parameter, a variable or a constant.
     places = {
@@ -84,18 +78,18 @@ def test_each_code_has_a_row(nodes, calls):
     codes = {code for each in given for code in texts_in(each)}
     assert codes >= {"rows-gone", "state-locked", "progress-aside"}
     assert [code for code in codes if not re.fullmatch("[a-z]+(-[a-z]+)*", code)] == []
-    assert sorted(codes - codes_in("refusals.md")) == []
+    assert sorted(codes - set(CODES)) == []
 
 
-def test_each_row_has_a_code_that_is_in_the_source(nodes):
-    assert re.findall(r"(?m)^\| \|.*", (REPOSITORY / "docs/refusals.md").read_text()) == []
+def test_each_explained_code_is_in_the_source(nodes):
+    assert len(CODES) == len(set(CODES))
     texts = {text for _, node in nodes for text in texts_in(node)}
-    assert sorted(codes_in("refusals.md") - texts) == []
+    assert sorted(set(CODES) - texts) == []
 
 
-def test_each_finding_of_check_has_a_row(nodes):
+def test_each_finding_of_check_is_explained(nodes):
     calls = [node for _, node in nodes if isinstance(node, ast.Call)]
     findings = [call for call in calls if name_of(call) == "Finding" and len(call.args) == 3]
     codes = {code for call in findings for code in texts_in(call.args[1])}
     assert "appends" in codes
-    assert sorted(codes - codes_in("*.md")) == []
+    assert sorted(codes - set(CODES)) == []
