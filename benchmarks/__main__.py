@@ -1,4 +1,4 @@
-"""Print a Markdown table of the workloads. To add one, list it in a module's WORKLOADS."""
+"""Print a table, and draw the chart. To add a workload, list it in a module's WORKLOADS."""
 
 import os
 import platform
@@ -9,11 +9,18 @@ from pathlib import Path
 import click
 
 from benchmarks import examples, in_dagster, postgres, standins, wide_pairs
+from benchmarks.chart import bar_chart
 from benchmarks.measuring import measure
+from tests.support.environment import REPOSITORY
 
 _MODULES = (standins, examples, postgres, in_dagster, wide_pairs)
 WORKLOADS = {w.name: w for module in _MODULES for w in module.WORKLOADS}
 _HEADERS = ("Workload", "Ours", "Peer", "Ratio", "Goal", "Our memory", "Peer's memory", "Bare pipe")
+_CHART = REPOSITORY / "docs/speed.svg"
+_MACHINE = (
+    f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores, "
+    f"Python {platform.python_version()}."
+)
 
 
 def _print_row(*cells):
@@ -32,7 +39,10 @@ def _play(workload, scale, rounds):
             *contest.others.values(),
             *filter(None, [contest.bare]),
         ]
-        ours, peer, *rest = measure(sides, rounds or workload.rounds, is_warm=contest.is_warm)
+        measures = measure(sides, rounds or workload.rounds, is_warm=contest.is_warm)
+    ours, peer, *rest = measures
+    if contest.ours.label and scale == 1:  # A trial at another size leaves the chart as it is.
+        _draw(contest.title, sides, measures)
 
     def speed_goal(ratio, other):
         is_judged = ratio and scale == 1
@@ -48,6 +58,13 @@ def _play(workload, scale, rounds):
         _print_result(title, ours, other, goals, None)
         outcomes += goals.values()
     return all(outcomes)
+
+
+def _draw(title, sides, measures):
+    timed = zip(sides, measures, strict=True)
+    seconds = {side.label: found.seconds for side, found in timed if side.label}
+    note = f"The whole command's time, so shorter is better. {_MACHINE}"
+    _CHART.write_text(bar_chart(title, note, seconds), encoding="utf-8")
 
 
 def _print_result(title, ours, peer, goals, bare):
@@ -76,10 +93,7 @@ def _print_result(title, ours, peer, goals, bare):
 )
 def main(names, scale, percent, rounds):
     """Run each workload, or those named, through us and the peer in turn."""
-    click.echo(
-        f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores, "
-        f"Python {platform.python_version()}.\n"
-    )
+    click.echo(f"{_MACHINE}\n")
     _print_row(*_HEADERS)
     _print_row("---", *["--:"] * (len(_HEADERS) - 1))
     chosen = names or [name for name, w in WORKLOADS.items() if w.scales or scale == 1]

@@ -31,6 +31,8 @@ class Side:
     reset: Callable[[], None] = lambda: None
     own_time: Callable[[str], float] | None = None
     """Reads from the output how long the part that counts took. Otherwise the process counts."""
+    label: str | None = None
+    """The name of its bar in the chart. A contest is drawn if our side has one."""
 
 
 @dataclass(frozen=True)

@@ -198,12 +198,16 @@ def _beside_meltano(bench, rows, others=None):
 
 def _beside_all(bench, rows):
     others = {
-        _SLING: bench.sling(),
-        "The same, beside dlt 1.31": bench.dlt("sqlalchemy"),
-        "The same, beside dlt on its Arrow path": bench.dlt("pyarrow"),
+        _SLING: replace(bench.sling(), label="Sling 1.4.11"),
+        "The same, beside dlt 1.31": replace(bench.dlt("sqlalchemy"), label="dlt 1.31"),
+        "The same, beside dlt on its Arrow path": replace(
+            bench.dlt("pyarrow"), label="dlt 1.31 with Arrow"
+        ),
         "The same, beside `COPY \\| COPY`": bench.pipe(),
     }
-    return _beside_meltano(bench, rows, others)
+    contest = _beside_meltano(bench, rows, others)
+    ours = replace(contest.ours, label="meltano-dagster")
+    return replace(contest, ours=ours, peer=replace(contest.peer, label="Meltano 4.4.1"))
 
 
 def _beside_both(bench, rows):
