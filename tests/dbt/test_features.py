@@ -121,7 +121,7 @@ create table raw.visits as
 
 def recipe(language, words):
     """A part of the manual's recipe for a partitioned pair that feeds a partitioned model."""
-    [text] = [b.text for b in blocks(language) if "api.md" in b.place and words in b.text]
+    [text] = [b.text for b in blocks(language) if "dbt.md" in b.place and words in b.text]
     return text
 
 
