@@ -49,9 +49,8 @@ class StateSession:
         force: bool,
         wait: Callable[[], None] | None,
         save: bool,
-        policy_for: Callable[[StoredState], StatePolicy],
+        policy_for: Callable[[StoredState], StatePolicy] | None,
         shard: Shard | None,
-        on_lock: Callable[[StateSession], None],
     ) -> None:
         self.state_id = state_id
         self.stored = StoredState()
@@ -66,7 +65,6 @@ class StateSession:
         self._save = save
         self._policy_for = policy_for
         self._shard = shard
-        self._on_lock = on_lock
 
         # Each checkpoint binds this to a new object, so the saver reads it without a lock.
         self._unsaved: Checkpoints | None = None
@@ -91,10 +89,8 @@ class StateSession:
             self._resources = stack.pop_all()
         with ExitStack() as stack:
             stack.push(self.__exit__)
-            self._on_lock(self)
-            self.follow(self._policy_for(self.stored))
-            if self._shard:
-                self.policy.require_bookmarks_for_shards(self.policy.start)
+            if self._policy_for:
+                self.follow(self._policy_for(self.stored))
             stack.pop_all()
         return self
 
@@ -108,6 +104,8 @@ class StateSession:
     def follow(self, policy: StatePolicy) -> None:
         """Go by this policy. It may be changed until the loader is sent anything."""
         self.policy, self._progress = policy, policy.progress()
+        if self._shard:
+            policy.require_bookmarks_for_shards(policy.start)
 
     @property
     def state(self) -> State:

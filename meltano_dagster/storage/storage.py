@@ -56,9 +56,8 @@ class Storage:
         force: bool = False,
         wait: Callable[[], None] | None = None,
         save: bool = True,
-        policy_for: Callable[[StoredState], StatePolicy] = StatePolicy,
+        policy_for: Callable[[StoredState], StatePolicy] | None = StatePolicy,
         shard: Shard | None = None,
-        on_lock: Callable[[StateSession], None] = lambda _: None,
     ) -> StateSession:
         """Return a context manager that holds `state_id` for one run.
 
@@ -67,8 +66,8 @@ class Storage:
             wait: Called between tries while the ID is held. Without it, StateLockedError.
             save: False reads state and records the run, but never writes state.
             policy_for: Gives the run's policy, from what is stored once the lock is held.
+                With None, the caller gives one to `follow`.
             shard: Share the ID with the other shards of the same group.
-            on_lock: Called once the lock is held, and before `policy_for`.
         """
         return StateSession(
             self.database,
@@ -81,7 +80,6 @@ class Storage:
             save=save,
             policy_for=policy_for,
             shard=shard,
-            on_lock=on_lock,
         )
 
     def close(self) -> None:

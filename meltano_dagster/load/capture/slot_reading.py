@@ -6,10 +6,13 @@ that its stream has been copied, and has missed nothing.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.slots import Slot
+from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.load.capture.log_stages import Progress, positions_in, with_positions
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.runtime.context import RunContext
@@ -73,3 +76,13 @@ def catalog_of(context: RunContext, plan: LoadPlan, streams: Sequence[str]) -> s
     """A file with the catalog in which only these streams are selected."""
     assert plan.selection
     return private_json(context, "catalog", dump_catalog(plan.selection.narrowed(streams)))
+
+
+@contextmanager
+def asking(plan: LoadPlan) -> Iterator[None]:
+    """Fail the run if the source does not answer. Going on unprotected could lose changes."""
+    try:
+        yield
+    except CannotLookError as error:
+        message = f"The slot of the {plan.request.pair.extractor} was not read, because {error}."
+        raise PluginFailedError(message, code="slot-not-read") from None

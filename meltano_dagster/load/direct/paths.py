@@ -92,7 +92,7 @@ def foreseen_paths(context: RunContext, plan: LoadPlan) -> dict[str, str]:
     part, state = plan.whole, State()
     if plan.source and plan.state_id:
         stored = context.workspace.storage.states.get(plan.state_id).get("singer_state") or {}
-        policy = Resumption(context, plan, part).policy(StoredState(stored))
+        policy = Resumption(context, plan, part, StoredState(stored)).policy
         state = given_state(context, plan, policy)
     with plan.source_for(context, plan.parts[0] if plan.parts else part) as source:
         paths = choose_paths(context, plan, part, state, source)

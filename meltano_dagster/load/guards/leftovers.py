@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector
 from meltano_dagster.errors import Problem
-from meltano_dagster.load.plan.applied_maps import all_maps
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.transfer.account import Account
@@ -20,7 +19,7 @@ def warn_of_leftovers(
     context: RunContext, plan: LoadPlan, account: Account, inspector: Inspector
 ) -> None:
     """Warn of the tables of a load that have values in a column which its maps drop."""
-    if not any(maps.changes_rows for maps in all_maps(plan.pipeline)):
+    if not any(maps.changes_rows for maps in plan.pipeline.all_maps):
         return
     kept: dict[str, set[str]] = defaultdict(set)
     dropped: dict[str, set[str]] = defaultdict(set)
@@ -55,7 +54,7 @@ def _columns_of(route: StreamRoute, plan: LoadPlan, account: Account) -> set[str
 def _followed(route: StreamRoute, columns: set[str]) -> Iterable[tuple[str, set[str], set[str]]]:
     """Each name that a stream is stored under, with the columns that it keeps and loses."""
     forms = [(route.sent_as, columns, set[str]())]
-    for maps in all_maps(route.pipeline):
+    for maps in route.pipeline.all_maps:
         forms = [
             (output, set(entry.origins(own)), {*gone, *own, *entry.rules})
             for name, own, gone in forms

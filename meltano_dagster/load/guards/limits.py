@@ -7,22 +7,88 @@ another loader package may not take over the first one's rows, but delete them a
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from meltano_dagster.load.guards.settings import digest_of, start_date_of
+from msgspec.structs import replace
+
+from meltano_dagster.load.guards.earlier_rows import reloading
 from meltano_dagster.load.plan.pipeline import Pipeline
-from meltano_dagster.load.plan.plan import ALL_STREAMS, Part
-from meltano_dagster.load.stored.memory import Filter, Limits
+from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
+from meltano_dagster.load.plan.routes import StreamRoute
+from meltano_dagster.load.plan.settings_receipt import digest_of, start_date_of
+from meltano_dagster.load.stored.memory import (
+    Filter,
+    Limits,
+    LoadMemory,
+    remember,
+)
 from meltano_dagster.plugins.requirements import package_of
+from meltano_dagster.refusals import Refusal, Remedy
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.lookback import parse_time
 from meltano_dagster.singer.stream_maps import StreamMap
 
+_NARROWING_SETTINGS = ("start_date", "end_date", "max_record_count")
 # Such as `id > 190` or `updated_at >= '2024-01-01'`, which a greater value only narrows.
 _LOWER_BOUND = re.compile(
     r"""([\w."'\[\]]+ *>=?) *['"]?(-?\d+(?:\.\d+)?|\d{4}-[\d:.TZ +-]+)['"]?"""
 )
+
+
+def limit_refusals(
+    plan: LoadPlan, part: Part, memory: LoadMemory, resuming: Collection[str]
+) -> list[Refusal]:
+    """The refusals of streams whose bookmarks moved under a narrower filter, or another loader."""
+    options, one_off = plan.request.options, plan.one_off
+    if not (resuming and memory.limits) or options.accept_changes:
+        return []
+    limits = limits_of(plan.pipeline, part)
+
+    def refusal(
+        code: str, reason: str, judge: Callable[[Limits, Limits], str | None], accept: str
+    ) -> list[Refusal]:
+        known = (name for name in limits if name in memory.limits)
+        facts = {name: judge(memory.limits[name], limits[name]) for name in known}
+        held = {n: fact for n, fact in facts.items() if fact and n in {*resuming, ALL_STREAMS}}
+        remedies = reloading(plan, held), Remedy("To go on as it is", "run", options={accept: True})
+        return [Refusal(code, reason, held, remedies)] if held else []
+
+    refusals = []
+    if plan.has_own_settings:
+        reason = "These streams would resume without the earlier rows that a filter kept out:"
+        refusals += refusal("filter-widened", reason, widened, "accept_changes")
+    if not (options.accept_destination or (one_off and one_off.is_elsewhere)):
+        reason = "Another loader package made these streams' tables, and this one may delete rows:"
+        refusals += refusal("loader-changed", reason, other_loader, "accept_destination")
+    return refusals
+
+
+def remember_limits(context: RunContext, plan: LoadPlan, part: Part) -> None:
+    """Note what a part's bookmarks are about to move under."""
+    if not (plan.saves_state and plan.has_own_settings):
+        return
+    limits = limits_of(plan.pipeline, part)
+
+    def with_limits(memory: LoadMemory) -> LoadMemory:
+        merged = {**memory.limits, **limits}
+        return replace(
+            memory, limits={name: each for name, each in merged.items() if each != Limits()}
+        )
+
+    remember(context.workspace.storage.ledger, plan.state_id, with_limits)
+
+
+def narrowing_of(route: StreamRoute) -> str | None:
+    """Something that is known to keep some of a stream's rows from the loader, in words."""
+    config = route.pipeline.extractor.config()
+    for name in _NARROWING_SETTINGS:
+        if config.get(name):
+            return f"`{name}`"
+    if _stream_options(route):
+        return "`stream_options`"
+    return "a `__filter__`" if any(entry.filters for entry in route.maps) else None
 
 
 def limits_of(pipeline: Pipeline, part: Part) -> dict[str, Limits]:
@@ -31,26 +97,27 @@ def limits_of(pipeline: Pipeline, part: Part) -> dict[str, Limits]:
     package = package_of(loader.pip_url or "") or loader.definition.variant
     start_date = start_date_of(pipeline.extractor)
     common = [Filter("`start_date`", "", start_date)] if start_date else []
-    options = _section(pipeline.extractor.config(), "stream_options")
+
+    def limits(clauses: list[Filter], maps: Sequence[StreamMap]) -> Limits:
+        copies = tuple(entry.key for entry in maps if entry.is_copy)
+        return Limits((*common, *clauses, *_map_filters(maps)), package, copies)
+
     if part.streams is None:
-        all_maps = (pipeline.extractor_maps, *pipeline.stream_maps, pipeline.loader_maps)
-        names = [entry.source for maps in all_maps for entry in maps.entries]
-        filters = [each for name in names for each in _map_filters(pipeline, name)]
-        return {ALL_STREAMS: Limits((*common, *filters), package)}
-    limits = {}
-    for route in part.routes:
-        clauses = _section(options, route.sent_as).get("custom_where_clauses")
-        filters = [*common, *_clause_filters(clauses), *_map_filters(pipeline, route.sent_as)]
-        limits[route.id] = Limits(tuple(filters), package)
-    return limits
+        names = [entry.source for maps in pipeline.all_maps for entry in maps.entries]
+        met = [entry for name in names for entry in part.routes.uncatalogued(name).maps]
+        return {ALL_STREAMS: limits([], met)}
+    return {route.id: limits(_clause_filters(route), route.maps) for route in part.routes}
 
 
 def widened(old: Limits, new: Limits) -> str | None:
     """Which of the filters that a bookmark moved under is now wider or gone, in words."""
     for before in old.filters:
-        same = [each for each in new.filters if each.digest == before.digest]
+        if before.copy and before.copy not in new.copies:  # Its table is no longer loaded.
+            continue
+        own = [each for each in new.filters if each.copy == before.copy]
+        same = [each for each in own if each.digest == before.digest]
         if not any(_is_as_narrow(each, before) for each in same):
-            is_replaced = any(each.name == before.name for each in new.filters)
+            is_replaced = any(each.name == before.name for each in own)
             return f"{before.name} {'may let more rows through' if is_replaced else 'is gone'}"
     return None
 
@@ -68,27 +135,25 @@ def _names(package: str) -> set[str]:
     return {package, package.replace("/", "-"), package.rpartition("/")[2]}
 
 
-def _clause_filters(clauses: Any) -> list[Filter]:
+def _stream_options(route: StreamRoute) -> Mapping[str, Any]:
+    return _section(_section(route.pipeline.extractor.config(), "stream_options"), route.sent_as)
+
+
+def _clause_filters(route: StreamRoute) -> list[Filter]:
     """Those of MeltanoLabs' tap-postgres."""
+    clauses = _stream_options(route).get("custom_where_clauses")
     if not isinstance(clauses, list):
         return []
     return [filter_of("a clause of `custom_where_clauses`", str(clause)) for clause in clauses]
 
 
-def map_entries(pipeline: Pipeline, name: str) -> Iterator[StreamMap]:
-    """The map that is in force for a stream in each plugin on its way."""
-    for maps in (pipeline.extractor_maps, *pipeline.stream_maps, pipeline.loader_maps):
-        if maps.is_given:
-            yield maps.primary(name)
-            name = next(iter(maps.outputs(name)), name)
-
-
-def _map_filters(pipeline: Pipeline, name: str) -> Iterator[Filter]:
-    for entry in map_entries(pipeline, name):
+def _map_filters(maps: Sequence[StreamMap]) -> Iterator[Filter]:
+    for entry in maps:
         if entry.drops_stream:
             yield filter_of("the map that dropped the stream", "dropped")
         elif entry.filters:
-            yield filter_of("a `__filter__`", str(entry.directives["__filter__"]))
+            found = filter_of("a `__filter__`", str(entry.directives["__filter__"]))
+            yield replace(found, copy=entry.key) if entry.is_copy else found
 
 
 def filter_of(name: str, condition: str) -> Filter:

@@ -1,27 +1,38 @@
-"""What the maps on a stream's way do that a comparison of its rows must allow for."""
+"""The maps on a stream's way through several plugins, and what they do to its rows."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
 
-from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.singer.stream_maps import StreamMap, StreamMaps
 
 # All that an expression of the Singer SDK's can call for chance or the clock.
 _VOLATILE = re.compile(r"\b(fake|Faker|random)\.|\b(rand|randint|now|utcnow|today)\(")
 
 
-def all_maps(pipeline: Pipeline) -> list[StreamMaps]:
-    return [pipeline.extractor_maps, *pipeline.stream_maps, pipeline.loader_maps]
-
-
 def applied_maps(stages: Sequence[StreamMaps], stream: str) -> Iterator[StreamMap]:
-    """Each map that a stream or a copy of it passes, in order."""
+    """Each map that a stream or a copy of it meets, in order, with any that drops it."""
     names = [stream]
     for maps in stages:
-        yield from (entry for name in names for entry in maps.applied(name))
+        for name in names:
+            yield maps.primary(name)
+            yield from (entry for entry in maps.matching(name) if entry.is_copy)
         names = [output for name in names for output in maps.outputs(name)]
+
+
+def keys_after(
+    stages: Sequence[StreamMaps], stream: str, key: Sequence[str]
+) -> dict[str, Sequence[str]]:
+    """The key of each stream that comes out. A map can give one, change it or take it away."""
+    keys = {stream: key}
+    for maps in stages:
+        keys = {
+            output: entry.directives.get("__key_properties__", earlier)
+            for name, earlier in keys.items()
+            for entry, output in zip(maps.applied(name), maps.outputs(name), strict=True)
+        }
+    return keys
 
 
 def volatile_columns(stages: Sequence[StreamMaps], stream: str) -> list[str]:

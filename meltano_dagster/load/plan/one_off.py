@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from meltano_dagster.load.guards.settings import digest_of, receipt_of
 from meltano_dagster.load.plan.pipeline import Pipeline
+from meltano_dagster.load.plan.settings_receipt import digest_of, receipt_of
 from meltano_dagster.load.request import LoadRequest, Overridden
 from meltano_dagster.load.stored.memory import SettingsReceipt, recall
 from meltano_dagster.masking.secrets import HIDDEN, hide_url_secrets, is_named_secret

@@ -53,6 +53,11 @@ class Pipeline:
         return list(map(self._maps_of, self.mappers))
 
     @property
+    def all_maps(self) -> list[StreamMaps]:
+        """The maps of the extractor, of each mapper and of the loader, in that order."""
+        return [self.extractor_maps, *self.stream_maps, self.loader_maps]
+
+    @property
     def knows_names(self) -> bool:
         """Whether we know the names under which the loader stores what the extractor reads."""
         own = [maps for maps in (self.extractor_maps, self.loader_maps) if maps.is_given]
@@ -75,7 +80,7 @@ class Pipeline:
 
     def loaded_columns(self, stream: Stream) -> tuple[Column, ...]:
         columns, names = stream.columns, [stream.id]
-        for maps in (self.extractor_maps, *self.stream_maps, self.loader_maps):
+        for maps in self.all_maps:
             columns = maps.columns(names[0], columns) if names else ()
             names = maps.outputs(names[0]) if names else []
         return columns

@@ -21,9 +21,11 @@ from meltano_dagster.load.plan.lineage import find_lineage
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.plan.routes import Routes
+from meltano_dagster.load.plan.settings_receipt import receipt_of
 from meltano_dagster.load.plan.shards import dealt_to_shards
 from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.request import LoadRequest, StateKeyKind
+from meltano_dagster.load.stored.memory import SettingsReceipt
 from meltano_dagster.load.transfer.pace import last_seconds
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.refusals import Refusal
@@ -106,6 +108,23 @@ class LoadPlan:
     def moves_bookmarks(self) -> bool:
         """Whether its progress is for the usual runs of its state ID."""
         return self.saves_state and not self.one_off
+
+    @cached_property
+    def settings(self) -> SettingsReceipt:
+        return receipt_of(self.pipeline)
+
+    @property
+    def takes_state(self) -> bool:
+        """Whether the extractor can resume. If not, it reads every row."""
+        return "state" in self.request.pair.extractor.capabilities
+
+    @property
+    def has_own_settings(self) -> bool:
+        """Whether the state goes with this run's settings, and not with those that it overrides."""
+        overridden = self.request.overridden
+        is_vouched_for = overridden is not None and overridden.keeps_usual_state
+        keeps_state = self.state_id is not None and self.takes_state
+        return keeps_state and not (self.one_off or is_vouched_for)
 
     def source_for(self, context: RunContext, part: Part) -> SourceConnection:
         """A connection for a part alone. The first takes over the process that discovered."""

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from meltano_dagster.destinations.destination import Table
+from meltano_dagster.load.plan.applied_maps import applied_maps, keys_after
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.stored.memory import Place
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.likeness import SentNames, match_sent_names
+from meltano_dagster.singer.stream_maps import StreamMap
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,15 @@ class StreamRoute:
         return self.pipeline.table_name(self.sent_as)
 
     @property
+    def maps(self) -> list[StreamMap]:
+        """Each map that it or a copy of it meets, in order, with any that drops it."""
+        return list(applied_maps(self.pipeline.all_maps, self.sent_as))
+
+    @property
     def has_key(self) -> bool:
-        """Whether its rows may reach the loader with a key, which a map can give them."""
-        maps = (str(member.config().get("stream_maps")) for member in self.pipeline.members)
-        return bool(self.stream.key_properties) or any("__key_properties__" in m for m in maps)
+        """Whether it is stored with a key, as is each copy that a map makes of it."""
+        keys = keys_after(self.pipeline.all_maps, self.sent_as, self.stream.key_properties)
+        return all(keys.values())
 
     def place(self, name: str) -> Place:
         """Where the loader's settings put one of the names that it is `loaded_as`."""
@@ -101,6 +108,10 @@ class Routes:
         id_ = None if name in self._catalogued_names else self._by_ending.id_of(name)
         return [replace(self.by_id[id_], sent_as=name)] if id_ else []
 
+    def loaded_under(self, name: str) -> list[StreamRoute]:
+        """The routes that reach the loader under a name: several, if a map joins them."""
+        return self._by_loaded_name.get(name, [])
+
     def bound(self, seen: Collection[str]) -> Routes:
         """The routes as the extractor's messages, which had these names, have shown them to be."""
         by_id, silent = dict(self.by_id), []
@@ -134,6 +145,14 @@ class Routes:
             for name in way.extracted_as:
                 routes[name].setdefault(way.id, way)
         return {name: list(each.values()) for name, each in routes.items()}
+
+    @cached_property
+    def _by_loaded_name(self) -> dict[str, list[StreamRoute]]:
+        routes = defaultdict(list)
+        for route in self:
+            for name in route.loaded_as:
+                routes[name].append(route)
+        return routes
 
     @cached_property
     def _by_ending(self) -> SentNames:

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from meltano_dagster.errors import Problem
-from meltano_dagster.load.guards.limits import map_entries
 from meltano_dagster.load.plan.lineage import tables_of_a_database
 from meltano_dagster.load.plan.plan import LoadPlan, Part
-from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.resume.newest_rows import NewestRows
+from meltano_dagster.load.resume.resuming import last_ended
 from meltano_dagster.load.resume.start import Start
-from meltano_dagster.load.stored.memory import Reading, remember
+from meltano_dagster.load.stored.memory import LoadMemory, Reading, remember
 from meltano_dagster.refusals import listed
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.lookback import Horizon, Rewind, parse_time, times_in
 from meltano_dagster.singer.state import State, bookmark_of
+from meltano_dagster.storage.ledger import Ledger
+from meltano_dagster.storage.runs import Run, RunState
 
 DEFAULT_MARGIN = dt.timedelta(minutes=15)
 
@@ -29,29 +30,11 @@ DEFAULT_MARGIN = dt.timedelta(minutes=15)
 class Lookback:
     """One part's state as it is set back, and the stage that watches the rows which follow."""
 
-    part: Part
     rewind: Rewind
     newest: NewestRows
     readings: Mapping[str, Reading]
+    """Those of the earlier runs."""
     started_at: dt.datetime
-
-    @classmethod
-    def of(cls, plan: LoadPlan, start: Start, state: State) -> Lookback:
-        part, now = start.part, dt.datetime.now(dt.timezone.utc)
-        readings, margins, horizons = start.resumption.memory.readings, _margins(plan, part), {}
-        for id_, margin in margins.items():
-            stream = part.routes.by_id[id_].stream
-            written = _latest_time(state, stream)
-            if written is None:
-                continue
-            reading = readings.get(id_) or start.resumption.last_reading()
-            if reading:
-                horizons[id_] = Horizon(
-                    _read_at(reading, written, now) - margin, stream.replication_key
-                )
-        next_horizons = {id_: now - margin for id_, margin in margins.items()}
-        newest = NewestRows(part.routes, part.resumed, next_horizons)
-        return cls(part, Rewind(start.policy.layout, state, horizons), newest, readings, now)
 
     @property
     def read_again(self) -> list[str]:
@@ -62,47 +45,67 @@ class Lookback:
             if sums.total and id_ in self.readings and sums.total == self.readings[id_].repeated
         ]
 
-    def commit(self, context: RunContext, plan: LoadPlan, stored: State) -> None:
-        """After a success, remember when each stream was read, and warn of rows with no time."""
-        self._warn_of_nulls(context)
-        readings = {}
-        for route in self.part.routes:
-            written, sums = _latest_time(stored, route.stream), self.newest.sums.get(route.id)
-            reading = Reading(self.started_at, written, sums.repeated if sums else 0)
-            if (written or sums) and not self._is_idle(route.id, reading):
-                readings[route.id] = reading
-        if readings and plan.moves_bookmarks:
-            ledger = context.workspace.storage.ledger
-            remember(
-                ledger, plan.state_id, lambda now: replace(now, readings=now.readings | readings)
-            )
 
-    def _is_idle(self, stream: str, reading: Reading) -> bool:
-        """Whether the earlier reading does as well, as for a quiet table. That saves a write."""
-        before, horizon = self.readings.get(stream), self.rewind.horizons.get(stream)
-        if before is None or (before.bookmark, before.repeated) != (
-            reading.bookmark,
-            reading.repeated,
-        ):
-            return False
-        bookmark = parse_time(reading.bookmark or "")
-        return not (horizon and bookmark) or bookmark <= horizon.time
+def lookback_of(start: Start, state: State) -> Lookback:
+    part, now = start.part, dt.datetime.now(dt.timezone.utc)
+    readings, margins = start.resumption.memory.readings, _margins(start.plan, part)
+    horizons = {}
+    for id_, margin in margins.items():
+        stream = part.routes.by_id[id_].stream
+        written = _latest_time(state, stream)
+        reading = readings.get(id_) or _last_reading(start.resumption.runs)
+        if written and reading:
+            time = _read_at(reading, written, now) - margin
+            horizons[id_] = Horizon(time, stream.replication_key)
+    next_horizons = {id_: now - margin for id_, margin in margins.items()}
+    newest = NewestRows(part.routes, part.resumed, next_horizons)
+    return Lookback(Rewind(start.policy.layout, state, horizons), newest, readings, now)
 
-    def _warn_of_nulls(self, context: RunContext) -> None:
-        nulls = {
-            id_: f"{sums.nulls:,} with no {sums.replication_key}"
-            for id_, sums in self.newest.sums.items()
-            if sums.nulls and not sums.is_resumed
-        }
-        if nulls:
-            context.warn(
-                Problem(
-                    "These streams have rows whose replication key is null. A run that resumes "
-                    f"loads no such row, new or changed:{listed(nulls)}",
-                    "Fill that column at the source, or replicate by another key or in full.",
-                    code="null-replication-key",
-                )
-            )
+
+def remember_readings(ledger: Ledger, start: Start, lookback: Lookback, stored: State) -> None:
+    """After a success, remember when each stream was read."""
+    readings = {}
+    for route in start.part.routes:
+        written, sums = _latest_time(stored, route.stream), lookback.newest.sums.get(route.id)
+        reading = Reading(lookback.started_at, written, sums.repeated if sums else 0)
+        if (written or sums) and not _is_idle(lookback, route.id, reading):
+            readings[route.id] = reading
+
+    def with_readings(memory: LoadMemory) -> LoadMemory:
+        return replace(memory, readings=memory.readings | readings)
+
+    if readings and start.plan.moves_bookmarks:
+        remember(ledger, start.plan.state_id, with_readings)
+
+
+def warn_of_nulls(context: RunContext, lookback: Lookback) -> None:
+    nulls = {
+        id_: f"{sums.nulls:,} with no {sums.replication_key}"
+        for id_, sums in lookback.newest.sums.items()
+        if sums.nulls and not sums.is_resumed
+    }
+    if nulls:
+        message = (
+            "These streams have rows whose replication key is null. A run that resumes "
+            f"loads no such row, new or changed:{listed(nulls)}"
+        )
+        hint = "Fill that column at the source, or replicate by another key or in full."
+        context.warn(Problem(message, hint, code="null-replication-key"))
+
+
+def _is_idle(lookback: Lookback, stream: str, reading: Reading) -> bool:
+    """Whether the earlier reading does as well, as for a quiet table. That saves a write."""
+    before, horizon = lookback.readings.get(stream), lookback.rewind.horizons.get(stream)
+    if before is None or replace(before, started_at=reading.started_at) != reading:
+        return False
+    bookmark = parse_time(reading.bookmark or "")
+    return not (horizon and bookmark) or bookmark <= horizon.time
+
+
+def _last_reading(runs: Sequence[Run]) -> Reading | None:
+    """For a stream whose reading is not remembered, the state ID's last run, if it had one."""
+    last = next((run for run in runs if run.state is RunState.SUCCESS), last_ended(runs))
+    return Reading(last.started_at) if last else None
 
 
 def _margins(plan: LoadPlan, part: Part) -> dict[str, dt.timedelta]:
@@ -116,18 +119,11 @@ def _margins(plan: LoadPlan, part: Part) -> dict[str, dt.timedelta]:
     for route in part.routes:
         stream = route.stream
         margin = extractor.plugin.annotations.for_stream(stream.id).lookback
-        if margin is None and stream.id in tables and _arrives_with_a_key(route):
+        if margin is None and stream.id in tables and route.has_key:
             margin = DEFAULT_MARGIN
         if margin is not None and stream.replication_method not in ("FULL_TABLE", "LOG_BASED"):
             margins[stream.id] = margin
     return margins
-
-
-def _arrives_with_a_key(route: StreamRoute) -> bool:
-    key = route.stream.key_properties
-    for entry in map_entries(route.pipeline, route.sent_as):
-        key = entry.directives.get("__key_properties__", key)
-    return bool(key)
 
 
 def _latest_time(state: State, stream: Stream) -> str | None:

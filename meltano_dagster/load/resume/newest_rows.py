@@ -17,7 +17,7 @@ from operator import attrgetter
 
 import msgspec
 
-from meltano_dagster.load.plan.routes import Routes, StreamRoute
+from meltano_dagster.load.plan.routes import Routes
 from meltano_dagster.load.transfer.stages import Bulk, Stage
 from meltano_dagster.singer.block import Block, Record
 from meltano_dagster.singer.lookback import written_like
@@ -91,7 +91,7 @@ class NewestRows(Stage):
             sums.total, sums.nulls = 0, bulk.null_keys
 
     def _sums_of(self, name: str) -> Sums | None:
-        routes = self._by_loaded_name.get(name) or self.routes.sent_under(name)
+        routes = self.routes.loaded_under(name) or self.routes.sent_under(name)
         if len(routes) != 1 or len(routes[0].loaded_as) != 1:  # A map joins or copies it.
             return None
         stream = routes[0].stream
@@ -101,14 +101,6 @@ class NewestRows(Stage):
             stream.replication_key, self.horizons.get(stream.id), stream.id in self.resumed
         )
         return self.sums.setdefault(stream.id, empty)
-
-    @cached_property
-    def _by_loaded_name(self) -> dict[str, list[StreamRoute]]:
-        routes: dict[str, list[StreamRoute]] = {}
-        for route in self.routes:
-            for name in route.loaded_as:
-                routes.setdefault(name, []).append(route)
-        return routes
 
     @cached_property
     def _is_needed(self) -> bool:

@@ -72,6 +72,8 @@ class Filter(Struct, frozen=True, omit_defaults=True):
     name: str
     digest: str
     lowest: str | None = None
+    copy: str | None = None
+    """The key of the map, if it filters only a copy of the stream."""
 
 
 class Limits(Struct, frozen=True, omit_defaults=True):
@@ -79,6 +81,8 @@ class Limits(Struct, frozen=True, omit_defaults=True):
 
     filters: tuple[Filter, ...] = ()
     loader: str | None = None
+    copies: tuple[str, ...] = ()
+    """The keys of the maps that copy the stream."""
 
 
 class Reading(Struct, frozen=True, omit_defaults=True):

@@ -9,7 +9,6 @@ from functools import cached_property
 
 from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.load.guards.masked_bookmarks import shown_bookmark
-from meltano_dagster.load.plan.applied_maps import all_maps, applied_maps
 from meltano_dagster.load.plan.routes import Routes, StreamRoute
 from meltano_dagster.processes.chain import Link
 from meltano_dagster.runtime.events import StreamResult, Timing, Usage
@@ -72,7 +71,7 @@ class Account:
         route = self._counts[id_].route
         stream = route.stream
         bookmark = bookmark_of(state, id_, stream.name, route.sent_as)
-        maps = applied_maps(all_maps(route.pipeline), route.sent_as)
+        maps = (entry for entry in route.maps if not entry.drops_stream)
         shown = shown_bookmark(bookmark, stream.replication_key, maps)
         result = replace(self.results[id_], bookmark=shown)
         if not with_columns:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector, StreamFile
-from meltano_dagster.load.plan.applied_maps import all_maps, volatile_columns
+from meltano_dagster.load.plan.applied_maps import volatile_columns
 from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.transfer.spool import SpooledStream
 from meltano_dagster.operations.verify.comparison import Comparison
@@ -75,7 +75,7 @@ def _file(stream: SpooledStream, routes: Sequence[StreamRoute], state: State) ->
         stream.schema.decode(errors="replace"),
         str(stream.file),
         stream.rows,
-        [name for each in own for name in volatile_columns(all_maps(each.pipeline), each.sent_as)],
+        [name for each in own for name in volatile_columns(each.pipeline.all_maps, each.sent_as)],
         key,
         None if value is None else str(value),
         stream.suspects,

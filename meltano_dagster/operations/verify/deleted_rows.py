@@ -9,10 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector
 from meltano_dagster.errors import MeltanoDagsterError
+from meltano_dagster.load.guards.limits import narrowing_of
 from meltano_dagster.load.guards.shared_tables import merged_tables
-from meltano_dagster.load.plan.applied_maps import all_maps, applied_maps
 from meltano_dagster.load.plan.plan import LoadPlan
-from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.stored.memory import MEMORIES
 from meltano_dagster.operations.verify.comparing import FilledTable
 from meltano_dagster.operations.verify.comparison import Comparison, VerifyRequest, facts_of
@@ -21,8 +20,6 @@ from meltano_dagster.project.annotations import lists_table
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import RunContext
-
-_NARROWING_SETTINGS = ("start_date", "end_date", "max_record_count")
 
 
 def refusal_to_erase(
@@ -48,7 +45,10 @@ def refusal_to_erase(
         return refusal("deleted-in-shared-table", fact, by_hand)
     if not found.at_source:
         return refusal("deleted-all", "the extractor sent no row of it", by_hand)
-    if narrowing := next(_narrowings(table.routes[0], reading), None):
+    route = table.routes[0]
+    is_windowed = route.id in reading.windows
+    narrowing = "reading only the loaded windows" if is_windowed else narrowing_of(route)
+    if narrowing:
         fact = f"{narrowing} may have left out rows that the source still has"
         remedy = "To mark or remove rows, verify the stream without that."
         return refusal("deleted-after-filter", fact, remedy)
@@ -116,17 +116,3 @@ def _sharing(context: RunContext, plan: LoadPlan, table: FilledTable) -> str | N
         if state_id != plan.state_id and not own.isdisjoint(memory.merged_tables):
             return f"with the state ID '{state_id}' (until `state clear`)"
     return None
-
-
-def _narrowings(route: StreamRoute, reading: Reading) -> Iterator[str]:
-    """Whatever is known to keep some of a stream's rows from the loader."""
-    config = route.pipeline.extractor.config()
-    if route.id in reading.windows:
-        yield "reading only the loaded windows"
-    yield from (f"`{name}`" for name in _NARROWING_SETTINGS if config.get(name))
-    options = config.get("stream_options")
-    if isinstance(options, Mapping) and options.get(route.sent_as):
-        yield "`stream_options`"
-    for entry in applied_maps(all_maps(route.pipeline), route.sent_as):
-        if entry.filters:
-            yield "a `__filter__`"

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from meltano_dagster.load.guards import limits
-from meltano_dagster.load.guards.settings import KEPT_FOR_SECONDS, turn_to
+from meltano_dagster.load.resume.settings_switch import KEPT_FOR_SECONDS, switch_to
 from meltano_dagster.load.stored.memory import Limits, LoadMemory, SettingsReceipt
 from meltano_dagster.plugins.requirements import package_of
 from meltano_dagster.singer.state_policy import StoredState
@@ -209,9 +209,9 @@ def test_an_earlier_state_is_forgotten_once_other_settings_alone_have_run_for_th
     def state_after(*runs):
         stored, memory = StoredState({"at": 1}), LoadMemory(settings=usual)
         for settings, now in runs:
-            turn = turn_to(settings, stored, memory, now=now, run_id="")
-            state = {"at": 2} if settings == other else turn.stored.state
-            stored, memory = StoredState(state, turn.stored.aside), turn.memory
+            switch = switch_to(settings, stored, memory, now=now, run_id="")
+            state = {"at": 2} if settings == other else switch.stored.state
+            stored, memory = StoredState(state, switch.stored.aside), switch.memory
         return stored.state
 
     now, late = time.time(), time.time() + KEPT_FOR_SECONDS + 1

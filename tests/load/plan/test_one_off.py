@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from meltano_dagster.load.guards.settings import receipt_of
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline
+from meltano_dagster.load.plan.settings_receipt import receipt_of
 from meltano_dagster.load.request import LoadRequest, Overridden, StateKey
 from meltano_dagster.load.stored.memory import LoadMemory, remember
 from meltano_dagster.project.blocks import parse_blocks

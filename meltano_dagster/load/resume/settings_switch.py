@@ -1,4 +1,4 @@
-"""The receipt of settings: a state holds only for the settings that it was made with.
+"""Switching settings: a state holds only for the settings that it was made with.
 
 When they change, the state is kept aside as it was, with what is remembered of it. If they come
 back, so does that state, and a run with other settings in between has made nothing skip rows.
@@ -6,9 +6,8 @@ back, so does that state, and a run with other settings in between has made noth
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +15,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from meltano_dagster.load.plan.pipeline import Pipeline
-from meltano_dagster.load.stored.memory import LoadMemory, SettingsReceipt
-from meltano_dagster.masking.secrets import HIDDEN, hide_url_secrets, redact
-from meltano_dagster.settings.resolver import ResolvedPlugin
+from meltano_dagster.load.guards.earlier_rows import reloading
+from meltano_dagster.load.plan.plan import LoadPlan
+from meltano_dagster.load.plan.settings_receipt import digest_of
+from meltano_dagster.load.remedies import worded
+from meltano_dagster.load.stored.memory import LoadMemory, SettingsReceipt, recall, remember
+from meltano_dagster.refusals import Refusal
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.lookback import parse_time
 from meltano_dagster.singer.state import Positions, State, StateLayout
 from meltano_dagster.singer.state_policy import Aside, StoredState
+from meltano_dagster.storage.session import StateSession
 
 KEPT_FOR_SECONDS = 3 * 24 * 60 * 60
 
@@ -40,7 +43,7 @@ class _Earlier(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Turn:
+class Switch:
     """A state ID as a run finds it, once its settings have been taken into account."""
 
     stored: StoredState
@@ -50,7 +53,7 @@ class Turn:
     changed: tuple[str, ...] = ()
     """The settings and mappings that differ from those which made the state."""
 
-    def except_for(self, streams: Collection[str], state: State, memory: LoadMemory) -> Turn:
+    def except_for(self, streams: Collection[str], state: State, memory: LoadMemory) -> Switch:
         """The same, but these streams go on from a later state, as a slot cannot be read again."""
         layout = StateLayout({stream: stream for stream in streams})
         restored, later = layout.split(self.stored.state), layout.split(state)
@@ -58,7 +61,7 @@ class Turn:
         merged = Positions({**restored.bookmarks, **own}, restored.rest).joined()
         limits = {name: each for name, each in memory.limits.items() if name in streams}
         remembered = replace(self.memory, limits=self.memory.limits | limits)
-        return Turn(StoredState(merged, self.stored.aside), remembered, self.restored)
+        return Switch(StoredState(merged, self.stored.aside), remembered, self.restored)
 
     def settled(self, stored: StoredState) -> StoredState:
         """What to store once the memory is saved. Until then a restored state stays aside too."""
@@ -66,41 +69,70 @@ class Turn:
         return StoredState(stored.state, asides)
 
 
-def receipt_of(pipeline: Pipeline) -> SettingsReceipt:
-    extractor, root = pipeline.extractor, str(pipeline.project.root)
+def switch_settings(
+    context: RunContext, plan: LoadPlan, session: StateSession, *, follows_meltano: bool
+) -> Switch:
+    """Make the stored state the one that goes with this run's settings."""
+    storage, state_id, settings = context.workspace.storage, plan.state_id, plan.settings
+    memory = recall(storage.ledger, state_id)
+    switch = Switch(session.stored, memory)
+    if not plan.has_own_settings:
+        return switch
+    has_earlier = any(aside.earlier for aside in session.stored.aside.values())
+    if memory.settings == settings and not (has_earlier or follows_meltano):
+        return switch
 
-    def digests(config: Mapping[str, Any]) -> dict[str, str]:
-        return {name: digest_of(value, root) for name, value in config.items()}
+    def switched(stored: StoredState) -> StoredState:
+        nonlocal switch
+        found = _after_meltano(stored, memory) if follows_meltano else (stored, memory)
+        switch = switch_to(settings, *found, now=time.time(), run_id=str(context.run_id))
+        has_moved = memory.settings is None or memory.settings.place != settings.place
+        if switch.restored and memory.slot and not has_moved:
+            logged = {route.id for route in plan.routes if route.stream.is_log_based}
+            switch = switch.except_for(logged, stored.state, memory)
+        return switch.stored
 
-    source, loader = _public(extractor), _public(pipeline.loader)
-    start_date = start_date_of(extractor)
-    if start_date:
-        del source["start_date"]
-    for mapping, mapper in zip(pipeline.pair.mappings, pipeline.mappers, strict=True):
-        written = redact(dict(mapper.mapping), whole=False)
-        source[f"the mapping '{mapping.name}'"] = {**_public(mapper), **written}
-    if maps := loader.get("stream_maps"):
-        source["the loader's stream_maps"] = maps
-    # Any setting of a loader that we do not know may name another place.
-    place = digest_of(pipeline.destination.location or loader, root)
-    return SettingsReceipt(digests(source), place, start_date, digests(loader))
+    def remembered(now: LoadMemory) -> LoadMemory:
+        is_replaced = switch.restored or follows_meltano
+        return (
+            _with_state_of(switch.memory, now) if is_replaced else replace(now, settings=settings)
+        )
+
+    # Of several shards, the first switches for all. A kill between two writes loses nothing.
+    with storage.database.connect() as connection, connection.mutex(f"settings {state_id}"):
+        memory = recall(storage.ledger, state_id)
+        session.amend(switched)
+        if plan.saves_state:
+            remember(storage.ledger, state_id, remembered)
+        if switch.restored:
+            session.amend(switch.settled)
+            context.inform("Resuming from the state that these settings last had.")
+    # What is new to us may not be new since Meltano's run.
+    return Switch(switch.stored, switch.memory) if follows_meltano else switch
 
 
-def start_date_of(extractor: ResolvedPlugin) -> str | None:
-    """Its `start_date`, if that is a time which can be compared with another."""
-    text = str(_public(extractor).get("start_date"))
-    return text if parse_time(text) else None
+def say_what_changed(
+    context: RunContext, plan: LoadPlan, changed: Sequence[str], resuming: Collection[str]
+) -> None:
+    """Say which settings are new to the streams that resume. A start date may move on each day."""
+    if not (changed and resuming):
+        return
+    reason = (
+        f"Since the last run, this has changed: {', '.join(changed)}. The streams resume from "
+        "their bookmarks, so their earlier rows stay as they were loaded."
+    )
+    if changed == ("start_date",):
+        context.inform(reason)
+        return
+    # The other shards find nothing changed any more.
+    streams = plan.whole.routes.by_id if plan.shards else resuming
+    warning = Refusal("settings-changed", reason, remedies=[reloading(plan, streams)])
+    context.warn(worded(warning, plan.request, context.workspace))
 
 
-def digest_of(value: Any, root: str = "") -> str:
-    """A digest that depends neither on the order of keys nor on where the project's folder is."""
-    text = json.dumps(json.loads(json.dumps(value, default=str)), sort_keys=True)
-    return hashlib.sha256(text.replace(root, "").encode()).hexdigest()[:12]
-
-
-def turn_to(
+def switch_to(
     settings: SettingsReceipt, stored: StoredState, memory: LoadMemory, *, now: float, run_id: str
-) -> Turn:
+) -> Switch:
     """Keep the state aside if other settings made it, and bring back one that these made."""
     last, asides, kept = memory.settings, dict(stored.aside), _kept(stored)
     restored = _to_restore(settings, last, kept)
@@ -117,22 +149,22 @@ def turn_to(
 
     if restored is None:
         changed = _changed(last, settings) if last else ()
-        return Turn(
+        return Switch(
             StoredState(stored.state, asides), replace(memory, settings=settings), None, changed
         )
     # What subsets have kept aside since then was read under the other settings.
     asides = {kind: aside for kind, aside in asides.items() if aside.base is None}
-    memory = with_state_of(kept[restored].memory, memory)
+    memory = _with_state_of(kept[restored].memory, memory)
     state = asides[restored].state
-    return Turn(StoredState(state, asides), replace(memory, settings=settings), restored)
+    return Switch(StoredState(state, asides), replace(memory, settings=settings), restored)
 
 
-def with_state_of(earlier: LoadMemory, memory: LoadMemory) -> LoadMemory:
+def _with_state_of(earlier: LoadMemory, memory: LoadMemory) -> LoadMemory:
     """A memory with all that another says of its state."""
     return replace(memory, **{name: getattr(earlier, name) for name in _OF_THE_STATE})
 
 
-def after_meltano(stored: StoredState, memory: LoadMemory) -> tuple[StoredState, LoadMemory]:
+def _after_meltano(stored: StoredState, memory: LoadMemory) -> tuple[StoredState, LoadMemory]:
     """Both after a run of Meltano's, whose filters are unknown. It outdates earlier states."""
     asides = {kind: aside for kind, aside in stored.aside.items() if not aside.earlier}
     return StoredState(stored.state, asides), replace(memory, limits={})
@@ -177,14 +209,3 @@ def _kept(stored: StoredState) -> dict[str, _Earlier]:
 
 def _plain(earlier: _Earlier) -> Any:
     return msgspec.json.decode(msgspec.json.encode(earlier))
-
-
-def _public(plugin: ResolvedPlugin) -> dict[str, Any]:
-    """A plugin's config without its secrets. A secret URL still says where it leads."""
-    config, public = plugin.config(), {}
-    for name, value in plugin.settings.config(safe=True).items():
-        if value != HIDDEN:
-            public[name] = value
-        elif "://" in str(config.get(name)):
-            public[name] = hide_url_secrets(str(config[name]))
-    return public
