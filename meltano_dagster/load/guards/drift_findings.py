@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from meltano_dagster.load.guards.drift import Change, Outlines
 from meltano_dagster.project.plugin import Plugin
@@ -80,9 +81,17 @@ def waiting_sentences(changes: Changes) -> dict[str, list[str]]:
 
 def changed_source(extractor: Plugin, changes: Changes, accept: Remedy) -> Iterator[Refusal]:
     """The warning that is repeated until the changes are accepted."""
-    if waiting := waiting_sentences(changes):
-        reason = f"The source of the {extractor} has changed:{listed_sentences(waiting)}"
-        yield Refusal("source-changed", reason, remedies=[accept])
+    waiting = waiting_sentences(changes)
+    if not waiting:
+        return
+    remedies: list[Remedy | str] = [accept]
+    if any(each.is_blocked or each.blocked.intersection(each.added) for each in changes.values()):
+        remedies = [
+            replace(accept, purpose="To accept this, and load what is left out"),
+            "To leave it out for good, exclude it in the extractor's `select`.",
+        ]
+    reason = f"The source of the {extractor} has changed:{listed_sentences(waiting)}"
+    yield Refusal("source-changed", reason, remedies=remedies)
 
 
 def grown_source(

@@ -157,6 +157,19 @@ def test_block_loads_the_rest_and_leaves_the_new_out_until_it_is_accepted(projec
     assert "warning" not in run(project)
 
 
+def test_what_is_blocked_stops_waiting_once_it_is_excluded(project):
+    run(annotated(project, new_columns="block", new_streams="block"))
+    set_source(project, orders=stream(total=5, card="4111"), users=users(), staff=users())
+    stderr = run(project)
+    assert "To accept this, and load what is left out, run `meltano-dagster accept" in stderr
+    assert "exclude it in the extractor's `select`" in stderr
+
+    project.tap["select"] = ["*.*", "!orders.card", "!staff.*"]
+    assert "warning" not in run(project.save())
+    assert project.rows("orders")[-1] == {"id": 1, "total": 5}
+    assert not project.rows("staff")
+
+
 def test_a_blocked_column_is_deselected_for_a_tap_that_heeds_its_catalog(project):
     run(annotated(project, new_columns="block"))
     set_source(project, orders=stream(total=5, card="4111"), users=users())
