@@ -53,8 +53,9 @@ class Landing:
             )
         keys = "all keys" if self.keys == "all" else "a sample of the keys"
         if self.values == self.keys:
-            return f"{keys} and values"
-        return f"{keys}, and {'no' if self.values == 'none' else 'a sample of the'} values"
+            return f"{keys} and values of the rows sent"
+        values = "no values" if self.values == "none" else "a sample of the values"
+        return f"{keys}, and {values}, of the rows sent"
 
     @property
     def verification(self) -> Verification:

@@ -49,7 +49,7 @@ def test_updates_that_a_rule_swallows_leave_the_stream_unverified(replica):
         "CREATE TABLE users (id int PRIMARY KEY, name text, age int); "
         "INSERT INTO users VALUES (1, 'Ann', 1), (2, 'Bob', 2)"
     )
-    assert "raw.users (2 rows). Checked: all keys and values." in replica.run()
+    assert "raw.users (2 rows). Checked: all keys and values of the rows sent." in replica.run()
     replica.sql("CREATE RULE swallow AS ON UPDATE TO raw.users DO INSTEAD NOTHING")
     replica.source.query("UPDATE users SET name = 'Zelda' WHERE id = 1")
 
@@ -65,9 +65,9 @@ def test_the_summary_says_how_much_was_checked(warehouse):
     warehouse.source(few=200, more=201, many=10_001, events={"keys": [], "rows": 3})
     output = warehouse.run()
     assert re.findall(r"raw\.(\w+) \([\d,]+ rows\)\. Checked: (.*)\.", output) == [
-        ("few", "all keys and values"),
-        ("more", "all keys, and a sample of the values"),
-        ("many", "a sample of the keys and values"),
+        ("few", "all keys and values of the rows sent"),
+        ("more", "all keys, and a sample of the values, of the rows sent"),
+        ("many", "a sample of the keys and values of the rows sent"),
         ("events", "the number of rows"),
     ]
 
