@@ -59,7 +59,7 @@ def preview(
     plan = as_full_tables(plan_load(context.quiet(), LoadRequest(pair, None), needs_loader=False))
     if plan.pipeline.loader_maps.is_given:
         context.inform(f"These rows have yet to pass the `stream_maps` of the {pair.loader}.")
-    asked = _asked_for(plan, streams)
+    asked = _asked_for(context.workspace.project, plan, streams)
     routes, rows = _read(context.quiet(), plan, asked, limit)
 
     names = [name for route in routes for name in route.loaded_as]
@@ -120,7 +120,7 @@ def _no_loader(name: str) -> Plugin:
     return Plugin(PluginType.LOADERS, name, "none", "none", definition, "none", is_custom=True)
 
 
-def _asked_for(plan: LoadPlan, patterns: Sequence[str]) -> frozenset[str]:
+def _asked_for(project: MeltanoProject, plan: LoadPlan, patterns: Sequence[str]) -> frozenset[str]:
     """The streams' IDs. With no catalog, none means whatever the extractor sends."""
     if plan.selection is None:
         return frozenset(patterns)
@@ -129,9 +129,12 @@ def _asked_for(plan: LoadPlan, patterns: Sequence[str]) -> frozenset[str]:
     for pattern in patterns or ["*"]:
         found = [name for name in known if matches(name, pattern)]
         if patterns and not found:
+            is_loader = any(each.name == pattern for each in project.plugins_of(PluginType.LOADERS))
             raise ConfigurationError(
                 f"The {plan.request.pair.extractor} has no selected stream '{pattern}'.",
-                suggest(pattern, known),
+                f"Name a loader with `--loader {pattern}`."
+                if is_loader
+                else suggest(pattern, known),
                 code="stream-unknown",
             )
         asked.update(found)

@@ -98,6 +98,10 @@ def test_what_is_excluded_or_blocked_is_not_shown(project):
     assert "is left out" in project.cli(*PAIR).stderr
 
 
+def test_a_loader_in_place_of_a_stream_is_told_its_option(project):
+    assert "`--loader target-files`" in project.cli(*PREVIEW, "target-files", ok=False).stderr
+
+
 def test_a_secret_in_a_row_is_hidden(project):
     project.tap["config"]["password"] = "Zebra42Quokka"
     set_source(project.save(), users=stream(note="made with Zebra42Quokka"))
