@@ -119,7 +119,7 @@ class Eligibility:
     reasons: Mapping[str, str | None] = field(default_factory=dict)
     """By ID, why each stream cannot be copied directly, or None if it may be."""
     dialect: str = ""
-    """That of the destination."""
+    """That of the destination, as `in_plugin/bulk/spelling.py` names it."""
 
     @property
     def candidates(self) -> list[str]:
@@ -144,7 +144,8 @@ def eligibility_of(
         reasons[stream.id] = _why_not_the_stream(pipeline, stream, entries[stream.id])
         if any(fillers[table] > 1 for table in pipeline.tables_named(stream.id)):
             reasons[stream.id] = "it shares its table with another stream"
-    return Eligibility(reasons, loader.dialect)
+    uses_copy = pipeline.loader.config().get("use_copy")
+    return Eligibility(reasons, f"{loader.dialect}-copy" if uses_copy else loader.dialect)
 
 
 def may_copy(workspace: Workspace, pipeline: Pipeline) -> bool:

@@ -14,7 +14,11 @@ _SETTINGS = {
     "postgres": [
         {},
         {"use_copy": True},
-        {"dialect+driver": "postgresql+psycopg2", "add_record_metadata": False},
+        {
+            "dialect+driver": "postgresql+psycopg2",
+            "add_record_metadata": False,
+            "activate_version": False,
+        },
     ],
     "duckdb": [{"add_metadata_columns": True}, {}],
 }

@@ -20,6 +20,7 @@ from ..tap import Tap
 from .source_table import Json, SourceTable, as_text, opened
 
 _CHECKED_ROWS = 1000
+_CHECKED_BYTES = 4 * 2**20
 _BATCH_BYTES = 4 * 2**20
 _BATCH_SECONDS = 0.5
 # In COPY's binary format the first row comes with a header, and the last is followed by a trailer.
@@ -82,7 +83,8 @@ def read_bulk(
 
     def read(table: SourceTable) -> Json:
         in_bulk = _without(table, f"NOT {sample['clause']}", changed_keys)
-        share = _CHECKED_ROWS / max(_copy_in_batches(table, in_bulk, style, folder), 1)
+        rows, size = _copy_in_batches(table, in_bulk, style, folder)
+        share = min(_CHECKED_ROWS / max(rows, 1), _CHECKED_BYTES / max(size, 1))
         checked = f"(random() < {share:.12f} OR {table.unusual}) AND {in_bulk}"
         path, rows = Path(folder, "records"), 0
         with path.open("w", encoding="utf-8") as text:
@@ -149,11 +151,14 @@ def _begin(tap: Tap, stream: Json, read: Callable[[SourceTable], Json]) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
-def _copy_in_batches(table: SourceTable, condition: str, style: Json, folder: str) -> int:
+def _copy_in_batches(
+    table: SourceTable, condition: str, style: Json, folder: str
+) -> tuple[int, int]:
+    """Copy some rows, and give their number and their size."""
     batches = _Batches(Path(folder))
     rows = table.copy(condition, style, batches)
     batches.flush()
-    return rows
+    return rows, batches.total_bytes
 
 
 def _described(kind: str, path: Path, rows: int) -> Json:
@@ -165,7 +170,7 @@ class _Batches:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._number = 0
+        self.total_bytes = self._number = 0
         self._start = b""
         """What each file after the first must be given to begin with."""
         self._begin()
@@ -182,6 +187,7 @@ class _Batches:
             rows.pop()
         if rows:
             self._number += 1
+            self.total_bytes += self._bytes
             path = self._folder / f"batch-{self._number}"
             start = self._start
             if self._number == 1 and rows[0].startswith(_BINARY_START):

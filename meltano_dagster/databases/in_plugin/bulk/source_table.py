@@ -12,13 +12,13 @@ from typing import Any
 from ..database import quoted
 from ..keys import CannotLookError
 from ..tap import Tap
-from .spelling import SPELLINGS, Spelling
+from .spelling import SPELLINGS, Spelling, spelling_of
 
 Json = dict[str, Any]
 
 _NEWEST_ROWS = 200
 _MOST_UNUSUAL_ROWS = 1000
-_OLDEST_SERVER = 120000  # Earlier ones write floats with other digits.
+_OLDEST_SERVER = 120000
 _ROW = "_sdc_row"
 _OF_THE_LOG = ("_sdc_deleted_at", "_sdc_lsn")
 # The types that are stored as the text that they have at the source.
@@ -54,8 +54,11 @@ class SourceTable:
     def __init__(self, stream: Any, connection: Any, dialect: str) -> None:
         self._stream, self._connection, self._dialect = stream, connection, dialect
         self._cursor = connection.connection.cursor()
-        if self._cursor.connection.server_version < _OLDEST_SERVER:
-            raise CannotLookError("the source is older than PostgreSQL 12")
+        is_old = self._cursor.connection.server_version < _OLDEST_SERVER
+        if is_old or int(self.value("SHOW extra_float_digits")) < 1:
+            raise CannotLookError(
+                "the source does not write floats as PostgreSQL 12 does by default"
+            )
         self.is_log_based = stream.replication_method == "LOG_BASED"
         self._schemas = {
             name: schema
@@ -198,7 +201,7 @@ class SourceTable:
             raise CannotLookError(f"its column '{name}' is of the type {kind}")
         if kind is None or not self._is_as_discovered(name):
             raise CannotLookError(f"its column '{name}' is not as the catalog describes it")
-        return SPELLINGS[kind][self._dialect]
+        return spelling_of(kind, self._dialect)
 
     def _is_as_discovered(self, name: str) -> bool:
         column = self._query.selected_columns[name]

@@ -105,3 +105,17 @@ SPELLINGS = {
     "json": _json("json"),
     "jsonb": _json("jsonb"),
 }
+
+# With `use_copy`, target-postgres makes a float of each decimal.
+_ROUNDED_DECIMAL = Spelling(
+    "numeric",
+    _FLOAT_AS_DECIMAL.replace("{0}", "{0}::float8"),
+    "{0} NOT IN ('NaN', 0) AND abs({0}) NOT BETWEEN 1e-307 AND 9e15",
+)
+
+
+def spelling_of(kind: str, dialect: str) -> Spelling:
+    """The dialect `postgresql-copy` is that of target-postgres with `use_copy`."""
+    if (kind, dialect) == ("numeric", "postgresql-copy"):
+        return _ROUNDED_DECIMAL
+    return SPELLINGS[kind][dialect.removesuffix("-copy")]

@@ -178,6 +178,8 @@ class PostgresWriter(Writer):
             raise CannotLookError(f"{self._name} has triggers, rules, policies or partitions")
         if self._value("SHOW client_encoding").upper() != "UTF8":
             raise CannotLookError("the loader's connection is not in UTF-8")
+        if self._loader.config.get("use_copy") and not _rounds_decimals():
+            raise CannotLookError("the loader's SQLAlchemy treats decimals in an untested way")
 
     def _run(self, sql: str, *values: Any) -> Any:
         cursor = self._connection.cursor()
@@ -308,6 +310,13 @@ class DuckDbWriter(Writer):
 def writer_for(loader: Loader, database: Any) -> Writer:
     kind = {"postgresql": PostgresWriter, "duckdb": DuckDbWriter}[database.dialect]
     return kind(loader, database._connection)
+
+
+def _rounds_decimals() -> bool:
+    """Whether target-postgres would make a float of a decimal that it sends by `COPY`."""
+    sqlalchemy = sys.modules["sqlalchemy"]
+    dialect = sqlalchemy.create_engine("postgresql+psycopg://").dialect
+    return sqlalchemy.DECIMAL().bind_processor(dialect) is not None
 
 
 def _rewrite_json(file: Path, columns: Sequence[int]) -> None:
