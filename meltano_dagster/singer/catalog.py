@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypedDict, cast
 
-Json = dict[str, Any]
+import msgspec
 
-# From these sizes on, msgspec saves more time than its import takes.
-_WIDE_BYTES = 2**20
-_WIDE_ENTRIES = 5000
+Json = dict[str, Any]
 
 
 class MetadataEntry(TypedDict):
@@ -81,21 +79,15 @@ class _NotFinite(float):
 
 def parse_catalog(data: bytes) -> Catalog:
     """Read what a tap has discovered. The ValueError names the fault."""
-    if len(data) > _WIDE_BYTES:
-        import msgspec
-
-        with suppress(ValueError):  # It is stricter than the Python that taps are written in.
-            return validated(msgspec.json.decode(data))
+    with suppress(ValueError):  # It is quick, but stricter than the Python that taps are in.
+        return validated(msgspec.json.decode(data))
     return validated(json.loads(data, parse_constant=_NotFinite))
 
 
 def dump_catalog(catalog: Catalog) -> str:
     """The text to give a tap. It is ASCII, since a tap may read it in any locale."""
-    if sum(len(stream.get("metadata") or ()) for stream in catalog["streams"]) > _WIDE_ENTRIES:
-        import msgspec
-
-        with suppress(TypeError, ValueError):
-            return msgspec.json.encode(catalog).decode("ascii")
+    with suppress(TypeError, ValueError):
+        return msgspec.json.encode(catalog).decode("ascii")
     return json.dumps(catalog, check_circular=False, separators=(",", ":"))
 
 

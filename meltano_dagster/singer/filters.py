@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
-from io import BytesIO
 from typing import Any
 
+import msgspec
+
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.catalog import properties_of
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.messages import RECORD_PREFIX, parse_message
@@ -17,15 +19,8 @@ from meltano_dagster.singer.messages import RECORD_PREFIX, parse_message
 # Searching a block for more names than this costs more than decoding its records.
 _MOST_SIGNS = 32
 _MOST_KEYS = 2**14
-
-
-def without_activations(block: bytes) -> bytes:
-    """Whole lines, less each ACTIVATE_VERSION, on which a loader deletes its other rows."""
-    return b"".join(
-        line
-        for line in BytesIO(block)
-        if RECORD_PREFIX.match(line) or parse_message(line)[0] != "ACTIVATE_VERSION"
-    )
+# It leaves an object's values as bytes.
+_SHALLOW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class Columns:
@@ -53,17 +48,16 @@ class Columns:
         """A RECORD less these, without its values decoded, or None if that cannot be done."""
         if self._are_nested:
             return None
-        decode, encode = _shallow_json()
         try:
-            message = decode(line)
-            record = decode(message["record"])
+            message = _SHALLOW.decode(line)
+            record = _SHALLOW.decode(message["record"])
         except (ValueError, KeyError, RecursionError):
             return None
         if not (found := list(filter(self._has_key, record))):
             return line
         for key in found:
             del record[key]
-        return encode({**message, "record": record})
+        return msgspec.json.encode({**message, "record": record})
 
     def out_of_message(self, line: bytes, *, keeps_schema: bool) -> bytes:
         message = _parsed(line)
@@ -95,35 +89,31 @@ class ColumnFilter:
         self.withheld[stream] = columns
         self._signs |= columns.signs
 
-    def passed(self, block: bytes) -> bytes:
-        if not _may_have_any(self._signs, block):
+    def passed(self, block: Block) -> Block:
+        data = block.data
+        if not _may_have_any(self._signs, data):
             return block
-        suspects = cache(lambda columns: _may_have_any(columns.signs, block))
-        lines = block.split(b"\n")
+        is_suspect = cache(lambda columns: _may_have_any(columns.signs, data))
+        lines = data.split(b"\n")
         for number, line in enumerate(lines):
+            # This is quicker than `block.messages`, which would be of no use once a line changes.
             record = RECORD_PREFIX.match(line)
             stream = record[1].decode(errors="replace") if record else self._stream_of(line)
-            if (columns := self.withheld.get(stream)) and suspects(columns):
-                lines[number] = (record and columns.out_of_record(line)) or (
-                    columns.out_of_message(line, keeps_schema=self._keeps_schema)
-                    if _may_have_any(columns.signs, line)
-                    else line
-                )
-        return b"\n".join(lines)
+            columns = self.withheld.get(stream)
+            if not (columns and is_suspect(columns)):
+                continue
+            shorter = columns.out_of_record(line) if record else None
+            if shorter:
+                lines[number] = shorter
+            elif _may_have_any(columns.signs, line):
+                lines[number] = columns.out_of_message(line, keeps_schema=self._keeps_schema)
+        return Block(b"\n".join(lines))
 
     def _stream_of(self, line: bytes) -> str:
         kind, message = parse_message(line)
         if not kind and line.strip() and any(sign in line for sign in self._signs):
             message = _parsed(line)
         return str(message.get("stream"))
-
-
-@cache
-def _shallow_json() -> tuple[Callable[[Any], dict[str, Any]], Callable[[Any], bytes]]:
-    """A decoder of an object that leaves its values as bytes, and the encoder to match."""
-    import msgspec  # Slow to import.
-
-    return msgspec.json.Decoder(dict[str, msgspec.Raw]).decode, msgspec.json.encode
 
 
 def _signs(columns: Collection[str]) -> set[bytes]:

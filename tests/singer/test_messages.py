@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from meltano_dagster.processes.pipes import DataOutlet
-from meltano_dagster.singer.filters import without_activations
+from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.messages import RequestCount, Tally
 
 STREAMS = ["users", "users2", "a/b", 'quo"te', "back\\slash", "é😀", "tab\t", "", "RECORD"]
@@ -136,7 +136,7 @@ def test_only_activations_are_taken_out_however_they_are_spelt():
         b'{"type": "ACTIVATE_VERSION", "stream": "s", "version": 1}\n',
         b'{"version":1,"stream":"s","type":"activate\\u005fversion"}\r\n',
     ]
-    assert without_activations(kept.join(spellings) + kept) == 2 * kept
+    assert Block(kept.join(spellings) + kept).without("ACTIVATE_VERSION").data == 2 * kept
 
 
 def test_a_wait_belongs_to_the_stream_that_it_was_for():

@@ -54,6 +54,13 @@ def log_refusals(
     return refusals
 
 
+def loses_changes(plan: LoadPlan, part: Part, policy: StatePolicy) -> bool:
+    """Whether what is left of a part would consume changes that the usual load still needs."""
+    extractor = plan.pipeline.extractor
+    streams = log_based.read_from_a_slot(extractor, part.streams or ())
+    return bool(streams and log_based.progress_not_kept(plan.request, extractor, streams, policy))
+
+
 def _source_refusals(
     context: RunContext, plan: LoadPlan, slot: Slot, streams: Sequence[str], policy: StatePolicy
 ) -> list[Refusal]:

@@ -36,7 +36,7 @@ def with_positions(state: State, positions: Mapping[str, int | None]) -> State:
 
 
 @dataclass
-class Progress(Stage):
+class LogProgress(Stage):
     """A stage that notes how far tap-postgres has read, and keeps its bookmarks from going back.
 
     The tap starts from earlier ones than are stored. Saved, they would put the slot ahead.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.slots import Slot
 from meltano_dagster.errors import PluginFailedError
-from meltano_dagster.load.capture.log_stages import Progress, positions_in, with_positions
+from meltano_dagster.load.capture.log_stages import LogProgress, positions_in, with_positions
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.launching import private_json
@@ -27,7 +27,7 @@ class SlotReading:
 
     slot: Slot
     catalog_file: str
-    progress: Progress
+    progress: LogProgress
     end_of_log: int
     """As the run began."""
 
@@ -45,7 +45,7 @@ class SlotReading:
         if passed := sorted(positions.keys() - stored.keys()):
             context.inform(f"The slot has moved on without {', '.join(passed)}: copying again.")
         catalog_file = catalog_of(context, plan, streams)
-        reading = cls(slot, catalog_file, Progress(streams, stored), slot.end_of_log())
+        reading = cls(slot, catalog_file, LogProgress(streams, stored), slot.end_of_log())
         # The tap drops a change from before its bookmark, even if that was committed after it.
         starts = {name: status.restart if name in stored else None for name in streams}
         return reading, with_positions(state, starts)

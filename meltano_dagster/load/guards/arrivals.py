@@ -24,7 +24,7 @@ class Arrivals(Stage):
         """The last block's streams, each with its SCHEMA message or, if it has none, with {}."""
         self.begun: list[str] = []
         """The streams whose first rows or files the last block has."""
-        self._selection = selection
+        self._entries = selection.entries if selection else {}
         self._with_rows: set[str] = set()
 
     def passed(self, block: Block) -> Iterable[Block]:
@@ -53,11 +53,6 @@ class Arrivals(Stage):
         known = {column for form in forms if form.name == name for column in form.properties}
         sent = (column for column, _ in properties_of(schema))
         return {column for column in sent if column not in known and not column.startswith("_sdc_")}
-
-    @cached_property
-    def _entries(self) -> dict[str, CatalogEntry]:
-        entries = self._selection.catalog["streams"] if self._selection else []
-        return {entry["tap_stream_id"]: entry for entry in entries}
 
     @cached_property
     def _all_routes(self) -> Routes:

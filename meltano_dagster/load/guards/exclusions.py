@@ -42,8 +42,7 @@ class ExclusionFilter(Stage):
                 f"sends '{min(batched)}' as batch files, with a column that `select` excludes",
                 "Remove the extractor's `batch_config`.",
             )
-        data = self._filter.passed(block.data)
-        return [block if data is block.data else Block(data)]
+        return [self._filter.passed(block)]
 
     def _note(self, name: str, message: Mapping[str, Any]) -> None:
         schema, exclusions = message.get("schema"), self._exclusions

@@ -106,10 +106,10 @@ def review_source(
     held = _heeded(context, review, judge_settings(workspace, pipeline))
     held += _refusals(workspace, review)
     # Before the masks are judged, or a broken catalog would be blamed on them.
-    _raise_unless_apart(workspace, review, held)
+    _raise_if_for_all(workspace, review, held)
     masks = judge_masks(review)
     held += _heeded(context, review, masks)
-    _raise_unless_apart(workspace, review, held)
+    _raise_if_for_all(workspace, review, held)
     review = replace(review, held=held, matches={**review.matches, **masks.matches})
     shown = (review.subjects | review.absent) - review.held_streams
     report_drift(context, review, _only(review.drift, shown))
@@ -302,13 +302,8 @@ def _heeded(context: RunContext, review: SourceReview, verdict: Verdict) -> list
     return [r for r in verdict.refusals if not r.streams or not subjects.isdisjoint(r.streams)]
 
 
-def _raise_unless_apart(
-    workspace: Workspace, review: SourceReview, held: Sequence[Refusal]
-) -> None:
-    """Raise unless the other streams can load without those that are held back."""
-    # A tap on the SDK fails if a stream that its own maps match is left out of its catalog.
-    is_mapped = review.pipeline.extractor_maps.matching
-    if any(not each.streams or any(map(is_mapped, each.streams)) for each in held):
+def _raise_if_for_all(workspace: Workspace, review: SourceReview, held: Sequence[Refusal]) -> None:
+    if not all(refusal.streams for refusal in held):
         raise RefusedError(held, review.request, workspace)
 
 

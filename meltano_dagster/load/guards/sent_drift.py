@@ -67,8 +67,7 @@ class DriftWatch(Stage):
                 )
         for name in self._arrivals.tally.batched & self._blocked.withheld.keys():
             self._refuse(f"sends '{name}' as batch files, out of which no new column can be left")
-        data = self._blocked.passed(block.data)
-        return [block if data is block.data else Block(data)]
+        return [self._blocked.passed(block)]
 
     def rest(self) -> Iterable[Block]:
         if not self._has_catalog:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
@@ -56,6 +57,11 @@ class Selection:
     unmatched_patterns: list[str]
     printed: Sequence[str] = ()
     """The last lines of discovery's log, which may say why a stream has no columns."""
+
+    @cached_property
+    def entries(self) -> dict[str, CatalogEntry]:
+        """The catalog's, by stream ID."""
+        return {entry["tap_stream_id"]: entry for entry in self.catalog["streams"]}
 
     @property
     def is_empty(self) -> bool:

@@ -31,9 +31,7 @@ _OF_A_DATABASE = {"schema-name", "database-name", "is-view"}
 
 def find_lineage(context: RunContext, extractor: ResolvedPlugin, selection: Selection) -> Lineage:
     """The lineage that the catalog, the annotation or an SDK tap's own streams show."""
-    metadata = {
-        entry["tap_stream_id"]: own_metadata(entry) for entry in selection.catalog["streams"]
-    }
+    metadata = {id_: own_metadata(entry) for id_, entry in selection.entries.items()}
     parents = {
         stream: [parent]
         for stream, own in metadata.items()
@@ -51,8 +49,8 @@ def find_lineage(context: RunContext, extractor: ResolvedPlugin, selection: Sele
 
 
 def tables_of_a_database(selection: Selection) -> set[str]:
-    entries = selection.catalog["streams"]
-    return {each["tap_stream_id"] for each in entries if own_metadata(each).keys() & _OF_A_DATABASE}
+    entries = selection.entries.items()
+    return {id_ for id_, entry in entries if own_metadata(entry).keys() & _OF_A_DATABASE}
 
 
 def ancestors_of(parents: Mapping[str, Sequence[str]]) -> dict[str, frozenset[str]]:

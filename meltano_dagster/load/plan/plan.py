@@ -198,7 +198,13 @@ def plan_load(
     shared = shared_by_streams(routes, whole.routes.by_id, partial(known_tables, pipeline))
     held = [*review.held, *shared]
     plan = LoadPlan(
-        *(request, pipeline, selection, routes, whole, review, held),
+        request,
+        pipeline,
+        selection,
+        routes,
+        whole,
+        review,
+        held,
         one_off=one_off_of(context.workspace, request, pipeline),
         discovery_seconds=discovery_seconds,
         source=source,

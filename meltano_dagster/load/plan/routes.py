@@ -39,6 +39,11 @@ class StreamRoute:
         """The names under which the loader gets it: none, if it is dropped on the way."""
         return self.pipeline.loaded_as(self.sent_as)
 
+    @property
+    def may_load_as(self) -> list[str]:
+        """Those, and the ones that it has if the tap sends it by its name, as older taps do."""
+        return [*self.loaded_as, *self.pipeline.loaded_as(self.stream.name)]
+
     @cached_property
     def tables(self) -> list[Table]:
         """Where the loader may keep it, likeliest first."""

@@ -9,13 +9,14 @@ from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json, read_text
-from meltano_dagster.load.capture.checks import log_refusals
+from meltano_dagster.load.capture.checks import log_refusals, loses_changes
 from meltano_dagster.load.guards import earlier_rows
 from meltano_dagster.load.guards.earlier_rows import Finding
 from meltano_dagster.load.guards.limits import limit_refusals
 from meltano_dagster.load.guards.stored_values import emptied_refusals
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import LoadPlan, Part, unheld
+from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.resume import tables_before
 from meltano_dagster.load.resume.resuming import Resumption
 from meltano_dagster.load.resume.settings_switch import say_what_changed
@@ -55,6 +56,8 @@ def checked_start(
     if held:
         part = unheld(context, plan, resumption.part, held)
         resumption = replace(resumption, part=part)
+        if loses_changes(plan, part, resumption.policy):
+            raise RefusedError(held, plan.request, context.workspace)
         findings = [each for each in findings if each.route.id in part.routes.by_id]
 
     policy = tables_before.refilling_missing_tables(resumption, findings)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from meltano_dagster.load.guards.watch import SourceWatch
-from meltano_dagster.load.plan.discovery import Selection
+from meltano_dagster.load.plan.idle_keys import without_idle_keys
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.transfer.sdk_loader import SETTING, sdk_rules
 from meltano_dagster.load.transfer.stages import Stage, Validation, WithoutActivations
@@ -16,11 +16,9 @@ from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import Notice
 from meltano_dagster.runtime.launching import launch_command, private_json
 from meltano_dagster.settings.resolver import ResolvedPlugin
-from meltano_dagster.singer.catalog import CatalogEntry
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.messages import Tally
 from meltano_dagster.singer.state import State
-from meltano_dagster.singer.stream_maps import StreamMaps
 
 
 @dataclass(frozen=True)
@@ -49,30 +47,15 @@ def extractor_source(
     context: RunContext, plan: LoadPlan, part: Part, state: State, watch: SourceWatch | None = None
 ) -> Source:
     """The extractor as it reads a part's streams from a state, with the guards of its output."""
-    arguments, streams = [], part.routes.by_id
+    arguments, streams, extractor = [], part.routes.by_id, plan.pipeline.extractor
     if plan.selection:
-        selection = _fit_for_own_maps(plan.selection, plan.pipeline.extractor_maps, streams)
+        extractor, selection = without_idle_keys(plan.pipeline, plan.selection, streams)
         arguments += selection.arguments(context, streams)
     if state:
         arguments += ["--state", private_json(context, "state", dump_json(state))]
     watch = watch or SourceWatch(context, plan.review, part.routes)
-    command = partial(launch_command, context, plan.pipeline.extractor, arguments)
+    command = partial(launch_command, context, extractor, arguments)
     return Source(command, watch.stages, watch.tally)
-
-
-def _fit_for_own_maps(selection: Selection, maps: StreamMaps, asked: Collection[str]) -> Selection:
-    """The catalog, with no key for a stream that is left out and that the tap's own maps match.
-
-    The SDK sets up its map all the same, on no columns, and would fail for lack of the key.
-    """
-    if not maps.is_given:
-        return selection
-    entries: list[CatalogEntry] = []
-    for stream, entry in zip(selection.streams, selection.catalog["streams"], strict=True):
-        is_mapped = maps.matching(stream.id) or maps.matching(stream.name)
-        is_left_out = stream.id not in asked
-        entries.append({**entry, "key_properties": []} if is_mapped and is_left_out else entry)
-    return replace(selection, catalog={**selection.catalog, "streams": entries})
 
 
 def loader_sink(

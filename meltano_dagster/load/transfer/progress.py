@@ -68,8 +68,8 @@ class Reporting(Stage):
         if plan.request.window is not None:
             return {}
         paces = last_pace(self._context.workspace, plan.state_id)
-        entries = plan.selection.catalog["streams"] if plan.selection else []
-        in_source = {entry["tap_stream_id"]: row_count(entry) for entry in entries}
+        entries = plan.selection.entries if plan.selection else {}
+        in_source = {id_: row_count(entry) for id_, entry in entries.items()}
         routes = list(part.routes) or map(part.routes.uncatalogued, paces)
         expected: dict[str, int] = {}
         for route in routes:
@@ -79,6 +79,6 @@ class Reporting(Stage):
             if part.resumes(stream) and (is_known_to_resume or pace.resumed_rows is not None):
                 rows = pace.resumed_rows
             if rows:
-                names = [*route.loaded_as, *plan.pipeline.loaded_as(stream.name)]
+                names = route.may_load_as
                 expected |= dict.fromkeys(names, rows)
         return expected

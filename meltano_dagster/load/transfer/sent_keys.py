@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -18,18 +17,16 @@ from typing import Any
 import msgspec
 
 from meltano_dagster.databases.inspector import Expectation
+from meltano_dagster.load.transfer.sent_states import SentStates, loosely
 from meltano_dagster.load.transfer.whole_records import WholeRecords
 from meltano_dagster.singer.block import Block, Message, Record
 from meltano_dagster.singer.catalog import properties_of
-from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.messages import key_of
-from meltano_dagster.singer.state import State
+from meltano_dagster.singer.stream_maps import StreamMaps
 
 SAMPLE_SIZE = 10_000
 
 _SAMPLE_BYTES = 32_000_000
-_STATE_BYTES = 4_000_000
-_FEWEST_STATES = 16
 _FIRST = -sys.maxsize - 1
 _DELETED_AT = "_sdc_deleted_at"
 # A loader writes its own values into these, whatever it is sent.
@@ -89,7 +86,7 @@ class SentKeys:
     def __init__(
         self,
         path: Path,
-        loader_maps: Any,
+        loader_maps: StreamMaps | None,
         on_schema: Callable[[SentStream], None] = lambda _: None,
         on_records: Callable[[SentStream], None] = lambda _: None,
         size: int = SAMPLE_SIZE,
@@ -97,7 +94,7 @@ class SentKeys:
     ) -> None:
         self.streams: dict[str, SentStream] = {}
         self.states = SentStates()
-        self._maps = loader_maps if isinstance(loader_maps, Mapping) else {}
+        self._maps = loader_maps or StreamMaps({})
         self._on_schema = on_schema
         self._on_records = on_records
         self._size = size
@@ -209,14 +206,8 @@ class SentKeys:
         elif stream.rows:
             stream.has_changed_key = True
             self._start_again(stream, stream.version)
-        applied = [
-            each
-            for key, each in self._maps.items()
-            if isinstance(each, Mapping)
-            and (source := str(each.get("__source__", key)))
-            and (source == stream.name or fnmatchcase(stream.name, source))
-        ]
-        named = {name for each in applied for name in each}
+        applied = [entry for entry in self._maps.matching(stream.name) if not entry.drops_stream]
+        named = {name for entry in applied for name in (*entry.directives, *entry.rules)}
         stream.key_properties = keys
         if bytes(message.schema) != stream.last_schema:
             if _listed(message.schema) != _listed(stream.last_schema):
@@ -314,56 +305,6 @@ class SentKeys:
             self._file.execute(sql, (stream.number, stream.cutoff))
 
 
-class SentStates:
-    """The last states that the loader was sent, which tell what a confirmed one vouches for."""
-
-    def __init__(self) -> None:
-        self._recent: deque[tuple[bytes, int]] = deque()
-        self._bytes = 0
-        self._earlier = b"{}"
-        """The state that was sent before the oldest of the recent ones."""
-        self._all_before = 0
-        self._own_before: dict[str, int] = {}
-
-    def add(self, state: bytes, position: int) -> None:
-        self._recent.append((state, position))
-        self._bytes += len(state)
-        while self._bytes > _STATE_BYTES and len(self._recent) > _FEWEST_STATES:
-            self._forget_oldest()
-
-    def confirm(self, state: State) -> None:
-        """Note how far a state that the loader confirmed vouches for each stream.
-
-        A PipelineWise loader confirms a mix of states: each bookmark moves as it flushes.
-        """
-        confirmed = _loosely(dump_json(state).encode())
-        wanted = _bookmarks(confirmed)
-        earlier = _loosely(self._earlier)
-        if earlier == confirmed:
-            return
-        # Where a bookmark was first sent is not known, if that was before the recent states.
-        waiting = {name for name, mark in wanted.items() if _bookmarks(earlier).get(name) != mark}
-        for text, position in self._recent:
-            if (sent := _loosely(text)) == confirmed:
-                self._all_before = position
-                while self._forget_oldest() is not text:
-                    pass
-                return
-            marks = _bookmarks(sent)
-            for name in [name for name in waiting if marks.get(name) == wanted[name]]:
-                self._own_before[name] = position
-                waiting.remove(name)
-
-    def vouched_for(self, stream: str) -> int:
-        """The position before which the loader has said that it stored the stream's records."""
-        return max(self._all_before, self._own_before.get(stream, 0))
-
-    def _forget_oldest(self) -> bytes:
-        self._earlier, _ = self._recent.popleft()
-        self._bytes -= len(self._earlier)
-        return self._earlier
-
-
 def _beyond_key(stream: SentStream, record: Record) -> bytes | None:
     """What is kept of a record, if that is more than its key."""
     if stream.schema is not None:
@@ -378,17 +319,4 @@ def _is_kept(record: Record) -> bool:
 
 
 def _listed(schema: bytes | msgspec.Raw) -> set[str]:
-    return {name for name, _ in properties_of(_loosely(bytes(schema)))}
-
-
-def _loosely(text: bytes) -> Any:
-    """JSON with floats for its decimals, as a loader may have read it."""
-    try:
-        return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        return object()
-
-
-def _bookmarks(state: Any) -> Mapping[str, Any]:
-    bookmarks = state.get("bookmarks") if isinstance(state, dict) else None
-    return bookmarks if isinstance(bookmarks, dict) else {}
+    return {name for name, _ in properties_of(loosely(bytes(schema)))}

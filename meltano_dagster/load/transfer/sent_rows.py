@@ -111,13 +111,13 @@ class SentRows(Stage):
         replication_keys: dict[str, str | None] | None = {
             name: route.stream.replication_key
             for route in part.routes
-            for name in (*pipeline.loaded_as(route.stream.name), *route.loaded_as)
+            for name in route.may_load_as
         }
         if pipeline.pair.extractor.annotations.shared_tables or pipeline.destination.has_one_table:
             replication_keys = None  # One stream's row may replace a newer one of another's.
         return SentKeys(
             self._context.guard.private_directory() / "keys.db",
-            pipeline.destination.config.get("stream_maps") if traits.follows_maps else None,
+            pipeline.loader_maps if traits.follows_maps else None,
             self._refuse_shared_table,
             self._count_if_keyless,
             replication_keys=replication_keys,

@@ -257,8 +257,23 @@ def test_a_published_taps_own_maps_are_checked_and_followed(example):
     del example.document["jobs"], example.document["schedules"]
 
     tap["config"]["stream_maps"] = {"*": {"email": NULL}, "customers": {"city": NULL}}
-    assert "the later key 'customers' replaces it" in refused(example.save(), *words)
+    stderr = example.save().cli(*words, "--no-state-update", ok=False).stderr
+    assert "the later key 'customers' replaces it" in stderr
+    assert (len(example.rows("customers")), "@" in loaded(example)) == (0, False)
     tap["config"]["stream_maps"]["customers"] |= {"email": "md5(email)", "__alias__": "people"}
     assert "warning" not in example.save().cli(*words).stderr
     assert len(example.rows("people")) == 10
+    assert "@" not in loaded(example)
+
+
+def test_a_published_tap_runs_without_a_held_stream_that_its_own_maps_give_a_key(example):
+    [tap] = example.document["plugins"]["extractors"]
+    example.document["plugins"]["loaders"] = [loader := example.loader("target-files")]
+    loader["executable"] = str(Project(example.root.parent / "standins").root / "bin/target")
+    del example.document["jobs"], example.document["schedules"]
+    tap["config"]["stream_maps"] = {"customers": {"Email": NULL, "__key_properties__": ["city"]}}
+
+    failed = example.save().cli("run", tap["name"], "target-files", "--skip-mappings", ok=False)
+    assert "Did you mean 'email'?" in failed.stderr
+    assert example.rows("products")
     assert "@" not in loaded(example)

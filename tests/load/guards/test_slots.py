@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.project import STATE_ID, wait_until
+from tests.support.timed import where
 from tests.support.unruly import PAIR, rewrite
 
 OTHER = ("run", "tap-shop", "target-other")
@@ -92,6 +93,17 @@ def test_airbyte_reads_every_stream_from_the_slot_that_its_settings_name(project
     project.save().cli(*PAIR)
     for arguments in (OTHER, ("el", *PAIR[1:], "--state-id", STATE_ID, "--select", "users")):
         assert "consumes it" in project.cli(*arguments, ok=False).stderr
+
+
+def test_no_stream_of_an_airbyte_slot_runs_while_another_is_held_back(project):
+    project.source(users=2, orders=1)
+    config = project.tap["config"]
+    config["airbyte_config"] = {"replication_method": {"replication_slot": "cdc"}}
+    config["stream_options"] = where("id > 1")
+    project.save().cli(*PAIR)
+    del config["stream_options"]
+    assert "[filter-widened]" in project.save().cli(*PAIR, ok=False).stderr
+    assert len(project.tap_calls()) == 1
 
 
 def test_a_refresh_for_which_the_tap_would_not_copy_the_table_is_refused(project):
