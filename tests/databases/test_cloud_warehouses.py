@@ -14,33 +14,35 @@ COLUMNS = {
     "total": {"type": ["number", "null"]},
     "paid": {"type": ["boolean", "null"]},
     "made_at": {"type": ["string", "null"], "format": "date-time"},
-    "extra": {"type": ["object", "null"], "properties": {"size": {"type": "integer"}}},
 }
+OBJECT = {"type": ["object", "null"], "properties": {"size": {"type": "integer"}}}
 
 
 def on(*kinds):
     return pytest.mark.parametrize("cloud", kinds, indirect=True)
 
 
-def orders(*notes):
+def orders(cloud, *notes):
     """A stream with a key of two columns, and a row for each note."""
     values = {"total": 0.1, "paid": False, "made_at": "2024-05-01T10:00:00+00:00"}
     rows = [
         {"id": n // 2, "Region": ["é 100%", "it's"][n % 2], "note": note, **values}
         for n, note in enumerate(notes)
     ]
-    rows[0]["extra"] = {"size": 1}
-    return {"columns": COLUMNS, "keys": ["id", "Region"], "rows": rows}
+    columns = dict(COLUMNS)
+    if "denormalized" not in cloud.config:  # bqemulator takes no column of the type RECORD.
+        columns["extra"], rows[0]["extra"] = OBJECT, {"size": 1}
+    return {"columns": columns, "keys": ["id", "Region"], "rows": rows}
 
 
 @on("snowflake", "pipelinewise-snowflake", "bigquery", "bigquery-json")
 def test_a_lost_row_and_a_dropped_table_are_found_and_mended(cloud):
     cloud.config["primary_key_required"] = False
     events = {"keys": [], "rows": 2}
-    cloud.source(users=3, orders=orders("a", None), events=events)
+    cloud.source(users=3, orders=orders(cloud, "a", None), events=events)
     assert "Not verified" not in cloud.run()
 
-    cloud.source(users=4, orders=orders("a", None, "lost", "d"), events=events | {"rows": 3})
+    cloud.source(users=4, orders=orders(cloud, "a", None, "lost", "d"), events=events | {"rows": 3})
     cloud.env["EMULATOR_LOSES"] = "lost"
     said = cloud.run(ok=False)
     assert "orders: 1 of 2 keys is missing" in said
@@ -53,7 +55,9 @@ def test_a_lost_row_and_a_dropped_table_are_found_and_mended(cloud):
     cloud.cli("resync", "tap-shop", cloud.name, "orders")
     assert cloud.count("orders") == 4
 
-    cloud.source(users=5, orders=orders("changed", None, "lost", "d"), events=events | {"rows": 3})
+    cloud.source(
+        users=5, orders=orders(cloud, "changed", None, "lost", "d"), events=events | {"rows": 3}
+    )
     cloud.sql("DELETE FROM raw.users WHERE true")
     if (
         "dataset" in cloud.config and "upsert" not in cloud.config
@@ -89,7 +93,7 @@ def test_a_look_at_snowflake_has_one_login_and_no_statement_for_a_quiet_stream(c
 @on("bigquery-json")
 def test_rows_in_a_streaming_buffer_raise_no_alarm(cloud):
     cloud.env |= {"EMULATOR_BUFFERS": "1", "EMULATOR_LOSES": "late"}
-    cloud.source(users=3, orders=orders("a", "late"))
+    cloud.source(users=3, orders=orders(cloud, "a", "late"))
     said = cloud.run()
     assert "raw.users (3 rows" in said
     assert "raw.orders, but they may still be in its streaming buffer" in said
