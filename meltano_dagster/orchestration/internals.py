@@ -27,7 +27,7 @@ from dagster_shared.error import SerializableErrorInfo
 
 from meltano_dagster.orchestration.names import unique
 
-__all__ = ["ObjectMetadataValue", "SerializableErrorInfo", "TranslationFnResolver"]
+__all__ = ["ObjectMetadataValue", "TranslationFnResolver"]
 
 EntityKey = dg.AssetKey | dg.AssetCheckKey
 _Job = TypeVar("_Job", bound="AssetAwareJob")
@@ -189,6 +189,39 @@ def module_of(executor: dg.ExecutorDefinition) -> str:
     return str(executor.executor_creation_fn.__module__)
 
 
+def has_automation(asset: object) -> bool:
+    return bool(getattr(asset, "automation_conditions_by_key", None))
+
+
+def wrapped_executor(
+    executor: dg.ExecutorDefinition, name: str, wrap: Callable[[Any], dg.Executor]
+) -> dg.ExecutorDefinition:
+    """A definition with the same config, whose executor is what `wrap` makes of this one's."""
+    create: Any = executor.executor_creation_fn
+    return dg.ExecutorDefinition(
+        name,
+        executor.config_schema,  # type: ignore[arg-type]  # As its own `configured` does.
+        executor.get_requirements,
+        lambda context: wrap(create(context)),
+        executor.description,
+    )
+
+
+def resources_of_step(plan_context: Any, step: Any) -> Set[str]:
+    op = plan_context.job.get_definition().get_node(step.node_handle).definition
+    return set(op.required_resource_keys)
+
+
+def fail_step(
+    executor: dg.Executor, plan_context: Any, step: Any, known_state: Any, error: Exception
+) -> dg.DagsterEvent:
+    """Fail a step from outside its process, or have it tried again if its policy says so."""
+    described = SerializableErrorInfo(str(error), [], type(error).__name__)
+    return executor.log_failure_or_retry_event_after_error(
+        plan_context.for_step(step), described, known_state
+    )
+
+
 def celery_internals() -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The loop that runs a plan, and what submits one step. dagster-celery is an extra."""
     from dagster_celery.core_execution_loop import core_celery_execution_loop
@@ -198,6 +231,10 @@ def celery_internals() -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 # Within a step
+
+
+def step_name(context: dg.OpExecutionContext) -> str:
+    return context.op_handle.name
 
 
 def key_of_resource(context: dg.OpExecutionContext, resource: object) -> str | None:
@@ -262,6 +299,35 @@ def planned_step_tags(
     return {
         step.key: step.tags or {} for step in plan.steps if step.key in plan.step_keys_to_execute
     }
+
+
+def succeeded_steps(instance: dg.DagsterInstance, run_id: str) -> set[str | None]:
+    ended = instance.all_logs(run_id, of_type=dg.DagsterEventType.STEP_SUCCESS)
+    return {entry.step_key for entry in ended}
+
+
+def observations_in(instance: dg.DagsterInstance, run_id: str) -> list[dg.AssetObservation]:
+    entries = instance.all_logs(run_id, of_type=dg.DagsterEventType.ASSET_OBSERVATION)
+    return [entry.get_dagster_event().asset_observation_data.asset_observation for entry in entries]
+
+
+def process_of(instance: dg.DagsterInstance, run: dg.DagsterRun) -> int | None:
+    started = instance.all_logs(run.run_id, of_type=dg.DagsterEventType.RUN_START)
+    return started[-1].get_dagster_event().pid if started else None
+
+
+def mark_as_stopping(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
+    instance.report_run_canceling(run, message)
+
+
+def end_run(
+    instance: dg.DagsterInstance, run: dg.DagsterRun, message: str, *, as_failed: bool
+) -> None:
+    """End a run whose process is gone, and free its places in the pools."""
+    report = instance.report_run_failed if as_failed else instance.report_run_canceled
+    report(run, message)
+    if instance.event_log_storage.supports_global_concurrency_limits:
+        instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
 
 
 def code_module_of(run: dg.DagsterRun) -> str:

@@ -19,6 +19,8 @@ from tests.support.environment import REPOSITORY
 
 KEY = dg.AssetKey("a")
 PRIVATE = {"__class__", "asset_layer", "get_step_execution_context", "step_context", "get_ref"}
+PRIVATE |= {"op_handle", "all_logs", "event_log_storage", "report_run_canceling", "get_node"}
+PRIVATE |= {"get_requirements", "log_failure_or_retry_event_after_error", "report_run_failed"}
 
 
 def private_uses(tree):

@@ -11,7 +11,7 @@ from meltano_dagster.files import write_atomically
 from meltano_dagster.operations.dev import ENV_FILE_VARIABLE, PROBLEMS_VARIABLE, WARNING_FILTERS
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.orchestration.definitions.build import definitions_of
-from meltano_dagster.orchestration.internals import AUTOMATION_SENSOR
+from meltano_dagster.orchestration.internals import AUTOMATION_SENSOR, has_automation
 from meltano_dagster.orchestration.project import ProjectAssets
 from meltano_dagster.project.project import MeltanoProject
 
@@ -37,7 +37,7 @@ def _load() -> dg.Definitions:
         write_atomically(Path(problems_file), json.dumps(codes))
     # Dagster's own starts stopped. In a deployment it is left so, as its user may have others.
     assets = definitions.assets or ()
-    if any(getattr(each, "automation_conditions_by_key", None) for each in assets):
+    if any(map(has_automation, assets)):
         sensor = dg.AutomationConditionSensorDefinition(
             AUTOMATION_SENSOR,
             target=dg.AssetSelection.all() | dg.AssetSelection.all_asset_checks(),

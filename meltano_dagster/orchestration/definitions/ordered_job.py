@@ -23,9 +23,12 @@ from meltano_dagster.orchestration.internals import (
     WideAssetsDefinition,
     assets_of,
     expect_no_more_outputs,
+    observations_in,
     ops_in_order,
     planned_by_step,
     planned_step_tags,
+    step_name,
+    succeeded_steps,
 )
 from meltano_dagster.orchestration.names import unique
 
@@ -98,7 +101,7 @@ def _materialized_by_last_task(
 
     An asset that a run has materialized stays green, whatever fails afterwards.
     """
-    job, own = context.job_def, context.op_handle.name
+    job, own = context.job_def, step_name(context)
     names = list(ops_in_order(job))
     later = {*names[names.index(own) + 1 :]}.intersection(context.run.step_keys_to_execute or names)
     planners = {key: name for name, made in planned_by_step(job).items() for key in made.keys}
@@ -110,9 +113,7 @@ def _materialized_by_last_task(
                 event = dg.AssetObservation(event.asset_key, _MADE_AGAIN, event.metadata)
         yield event
     # This task may turn out not to make one, as when its mapping drops the stream.
-    kind = dg.DagsterEventType.ASSET_OBSERVATION
-    entries = context.instance.all_logs(context.run_id, of_type=kind) if awaited else ()
-    seen = (entry.get_dagster_event().asset_observation_data.asset_observation for entry in entries)
+    seen = observations_in(context.instance, context.run_id) if awaited else ()
     made = {each.asset_key: each.metadata for each in seen if each.description == _MADE_AGAIN}
     yield from (materialization(key, made[key]) for key in sorted(awaited & made.keys()))
 
@@ -122,12 +123,11 @@ def _is_left_over(context: dg.OpExecutionContext) -> bool:
 
     Re-executing from asset failure selects the assets that are missing, and knows of no other task.
     """
-    instance, name = context.instance, context.op_handle.name
+    instance, name = context.instance, step_name(context)
     run: dg.DagsterRun | None = context.run
     while run and run.parent_run_id and (run := instance.get_run_by_id(run.parent_run_id)):
-        ended = instance.all_logs(run.run_id, of_type=dg.DagsterEventType.STEP_SUCCESS)
         steps = planned_step_tags(instance, run)
-        if steps is None or any(entry.step_key == name for entry in ended):
+        if steps is None or name in succeeded_steps(instance, run.run_id):
             return False
         if name in steps and _UNSELECTED not in steps[name]:
             return True

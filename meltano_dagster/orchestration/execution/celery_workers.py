@@ -22,9 +22,11 @@ import dagster as dg
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.orchestration.internals import (
-    SerializableErrorInfo,
     celery_internals,
+    fail_step,
     module_of,
+    resources_of_step,
+    wrapped_executor,
 )
 
 SILENCE_TAG = "meltano/worker_silence_seconds"
@@ -65,16 +67,10 @@ def heartbeat() -> Iterator[None]:
 @cache  # Dagster merges two projects' definitions only if they hold the very same executor.
 def watching_workers(executor: dg.ExecutorDefinition, resource_key: str) -> dg.ExecutorDefinition:
     """The executor, with a watch on the steps that use the resource if it is Celery's."""
-    create = executor.executor_creation_fn
-    if create is None or module_of(executor) != "dagster_celery.executor":
+    if module_of(executor) != "dagster_celery.executor":
         return executor
-    return dg.ExecutorDefinition(
-        "celery",  # Not the name that it was configured with: a load tells by this where it runs.
-        executor.config_schema,  # type: ignore[arg-type]  # As its own `configured` does.
-        executor.get_requirements,
-        lambda context: _WatchingExecutor(create(context), resource_key),
-        executor.description,
-    )
+    # Not the name that it was configured with: a load tells by this where it runs.
+    return wrapped_executor(executor, "celery", lambda own: _WatchingExecutor(own, resource_key))
 
 
 class _WatchingExecutor(dg.Executor):
@@ -91,17 +87,12 @@ class _WatchingExecutor(dg.Executor):
     def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
         loop, submit = celery_internals()
         silence = _silence_seconds(plan_context.dagster_run)
-        job = plan_context.job.get_definition()
 
         def watched(app: Any, context: Any, step: Any, queue: str, rank: int, known: Any) -> Any:
             result = submit(app, context, step, queue, rank, known)
-            op = job.get_node(step.node_handle).definition
-            if self._resource_key not in op.required_resource_keys:
+            if self._resource_key not in resources_of_step(plan_context, step):
                 return result
-            fail = self.log_failure_or_retry_event_after_error
-            return _WatchedResult(
-                result, silence, partial(fail, context.for_step(step), known_state=known)
-            )
+            return _WatchedResult(result, silence, partial(fail_step, self, context, step, known))
 
         yield from loop(plan_context, execution_plan, watched)
 
@@ -112,7 +103,7 @@ class _WatchedResult:
 
     result: Any
     silence: int
-    fail: Callable[[SerializableErrorInfo], dg.DagsterEvent]
+    fail: Callable[[Exception], dg.DagsterEvent]
     _last_sign: Any = None
     _patience: int = 0
     _deadline: float = math.inf
@@ -138,8 +129,7 @@ class _WatchedResult:
             f"{self._patience} seconds. Re-execute the run from its failure, to resume from "
             "the saved state."
         )
-        error = SerializableErrorInfo(message, [], MeltanoDagsterError.__name__)
-        return [dg.serialize_value(self.fail(error))]
+        return [dg.serialize_value(self.fail(MeltanoDagsterError(message)))]
 
     def revoke(self) -> None:
         # This signal raises in the task, so the step stops its plugins in order and saves state.

@@ -15,7 +15,13 @@ from pathlib import Path
 import dagster as dg
 
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.orchestration.internals import code_module_of, server_socket_of
+from meltano_dagster.orchestration.internals import (
+    code_module_of,
+    end_run,
+    mark_as_stopping,
+    process_of,
+    server_socket_of,
+)
 
 UNFINISHED = [
     dg.DagsterRunStatus.QUEUED,
@@ -52,37 +58,28 @@ class DevRuns:
         is_any_left = False
         for run in self._unfinished():
             with suppress(ProcessLookupError, PermissionError):
-                if not (pid := self._process_of(run)) or os.getsid(pid) != session:
+                if not (pid := process_of(self._instance, run)) or os.getsid(pid) != session:
                     continue
                 is_any_left = True
                 # A second interrupt would land in the middle of its orderly stop.
                 if run.run_id not in self._interrupted:
                     self._interrupted.add(run.run_id)
                     if run.status is not dg.DagsterRunStatus.CANCELING:
-                        self._instance.report_run_canceling(run, "`dev` is stopping.")
+                        mark_as_stopping(self._instance, run, "`dev` is stopping.")
                         os.kill(pid, signal.SIGINT)
         return is_any_left
 
     def end_abandoned(self, *, as_failed: bool) -> list[str]:
         """End each run whose process is gone, and return their IDs as the UI shortens them."""
-        instance = self._instance
+        message = "Its process was gone when `dev` started." if as_failed else "`dev` has stopped."
         abandoned = [run for run in self._unfinished() if not self._is_alive(run)]
         for run in abandoned:
-            if as_failed:
-                instance.report_run_failed(run, "Its process was gone when `dev` started.")
-            else:
-                instance.report_run_canceled(run, "`dev` has stopped.")
-            if instance.event_log_storage.supports_global_concurrency_limits:
-                instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
+            end_run(self._instance, run, message, as_failed=as_failed)
         return [run.run_id[:8] for run in abandoned]
 
     def _unfinished(self) -> list[dg.DagsterRun]:
         runs = self._instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))
         return [run for run in runs if self._is_private or _is_of_dev(run)]
-
-    def _process_of(self, run: dg.DagsterRun) -> int | None:
-        started = self._instance.all_logs(run.run_id, of_type=dg.DagsterEventType.RUN_START)
-        return started[-1].get_dagster_event().pid if started else None
 
     def _is_alive(self, run: dg.DagsterRun) -> bool:
         """Whether a run's code server, or else its process, is there. A pid may be reused."""
@@ -90,7 +87,7 @@ class DevRuns:
             if path := server_socket_of(run):
                 with socket.socket(socket.AF_UNIX) as probe:
                     probe.connect(path)
-            elif pid := self._process_of(run):
+            elif pid := process_of(self._instance, run):
                 os.kill(pid, 0)
             else:
                 return False
