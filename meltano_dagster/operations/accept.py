@@ -13,7 +13,7 @@ from meltano_dagster.load.plan.discovery import select_streams
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
 from meltano_dagster.load.remedies import RefusedError, command_of
 from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
-from meltano_dagster.operations.options import stages_of
+from meltano_dagster.operations.options import segments_of
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.pairs import scheduled_pair, standing_mappings
 from meltano_dagster.project.project import MeltanoProject, find_mapping
@@ -58,12 +58,13 @@ def _requests(
         key = StateKey.of(context.workspace, pair, schedule, flags["state_id_suffix"])
         yield context, LoadRequest(pair, key, task=schedule.name)
         return
-    for stage in stages_of(context, [str(schedule.job)] if schedule else words, flags, schedule):
-        workspace, suffix = stage.context.workspace, stage.options.state_id_suffix
-        for block in stage.blocks:
+    named = [str(schedule.job)] if schedule else words
+    for segment in segments_of(context, named, flags, schedule):
+        workspace, suffix = segment.context.workspace, segment.options.state_id_suffix
+        for block in segment.blocks:
             if isinstance(block, Pair):
                 key = StateKey.of(workspace, block, suffix=suffix)
-                yield stage.context, LoadRequest(block, key, task=stage.task)
+                yield segment.context, LoadRequest(block, key, task=segment.task)
 
 
 def _as_it_runs(project: MeltanoProject, pair: Pair) -> Pair:

@@ -72,7 +72,7 @@ def declared_env(job: Job | None, schedule: Schedule | None) -> YamlMap:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Segment:
     """Blocks of one `run` that share their variables: a job that has an `env` is one by itself."""
 
     context: RunContext
@@ -82,9 +82,9 @@ class Stage:
     """The schedule or job that has given it variables."""
 
 
-def stages_of(
+def segments_of(
     context: RunContext, words: Sequence[str], flags: Mapping[str, Any], schedule: Schedule | None
-) -> list[Stage]:
+) -> list[Segment]:
     """Parse the words after `run`, and fetch the lock files that their plugins lack."""
     shell, project = context.workspace.inputs.shell, context.workspace.project
     # The timeout of the whole run counts from here, and a job's own from when the job starts.
@@ -92,14 +92,14 @@ def stages_of(
     context, _ = with_locks(context, parse_blocks(project, words))
     project = context.workspace.project
     with_env = {name: job for name, job in project.jobs.items() if job.env}
-    stages = []
+    segments = []
     for job, own_words in groupby(words, with_env.get):
         env = declared_env(job, schedule)
         within = context.within(context.workspace.with_env(env)) if job else context
         blocks = parse_blocks(project, list(own_words))
         task = next((entry.name for entry in (schedule, job) if entry and entry.env), None)
-        stages.append(Stage(within, run_options(flags, shell, env), blocks, task))
-    return stages
+        segments.append(Segment(within, run_options(flags, shell, env), blocks, task))
+    return segments
 
 
 def _switch(text: str) -> bool:

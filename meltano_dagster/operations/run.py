@@ -16,7 +16,7 @@ from meltano_dagster.load.plan.plan import plan_load
 from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.request import LoadRequest, StateKey
 from meltano_dagster.load.resume.start import starting_state
-from meltano_dagster.operations.options import Stage, declared_env, run_options, stages_of
+from meltano_dagster.operations.options import Segment, declared_env, run_options, segments_of
 from meltano_dagster.operations.recording import recorded_load, results_held_for_dbt
 from meltano_dagster.project.blocks import Block, CommandBlock, Pair, valid_blocks
 from meltano_dagster.project.entries import Schedule
@@ -61,37 +61,39 @@ def run(
     skip_mappings: bool = False,
 ) -> None:
     """`run`: pairs, commands and jobs from left to right. All are checked before any starts."""
-    stages = stages_of(context, words, flags, schedule)
-    stages = stages if skip_mappings else [_with_mappings(stage, words) for stage in stages]
-    checked = [(stage, [_checked(stage, block) for block in stage.blocks]) for stage in stages]
+    segments = segments_of(context, words, flags, schedule)
+    if not skip_mappings:
+        segments = [_with_mappings(segment, words) for segment in segments]
+    checked = [(each, [_checked(each, block) for block in each.blocks]) for each in segments]
     if dry_run:
-        steps = [(stage, runnable) for stage, runnables in checked for runnable in runnables]
-        for number, (stage, runnable) in enumerate(steps, 1):
-            _describe(stage.context, f"step {number} would run {runnable}", runnable)
+        steps = [(segment, runnable) for segment, runnables in checked for runnable in runnables]
+        for number, (segment, runnable) in enumerate(steps, 1):
+            _describe(segment.context, f"step {number} would run {runnable}", runnable)
         return
-    for stage in stages:
-        install_missing(stage.context, dict.fromkeys(p for b in stage.blocks for p in b.plugins))
+    for segment in segments:
+        plugins = (plugin for block in segment.blocks for plugin in block.plugins)
+        install_missing(segment.context, dict.fromkeys(plugins))
     if only_install:
         return
-    with results_held_for_dbt([block for stage in stages for block in stage.blocks]) as on_result:
-        for stage, runnables in checked:
-            context = replace(stage.options.applied_to(stage.context), on_result=on_result)
+    with results_held_for_dbt([block for each in segments for block in each.blocks]) as on_result:
+        for segment, runnables in checked:
+            context = replace(segment.options.applied_to(segment.context), on_result=on_result)
             for runnable in runnables:
                 run_block(context, runnable)
 
 
-def _with_mappings(stage: Stage, words: Sequence[str]) -> Stage:
-    """The stage with each pair's standing mappings. A job's tasks run as they are written."""
-    project = stage.context.workspace.project
+def _with_mappings(segment: Segment, words: Sequence[str]) -> Segment:
+    """The segment with each pair's standing mappings. A job's tasks run as they are written."""
+    context, project = segment.context, segment.context.workspace.project
     of_jobs = {
         block for word in words if word in project.jobs for block in valid_blocks(project, word)
     }
     blocks = [
-        mapped(stage.context, block) if isinstance(block, Pair) and block not in of_jobs else block
-        for block in stage.blocks
+        mapped(context, block) if isinstance(block, Pair) and block not in of_jobs else block
+        for block in segment.blocks
     ]
-    context, blocks = with_locks(stage.context, blocks)
-    return replace(stage, context=context, blocks=blocks)
+    context, blocks = with_locks(context, blocks)
+    return replace(segment, context=context, blocks=blocks)
 
 
 def mapped(context: RunContext, pair: Pair) -> Pair:
@@ -116,13 +118,13 @@ def mapped(context: RunContext, pair: Pair) -> Pair:
     return replace(pair, mappings=tuple(find_mapping(project, name) for name in missing))
 
 
-def _checked(stage: Stage, block: Block) -> Runnable:
+def _checked(segment: Segment, block: Block) -> Runnable:
     if not isinstance(block, Pair):
-        stage.context.resolve(block.plugin)
+        segment.context.resolve(block.plugin)
         return block
-    resolve_pipeline(stage.context, block)
-    key = _state_key(stage.context, block, stage.options.state_id_suffix)
-    return LoadRequest(block, key, stage.options.load, task=stage.task)
+    resolve_pipeline(segment.context, block)
+    key = _state_key(segment.context, block, segment.options.state_id_suffix)
+    return LoadRequest(block, key, segment.options.load, task=segment.task)
 
 
 def elt(context: RunContext, request: LoadRequest, *, transform: str, dry: bool = False) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -19,13 +19,7 @@ from meltano_dagster.storage.connection import Connection, Query
 from meltano_dagster.storage.database import SystemDatabase
 from meltano_dagster.storage.file_store import FileStore
 
-Record = dict[str, Any]
-if TYPE_CHECKING:
-    from typing_extensions import TypeVar as WithDefault
-
-    T = WithDefault("T", default=Record)
-else:
-    T = TypeVar("T")
+T = TypeVar("T")
 _Write = Callable[[bytes | None], None]
 
 
@@ -35,7 +29,7 @@ class Topic(Generic[T]):
 
     name: str
     format: int
-    type: type[T] = Record  # type: ignore[assignment]
+    type: type[T]
 
 
 class Ledger:

@@ -175,5 +175,5 @@ def test_a_user_who_may_only_change_rows_runs_without_the_indexes(place, guest):
     for objects in ("TABLES", "SEQUENCES"):
         place.sql(f"GRANT ALL ON ALL {objects} IN SCHEMA public TO {guest.postgres.user}")
     guest.run(marks(users=2))
-    guest.storage.ledger.update(Topic("things", 1), "a", lambda _: {})
+    guest.storage.ledger.update(Topic("things", 1, dict), "a", lambda _: {})
     assert (guest.stored(), place.sql(indexes)) == (marks(users=2), [])

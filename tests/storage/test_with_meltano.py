@@ -121,7 +121,7 @@ def test_we_work_in_a_database_that_meltano_made(database):
 
 
 def test_meltano_accepts_our_ledger_indexes_pruned_rows_and_settings(database):
-    peer, topic = Meltano(database, retention={"days": 1}), Topic("things", 1)
+    peer, topic = Meltano(database, retention={"days": 1}), Topic("things", 1, dict)
     database.storage.ledger.update(topic, "tap-a", lambda _: {"kept": True})
     for number in range(12):
         database.run(marks(users=number))
