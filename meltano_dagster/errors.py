@@ -38,6 +38,9 @@ class Problem:
         """The same, with a location if it had none."""
         return replace(self, location=self.location or location)
 
+    def masked(self, mask: Callable[[str], str]) -> Problem:
+        return replace(self, message=mask(self.message), hint=self.hint and mask(self.hint))
+
 
 Warn = Callable[[Problem], None]
 
@@ -59,12 +62,14 @@ class MeltanoDagsterError(Exception):
         code: str | None = None,
     ) -> None:
         self.problem = Problem(message, hint, location, code or self.default_code)
+        self.problems: tuple[Problem, ...] = (self.problem,)
+        """Each with its own code, where `problem` has the words of several."""
         super().__init__(str(self.problem))
 
     def mask(self, mask: Callable[[str], str]) -> None:
         """Take the secrets out of its text, as it leaves the run that knows them."""
-        message, hint = self.problem.message, self.problem.hint
-        self.problem = replace(self.problem, message=mask(message), hint=hint and mask(hint))
+        self.problem = self.problem.masked(mask)
+        self.problems = tuple(problem.masked(mask) for problem in self.problems)
         self.args = (str(self.problem),)
 
 

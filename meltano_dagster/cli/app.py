@@ -155,7 +155,7 @@ class App:
 
     def fail(self, error: MeltanoDagsterError) -> int:
         """Show the error, and return the exit code for it."""
-        self.reporter.fail(Notice.of("error", error.problem))
+        self.reporter.fail(error)
         number = self._signals.first
         return 128 + number if number and isinstance(error, RunCancelledError) else 1
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from meltano_dagster.cli.tables import table
+from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.masking.escapes import colours_only, plain
 from meltano_dagster.project.setting import LOG_LEVELS
 from meltano_dagster.runtime.events import Event, LoadEnded, Notice, Output, Progress, StreamResult
@@ -52,11 +53,13 @@ class Reporter:
                 self._loads.append(event)
                 self._progress.end(event.label)
 
-    def fail(self, error: Notice) -> None:
+    def fail(self, error: MeltanoDagsterError) -> None:
         if self._is_for_programs:
-            self._write_records("error", [_notice_record(error)])
+            notices = (Notice.of("error", problem) for problem in error.problems)
+            self._write_records("error", list(map(_notice_record, notices)))
         else:
-            self._write(f"{click.style('Error:', fg='red', bold=True)} {error}\n")
+            label = click.style("Error:", fg="red", bold=True)
+            self._write(f"{label} {Notice.of('error', error.problem)}\n")
 
     def summarize(self) -> None:
         """End with each stream's rows and bookmark, what is amiss, and where the time went."""
@@ -157,12 +160,9 @@ def _remarks(load: LoadEnded) -> Iterator[str]:
         yield f"The extractor sent nothing, not even a schema, of: {_listed(silent)}."
     yield from _paths(results)
     yield from _verifications(load)
-    for name, changes in load.drift.items():
-        found = load.streams[name].verification if name in load.streams else None
-        for change in changes:
-            is_altered = found and change in found.altered
-            cause = "Altered by the loader" if is_altered else "Changed at the source"
-            yield f"{cause}, in {name}: {change}"
+    for cause, by_loader in (("Changed at the source", False), ("Altered by the loader", True)):
+        for name, changes in load.changes(by_loader=by_loader).items():
+            yield from (f"{cause}, in {name}: {change}" for change in changes)
     if load.timing:
         yield str(load.timing)
 

@@ -31,7 +31,8 @@ _UNITS = (("y", 365 * 86_400), ("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 def status(app: App, /, pattern: str, check: bool, output_format: str) -> None:
     """Show how each state ID stands, and what needs attention.
 
-    It reads only what is stored. PATTERN is a glob of state IDs, such as 'prod:*'.
+    It reads only what is stored. PATTERN is a glob of state IDs, such as 'prod:*'. In JSON,
+    `outcome` is `succeeded`, `failed` or `running`, or `never-run` for a state that was only set.
     """
     found = statuses(app.workspace().storage, pattern)
     if output_format == "json":
@@ -63,7 +64,7 @@ def _overview(found: Sequence[Status]) -> str:
 
 
 def _cells(status: Status) -> list[str]:
-    run, last_run, rows = status.last_run, "-", "-"
+    run, last_run, rows = status.last_run, "never", "-"
     if run:
         last_run = f"{'ok' if run.outcome == 'succeeded' else run.outcome} {_age(run.time)}"
         rows = "-" if run.rows is None else f"{run.rows:,}"
@@ -100,7 +101,7 @@ def _as_json(status: Status) -> dict[str, Any]:
     run = status.last_run
     return {
         "state_id": status.state_id,
-        "outcome": run and run.outcome,
+        "outcome": run.outcome if run else "never-run",
         "run_id": run and run.run_id,
         "last_run": _iso(run.time if run else None),
         "last_success": _iso(status.last_success),

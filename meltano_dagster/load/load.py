@@ -120,6 +120,7 @@ def _save_state(context: RunContext, delivery: Delivery, session: StateSession) 
         "environment": workspace.environment_name,
         "rows": account.rows,
         "read_again": lookback.read_again,
+        "has_held_back": bool(start.plan.held or delivery.held),
     }
     session.commit(details, sent=account.rows)
     warn_of_nulls(context, lookback)

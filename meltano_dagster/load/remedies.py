@@ -26,6 +26,7 @@ class RefusedError(ConfigurationError):
         lines = [first.hint, *(f"\n[{other.code}] {other}" for other in others)]
         hint = "\n".join(filter(None, lines))
         super().__init__(first.message, hint or None, first.location, code=first.code)
+        self.problems = (first, *others)
 
 
 def worded(refusal: Refusal, request: LoadRequest, workspace: Workspace) -> Problem:

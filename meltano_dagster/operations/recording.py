@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Literal
@@ -111,7 +111,6 @@ def _load_result(
     warnings: Sequence[Notice],
 ) -> LoadResult:
     pair = request.pair
-    changes = {name: found for part in parts for name, found in part.drift.items() if found}
     return LoadResult(
         Origin.of(context),
         pair.extractor.name,
@@ -125,7 +124,7 @@ def _load_result(
         versions=_versions(context, pair) if context.reports_assets else {},
         parts=tuple(parts),
         errors=errors,
-        drift=finding_of(context, request, _drift(changes)) if changes else None,
+        drift=tuple(finding_of(context, request, each) for each in _drift(parts)),
         warnings=tuple(warnings[:_MOST_WARNINGS]),
     )
 
@@ -155,10 +154,15 @@ def _kind_of(workspace: Workspace, request: LoadRequest) -> Literal["usual", "on
     return "one-off"
 
 
-def _drift(changes: Mapping[str, Sequence[str]]) -> Refusal:
-    return Refusal(
-        "source-changed",
-        "These changes have not been accepted:",
-        {name: " ".join(found) for name, found in changes.items()},
-        [Remedy("To accept them", "accept")],
-    )
+def _drift(parts: Sequence[LoadEnded]) -> Iterator[Refusal]:
+    accept = [Remedy("To accept them", "accept")]
+    if changed := _changes(parts, by_loader=False):
+        yield Refusal("source-changed", "These changes have not been accepted:", changed, accept)
+    if altered := _changes(parts, by_loader=True):
+        reason = "The loader does not store these columns as it is sent them:"
+        yield Refusal("column-altered", reason, altered, accept)
+
+
+def _changes(parts: Sequence[LoadEnded], *, by_loader: bool) -> dict[str, str]:
+    changes = (part.changes(by_loader=by_loader) for part in parts)
+    return {name: " ".join(found) for each in changes for name, found in each.items()}

@@ -104,14 +104,15 @@ def _status(
         problems = [] if last_run.outcome == "succeeded" else [_unexplained(row)]
 
     success = standing.last_success
-    untold_success = success if success and str(success.run_id) not in told else None
+    if success and (str(success.run_id) in told or success.outcome is not RunState.SUCCESS):
+        success = None
     differences = _open_differences(results)
     return Status(
         state_id,
         last_run,
-        last_success=_last_success(loads, failed_runs, untold_success),
+        last_success=_last_success(loads, failed_runs, success),
         oldest_bookmark=_oldest_bookmark(standing.state or {}, loads),
-        verified=_verified(results, differences),
+        verified=_verified(results, [*problems, *differences]),
         problems=_distinct([*problems, *_open_drift(results), *differences]),
     )
 
@@ -119,7 +120,7 @@ def _status(
 def _last_success(
     loads: Sequence[LoadResult], failed_runs: set[str], row: Run | None
 ) -> dt.datetime | None:
-    """Our own `row` is a success even if streams were held back, so a result is trusted first."""
+    """Our own `row` may be of a one-off or of one shard, so a result is trusted first."""
     good = [load.origin for load in loads if not load.errors]
     times = [origin.ended_at for origin in good if origin.run_id not in failed_runs]
     if row and row.ended_at and not (times and row.notes):
@@ -139,14 +140,14 @@ def _from_results(loads: Sequence[LoadResult], failed_runs: set[str]) -> LastRun
 
 
 def _from_row(row: Run) -> LastRun:
-    outcome: Outcome = "succeeded" if row.state is RunState.SUCCESS else "failed"
+    outcome: Outcome = "succeeded" if row.outcome is RunState.SUCCESS else "failed"
     rows = row.details.get("rows")
     total = sum(count or 0 for count in rows.values()) if rows else None
     return LastRun(str(row.run_id), outcome, row.ended_at or row.started_at, total)
 
 
 def _unexplained(row: Run) -> Finding:
-    what = "failed" if row.state is RunState.FAIL else "was killed"
+    what = "failed" if row.outcome is RunState.FAIL else "was killed"
     finding = Finding("run-unfinished", f"Its last run {what}, and stored no reason.")
     return _with_log(finding, str(row.run_id))
 
@@ -197,8 +198,8 @@ def _open_drift(results: Sequence[_Result]) -> list[Finding]:
         later = results[number:]
         loads = [load for load in _loads(later) if load.parts]
         is_accepted = any(isinstance(each, AcceptResult) for each in later)
-        if not (is_accepted or _is_superseded(result.drift.streams, loads)):
-            found.append(result.drift)
+        if not is_accepted:
+            found += [each for each in result.drift if not _is_superseded(each.streams, loads)]
     return found
 
 
@@ -219,7 +220,8 @@ def _open_differences(results: Sequence[_Result]) -> list[Finding]:
     return found
 
 
-def _verified(results: Sequence[_Result], differences: Sequence[Finding]) -> dict[str, bool]:
+def _verified(results: Sequence[_Result], problems: Sequence[Finding]) -> dict[str, bool]:
+    """A stream that is held back, or was found to differ, is not verified."""
     verified: dict[str, bool] = {}
     for result in results:
         if isinstance(result, VerifyResult):
@@ -229,7 +231,7 @@ def _verified(results: Sequence[_Result], differences: Sequence[Finding]) -> dic
                 verified = {}
             for name, stream in _streams(result).items():
                 verified[name] = bool(stream.verification and stream.verification.is_verified)
-    return verified | {name: False for finding in differences for name in finding.streams}
+    return verified | {name: False for finding in problems for name in finding.streams}
 
 
 def _oldest_bookmark(state: State, loads: Sequence[LoadResult]) -> dt.datetime | None:

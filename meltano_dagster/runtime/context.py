@@ -147,7 +147,9 @@ class RunContext:
 
     def report(self, error: MeltanoDagsterError | Problem) -> None:
         """Show an error that stops one part of the work, while the rest goes on."""
-        self.emit(Notice.of("error", error if isinstance(error, Problem) else error.problem))
+        problems = (error,) if isinstance(error, Problem) else error.problems
+        for problem in problems:
+            self.emit(Notice.of("error", problem))
 
     def resolve(self, plugin: Plugin, pipeline: Mapping[str, str] | None = None) -> ResolvedPlugin:
         return self.register(self.workspace.resolver.plugin(plugin, pipeline))

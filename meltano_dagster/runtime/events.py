@@ -171,6 +171,16 @@ class LoadEnded:
     """By stream, a sentence for each change at the source that has not been accepted."""
     timing: Timing | None = None
 
+    def changes(self, *, by_loader: bool) -> dict[str, list[str]]:
+        """One part of the `drift`: what the loader alters, or what has changed at the source."""
+        changes: dict[str, list[str]] = {}
+        for name, sentences in self.drift.items():
+            found = self.streams[name].verification if name in self.streams else None
+            altered = found.altered if found else ()
+            if own := [each for each in sentences if (each in altered) == by_loader]:
+                changes[name] = own
+        return changes
+
 
 @dataclass(frozen=True)
 class DbtNodeEnded:
@@ -252,7 +262,15 @@ def _masked_result(
         replace(column, description=mask(column.description)) if column.description else column
         for column in result.columns
     )
-    verification = result.verification
-    if verification and verification.reason and mask(verification.reason) != verification.reason:
-        verification = replace(verification, reason=mask(verification.reason))
-    return replace(result, bookmark=masked_bookmark, columns=columns, verification=verification)
+    found = result.verification
+    if found:
+        reason = found.reason and mask(found.reason)
+        left_out, altered = tuple(map(mask, found.left_out)), tuple(map(mask, found.altered))
+        found = replace(found, reason=reason, left_out=left_out, altered=altered)
+    return replace(
+        result,
+        bookmark=masked_bookmark,
+        columns=columns,
+        verification=found,
+        why_not_direct=result.why_not_direct and mask(result.why_not_direct),
+    )

@@ -74,8 +74,8 @@ class LoadResult(msgspec.Struct, frozen=True, tag="load"):
     """One for each pipeline that started: none, one, or one for each shard."""
     errors: tuple[Finding, ...] = ()
     """Why it failed, or held some streams back. It succeeded if there are none."""
-    drift: Finding | None = None
-    """The changes that have yet to be accepted."""
+    drift: tuple[Finding, ...] = ()
+    """What has changed at the source, and what the loader alters, until it is accepted."""
     warnings: tuple[Notice, ...] = ()
 
     @property
@@ -119,7 +119,8 @@ class VerifyResult(msgspec.Struct, frozen=True, tag="verify"):
     @property
     def subject(self) -> tuple[Any, ...]:
         pair = (self.origin.environment, self.extractor, self.loader, self.state_id)
-        return ("verify", *pair, self.subset)
+        # One that could not compare must not hide the verdicts of the last that could.
+        return ("verify", *pair, self.subset, bool(self.verdicts))
 
 
 class BuildResult(msgspec.Struct, frozen=True, tag="build"):
@@ -166,11 +167,18 @@ def store(context: RunContext, result: Result) -> None:
         fields = msgspec.to_builtins(result, builtin_types=[Decimal])
         text = dump_json({"format": FORMAT, "result": fields})
         owner = "" if isinstance(result, BuildResult) else result.state_id or ""
-        cutoff = workspace.retention().cutoff
-        workspace.storage.journal.append(repr(result.subject), text, cutoff, owner)
+        journal, cutoff = workspace.storage.journal, workspace.retention().cutoff
+        journal.append(repr(result.subject), text, cutoff, owner, lasts=_lasts(result))
     except (MeltanoDagsterError, ValueError) as error:
         message = f"`status` and Dagster will not hear of this run. {error}"
         context.warn(Problem(message, code="result-not-stored"))
+
+
+def _lasts(result: Result) -> bool:
+    """Time mends no table, so what `verify` found outlasts retention, as does what lifts it."""
+    if isinstance(result, LoadResult):
+        return bool(result.state_id and result.reloaded)
+    return isinstance(result, VerifyResult) and result.state_id is not None
 
 
 def latest_results(storage: Storage, state_id: str | None = None) -> list[Result]:

@@ -49,8 +49,8 @@ def versions(query: Query, state_id: str, *, through: int | None = None) -> Iter
         run, state = next(group)
         outcomes: dict[int | None, RunState] = {}
         for each in chain([run], (earlier for earlier, _ in group) if run.shard else ()):
-            outcomes.setdefault(each.shard.index if each.shard else None, each.state)
-        outcome = next((o for o in outcomes.values() if o is not RunState.SUCCESS), run.state)
+            outcomes.setdefault(each.shard.index if each.shard else None, each.outcome)
+        outcome = next((o for o in outcomes.values() if o is not RunState.SUCCESS), run.outcome)
         restored = run.notes.get("restored")
         yield StateVersion(
             run.run_id,

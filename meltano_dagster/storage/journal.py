@@ -18,6 +18,7 @@ from meltano_dagster.storage.database import SystemDatabase
 KEPT_PER_SUBJECT = 24
 
 _NAMESPACE = "meltano-dagster.results"
+_LASTING = "-lasts"
 # The range lets the table's index serve, which spares reading past each long description.
 _AFTER = f"FROM plugin_settings WHERE namespace = '{_NAMESPACE}' AND name > ?"
 _AT = f"FROM plugin_settings WHERE namespace = '{_NAMESPACE}' AND name = ?"
@@ -36,9 +37,14 @@ class Journal:
     def __init__(self, database: SystemDatabase) -> None:
         self._database = database
 
-    def append(self, subject: str, text: str, cutoff: datetime, owner: str = "") -> None:
-        """Add an entry. Its subject's surplus goes, and so do all entries from before `cutoff`."""
-        label = _digest(owner) + _digest(subject)
+    def append(
+        self, subject: str, text: str, cutoff: datetime, owner: str = "", *, lasts: bool = False
+    ) -> None:
+        """Add an entry. Its subject's surplus goes, and so do all entries from before `cutoff`.
+
+        One that `lasts` expires only once its subject has a later one.
+        """
+        label = _digest(owner) + _digest(subject) + (_LASTING if lasts else "")
         # Under the mutex, entries show in the order of their positions, so a reader misses none.
         with (
             self._database.connect() as connection,
@@ -57,7 +63,8 @@ class Journal:
             for (name,) in own[KEPT_PER_SUBJECT:]:
                 query(f"DELETE {_AT}", name)
             oldest = max(int(cutoff.timestamp() * 1e6), 0)
-            query(f"DELETE {_AFTER} AND name < ?", _name(0), _name(oldest))
+            expired = f"DELETE {_AFTER} AND name < ? AND (label = ? OR label NOT LIKE ?)"
+            query(expired, _name(0), _name(oldest), label, f"%{_LASTING}")
 
     def since(self, position: int) -> Iterator[Entry]:
         """The entries after a position, oldest first, each read only as it is asked for."""

@@ -96,6 +96,14 @@ class Run:
         return self.notes.get("details") or {}
 
     @property
+    def outcome(self) -> RunState:
+        """How it ended. One that held streams back has failed, though its row says SUCCESS.
+
+        The row must say so, since the state that it saved for the other streams is final.
+        """
+        return RunState.FAIL if self.details.get("has_held_back") else self.state
+
+    @property
     def shard(self) -> Shard | None:
         if shard := self.notes.get("shard"):
             return Shard(shard["group"], shard["index"], frozenset(shard["streams"]))
@@ -155,8 +163,8 @@ class RunSummary:
     def of(cls, runs: Sequence[Run]) -> RunSummary:
         """Sum up a run's rows, oldest first. It succeeded if the last try of each shard did."""
         last = runs[-1]
-        states = {run.shard and run.shard.index: run.state for run in runs}.values()
-        state = next((each for each in states if each is not RunState.SUCCESS), last.state)
+        states = {run.shard and run.shard.index: run.outcome for run in runs}.values()
+        state = next((each for each in states if each is not RunState.SUCCESS), last.outcome)
         ended = max((run.ended_at for run in runs if run.ended_at), default=None)
         if RunState.RUNNING in states:
             state, ended = RunState.RUNNING, None

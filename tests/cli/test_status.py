@@ -132,7 +132,7 @@ def test_it_follows_the_state_as_it_is_set_moved_and_cleared(project):
     assert statuses(project)[STATE_ID]["oldest_bookmark"] == "2020-01-02T00:00:00+00:00"
     project.inline("state", "move", "--force", STATE_ID, "moved")
     assert [(name, each["outcome"]) for name, each in statuses(project).items()] == [
-        ("moved", None)
+        ("moved", "never-run")
     ]
     project.inline("state", "clear", "--force", "moved")
     assert statuses(project) == {}
@@ -184,6 +184,12 @@ def test_with_a_real_loader_it_tells_of_verify_and_of_streams_that_are_held_back
         warehouse.run(ok=False)
     own = statuses(warehouse)[state_id]
     assert (own["outcome"], own["last_success"]) == ("failed", succeeded)
+    assert own["verified"] is False
     assert [problem["streams"] for problem in own["problems"]] == [["users"]]
+    # The other stream has loaded, and still no listing calls the run a success.
+    history = json.loads(warehouse.inline("state", "history", state_id, "--format=json"))
+    runs = json.loads(warehouse.inline("logs", "list", "--format=json"))["runs"]
+    assert [each["outcome"] for each in history[:3]] == ["FAIL", "FAIL", "SUCCESS"]
+    assert [each["state"] for each in runs[:3]] == ["FAIL", "FAIL", "SUCCESS"]
     run_the_remedy(warehouse, state_id)
     assert codes(warehouse, state_id) == []

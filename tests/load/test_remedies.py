@@ -152,3 +152,15 @@ def test_verify_leaves_a_blocked_stream_out_as_a_load_does(warehouse):
     warehouse.run()
     warehouse.source(users=3, orders=5, cards=2)
     assert list(warehouse.verify()) == ["users", "orders"]
+
+
+def test_each_of_several_refusals_is_a_record_with_its_own_code(shop):
+    shop.source(users=USERS, cards=2)
+    shop.inline(*words("run"))
+    shop.sql("DROP TABLE raw.cards")
+    shop.source(users={**USERS, "keys": ["age"]}, cards=2)
+
+    found = problems(shop.cli(*words("run"), ok=False))
+
+    assert {"rows-gone", "key-lost"} <= found.keys()
+    assert "cards" not in found["key-lost"]

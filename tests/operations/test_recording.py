@@ -4,6 +4,8 @@ import json
 import shlex
 from decimal import Decimal
 
+import pytest
+
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.results import latest_results, opened
 from meltano_dagster.runtime.workspace import Workspace
@@ -29,11 +31,23 @@ def test_a_load_is_stored_with_its_streams_and_its_drift(project):
     [part] = result.parts
     assert {name: each.rows for name, each in part.streams.items()} == {"users": 1, "orders": 0}
     assert part.streams["users"].bookmark == {"offset": 4}
-    assert result.drift.streams == ("users",)
-    assert "email" in result.drift.message
-    project.cli(*shlex.split(result.drift.remedy.split("`")[1])[1:])
+    [drift] = result.drift
+    assert drift.streams == ("users",)
+    assert "email" in drift.message
+    project.cli(*shlex.split(drift.remedy.split("`")[1])[1:])
     project.cli(*RUN)
-    assert results(project)[-1].drift is None
+    assert results(project)[-1].drift == ()
+
+
+@pytest.mark.slow
+def test_what_the_loader_alters_is_kept_apart_from_what_the_source_changes(warehouse):
+    columns = {"id": {"type": "integer"}, "city": {"type": ["string", "null"]}}
+    warehouse.source(users={"rows": [{"id": 1, "city": ""}], "columns": columns})
+    warehouse.run()
+
+    [result] = results(warehouse)
+
+    assert [(each.code, each.streams) for each in result.drift] == [("column-altered", ("users",))]
 
 
 def test_a_failure_is_stored_without_its_secrets(project):

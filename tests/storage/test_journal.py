@@ -41,6 +41,16 @@ def test_entries_from_before_the_cutoff_go(database):
     assert texts(journal.since(0)) == ["new"]
 
 
+def test_an_entry_that_lasts_goes_only_for_a_later_one_of_its_subject(database):
+    journal = database.storage.journal
+    journal.append("verify", "first", NEVER, lasts=True)
+    journal.append("load", "load", datetime.now(timezone.utc))
+    assert texts(journal.since(0)) == ["first", "load"]
+
+    journal.append("verify", "second", datetime.now(timezone.utc), lasts=True)
+    assert texts(journal.since(0)) == ["second"]
+
+
 def test_positions_grow_whatever_the_clocks_and_however_many_write(database, monkeypatch):
     journal = database.storage.journal
     journal.append("first", "first", NEVER)
