@@ -60,8 +60,9 @@ def preview(
 ) -> None:
     """Show the first rows of some streams, or of all, as a loader would get them.
 
-    They are selected, excluded, mapped and held back as in a load. No loader runs, so its own
-    `stream_maps` are not applied. Nothing is stored, and no replication slot is read.
+    They are selected, excluded, mapped and held back as in a load. No loader runs, so the values
+    that its own `stream_maps` would change or drop are hidden. Nothing is stored, and no
+    replication slot is read.
     """
     chosen = mappings if mappings or skip_mappings else None
     with app.run_context(app.workspace(), installs=installs) as context:

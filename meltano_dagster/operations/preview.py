@@ -15,6 +15,7 @@ from meltano_dagster.load.request import LoadRequest
 from meltano_dagster.load.transfer.ends import Sink, extractor_source
 from meltano_dagster.load.transfer.first_rows import EnoughRowsError, FirstRows, Rows
 from meltano_dagster.load.transfer.transfer import transfer
+from meltano_dagster.masking.secrets import HIDDEN
 from meltano_dagster.project.annotations import matches
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.pairs import PlannedPair, pair_named, plan_pairs, standing_mappings
@@ -22,7 +23,9 @@ from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import lock_missing
+from meltano_dagster.settings.resolver import Resolver
 from meltano_dagster.singer.catalog import column_types
+from meltano_dagster.singer.stream_maps import StreamMaps
 
 
 @dataclass(frozen=True)
@@ -57,15 +60,14 @@ def preview(
     """Read some streams, or all. Without `mappings`, the project's own for this pair apply."""
     context, pair = _pair(context, extractor, loader, mappings)
     plan = as_full_tables(plan_load(context.quiet(), LoadRequest(pair, None), needs_loader=False))
-    if plan.pipeline.loader_maps.is_given:
-        context.inform(f"These rows have yet to pass the `stream_maps` of the {pair.loader}.")
+    loader_maps = _loader_maps(context, plan, has_loader=loader is not None)
     asked = _asked_for(context.workspace.project, plan, streams)
     routes, rows = _read(context.quiet(), plan, asked, limit)
 
     names = [name for route in routes for name in route.loaded_as]
     others = [] if streams else [name for name in rows if name not in names]
     samples = [
-        _sample(context, plan, name, rows.get(name, Rows()), has_table=loader is not None)
+        _sample(context, plan, name, rows.get(name, Rows()), loader_maps, has_table=bool(loader))
         for name in dict.fromkeys([*names, *others])
     ]
     is_all_read = streams and asked <= plan.whole.routes.by_id.keys()
@@ -181,16 +183,59 @@ def _stopped_early(plan: LoadPlan) -> Problem:
 
 
 def _sample(
-    context: RunContext, plan: LoadPlan, name: str, rows: Rows, *, has_table: bool
+    context: RunContext,
+    plan: LoadPlan,
+    name: str,
+    rows: Rows,
+    loader_maps: Sequence[StreamMaps],
+    *,
+    has_table: bool,
 ) -> Sample:
     table = next(iter(plan.pipeline.tables_named(name)), None) if has_table else None
     types = column_types(rows.schema)
     sent = dict.fromkeys(column for record in rows.records for column in record)
     # A schema may still list a column that is excluded from the rows.
     names = [*(column for column in types if column in sent or not sent), *sent]
+    hidden = {column for column in sent if any(_hides(each, name, column) for each in loader_maps)}
+    records = [
+        {column: HIDDEN if column in hidden else value for column, value in record.items()}
+        for record in rows.records
+    ]
     return Sample(
         name,
         ".".join(filter(None, [table.schema, table.name])) if table else None,
         {column: types.get(column, "") for column in names},
-        context.masker.mask_values(rows.records),
+        context.masker.mask_values(records),
     )
+
+
+def _loader_maps(context: RunContext, plan: LoadPlan, *, has_loader: bool) -> list[StreamMaps]:
+    """The `stream_maps` of the loader or, if none is named, of each that the extractor has."""
+    pair, workspace = plan.request.pair, context.workspace
+    if has_loader:
+        by_loader = {pair.loader: plan.pipeline.loader_maps}
+    else:
+        own = (each for each in plan_pairs(workspace.project) if each.extractor == pair.extractor)
+        by_loader = {each.loader: _maps_of(workspace.resolver, each.loader) for each in own}
+    for loader, maps in by_loader.items():
+        if maps.is_given:
+            context.inform(
+                f"These rows have yet to pass the `stream_maps` of the {loader}. "
+                "The values that those change or drop are hidden."
+            )
+    return [maps for maps in by_loader.values() if maps.is_given]
+
+
+def _maps_of(resolver: Resolver, loader: Plugin) -> StreamMaps:
+    """A loader that is not ready to run keeps no rows from being shown, unless it has maps."""
+    try:
+        return StreamMaps(resolver.plugin(loader).config())
+    except ConfigurationError:
+        if any(name.startswith("stream_maps") for name in resolver.written(loader)):
+            raise
+        return StreamMaps({})
+
+
+def _hides(maps: StreamMaps, stream: str, column: str) -> bool:
+    entries = [maps.primary(stream), *maps.applied(stream)]
+    return any(entry.hides(column) for entry in entries)

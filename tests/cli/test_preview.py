@@ -55,6 +55,14 @@ def test_it_reads_from_the_start_and_leaves_the_state_and_the_status_alone(proje
     assert [project.inline(*words) for words in stored] == before
 
 
+@pytest.mark.parametrize("named", [(), ("--loader=target-files",)])
+def test_it_hides_what_only_the_loaders_own_maps_mask(project, named):
+    project.target["config"]["stream_maps"] = {"users": {"email": "md5(email)"}}
+    found = rows(project.save(), *named)
+    assert found["users"][0] == {"id": 1, "email": "*****"}
+    assert found["orders"][0] == {"id": 1, "email": "user1@example.com"}
+
+
 def test_it_waits_for_no_stream_that_goes_on(project):
     long, hanging = {"rows": None}, {"rows": 12, "hangs": True}
     project.source(small=2, first=long, second=hanging, third=long, last=3)
