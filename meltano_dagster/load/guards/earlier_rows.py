@@ -64,7 +64,8 @@ class Finding:
         if receipt.rows:
             may_lack = receipt.erased if needs_all else len(receipt.rows) - 1
             lacks = f"lacks {self.missing} of the {len(receipt.rows)} rows that were last loaded"
-            return f"{self.tables[0].table} {lacks}" if self.missing > may_lack else None
+            older = ", or has older versions of them" if receipt.replication_key else ""
+            return f"{self.tables[0].table} {lacks}{older}" if self.missing > may_lack else None
         for table in self.tables:
             had = (receipt.filled or {}).get(table.output, 0)
             is_counted = table.row_count is not None and not table.is_estimate
