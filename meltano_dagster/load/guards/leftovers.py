@@ -1,4 +1,4 @@
-"""The values that a table still has from before its mapping dropped their column."""
+"""The values that a table still has from before their column was dropped or excluded."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ from meltano_dagster.singer.catalog import properties_of
 def warn_of_leftovers(
     context: RunContext, plan: LoadPlan, account: Account, inspector: Inspector
 ) -> None:
-    """Warn of the tables of a load that have values in a column which its maps drop."""
-    if not any(maps.changes_rows for maps in plan.pipeline.all_maps):
+    """Warn of the tables of a load that have values in a column which it no longer fills."""
+    excluded = _excluded_from_refresh(plan)
+    if not (excluded or any(maps.changes_rows for maps in plan.pipeline.all_maps)):
         return
     kept: dict[str, set[str]] = defaultdict(set)
     dropped: dict[str, set[str]] = defaultdict(set)
     # All routes count, since another stream of the same table may keep the column.
     for route in {**plan.routes.by_id, **account.routes.by_id}.values():
-        for name, own, gone in _followed(route, _columns_of(route, plan, account)):
+        columns = _columns_of(route, plan, account)
+        for name, own, gone in _followed(route, columns, excluded.get(route.id, set())):
             kept[name] |= own
             if route.id in account.routes.by_id:
                 dropped[name] |= {column for column in gone if not column.startswith("_sdc_")}
@@ -37,11 +39,24 @@ def warn_of_leftovers(
     if statements:
         problem = Problem(
             f"The tables of the {plan.request.pair.loader} still have values in columns that a "
-            "mapping now drops.",
+            "mapping or `select` now drops.",
             "To remove them, run this at the destination:\n  " + "\n  ".join(statements),
             code="unmasked-leftovers",
         )
         context.warn(problem)
+
+
+def _excluded_from_refresh(plan: LoadPlan) -> dict[str, set[str]]:
+    """By stream, the columns that a load from scratch leaves out.
+
+    Other loads say nothing of them, since a column may be excluded only to save its cost.
+    """
+    request = plan.request
+    return {
+        id_: set(outline.unsent)
+        for id_, outline in plan.review.source.items()
+        if outline.unsent and (request.options.full_refresh or id_ in request.resync)
+    }
 
 
 def _columns_of(route: StreamRoute, plan: LoadPlan, account: Account) -> set[str]:
@@ -51,9 +66,11 @@ def _columns_of(route: StreamRoute, plan: LoadPlan, account: Account) -> set[str
     return {name for name, _ in properties_of(account.extracted.schemas.get(route.sent_as))}
 
 
-def _followed(route: StreamRoute, columns: set[str]) -> Iterable[tuple[str, set[str], set[str]]]:
+def _followed(
+    route: StreamRoute, columns: set[str], excluded: set[str]
+) -> Iterable[tuple[str, set[str], set[str]]]:
     """Each name that a stream is stored under, with the columns that it keeps and loses."""
-    forms = [(route.sent_as, columns, set[str]())]
+    forms = [(route.sent_as, columns, excluded)]
     for maps in route.pipeline.all_maps:
         forms = [
             (output, set(entry.origins(own)), {*gone, *own, *entry.rules})

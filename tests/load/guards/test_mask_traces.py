@@ -120,3 +120,19 @@ def test_values_from_before_a_mask_are_reported_until_they_are_removed(replica):
     assert '"email"' in statement
     replica.sql(statement)
     assert "unmasked-leftovers" not in replica.run()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replica", ["duckdb"], indirect=True)
+def test_values_from_before_an_exclusion_are_reported_by_a_resync(replica):
+    replica.source.query(
+        """create table users (id int primary key, name text, email text);
+        insert into users values (1, 'Ann', 'ann@example.com')"""
+    )
+    replica.run()
+    replica.tap["select"] = ["*.*", "!public-users.email"]
+    assert "unmasked-leftovers" not in replica.run()
+    resync = replica.cli("resync", *replica.pair, "public-users")
+    [statement] = re.findall(r"UPDATE .*", resync.stderr)
+    replica.sql(statement)
+    assert replica.sql("SELECT name, email FROM raw.users") == [("Ann", None)]
