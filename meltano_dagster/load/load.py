@@ -5,16 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from meltano_dagster.databases.inspector import Inspector
-from meltano_dagster.errors import (
-    MeltanoDagsterError,
-    PluginFailedError,
-    Problem,
-)
-from meltano_dagster.load.capture.capture import (
-    advance_slot,
-    capturing,
-    settle_consumption,
-)
+from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError, Problem
+from meltano_dagster.load.capture.capture import advance_slot, capturing, settle_consumption
 from meltano_dagster.load.delivery import Delivery, deliver
 from meltano_dagster.load.guards.landing import rows_lost
 from meltano_dagster.load.parts import raise_for, run_parts
@@ -125,7 +117,7 @@ def _save_state(context: RunContext, delivery: Delivery, session: StateSession) 
     session.commit(details, sent=account.rows)
     warn_of_nulls(context, lookback)
     remember_readings(workspace.storage.ledger, start, lookback, session.stored.state)
-    remember_sent_streams(workspace, start.plan, account.rows, account.routes.sent_names)
+    remember_sent_streams(workspace, start.plan, start.part, account)
     if problem := session.why_aside():
         context.warn(problem)
 

@@ -11,6 +11,7 @@ from meltano_dagster.destinations.destination import Table
 from meltano_dagster.load.plan.applied_maps import applied_maps, keys_after
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.stored.memory import Place
+from meltano_dagster.project.annotations import lists_table
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.likeness import SentNames, match_sent_names
 from meltano_dagster.singer.stream_maps import StreamMap
@@ -63,6 +64,17 @@ class StreamRoute:
         """Whether it is stored with a key, as is each copy that a map makes of it."""
         keys = keys_after(self.pipeline.all_maps, self.sent_as, self.stream.key_properties)
         return all(keys.values())
+
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether the loader replaces a table of it that is meant to keep all of its rows."""
+        replaced = filter(self.pipeline.destination.family.overwrites, self.loaded_as)
+        return not all(map(self.is_emptied_on_purpose, replaced))
+
+    def is_emptied_on_purpose(self, name: str) -> bool:
+        """Whether `emptied_tables` lists the table of a name that it is `loaded_as`."""
+        globs = self.pipeline.pair.loader.annotations.emptied_tables
+        return any(lists_table(globs, table) for table in (*self.place(name).tables, name))
 
     def place(self, name: str) -> Place:
         """Where the loader's settings put one of the names that it is `loaded_as`."""

@@ -30,7 +30,7 @@ class Resumption:
     memory: LoadMemory = field(default_factory=LoadMemory)
     runs: Sequence[Run] = ()
     """The latest ones, newest first."""
-    changed_settings: Sequence[str] = ()
+    changed_settings: tuple[str, ...] = ()
     """The settings and mappings that differ from those which made the state."""
 
     @cached_property
@@ -43,14 +43,14 @@ class Resumption:
     @cached_property
     def policy(self) -> StatePolicy:
         plan, policy = self.plan, self._policy_as_asked()
-        # Such a tap may have a catalog to show, but it sends all of its streams whatever is asked.
-        if not (plan.state_id and plan.takes_catalog):
-            return policy
-        served = served_streams(self.context.workspace, plan, self.history, policy)
-        policy = replace(policy, left_out=served - policy.running)
-        if policy.left_out or policy.resync or policy.is_shard:
-            policy = self.with_lineage(policy)
-        return policy if policy.full_refresh or plan.one_off else self._catching_up(policy)
+        if plan.state_id and plan.takes_catalog:
+            served = served_streams(self.context.workspace, plan, self.history, policy)
+            policy = replace(policy, left_out=served - policy.running)
+            if policy.left_out or policy.resync or policy.is_shard:
+                policy = self.with_lineage(policy)
+            if not (policy.full_refresh or plan.one_off):
+                policy = self._catching_up(policy)
+        return self._resending(policy) if plan.pipeline.destination.overwrites else policy
 
     def with_lineage(self, policy: StatePolicy) -> StatePolicy:
         """The policy with the streams' parents, which may take a discovery to find."""
@@ -115,6 +115,19 @@ class Resumption:
             f"{', '.join(sorted(late))}, which would resume from a position that they moved."
         )
         return replace(policy, resync=policy.resync | late)
+
+    def _resending(self, policy: StatePolicy) -> StatePolicy:
+        """The policy with a resync of each stream whose table the loader would replace."""
+        resuming, routes = self.resuming(policy), self.part.routes
+        known = list(routes) or list(map(routes.uncatalogued, resuming))
+        replaced = frozenset(route.id for route in known if route.is_overwritten)
+        if not (resuming and replaced):
+            return policy
+        loader = self.plan.request.pair.loader
+        self.context.inform(f"The {loader} replaces its tables, so it is sent every row.")
+        if replaced >= policy.running:
+            return replace(policy, full_refresh=True)
+        return replace(self.with_lineage(policy), resync=policy.resync | replaced)
 
 
 def last_ended(runs: Sequence[Run]) -> Run | None:

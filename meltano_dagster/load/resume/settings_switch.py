@@ -7,7 +7,7 @@ back, so does that state, and a run with other settings in between has made noth
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -93,10 +93,9 @@ def switch_settings(
         return switch.stored
 
     def remembered(now: LoadMemory) -> LoadMemory:
-        is_replaced = switch.restored or follows_meltano
-        return (
-            _with_state_of(switch.memory, now) if is_replaced else replace(now, settings=settings)
-        )
+        if switch.restored or follows_meltano:
+            return _with_state_of(switch.memory, now)
+        return replace(now, settings=settings)
 
     # Of several shards, the first switches for all. A kill between two writes loses nothing.
     with storage.database.connect() as connection, connection.mutex(f"settings {state_id}"):
@@ -112,7 +111,7 @@ def switch_settings(
 
 
 def say_what_changed(
-    context: RunContext, plan: LoadPlan, changed: Sequence[str], resuming: Collection[str]
+    context: RunContext, plan: LoadPlan, changed: tuple[str, ...], resuming: Collection[str]
 ) -> None:
     """Say which settings are new to the streams that resume. A start date may move on each day."""
     if not (changed and resuming):

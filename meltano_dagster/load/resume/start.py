@@ -61,7 +61,6 @@ def checked_start(
         findings = [each for each in findings if each.route.id in part.routes.by_id]
 
     policy = tables_before.refilling_missing_tables(resumption, findings)
-    policy = tables_before.reading_all_for_overwritten_tables(resumption, policy)
     part = replace(resumption.part, resumed=resumption.resuming(policy))
     say_what_changed(context, plan, resumption.changed_settings, part.resumed)
     if session:
@@ -85,10 +84,8 @@ def _guarded(
     tables_before.note_doubts(context, plan, findings)
     held += earlier_rows.doubling_refusals(findings, policy.resync)
 
-    findings, resuming = (
-        tables_before.of_resuming(resumption, findings),
-        resumption.resuming(policy),
-    )
+    findings = tables_before.of_resuming(resumption, findings)
+    resuming = resumption.resuming(policy)
     held += earlier_rows.gap_refusals(plan, findings)
     held += limit_refusals(plan, part, resumption.memory, resuming)
     held += emptied_refusals(context.workspace, plan.pipeline, resuming)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,12 +14,10 @@ from meltano_dagster.errors import Problem
 from meltano_dagster.load.guards import earlier_rows, shared_tables
 from meltano_dagster.load.guards.earlier_rows import Finding
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan
-from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.remedies import worded
 from meltano_dagster.load.resume.receipts import receipt_for
 from meltano_dagster.load.resume.resuming import Resumption
 from meltano_dagster.load.stored.memory import LoadMemory, remember
-from meltano_dagster.project.annotations import lists_table
 from meltano_dagster.refusals import Refusal, listed
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.state_policy import StatePolicy
@@ -27,9 +25,9 @@ from meltano_dagster.singer.state_policy import StatePolicy
 
 def look_before(resumption: Resumption, inspector: Inspector) -> list[Finding]:
     """Look at the part's tables, if a stream resumes or this run could hide that rows are gone."""
-    context, plan, memory = resumption.context, resumption.plan, resumption.memory
-    policy = resumption.policy
-    part, resuming = resumption.part, resumption.resuming(policy)
+    plan, part, memory = resumption.plan, resumption.part, resumption.memory
+    policy, counts = resumption.policy, resumption.context.reports_assets
+    resuming = resumption.resuming(policy)
     is_needed = resuming or policy.resync or (memory.receipts and not plan.moves_bookmarks)
     if not is_needed:
         return []
@@ -44,7 +42,7 @@ def look_before(resumption: Resumption, inspector: Inspector) -> list[Finding]:
         for name in route.loaded_as
     ]
     inspector.prepare_for(earlier_rows.keyed_rows(name, receipt) for _, name, receipt in wanted)
-    return [earlier_rows.find(inspector, *each, counts=context.reports_assets) for each in wanted]
+    return [earlier_rows.find(inspector, *each, counts=counts) for each in wanted]
 
 
 def of_resuming(resumption: Resumption, findings: Sequence[Finding]) -> list[Finding]:
@@ -52,7 +50,7 @@ def of_resuming(resumption: Resumption, findings: Sequence[Finding]) -> list[Fin
     plan, policy = resumption.plan, resumption.policy
     if plan.request.options.accept_destination:
         return []
-    findings = [each for each in findings if not _is_emptied_on_purpose(each.route, each.name)]
+    findings = [each for each in findings if not each.route.is_emptied_on_purpose(each.name)]
     resuming = resumption.resuming(policy)
     if ALL_STREAMS in resuming:
         return findings
@@ -128,34 +126,3 @@ def refilling_missing_tables(resumption: Resumption, findings: Sequence[Finding]
         warning = Refusal("table-missing", reason, others, [earlier_rows.reloading(plan, others)])
         context.warn(worded(warning, plan.request, context.workspace))
     return replace(policy, resync=policy.resync | again)
-
-
-def reading_all_for_overwritten_tables(resumption: Resumption, policy: StatePolicy) -> StatePolicy:
-    """The policy with a resync of each stream whose table the loader would replace."""
-    context, plan = resumption.context, resumption.plan
-    resuming = resumption.resuming(policy)
-    if not (resuming and plan.pipeline.destination.overwrites):
-        return policy
-    routes = resumption.part.routes
-    replaced = _overwritten(list(routes) or list(map(routes.uncatalogued, resuming)))
-    if not replaced:
-        return policy
-    context.inform(f"The {plan.request.pair.loader} replaces its tables, so it is sent every row.")
-    if replaced >= policy.running:
-        return replace(policy, full_refresh=True)
-    return replace(resumption.with_lineage(policy), resync=policy.resync | replaced)
-
-
-def _overwritten(routes: Collection[StreamRoute]) -> frozenset[str]:
-    return frozenset(
-        route.id
-        for route in routes
-        for name in route.loaded_as
-        if route.pipeline.destination.family.overwrites(name)
-        if not _is_emptied_on_purpose(route, name)
-    )
-
-
-def _is_emptied_on_purpose(route: StreamRoute, name: str) -> bool:
-    globs = route.pipeline.pair.loader.annotations.emptied_tables
-    return any(lists_table(globs, table) for table in (*route.place(name).tables, name))

@@ -143,6 +143,10 @@ def test_a_file_that_the_loader_replaces_is_sent_every_row(warehouse):
         warehouse.run()
         assert len(warehouse.lines("out/users.csv")) == 1 + rows
 
+    (warehouse.root / "out/users.csv").unlink()
+    warehouse.run()
+    assert len(warehouse.lines("out/users.csv")) == 1 + 5
+
     warehouse.annotate(warehouse.target, emptied_tables=True)
     warehouse.source(users=6)
     warehouse.run()

@@ -96,6 +96,15 @@ def test_a_wider_filter_holds_its_stream_back_until_a_resync(timed, wider):
     assert "warning" not in timed.run()
 
 
+def test_a_wider_filter_holds_nothing_back_from_a_loader_that_replaces_its_tables(timed):
+    timed.project.target["config"]["load_method"] = "overwrite"
+    timed.config["stream_options"] = where("id > 2")
+    timed.run()
+    timed.config["stream_options"] = where()
+    assert "warning" not in timed.run()
+    assert timed.sent() == [1, 2, 3]
+
+
 def test_an_earlier_start_date_can_be_accepted(timed):
     timed.config["start_date"] = "2020-01-03"
     timed.run()
