@@ -70,7 +70,7 @@ def list_(app: App, pattern: str | None) -> None:
 @_command
 def get(app: App, state_id: str, layout: str) -> None:
     """Print a state. Any progress that is kept aside from it is noted on standard error."""
-    workspace = app.workspace(use_default_environment=False)
+    workspace = _workspace(app)
     states = workspace.storage.states
     click.echo(dump_json(states.get(state_id), indent=2 if layout == "pretty" else None))
     if asides := _progress_aside(workspace, state_id):
@@ -208,7 +208,7 @@ def import_(app: App, text: str) -> None:
 @_command
 def history(app: App, state_id: str, limit: int, output_format: str) -> None:
     """Show the state after each run and edit, newest first."""
-    workspace = app.workspace(use_default_environment=False)
+    workspace = _workspace(app)
     masker, asides = _masker(workspace), _progress_aside(workspace, state_id)
     versions, rows = [], []
     for version in workspace.storage.states.history(state_id, limit):
@@ -242,7 +242,7 @@ def _workspace(app: App) -> Workspace:
 
 
 def _states(app: App) -> States:
-    return app.workspace(use_default_environment=False).storage.states
+    return _workspace(app).storage.states
 
 
 def _progress_aside(workspace: Workspace, state_id: str) -> list[dict[str, Any]]:

@@ -8,14 +8,15 @@ from typing import Any
 
 from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, runs_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem
-from meltano_dagster.load.direct.paths import foreseen_paths
 from meltano_dagster.load.load import load
 from meltano_dagster.load.plan.discovery import require_selection
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
 from meltano_dagster.load.plan.plan import plan_load
+from meltano_dagster.load.plan.settings_receipt import has_mappings
 from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.load.request import LoadRequest, StateKey
 from meltano_dagster.load.resume.start import starting_state
+from meltano_dagster.load.stored.memory import recall
 from meltano_dagster.operations.options import Segment, declared_env, run_options, segments_of
 from meltano_dagster.operations.recording import recorded_load, results_held_for_dbt
 from meltano_dagster.project.blocks import Block, CommandBlock, Pair, valid_blocks
@@ -164,12 +165,26 @@ def request_for(
     env = declared_env(planned.job, planned.schedule)
     options = run_options(flags, workspace.inputs.shell, env)
     context = options.applied_to(context.within(workspace.with_env(planned.env)))
-    if mappings is None and planned.mappings is None:
-        pair = mapped(context, planned.pair(project, ()))
-    else:
-        pair = planned.pair(project, mappings)
-    key = StateKey.of(context.workspace, pair, planned.schedule, options.state_id_suffix)
-    return context, LoadRequest(pair, StateKey(state_id) if state_id else key, options.load)
+    is_unsettled = mappings is None and planned.mappings is None
+    pair = planned.pair(project, () if is_unsettled else mappings)
+    own_key = StateKey.of(context.workspace, pair, planned.schedule, options.state_id_suffix)
+    key = StateKey(state_id) if state_id else own_key
+    if is_unsettled:
+        pair = mapped(context, pair)
+        _refuse_unless_last_unmapped(context, pair, key)
+    return context, LoadRequest(pair, key, options.load)
+
+
+def _refuse_unless_last_unmapped(context: RunContext, pair: Pair, key: StateKey) -> None:
+    """Mappings that were only ever named by hand may be all that masks a table's rows."""
+    receipt = recall(context.workspace.storage.ledger, key.id).settings
+    if not pair.mappings and (receipt is None or has_mappings(receipt)):
+        raise ConfigurationError(
+            f"The project does not say which mappings `{pair}` goes through, and its tables may "
+            "have been loaded through some.",
+            "Name each with --mapping, or go without any with --skip-mappings.",
+            code="unsettled-mappings",
+        )
 
 
 def dump(context: RunContext, request: LoadRequest, what: str) -> Any:
@@ -215,6 +230,8 @@ def _describe(context: RunContext, title: str, block: Runnable) -> None:
     if not isinstance(block, LoadRequest):
         context.inform(f"Dry run: {title}.")
         return
+    from meltano_dagster.load.direct.paths import foreseen_paths  # Slow to import.
+
     state = f", with the state ID {block.state_key.id}" if block.state_key else ""
     try:
         plan = plan_load(replace(context.quiet(), installs=False), block)

@@ -147,6 +147,18 @@ def test_a_pair_keeps_the_mappings_that_it_always_has_unless_asked(masked, comma
     assert ["email" in row for row in masked.rows("users")] == [False] * 3 + [True] * 3
 
 
+def test_a_resync_drops_no_mapping_that_was_only_named_by_hand(project):
+    project.add_mappings(mask={"users": {"email": None}})
+    project.cli("run", PAIR[0], "mask", PAIR[1])
+    for command in (("resync", *PAIR, "users"), ("verify", *PAIR, "--repair")):
+        assert "[unsettled-mappings]" in project.cli(*command, ok=False).stderr
+    project.cli("resync", *PAIR, "users", "--mapping=mask")
+    assert not any("email" in row for row in project.rows("users"))
+
+    project.cli("run", *PAIR)
+    project.cli("resync", *PAIR, "users")
+
+
 def test_mappings_that_are_missing_or_in_doubt_are_refused(masked):
     assert "'mask'" in masked.cli("run", "tap-shop", "other", PAIR[1], ok=False).stderr
     masked.document["jobs"].append({"name": "second", "tasks": ["tap-shop other target-files"]})

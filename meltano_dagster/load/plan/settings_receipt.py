@@ -13,6 +13,8 @@ from meltano_dagster.masking.secrets import HIDDEN, hide_url_secrets, redact
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.lookback import parse_time
 
+_MAPPING = "the mapping"
+
 
 def receipt_of(pipeline: Pipeline) -> SettingsReceipt:
     extractor, root = pipeline.extractor, str(pipeline.project.root)
@@ -26,12 +28,16 @@ def receipt_of(pipeline: Pipeline) -> SettingsReceipt:
         del source["start_date"]
     for mapping, mapper in zip(pipeline.pair.mappings, pipeline.mappers, strict=True):
         written = redact(dict(mapper.mapping), whole=False)
-        source[f"the mapping '{mapping.name}'"] = {**_public(mapper), **written}
+        source[f"{_MAPPING} '{mapping.name}'"] = {**_public(mapper), **written}
     if maps := loader.get("stream_maps"):
         source["the loader's stream_maps"] = maps
     # Any setting of a loader that we do not know may name another place.
     place = digest_of(pipeline.destination.location or loader, root)
     return SettingsReceipt(digests(source), place, start_date, digests(loader))
+
+
+def has_mappings(receipt: SettingsReceipt) -> bool:
+    return any(name.startswith(_MAPPING) for name in receipt.source)
 
 
 def start_date_of(extractor: ResolvedPlugin) -> str | None:

@@ -65,11 +65,8 @@ def verify_schedule(
     cron = dagster_cron(intervals.cron_of(wanted.cron) or wanted.cron)
     if cron is None:
         message = f"Dagster cannot keep the interval '{wanted.cron}' of the {extractor}."
-        report(
-            Problem(
-                message, "Give `verify` a cron expression.", extractor.location, code="definitions"
-            )
-        )
+        hint = "Give `verify` a cron expression."
+        report(Problem(message, hint, extractor.location, code="definitions"))
         return None
     options = {"repair": wanted.repair, "deleted": wanted.deleted}
 
