@@ -10,17 +10,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from meltano_dagster.databases.process import CannotLookError as CannotLookError
 from meltano_dagster.databases.process import (
-    IMPORT_SECONDS,
     RequestProcess,
+    SilenceError,
     UnreachableError,
     serving_command,
 )
-from meltano_dagster.databases.process import CannotLookError as CannotLookError
 from meltano_dagster.destinations.destination import Destination
 from meltano_dagster.destinations.whole_names import Z3z1ma
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
 
@@ -146,8 +145,11 @@ class SampleResult:
     """Why each column could not be compared, or not in every row."""
 
 
-def why_never_looked_into(destination: Destination) -> str | None:
+def why_never_looked_into(loader: ResolvedPlugin) -> str | None:
     """What a loader's settings alone say against looking into it."""
+    if loader.plugin.annotations.look_seconds == 0:
+        return "the loader has the annotation `look_seconds: 0`"
+    destination = Destination.of(loader)
     if destination.writes_files:
         return "the loader writes files"
     family = destination.family
@@ -180,14 +182,12 @@ class Inspector:
     def start(self, loader: ResolvedPlugin) -> None:
         """Start its process and do not wait, so that its imports pass during discovery."""
         self._seconds = loader.plugin.annotations.look_seconds
-        self._never = why_never_looked_into(Destination.of(loader))
-        if self._seconds == 0:
-            self._never = "the loader has the annotation `look_seconds: 0`"
+        self._never = why_never_looked_into(loader)
         if self._never:
             return
         # The database ends a query that outlives us, but only once we have given up on it.
         limits = (self._seconds + 5, loader.plugin.annotations.look_bytes)
-        command = serving_command(launch_command(self._context, loader), "server", *limits)
+        command = serving_command(self._context, loader, "server", *limits)
         if command is None:
             self._never = "the loader is not one that can be looked into: it is no Python script"
             return
@@ -222,7 +222,7 @@ class Inspector:
                 self._launch()
             if self._traits is None:
                 try:
-                    self._traits = Traits(**self._answer(IMPORT_SECONDS))
+                    self._traits = Traits(**self._send("traits", [], self._seconds))
                 except CannotLookError as error:
                     self._never = str(error)
                     raise
@@ -292,30 +292,20 @@ class Inspector:
 
     def _launch(self) -> None:
         self._traits = None
-        self._process = RequestProcess(self._context, self._command)
+        self._process = RequestProcess(self._context, self._command, "the destination")
 
     def _ask(self, name: str, *arguments: Any, seconds: float | None = None) -> Any:
         with self._lock:
             self.traits()
-            assert self._process
-            self._process.send(name, *arguments)
-            return self._answer(seconds or self._seconds)
+            return self._send(name, arguments, seconds or self._seconds)
 
-    def _answer(self, seconds: float) -> Any:
+    def _send(self, name: str, arguments: Sequence[Any], seconds: float) -> Any:
+        """With no connection, nothing more is asked in this visit."""
         assert self._process
         try:
-            return self._process.answer(seconds)
-        except TimeoutError:
-            reason = f"the look took over {seconds:g} s, the loader's `look_seconds`"
-            raise self._give_up(reason) from None
-        except EOFError:
-            raise self._give_up("the process that looks into the loader ended early") from None
+            return self._process.ask(name, *arguments, seconds=seconds)
+        except SilenceError:
+            self._not_now = f"the look took over {seconds:g} s, the loader's `look_seconds`"
         except UnreachableError as error:
             self._not_now = str(error)
-            raise
-
-    def _give_up(self, reason: str) -> CannotLookError:
-        """Answer nothing more in this visit. The next one starts another process."""
-        self.stop()
-        self._not_now = reason
-        return CannotLookError(reason)
+        raise UnreachableError(self._not_now)

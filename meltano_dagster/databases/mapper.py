@@ -6,16 +6,12 @@ import threading
 from collections.abc import Sequence
 from functools import cached_property
 
-from meltano_dagster.databases.process import (
-    IMPORT_SECONDS,
-    CannotLookError,
-    RequestProcess,
-    serving_command,
-)
+from meltano_dagster.databases.process import CannotLookError, RequestProcess, serving_command
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.catalog import Json
+
+_SECONDS = 120
 
 
 class RealMapper:
@@ -31,21 +27,17 @@ class RealMapper:
             process = self._process
             if process is None or process.is_stopped:
                 return None
-            process.send("map", stream, schema)
             try:
-                return [(name, each) for name, each in process.answer(IMPORT_SECONDS)]
-            except (CannotLookError, TimeoutError, EOFError):
+                outputs = process.ask("mapped", stream, schema, seconds=_SECONDS)
+            except CannotLookError:
                 return None
+        return [(name, each) for name, each in outputs]
 
     @cached_property
     def _process(self) -> RequestProcess | None:
-        command = serving_command(launch_command(self._context, self._plugin), "maps")
+        command = serving_command(self._context, self._plugin, "maps")
         if command is None:
             return None
-        process = RequestProcess(self._context, command)
+        process = RequestProcess(self._context, command, "the mapper")
         self._context.at_exit(process.stop)
-        try:
-            process.answer(IMPORT_SECONDS)
-        except (CannotLookError, TimeoutError, EOFError):
-            process.stop()
         return process

@@ -11,15 +11,9 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meltano_dagster.databases.process import (
-    IMPORT_SECONDS,
-    CannotLookError,
-    RequestProcess,
-    serving_command,
-)
+from meltano_dagster.databases.process import CannotLookError, RequestProcess, serving_command
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.launching import launch_command
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
 DEFAULT_SLOT = "tappostgres"
@@ -116,13 +110,13 @@ def ignores_its_tap_id(context: RunContext, extractor: ResolvedPlugin) -> bool:
     """Whether it is pipelinewise-tap-postgres, and would read the slot that has no `tap_id`."""
     if not extractor.config().get("tap_id"):
         return False
-    command = serving_command(launch_command(context, extractor), "pipelinewise")
+    command = serving_command(context, extractor, "pipelinewise")
     if command is None:
         return False
-    process = RequestProcess(context, command)
+    process = RequestProcess(context, command, "the source")
     try:
-        return bool(process.answer(IMPORT_SECONDS))
-    except (CannotLookError, TimeoutError, EOFError):
+        return bool(process.ask("reads_shared_slot", seconds=30))
+    except CannotLookError:
         return False  # It is another tap, or one that cannot find a slot and so reads none.
     finally:
         process.stop()

@@ -8,7 +8,6 @@ from pathlib import PurePath
 from typing import Any
 
 from meltano_dagster.databases.process import (
-    IMPORT_SECONDS,
     CannotLookError,
     RequestProcess,
     UnreachableError,
@@ -34,7 +33,6 @@ class SourceConnection:
         self._extractor = extractor
         self._lock = threading.RLock()
         self._process: RequestProcess | None = None
-        self._has_greeted = False
 
     def __enter__(self) -> SourceConnection:
         return self
@@ -66,10 +64,10 @@ class SourceConnection:
         with self._lock:
             if self._process and not self._process.is_stopped:
                 return
-            command = serving_command(launch_command(self._context, self._extractor), "extractors")
+            command = serving_command(self._context, self._extractor, "extractors")
             if command is None or not self.is_known:
                 raise CannotLookError("the extractor is not one whose database can be asked")
-            self._process, self._has_greeted = RequestProcess(self._context, command), False
+            self._process = RequestProcess(self._context, command, "the source")
 
     def stop(self) -> None:
         """End its process, and so any transaction of its. A later request starts another."""
@@ -83,20 +81,6 @@ class SourceConnection:
         with self._lock:
             self.start()
             assert self._process
-            try:
-                if not self._has_greeted:
-                    self._greet(self._process, is_cancellable)
-                self._process.send(name, *arguments)
-                return self._process.answer(seconds, is_cancellable=is_cancellable)
-            except TimeoutError:
-                raise UnreachableError(f"the source gave no answer in {seconds:g} s") from None
-            except EOFError:
-                raise UnreachableError("the process that asks the source ended early") from None
-
-    def _greet(self, process: RequestProcess, is_cancellable: bool) -> None:
-        try:
-            process.answer(IMPORT_SECONDS, is_cancellable=is_cancellable)
-        except CannotLookError:
-            process.stop()
-            raise
-        self._has_greeted = True
+            return self._process.ask(
+                name, *arguments, seconds=seconds, is_cancellable=is_cancellable
+            )

@@ -37,6 +37,21 @@ class Wanted(NamedTuple):
     keys: Keys
 
 
+class Scan(NamedTuple):
+    """A reading of a whole table. Each row comes as its `key`, and then its values in `more`."""
+
+    table: TableName
+    key: Columns
+    more: Columns
+    unless: Column | None = None
+    """Rows that have a value here are left out."""
+    row_bytes: int = 0
+
+    @property
+    def rows_at_once(self) -> int:
+        return max(min(_FETCHED_BYTES // max(self.row_bytes, 1), _FETCHED_ROWS), 1)
+
+
 class Mark(NamedTuple):
     """The time at which a row was found to be deleted, and the column that takes it."""
 
@@ -94,7 +109,7 @@ class Database(ABC):
         if len(keys) <= 100:
             return self.find(table, columns, more, keys)
         wanted = {canonical(columns, key).casefold() for key in keys}
-        rows = self.rows(table, columns, more, None)
+        rows = self.rows(Scan(table, columns, more))
         return (row for row in rows if canonical(columns, row).casefold() in wanted)
 
     def greatest(self, table: TableName, column: Column) -> Any:
@@ -123,15 +138,8 @@ class Database(ABC):
         """
 
     @abstractmethod
-    def rows(
-        self,
-        table: TableName,
-        columns: Columns,
-        more: Columns,
-        unless: Column | None,
-        size: int = 0,
-    ) -> Iterator[Key]:
-        """Each row with no value in `unless`, as `find` gives it. One has about `size` bytes."""
+    def rows(self, scan: Scan) -> Iterator[Key]:
+        """Each row, as `find` would give it."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -160,22 +168,13 @@ class DbApi(Database):
         return int(self._run(f"SELECT count(*) FROM {rows}").fetchall()[0][0])
 
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        selected = self._selected(columns, more)
+        sql = self._select_distinct(table, columns, more)
         for some in batches(keys, 5000):
-            wanted = self._among(columns, some)
-            sql = f"SELECT DISTINCT {selected} FROM {self._table(table)} WHERE {wanted}"
-            yield from self._run(sql, *(value for key in some for value in key)).fetchall()
+            yield from self._for_keys(sql, columns, some).fetchall()
 
-    def rows(
-        self,
-        table: TableName,
-        columns: Columns,
-        more: Columns,
-        unless: Column | None,
-        size: int = 0,
-    ) -> Iterator[Key]:
-        cursor = self._run(self._select_rows(table, columns, more, unless))
-        while rows := cursor.fetchmany(rows_at_once(size)):
+    def rows(self, scan: Scan) -> Iterator[Key]:
+        cursor = self._run(self._select_rows(scan))
+        while rows := cursor.fetchmany(scan.rows_at_once):
             yield from rows
 
     def greatest(self, table: TableName, column: Column) -> Any:
@@ -184,9 +183,9 @@ class DbApi(Database):
         return self._run(f"SELECT {self._value(column)} FROM ({inner}) AS t").fetchall()[0][0]
 
     def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
-        self._begin()
-        sql = f"{self._erasing(table, mark)} WHERE {self._among(columns, keys)}"
-        self._run(sql, *(value for key in keys for value in key))
+        if not self._is_writing:
+            self._begin()
+        self._for_keys(self._erasing(table, mark), columns, keys)
 
     def commit(self) -> None:
         if self._is_writing:
@@ -198,20 +197,26 @@ class DbApi(Database):
 
     def _begin(self) -> None:
         """Open the transaction of `erase`, which some drivers would not do by themselves."""
-        if not self._is_writing:
-            self._is_writing = True
-            self._run("BEGIN")
+        self._is_writing = True
+        self._run("BEGIN")
 
     def _run(self, sql: str, *values: Any) -> Any:
         cursor = self._connection.cursor()
         cursor.execute(sql, values)
         return cursor
 
-    def _select_rows(
-        self, table: TableName, columns: Columns, more: Columns, unless: Column | None
-    ) -> str:
-        where = f" WHERE {self._names([unless])} IS NULL" if unless else ""
-        return f"SELECT {self._selected(columns, more) or 1} FROM {self._table(table)}{where}"
+    def _for_keys(self, sql: str, columns: Columns, keys: Keys) -> Any:
+        """Run a statement, which is given up to its WHERE, for the rows that have these keys."""
+        values = (value for key in keys for value in key)
+        return self._run(f"{sql} WHERE {self._among(columns, keys)}", *values)
+
+    def _select_distinct(self, table: TableName, columns: Columns, more: Columns) -> str:
+        return f"SELECT DISTINCT {self._selected(columns, more)} FROM {self._table(table)}"
+
+    def _select_rows(self, scan: Scan) -> str:
+        selected = self._selected(scan.key, scan.more) or "1"
+        where = f" WHERE {self._quoted(scan.unless.name)} IS NULL" if scan.unless else ""
+        return f"SELECT {selected} FROM {self._table(scan.table)}{where}"
 
     def _selected(self, columns: Columns, more: Columns) -> str:
         return ", ".join([*(self._quoted(each.name) for each in columns), *map(self._value, more)])
@@ -225,7 +230,6 @@ class DbApi(Database):
         return f"({self._names(columns)}) IN ({', '.join([marks] * len(keys))})"
 
     def _erasing(self, table: TableName, mark: Mark | None) -> str:
-        """A statement of `erase`, up to its WHERE."""
         if mark is None:
             return f"DELETE FROM {self._table(table)}"
         return f"UPDATE {self._table(table)} SET {self._names([mark.column])} = '{mark.moment}'"
@@ -255,14 +259,7 @@ class Absent(Database):
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
         return ()
 
-    def rows(
-        self,
-        table: TableName,
-        columns: Columns,
-        more: Columns,
-        unless: Column | None,
-        size: int = 0,
-    ) -> Iterator[Key]:
+    def rows(self, scan: Scan) -> Iterator[Key]:
         return iter(())
 
     def close(self) -> None:
@@ -271,11 +268,6 @@ class Absent(Database):
 
 def quoted(name: str) -> str:
     return '"{}"'.format(name.replace('"', '""'))
-
-
-def rows_at_once(size: int) -> int:
-    """How many rows of so many bytes to fetch together."""
-    return max(min(_FETCHED_BYTES // max(size, 1), _FETCHED_ROWS), 1)
 
 
 def batches(keys: Keys, size: int) -> Iterator[Keys]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from . import changes, slots
 from .bulk import reader
-from .requests import serve
+from .requests import Service
 from .tap import Tap
 
 
@@ -58,22 +57,13 @@ REQUESTS: list[Callable[..., Any]] = [
 ]
 
 
-class SourceServer:
-    def __init__(self, tap: Tap) -> None:
-        self._tap = tap
+class Server(Service):
+    def __init__(self, _script: Path, config: dict[str, Any]) -> None:
+        self._tap = Tap(config)
         self._requests = {request.__name__: request for request in REQUESTS}
-
-    def greeting(self) -> str:
-        return self._tap.version
 
     def answer(self, request: str, arguments: Sequence[Any]) -> Any:
         return self._requests[request](self._tap, *arguments)
 
     def release(self) -> None:
         self._tap.release()
-
-
-def main() -> None:
-    """Usage: SCRIPT CONFIG."""
-    _, config = sys.argv[1:]
-    serve(lambda: SourceServer(Tap(config)))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
+from .database import Scan
 from .keys import UTC
 from .loaders import Json
 from .rows import DELETED_AT, RowComparison, Table
@@ -38,7 +39,7 @@ def compare_without_key(
         scratch.executemany("INSERT INTO outlines VALUES (?, 1)", sent)
         if table.columns:
             columns = [judge.column for judge in judges.values()]
-            rows = table.database.rows(table.name, [], columns, table.named(DELETED_AT), size)
+            rows = table.database.rows(Scan(table.name, [], columns, table.named(DELETED_AT), size))
             scratch.executemany("INSERT INTO outlines VALUES (?, 0)", _digests(judges, rows, UTC))
         return dict(zip(_NAMES, map(int, scratch.execute(_COUNTS).fetchone())))  # noqa: B905
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import islice
 
 from .database import quoted
-from .keys import Column
 from .rows import Table
 
 # A column is not read to its end. Rows from before a mask are among a table's first.
@@ -23,21 +21,13 @@ def removing_statements(table: Table, dropped: Sequence[str], kept: Sequence[str
         column
         for column in table.columns
         if column in own or column.name.lower().startswith(flattened)
-        if column.name.lower() not in in_use and _has_values(table, column)
+        if column.name.lower() not in in_use and table.has_values(column, None, _MOST_ROWS)
     ]
     quote = _backticked if table.database.dialect in _WITH_BACKTICKS else quoted
     name = ".".join(map(quote, filter(None, [table.name.schema, table.name.name])))
     if table.database.dialect == "duckdb":  # It drops no column that stands before the key.
         return [f"UPDATE {name} SET {quote(column.name)} = NULL;" for column in left]
     return [f"ALTER TABLE {name} DROP COLUMN {quote(column.name)};" for column in left]
-
-
-def _has_values(table: Table, column: Column) -> bool:
-    rows = table.database.rows(table.name, [], [column], None)
-    try:
-        return any(value is not None for (value,) in islice(rows, _MOST_ROWS))
-    finally:
-        table.database.rest()
 
 
 def _backticked(name: str) -> str:

@@ -395,7 +395,11 @@ def _kept(stream_maps: Sequence[Any]) -> list[Any]:
 def _transformed(stream_map: Any, records: list[Json]) -> dict[int, Json]:
     """The records that a map keeps, as it leaves them, by their places."""
     results = enumerate(stream_map.transform(dict(record)) for record in records)
-    return {place: record for place, record in results if record is not None}
+    try:
+        return {place: record for place, record in results if record is not None}
+    except Exception as error:  # noqa: BLE001  (Its text may quote a value that it was to mask.)
+        reason = f"the loader's `stream_maps` fails on a record, with {type(error).__name__}"
+        raise CannotLookError(reason) from None
 
 
 def _keys(records: dict[int, Json], names: Sequence[str]) -> list[list[Any]]:

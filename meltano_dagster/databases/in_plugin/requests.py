@@ -6,29 +6,35 @@ import gc
 import json
 import logging
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 from .keys import CannotLookError
+
+# The text of these quotes a value. Every driver has the first, and DuckDB the second.
+_ABOUT_A_VALUE = ("DataError", "ConstraintException")
 
 
 class UnreachableError(CannotLookError):
     """No connection could be made, so that another request is no use for now."""
 
 
-class Answerer(Protocol):
-    def greeting(self) -> Any:
-        """The first answer, which is not asked for."""
+class Service:
+    """What a process answers. Each request names a public method."""
 
-    def answer(self, request: str, arguments: Sequence[Any]) -> Any: ...
+    def answer(self, request: str, arguments: Sequence[Any]) -> Any:
+        return getattr(self, request)(*arguments)
 
     def release(self) -> None:
         """Let go of the database. The next request connects again."""
 
 
-def serve(make_answerer: Callable[[], Answerer]) -> None:
-    """Answer requests until they end. The first answer says whether we know the plugin."""
+def serve(make_service: Callable[..., Service]) -> None:
+    """Answer requests until they end. Usage: SCRIPT CONFIG [ARGUMENT]..."""
+    script, config_file, *options = sys.argv[1:]
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     nothing = os.open(os.devnull, os.O_RDWR)  # The plugin's code must reach neither.
     os.dup2(nothing, 0)
@@ -40,27 +46,28 @@ def serve(make_answerer: Callable[[], Answerer]) -> None:
 
     try:
         gc.disable()  # Imports make no garbage, and searching for it would add a fifth to them.
-        answerer = make_answerer()
+        service = make_service(Path(script), json.loads(Path(config_file).read_bytes()), *options)
         gc.freeze()
         gc.enable()
-        answer(value=answerer.greeting())
     except (Exception, SystemExit) as error:  # noqa: BLE001  (It is the plugin's code that runs.)
-        answer(error=reason_of(error), is_lasting=False)
+        for _ in requests:
+            answer(error=reason_of(error), is_lasting=False)
         return
     for line in requests:
         name, arguments = json.loads(line)
         try:
-            answer(value=answerer.answer(name, arguments))
+            answer(value=service.answer(name, arguments))
         except (Exception, SystemExit) as error:  # noqa: BLE001
             with suppress(Exception):  # A transaction may refuse all else after an error.
-                answerer.release()
+                service.release()
             answer(error=reason_of(error), is_lasting=isinstance(error, UnreachableError))
 
 
 def reason_of(error: BaseException) -> str:
-    """Why a look failed, in the driver's first line only: SQLAlchemy goes on to quote keys."""
+    """Why a look failed, with no value: drivers and SQLAlchemy quote rows after the first line."""
     if isinstance(error, CannotLookError):
         return str(error)
     cause = getattr(error, "orig", None) or error
-    first = str(cause).strip().partition("\n")[0]
+    quotes_a_value = any(each.__name__ in _ABOUT_A_VALUE for each in type(cause).__mro__)
+    first = "" if quotes_a_value else str(cause).strip().partition("\n")[0]
     return f"the look failed: {first or type(cause).__name__}"

@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from operator import itemgetter
+from typing import NamedTuple
 
-from .database import Database
-from .keys import CannotLookError, Column, Key, Speller
+from .database import Columns, Database, Scan
+from .keys import CannotLookError, Column, Key, Lookup, Speller
 from .loaders import Json, Loader, Output
 from .values import DIFFERENT, EQUAL, UNKNOWN, Judge, judge_of
 
@@ -17,6 +20,21 @@ DELETED_AT = "_sdc_deleted_at"
 _METADATA = re.compile("_(sdc|airbyte)_.*")
 # PipelineWise's loaders keep a column whose type has changed under such a name.
 _SET_ASIDE = re.compile(r"(.+)_\d{8}_\d{4}")
+# Rows that are quick to read through, where the key has no index.
+_SCANNED_ROWS = 1_000_000
+
+Found = Mapping[int, Sequence[Key]]
+"""The rows of each record that has any, by the record's place."""
+
+
+class Match(NamedTuple):
+    """How some records fare against a table, with their keys spelt in one time zone."""
+
+    speller: Speller
+    missing: int
+    wrong: int
+    """How many of the others have a row that is not theirs, or not as they were sent."""
+    found: Found
 
 
 class Table:
@@ -61,24 +79,63 @@ class Table:
             if match and (new := self.named(match[1])):
                 yield old, new
 
-    def in_the_best_zone(self, key: Sequence[Column], attempt: Callable[[Speller], Json]) -> Json:
-        """The result of the attempt whose time zone leaves the fewest keys missing.
+    def has_values(self, column: Column, unless: Column | None, most: int | None = None) -> bool:
+        """Whether a column has a value in the first rows that have none in another."""
+        try:
+            rows = self.database.rows(Scan(self.name, [], [column], unless))
+            return any(value is not None for (value,) in islice(rows, most))
+        finally:
+            self.database.rest()
 
-        One zone holds for all keys. Else a lost 10:00+02:00 would pass for the row of 08:00.
+    def require_to_be_known(self) -> None:
+        """Raise if it was not found, in a database that may spell its name in another way."""
+        if not (self.columns or self.database.is_tested):
+            raise CannotLookError(f"the table {self.name} was not found under that name")
+
+    def find(
+        self, output: Output, more: Columns, rows_sent: int, count_wrong: Callable[[Found], int]
+    ) -> Match:
+        """Look up the row of each record, as its key and then its values in `more`."""
+        key, keys = self.key(output.key_properties), keys_of(output)
+        lookup = self._lookup(key, more, rows_sent)
+
+        def attempt(speller: Speller) -> Match:
+            found = speller.find(keys, lookup)
+            wrong = count_wrong(found) if speller.depends_on_zone else 0
+            return Match(speller, len(keys) - speller.unreadable - len(found), wrong, found)
+
+        return self.in_the_best_zone(key, attempt)
+
+    def in_the_best_zone(self, key: Columns, attempt: Callable[[Speller], Match]) -> Match:
+        """The attempt whose time zone leaves the fewest records without their rows.
+
+        One zone holds for all keys. Else a lost 10:00+02:00 would pass for the row of 08:00. And
+        values count too, since in an hourly series another zone finds a row for almost any key.
         """
-        database, results = self.database, []
+        database, matches = self.database, []
         for zone in database.zones():
             speller = Speller(key, zone, database.dialect == "sqlite", database.is_tested)
-            results.append(attempt(speller))
-            if not (results[-1]["missing"] and speller.depends_on_zone):
+            match = attempt(speller)
+            matches.append(match)
+            if not (speller.depends_on_zone and match.missing + match.wrong):
                 break
-        best = min(results, key=itemgetter("missing"))
+        best = min(matches, key=lambda each: (each.missing + each.wrong, each.missing))
         is_rounded = any(each.kind in ("float", "timestamp", "instant", "time") for each in key)
-        if best["missing"] and is_rounded and not database.is_tested:
+        if best.missing and is_rounded and not database.is_tested:
             raise CannotLookError(
                 f"some keys were not found, but {database.dialect} may round them"
             )
         return best
+
+    def _lookup(self, key: Columns, more: Columns, rows_sent: int) -> Lookup:
+        """The way to find rows by their keys, unless that would read through a large table."""
+        database, name = self.database, self.name
+        if database.is_indexed(name, key):
+            return partial(database.find, name, key, more)
+        most = max(_SCANNED_ROWS, 10 * rows_sent)
+        if (database.estimate(name) or database.count(name, most + 1)) > most:
+            raise CannotLookError(f"{name} is large, and has no index on its key")
+        return partial(database.scan_for, name, key, more)
 
 
 class RowComparison:
@@ -111,10 +168,8 @@ class RowComparison:
     def columns(self) -> list[Column]:
         return [judge.column for judge in self.judges.values()]
 
-    def differences(
-        self, records: Sequence[Json], found: Mapping[int, Sequence[Key]]
-    ) -> dict[int, list[str]]:
-        """The different columns of each record that has any. `found` has rows by record."""
+    def differences(self, records: Sequence[Json], found: Found) -> dict[int, list[str]]:
+        """The different columns of each record that has any."""
         places = [place for place, rows in found.items() for _ in rows]
         rows = [row for its in found.values() for row in its]
         paired = [records[place] for place in places]

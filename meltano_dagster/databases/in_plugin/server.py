@@ -3,49 +3,42 @@
 from __future__ import annotations
 
 import gc
-import json
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .bulk.writers import Writer, writer_for
-from .database import Columns, Database, TableName, Wanted
+from .database import Database, TableName, Wanted
 from .dialects.duckdb import DuckDb
-from .keys import UTC, CannotLookError, Column, Key, Lookup, Speller, is_older
-from .loaders import Json, Loader, Output, find_loader
-from .requests import UnreachableError, reason_of, serve
-from .rows import RowComparison, Table, keys_of
+from .keys import UTC, CannotLookError, Column, Speller, is_older
+from .loaders import Json, Output, find_loader
+from .requests import Service, UnreachableError, reason_of
+from .rows import Found, RowComparison, Table, keys_of
 from .values import parse_json
 
-# Rows that are quick to count, and to read through where the key has no index.
+# Rows that are quick to count.
 _FEW_ROWS = 500_000
-_SCANNED_ROWS = 1_000_000
 # Rows that are worth counting twice, for a stream with no key.
 _COUNTED_ROWS = 20_000_000
 
 
-class Server:
-    """The answers to requests, each of which names a public method.
+class Server(Service):
+    """The answers about a loader. A `stream` is a name under which it gets records."""
 
-    A `stream` is a name under which the loader gets records.
-    """
-
-    def __init__(self, loader: Loader, seconds: int) -> None:
-        self._loader = loader
-        self._seconds = seconds
+    def __init__(self, script: Path, config: Json, seconds: str, most_bytes: str) -> None:
+        self._loader = find_loader(script, config, int(most_bytes))
+        self._seconds = int(seconds)
         self._connected: Database | None = None
         self._writer: Writer | None = None
 
-    def greeting(self) -> Json:
+    def traits(self) -> Json:
         traits = ("is_exclusive", "follows_maps", "deletes_old_versions", "has_dear_statements")
         return {name: getattr(self._loader, name) for name in traits}
 
     def answer(self, request: str, arguments: Sequence[Any]) -> Any:
-        value = getattr(self, request)(*arguments)
+        value = super().answer(request, arguments)
         if self._connected and not self._writer:
             self._connected.rest()
         return value
@@ -54,7 +47,6 @@ class Server:
         return self._database.dialect
 
     def release(self) -> None:
-        """Let go of the destination. The next request connects again."""
         database, self._connected, self._writer = self._connected, None, None
         if database:
             database.close()
@@ -82,8 +74,8 @@ class Server:
         """Hear of the tables that will be looked at, each with the keys of an `Expectation`."""
         wanted = []
         for sent in expected:
-            for output in self._outputs(sent, list(map(parse_json, sent["records"]))):
-                table = Table(self._loader, self._database, output.name)
+            for output in self._outputs(sent):
+                table = self._table(output.name)
                 if table.columns:
                     key = table.key(output.key_properties)
                     spelt = Speller(key, UTC, is_untyped=False).likeliest(keys_of(output))
@@ -105,19 +97,17 @@ class Server:
 
     def check(self, sent: Json) -> list[Json]:
         """How much of an `Expectation` each of the stream's tables lacks."""
-        records = list(map(parse_json, sent["records"]))
-        return [self._check(output, sent) for output in self._outputs(sent, records)]
+        return [self._check(output, sent) for output in self._outputs(sent)]
 
     def count_beyond(self, stream: str, name: str, values: list[str]) -> int:
         """How many of some replication values, as JSON, are newer than all of a table's rows."""
         database, counts = self._database, [0]
-        for output in self._loader.outputs(stream):
-            table = Table(self._loader, database, output)
-            columns = [
-                each for each in self._replication_column(table, name) if each.kind != "text"
-            ]
+        for table in map(self._table, self._loader.outputs(stream)):
+            columns = self._replication_column(table, name)
+            if not columns or columns[0].kind == "text":
+                continue
             is_small = (database.estimate(table.name) or 0) <= _FEW_ROWS
-            if not (columns and (is_small or database.is_indexed(table.name, columns))):
+            if not (is_small or database.is_indexed(table.name, columns)):
                 continue
             newest = database.greatest(table.name, columns[0])
             if newest is not None:
@@ -127,25 +117,21 @@ class Server:
 
     def compare_sample(self, sample: Json) -> list[Json]:
         """The whole records of a `Sample` against their rows in each of the stream's tables."""
-        records = list(map(parse_json, sample["records"]))
-        return [self._compare_sample(output, sample) for output in self._outputs(sample, records)]
+        return [self._compare_sample(output, sample) for output in self._outputs(sample)]
 
     def emptied_columns(self, stream: str, set_aside: list[str]) -> list[str]:
         """The columns that took the place of these, and lack some value that the old one has."""
-        emptied = []
-        for output in self._loader.outputs(stream):
-            table = Table(self._loader, self._database, output)
-            for old, new in table.replaced_columns():
-                rows = self._database.rows(table.name, [], [old], new)
-                if old.name in set_aside and any(value is not None for (value,) in rows):
-                    emptied.append(new.name)
-                self._database.rest()
-        return emptied
+        return [
+            new.name
+            for table in map(self._table, self._loader.outputs(stream))
+            for old, new in table.replaced_columns()
+            if old.name in set_aside and table.has_values(old, unless=new)
+        ]
 
     def leftovers(self, output: str, dropped: list[str], kept: list[str]) -> list[str]:
         from .leftovers import removing_statements
 
-        return removing_statements(Table(self._loader, self._database, output), dropped, kept)
+        return removing_statements(self._table(output), dropped, kept)
 
     def compare_table(self, table: str, streams: list[Json], folder: str) -> Json:
         from .whole_tables import compare_table  # A load has no need of it.
@@ -179,7 +165,7 @@ class Server:
         return self._connected
 
     def _look(self, output: str, counts: bool) -> Json:
-        database, found = self._database, Table(self._loader, self._database, output)
+        database, found = self._database, self._table(output)
         table, exists = found.name, bool(found.columns)
         has_rows = exists and database.count(table, 1) > 0
         rows, is_estimate = self._size(table) if has_rows and counts else (None, False)
@@ -211,26 +197,25 @@ class Server:
             return 0
         if not database.is_row_store:
             return database.count(table)
-        if (database.estimate(table) or 0) < _COUNTED_ROWS and (
-            rows := database.count(table, _COUNTED_ROWS)
-        ) < _COUNTED_ROWS:
-            return rows
+        if (database.estimate(table) or 0) < _COUNTED_ROWS:
+            rows = database.count(table, _COUNTED_ROWS)
+            if rows < _COUNTED_ROWS:
+                return rows
         raise CannotLookError(f"it has no key, and {table} is too large to count")
 
-    def _outputs(self, sent: Json, records: list[Json]) -> list[Output]:
+    def _outputs(self, sent: Json) -> list[Output]:
+        records = list(map(parse_json, sent["records"]))
         stream, key_properties = sent["stream"], sent["key_properties"]
         if sent["schema"] is not None:
             return self._loader.mapped(stream, parse_json(sent["schema"]), key_properties, records)
         return [Output(name, key_properties, records) for name in self._loader.outputs(stream)]
 
-    def _table(self, output: Output) -> Table:
-        table = Table(self._loader, self._database, output.name)
-        if not (table.columns or self._database.is_tested):
-            raise CannotLookError(f"the table {table.name} was not found under that name")
-        return table
+    def _table(self, output: str) -> Table:
+        return Table(self._loader, self._database, output)
 
     def _check(self, output: Output, sent: Json) -> Json:
-        table = self._table(output)
+        table = self._table(output.name)
+        table.require_to_be_known()
         if output.key_properties:
             counts = self._check_keys(table, output, sent)
         else:
@@ -250,33 +235,26 @@ class Server:
         return {"checked": rows, "missing": min(max(rows - grown, 0), rows)}
 
     def _check_keys(self, table: Table, output: Output, sent: Json) -> Json:
-        keys = keys_of(output)
-        if not (table.columns and keys):
-            return {"checked": len(keys), "missing": len(keys)}
-        columns, name = table.key(output.key_properties), sent["replication_key"]
+        records, name = output.records, sent["replication_key"]
+        if not (table.columns and records):
+            return {"checked": len(records), "missing": len(records)}
         more = self._replication_column(table, name)
-        lookup = self._lookup(table, columns, more, sent["rows"])
         zones = self._database.zones() if more else []
 
-        def is_outdated(place: int, rows: Sequence[Key]) -> bool:
+        def count_outdated(found: Found) -> int:
             # A loader that appends has a row for each version, and one of them must be new.
-            value = output.records[place].get(name)
-            return all(is_older(row[-1], value, zones) for row in rows)
+            return sum(
+                all(is_older(row[-1], records[place].get(name), zones) for row in rows)
+                for place, rows in found.items()
+                if more
+            )
 
-        def attempt(speller: Speller) -> Json:
-            found = speller.find(keys, lookup)
-            checked = len(keys) - speller.unreadable
-            return {
-                "checked": checked,
-                "missing": checked - len(found),
-                "merged": speller.merged,
-                "outdated": sum(map(is_outdated, found, found.values())) if more else 0,
-            }
-
-        best = table.in_the_best_zone(columns, attempt)
-        if best["checked"] < len(keys) and not (best["missing"] or best["outdated"]):
+        speller, missing, _, found = table.find(output, more, sent["rows"], count_outdated)
+        outdated = count_outdated(found)
+        if speller.unreadable and not (missing or outdated):
             raise CannotLookError("it has records whose key is null, or of another type")
-        return best
+        checked, merged = len(records) - speller.unreadable, speller.merged
+        return {"checked": checked, "missing": missing, "merged": merged, "outdated": outdated}
 
     def _replication_column(self, table: Table, name: str | None) -> list[Column]:
         """The replication key's column, if it is known to keep a number or a time in order."""
@@ -286,46 +264,28 @@ class Server:
         return [column] if column.kind != "float" or "double" in column.type.lower() else []
 
     def _compare_sample(self, output: Output, sample: Json) -> Json:
-        table, keys = self._table(output), keys_of(output)
+        table, records = self._table(output.name), output.records
+        table.require_to_be_known()
         if not output.key_properties:
             raise CannotLookError("it has no key")
-        result = {"table": str(table.name), "compared": 0, "missing": len(keys)}
         if not table.columns:
-            return result
-        columns = table.key(output.key_properties)
+            return {"table": str(table.name), "compared": 0, "missing": len(records)}
         comparison = RowComparison(table, output, sample["volatile"])
-        lookup = self._lookup(table, columns, comparison.columns, sample["rows"])
 
-        def attempt(speller: Speller) -> Json:
-            found = speller.find(keys, lookup)
-            return {"found": found, "missing": len(keys) - speller.unreadable - len(found)}
+        def count_different(found: Found) -> int:
+            """These may be other records' rows, so what they seem to alter is not kept."""
+            return len(RowComparison(table, output, sample["volatile"]).differences(records, found))
 
-        best = table.in_the_best_zone(columns, attempt)
-        differences = comparison.differences(output.records, best["found"])
+        match = table.find(output, comparison.columns, sample["rows"], count_different)
+        differences = comparison.differences(records, match.found)
         if differences and (doubt := self._database.doubt(table.name)):
             raise CannotLookError(f"some rows in {table.name} seem to differ, but {doubt}")
-        return result | {
-            "compared": len(best["found"]),
-            "missing": best["missing"],
+        return {
+            "table": str(table.name),
+            "compared": len(match.found),
+            "missing": match.missing,
             "different_rows": len(differences),
             "different": Counter(name for names in differences.values() for name in names),
             "altered": {name: sorted(kinds) for name, kinds in comparison.altered.items()},
             "left_out": comparison.left_out,
         }
-
-    def _lookup(self, table: Table, key: Columns, more: Columns, rows_sent: int) -> Lookup:
-        """The way to find rows by their keys, unless that would read through a large table."""
-        database, name = self._database, table.name
-        if database.is_indexed(name, key):
-            return partial(database.find, name, key, more)
-        most = max(_SCANNED_ROWS, 10 * rows_sent)
-        if (database.estimate(name) or database.count(name, most + 1)) > most:
-            raise CannotLookError(f"{name} is large, and has no index on its key")
-        return partial(database.scan_for, name, key, more)
-
-
-def main() -> None:
-    """Usage: SCRIPT CONFIG SECONDS BYTES."""
-    script, config_file, seconds, most_bytes = sys.argv[1:]
-    config = json.loads(Path(config_file).read_bytes())
-    serve(lambda: Server(find_loader(Path(script), config, int(most_bytes)), int(seconds)))

@@ -19,34 +19,28 @@ _OLDEST_RELEASE = (0, 10)
 class Tap:
     """The tap with its config. It connects when it is first asked to."""
 
-    def __init__(self, config_file: str) -> None:
-        self.version = version("meltanolabs-tap-postgres")
-        if tuple(map(int, re.findall(r"\d+", self.version)[:2])) < _OLDEST_RELEASE:
-            raise CannotLookError(f"the extractor's release {self.version} is older than 0.10")
+    def __init__(self, config: dict[str, Any]) -> None:
+        release = version("meltanolabs-tap-postgres")
+        if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_RELEASE:
+            raise CannotLookError(f"the extractor's release {release} is older than 0.10")
         self._class = importlib.import_module("tap_postgres.tap").TapPostgres
-        self._given = json.loads(Path(config_file).read_bytes())
+        self._given = config
         # With no catalog, it would discover one.
         self._bare = self._class(config=self._given, catalog={"streams": []}, setup_mapper=False)
-        self.config: dict[str, Any] = dict(self._bare.config)
-        """Its settings, with their defaults."""
         self._connection: Any = None
 
     @property
     def connection(self) -> Any:
         """A psycopg2 connection in autocommit, which is kept until a request fails."""
         if self._connection is None:
-            self._connection = self.connect()
+            try:
+                pooled = self._bare.connector._engine.raw_connection()
+            except Exception as error:
+                raise UnreachableError(reason_of(error)) from error
+            pooled.detach()
+            self._connection = pooled.dbapi_connection
             self._connection.autocommit = True
         return self._connection
-
-    def connect(self) -> Any:
-        """A new psycopg2 connection, which the caller closes."""
-        try:
-            pooled = self._bare.connector._engine.raw_connection()
-        except Exception as error:
-            raise UnreachableError(reason_of(error)) from error
-        pooled.detach()
-        return pooled.dbapi_connection
 
     def query(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
         with self.connection.cursor() as cursor:

@@ -15,16 +15,16 @@ import re
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from .database import Columns, Database, Keys, Mark, batches, rows_at_once
+from .database import Database, Keys, Mark, Scan, batches
 from .keyless import compare_without_key
 from .keys import UTC, CannotLookError, Key, Speller, canonicals
 from .loaders import Json, Loader, Output
-from .rows import DELETED_AT, RowComparison, Table, keys_of
+from .rows import DELETED_AT, Match, RowComparison, Table, keys_of
 from .values import is_after, parse_json
 
 _BATCH_BYTES = 300_000
@@ -50,22 +50,19 @@ def compare_table(
     in_all = [p for p in outputs[0].properties if all(p in each.properties for each in outputs)]
     first = outputs[0]._replace(properties=in_all)
     table = Table(loader, database, first.name)
-    if not (table.columns or database.is_tested):
-        raise CannotLookError(f"the table {name} was not found under that name")
+    table.require_to_be_known()
     comparison = RowComparison(table, first, [n for each in streams for n in each["volatile"]])
     size = max(map(_row_bytes, streams))
-    with closing(_scratch(folder / "rows.db")) as scratch:
+    with _temporary(folder / "rows.db") as scratch:
         if not first.key_properties:
             records = lambda: (batch.output.records for batch in read())  # noqa: E731
             result = compare_without_key(table, comparison, records, size, scratch)
         else:
+            key = table.key(first.key_properties) if table.columns else []
+            scan = Scan(table.name, key, comparison.columns, table.named(DELETED_AT), size)
+            stored = _StoredRows(scratch, table, scan, streams[0]["suspects"])
             with closing(_Findings(folder, name)) as findings:
-                key = table.key(first.key_properties) if table.columns else []
-                stored = _StoredRows(
-                    scratch, table, key, comparison.columns, size, streams[0]["suspects"]
-                )
                 result = _compare_by_key(read, stored, comparison, findings)
-    (folder / "rows.db").unlink()
     return result | {
         "has_key": bool(first.key_properties),
         "can_mark": table.named(DELETED_AT) is not None,
@@ -123,24 +120,24 @@ def _compare_by_key(
     comparison: RowComparison,
     findings: _Findings,
 ) -> Json:
-    last: list[Json] = []
+    tried: list[Speller] = []
 
-    def attempt(speller: Speller) -> Json:
+    def attempt(speller: Speller) -> Match:
+        tried.append(speller)
         findings.clear()
         stored.unmatch_all()
         for batch in read():
             _compare_batch(batch, speller, stored, comparison, findings)
         if speller.unreadable:
             raise CannotLookError(f"{speller.unreadable} of its keys are null or of another type")
-        last[:] = [{"missing": findings.without_rows(), "speller": speller}]
-        return last[0]
+        return Match(speller, *findings.without_and_with_rows(), found={})
 
     best = stored.table.in_the_best_zone(stored.key, attempt)
-    if best is not last[0]:  # Only the last attempt's findings are kept.
-        attempt(best["speller"])
+    if best.speller is not tried[-1]:  # Only the last attempt's findings are kept.
+        attempt(best.speller)
     findings.note_deleted(stored)
     result, at_destination = findings.summary(), stored.count()
-    at_source = at_destination - result["deleted"] + best["missing"]
+    at_source = at_destination - result["deleted"] + best.missing
     return result | {"at_source": at_source, "at_destination": at_destination}
 
 
@@ -212,40 +209,33 @@ def _pieces(path: Path) -> Iterator[tuple[list[int], list[Json]]]:
             start += len(texts)
 
 
-def _live_rows(table: Table, key: Columns, more: Columns, keys: Keys, size: int) -> Iterator[Key]:
-    """The rows with these keys that are not marked as deleted."""
-    deleted_at = table.named(DELETED_AT)
-    columns = [*more, deleted_at] if deleted_at else more
-    for some in batches(keys, rows_at_once(size)):
-        for row in table.database.find(table.name, key, columns, some):
-            if not (deleted_at and row[-1]):
-                yield row[: len(key) + len(more)]
+def _rows_with_keys(database: Database, scan: Scan, keys: Keys) -> Iterator[Key]:
+    """Those rows of a scan that have these keys."""
+    more = [*scan.more, scan.unless] if scan.unless else scan.more
+    for some in batches(keys, scan.rows_at_once):
+        for row in database.find(scan.table, scan.key, more, some):
+            if not (scan.unless and row[-1]):
+                yield row[: len(scan.key) + len(scan.more)]
 
 
 class _StoredRows:
     """The rows of a table that are not marked as deleted, and which a record has matched."""
 
     def __init__(
-        self,
-        file: sqlite3.Connection,
-        table: Table,
-        key: Columns,
-        more: Columns,
-        size: int,
-        suspects: Json | None,
+        self, file: sqlite3.Connection, table: Table, scan: Scan, suspects: Json | None
     ) -> None:
-        self.table, self.key = table, key
+        self.table, self.key = table, scan.key
         self._file = file
         self._rows = 0
         file.execute("CREATE TABLE stored (key TEXT, row BLOB)")
         rows: Iterator[Key] = iter(())
         self._equal_rows = suspects["equal_rows"] if suspects else 0
         if suspects:
-            rows = _live_rows(table, key, more, suspects["keys"], size)
+            rows = _rows_with_keys(table.database, scan, suspects["keys"])
         elif table.columns:
-            rows = table.database.rows(table.name, key, more, table.named(DELETED_AT), size)
-        while some := list(itertools.islice(rows, rows_at_once(size))):
-            entries = zip(canonicals(key, some), map(pickle.dumps, some))  # noqa: B905
+            rows = table.database.rows(scan)
+        while some := list(itertools.islice(rows, scan.rows_at_once)):
+            entries = zip(canonicals(scan.key, some), map(pickle.dumps, some))  # noqa: B905
             file.executemany("INSERT INTO stored VALUES (?, ?)", entries)
             self._rows += len(some)
         table.database.rest()
@@ -321,9 +311,10 @@ class _Findings:
         each = ((self._table, text, pickle.dumps(key)) for text, key in stored.unmatched())
         self._file.executemany("INSERT OR IGNORE INTO deleted VALUES (?, ?, ?)", each)
 
-    def without_rows(self) -> int:
-        sql = "SELECT count(*) FROM wrong WHERE name = ? AND columns = '[]'"
-        return int(self._run(sql).fetchone()[0])
+    def without_and_with_rows(self) -> tuple[int, int]:
+        sql = "SELECT total(columns = '[]'), total(columns != '[]') FROM wrong WHERE name = ?"
+        [(without, with_rows)] = self._run(sql)
+        return int(without), int(with_rows)
 
     def summary(self) -> Json:
         kinds: Counter[str] = Counter()
@@ -356,6 +347,16 @@ class _Findings:
 
 def _text(key: Key) -> str:
     return json.dumps(list(map(str, key)))
+
+
+@contextmanager
+def _temporary(path: Path) -> Iterator[sqlite3.Connection]:
+    """A file that the next table will not meet, however this one's comparison ends."""
+    with closing(_scratch(path)) as file:
+        try:
+            yield file
+        finally:
+            path.unlink()
 
 
 def _scratch(path: Path) -> sqlite3.Connection:

@@ -101,7 +101,7 @@ class DirectCopy:
 
         self.context.inform(f"Copying directly, after a sample: {', '.join(samples)}.")
         self.sent.awaiting_bulk.update(samples)
-        sampling = Sampling(samples)
+        sampling = Sampling(samples, state)
         run = PluginRun(narrowed_to(samples, plan), part, state, [sampling])
         with self._own_inspector() as inspector:
             if len(samples) == len(paths.direct) and paths.are_the_others_few:

@@ -42,12 +42,10 @@ class Sampling(Stage):
     It also notes the keys that the plugins load, since the bulk must leave those rows alone.
     """
 
-    def __init__(self, samples: Mapping[str, Sample]) -> None:
+    def __init__(self, samples: Mapping[str, Sample], given: State) -> None:
         self.last_state: State = {}
         """As the tap sent it."""
-        self._samples = samples
-        self._before: State = {}
-        """Each stream's bookmark before its first record."""
+        self._samples, self._given = samples, given
         self._keys: dict[str, dict[bytes, bool]] = {}
         """By stream, whether each key came from the log of changes, and not with the sample."""
 
@@ -64,7 +62,8 @@ class Sampling(Stage):
     def _lines(self, block: Block) -> Iterator[bytes]:
         for line, message in zip(block.lines, block.messages, strict=True):
             if message.kind == "STATE":
-                yield self._withheld(parse_json(bytes(message.value)))
+                self.last_state = parse_json(bytes(message.value))
+                yield state_message(with_bookmarks(self.last_state, self._given, self._samples))
                 continue
             if message.record and message.stream in self._samples:
                 keys = self._keys.setdefault(message.stream, {})
@@ -73,12 +72,6 @@ class Sampling(Stage):
                     key = b",".join(bytes(message.record.get(name, b"null")) for name in names)
                     keys[key] = is_change(message.record)
             yield line
-
-    def _withheld(self, state: State) -> bytes:
-        if not self.last_state:
-            self._before = with_bookmarks({}, state, self._samples.keys() - self._keys.keys())
-        self.last_state = state
-        return state_message(with_bookmarks(state, self._before, self._samples))
 
 
 def state_message(state: State) -> bytes:

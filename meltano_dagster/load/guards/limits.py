@@ -25,12 +25,17 @@ from meltano_dagster.load.stored.memory import (
     remember,
 )
 from meltano_dagster.plugins.requirements import package_of
+from meltano_dagster.project.keys import flatten
 from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.lookback import parse_time
 from meltano_dagster.singer.stream_maps import StreamMap
 
-_NARROWING_SETTINGS = ("start_date", "end_date", "max_record_count")
+# The end of a dotted name, such as `startDate` or `airbyte_config.replication_start_date`.
+_NARROWING_SETTING = re.compile(
+    r"(^|[._])((start|end|from|to)_?(date|time|datetime)|since|until|max_record_count)$",
+    re.IGNORECASE,
+)
 # Such as `id > 190` or `updated_at >= '2024-01-01'`, which a greater value only narrows.
 _LOWER_BOUND = re.compile(
     r"""([\w."'\[\]]+ *>=?) *['"]?(-?\d+(?:\.\d+)?|\d{4}-[\d:.TZ +-]+)['"]?"""
@@ -82,9 +87,11 @@ def remember_limits(context: RunContext, plan: LoadPlan, part: Part) -> None:
 
 def narrowing_of(route: StreamRoute) -> str | None:
     """Something that is known to keep some of a stream's rows from the loader, in words."""
-    config = route.pipeline.extractor.config()
-    for name in _NARROWING_SETTINGS:
-        if config.get(name):
+    extractor = route.pipeline.extractor
+    backfill = extractor.plugin.annotations.backfill
+    of_windows = (backfill.start_setting, backfill.end_setting) if backfill else ()
+    for name, setting in flatten(extractor.config()):
+        if setting.value and (name in of_windows or _NARROWING_SETTING.search(name)):
             return f"`{name}`"
     if _stream_options(route):
         return "`stream_options`"

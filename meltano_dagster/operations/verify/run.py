@@ -42,10 +42,9 @@ from meltano_dagster.singer.state import State
 
 def can_verify(context: RunContext, loader: ResolvedPlugin) -> bool:
     """Whether a loader can be looked into. Only one of no known database is started to ask it."""
-    destination = Destination.of(loader)
-    if why_never_looked_into(destination) or loader.plugin.annotations.look_seconds == 0:
+    if why_never_looked_into(loader):
         return False
-    if destination.family.engine:
+    if Destination.of(loader).family.engine:
         return True
     with Inspector(context) as inspector, suppress(CannotLookError, ConfigurationError):
         inspector.start(loader)

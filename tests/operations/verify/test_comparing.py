@@ -251,3 +251,43 @@ def test_a_long_value_is_compared_though_duckdb_reads_it_again_for_each_null_aft
     warehouse.source(users={"rows": rows})
     warehouse.run()
     assert counts(warehouse.verify()) == {"users": (9000, 9000, 0, 0)}
+
+
+def test_a_table_that_cannot_be_compared_does_not_keep_the_next_from_it(warehouse):
+    warehouse.run()
+    warehouse.source(users={"rows": [{"id": 1}, {"id": None}]}, orders=5)
+    found = warehouse.verify(ok=False)
+    assert "keys are null" in found["users"]["reason"]
+    assert (found["orders"]["reason"], found["orders"]["at_destination"]) == (None, 5)
+
+
+@pytest.mark.parametrize("warehouse", ["postgres"], indirect=True)
+def test_in_an_hourly_series_the_rows_of_another_zone_do_not_pass_for_the_right_ones(warehouse):
+    def series(first, last):
+        columns = {"at": {"type": "string", "format": "date-time"}, "hour": {"type": "integer"}}
+        rows = [{"at": f"2024-01-01T{n:02}:00:00Z", "hour": n} for n in range(first, last + 1)]
+        return {"columns": columns, "keys": ["at"], "rows": rows, "is_whole": True}
+
+    warehouse.sql(f"ALTER DATABASE {warehouse.database.name} SET timezone = 'America/New_York'")
+    warehouse.config["use_copy"] = True  # With it, the loader moves no time to that zone.
+    warehouse.source(readings=series(0, 20))
+    warehouse.run()
+    warehouse.source(readings=series(18, 21))
+    assert "Not verified" not in warehouse.run()
+
+    warehouse.source(readings=series(6, 23))
+    found = warehouse.verify("--deleted=remove", ok=False)["readings"]
+
+    assert (found["missing"], found["different"], found["removed"]) == (2, 0, 6)
+    assert warehouse.sql("SELECT min(hour), max(hour) FROM raw.readings") == [(6, 21)]
+
+
+@pytest.mark.parametrize("warehouse", ["sqlite"], indirect=True)
+def test_a_map_of_the_loader_that_fails_does_not_show_the_value(warehouse):
+    warehouse.config["stream_maps"] = {"users": {"note": "int(note) % 10"}}
+    warehouse.source(users={"rows": [{"id": 1, "note": "17"}]})
+    warehouse.run()
+    warehouse.source(users={"rows": [{"id": 1, "note": "078-05-1120"}]})
+    result = warehouse.cli("verify", "tap-shop", warehouse.name, ok=False)
+    assert "fails on a record, with ValueError" in result.stderr
+    assert "078-05" not in result.stdout + result.stderr

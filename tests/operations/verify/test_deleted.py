@@ -76,6 +76,23 @@ def test_nothing_is_removed_unless_the_whole_source_of_a_table_was_read(warehous
     assert (warehouse.count("users"), warehouse.count("hits")) == (5, 5)
 
 
+def test_a_bound_in_time_is_a_filter_under_any_name_and_another_date_is_none(warehouse):
+    backfill = {"cadence": "daily", "start": "2024-03-01"}
+    backfill |= {"start_setting": "first_day", "end_setting": "last_day"}
+    warehouse.annotate(warehouse.tap, backfill=backfill)
+    warehouse.source(users=5)
+    warehouse.run()
+    warehouse.source(users=4)
+
+    warehouse.tap["config"] = {"first_day": "2024-03-09"}
+    assert "`first_day` may have left out" in refusal(warehouse, "--deleted=remove")
+    warehouse.tap["config"] = {"connector": {"replication_start_date": "2024-03-09"}}
+    assert "`connector.replication_start_date`" in refusal(warehouse, "--deleted=remove")
+
+    warehouse.tap["config"] = {"api_version": "2024-03-09", "send_time": True}
+    assert warehouse.verify("--deleted=remove")["users"]["removed"] == 1
+
+
 def test_the_rows_of_another_state_id_in_the_same_table_are_not_removed(warehouse):
     warehouse.run()
     warehouse.source(users={"rows": [{"id": 9}]})

@@ -6,16 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..database import (
-    Columns,
-    Database,
-    Keys,
-    Mark,
-    Rows,
-    TableName,
-    batches,
-    rows_at_once,
-)
+from ..database import Columns, Database, Keys, Mark, Rows, Scan, TableName, batches
 from ..keys import Column, Key
 
 
@@ -61,21 +52,14 @@ class Alchemy(Database):
         for wanted in self._conditions(rows, columns, keys):
             yield from self._connection.execute(query.where(wanted))
 
-    def rows(
-        self,
-        table: TableName,
-        columns: Columns,
-        more: Columns,
-        unless: Column | None,
-        size: int = 0,
-    ) -> Iterator[Key]:
-        sa = self._sa
-        rows = self._table(table, [*columns, *more, *filter(None, [unless])])
-        fields = [rows.c[each.name] for each in [*columns, *more]] or [sa.literal_column("1")]
+    def rows(self, scan: Scan) -> Iterator[Key]:
+        sa, columns = self._sa, [*scan.key, *scan.more]
+        rows = self._table(scan.table, [*columns, scan.unless] if scan.unless else columns)
+        fields = [rows.c[each.name] for each in columns] or [sa.literal_column("1")]
         query = sa.select(*fields).select_from(rows)
-        query = query.execution_options(stream_results=True, max_row_buffer=rows_at_once(size))
-        if unless:
-            query = query.where(rows.c[unless.name].is_(None))
+        query = query.execution_options(stream_results=True, max_row_buffer=scan.rows_at_once)
+        if scan.unless:
+            query = query.where(rows.c[scan.unless.name].is_(None))
         yield from map(tuple, self._connection.execute(query))
 
     def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..database import Columns, Database, Keys, Rows, TableName, rows_at_once
+from ..database import Columns, Database, Keys, Rows, Scan, TableName
 from ..keys import CannotLookError, Column, Key
 
 IN_DATA = "text in the column data"
@@ -78,17 +78,11 @@ class BigQuery(Database):
                 return rows
         return self._query(table, sql, texts)
 
-    def rows(
-        self,
-        table: TableName,
-        columns: Columns,
-        more: Columns,
-        unless: Column | None,
-        size: int = 0,
-    ) -> Iterator[Key]:
-        where = f" WHERE {_value(unless)} IS NULL" if unless else ""
-        sql = f"SELECT {_selected([*columns, *more]) or 1} FROM {_table(table)} AS t{where}"
-        return self._query(table, sql, page_size=rows_at_once(size))
+    def rows(self, scan: Scan) -> Iterator[Key]:
+        selected = _selected([*scan.key, *scan.more]) or "1"
+        where = f" WHERE {_value(scan.unless)} IS NULL" if scan.unless else ""
+        sql = f"SELECT {selected} FROM {_table(scan.table)} AS t{where}"
+        return self._query(scan.table, sql, page_size=scan.rows_at_once)
 
     def close(self) -> None:
         self._tables.clear()

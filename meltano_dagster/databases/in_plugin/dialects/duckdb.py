@@ -8,16 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from ..database import (
-    Columns,
-    DbApi,
-    Keys,
-    Mark,
-    Rows,
-    TableName,
-    as_texts,
-    quoted,
-)
+from ..database import Columns, DbApi, Keys, Rows, Scan, TableName, as_texts, quoted
 from ..keys import Column, Key
 
 _QUICK_TO_SCAN_ROWS = 5_000_000
@@ -52,29 +43,21 @@ class DuckDb(DbApi):
             # By default it uses an index for 50 keys at most. Before 1.2 there is no such setting.
             with suppress(duckdb.CatalogException):
                 self._run(f"SET dynamic_or_filter_threshold = {len(keys):d}")
-        sql = f"SELECT DISTINCT {self._selected(columns, more)} FROM {self._table(table)}"
-        return self._for_keys(sql, columns, keys).fetchall()
+        return self._for_keys(self._select_distinct(table, columns, more), columns, keys).fetchall()
 
-    def rows(
-        self,
-        table: TableName,
-        columns: Columns,
-        more: Columns,
-        unless: Column | None,
-        size: int = 0,
-    ) -> Iterator[Key]:
+    def rows(self, scan: Scan) -> Iterator[Key]:
         """It fills all the memory that it may have, so it gets more only if a scan runs out."""
         import duckdb
 
         if self._is_remote:
-            yield from super().rows(table, columns, more, unless, size)
+            yield from super().rows(scan)
             return
-        least, done = _SCAN_MEGABYTES + len(more), 0
+        least, done = _SCAN_MEGABYTES + len(scan.more), 0
         for factor in _MORE_MEMORY:
             # One thread reads the rows in the same order each time.
             self._run(f"SET threads = 1; SET memory_limit = '{least * factor}MB'")
             try:
-                for row in islice(super().rows(table, columns, more, unless, size), done, None):
+                for row in islice(super().rows(scan), done, None):
                     done += 1
                     yield row
                 return
@@ -82,12 +65,8 @@ class DuckDb(DbApi):
                 if "Out of Memory" not in str(error) or factor == _MORE_MEMORY[-1]:
                     raise
 
-    def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
-        self._begin()
-        self._for_keys(self._erasing(table, mark), columns, keys)
-
     def _for_keys(self, sql: str, columns: Columns, keys: Keys) -> Any:
-        """Run a statement for some rows. The keys go as JSON, since DuckDB is slow to bind."""
+        """The keys go as JSON, since DuckDB is slow to bind."""
         given = ", ".join(
             f'TRY_CAST(unnest(from_json(?, \'["VARCHAR"]\')) AS {column.type}) AS "key {n}"'
             for n, column in enumerate(columns)

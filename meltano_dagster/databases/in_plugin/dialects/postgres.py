@@ -7,16 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..database import (
-    Columns,
-    DbApi,
-    Keys,
-    Mark,
-    Rows,
-    TableName,
-    as_texts,
-    rows_at_once,
-)
+from ..database import Columns, DbApi, Keys, Rows, Scan, TableName, as_texts
 from ..keys import UTC, Column, Key
 
 
@@ -81,35 +72,25 @@ class Postgres(DbApi):
         return self._run(sql, *as_texts(keys)).fetchall()
 
     def scan_for(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        wanted = f"({self._names(columns)}) IN ({self._given(columns)})"
-        names = self._selected(columns, more)
-        sql = f"SELECT DISTINCT {names} FROM {self._table(table)} WHERE {wanted}"
-        return self._run(sql, *as_texts(keys)).fetchall()
+        return self._for_keys(self._select_distinct(table, columns, more), columns, keys).fetchall()
 
-    def rows(
-        self,
-        table: TableName,
-        columns: Columns,
-        more: Columns,
-        unless: Column | None,
-        size: int = 0,
-    ) -> Iterator[Key]:
-        query = self._select_rows(table, columns, more, unless)
-        self._run(f"DECLARE whole NO SCROLL CURSOR FOR {query}")
-        while rows := self._run(f"FETCH {rows_at_once(size)} FROM whole").fetchall():
+    def rows(self, scan: Scan) -> Iterator[Key]:
+        self._run(f"DECLARE whole NO SCROLL CURSOR FOR {self._select_rows(scan)}")
+        while rows := self._run(f"FETCH {scan.rows_at_once} FROM whole").fetchall():
             yield from rows
         self._run("CLOSE whole")
-
-    def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
-        if not self._is_writing:
-            self.rest()  # A transaction that has read cannot be made one that writes.
-            self._is_writing = True
-        wanted = f"({self._names(columns)}) IN ({self._given(columns)})"
-        self._run(f"{self._erasing(table, mark)} WHERE {wanted}", *as_texts(keys))
 
     def commit(self) -> None:
         self._connection.commit()
         self._is_in_transaction = self._is_writing = False
+
+    def _begin(self) -> None:
+        self.rest()  # A transaction that has read cannot be made one that writes.
+        self._is_writing = True
+
+    def _for_keys(self, sql: str, columns: Columns, keys: Keys) -> Any:
+        wanted = f"({self._names(columns)}) IN ({self._given(columns)})"
+        return self._run(f"{sql} WHERE {wanted}", *as_texts(keys))
 
     def _value(self, column: Column) -> str:
         """As text where the driver would read JSON's numbers as floats, or fail on a far date."""
