@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from meltano_dagster.databases.bulk import Layout
 from meltano_dagster.databases.process import CannotLookError as CannotLookError
 from meltano_dagster.databases.process import (
     RequestProcess,
@@ -286,8 +287,12 @@ class Inspector:
         """Remove or mark the rows that were found deleted at the source, all or none of them."""
         self._ask("erase_deleted", tables, str(folder), marks, seconds=math.inf)
 
+    def begin_bulk(self, seconds: float, stream: str, layout: Layout, *, only_reads: bool) -> Any:
+        """Open a direct copy's transaction, which is undone as the visit ends. Give its style."""
+        return self._ask("begin_bulk", stream, vars(layout), only_reads, seconds=seconds)
+
     def bulk(self, seconds: float, step: str, *arguments: Any) -> Any:
-        """Take a step of a direct copy. What is not committed is undone as the visit ends."""
+        """Take a step in that transaction, by the name of a method of its `Writer`."""
         return self._ask("bulk", step, *arguments, seconds=seconds)
 
     def _launch(self) -> None:

@@ -10,15 +10,10 @@ from functools import cache
 from typing import Any
 
 from .database import quoted
-from .keys import CannotLookError
-from .tap import Tap
+from .dialects.postgres import COLUMN_TYPES
+from .tap import Tap, as_json
 
 Json = dict[str, Any]
-
-_TYPES = (
-    "SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_catalog.pg_attribute "
-    "WHERE attrelid = %s::regclass AND attnum > 0"
-)
 
 
 def current_values(
@@ -38,7 +33,7 @@ def current_values(
         for message in stream._generate_record_messages(row):
             if message.stream == sent_as:
                 record = message.record
-                found[number] = {n: _as_json(record[n]) for n in columns if n in record}
+                found[number] = {n: as_json(record[n]) for n in columns if n in record}
     return found
 
 
@@ -52,11 +47,7 @@ def values_of_texts(
         f"SELECT CAST(logged AS {_types(stream)[column]}) AS value "
         "FROM unnest(CAST(:texts AS text[])) WITH ORDINALITY AS given (logged, n) ORDER BY n"
     ).columns(value=_table(stream).c[column].type)
-    return [_as_json(value) for (value,) in _read(stream, query.bindparams(texts=texts))]
-
-
-def _as_json(value: Any) -> str:
-    return str(importlib.import_module("singer_sdk.singerlib.json").serialize_json(value))
+    return [as_json(value) for (value,) in _read(stream, query.bindparams(texts=texts))]
 
 
 @cache
@@ -97,14 +88,10 @@ def _rows(stream: Any, changes: Sequence[Json]) -> Iterator[tuple[int, Json]]:
 
 
 def _read(stream: Any, query: Any) -> list[Any]:
-    sa = importlib.import_module("sqlalchemy")
     with stream.connector._connect() as connection:
         # A policy that hides a row then raises an error, and the row is not taken for deleted.
-        connection.execute(sa.text("SELECT set_config('row_security', 'off', true)")).all()
-        try:
-            return list(connection.execute(query))
-        except sa.exc.DataError:  # Its text quotes the value, which no mapping has masked yet.
-            raise CannotLookError("a value in the log does not fit its column's type") from None
+        connection.exec_driver_sql("SELECT set_config('row_security', 'off', true)").all()
+        return list(connection.execute(query))
 
 
 @cache
@@ -117,8 +104,9 @@ def _table(stream: Any) -> Any:
 def _types(stream: Any) -> dict[str, str]:
     """Each column's type, as it is written in a query of SQLAlchemy's, where a colon is special."""
     name = stream.fully_qualified_name
+    table = f"{quoted(name.schema)}.{quoted(name.table)}"
     with stream.connector._connect() as connection:
-        rows = connection.exec_driver_sql(_TYPES, (f"{quoted(name.schema)}.{quoted(name.table)}",))
+        rows = connection.exec_driver_sql(COLUMN_TYPES, (table,))
         return {column: each.replace(":", "\\:") for column, each in rows}
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +11,11 @@ from .bulk import reader
 from .requests import Service
 from .tap import Tap
 
-
-def server_version(tap: Tap) -> int:
-    """PostgreSQL's version, as in 150004."""
-    return int(tap.connection.server_version)
-
-
-def discover(tap: Tap) -> str:
-    """The catalog, as `--discover` prints it."""
-    return tap.discovered()
-
-
-def sync(tap: Tap, catalog_file: str, state: str, settings: dict[str, Any], path: str) -> None:
-    """Run the tap with some other settings, and write its messages to a file."""
-    with Path(path).open("w", encoding="utf-8") as file, redirect_stdout(file):
-        tap.sync(catalog_file, state, settings)
-
-
 # Each takes the tap and then the request's arguments, and is asked for by its name.
 REQUESTS: list[Callable[..., Any]] = [
-    server_version,
-    discover,
-    sync,
+    Tap.server_version,
+    Tap.discover,
+    Tap.sync,
     reader.small_tables,
     reader.layout_if_large,
     reader.choose_sample,

@@ -51,15 +51,14 @@ class Server(Service):
         if database:
             database.close()
 
+    def begin_bulk(self, stream: str, layout: Json, only_reads: bool) -> Json:
+        """Open a `Writer`, and give its style. `release` undoes what it has not committed."""
+        self.release()
+        self._connected = self._loader.connect(0) if only_reads else self._loader.connect_to_write()
+        self._writer = writer_for(self._loader, self._connected, stream, layout)
+        return self._writer.style()
+
     def bulk(self, step: str, *arguments: Any) -> Any:
-        """A step of a direct copy, by the name of a `Writer`'s method. `release` undoes them."""
-        if self._writer is None:
-            self.release()
-            is_reading = step == "begin_sifting"
-            self._connected = (
-                self._loader.connect(0) if is_reading else self._loader.connect_to_write()
-            )
-            self._writer = writer_for(self._loader, self._connected)
         return getattr(self._writer, step)(*arguments)
 
     def tables(self, stream: str) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import re
+from contextlib import redirect_stdout
 from decimal import Decimal
 from importlib.metadata import version
 from pathlib import Path
@@ -47,25 +48,32 @@ class Tap:
             cursor.execute(sql, values)
             return list(cursor.fetchall()) if cursor.description else []
 
-    def streams(self, catalog_file: str, state: dict[str, Any] | None = None) -> dict[str, Any]:
+    def server_version(self) -> int:
+        """PostgreSQL's version, as in 150004."""
+        return int(self.connection.server_version)
+
+    def streams(self, catalog_file: str, state: str = "{}") -> dict[str, Any]:
         """The tap's own streams by ID, as it would make them of this catalog and state."""
-        catalog = json.loads(Path(catalog_file).read_bytes())
-        tap = self._another(catalog=catalog, state=state)
-        tap.setup_mapper()
+        tap = self._set_up(catalog_file, state, {})
         return {stream.tap_stream_id: stream for stream in tap.streams.values()}
 
-    def discovered(self) -> str:
-        return str(self._another().catalog_json_text)
+    def discover(self) -> str:
+        """The catalog, as `--discover` prints it."""
+        return str(self._another({}).catalog_json_text)
 
-    def sync(self, catalog_file: str, state: str, settings: dict[str, Any]) -> None:
-        """Do what the tap's command does with this catalog, and this state as JSON."""
+    def sync(self, catalog_file: str, state: str, settings: dict[str, Any], path: str) -> None:
+        """Do what the tap's command does with some other settings, into a file."""
+        with Path(path).open("w", encoding="utf-8") as file, redirect_stdout(file):
+            self._set_up(catalog_file, state, settings).sync_all()
+
+    def _set_up(self, catalog_file: str, state: str, settings: dict[str, Any]) -> Any:
         catalog = json.loads(Path(catalog_file).read_bytes())
         tap = self._another(settings, catalog=catalog, state=json.loads(state, parse_float=Decimal))
         tap.setup_mapper()
-        tap.sync_all()
+        return tap
 
-    def _another(self, settings: dict[str, Any] | None = None, **inputs: Any) -> Any:
-        tap = self._class(config={**self._given, **(settings or {})}, setup_mapper=False, **inputs)
+    def _another(self, settings: dict[str, Any], **inputs: Any) -> Any:
+        tap = self._class(config={**self._given, **settings}, setup_mapper=False, **inputs)
         # One connector, and so one tunnel, serves them all.
         tap.connector = self._bare.connector
         tap.connection_parameters = self._bare.connection_parameters
@@ -75,3 +83,8 @@ class Tap:
         connection, self._connection = self._connection, None
         if connection:
             connection.close()
+
+
+def as_json(value: Any) -> str:
+    """A value as the tap writes it."""
+    return str(importlib.import_module("singer_sdk.singerlib.json").serialize_json(value))

@@ -64,12 +64,13 @@ class BulkMover:
         folder = self.context.guard.private_directory()
         path, split = str(folder / "sample"), (asdict(sample), changed_keys)
 
-        style = self._write("begin", stream.id, vars(stream.layout), keys)
+        self._wait_for(self.plan.request.pair.loader)
+        style = self.inspector.begin_bulk(seconds, stream.id, stream.layout, only_reads=False)
         self._wait_for(extractor)
         count = self.source.ask(
             "write_sample", asdict(stream), style, path, *split, seconds=seconds
         )
-        style = self._write("compare", path, count)
+        style = self._write("compare", path, count, keys)
 
         result, rows = replace(sent, is_direct=True), 0
         with reading(
@@ -80,7 +81,7 @@ class BulkMover:
                 file = next(files)
                 if file.kind != "batch":
                     break
-                self._write("write", file.path, file.rows)
+                self._write("write", file.path, file.rows, style)
                 rows += file.rows
                 size, so_far = (result.bytes or 0) + file.bytes, time.monotonic() - began
                 result = replace(result, rows=(sent.rows or 0) + rows, bytes=size, seconds=so_far)

@@ -184,7 +184,7 @@ def _why_not_the_pair(
 
 def _why_not_the_stream(pipeline: Pipeline, stream: Stream, entry: CatalogEntry) -> str | None:
     settings = pipeline.extractor.settings
-    if any(_is_mapped(stream.id, member.config()) for member in pipeline.members):
+    if any(maps.matching(stream.id) or maps.default.drops_stream for maps in pipeline.all_maps):
         return "a stream map touches it"
     if any(_matches(stream.id, pattern) for pattern in settings["_schema"] or ()):
         return "the extractor's `schema` overrides its columns"
@@ -199,14 +199,6 @@ def _why_not_the_stream(pipeline: Pipeline, stream: Stream, entry: CatalogEntry)
     if any(len(path) > 1 or _matches(name, path[0]) for path in excluded for name in sent):
         return "`select` excludes something that the extractor sends all the same"
     return None
-
-
-def _is_mapped(stream: str, config: Mapping[str, Any]) -> bool:
-    for key, definition in (config.get("stream_maps") or {}).items():
-        source = definition.get("__source__", key) if isinstance(definition, Mapping) else key
-        if key == "__else__" or _matches(stream, key) or _matches(stream, source):
-            return True
-    return False
 
 
 def _matches(name: str, pattern: Any) -> bool:

@@ -80,6 +80,13 @@ class Comparison:
         """How many rows a repair would send."""
         return self.missing + self.different
 
+    def beside_a_load(self) -> Comparison:
+        """The same if nothing differs. Else a load may have brought rows newer than those read."""
+        if not (self.wrong or self.deleted or self.duplicates):
+            return self
+        reason = "a load ran meanwhile, so verify again (`--repair` keeps loads out)"
+        return Comparison(self.streams, self.table, reason=reason)
+
     def since(self, before: Comparison, deleted: Deleted) -> Comparison:
         """The same, with the counts of what has been mended since an earlier comparison."""
         if self.reason:

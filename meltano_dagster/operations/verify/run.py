@@ -38,6 +38,7 @@ from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import with_locks
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.state import State
+from meltano_dagster.storage.runs import Run
 
 
 def can_verify(context: RunContext, loader: ResolvedPlugin) -> bool:
@@ -97,12 +98,15 @@ class _Verification:
         if plan.source is None:
             inspector.stop()  # Its memory would add to the extractor's.
 
+        loads = self._latest_loads()
         with self._state() as state:
             sifter = Sifter(self.context, plan, inspector, self._at_destination)
             reading = read_source(self.context, plan, part, request.streams, sifter)
             tables = filled_tables(inspector, reading)
             with self._at_destination():
                 found = {table.name: compare(inspector, table, state) for table in tables}
+                if not request.writes and self._latest_loads() != loads:
+                    found = {name: each.beside_a_load() for name, each in found.items()}
                 obstacles = self._obstacles_to_erasing(reading, tables, found)
                 refused, mended = self._mend(part, tables, found, obstacles, state)
         comparisons = [*(found | mended).values(), *silent_streams(reading)]
@@ -113,6 +117,11 @@ class _Verification:
             *rows_deleted(request, comparisons, obstacles),
         ]
         return VerifyResult(comparisons, refusals)
+
+    def _latest_loads(self) -> list[Run]:
+        """They change as a load of the pair begins, shows that it is alive, or ends."""
+        state_id = self.plan.state_id
+        return self.context.workspace.storage.runs.latest(state_id) if state_id else []
 
     def _obstacles_to_erasing(
         self, reading: Reading, tables: Sequence[FilledTable], found: Mapping[str, Comparison]

@@ -68,7 +68,7 @@ class Sifter:
         self.context.inform(f"Reading {stream.id} directly.")
         ask, rows = partial(self.inspector.bulk, math.inf), 0
         with self.at_destination():
-            style = ask("begin_sifting", stream.id, vars(stream.layout))
+            style = self.inspector.begin_bulk(math.inf, stream.id, stream.layout, only_reads=True)
             request = ("read_all", stream, style, self.context.guard.private_directory())
             with reading(source, *request, _MOST_SUSPECTS, seconds=patience(self.plan)) as files:
                 file = next(files)

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.loading import load
+from tests.support.project import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -291,3 +292,23 @@ def test_a_map_of_the_loader_that_fails_does_not_show_the_value(warehouse):
     result = warehouse.cli("verify", "tap-shop", warehouse.name, ok=False)
     assert "fails on a record, with ValueError" in result.stderr
     assert "078-05" not in result.stdout + result.stderr
+
+
+def test_rows_that_a_load_brings_meanwhile_are_not_taken_for_deleted_ones(warehouse):
+    warehouse.run()
+    tap = (warehouse.root / "bin/tap").read_text().replace("exec ", "")
+    waiting = "[ $3 != --discover ] && rm once && while [ ! -e go ]; do sleep 0.1; done"
+    warehouse.write("bin/tap", f"{tap}{waiting}\nexit 0\n")
+    once = warehouse.write("once", "")
+
+    with warehouse.started("verify", "tap-shop", warehouse.name) as verify:
+        wait_until(lambda: not once.exists())
+        warehouse.source(users=4, orders=5)
+        warehouse.run()
+        warehouse.write("go", "")
+        assert verify.wait(120) == 1
+
+    output = "\n".join(warehouse.lines("output.txt"))
+    assert "users: a load ran meanwhile" in output
+    assert "orders: " not in output
+    assert "gone from their source" not in output

@@ -5,13 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from decimal import Decimal
-from importlib import import_module
 from typing import Any
 
 from ..database import quoted
 from ..keys import CannotLookError
-from ..tap import Tap
+from ..tap import Tap, as_json
 from .spelling import SPELLINGS, Spelling, spelling_of
 
 Json = dict[str, Any]
@@ -39,8 +37,7 @@ WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
 @contextmanager
 def opened(tap: Tap, source: Json) -> Iterator[SourceTable]:
     """A stream, from a catalog that has no other, in a snapshot of its own."""
-    state = json.loads(source["state"], parse_float=Decimal)
-    [stream] = tap.streams(source["catalog"], state).values()
+    [stream] = tap.streams(source["catalog"], source["state"]).values()
     options = {"isolation_level": "REPEATABLE READ", "postgresql_readonly": True}
     with stream.connector._engine.connect().execution_options(**options) as connection:
         connection.connection.set_client_encoding("UTF8")  # That of the files.
@@ -235,8 +232,7 @@ class SourceTable:
 
 
 def _line(message: Any) -> str:
-    serialize = import_module("singer_sdk.singerlib.json").serialize_json
-    return f"{serialize(message.to_dict())}\n"
+    return f"{as_json(message.to_dict())}\n"
 
 
 def _essence(schema: Json) -> Json:

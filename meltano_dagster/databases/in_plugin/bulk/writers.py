@@ -18,50 +18,44 @@ from pathlib import Path
 from typing import Any
 
 from ..database import quoted
+from ..dialects.postgres import COLUMN_TYPES
 from ..keys import UTC, CannotLookError
 from ..loaders import Json, Loader
+from ..rows import DELETED_AT
 
 _STAGE = "meltano_dagster_stage"
-_DELETED_AT = "_sdc_deleted_at"
+
+Metadata = dict[str, Any]
+"""The columns that are not the source's, with the text or the null that each row gets in them."""
 
 
 class Writer(ABC):
     """One stream's transaction, on a connection whose end undoes whatever was not committed."""
 
-    def __init__(self, loader: Loader, connection: Any) -> None:
-        self._loader, self._connection = loader, connection
-
-    def begin(self, stream: str, layout: Json, sent_rows: int) -> Json:
-        """Open the transaction of a load, in which the plugins were sent so many keys."""
-        style = self.begin_sifting(stream, layout)
-        head = f"SELECT 1 FROM {self._table} LIMIT {sent_rows + 1:d}"
-        self._has_only_the_sample = self._value(f"SELECT count(*) FROM ({head}) AS t") <= sent_rows
-        return style
-
-    def begin_sifting(self, stream: str, layout: Json) -> Json:
-        """Open the transaction, and give the style in which the reader is to write its files."""
-        self._name = self._loader.table(stream)
+    def __init__(self, loader: Loader, connection: Any, stream: str, layout: Json) -> None:
+        self._config, self._connection = loader.config, connection
+        self._name = loader.table(stream)
         self._columns = {self._stored_name(name): kind for name, kind in layout["columns"].items()}
         self._key = [self._stored_name(name) for name in layout["key"]]
-        # The columns that are not the source's, with the value of each.
-        self._metadata: dict[str, str | None] = dict.fromkeys(layout["null_columns"])
-        self._open_table()
-        self._types = stored = self._stored_types()
+        self._null_columns = layout["null_columns"]
+        self._table, self._types = self._open_table()
         for name, kind in self._columns.items():
-            if stored.get(name) != kind:
+            if self._types.get(name) != kind:
                 raise CannotLookError(f"the column '{name}' of {self._name} is not of type {kind}")
-        self._create_stage()
+        self._same_key = " AND ".join(f"s.{name} = t.{name}" for name in map(quoted, self._key))
+        self._joined = f"{_STAGE} AS s JOIN {self._table} AS t ON {self._same_key}"
+
+    def style(self) -> Json:
+        """How the reader is to write the rows that are only compared."""
         return {"zones": self._zones(), "constants": []}
 
-    def compare(self, path: str, rows: int) -> Json:
+    def compare(self, path: str, rows: int, sent_keys: int) -> Json:
         """Raise unless the loader stored the sample just as a copy would. Give the bulk's style."""
         self._stage(Path(path))
-        same = [f"t.{quoted(name)} = s.{quoted(name)}" for name in self._key]
         equal = (
             f"count(*) FILTER (WHERE t.{name}::text IS NOT DISTINCT FROM s.{name}::text)"
             for name in map(quoted, self._columns)
         )
-        self._joined = f"{_STAGE} AS s JOIN {self._table} AS t ON {' AND '.join(same)}"
         [(found, *counts)] = self._run(
             f"SELECT count(*), {', '.join(equal)} FROM {self._joined}"
         ).fetchall()
@@ -74,14 +68,21 @@ class Writer(ABC):
                 raise CannotLookError(
                     f"the loader stored other values in '{name}' than a copy would"
                 )
-        self._metadata |= self._metadata_values()
-        return {"zones": self._zones(), "constants": self._constants()}
+        metadata = dict.fromkeys(self._null_columns) | self._metadata()
+        head = f"SELECT 1 FROM {self._table} LIMIT {sent_keys + 1:d}"
+        return {
+            "zones": self._zones(),
+            "constants": self._constants(metadata),
+            "metadata": metadata,
+            "has_only_the_sample": self._value(f"SELECT count(*) FROM ({head}) AS t") <= sent_keys,
+        }
 
-    def write(self, path: str, rows: int) -> None:
+    def write(self, path: str, rows: int, style: Json) -> None:
         """Merge a batch by key, and remove its file."""
-        file = Path(path)
-        written = self._append(file) if self._has_only_the_sample else self._merge(file)
-        file.unlink()
+        names = [*self._columns, *style["metadata"]]
+        on_conflict = "" if style["has_only_the_sample"] else self._on_conflict(names)
+        written = self._insert(Path(path), _listed(names), style["metadata"], on_conflict)
+        Path(path).unlink()
         if written != rows:
             raise CannotLookError(f"{self._name} took {written:,} of a batch's {rows:,} rows")
 
@@ -96,29 +97,23 @@ class Writer(ABC):
         Each comes as whether it was gathered, and then as its texts.
         """
         key, names = list(map(quoted, self._key)), list(map(quoted, self._columns))
-        live = f" WHERE {_DELETED_AT} IS NULL" if _DELETED_AT in self._types else ""
+        live = f" WHERE {DELETED_AT} IS NULL" if DELETED_AT in self._types else ""
         texts = (f"coalesce(s.{name}, t.{name})::text" for name in key)
-        same = (f"s.{name} = t.{name}" for name in key)
         other = (f"s.{name} IS DISTINCT FROM t.{name}" for name in names)
         self._run(f"ANALYZE {_STAGE} ({', '.join(key)})")
         rows = self._run(
             f"SELECT s.{key[0]} IS NOT NULL, {', '.join(texts)} FROM {_STAGE} AS s "
             f"FULL JOIN (SELECT {', '.join(names)} FROM {self._table}{live}) AS t "
-            f"ON {' AND '.join(same)} WHERE {' OR '.join(other)} LIMIT {most:d}"
+            f"ON {self._same_key} WHERE {' OR '.join(other)} LIMIT {most:d}"
         )
         return list(rows.fetchall())
 
     def commit(self) -> None:
         self._connection.commit()
 
-    @property
-    def _written(self) -> str:
-        return _listed([*self._columns, *self._metadata])
-
-    @property
-    def _on_conflict(self) -> str:
-        names = [quoted(n) for n in (*self._columns, *self._metadata) if n not in self._key]
-        changes = ", ".join(f"{name} = excluded.{name}" for name in names)
+    def _on_conflict(self, names: Sequence[str]) -> str:
+        others = [quoted(name) for name in names if name not in self._key]
+        changes = ", ".join(f"{name} = excluded.{name}" for name in others)
         if not changes:
             raise CannotLookError("its table has only a key, and has rows already")
         return f"ON CONFLICT ({_listed(self._key)}) DO UPDATE SET {changes}"
@@ -129,79 +124,64 @@ class Writer(ABC):
     def _stored_name(self, name: str) -> str:
         return name
 
-    def _constants(self) -> list[tuple[str | None, str]]:
+    def _constants(self, metadata: Metadata) -> list[tuple[str | None, str]]:
         """The values, with their types, that the reader is to add to each row of the bulk."""
         return []
 
-    _table: str
-
     @abstractmethod
-    def _open_table(self) -> None: ...
+    def _open_table(self) -> tuple[str, dict[str, str]]:
+        """Begin, and make the staging table. Give the table's name in SQL, and its types."""
 
     @abstractmethod
     def _run(self, sql: str) -> Any: ...
-
-    @abstractmethod
-    def _stored_types(self) -> dict[str, str]: ...
 
     @abstractmethod
     def _zones(self) -> Json:
         """Where the loader moves a time with no zone, and one that has. None is the source's."""
 
     @abstractmethod
-    def _metadata_values(self) -> dict[str, str | None]: ...
-
-    @abstractmethod
-    def _create_stage(self) -> None: ...
+    def _metadata(self) -> Metadata: ...
 
     @abstractmethod
     def _stage(self, file: Path) -> None:
         """Add a file's rows to the staging table."""
 
     @abstractmethod
-    def _append(self, file: Path) -> int: ...
-
-    @abstractmethod
-    def _merge(self, file: Path) -> int: ...
+    def _insert(self, file: Path, names: str, metadata: Metadata, on_conflict: str) -> int: ...
 
 
 class PostgresWriter(Writer):
     """For MeltanoLabs' target-postgres. Files are in the binary format of `COPY`."""
 
-    def _open_table(self) -> None:
-        self._table = _listed([self._name.schema or "public", self._name.name], ".")
+    def _open_table(self) -> tuple[str, dict[str, str]]:
+        table = _listed([self._name.schema or "public", self._name.name], ".")
         sql = (
             "SELECT relkind <> 'r' OR relhastriggers OR relhasrules OR relrowsecurity "
             "FROM pg_catalog.pg_class WHERE oid = to_regclass(%s)"
         )
-        if self._run(sql, self._table).fetchall() != [(False,)]:
+        if self._run(sql, table).fetchall() != [(False,)]:
             raise CannotLookError(f"{self._name} has triggers, rules, policies or partitions")
         if self._value("SHOW client_encoding").upper() != "UTF8":
             raise CannotLookError("the loader's connection is not in UTF-8")
-        if self._loader.config.get("use_copy") and not _rounds_decimals():
+        if self._config.get("use_copy") and not _rounds_decimals():
             raise CannotLookError("the loader's SQLAlchemy treats decimals in an untested way")
+        self._run(f"CREATE TEMPORARY TABLE {_STAGE} ON COMMIT DROP AS TABLE {table} LIMIT 0")
+        return table, dict(self._run(COLUMN_TYPES, table).fetchall())
 
     def _run(self, sql: str, *values: Any) -> Any:
         cursor = self._connection.cursor()
         cursor.execute(sql, values or None)
         return cursor
 
-    def _stored_types(self) -> dict[str, str]:
-        sql = (
-            "SELECT attname, format_type(atttypid, atttypmod) FROM pg_catalog.pg_attribute "
-            "WHERE attrelid = to_regclass(%s) AND NOT attisdropped"
-        )
-        return dict(self._run(sql, self._table).fetchall())
-
     def _zones(self) -> Json:
         # `COPY` drops a time's offset, where `INSERT` moves it to the session's zone.
-        if self._loader.config.get("use_copy"):
+        if self._config.get("use_copy"):
             return {"zone": "UTC", "instant_zone": None}
         zone = self._value("SHOW TimeZone")
         return {"zone": zone, "instant_zone": zone}
 
-    def _metadata_values(self) -> dict[str, str | None]:
-        if not self._loader.config.get("add_record_metadata", True):
+    def _metadata(self) -> Metadata:
+        if not self._config.get("add_record_metadata", True):
             return {}
         now = dt.datetime.now(UTC)
         in_zone = self._run("SELECT (%s AT TIME ZONE %s)::text", now, self._zones()["zone"])
@@ -215,26 +195,19 @@ class PostgresWriter(Writer):
             "_sdc_sync_started_at": started,
         }
 
-    def _constants(self) -> list[tuple[str | None, str]]:
-        return [(value, self._types[name]) for name, value in self._metadata.items()]
-
-    def _create_stage(self) -> None:
-        own = [name for name in self._types if name.startswith("_sdc_")]
-        like = f"SELECT {_listed([*self._columns, *own])} FROM {self._table} LIMIT 0"
-        self._run(f"CREATE TEMPORARY TABLE {_STAGE} ON COMMIT DROP AS {like}")
+    def _constants(self, metadata: Metadata) -> list[tuple[str | None, str]]:
+        return [(value, self._types[name]) for name, value in metadata.items()]
 
     def _stage(self, file: Path) -> None:
         self._copy(f"{_STAGE} ({_listed(self._columns)})", file)
 
-    def _append(self, file: Path) -> int:
-        return self._copy(f"{self._table} ({self._written})", file)
-
-    def _merge(self, file: Path) -> int:
-        names = self._written
+    def _insert(self, file: Path, names: str, metadata: Metadata, on_conflict: str) -> int:
+        if not on_conflict:
+            return self._copy(f"{self._table} ({names})", file)
         self._run(f"TRUNCATE {_STAGE}")
         self._copy(f"{_STAGE} ({names})", file)
         insert = f"INSERT INTO {self._table} ({names}) SELECT {names} FROM {_STAGE}"
-        return int(self._run(f"{insert} {self._on_conflict}").rowcount)
+        return int(self._run(f"{insert} {on_conflict}").rowcount)
 
     def _copy(self, into: str, file: Path) -> int:
         sql, cursor = f"COPY {into} FROM STDIN (FORMAT binary)", self._connection.cursor()
@@ -250,28 +223,28 @@ class PostgresWriter(Writer):
 class DuckDbWriter(Writer):
     """For target-duckdb. Files are CSV, in which it too takes an empty text for null."""
 
-    def begin(self, stream: str, layout: Json, sent_rows: int) -> Json:
+    def compare(self, path: str, rows: int, sent_keys: int) -> Json:
         self._run("SET threads = 1")  # A batch is too small to share, and more would only spin.
-        return super().begin(stream, layout, sent_rows)
+        return super().compare(path, rows, sent_keys)
 
     def _stored_name(self, name: str) -> str:
         return name.lower()
 
-    def _open_table(self) -> None:
-        self._table = _listed(filter(None, self._name), ".")
+    def _open_table(self) -> tuple[str, dict[str, str]]:
+        table = _listed(filter(None, self._name), ".")
         self._connection.begin()
+        like = f"SELECT {_listed(self._columns)} FROM {table} LIMIT 0"
+        self._run(f"CREATE TEMPORARY TABLE {_STAGE} AS {like}")
+        return table, {row[0]: row[1] for row in self._run(f"DESCRIBE {table}").fetchall()}
 
     def _run(self, sql: str) -> Any:
         return self._connection.execute(sql)
 
-    def _stored_types(self) -> dict[str, str]:
-        return {row[0]: row[1] for row in self._run(f"DESCRIBE {self._table}").fetchall()}
-
     def _zones(self) -> Json:
         return {"zone": "UTC", "instant_zone": "UTC"}
 
-    def _metadata_values(self) -> dict[str, str | None]:
-        config, now = self._loader.config, dt.datetime.now(UTC)
+    def _metadata(self) -> Metadata:
+        config, now = self._config, dt.datetime.now(UTC)
         if not (config.get("add_metadata_columns") or config.get("hard_delete")):
             return {}
         return {
@@ -280,20 +253,13 @@ class DuckDbWriter(Writer):
             "_sdc_deleted_at": None,
         }
 
-    def _create_stage(self) -> None:
-        like = f"SELECT {_listed(self._columns)} FROM {self._table} LIMIT 0"
-        self._run(f"CREATE TEMPORARY TABLE {_STAGE} AS {like}")
-
     def _stage(self, file: Path) -> None:
         self._run(f"INSERT INTO {_STAGE} SELECT * FROM {self._read(file)}")
 
-    def _append(self, file: Path, on_conflict: str = "") -> int:
-        values = ", ".join(["*", *map(_literal, self._metadata.values())])
+    def _insert(self, file: Path, names: str, metadata: Metadata, on_conflict: str) -> int:
+        values = ", ".join(["*", *map(_literal, metadata.values())])
         rows = f"SELECT {values} FROM {self._read(file)}"
-        return int(self._value(f"INSERT INTO {self._table} ({self._written}) {rows} {on_conflict}"))
-
-    def _merge(self, file: Path) -> int:
-        return self._append(file, self._on_conflict)
+        return int(self._value(f"INSERT INTO {self._table} ({names}) {rows} {on_conflict}"))
 
     def _read(self, file: Path) -> str:
         kinds = list(self._columns.values())
@@ -307,9 +273,9 @@ class DuckDbWriter(Writer):
         )
 
 
-def writer_for(loader: Loader, database: Any) -> Writer:
+def writer_for(loader: Loader, database: Any, stream: str, layout: Json) -> Writer:
     kind = {"postgresql": PostgresWriter, "duckdb": DuckDbWriter}[database.dialect]
-    return kind(loader, database._connection)
+    return kind(loader, database._connection, stream, layout)
 
 
 def _rounds_decimals() -> bool:

@@ -10,6 +10,11 @@ from typing import Any
 from ..database import Columns, DbApi, Keys, Rows, Scan, TableName, as_texts
 from ..keys import UTC, Column, Key
 
+COLUMN_TYPES = (
+    "SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_catalog.pg_attribute "
+    "WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped"
+)
+
 
 class Postgres(DbApi):
     """PostgreSQL, by `pg_catalog`: `information_schema` hides a table that we may not read."""
@@ -34,11 +39,7 @@ class Postgres(DbApi):
         return list(dict.fromkeys([zone, *super().zones()]))
 
     def columns(self, table: TableName) -> list[Column]:
-        rows = self._run(
-            "SELECT attname, format_type(atttypid, atttypmod) FROM pg_catalog.pg_attribute "
-            "WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped",
-            self._literal(table),
-        )
+        rows = self._run(COLUMN_TYPES, self._literal(table))
         return [Column.of(*row) for row in rows.fetchall()]
 
     def estimate(self, table: TableName) -> int:
