@@ -34,7 +34,7 @@ chaos: install  ## Kill a process of a run at a random moment, 500 times, and pl
 	CHAOS_ROUNDS=500 VALUES_ROUNDS=10 CAPTURE_ROUNDS=100 MODEL_EXAMPLES=200 $(BIN)/pytest --numprocesses 2 \
 		tests/operations/verify/test_repairing.py \
 		tests/load/test_chaos.py tests/load/capture/test_capture_chaos.py \
-		tests/load/resume/test_state_model.py
+		tests/load/resume/test_state_model.py tests/load/resume/test_receipts_model.py
 	COPY_CHAOS_ROUNDS=60 DIFFERENTIAL_ROUNDS=12 $(BIN)/pytest --numprocesses 2 \
 		tests/load/direct/test_chaos.py tests/load/direct/test_differential.py
 	MONTHS=3 $(BIN)/pytest --numprocesses 2 tests/test_month.py

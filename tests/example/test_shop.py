@@ -106,7 +106,9 @@ def test_every_value_arrives_and_only_changed_files_are_sent_again(example, tmp_
     result = materialize(defs)
     assert rows(result) == {"customers": 11, "products": 0, "orders": 21}
     assert set(materialized(result)) > MODELS
-    assert len(checked(result)) == len(defs.resolve_asset_graph().asset_check_keys)
+    checks = defs.resolve_asset_graph().asset_check_keys
+    of_verify = [key for key in checks if key.name == "matches_source"]
+    assert (len(of_verify), len(checked(result))) == (len(STREAMS), len(checks) - len(STREAMS))
     assert all(check.passed for check in checked(result).values())
     assert_loaded_exactly(example)
     assert_revenue_adds_up(example)

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from meltano_dagster import build_meltano_definitions
-from tests.support.dagster import failure, materialize, materialized
+from tests.support.dagster import failure, materialize, materialized, pasted
 from tests.support.environment import SUPPORT
 
 pytestmark = pytest.mark.slow
@@ -219,10 +219,11 @@ def test_in_dagster_an_asset_tells_of_its_table_and_a_deleted_warehouse_fails(wa
 
     (warehouse.root / "dev.duckdb").unlink()
     result = materialize(defs, ok=False)
-    assert "resync: {tap-shop: [orders, users]}" in failure(result)
+    remedy = pasted(failure(result))["resources"]["meltano"]["config"]
+    assert remedy == {"environment": "dev", "resync": {"tap-shop": ["orders", "users"]}}
     assert materialized(result) == {}
 
-    materialize(defs, resync={"tap-shop": ["orders", "users"]})
+    materialize(defs, **remedy)
     assert warehouse.count("orders") == 5
 
 
