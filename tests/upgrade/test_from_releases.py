@@ -66,6 +66,12 @@ def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged,
     assert tuple(each.get("code") for each in logged if each["level"] != "info") == found
     assert new.dagster("tick")["steps"] == [after_a_row[1]]
     assert new.json(f"state history {state_id} --format=json")[2:] == history
+    extractor, *_, loader = pair.split()
+    new.quietly(f"verify {extractor} {loader}")
+    if found:  # The changelog's one step ends those warnings.
+        new.quietly(f"accept {pair}")
+        add_a_row()
+        new.quietly(f"run {pair}")
 
     # Until every host has been upgraded, the two take turns.
     assert old.json(f"state get {state_id}") == new.json(f"state get {state_id}")
