@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from meltano_dagster.databases.bulk import Layout
 from meltano_dagster.databases.process import CannotLookError as CannotLookError
 from meltano_dagster.databases.process import (
     RequestProcess,
@@ -22,6 +21,9 @@ from meltano_dagster.destinations.destination import Destination
 from meltano_dagster.destinations.whole_names import Z3z1ma
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.settings.resolver import ResolvedPlugin
+
+if TYPE_CHECKING:
+    from meltano_dagster.databases.bulk import Layout
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from meltano_dagster.errors import (
     RunCancelledError,
 )
 from meltano_dagster.load.capture.capture import Capture
-from meltano_dagster.load.direct.direct_copy import DirectCopy, PluginRun
+from meltano_dagster.load.direct.eligibility import eligibility_of
 from meltano_dagster.load.guards.earlier_rows import rows_found_before, rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing
 from meltano_dagster.load.guards.leftovers import warn_of_leftovers
@@ -28,7 +28,13 @@ from meltano_dagster.load.resume.lookback import Lookback, lookback_of
 from meltano_dagster.load.resume.saving import Saving
 from meltano_dagster.load.resume.start import Start
 from meltano_dagster.load.transfer.account import Account
-from meltano_dagster.load.transfer.ends import Sink, Source, extractor_source, loader_sink
+from meltano_dagster.load.transfer.ends import (
+    PluginRun,
+    Sink,
+    Source,
+    extractor_source,
+    loader_sink,
+)
 from meltano_dagster.load.transfer.sent_rows import SentRows
 from meltano_dagster.load.transfer.transfer import transfer
 from meltano_dagster.refusals import Refusal
@@ -102,9 +108,15 @@ def _transferred(
         return transfer(context, run.plan, run.part, source, sink)
 
     context.inform(f"Running {part.label}.")
-    listeners = Sink(stages, confirmed=confirmed)
-    direct = DirectCopy(context, capture.plan, part, connection, inspector, sent, listeners)
-    account = direct.transfer(lookback.rewind.given(), plugins)
+    plan, state = capture.plan, lookback.rewind.given()
+    if eligibility_of(context.workspace, plan.pipeline, plan.selection, part.streams or ()).reasons:
+        from meltano_dagster.load.direct.direct_copy import DirectCopy  # Slow to import.
+
+        listeners = Sink(stages, confirmed=confirmed)
+        direct = DirectCopy(context, plan, part, connection, inspector, sent, listeners)
+        account = direct.transfer(state, plugins)
+    else:
+        account = plugins(PluginRun(plan, part, state))
     return Delivery(start, account, watch, lookback, start.held)
 
 

@@ -37,6 +37,15 @@ print(sorted({"sqlalchemy", "botocore", "cryptography", "asyncio"} & sys.modules
         assert process.stdout.read() == "[]\n"
 
 
+def test_a_load_imports_the_direct_copy_only_if_it_may_use_it(sqlite):
+    script = """
+import meltano_dagster.cli.run
+print("meltano_dagster.load.direct.direct_copy" in sys.modules)
+"""
+    with sqlite.process(script) as process:
+        assert process.stdout.read() == "False\n"
+
+
 def test_settings_are_written_replaced_and_removed(database):
     settings = database.storage.plugin_settings
     values = {"port": 5432, "rate": Decimal("0.10"), "tables": [{"a": None}], "name": "é"}

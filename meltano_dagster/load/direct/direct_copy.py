@@ -7,7 +7,7 @@ is kept back until the bulk is committed, so no failure leaves it ahead of the t
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -23,9 +23,8 @@ from meltano_dagster.load.direct.pulse import Pulse
 from meltano_dagster.load.direct.samples import Sampling, narrowed_to, state_message, with_bookmarks
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.transfer.account import Account
-from meltano_dagster.load.transfer.ends import Sink
+from meltano_dagster.load.transfer.ends import PluginRun, Sink
 from meltano_dagster.load.transfer.sent_rows import SentRows
-from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import StreamResult
@@ -33,21 +32,6 @@ from meltano_dagster.runtime.launching import private_json
 from meltano_dagster.singer.catalog import Catalog, dump_catalog, properties_of
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.state import State
-
-
-@dataclass(frozen=True)
-class PluginRun:
-    """One run of the plugins, on a part from a state."""
-
-    plan: LoadPlan
-    part: Part
-    state: State
-    stages: Sequence[Stage] = ()
-    """Those that come before the sink's own."""
-    replay: Callable[[], Command] | None = None
-    """What stands in for the extractor, if its messages are in a file already."""
-    is_repeat: bool = False
-
 
 Plugins = Callable[[PluginRun], Account]
 

@@ -22,6 +22,20 @@ from meltano_dagster.singer.state import State
 
 
 @dataclass(frozen=True)
+class PluginRun:
+    """One run of the plugins, on a part from a state."""
+
+    plan: LoadPlan
+    part: Part
+    state: State
+    stages: Sequence[Stage] = ()
+    """Those that come before the sink's own."""
+    replay: Callable[[], Command] | None = None
+    """What stands in for the extractor, if its messages are in a file already."""
+    is_repeat: bool = False
+
+
+@dataclass(frozen=True)
 class Source:
     """A process that writes Singer messages, and the stages that they pass before any mapper."""
 
