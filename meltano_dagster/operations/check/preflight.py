@@ -92,6 +92,10 @@ def _check_references(project: MeltanoProject, is_cron: intervals.IsCron) -> Ite
             yield from look(partial(project.plugin, name, PluginType.LOADERS), "warning")
         for name in extractor.annotations.mappings or ():
             yield from look(partial(find_mapping, project, name))
+        verify = extractor.annotations.verify
+        if verify and not is_cron(intervals.cron_of(verify.cron) or verify.cron):
+            message = f"The `verify` of the {extractor} has no cron that Dagster can keep."
+            yield Finding("warning", "interval", Problem(message, None, extractor.location))
     for plugin in project.plugins:
         cron = plugin.annotations.automation
         if cron and cron not in AUTOMATIONS and not is_cron(cron):

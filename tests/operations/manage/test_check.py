@@ -190,10 +190,11 @@ def test_a_catalog_that_cannot_be_had_is_said_to_be_unchecked(project):
 def test_intervals_are_those_that_dagster_keeps(project):
     crons = ["0 0 * * 1#2", "0 0 31 2 *", "*/90 * * * *", "0 0 * * * *", "0 0 L * ?", "@WEEKLY"]
     schedules = [{"name": f"s{n}", "job": "j", "interval": cron} for n, cron in enumerate(crons)]
-    project.tap["annotations"] = {"dagster": {"automation": "0 25 * * *"}}
+    project.tap["annotations"] = {"dagster": {"automation": "0 25 * * *", "verify": {"cron": "x"}}}
     found = report(project.save(jobs=[{"name": "j", "tasks": "tool:one"}], schedules=schedules))
     assert [text.split("'")[1] for text in messages(found["errors"])] == [crons[1], crons[3]]
-    assert "'0 25 * * *'" in messages(found["warnings"])[0]
+    verify, automation = messages(found["warnings"])[:2]
+    assert ("`verify`" in verify, "'0 25 * * *'" in automation) == (True, True)
     project.cli("schedule", "set", "s1", "--interval", crons[0])
     project.cli("schedule", "add", "new", "--job=j", "--interval", crons[1], ok=False)
 
