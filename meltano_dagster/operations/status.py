@@ -18,6 +18,7 @@ from meltano_dagster.runtime.results import (
     Finding,
     LoadResult,
     VerifyResult,
+    failed_verdicts,
     latest_results,
 )
 from meltano_dagster.singer.lookback import parse_time, times_in
@@ -162,11 +163,11 @@ def _streams(load: LoadResult) -> dict[str, StreamResult]:
     return {name: each for part in load.parts for name, each in part.streams.items()}
 
 
-def _is_superseded(streams: Iterable[str], later: Sequence[LoadResult | VerifyResult]) -> bool:
-    """Whether later runs have been about all of these streams. With none, any later run counts."""
+def _is_superseded(streams: Iterable[str], later: Sequence[LoadResult]) -> bool:
+    """Whether later loads have been about all of these streams. With none, any later run counts."""
     covered: set[str] = set()
     for result in later:
-        if isinstance(result, LoadResult) and result.shard is not None:
+        if result.shard is not None:
             covered.update(_streams(result))
         elif result.subset is None:
             return True
@@ -204,20 +205,15 @@ def _open_drift(results: Sequence[_Result]) -> list[Finding]:
 
 
 def _open_differences(results: Sequence[_Result]) -> list[Finding]:
-    """What `verify` found, until a later one passes or those streams are loaded from scratch."""
-    found = []
-    for number, result in enumerate(results, 1):
-        if not isinstance(result, VerifyResult):
-            continue
-        later = results[number:]
-        verifies = [each for each in later if isinstance(each, VerifyResult)]
-        reloaded = {name for load in _loads(later) for name in load.reloaded}
-        for finding in result.errors:
-            streams = set(finding.streams or result.subset or result.verdicts)
-            is_mended = bool(streams) and streams <= reloaded
-            if not (is_mended or _is_superseded(streams - reloaded, verifies)):
-                found.append(finding)
-    return found
+    """Each stream's that still stand, and why the last `verify` could not compare, if so."""
+    obstacles: Sequence[Finding] = ()
+    for result in results:
+        if isinstance(result, VerifyResult):
+            obstacles = () if result.verdicts else result.errors
+        elif isinstance(result, LoadResult) and result.reloaded:
+            obstacles = ()
+    verdicts = failed_verdicts(results).values()
+    return [*(finding for verdict in verdicts for finding in verdict.findings), *obstacles]
 
 
 def _verified(results: Sequence[_Result], problems: Sequence[Finding]) -> dict[str, bool]:

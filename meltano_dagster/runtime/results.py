@@ -36,6 +36,10 @@ class Finding(msgspec.Struct, frozen=True):
     streams: tuple[str, ...] = ()
     """Those that it is about. With none, it is about all of the run."""
 
+    @property
+    def is_of_deleted_rows(self) -> bool:
+        return self.code == "rows-deleted" or self.code.startswith("deleted-")
+
     def __str__(self) -> str:
         return str(Notice.of("error", Problem(self.message, self.remedy, code=self.code)))
 
@@ -96,10 +100,14 @@ class LoadResult(msgspec.Struct, frozen=True, tag="load"):
 class Verdict(msgspec.Struct, frozen=True):
     """What `verify` found of one stream."""
 
-    has_passed: bool
-    summary: str
+    findings: tuple[Finding, ...]
+    """What differs, as it bears on this stream alone."""
     facts: dict[str, Any] = {}
     """As in its JSON, and so with no key or value of any row."""
+
+    @property
+    def has_passed(self) -> bool:
+        return not self.findings
 
 
 class VerifyResult(msgspec.Struct, frozen=True, tag="verify"):
@@ -188,6 +196,23 @@ def latest_results(storage: Storage, state_id: str | None = None) -> list[Result
     So do a success and a failure, so that no number of failures hides the last success.
     """
     return [result for _, result in opened(storage.journal.latest(state_id))]
+
+
+def failed_verdicts(results: Iterable[Result]) -> dict[str, Verdict]:
+    """By stream, what no later `verify` has lifted, nor a load from scratch has mended.
+
+    Such a load brings every row of the source, but removes none that the source has deleted.
+    """
+    verdicts: dict[str, Verdict] = {}
+    for result in results:
+        if isinstance(result, VerifyResult) and result.verdicts:
+            earlier = verdicts if result.subset else {}
+            verdicts = earlier | result.verdicts
+        elif isinstance(result, LoadResult):
+            for name in result.reloaded & verdicts.keys():
+                left = (each for each in verdicts[name].findings if each.is_of_deleted_rows)
+                verdicts[name] = Verdict(tuple(left), verdicts[name].facts)
+    return {name: verdict for name, verdict in verdicts.items() if not verdict.has_passed}
 
 
 def opened(entries: Iterable[Entry]) -> Iterator[tuple[int, Result]]:

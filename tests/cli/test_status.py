@@ -193,3 +193,23 @@ def test_with_a_real_loader_it_tells_of_verify_and_of_streams_that_are_held_back
     assert [each["state"] for each in runs[:3]] == ["FAIL", "FAIL", "SUCCESS"]
     run_the_remedy(warehouse, state_id)
     assert codes(warehouse, state_id) == []
+
+
+@pytest.mark.slow
+def test_a_resync_settles_its_own_differences_but_no_deleted_row(warehouse):
+    def problems():
+        found = statuses(warehouse)[warehouse.state_id]["problems"]
+        return {(each["code"], *each["streams"]) for each in found}
+
+    pair = ("tap-shop", warehouse.name)
+    warehouse.source(users=5, orders=5)
+    warehouse.run()
+    warehouse.source(users=4, orders=5)
+    for table in ("users", "orders"):
+        warehouse.sql(f"DELETE FROM raw.{table} WHERE id = 1")
+    warehouse.cli("verify", *pair, ok=False)
+    assert ("rows-differ", "users") in problems()
+
+    warehouse.cli("resync", *pair, "users")
+
+    assert problems() == {("rows-differ", "orders"), ("rows-deleted", "users")}

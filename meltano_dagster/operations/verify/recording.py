@@ -12,14 +12,11 @@ from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.results import (
     Finding,
-    LoadResult,
     Origin,
     Verdict,
     VerifyResult,
-    latest_results,
     record,
 )
-from meltano_dagster.storage.storage import Storage
 
 
 def record_comparisons(
@@ -46,18 +43,6 @@ def record_failure(context: RunContext, request: VerifyRequest, error: MeltanoDa
     _record(context, request, {}, findings_of(context, request.load, error))
 
 
-def failed_verdicts(storage: Storage, state_id: str) -> dict[str, Verdict]:
-    """By stream, a failure that no later `verify` has lifted, nor a load from scratch."""
-    verdicts: dict[str, Verdict] = {}
-    for result in latest_results(storage, state_id):
-        if isinstance(result, VerifyResult):
-            verdicts |= result.verdicts
-        elif isinstance(result, LoadResult):
-            for name in result.reloaded:
-                verdicts.pop(name, None)
-    return {name: verdict for name, verdict in verdicts.items() if not verdict.has_passed}
-
-
 def _verdict(
     context: RunContext,
     request: VerifyRequest,
@@ -67,8 +52,7 @@ def _verdict(
 ) -> Verdict:
     facts = context.masker.mask_values(comparison.as_json()) if comparison else {}
     own = [_about(each, stream) for each in refusals if stream in each.streams or not each.streams]
-    causes = "\n".join(str(finding_of(context, request.load, each)) for each in own)
-    return Verdict(not own, causes or "The table matches its source.", facts)
+    return Verdict(tuple(finding_of(context, request.load, each) for each in own), facts)
 
 
 def _about(refusal: Refusal, stream: str) -> Refusal:

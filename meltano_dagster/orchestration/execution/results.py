@@ -10,7 +10,6 @@ from typing import Any
 
 import dagster as dg
 
-from meltano_dagster.operations.verify.recording import failed_verdicts
 from meltano_dagster.orchestration.execution.facts import (
     FULL_TABLE,
     TABLE,
@@ -34,7 +33,14 @@ from meltano_dagster.orchestration.translator import COLUMN_SCHEMA
 from meltano_dagster.project.pairs import pair_key
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
-from meltano_dagster.runtime.results import LoadResult, Origin, Verdict, VerifyResult
+from meltano_dagster.runtime.results import (
+    LoadResult,
+    Origin,
+    Verdict,
+    VerifyResult,
+    failed_verdicts,
+    latest_results,
+)
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.storage.storage import Storage
 
@@ -172,16 +178,17 @@ class PairEvents:
         if result.state_id is None or result.kind != "usual":
             return
         loaded = {name for part in result.parts for name in part.streams}
-        for name, verdict in failed_verdicts(storage, result.state_id).items():
+        for name, verdict in failed_verdicts(latest_results(storage, result.state_id)).items():
             if name in self.known and name in loaded:
                 yield self._verify_check(name, verdict)
 
     def _verify_check(self, name: str, verdict: Verdict) -> dg.AssetCheckEvaluation:
+        summary = "\n".join(map(str, verdict.findings)) or "The table matches its source."
         return dg.AssetCheckEvaluation(
             asset_key=self.key(name),
             check_name=VERIFY_CHECK,
             passed=verdict.has_passed,
-            description=verdict.summary.replace("\n", "  \n"),  # Markdown would join the lines.
+            description=summary.replace("\n", "  \n"),  # Markdown would join the lines.
             metadata=verify_facts(verdict),
         )
 
