@@ -38,7 +38,7 @@ class Finding(msgspec.Struct, frozen=True):
 
     @property
     def is_of_deleted_rows(self) -> bool:
-        return self.code == "rows-deleted" or self.code.startswith("deleted-")
+        return "deleted" in self.code.split("-")
 
     def __str__(self) -> str:
         return str(Notice.of("error", Problem(self.message, self.remedy, code=self.code)))
