@@ -63,6 +63,9 @@ class Alchemy(Database):
         yield from map(tuple, self._connection.execute(query))
 
     def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
+        # Another may ignore case, and take a key that was only respelt for one that is gone.
+        if self.dialect not in ("sqlite", "duckdb", "snowflake"):
+            super().erase(table, columns, keys, mark)
         if not self._connection.in_transaction():
             self._connection.begin()  # Before 2.0, SQLAlchemy would commit each statement.
         rows = self._table(table, [*columns, mark.column] if mark else columns)
