@@ -93,6 +93,8 @@ def switch_settings(
         return switch.stored
 
     def remembered(now: LoadMemory) -> LoadMemory:
+        if switch.restored and now.slot and now.settings and now.settings.place != settings.place:
+            now = replace(now, is_slot_consumed=True)  # Its changes since then went elsewhere.
         if switch.restored or follows_meltano:
             return _with_state_of(switch.memory, now)
         return replace(now, settings=settings)

@@ -136,6 +136,15 @@ def test_a_failure_with_unconfirmed_changes_holds_only_their_streams_until_resyn
     project.cli(*PAIR)
 
 
+def test_changes_that_a_trial_took_elsewhere_hold_their_streams_until_resync(project):
+    project.cli(*PAIR)
+    project.source(users={"rows": 4, "method": "LOG_BASED"}, orders=2)
+    project.cli(*PAIR, "--full-refresh", env={"TARGET_FILES_DESTINATION": "out/scratch"})
+    assert "[changes-consumed]" in project.cli(*PAIR, ok=False).stderr
+    project.cli("resync", *PAIR[1:], "users")
+    project.cli(*PAIR)
+
+
 def test_a_failure_once_the_changes_are_confirmed_holds_nothing_back(project):
     project.tap["config"]["fail_in"] = "orders"
     project.save().cli(*PAIR, ok=False)
