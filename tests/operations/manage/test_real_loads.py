@@ -1,7 +1,8 @@
 """The public projects beside the checkout, prepared, checked and loaded twice.
 
-Their files stay as published. Each plugin's environment holds a stand-in, whose source has the
-streams and columns that the project mentions, so nothing that they name is installed or reached.
+Their files stay as published, but for an `unmatched` line that a run asks for. Each plugin's
+environment holds a stand-in, whose source has the streams and columns that the project mentions,
+so nothing that they name is installed or reached.
 """
 
 import ast
@@ -15,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import yaml
 
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.pairs import plan_pairs
@@ -76,7 +78,7 @@ def source_for(workspace, extractor, pairs):
             if isinstance(stream_map, dict):
                 columns[stream_map.get("__source__", stream)].update(columns_read_by(stream_map))
     return {
-        re.sub(r"[*?]", "x", stream): {
+        stream.replace("*", extractor.name.replace("-", "_")).replace("?", "x"): {
             "rows": 2,
             "columns": {**{c.replace("*", "x"): "string" for c in names}, "id": "integer"},
         }
@@ -131,6 +133,19 @@ def pairs_of(project):
     return list(dict.fromkeys(pairs))
 
 
+def paste_unmatched(root, output):
+    """Do as a refusal says, if it asks for one `unmatched` line. Tell whether it does."""
+    asked = set(re.findall(r"of the (\w+) '(.+)':\n +unmatched: (.*)", output))
+    if len(asked) != 1:
+        return False
+    [(kind, name, line)] = asked
+    document = yaml.safe_load((root / "meltano.yml").read_text())
+    [plugin] = [each for each in document["plugins"][f"{kind}s"] if each["name"] == name]
+    plugin["annotations"] = {"dagster": {"unmatched": yaml.safe_load(line)}}
+    (root / "meltano.yml").write_text(yaml.safe_dump(document, sort_keys=False))
+    return True
+
+
 # The errors of `check` that are not about a setting which the project leaves to its .env.
 REAL_ERRORS = {
     "ArisK-5+modern-data-stack-meltano": [],
@@ -182,8 +197,14 @@ def test_no_guard_stops_a_sound_project(project, hub, monkeypatch, name):
     # The copies hold no dbt projects.
     unprepared = re.findall("could not be prepared: (.*).", run("prepare", "--no-install").stderr)
     assert set(unprepared) <= {"dbt", "dbt-duckdb"}
-    commands = [("run", *str(pair).split()) for pair in pairs for _ in range(2)]
-    refused = [words for words in commands if run(*words).returncode]
+    refused = []
+    for pair in pairs:
+        words = ("run", *str(pair).split())
+        first = run(*words)
+        if first.returncode and paste_unmatched(root, first.stderr):
+            first = run(*words)
+        if first.returncode or run(*words).returncode:
+            refused.append(words)
     found = json.loads(run("check", "--format=json").stdout)
     print(*(each["message"] for each in found["errors"] + found["warnings"]), sep="\n")
     codes = [each["code"] for each in found["errors"] if each["code"] != "missing-setting"]

@@ -93,7 +93,7 @@ def test_it_sends_no_other_row_and_leaves_state_alone(warehouse):
 
 @on("sqlite")
 def test_the_loaders_own_maps_are_followed_and_a_random_column_is_left_out(warehouse):
-    maps = {"__filter__": "id > 1", "note": "note.upper()", "luck": "int(randint(10**9))"}
+    maps = {"__filter__": "id > 1", "note": "note.upper()", "luck": "int(id + randint(10**9))"}
     warehouse.config["stream_maps"] = {"users": {"__alias__": "people", **maps}}
     warehouse.source(users=notes("a", "b", "c"))
     assert "Not verified" not in warehouse.run()
