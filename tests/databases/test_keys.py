@@ -5,9 +5,11 @@ from contextlib import closing
 from decimal import Decimal
 from functools import partial
 
+import duckdb
 import pytest
 
 from meltano_dagster.databases.in_plugin.database import DbApi, TableName
+from meltano_dagster.databases.in_plugin.dialects.duckdb import DuckDb
 from meltano_dagster.databases.in_plugin.dialects.postgres import Postgres
 from meltano_dagster.databases.in_plugin.keys import Column, Speller, is_older
 
@@ -137,3 +139,20 @@ def test_a_collation_that_ignores_case_raises_no_alarm():
 )
 def test_a_row_is_older_only_if_no_way_of_storing_explains_it(stored, sent, expected):
     assert is_older(stored, sent, [dt.timezone.utc, None]) is expected
+
+
+@pytest.mark.parametrize("kind", ["HUGEINT", "VARCHAR"])
+def test_duckdb_finds_a_few_keys_by_its_index_and_many_by_a_scan(kind, tmp_path):
+    profile, table = tmp_path / "profile.json", TableName(None, "main", "t")
+    key, more = [Column.of("id", kind)], [Column.of("note", "VARCHAR")]
+    with duckdb.connect() as connection:
+        connection.execute(f"CREATE TABLE t (id {kind} PRIMARY KEY, note VARCHAR)")
+        connection.execute("INSERT INTO t SELECT range, 'row ' || range FROM range(50000)")
+        connection.execute(f"SET enable_profiling = json; SET profiling_output = '{profile}'")
+
+        for numbers, scan in [([7, 49_999], "Index Scan"), (range(100), "Sequential Scan")]:
+            keys = [(str(number),) for number in (*numbers, 50_000)]
+            rows = DuckDb(connection).find(table, key, more, keys)
+            assert {note for _, note in rows} == {f"row {number}" for number in numbers}
+            assert scan in profile.read_text()
+        assert list(DuckDb(connection).find(table, key, more, [("it's none",)])) == []

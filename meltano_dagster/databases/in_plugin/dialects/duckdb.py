@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from ..database import Columns, DbApi, Keys, Rows, Scan, TableName, as_texts, quoted
+from ..database import Columns, DbApi, Keys, Rows, Scan, TableName, as_texts, batches, quoted
 from ..keys import Column, Key
 
-_QUICK_TO_SCAN_ROWS = 5_000_000
+# It scans about so many rows in the time that it takes to look up one key.
+_ROWS_SCANNED_PER_LOOKUP = 2500
+# For more than 2,048 rows it may scan after all.
+_MOST_INDEXED_KEYS = 2000
 _SCAN_MEGABYTES = 24
 _MORE_MEMORY = (1, 4, 16, 64)
 
@@ -37,13 +39,18 @@ class DuckDb(DbApi):
         return [Column.of(*row[:2]) for row in rows]
 
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        import duckdb
-
-        if self.count(table) > _QUICK_TO_SCAN_ROWS:
-            # By default it uses an index for 50 keys at most. Before 1.2 there is no such setting.
-            with suppress(duckdb.CatalogException):
-                self._run(f"SET dynamic_or_filter_threshold = {len(keys):d}")
-        return self._for_keys(self._select_distinct(table, columns, more), columns, keys).fetchall()
+        """A join reads the whole table. Only `IN`, on a key of one column, uses its index."""
+        sql = self._select_distinct(table, columns, more)
+        if len(columns) > 1 or self.count(table) <= _ROWS_SCANNED_PER_LOOKUP * len(keys):
+            yield from self._for_keys(sql, columns, keys).fetchall()
+            return
+        [column] = columns
+        for some in batches(keys, _MOST_INDEXED_KEYS):
+            [texts] = as_texts(some)
+            given = ", ".join([f"TRY_CAST(? AS {column.type})"] * len(texts))
+            yield from self._run(
+                f"{sql} WHERE {quoted(column.name)} IN ({given})", *texts
+            ).fetchall()
 
     def rows(self, scan: Scan) -> Iterator[Key]:
         """It fills all the memory that it may have, so it gets more only if a scan runs out."""
