@@ -27,9 +27,10 @@ class Exclusions:
         self.texts = [text for text, pattern in parsed.items() if pattern.excludes]
         self._patterns = [parsed[text] for text in self.texts]
         self._index = PatternIndex(self._patterns)
-        self._included = {
-            (each.stream, *each.path) for each in parsed.values() if not each.excludes
-        }
+        self._included: dict[str, set[str]] = {}
+        for each in parsed.values():
+            if not each.excludes:
+                self._included.setdefault(each.stream, set()).add(".".join(each.path))
         self._of_streams: list[Mask] = []
         self._of_columns: dict[int, Mask] = {}
         for number, (text, pattern) in enumerate(zip(self.texts, self._patterns, strict=True)):
@@ -47,6 +48,13 @@ class Exclusions:
 
     def excludes_all_of(self, stream: str) -> bool:
         return bool(self._index.numbers_for(stream) - self._of_columns.keys())
+
+    def kept(self, stream: str, entry: CatalogEntry) -> set[str]:
+        """The columns that a catalog selects, as `metadata` may do again after an exclusion."""
+        if not self._for_columns(stream):
+            return set()
+        entries = entry.get("metadata") or ()
+        return {".".join(e["breadcrumb"][1::2]) for e in entries if e["metadata"].get("selected")}
 
     def columns(self, stream: str, schema: Any, kept: Collection[str]) -> dict[str, ColumnKind]:
         """The excluded columns of a schema, less the properties that are `kept`."""
@@ -85,7 +93,8 @@ class Exclusions:
     ) -> Exposed:
         """A loaded stream. If `select` names each of its columns, that is an allow-list."""
         loaded = [column for column in _paths(schema, left_out) if column not in keys]
-        columns = [c for c in loaded if (stream, *c.split(".")) not in self._included]
+        named = self._included.get(stream, ())
+        columns = [column for column in loaded if column not in named]
         rules = [self._of_columns[number] for number in sorted(self._for_columns(stream))]
         return Exposed(stream, stream, columns, rules, is_limited=bool(loaded) and not columns)
 
@@ -106,12 +115,8 @@ class Exclusions:
 def _paths(schema: Any, left_out: Collection[str], prefix: str = "") -> Iterator[str]:
     """The columns of a schema, with the properties inside them: `profile.phone`."""
     for name, child in properties_of(schema):
-        if prefix + name not in left_out:
-            yield prefix + name
-            yield from _paths(child.get("items", child), left_out, f"{prefix}{name}.")
-
-
-def selected_columns(entry: CatalogEntry) -> set[str]:
-    """Those that a catalog selects. `metadata` may do so again after an exclusion."""
-    entries = entry.get("metadata") or ()
-    return {".".join(e["breadcrumb"][1::2]) for e in entries if e["metadata"].get("selected")}
+        path = prefix + name
+        if path not in left_out:
+            yield path
+            if "properties" in child or "items" in child:
+                yield from _paths(child.get("items", child), left_out, f"{path}.")

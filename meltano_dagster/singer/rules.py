@@ -201,8 +201,9 @@ class PatternIndex:
 
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self._patterns = patterns
-        self._for_stream = _index([each.stream for each in patterns])
-        self._at = cache(_index([_joined(each.path) for each in patterns]))
+        self._for_stream = cache(_index([each.stream for each in patterns]))
+        numbers_at = _index([_joined(each.path) for each in patterns])
+        self._at = cache(lambda path: numbers_at(_joined(path)))
         self._below: dict[tuple[str, ...], list[int]] = {}
         for number, each in enumerate(patterns):
             for end in range(len(each.path)):
@@ -226,7 +227,7 @@ class PatternIndex:
         properties = dict(properties_of(schema))
         for name, child in properties.items():
             inner = (*path, name)
-            for number in filter(numbers.__contains__, self._at(_joined(inner))):
+            for number in filter(numbers.__contains__, self._at(inner)):
                 yield ColumnMatch(number, ".".join(inner), kind)
             if inner in self._below or "properties" in child or "items" in child:
                 yield from self.within(child, numbers, inner, kind)

@@ -12,7 +12,6 @@ from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.catalog import takes_more
-from meltano_dagster.singer.exclusion_check import selected_columns
 from meltano_dagster.singer.filters import ColumnFilter, Columns
 from meltano_dagster.singer.messages import key_of
 from meltano_dagster.singer.rules import ColumnKind
@@ -48,7 +47,7 @@ class ExclusionFilter(Stage):
         schema, exclusions = message.get("schema"), self._exclusions
         id_ = next((route.id for route in self._arrivals.routes_of(name)), name)
         entry = self._arrivals.entry(id_)
-        kept = selected_columns(entry) if self._takes_catalog else set()
+        kept = exclusions.kept(id_, entry) if self._takes_catalog else set()
         keys = {*key_of(message.get("key_properties")), *key_of(message.get("bookmark_properties"))}
         listed = exclusions.columns(id_, entry.get("schema", schema), kept)
         announced = exclusions.columns(id_, schema, kept).keys()

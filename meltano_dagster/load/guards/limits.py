@@ -93,7 +93,7 @@ def narrowing_of(route: StreamRoute) -> str | None:
     for name, setting in flatten(extractor.config()):
         if setting.value and (name in of_windows or _NARROWING_SETTING.search(name)):
             return f"`{name}`"
-    if _stream_options(route):
+    if _section(_section(extractor.config(), "stream_options"), route.sent_as):
         return "`stream_options`"
     return "a `__filter__`" if any(entry.filters for entry in route.maps) else None
 
@@ -113,7 +113,11 @@ def limits_of(pipeline: Pipeline, part: Part) -> dict[str, Limits]:
         names = [entry.source for maps in pipeline.all_maps for entry in maps.entries]
         met = [entry for name in names for entry in part.routes.uncatalogued(name).maps]
         return {ALL_STREAMS: limits([], met)}
-    return {route.id: limits(_clause_filters(route), route.maps) for route in part.routes}
+    options = _section(pipeline.extractor.config(), "stream_options")
+    return {
+        route.id: limits(_clause_filters(_section(options, route.sent_as)), route.maps)
+        for route in part.routes
+    }
 
 
 def widened(old: Limits, new: Limits) -> str | None:
@@ -142,13 +146,9 @@ def _names(package: str) -> set[str]:
     return {package, package.replace("/", "-"), package.rpartition("/")[2]}
 
 
-def _stream_options(route: StreamRoute) -> Mapping[str, Any]:
-    return _section(_section(route.pipeline.extractor.config(), "stream_options"), route.sent_as)
-
-
-def _clause_filters(route: StreamRoute) -> list[Filter]:
+def _clause_filters(stream_options: Mapping[str, Any]) -> list[Filter]:
     """Those of MeltanoLabs' tap-postgres."""
-    clauses = _stream_options(route).get("custom_where_clauses")
+    clauses = stream_options.get("custom_where_clauses")
     if not isinstance(clauses, list):
         return []
     return [filter_of("a clause of `custom_where_clauses`", str(clause)) for clause in clauses]

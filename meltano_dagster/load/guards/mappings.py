@@ -17,7 +17,7 @@ from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.catalog import Stream, columns_left_out, properties_of, takes_more
-from meltano_dagster.singer.exclusion_check import Exclusions, selected_columns
+from meltano_dagster.singer.exclusion_check import Exclusions
 from meltano_dagster.singer.map_conflicts import conflicts, malformed
 from meltano_dagster.singer.mapping_check import MapMasks
 from meltano_dagster.singer.stream_maps import Shape
@@ -113,7 +113,7 @@ def judge_catalog(
             streams.append(Offered(id_, name, schema, Change(), is_selected=False))
             continue
         # A tap that takes no catalog has had no `select` applied to it.
-        kept = selected_columns(entry) if selection.flag and exclusions.texts else set()
+        kept = exclusions.kept(id_, entry) if selection.flag else set()
         keys = {*stream.key_properties, *filter(None, [stream.replication_key])}
         left_out = {*columns_left_out(entry), *exclusions.columns(id_, schema, kept)}
         change = masks.widened(drift.get(id_, Change()), id_, chosen[id_])
@@ -144,9 +144,9 @@ def judge_streams(
 ) -> Found:
     """Follow streams through the maps and the exclusions, and note what each stage matches."""
     found: Found = []
-    shapes = [stream.shape for stream in streams]
     unlimited = {stream.id for stream in streams if stream.is_selected}
     last = max((n for n, stage in enumerate(stages) if stage.masks.maps.is_given), default=-1)
+    shapes = [stream.shape for stream in streams] if last >= 0 else []
     for number, stage in enumerate(stages[: last + 1]):
         masks, maps, evidence = stage.masks, stage.masks.maps, stage.evidence
         selected = [shape for shape in shapes if shape.is_selected]
