@@ -35,19 +35,7 @@ def by_hand(project, pairs):
         )
         for asset in assets
     ]
-    return dg.Definitions(assets=assets, jobs=[*jobs, *(_verify_by_hand(job.name) for job in jobs)])
-
-
-def _verify_by_hand(pair):
-    @dg.op(name=f"verify_{pair}")
-    def compare():
-        pass
-
-    @dg.job(name=f"{pair}_verify", executor_def=dg.in_process_executor)
-    def verify():
-        compare()
-
-    return verify
+    return dg.Definitions(assets=assets, jobs=jobs)
 
 
 def _pair_by_hand(project, extractor):
