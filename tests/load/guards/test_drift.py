@@ -8,7 +8,7 @@ import dagster as dg
 import pytest
 
 from meltano_dagster import build_meltano_definitions
-from meltano_dagster.load.request import LoadOptions, LoadRequest, StateKey
+from meltano_dagster.load.request import LoadOptions, LoadRequest, Overridden, StateKey
 from meltano_dagster.operations.run import run_block
 from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.project.blocks import parse_blocks
@@ -238,7 +238,8 @@ def test_a_load_with_overrides_from_the_launchpad_is_compared_and_accepts_nothin
     usual, events = Workspace(MeltanoProject(project.root)), []
     [pair] = parse_blocks(usual.project, PAIR[1:])
     options = LoadOptions(accept_changes=True)
-    request = LoadRequest(pair, StateKey(STATE_ID), options, usual=usual)
+    overridden = Overridden(frozenset({("tap-shop", "region")}), frozenset())
+    request = LoadRequest(pair, StateKey(STATE_ID), options, overridden=overridden)
     launched = usual.with_settings("tap-shop", {"region": "eu"})
     started = {"run_id": uuid.uuid4(), "trigger": "test"}
     with RunContext.start(launched, events.append, Cancellation(), **started) as context:

@@ -54,7 +54,8 @@ def test_a_mapper_that_fails_after_closing_its_output_leaves_the_table_alone(pro
     rewrite(project, "tap", "record(1)")
     body = "mapper(config); os.close(1); wait_for('pids/reading'); time.sleep(0.3); os._exit(3)"
     rewrite(project, "mapper", body)
-    assert "Error: 'mapper' failed" in project.cli(*MAPPED, ok=False, timeout=60).stderr
+    said = project.cli(*MAPPED, ok=False, timeout=60).stderr
+    assert "Error: [mapper-failed] 'mapper' failed" in said
     assert project.lines("table") == ["1000"]
 
 
