@@ -40,6 +40,8 @@ BY_AUTOMATION_TAG = "dagster/from_automation_condition"
 DATA_VERSION_TAG = "dagster/data_version"
 DBT_TRANSLATOR_KEY = "dagster_dbt/dagster_dbt_translator"
 SERVER_TAG = ".dagster/grpc_info"
+
+MOST_AUTOMATED_IN_USER_CODE = 500
 DONE_OUTPUT = "result"
 
 
@@ -189,8 +191,10 @@ def module_of(executor: dg.ExecutorDefinition) -> str:
     return str(executor.executor_creation_fn.__module__)
 
 
-def has_automation(asset: object) -> bool:
-    return bool(getattr(asset, "automation_conditions_by_key", None))
+def count_automated(asset: object) -> int:
+    """How many of a definition's assets and checks have an automation condition."""
+    checks = [spec for spec in getattr(asset, "check_specs", ()) if spec.automation_condition]
+    return len(getattr(asset, "automation_conditions_by_key", ())) + len(checks)
 
 
 def wrapped_executor(

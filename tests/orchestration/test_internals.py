@@ -47,6 +47,7 @@ def test_no_other_module_reaches_inside_dagster():
         ("BY_AUTOMATION_TAG", tags.AUTOMATION_CONDITION_TAG),
         ("DATA_VERSION_TAG", DATA_VERSION_TAG),
         ("DBT_TRANSLATOR_KEY", DAGSTER_DBT_TRANSLATOR_METADATA_KEY),
+        ("MOST_AUTOMATED_IN_USER_CODE", automation.MAX_ENTITIES),
         ("SERVER_TAG", tags.GRPC_INFO_TAG),
     ],
 )

@@ -33,7 +33,7 @@ def test_the_example_is_materialized_and_a_model_that_fails_in_its_job_turns_red
             expect(fact.get_by_role("cell").last).to_have_text(value, ignore_case=True)
         expect(page.get_by_role("link", name="refresh_shop").first).to_be_visible()
         page.get_by_role("tab", name="Checks").click()
-        expect(page.get_by_text("No column has vanished or changed its type.")).to_be_visible()
+        expect(page.get_by_text("has NULL for empty text").first).to_be_visible()
 
         rates.unlink()
         page.goto(f"{server.url}/locations/meltano/jobs/refresh_shop")
@@ -75,10 +75,15 @@ def test_the_command_lines_runs_show_on_the_assets(example):
         ]
         return {"status": status} in ended
 
+    def idle_ticks():
+        skipped = "Sensor default_automation_condition_sensor skipped"
+        return sum(skipped in line for line in example.lines("output.txt"))
+
     with dev_server(example) as server, browser_page() as page:
         stream = f"{server.url}/assets/target-duckdb/tap-spreadsheets/orders"
         example.cli("run", "refresh-shop")
         eventually(lambda: has_checked("customer_revenue", "SUCCEEDED"))
+        ticks_before = idle_ticks()
         page.goto(stream)
         expect(fact("meltano/verified")).to_have_text("true", ignore_case=True)
         expect(page.get_by_text("Row count").locator("..")).to_contain_text("20")
@@ -87,18 +92,19 @@ def test_the_command_lines_runs_show_on_the_assets(example):
             page.get_by_text("target-duckdb/tap-spreadsheets/products.price").first
         ).to_be_visible()
         page.goto("about:blank")
+        eventually(lambda: idle_ticks() > ticks_before)
         assert server.runs() == [], "automation has built the models again"
 
         example.write("data/orders.csv", f"{orders}21,2,3,1,,placed,2024-07-04 09:00:00,\n")
         example.cli(*load)
-        eventually(lambda: has_checked("orders", "FAILED"))
+        built = server.latest_run("SUCCESS")
+        assert {"key": "dagster/from_automation_condition", "value": "true"} in built["tags"]
+        assert has_checked("orders", "FAILED")
         page.goto(stream)
         expect(page.get_by_text("Row count").locator("..")).to_contain_text("21")
         page.get_by_role("tab", name="Checks").click()
         expect(page.get_by_text("gift").first).to_be_visible()
         page.goto("about:blank")
-        built = server.latest_run("SUCCESS")
-        assert {"key": "dagster/from_automation_condition", "value": "true"} in built["tags"]
 
         (example.root / "output/dev.duckdb").unlink()
         example.cli(*load, ok=False)
