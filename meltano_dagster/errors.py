@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec import Struct
+from msgspec.structs import replace
 
-@dataclass(frozen=True)
-class Location:
+
+class Location(Struct, frozen=True):
     """A place in one of the user's files. Lines count from 1."""
 
     path: Path
@@ -19,8 +20,7 @@ class Location:
         return f"{self.path}:{self.line}" if self.line else str(self.path)
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(Struct, frozen=True):
     """Something that is wrong, as a value: the text of a warning or of an error."""
 
     message: str

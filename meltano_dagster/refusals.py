@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct, field
 
 from meltano_dagster.errors import Location
 
 _MOST_LISTED = 20
 
 
-@dataclass(frozen=True)
-class Remedy:
+class Remedy(Struct, frozen=True):
     """A run that ends a refusal, apart from its pair, environment, state ID and mappings."""
 
     purpose: str
@@ -23,8 +23,7 @@ class Remedy:
     """Named as in Dagster's launchpad, such as `full_refresh`."""
 
 
-@dataclass(frozen=True)
-class Refusal:
+class Refusal(Struct, frozen=True):
     """A reason not to load. `load/remedies.py` puts it into words, as an error or a warning."""
 
     code: str

@@ -7,12 +7,12 @@ import signal
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import click
+from msgspec import Struct, field
 
 from meltano_dagster.cli.reporter import Reporter
 from meltano_dagster.errors import (
@@ -31,8 +31,7 @@ from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
 from meltano_dagster.settings.resolver import Inputs
 
 
-@dataclass
-class StopSignals:
+class StopSignals(Struct):
     """The handlers that turn a signal into a request to stop."""
 
     first: int | None = None
@@ -60,8 +59,7 @@ class StopSignals:
                 signal.signal(number, handler)
 
 
-@dataclass
-class App:
+class App(Struct):
     """One invocation of the command line: its global options, and its reporter."""
 
     cwd: Path = field(default_factory=Path.cwd)

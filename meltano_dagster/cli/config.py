@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app

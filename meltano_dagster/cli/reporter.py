@@ -7,10 +7,11 @@ import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec import to_builtins
+from msgspec.structs import asdict
 
 from meltano_dagster.cli.tables import table
 from meltano_dagster.errors import MeltanoDagsterError
@@ -147,7 +148,7 @@ def _summary_record(load: LoadEnded) -> dict[str, Any]:
         "state_id": load.state_id,
         "streams": streams,
         "drift": {name: list(changes) for name, changes in load.drift.items() if changes},
-        "timing": load.timing and asdict(load.timing),
+        "timing": load.timing and to_builtins(load.timing),
     }
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-
 import click
+from msgspec.structs import asdict
 
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app

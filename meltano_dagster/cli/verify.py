@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import get_args
 
 import click
+from msgspec.structs import replace
 
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app

@@ -6,15 +6,15 @@ import itertools
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.databases.source import SourceConnection
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Struct, frozen=True):
     """What the source says of a stream that can be copied."""
 
     columns: Mapping[str, str]
@@ -26,8 +26,7 @@ class Layout:
     """Whether its key is stored as the text that it has at the source."""
 
 
-@dataclass(frozen=True)
-class SourceStream:
+class SourceStream(Struct, frozen=True):
     """A stream that can be copied, with what the tap needs to make its query."""
 
     id: str
@@ -40,8 +39,7 @@ class SourceStream:
     layout: Layout
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(Struct, frozen=True):
     """The rows of a stream that go through the plugins."""
 
     stream: SourceStream
@@ -55,8 +53,7 @@ class Sample:
     expected_rows: int
 
 
-@dataclass(frozen=True)
-class RowFile:
+class RowFile(Struct, frozen=True):
     """Some rows on their way. The request that writes it says what its `kind` holds."""
 
     kind: str
@@ -66,7 +63,7 @@ class RowFile:
 
 
 def choose_sample(source: SourceConnection, stream: SourceStream, seconds: float) -> Sample:
-    return Sample(stream, **source.ask("choose_sample", asdict(stream), seconds=seconds))
+    return Sample(stream, **source.ask("choose_sample", stream, seconds=seconds))
 
 
 @contextmanager
@@ -81,7 +78,7 @@ def reading(
 ) -> Iterator[Iterator[RowFile]]:
     """The files of `read_bulk` or `read_all`. The caller stops at the last, and they then go."""
     try:
-        source.ask(request, asdict(stream), style, str(folder), *arguments)
+        source.ask(request, stream, style, str(folder), *arguments)
         yield (RowFile(**source.ask("next_file", seconds=seconds)) for _ in itertools.count())
     except BaseException:
         source.stop()  # Or it would read on.

@@ -6,9 +6,10 @@ import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
 
 from meltano_dagster.databases.process import CannotLookError as CannotLookError
 from meltano_dagster.databases.process import (
@@ -26,8 +27,7 @@ if TYPE_CHECKING:
     from meltano_dagster.databases.bulk import Layout
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(Struct, frozen=True):
     """How a loader that can be looked into behaves."""
 
     is_exclusive: bool
@@ -39,8 +39,7 @@ class Traits:
     has_dear_statements: bool
 
 
-@dataclass(frozen=True)
-class TableStatus:
+class TableStatus(Struct, frozen=True):
     """One table as it was found. `output` is the stream's name after the loader's own maps."""
 
     output: str
@@ -55,8 +54,7 @@ class TableStatus:
     """The columns that the loader has renamed, to make way for ones of another type."""
 
 
-@dataclass(frozen=True)
-class Expectation:
+class Expectation(Struct, frozen=True):
     """What the tables of a stream must hold, from what the loader was sent of it."""
 
     stream: str
@@ -74,8 +72,7 @@ class Expectation:
     """For a stream with no key, the rows that each table had, by its name in lower case."""
 
 
-@dataclass(frozen=True)
-class Shortfall:
+class Shortfall(Struct, frozen=True):
     """How many of the keys that were looked up, or of the rows with no key, a table lacks."""
 
     table: str
@@ -88,8 +85,7 @@ class Shortfall:
     """The keys whose rows are there, but with an older replication key than was sent."""
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(Struct, frozen=True):
     """Whole records of a stream with a key, as the loader got them, each the last of its key."""
 
     stream: str
@@ -106,16 +102,14 @@ class Sample:
     """Whether the loader was sent other keys too."""
 
 
-@dataclass(frozen=True)
-class Suspects:
+class Suspects(Struct, frozen=True):
     """The only keys of a stream that are left to compare, since its other rows are known equal."""
 
     keys: Sequence[Sequence[str]]
     equal_rows: int
 
 
-@dataclass(frozen=True)
-class StreamFile:
+class StreamFile(Struct, frozen=True):
     """All of a stream as the loader would get it, in a file of SCHEMA and RECORD messages."""
 
     stream: str
@@ -132,8 +126,7 @@ class StreamFile:
     """If given, the file has only their records."""
 
 
-@dataclass(frozen=True)
-class SampleResult:
+class SampleResult(Struct, frozen=True):
     """How one table's rows compare with a sample. Columns go by their names in the records."""
 
     table: str
@@ -258,14 +251,14 @@ class Inspector:
         return counts
 
     def check(self, expectation: Expectation) -> list[Shortfall]:
-        return [Shortfall(**each) for each in self._ask("check", vars(expectation))]
+        return [Shortfall(**each) for each in self._ask("check", expectation)]
 
     def count_beyond(self, stream: str, replication_key: str, values: Sequence[str]) -> int:
         """How many of these values, as JSON, are known to be newer than all of a table's rows."""
         return int(self._ask("count_beyond", stream, replication_key, values))
 
     def compare_sample(self, sample: Sample) -> list[SampleResult]:
-        return [SampleResult(**each) for each in self._ask("compare_sample", vars(sample))]
+        return [SampleResult(**each) for each in self._ask("compare_sample", sample)]
 
     def emptied_columns(self, stream: str, set_aside: Sequence[str]) -> list[str]:
         """The columns that took the place of these, and lack some value that the old one has."""
@@ -277,8 +270,7 @@ class Inspector:
 
     def compare_table(self, table: str, streams: Sequence[StreamFile], folder: Path) -> Any:
         """Compare a whole table, with no time limit. What is wrong is noted in `folder`."""
-        files = list(map(asdict, streams))
-        return self._ask("compare_table", table, files, str(folder), seconds=math.inf)
+        return self._ask("compare_table", table, streams, str(folder), seconds=math.inf)
 
     def write_repair(self, tables: Sequence[str], files: Mapping[str, Path], path: Path) -> int:
         """Copy the wrong records of these tables from their streams' files to one beside them."""
@@ -291,7 +283,7 @@ class Inspector:
 
     def begin_bulk(self, seconds: float, stream: str, layout: Layout, *, only_reads: bool) -> Any:
         """Open a direct copy's transaction, which is undone as the visit ends. Give its style."""
-        return self._ask("begin_bulk", stream, vars(layout), only_reads, seconds=seconds)
+        return self._ask("begin_bulk", stream, layout, only_reads, seconds=seconds)
 
     def bulk(self, seconds: float, step: str, *arguments: Any) -> Any:
         """Take a step in that transaction, by the name of a method of its `Writer`."""

@@ -7,9 +7,10 @@ import select
 import subprocess
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from meltano_dagster.processes.cancellation import POLL_SECONDS
 from meltano_dagster.processes.guard import Command
@@ -70,7 +71,8 @@ class RequestProcess:
         """The answer, or a `CannotLookError` with no secret in it. With none, the process ends."""
         assert self._process.stdin
         with suppress(BrokenPipeError):  # Then its output has ended too.
-            self._process.stdin.write(f"{json.dumps([name, arguments])}\n".encode())
+            request = json.dumps([name, arguments], default=asdict)
+            self._process.stdin.write(f"{request}\n".encode())
             self._process.stdin.flush()
         try:
             answer = json.loads(self._next_line(seconds, is_cancellable))

@@ -9,7 +9,8 @@ import hashlib
 import math
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from meltano_dagster.databases.process import CannotLookError, RequestProcess, serving_command
 from meltano_dagster.databases.source import SourceConnection
@@ -23,8 +24,7 @@ class NoCopyError(Exception):
     """A slot that the server does not let us copy. Its text says what would allow it."""
 
 
-@dataclass(frozen=True)
-class SlotStatus:
+class SlotStatus(Struct, frozen=True):
     restart: int
     """No transaction that the slot has yet to send began before this position."""
     confirmed: int
@@ -33,8 +33,7 @@ class SlotStatus:
     """Whether the server has removed a part of the log that the slot needs."""
 
 
-@dataclass(frozen=True)
-class LoggedTable:
+class LoggedTable(Struct, frozen=True):
     """What decides whether the log has a table's changes."""
 
     name: str
@@ -51,8 +50,7 @@ class LoggedTable:
     """Its columns of JSON or of arrays, which the tap passes on as the text that the log has."""
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(Struct, frozen=True):
     """The slot that an extractor's settings name. Each method may raise `CannotLookError`."""
 
     source: SourceConnection

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import pairwise
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.blocks import Pair
@@ -169,8 +171,7 @@ def transformer_of(project: MeltanoProject) -> Plugin:
     )
 
 
-@dataclass(frozen=True)
-class TransformBlock:
+class TransformBlock(Struct, frozen=True):
     """The dbt step of `elt`, or of a schedule: a command that is told of the pair before it."""
 
     pair: Pair
@@ -194,8 +195,7 @@ class TransformBlock:
         return self.after(project, self.pair.within(project), self.command)
 
 
-@dataclass(frozen=True)
-class DbtBuild:
+class DbtBuild(Struct, frozen=True):
     """A call of dbt for some nodes, as materializing or checking their assets asks for."""
 
     plugin: Plugin

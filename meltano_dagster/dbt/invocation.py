@@ -10,12 +10,13 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.dbt import commands, fingerprints
 from meltano_dagster.dbt.commands import option, with_options
@@ -52,8 +53,7 @@ from meltano_dagster.settings.resolver import ResolvedPlugin
 _MARKER = ".meltano-dagster-packages"
 
 
-@dataclass(frozen=True)
-class DbtPackages:
+class DbtPackages(Struct, frozen=True):
     """The packages that a dbt project declares, and whether they are the ones installed."""
 
     paths: DbtPaths
@@ -89,8 +89,7 @@ _JSON_LOG = {"log_format": "json", "log_level": "info", "quiet": "false", "write
 _LISTED = re.compile(r'\{"unique_id": (".*")\}')
 
 
-@dataclass(frozen=True)
-class Dbt:
+class Dbt(Struct, frozen=True, dict=True):
     """One dbt plugin, ready to be run."""
 
     context: RunContext

@@ -6,9 +6,10 @@ import json
 import re
 import textwrap
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.results import read_results
 from meltano_dagster.masking.escapes import plain

@@ -9,11 +9,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Set
-from dataclasses import dataclass
 from functools import cached_property
 from graphlib import TopologicalSorter
 from pathlib import PurePosixPath
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.dbt.manifest import (
     Node,
@@ -28,8 +29,7 @@ from meltano_dagster.dbt.manifest import (
 EVERYTHING = ("--select", "fqn:*")
 
 
-@dataclass(frozen=True)
-class BuildOrder:
+class BuildOrder(Struct, frozen=True, dict=True):
     """A manifest's nodes, with the edges that dbt knows and those that it does not."""
 
     manifest: Mapping[str, Any]

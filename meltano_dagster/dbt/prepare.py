@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.invocation import Dbt
 from meltano_dagster.dbt.manifest import is_built
@@ -21,8 +23,7 @@ from meltano_dagster.files import read_json, write_atomically
 StreamKey = tuple[str, str, str, str]
 
 
-@dataclass(frozen=True)
-class PreparedDbt:
+class PreparedDbt(Struct, frozen=True):
     """What `prepare` keeps of a dbt project, beside its manifest."""
 
     fingerprint: str

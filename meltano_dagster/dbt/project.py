@@ -8,12 +8,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
+from msgspec import Struct
 
 from meltano_dagster.dbt import commands
 from meltano_dagster.dbt.commands import option
@@ -86,8 +86,7 @@ def lenient_text(path: Path) -> str:
         return ""
 
 
-@dataclass(frozen=True)
-class DbtPaths:
+class DbtPaths(Struct, frozen=True, dict=True):
     """The folders of one dbt plugin, for a command with these arguments."""
 
     workspace: Workspace

@@ -14,10 +14,11 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
+
+from msgspec import Struct
 
 from meltano_dagster.errors import MeltanoDagsterError, Problem
 from meltano_dagster.files import read_json, write_atomically
@@ -119,8 +120,7 @@ def _warning_of_failure(context: RunContext) -> Iterator[None]:
         )
 
 
-@dataclass(frozen=True)
-class GivenSecrets:
+class GivenSecrets(Struct, frozen=True, dict=True):
     """The secrets in the variables and arguments of one dbt process."""
 
     by_variable: Mapping[str, Sequence[str]]

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.dbt import commands
 from meltano_dagster.dbt.manifest import (
@@ -43,8 +44,7 @@ _SELECTS = re.compile(r"--(select|exclude|selector|indirect-selection|(exclude-)
 _CHANGES = re.compile(r"\b(state|result|source_status):")
 
 
-@dataclass(frozen=True)
-class Selections:
+class Selections(Struct, frozen=True):
     """The selections of one plugin: that of its assets, and that of each command."""
 
     select: Arguments

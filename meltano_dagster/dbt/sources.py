@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.manifest import (
     K,
@@ -21,8 +23,7 @@ from meltano_dagster.dbt.manifest import (
 from meltano_dagster.destinations.destination import FILE_FORMATS, NAMES_A_FORMAT, Table, engine_in
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     """A dbt source, with the fields of the `Table` that it reads."""
 
     unique_id: str

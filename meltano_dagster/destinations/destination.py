@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.destinations import folders, pipelinewise, sdk, whole_names
 from meltano_dagster.destinations.family import Family
 from meltano_dagster.destinations.names import FILE_FORMATS, NAMES_A_FORMAT, Table, Url, engine_in
@@ -64,14 +64,13 @@ _KINDS = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(Confidential, frozen=True, dict=True):
     """A loader as it is set up in one pipeline, and all that follows from its settings."""
 
     loader: str  # The Hub's name or the executable, such as "target-postgres".
     variant: str | None
-    pip_url: str = field(repr=False)
-    config: Mapping[str, Any] = field(repr=False)
+    pip_url: str
+    config: Mapping[str, Any]
     target_schema: str | None
 
     @classmethod

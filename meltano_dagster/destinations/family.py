@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.destinations.names import Url, conformed, plain, snake_case
 
 _DEFAULT_PORTS = {"postgres": 5432, "mssql": 1433, "mysql": 3306, "clickhouse": 8123}
 
 
-@dataclass(frozen=True, repr=False)
-class Family:
+class Family(Confidential, frozen=True):
     """One loader's settings, as its family reads them. This base guesses, for an unknown loader."""
 
     engine: str | None

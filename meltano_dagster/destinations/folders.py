@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from meltano_dagster.destinations.family import Family
 
 
-class Folder(Family):
+class Folder(Family, frozen=True):
     """The loaders that write files into a folder. Their `engine` is the files' format."""
 
     @property
@@ -39,7 +39,7 @@ class Folder(Family):
         return not self.overwrites(None)
 
 
-class SdkCsv(Folder):
+class SdkCsv(Folder, frozen=True):
     """MeltanoLabs' target-csv, which starts each file anew whatever `overwrite_behavior` says."""
 
     def overwrites(self, stream: str | None) -> bool:

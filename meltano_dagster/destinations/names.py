@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote
+
+from msgspec import Struct
 
 FILE_FORMATS = ("parquet", "csv", "json")
 NAMES_A_FORMAT = re.compile("|".join(FILE_FORMATS))
@@ -23,8 +24,7 @@ _URL = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct, frozen=True):
     """Where rows lie, with None for what is not known.
 
     For files, `engine` is their format, `folder` is their folder as the loader's settings give it,
@@ -41,8 +41,7 @@ class Table:
         return ".".join(filter(None, [self.database, self.schema, self.name]))
 
 
-@dataclass(frozen=True)
-class Url:
+class Url(Struct, frozen=True):
     """The parts of a database's URL that say where it leads. None of them is secret."""
 
     scheme: str

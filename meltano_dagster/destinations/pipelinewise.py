@@ -10,7 +10,7 @@ from meltano_dagster.destinations.family import Family
 from meltano_dagster.destinations.names import Url, plain, underscored
 
 
-class Pipelinewise(Family):
+class Pipelinewise(Family, frozen=True):
     """PipelineWise's loaders.
 
     A stream is `[[database-]schema-]table`, and its schema only picks a `schema_mapping`.
@@ -42,7 +42,7 @@ class Pipelinewise(Family):
         return False
 
 
-class DuckDb(Pipelinewise):
+class DuckDb(Pipelinewise, frozen=True):
     """target-duckdb, for a file or for MotherDuck."""
 
     @property

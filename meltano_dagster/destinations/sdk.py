@@ -8,7 +8,7 @@ from meltano_dagster.destinations.family import Family
 from meltano_dagster.destinations.names import conformed, without_leading_digit, without_symbols
 
 
-class Sdk(Family):
+class Sdk(Family, frozen=True):
     """A SQL loader on the Singer SDK.
 
     The last part of a stream is its table, and the one before it the schema if none is set.
@@ -28,7 +28,7 @@ class Sdk(Family):
         return [self.spell(stream.rpartition("-")[2])]
 
 
-class Postgres(Sdk):
+class Postgres(Sdk, frozen=True):
     """MeltanoLabs' target-postgres, which keeps a name's case and ignores `load_method`."""
 
     def spell(self, name: str) -> str:
@@ -45,7 +45,7 @@ class Postgres(Sdk):
         return not self.config.get("use_copy")
 
 
-class Snowflake(Sdk):
+class Snowflake(Sdk, frozen=True):
     """MeltanoLabs' target-snowflake."""
 
     def schema(self, stream: str) -> str | None:
@@ -60,7 +60,7 @@ class Snowflake(Sdk):
         return self.setting("load_method") == "append-only"
 
 
-class SqlServer(Sdk):
+class SqlServer(Sdk, frozen=True):
     """Storebrand's target-mssql, and MeltanoLabs' fork of it."""
 
     def spell(self, name: str) -> str:
@@ -77,7 +77,7 @@ class SqlServer(Sdk):
         return (self.setting("table_prefix") or "") + stream
 
 
-class MySql(Sdk):
+class MySql(Sdk, frozen=True):
     """thkwag's target-mysql, which moves leading underscores to the end of a name."""
 
     def spell(self, name: str) -> str:
@@ -89,7 +89,7 @@ class MySql(Sdk):
         return super().schema(stream) or self._named_database
 
 
-class ClickHouse(Sdk):
+class ClickHouse(Sdk, frozen=True):
     """Shaped's target-clickhouse, which creates each table in the connection's database."""
 
     def schema(self, stream: str) -> str:

@@ -17,7 +17,7 @@ _TRUE = ("1", "true", "t", "yes", "y", "on")
 _FALSE = ("", "0", "false", "f", "no", "n", "off", "none", "null")
 
 
-class BigQuery(Family):
+class BigQuery(Family, frozen=True):
     """adswerve's target-bigquery and YouCruit's, which differ in their settings."""
 
     is_known = True
@@ -36,7 +36,7 @@ class BigQuery(Family):
         return method == "append" or bool(self.config.get("append_only"))
 
 
-class Z3z1ma(BigQuery):
+class Z3z1ma(BigQuery, frozen=True):
     """z3z1ma's target-bigquery. It merges rows by their key only if they are `denormalized`."""
 
     # Its releases up to 0.7.2 confirm a state while its rows wait in a temporary table, and also
@@ -79,7 +79,7 @@ def _choice(text: str) -> Any:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
-class Datamill(Family):
+class Datamill(Family, frozen=True):
     """Datamill's target-postgres and target-snowflake."""
 
     is_known = True
@@ -92,7 +92,7 @@ class Datamill(Family):
         return [name.upper() if self.engine == "snowflake" else name]
 
 
-class Sqlite(Family):
+class Sqlite(Family, frozen=True):
     """MeltanoLabs' target-sqlite."""
 
     is_known = True

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
 from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.databases.source import SourceConnection
@@ -42,8 +44,7 @@ from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.state import State
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(Struct, frozen=True):
     """What one part sent, and what the destination was then found to have."""
 
     start: Start

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from meltano_dagster.load.delivery import Delivery
 from meltano_dagster.runtime.context import RunContext

@@ -5,9 +5,11 @@ from __future__ import annotations
 import datetime as dt
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.blocks import Pair
@@ -31,13 +33,12 @@ class StateKeyKind(Enum):
     """`time--extractor--loader`, for one run of `el` that was given none."""
 
 
-@dataclass(frozen=True)
-class StateKey:
+class StateKey(Struct, frozen=True):
     """A state ID. Nothing else builds one or takes one apart."""
 
     id: str
     kind: StateKeyKind = StateKeyKind.NAMED
-    suffix: str | None = field(default=None, compare=False)
+    suffix: str | None = None
 
     @classmethod
     def of(
@@ -90,8 +91,7 @@ def route_of(extractor: Plugin, loader: Plugin) -> str:
     return f"{extractor.name}-to-{loader.name}"
 
 
-@dataclass(frozen=True)
-class LoadOptions:
+class LoadOptions(Struct, frozen=True):
     """The flags of a run, which hold for each of its pairs."""
 
     full_refresh: bool = False
@@ -107,8 +107,7 @@ class LoadOptions:
     """Whether to resume without checking that the tables have their earlier rows."""
 
 
-@dataclass(frozen=True)
-class ShardChoice:
+class ShardChoice(Struct, frozen=True):
     """One of an extractor's shards, for a caller that runs each as a step of its own."""
 
     index: int
@@ -119,8 +118,7 @@ class ShardChoice:
     """How long each stream last took, as every step must see it."""
 
 
-@dataclass(frozen=True)
-class Overridden:
+class Overridden(Struct, frozen=True):
     """What a launch has given one run in place of the usual. That may make the run one-off."""
 
     settings: frozenset[tuple[str, ...]] = frozenset()
@@ -132,8 +130,7 @@ class Overridden:
     """Whether the user vouches that the run is as good as a usual one."""
 
 
-@dataclass(frozen=True)
-class Launchpad:
+class Launchpad(Struct, frozen=True):
     """The config of the Dagster run that a load is part of, to which a remedy adds its fields."""
 
     run_config: Mapping[str, Any]
@@ -141,8 +138,7 @@ class Launchpad:
     is_verifying: bool = False
 
 
-@dataclass(frozen=True)
-class LoadRequest:
+class LoadRequest(Struct, frozen=True):
     """What was asked of one pair. Nothing has been resolved, discovered or checked yet."""
 
     pair: Pair

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.guards.review import commit_review, resuming_streams, review_source

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, Problem, did_you_mean, suggest
 from meltano_dagster.masking.secrets import inner_secrets, looks_secret
@@ -28,8 +29,7 @@ _SWITCH_OR_COUNT = r"(?i)true|false|\d{1,4}"  # As of `use_token` and `max_token
 _WRITABLE = (Store.DOTENV, Store.ENVIRONMENT, Store.FILE, Store.DATABASE)
 
 
-@dataclass(frozen=True)
-class Configurator:
+class Configurator(Struct, frozen=True, dict=True):
     """An editor of the settings of a plugin or, with none, of the project.
 
     Where `store` is None, it chooses the one that fits the setting.

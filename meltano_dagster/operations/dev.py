@@ -11,9 +11,10 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
+
+from msgspec import Struct, field
 
 from meltano_dagster.errors import (
     ConfigurationError,
@@ -58,8 +59,7 @@ Process = subprocess.Popen[bytes]
 Versions = dict[Path, tuple[int, int]]
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(Struct, frozen=True):
     """The size and time of each watched file. Two are equal while nothing has changed."""
 
     project: Versions
@@ -116,8 +116,7 @@ class DevRuns(Protocol):
     def end_abandoned(self, *, as_failed: bool) -> list[str]: ...
 
 
-@dataclass
-class DevServer:
+class DevServer(Struct):
     """`dagster dev` on a project, and the watch on the project's files."""
 
     context: RunContext

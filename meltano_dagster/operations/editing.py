@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.project.plugin import Plugin
@@ -16,8 +17,7 @@ from meltano_dagster.runtime.workspace import Workspace
 KeyPath = tuple[str | int, ...]
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
     """A mapping in a document that is being edited. Paths are relative to it."""
 
     document: YamlDocument

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.operations.editing import edit_file

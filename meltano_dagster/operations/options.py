@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.request import LoadOptions
@@ -21,8 +23,7 @@ from meltano_dagster.singer.state import StateStrategy
 STRATEGIES = {"auto": None, "merge": StateStrategy.MERGE, "overwrite": StateStrategy.REPLACE}
 
 
-@dataclass(frozen=True)
-class RunOptions:
+class RunOptions(Struct, frozen=True):
     """The options of a run. `load` has those that hold for each of its pairs."""
 
     load: LoadOptions = field(default_factory=LoadOptions)
@@ -71,8 +72,7 @@ def declared_env(job: Job | None, schedule: Schedule | None) -> YamlMap:
     return merged
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(Struct, frozen=True):
     """Blocks of one `run` that share their variables: a job that has an `env` is one by itself."""
 
     context: RunContext

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.dbt.prepare import PreparedDbt, StreamKey, prepare_dbt
@@ -60,8 +62,7 @@ _LEAST_GAIN = 0.2
 _LEAST_GAIN_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     """What one `prepare` found, and the project as it stood once its lock files were fetched."""
 
     project: MeltanoProject

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from meltano_dagster.dbt.prepare import PreparedDbt, StreamKey
 from meltano_dagster.destinations.names import Table
@@ -17,8 +19,7 @@ from meltano_dagster.singer.catalog import Column, Stream
 FORMAT = 1
 
 
-@dataclass(frozen=True)
-class PreparedPair:
+class PreparedPair(Struct, frozen=True):
     """The streams of one pair, or of an extractor that has no loader."""
 
     streams: tuple[Stream, ...]
@@ -46,8 +47,7 @@ class PreparedPair:
         return dealt
 
 
-@dataclass(frozen=True)
-class Prepared:
+class Prepared(Struct, frozen=True):
     """All that is known of one environment's streams, tables and dbt projects."""
 
     pairs: Mapping[str, PreparedPair] = field(default_factory=dict)
@@ -84,7 +84,7 @@ def read_prepared(workspace: Workspace) -> Prepared:
 
 
 def write_prepared(workspace: Workspace, prepared: Prepared) -> None:
-    data = {"format": FORMAT, **vars(prepared), "tables": list(prepared.tables.items())}
+    data = {"format": FORMAT, **asdict(prepared), "tables": list(prepared.tables.items())}
     write_atomically(
         workspace.prepared_directory / "prepared.json", json.dumps(data, default=asdict)
     )

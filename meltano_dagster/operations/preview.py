@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, Problem, suggest
 from meltano_dagster.load.plan.full_tables import as_full_tables
@@ -28,8 +30,7 @@ from meltano_dagster.singer.catalog import column_types
 from meltano_dagster.singer.stream_maps import StreamMaps
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(Struct, frozen=True):
     """The first rows of one stream."""
 
     name: str
@@ -40,8 +41,7 @@ class Sample:
     records: list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class Preview:
+class Preview(Struct, frozen=True):
     """The samples, and what kept the other streams out."""
 
     samples: list[Sample]

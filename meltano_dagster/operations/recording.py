@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Literal
+
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.commands import TransformBlock, runs_dbt
 from meltano_dagster.errors import (

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, runs_dbt
 from meltano_dagster.errors import ConfigurationError, PluginFailedError, Problem

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.load.plan.discovery import require_selection
@@ -18,8 +19,7 @@ from meltano_dagster.singer.catalog import metadata_by_path, selection_of
 _MARKS = ("excluded", "automatic", "unsupported", "selected")
 
 
-@dataclass(frozen=True, order=True)
-class SelectedProperty:
+class SelectedProperty(Struct, frozen=True, order=True):
     """A line of `select --list`: a property of a stream, and whether it is sent."""
 
     stream: str

@@ -5,9 +5,10 @@ from __future__ import annotations
 import datetime as dt
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
+
+from msgspec import Struct
 
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.masking.secrets import HIDDEN
@@ -31,8 +32,7 @@ Outcome = Literal["succeeded", "failed", "running"]
 _Result = LoadResult | VerifyResult | AcceptResult
 
 
-@dataclass(frozen=True)
-class LastRun:
+class LastRun(Struct, frozen=True):
     """The run that a state ID had last, or has now."""
 
     run_id: str
@@ -42,8 +42,7 @@ class LastRun:
     rows: int | None = None
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(Struct, frozen=True):
     """How one state ID stands."""
 
     state_id: str

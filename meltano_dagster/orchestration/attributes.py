@@ -12,12 +12,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import dagster as dg
+from msgspec.structs import replace
 
 from meltano_dagster.errors import Location, Problem
 from meltano_dagster.masking.secrets import hide_url_secrets

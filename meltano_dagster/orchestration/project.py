@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence, Set
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakSet
 
 import dagster as dg
+from msgspec import Struct, field
 
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.operations.prepared import Prepared, PreparedPair, read_prepared
@@ -37,8 +38,7 @@ ProjectLike = MeltanoProject | str | os.PathLike[str]
 _LOADED: WeakSet[ProjectAssets] = WeakSet()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ProjectAssets:
+class ProjectAssets(Confidential, frozen=True, eq=False, dict=True, weakref=True):
     """One project's pairs and their assets, read from its files alone.
 
     Settings are resolved by each run, with that run's variables.
@@ -50,10 +50,8 @@ class ProjectAssets:
     prefix: str | None = None
     env_file: Path | None = None
     dbt_translator: DagsterDbtTranslator | None = None
-    _specs: dict[tuple[str, str, str | None], dg.AssetSpec] = field(
-        default_factory=dict, init=False
-    )
-    _keys: set[dg.AssetKey] = field(default_factory=set, init=False)
+    _specs: dict[tuple[str, str, str | None], dg.AssetSpec] = field(default_factory=dict)
+    _keys: set[dg.AssetKey] = field(default_factory=set)
 
     @classmethod
     def of(
@@ -154,8 +152,7 @@ def _value(given: T) -> T | str:
 _PAIR_METADATA = "meltano/pair"
 
 
-@dataclass(frozen=True, eq=False)
-class PairAsset:
+class PairAsset(Struct, frozen=True, eq=False, dict=True):
     """The assets that one step loads: a pair's, or those of one of its shards.
 
     It has no `streams` while the pair is a single asset.
@@ -203,8 +200,7 @@ class PairAsset:
         return cast("tuple[PairAsset, Stream | None]", value.instance)
 
 
-@dataclass(frozen=True, eq=False)
-class DbtGraph:
+class DbtGraph(Struct, frozen=True, eq=False, dict=True):
     """A dbt project's assets and checks, by unique ID, as one of the plugins on it has them."""
 
     plugin: Plugin

@@ -17,11 +17,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import InstallError, Location
 from meltano_dagster.files import read_text, write_atomically
 from meltano_dagster.plugins.installer import (
@@ -37,8 +37,7 @@ _LOCK_DIGEST_FILE = ".package_lock_digest"
 _ASIDE_PREFIX = ".venv-"
 
 
-@dataclass(frozen=True, repr=False)  # A repr would show the credentials in `pip_args`.
-class PluginEnvironment:
+class PluginEnvironment(Confidential, frozen=True):
     """A plugin's virtual environment. `directory` is `.meltano/<type>/<name>`.
 
     `pip_args` is the expanded and split `pip_url`. Without `python`, the project's

@@ -6,10 +6,12 @@ import json
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin
 
+from msgspec import Struct
+
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, InstallError, suggest
 from meltano_dagster.plugins.lock_files import is_safe_name, lock_content
 from meltano_dagster.project.plugin import PluginType
@@ -27,8 +29,7 @@ _MAX_REDIRECTS = 10
 _PLAIN_HOST = re.compile(r"\w+://[\w-]+(\.[\w-]+)+(:\d+)?/")
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(Struct, frozen=True):
     """A server's answer to a request."""
 
     url: str  # Fit to be shown.
@@ -138,13 +139,12 @@ def _body(response: httpx.Response, shown: str, deadline: float) -> bytes:
 HUB_TYPES = tuple(plugin_type.value for plugin_type in PluginType)
 
 
-@dataclass(frozen=True)
-class HubEntry:
+class HubEntry(Confidential, frozen=True):
     """A plugin in the Hub's index. `references` has the address of each variant's definition."""
 
     name: str
     default_variant: str
-    references: Mapping[str, str] = field(repr=False)
+    references: Mapping[str, str]
 
     @property
     def variants(self) -> tuple[str, ...]:

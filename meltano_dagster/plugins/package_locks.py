@@ -12,10 +12,11 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from meltano_dagster.errors import ConfigurationError, InstallError, Location
 from meltano_dagster.files import read_text, write_atomically
@@ -37,8 +38,7 @@ _HEADING = "# The plugin's exact packages, as `meltano-dagster lock --packages` 
 _FROM_AN_INDEX = re.compile(r"([\w.-]+)==([^\s;]+)")
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(Struct, frozen=True):
     """What packages were resolved from and for. `python` is the oldest that they suit."""
 
     requested: list[str]
@@ -47,8 +47,7 @@ class Origin:
     platform: str
 
 
-@dataclass(frozen=True)
-class PackageLock:
+class PackageLock(Struct, frozen=True):
     """The content of a package lock. Each pin is one requirement, with its hashes."""
 
     origin: Origin
@@ -73,7 +72,7 @@ class PackageLock:
         )
 
     def write(self, path: Path) -> None:
-        fields = {"format": FORMAT, **vars(self.origin)}
+        fields = {"format": FORMAT, **asdict(self.origin)}
         header = [_HEADING, *(f"# {name}: {json.dumps(value)}" for name, value in fields.items())]
         pins = [pin.replace(" --hash=", " \\\n    --hash=") for pin in self.pins]
         write_atomically(path, "".join(f"{line}\n" for line in [*header, *pins]))

@@ -15,9 +15,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.masking.escapes import plain
@@ -236,8 +237,7 @@ def _peak_bytes(process: int | str) -> int:
         return 0
 
 
-@dataclass(frozen=True)
-class Relay:
+class Relay(Struct, frozen=True):
     """What stands between two commands, and decides what the second gets of the first's output.
 
     Each function gives the blocks to pass on. Once one has raised, nothing more passes.
@@ -249,8 +249,7 @@ class Relay:
     """Called before the second command's input is closed, if nothing has failed."""
 
 
-@dataclass
-class Chain:
+class Chain(Struct, dict=True):
     """Commands that run together, each reading the output of the one before.
 
     Callbacks run in the caller's thread. If one raises, the chain stops and raises that.
@@ -276,10 +275,10 @@ class Chain:
     """Kill the last command, rather than let it see the end of an input that is not whole."""
     stall_seconds: float | None = None
     """Fail if no command has written, logged or read anything for so long."""
-    links: list[Link] = field(default_factory=list, init=False)
-    failed: Link | None = field(default=None, init=False)
+    links: list[Link] = field(default_factory=list)
+    failed: Link | None = None
     """The first to fail by itself."""
-    was_aborted: bool = field(default=False, init=False)
+    was_aborted: bool = False
     """Whether the last command was killed for the sake of `all_or_nothing`."""
 
     @property

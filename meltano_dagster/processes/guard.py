@@ -12,22 +12,21 @@ import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 
 MARK_VARIABLE = "MELTANO_DAGSTER_RUNS"
 _DIRECTORY_PREFIX = "meltano-dagster-run-"
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(Confidential, frozen=True):
     """A program to start. `name` labels its output and its errors."""
 
     name: str
-    argv: Sequence[str] = field(repr=False)
-    env: Mapping[str, str] = field(repr=False)
+    argv: Sequence[str]
+    env: Mapping[str, str]
     cwd: Path
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import datetime as dt
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, Warn
 from meltano_dagster.project.fields import ASTRAY, GUARDING_ANNOTATIONS, Fields, guards_data
@@ -21,8 +23,7 @@ _MINUTES = {"m": 1, "h": 60, "d": 24 * 60, "w": 7 * 24 * 60}
 _DURATION_PART = re.compile(r"([0-9]{1,5}) *([mhdw]) *")
 
 
-@dataclass(frozen=True)
-class Backfill:
+class Backfill(Struct, frozen=True):
     """Windows of time, and the two settings through which an extractor is given one."""
 
     cadence: str
@@ -33,8 +34,7 @@ class Backfill:
     """Whether the streams' assets are themselves partitioned by these windows."""
 
 
-@dataclass(frozen=True)
-class ScheduledVerify:
+class ScheduledVerify(Struct, frozen=True):
     """When to compare an extractor's tables with their source, and what to mend."""
 
     cron: str
@@ -42,16 +42,14 @@ class ScheduledVerify:
     deleted: str = "report"
 
 
-@dataclass(frozen=True)
-class Freshness:
+class Freshness(Struct, frozen=True):
     """How old an asset's latest materialization may be."""
 
     fail_after: dt.timedelta
     warn_after: dt.timedelta | None = None
 
 
-@dataclass(frozen=True)
-class Annotations:
+class Annotations(Struct, frozen=True):
     """The options of one entry, with those that it inherits."""
 
     group: str | None = None

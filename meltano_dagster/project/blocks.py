@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, Location, suggest
 from meltano_dagster.project.plugin import Plugin, PluginMapping, PluginType
 from meltano_dagster.project.project import MeltanoProject, find_mapping, unreadable_mapper
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(Struct, frozen=True):
     """An extractor and a loader, with the mappings between them."""
 
     extractor: Plugin
@@ -34,8 +34,7 @@ class Pair:
         )
 
 
-@dataclass(frozen=True)
-class CommandBlock:
+class CommandBlock(Struct, frozen=True):
     """One of a plugin's commands or, with none, the plugin's executable alone."""
 
     plugin: Plugin

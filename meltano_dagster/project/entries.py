@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, Location, Problem, Warn
 from meltano_dagster.project.annotations import Annotations, read_annotations
 from meltano_dagster.project.fields import Fields
@@ -17,8 +19,7 @@ from meltano_dagster.project.yaml.read import YamlMap
 TRANSFORM_MODES = ("skip", "only", "run")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Environment:
+class Environment(Confidential, frozen=True, eq=False):
     """A named layer of variables and plugin settings, such as `dev` or `prod`."""
 
     name: str
@@ -31,8 +32,7 @@ class Environment:
         return self.plugins.get((plugin.type, plugin.name), Configuration())
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     """A named sequence of pairs and commands.
 
     `tasks` are as written, and `words` are the same as they would follow `run`.
@@ -46,8 +46,7 @@ class Job:
     location: Location | None
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(Struct, frozen=True):
     """Either a job, or an extractor and a loader, at an interval."""
 
     name: str

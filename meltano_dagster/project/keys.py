@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.project.yaml.read import MAX_DEPTH, where_in
 
@@ -16,11 +16,10 @@ _SHORTEST_NAME = 4
 _SHORTEST_WORD = 5
 
 
-@dataclass(frozen=True)
-class Written:
+class Written(Confidential, frozen=True):
     """A value as it stands in a file."""
 
-    value: Any = field(repr=False)  # It may be a secret.
+    value: Any  # It may be a secret.
     location: Location | None
 
 

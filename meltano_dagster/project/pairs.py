@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.project.blocks import Pair, valid_blocks
@@ -15,8 +16,7 @@ from meltano_dagster.project.project import MeltanoProject, find_mapping, unread
 _Plugins = tuple[Plugin, Plugin]
 
 
-@dataclass(frozen=True)
-class PlannedPair:
+class PlannedPair(Struct, frozen=True):
     """A pair that has assets. `mappings` is None where the project does not settle them."""
 
     extractor: Plugin
@@ -55,8 +55,7 @@ class PlannedPair:
         return Pair(self.extractor, self.loader, mappings)
 
 
-@dataclass(frozen=True)
-class _Use:
+class _Use(Struct, frozen=True):
     """One task of a job that runs a pair."""
 
     job: Job

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, Location, Problem, suggest
 from meltano_dagster.project.annotations import Annotations
@@ -51,8 +53,7 @@ class PluginType(str, Enum):
         return self in (PluginType.EXTRACTORS, PluginType.LOADERS, PluginType.MAPPERS)
 
 
-@dataclass(frozen=True)
-class PluginCommand:
+class PluginCommand(Struct, frozen=True):
     """A named way to run a plugin, as in `dbt:build`."""
 
     args: str
@@ -60,8 +61,7 @@ class PluginCommand:
     description: str | None = None
 
 
-@dataclass(frozen=True)
-class DefinitionName:
+class DefinitionName(Struct, frozen=True):
     """A definition as the Hub and the lock files name it."""
 
     type: PluginType
@@ -69,8 +69,7 @@ class DefinitionName:
     variant: str | None = None
 
 
-@dataclass(frozen=True)
-class Configuration:
+class Configuration(Struct, frozen=True):
     """What one entry in meltano.yml sets for a plugin: settings, extras and variables."""
 
     values: Mapping[str, Written] = field(default_factory=dict)
@@ -78,8 +77,7 @@ class Configuration:
     location: Location | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Plugin:
+class Plugin(Struct, frozen=True, eq=False, dict=True):
     """An entry under `plugins`. One with a `problem` can be listed, but not run."""
 
     type: PluginType
@@ -149,8 +147,7 @@ class Plugin:
         return self.commands[name]
 
 
-@dataclass(frozen=True)
-class PluginMapping:
+class PluginMapping(Struct, frozen=True):
     """A mapper with one of its named configs: what stands between an extractor and a loader."""
 
     name: str

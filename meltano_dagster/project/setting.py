@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.project.fields import Fields
@@ -40,8 +41,7 @@ _KIND_OF_VALUE: Mapping[type, Kind] = {
 }
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(Struct, frozen=True):
     """A setting's definition. The name of an extra starts with an underscore."""
 
     name: str

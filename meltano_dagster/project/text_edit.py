@@ -8,8 +8,9 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from meltano_dagster.errors import Location, MeltanoDagsterError
 from meltano_dagster.files import read_text, write_atomically
@@ -17,8 +18,7 @@ from meltano_dagster.files import read_text, write_atomically
 _held: set[tuple[int, Path]] = set()
 
 
-@dataclass
-class Draft:
+class Draft(Struct):
     """A file's text with its own line endings. Assign to `text` to change the file."""
 
     text: str

@@ -9,8 +9,10 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError, Problem
 from meltano_dagster.masking.escapes import plain
@@ -34,8 +36,7 @@ _RETRY_SECONDS = 0.25
 _LEAST_REMINDER_SECONDS = 15
 
 
-@dataclass
-class _Audience:
+class _Audience(Struct):
     """Who hears of a run's events. All contexts of the run share it, from several threads."""
 
     listener: Listener
@@ -44,8 +45,7 @@ class _Audience:
     lock: threading.RLock = field(default_factory=threading.RLock)
 
 
-@dataclass(frozen=True)
-class RunContext:
+class RunContext(Struct, frozen=True):
     """What each part of a run is given. `start` makes one, and its workspace never changes."""
 
     workspace: Workspace

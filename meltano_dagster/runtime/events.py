@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.errors import GENERAL_CODES, Problem
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.singer.catalog import Column
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(Struct, frozen=True):
     """One or more lines that a plugin printed."""
 
     plugin: str
     text: str
 
 
-@dataclass(frozen=True)
-class Notice:
+class Notice(Struct, frozen=True):
     """A message of our own."""
 
     level: Literal["debug", "info", "warning", "error"]
@@ -37,8 +37,7 @@ class Notice:
         return f"[{self.code}] {self.text}" if is_telling else self.text
 
 
-@dataclass(frozen=True)
-class StreamProgress:
+class StreamProgress(Struct, frozen=True):
     """How far one stream has come."""
 
     rows: int
@@ -56,8 +55,7 @@ class StreamProgress:
         return f"{text}, about {duration((self.expected - self.rows) / self.rate)} left"
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(Struct, frozen=True):
     """What a pair, or one of its shards, has sent so far. It comes several times a second."""
 
     label: str
@@ -72,8 +70,7 @@ class Progress:
         return {name: stream.rows for name, stream in self.streams.items()}
 
 
-@dataclass(frozen=True)
-class Verification:
+class Verification(Struct, frozen=True):
     """What a look at the destination found of one stream, after the load."""
 
     is_verified: bool
@@ -91,8 +88,7 @@ class Verification:
     """A sentence for each column that the loader alters. These are part of the load's drift."""
 
 
-@dataclass(frozen=True)
-class StreamResult:
+class StreamResult(Struct, frozen=True):
     """What a load did to one stream. `rows` is None if they went as batch files, and not by us."""
 
     name: str
@@ -119,16 +115,14 @@ class StreamResult:
     """Whether its rows were only those that the last run had loaded."""
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(Struct, frozen=True):
     """What one plugin's process used, with the children that it waited for."""
 
     cpu_seconds: float
     peak_bytes: int
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(Struct, frozen=True):
     """Where the time of a load went."""
 
     discovery_seconds: float
@@ -156,8 +150,7 @@ class Timing:
         return " ".join([waits, *used])
 
 
-@dataclass(frozen=True)
-class LoadEnded:
+class LoadEnded(Struct, frozen=True):
     """A pair, or one of its shards, has ended. Unless it `succeeded`, see `has_landed`."""
 
     label: str
@@ -182,8 +175,7 @@ class LoadEnded:
         return changes
 
 
-@dataclass(frozen=True)
-class DbtNodeEnded:
+class DbtNodeEnded(Struct, frozen=True):
     """One of dbt's nodes has ended: a model, seed, snapshot or test, or a source's freshness."""
 
     unique_id: str

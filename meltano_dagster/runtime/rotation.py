@@ -13,10 +13,12 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.errors import MeltanoDagsterError, StorageError
 from meltano_dagster.masking.secrets import looks_secret, secrets_in
@@ -39,8 +41,7 @@ _REFRESH_TOKEN = re.compile(r"refresh[_-]?token$", re.IGNORECASE)
 _ACCESS_TOKEN = re.compile(r"access[_-]?token$", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Credentials:
+class Credentials(Struct, frozen=True, dict=True):
     """The secrets that the user gives a plugin, and the tokens that have since replaced them."""
 
     workspace: Workspace
@@ -173,8 +174,7 @@ def _signature(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-@dataclass
-class _Launches:
+class _Launches(Struct):
     """The config files of one plugin in one load: for its discovery, its sync or its shards."""
 
     credentials: Credentials

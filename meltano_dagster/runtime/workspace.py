@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec import field
+from msgspec.structs import replace
+
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.dotenv import read_dotenv
 from meltano_dagster.project.entries import Schedule
@@ -23,8 +26,7 @@ from meltano_dagster.storage.storage import Storage
 NO_ENVIRONMENT = "null"
 
 
-@dataclass(frozen=True, repr=False)
-class Workspace:
+class Workspace(Confidential, frozen=True, dict=True):
     """A project with one environment and one set of variables. Each part is read when first used.
 
     Without `environment`, MELTANO_ENVIRONMENT chooses, and then the project's default.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.masking.secrets import secrets_in
@@ -65,8 +66,7 @@ def without_references(text: str) -> str:
 _PIPELINE_PREFIXES = ("MELTANO_EXTRACT", "MELTANO_LOAD", "MELTANO_TRANSFORM", "MELTANO_MAP")
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(Struct, frozen=True):
     """The setting or variable whose value is being expanded, as a warning describes it.
 
     `label` completes "The ... refers to", and `name` may show that the value is a secret.
@@ -79,8 +79,7 @@ class Subject:
     is_default: bool = False
 
 
-@dataclass(frozen=True)
-class Expander:
+class Expander(Struct, frozen=True):
     """An expander of references, which warns of an unset variable or, if strict, refuses it."""
 
     warnings: dict[Problem, None]

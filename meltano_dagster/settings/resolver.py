@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from msgspec import field
+from msgspec.structs import replace
+
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import Problem
 from meltano_dagster.masking.secrets import secrets_in
 from meltano_dagster.project.entries import Environment
@@ -22,8 +25,7 @@ from meltano_dagster.settings.sources import Layer, Store
 from meltano_dagster.settings.values import Settings
 
 
-@dataclass(frozen=True, repr=False)
-class Inputs:
+class Inputs(Confidential, frozen=True):
     """What settings are resolved from, beside the project's files and the system database."""
 
     shell: Mapping[str, str] = field(default_factory=dict)
@@ -36,8 +38,7 @@ class Inputs:
     """Settings and extras that beat every store, by the plugin's name."""
 
 
-@dataclass(frozen=True, repr=False)
-class ResolvedPlugin:
+class ResolvedPlugin(Confidential, frozen=True):
     """A plugin with its settings and variables: alone, or after the others of a pipeline."""
 
     plugin: Plugin

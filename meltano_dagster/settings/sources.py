@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum
 from functools import cache
 from typing import Any
 
+from msgspec.structs import replace
+
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.project.keys import Written, variable_name
 from meltano_dagster.project.setting import Setting
@@ -36,11 +38,10 @@ class Store(Enum):
         return self in (Store.ENVIRONMENT, Store.FILE, Store.DEFAULT)
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(Confidential, frozen=True):
     """A value as a store holds it, before it is expanded or cast, and where that is."""
 
-    value: Any = field(repr=False)
+    value: Any
     store: Store
     location: Location | None = None
     variable: str | None = None

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from msgspec import field
+from msgspec.structs import replace
+
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.masking.secrets import HIDDEN, is_named_secret, is_secret, redact, secrets_in
 from meltano_dagster.project.keys import nest, split_name, unescape
@@ -24,12 +27,11 @@ from meltano_dagster.settings.sources import (
 )
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(Confidential, frozen=True):
     """A setting's value and its source. An object that is written key by key has `parts`."""
 
     setting: Setting
-    value: Any = field(repr=False)
+    value: Any
     source: Found | None
     parts: Mapping[str, Value] = field(default_factory=dict)
 

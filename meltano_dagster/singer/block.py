@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from io import BytesIO
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 
@@ -37,8 +37,7 @@ _DECODER = msgspec.json.Decoder(Message)
 _NO_MESSAGE = Message("")
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(Struct, frozen=True, dict=True):
     """Some lines on their way. Those that nothing changes go on as the bytes that they were."""
 
     data: bytes

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypedDict, cast
 
 import msgspec
+from msgspec import Struct
 
 Json = dict[str, Any]
 
@@ -43,8 +43,7 @@ class Catalog(TypedDict):
     streams: list[CatalogEntry]
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(Struct, frozen=True):
     """A top-level property of a stream, with its JSON types in words."""
 
     name: str
@@ -52,8 +51,7 @@ class Column:
     description: str | None = None
 
 
-@dataclass(frozen=True)
-class Stream:
+class Stream(Struct, frozen=True):
     """A stream of a catalog. Selection and bookmarks use `id`; messages may carry `name`."""
 
     id: str

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.singer.catalog import CatalogEntry, properties_of

@@ -9,8 +9,9 @@ from __future__ import annotations
 import datetime as dt
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.singer.state import Path, Positions, State, StateLayout
 
@@ -24,16 +25,14 @@ _TIME = re.compile(
 _Change = Callable[[str, str], str]
 
 
-@dataclass(frozen=True)
-class Horizon:
+class Horizon(Struct, frozen=True):
     """The latest time that a stream may resume from."""
 
     time: dt.datetime
     replication_key: str | None = None
 
 
-@dataclass(frozen=True)
-class Rewind:
+class Rewind(Struct, frozen=True):
     """A state with some of its times set back, and the way to undo that."""
 
     layout: StateLayout

@@ -8,9 +8,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.state import AIRBYTE, CURRENTLY_SYNCING, State, bookmark_of
@@ -24,8 +25,7 @@ _LENIENT = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
 _LOG_KEYS = frozenset({"event", "level", "levelname", "message", "msg", "severity"})
 
 
-@dataclass(eq=False, slots=True)
-class Flow:
+class Flow(Struct, eq=False):
     """The records of one stream that have passed."""
 
     name: str

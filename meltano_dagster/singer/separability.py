@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from meltano_dagster.errors import Problem
 from meltano_dagster.singer.state import Path, Positions, StateLayout, container_of, is_position
@@ -14,8 +15,7 @@ _READ_AGAIN = "The whole pair will read those rows again"
 _ASIDE = "This run's progress is kept aside, for the next run of the same streams"
 
 
-@dataclass(frozen=True)
-class Lineage:
+class Lineage(Struct, frozen=True):
     """What is known of which streams are read through which."""
 
     ancestors: Mapping[str, frozenset[str]] = field(default_factory=dict)
@@ -27,16 +27,14 @@ class Lineage:
         return {each for stream in streams for each in self.ancestors.get(stream, ())}
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """Which of a partial run's bookmarks the state ID may take, and why not the others."""
 
     writable: Collection[Path] = ()
     reason: Problem | None = None
 
 
-@dataclass(frozen=True)
-class Subset:
+class Subset(Struct, frozen=True):
     """The streams of a partial run, and those that it leaves out."""
 
     layout: StateLayout

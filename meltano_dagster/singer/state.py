@@ -6,10 +6,11 @@ No function here changes its arguments, but a result may share nested values wit
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
 
 State = dict[str, Any]
 Path = tuple[str, ...]
@@ -38,8 +39,7 @@ class StateStrategy(Enum):
     MERGE = "merge"
 
 
-@dataclass(frozen=True)
-class Shard:
+class Shard(Struct, frozen=True):
     """One of the pipelines of a `group` that share a state ID, and the streams that it owns."""
 
     group: str
@@ -47,8 +47,7 @@ class Shard:
     streams: frozenset[str]
 
 
-@dataclass(frozen=True)
-class Positions:
+class Positions(Struct, frozen=True, dict=True):
     """A state taken apart: each bookmark by its path, and the rest."""
 
     bookmarks: Mapping[Path, Any]
@@ -89,8 +88,7 @@ class Positions:
         return {} if state.get(AIRBYTE) == [] else state
 
 
-@dataclass(frozen=True)
-class StateLayout:
+class StateLayout(Struct, frozen=True):
     """The way to find a tap's bookmarks: an entry of `bookmarks`, or a key that names a stream."""
 
     names: Mapping[str, str]
@@ -160,8 +158,7 @@ class StateLayout:
         return rest
 
 
-@dataclass(frozen=True)
-class Checkpoints:
+class Checkpoints(Struct, frozen=True, dict=True):
     """How far a run has come: where it started, with each confirmed state laid over that."""
 
     layout: StateLayout

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.singer.exact_json import dump_json
@@ -31,8 +33,7 @@ from meltano_dagster.singer.state import (
 MOST_KINDS_ASIDE = 200
 
 
-@dataclass(frozen=True)
-class OneOff:
+class OneOff(Struct, frozen=True):
     """A run that differs from the usual one in its settings, and so never moves its bookmarks."""
 
     digest: str
@@ -44,8 +45,7 @@ class OneOff:
     """Whether it starts from the usual state once, and from then on goes its own way."""
 
 
-@dataclass(frozen=True)
-class Aside:
+class Aside(Struct, frozen=True):
     """The progress of one kind of run that the state ID could not take."""
 
     description: str
@@ -61,16 +61,14 @@ class Aside:
     """For the state of earlier settings: those, and what was remembered of it."""
 
 
-@dataclass(frozen=True)
-class StoredState:
+class StoredState(Struct, frozen=True):
     """All that is stored for a state ID: its state, and the progress aside by kind of run."""
 
     state: State = field(default_factory=dict)
     aside: Mapping[str, Aside] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class StatePolicy:
+class StatePolicy(Struct, frozen=True, dict=True):
     """The rules for one run, or one shard of it. Streams are named by their IDs.
 
     A run hands the extractor `given`, and follows what the loader confirms from `progress`. It

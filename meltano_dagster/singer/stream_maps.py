@@ -12,10 +12,12 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from fnmatch import translate
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.singer.catalog import Column, Json, properties_of
 
@@ -34,8 +36,7 @@ _BUILT_IN = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(Struct, frozen=True):
     """A stream as it reaches a plugin that maps it: its name, and the schema of each column."""
 
     name: str
@@ -60,8 +61,7 @@ class Shape:
         return schema is not None or path[0] in self.removed
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True, dict=True):
     """One column's line in a stream's map: an expression that gives its value, or a null."""
 
     column: str
@@ -109,8 +109,7 @@ class Rule:
         return list(ast.walk(tree)) if tree else []
 
 
-@dataclass(frozen=True, eq=False)
-class StreamMap:
+class StreamMap(Struct, frozen=True, eq=False, dict=True):
     """One key of the maps. With `__source__` it adds a copy, and leaves the original be."""
 
     key: str

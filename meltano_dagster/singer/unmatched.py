@@ -7,7 +7,8 @@ passes, or if what it matched has gone while something new passes.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from meltano_dagster.errors import Location
 from meltano_dagster.refusals import Refusal
@@ -20,8 +21,7 @@ IN_CLEAR = "As it stands, the data that it should change would be loaded unchang
 _MOST_NAMED = 5
 
 
-@dataclass(frozen=True, eq=False)
-class Mask:
+class Mask(Struct, frozen=True, eq=False):
     """Something written that looks for a stream or a column: a key, a rule or an exclusion."""
 
     id: str
@@ -39,8 +39,7 @@ class Mask:
     hint: str | None = None
 
 
-@dataclass(frozen=True)
-class Exposed:
+class Exposed(Struct, frozen=True):
     """A stream on its way to be loaded, with what passes of it unchanged."""
 
     origin: str
@@ -63,8 +62,7 @@ class Exposed:
         return not columns.isdisjoint(self.kept if self.is_limited else self.columns)
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(Struct, frozen=True):
     """What is known of one plugin's masks, beside the streams at hand."""
 
     listed: Collection[str] = ()
@@ -91,8 +89,7 @@ class Evidence:
         return stream.origin in self.before.get(mask.id, ()) and not self.finds(mask, stream)
 
 
-@dataclass(frozen=True)
-class Unmatched(Refusal):
+class Unmatched(Refusal, frozen=True):
     """A refusal that ends once its `entries` are listed. With no streams, it is only a warning."""
 
     entries: Sequence[str] = ()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
+
+from msgspec.structs import asdict
 
 from meltano_dagster.singer.state_policy import Aside
 from meltano_dagster.storage.stores import DamagedStateError, StateStore
@@ -14,7 +15,7 @@ SUFFIX = "~aside"
 
 _KEY = "meltano_dagster"
 _FORMAT = 1
-_FIELDS = [field.name for field in fields(Aside)]
+_FIELDS = Aside.__struct_fields__
 _LONGEST_ID_BYTES = 200
 
 
@@ -44,5 +45,5 @@ def write_aside(store: StateStore, state_id: str, asides: Mapping[str, Aside]) -
     if not asides:
         store.delete(aside_id(state_id))
         return
-    document = {"format": _FORMAT, "aside": {kind: vars(each) for kind, each in asides.items()}}
+    document = {"format": _FORMAT, "aside": {kind: asdict(each) for kind, each in asides.items()}}
     store.write(aside_id(state_id), {"singer_state": {}, _KEY: document})

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from datetime import datetime, timezone
 from itertools import chain, groupby, pairwise
 from uuid import UUID
+
+from msgspec import Struct
 
 from meltano_dagster.singer.state import State, merge_deeply
 from meltano_dagster.storage.connection import Query, from_column
@@ -25,8 +26,7 @@ _LAST_ID = 2**31 - 1
 _END_OF_TIME = datetime.max.replace(tzinfo=timezone.utc)
 
 
-@dataclass(frozen=True)
-class StateVersion:
+class StateVersion(Struct, frozen=True):
     """The state that one run or one edit left."""
 
     run_id: UUID

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from typing import Generic, TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.singer.exact_json import dump_json, parse_json
@@ -23,8 +23,7 @@ T = TypeVar("T")
 _Write = Callable[[bytes | None], None]
 
 
-@dataclass(frozen=True)
-class Topic(Generic[T]):
+class Topic(Struct, Generic[T], frozen=True):
     """One kind of record: the version of its format, and the type that it is checked against."""
 
     name: str

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from msgspec import Struct
@@ -28,8 +27,7 @@ class _Pruned(Struct):
 _TOPIC = Topic("retention", 1, _Pruned)
 
 
-@dataclass(frozen=True)
-class Retention:
+class Retention(Struct, frozen=True):
     """How much history is kept."""
 
     days: int = 90

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from enum import Enum
 from functools import cached_property
 from typing import Any
 from uuid import UUID
 
+from msgspec import Struct, field
+
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import StorageError
 from meltano_dagster.singer.exact_json import parse_json
 from meltano_dagster.singer.state import Shard, State
@@ -56,8 +58,7 @@ class RunState(str, Enum):
         return self.value
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Confidential, frozen=True, dict=True):
     """A run of one state ID, by Meltano or by us. Each shard has its own. Times are in UTC."""
 
     id: int
@@ -70,9 +71,9 @@ class Run:
     trigger: str | None
     is_partial: bool
     """Whether `singer_state` is only the part that Meltano merged into the stored state."""
-    notes: Mapping[str, Any] = field(repr=False)
+    notes: Mapping[str, Any]
     """What we keep in the row for ourselves; empty for Meltano's runs."""
-    payload: str | None = field(repr=False)
+    payload: str | None
 
     @cached_property
     def singer_state(self) -> State | None:
@@ -148,8 +149,7 @@ def _read_object(text: str) -> dict[str, Any]:
     return payload if isinstance(payload, dict) else {}
 
 
-@dataclass(frozen=True)
-class RunSummary:
+class RunSummary(Struct, frozen=True):
     """What one run did under one state ID, with all of its shards and tries taken together."""
 
     run_id: UUID
@@ -172,8 +172,7 @@ class RunSummary:
         return cls(last.run_id, last.state_id, state, started, ended, last.trigger)
 
 
-@dataclass
-class RunCursor:
+class RunCursor(Struct):
     """A place in the `runs` table: the last row passed, and the earlier ones still awaited.
 
     Neither the highest id nor the latest end time would do: runs end in any order, hosts' clocks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from meltano_dagster.singer.state import State
 from meltano_dagster.storage.connection import Query
@@ -12,8 +12,7 @@ from meltano_dagster.storage.locks import holders, seems_dead
 from meltano_dagster.storage.runs import SELECT_RUNS, Run, RunState
 
 
-@dataclass(frozen=True)
-class Standing:
+class Standing(Struct, frozen=True):
     """The newest rows of one state ID."""
 
     last_row: Run | None = None

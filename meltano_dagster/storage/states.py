@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import reduce
 from itertools import islice
 from typing import Any
 from uuid import UUID
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, StateLockedError, suggest
 from meltano_dagster.singer.state import State, merge_deeply
@@ -24,8 +25,7 @@ from meltano_dagster.storage.retention import Retention, prune_states
 from meltano_dagster.storage.stores import DamagedStateError, Payload, StateStore, check_payload
 
 
-@dataclass(frozen=True)
-class _Editor:
+class _Editor(Struct, frozen=True):
     """An editor of state IDs that nobody holds, which records each change in their history."""
 
     connection: Connection

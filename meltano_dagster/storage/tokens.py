@@ -10,13 +10,13 @@ import base64
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import StorageError
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.storage.connection import now
@@ -50,17 +50,15 @@ _TOPIC = Topic("tokens", 1, _Record)
 _STEADY = Topic("steady-tokens", 1, _Steady)
 
 
-@dataclass(frozen=True)
-class KeptToken:
+class KeptToken(Confidential, frozen=True):
     """The value that a plugin last wrote for a setting."""
 
-    value: Any = field(repr=False)
+    value: Any
     plugin: str
     time: datetime
 
 
-@dataclass(frozen=True)
-class Tokens:
+class Tokens(Struct, frozen=True):
     """The kept tokens of one program, such as `tap-xero`, whichever plugins run it."""
 
     ledger: Ledger

@@ -1,9 +1,8 @@
 """The generated references are those that the code gives now."""
 
-from dataclasses import fields
-
 import click
 import pytest
+from msgspec.structs import fields
 
 from docs.generate import PAGES
 from meltano_dagster.project.annotations import OPTIONS, Annotations

@@ -1,8 +1,7 @@
 """The policy on states that the model's taps never send, as real taps do."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from meltano_dagster.singer.separability import Lineage
 from meltano_dagster.singer.state import StateLayout, StateStrategy

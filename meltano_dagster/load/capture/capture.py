@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.slots import NoCopyError, Slot
@@ -36,8 +37,7 @@ from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.state import State
 
 
-@dataclass(frozen=True)
-class Capture:
+class Capture(Struct, frozen=True):
     """How an extractor is run for the sake of its slot. With no slot, that is as usual."""
 
     plan: LoadPlan

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.source import SourceConnection
@@ -29,8 +30,7 @@ def is_change(record: Record) -> bool:
     return _has(record, "_sdc_lsn")
 
 
-@dataclass
-class Completion(Stage):
+class Completion(Stage, Struct):
     """A stage that completes changes from the source, by their keys."""
 
     source: SourceConnection

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from meltano_dagster.load.capture.completion import is_change
 from meltano_dagster.load.transfer.stages import Stage
@@ -35,8 +36,7 @@ def with_positions(state: State, positions: Mapping[str, int | None]) -> State:
     return {**state, BOOKMARKS: marks} if marks or BOOKMARKS in state else state
 
 
-@dataclass
-class LogProgress(Stage):
+class LogProgress(Stage, Struct):
     """A stage that notes how far tap-postgres has read, and keeps its bookmarks from going back.
 
     The tap starts from earlier ones than are stored. Saved, they would put the slot ahead.
@@ -64,8 +64,7 @@ class LogProgress(Stage):
         return f"{dump_json({'type': 'STATE', 'value': with_positions(state, behind)})}\n".encode()
 
 
-@dataclass
-class Consumption(Stage):
+class Consumption(Stage, Struct):
     """A stage that notes whether a tap has read changes out of a slot that we cannot protect."""
 
     is_from_slot: Callable[[str], bool]

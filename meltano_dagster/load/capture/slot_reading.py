@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.slots import Slot
@@ -21,8 +22,7 @@ from meltano_dagster.singer.catalog import dump_catalog
 from meltano_dagster.singer.state import State
 
 
-@dataclass(frozen=True)
-class SlotReading:
+class SlotReading(Struct, frozen=True):
     """Where one run of tap-postgres starts in a slot, and how far the slot may then move."""
 
     slot: Slot

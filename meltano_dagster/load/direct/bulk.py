@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.bulk import Sample, reading
 from meltano_dagster.databases.inspector import Inspector
@@ -24,8 +26,7 @@ from meltano_dagster.runtime.events import StreamResult
 from meltano_dagster.singer.block import Block
 
 
-@dataclass(frozen=True)
-class BulkMover:
+class BulkMover(Struct, frozen=True):
     """The two databases, and the stages that hear of what passes between them."""
 
     context: RunContext
@@ -62,14 +63,12 @@ class BulkMover:
         seconds, began = patience(self.plan), time.monotonic()
         keys, changed_keys = sampling.keys(stream.id)
         folder = self.context.guard.private_directory()
-        path, split = str(folder / "sample"), (asdict(sample), changed_keys)
+        path, split = str(folder / "sample"), (sample, changed_keys)
 
         self._wait_for(self.plan.request.pair.loader)
         style = self.inspector.begin_bulk(seconds, stream.id, stream.layout, only_reads=False)
         self._wait_for(extractor)
-        count = self.source.ask(
-            "write_sample", asdict(stream), style, path, *split, seconds=seconds
-        )
+        count = self.source.ask("write_sample", stream, style, path, *split, seconds=seconds)
         style = self._write("compare", path, count, keys)
 
         result, rows = replace(sent, is_direct=True), 0

@@ -9,8 +9,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+
+from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 from meltano_dagster.databases.bulk import Sample, choose_sample
 from meltano_dagster.databases.inspector import Inspector
@@ -36,8 +38,7 @@ from meltano_dagster.singer.state import State
 Plugins = Callable[[PluginRun], Account]
 
 
-@dataclass(frozen=True)
-class _CopyAccount(Account):
+class _CopyAccount(Account, frozen=True, dict=True):
     """The account of the plugins' first run, with what came of it after they had ended."""
 
     changed: Mapping[str, StreamResult] = field(default_factory=dict)
@@ -61,8 +62,7 @@ class _CopyAccount(Account):
         return finished.difference(self.unfinished)
 
 
-@dataclass(frozen=True)
-class DirectCopy:
+class DirectCopy(Struct, frozen=True):
     """One part's transfer, in which each stream takes the path that suits it."""
 
     context: RunContext
@@ -208,7 +208,7 @@ def _timed(account: _CopyAccount, run: PluginRun, seconds: float) -> _CopyAccoun
 
 
 def _extended(account: Account) -> _CopyAccount:
-    own = {each.name: getattr(account, each.name) for each in fields(account)}
+    own = asdict(account)
     return _CopyAccount(**own, has_last_state=account.is_confirmed)
 
 

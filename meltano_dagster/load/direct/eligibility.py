@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, field
 
 from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.plan.pipeline import Pipeline
@@ -21,8 +22,7 @@ from meltano_dagster.singer.catalog import CatalogEntry, Stream, columns_left_ou
 from meltano_dagster.singer.rules import Pattern
 
 
-@dataclass(frozen=True)
-class Package:
+class Package(Struct, frozen=True):
     """A plugin whose every setting we know the effect of."""
 
     name: str
@@ -112,8 +112,7 @@ _MAPPER = Package(
 )
 
 
-@dataclass(frozen=True)
-class Eligibility:
+class Eligibility(Struct, frozen=True):
     """What the project says of some streams. It has none if the extractor is another one."""
 
     reasons: Mapping[str, str | None] = field(default_factory=dict)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from meltano_dagster.databases.bulk import Layout, SourceStream
 from meltano_dagster.databases.process import CannotLookError
@@ -27,8 +28,7 @@ _FEW_STREAMS = 8
 _TOO_FEW = f"fewer than {FEWEST_ROWS:,} rows wait"
 
 
-@dataclass(frozen=True)
-class Paths:
+class Paths(Struct, frozen=True):
     """The path of each stream, by ID. For an extractor that has only one path, both are empty."""
 
     direct: Mapping[str, SourceStream] = field(default_factory=dict)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from meltano_dagster.databases.bulk import Sample
 from meltano_dagster.databases.process import CannotLookError

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -70,8 +69,7 @@ class Accepted(Struct, frozen=True):
     """By stream. One that is not here has never shown any, so none of its columns is new."""
 
 
-@dataclass(frozen=True)
-class Expected:
+class Expected(Struct, frozen=True, dict=True):
     """What one state ID's source is compared with."""
 
     outlines: Outlines | None
@@ -104,8 +102,7 @@ class Expected:
         return frozenset(columns) - accepted if accepted else frozenset()
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Struct, frozen=True):
     """How one stream differs from what was expected."""
 
     is_new: bool = False

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from meltano_dagster.load.guards.drift import Change, Outlines
 from meltano_dagster.project.plugin import Plugin

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import (
     CannotLookError,
@@ -20,8 +22,7 @@ from meltano_dagster.singer.exact_json import dump_json, parse_json
 _ACCEPT = {"accept_destination": True}
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Struct, frozen=True):
     """What was found before a load, for one of the names under which the loader gets a stream."""
 
     route: StreamRoute

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct, field
 
 from meltano_dagster.databases.inspector import (
     CannotLookError,
@@ -25,8 +26,7 @@ from meltano_dagster.runtime.events import Verification
 from meltano_dagster.singer.exact_json import parse_json
 
 
-@dataclass(frozen=True)
-class Landing:
+class Landing(Struct, frozen=True):
     """What the look after a load found of one stream."""
 
     route: StreamRoute

@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.load.guards.drift import Change, Outlines
 from meltano_dagster.load.guards.map_settings import ignored_maps, misplaced_maps
@@ -27,8 +29,7 @@ Found = list[tuple[MaskStage[Any], Refusal]]
 """What each stage refuses. One that holds back no stream is a warning."""
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """What a pair's masks hold back, what they only warn of, and what to remember of them."""
 
     refusals: Sequence[Refusal] = ()
@@ -36,8 +37,7 @@ class Verdict:
     matches: Remembered = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Offered:
+class Offered(Struct, frozen=True):
     """A stream as a catalog or a message describes it."""
 
     id: str

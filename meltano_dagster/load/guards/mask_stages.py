@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.load.guards.drift import Change
 from meltano_dagster.load.plan.pipeline import Pipeline
@@ -25,8 +27,7 @@ _SHAPING = ("stream_maps", "flattening_enabled", "flattening_max_depth", "flatte
 _OLD_DIGEST_LENGTH = 64
 
 
-@dataclass(frozen=True)
-class MaskStage(Generic[T]):
+class MaskStage(Struct, Generic[T], frozen=True):
     """One plugin's maps, or the exclusions. Its `id` names the stages before it too."""
 
     id: str
@@ -37,8 +38,7 @@ class MaskStage(Generic[T]):
     evidence: Evidence
 
 
-@dataclass(frozen=True)
-class Masks:
+class Masks(Struct, frozen=True):
     """All that hides something of a pair's streams."""
 
     select: MaskStage[Exclusions]

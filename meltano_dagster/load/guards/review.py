@@ -6,7 +6,9 @@ It stores nothing. `commit_review` does, once the load has succeeded or the user
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, StorageError
 from meltano_dagster.load.guards import drift_findings as findings
@@ -46,8 +48,7 @@ from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.state import bookmark_of, bookmarks_in
 
 
-@dataclass(frozen=True)
-class SourceReview:
+class SourceReview(Struct, frozen=True):
     """A source as it is, beside what was last accepted of it."""
 
     request: LoadRequest

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from meltano_dagster.load.guards.arrivals import Arrivals
 from meltano_dagster.load.guards.drift import Change, Outline, change_of, types_in

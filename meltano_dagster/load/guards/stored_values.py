@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector, SampleResult
 from meltano_dagster.load.guards.landing import Landing
@@ -24,8 +25,7 @@ from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
 
 
-@dataclass(frozen=True)
-class _Found:
+class _Found(Struct, frozen=True):
     """What the look after a load found of one stream's values."""
 
     results: Sequence[SampleResult]

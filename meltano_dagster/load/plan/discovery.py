@@ -9,10 +9,12 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.source import SourceConnection
@@ -44,8 +46,7 @@ _PRINTED_LINES = 10
 _PRINTED_LENGTH = 500
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(Struct, frozen=True, dict=True):
     """An extractor's catalog, with `select` applied, and the streams that a run of it sends."""
 
     catalog: Catalog

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, cast
+
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.guards.log_based import has_airbyte_slot

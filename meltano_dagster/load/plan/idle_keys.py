@@ -7,7 +7,8 @@ key. So the key goes. The rules stay, since a tap may send a stream that it was 
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.plan.pipeline import Pipeline

@@ -10,8 +10,9 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from meltano_dagster.errors import (
     MeltanoDagsterError,

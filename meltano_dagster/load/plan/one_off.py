@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.settings_receipt import digest_of, receipt_of
@@ -27,8 +28,7 @@ from meltano_dagster.singer.state_policy import OneOff
 _CHANGE_NO_ROWS = ("_select_filter", "_use_cached_catalog", "_log_parser")
 
 
-@dataclass(frozen=True)
-class _Changes:
+class _Changes(Struct, frozen=True):
     """What differs from the usual load, by name. No value here is a secret."""
 
     source: Mapping[str, Any] = field(default_factory=dict)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from msgspec import field
+from msgspec.structs import replace
+
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.databases.mapper import RealMapper
 from meltano_dagster.destinations.destination import Destination, Table, tables_for
 from meltano_dagster.project.blocks import Pair
@@ -15,8 +18,7 @@ from meltano_dagster.singer.catalog import Column, Stream
 from meltano_dagster.singer.stream_maps import StreamMaps
 
 
-@dataclass(frozen=True)
-class Pipeline:
+class Pipeline(Confidential, frozen=True, eq=False, dict=True):
     """The resolved plugins of a pair, and the names that each stream has between them."""
 
     pair: Pair
@@ -24,9 +26,9 @@ class Pipeline:
     mappers: tuple[ResolvedPlugin, ...]
     loader: ResolvedPlugin
     project: MeltanoProject
-    context: RunContext | None = field(default=None, compare=False, repr=False)
+    context: RunContext | None = None
     """The run in which a plugin can be asked what its maps make of a stream."""
-    _loaded_as: dict[str, list[str]] = field(default_factory=dict, init=False, compare=False)
+    _loaded_as: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def resolve(cls, resolver: Resolver, pair: Pair) -> Pipeline:

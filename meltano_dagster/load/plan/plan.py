@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.databases.source import SourceConnection
@@ -39,8 +41,7 @@ from meltano_dagster.singer.state_policy import OneOff
 ALL_STREAMS = "*"
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Struct, frozen=True, dict=True):
     """One pipeline of processes: the whole load, or one of its shards."""
 
     label: str
@@ -62,8 +63,7 @@ class Part:
         return not self.resumed.isdisjoint({stream.id, ALL_STREAMS})
 
 
-@dataclass(frozen=True)
-class LoadPlan:
+class LoadPlan(Struct, frozen=True, dict=True):
     """A request with its plugins resolved, its streams chosen and its mappings checked."""
 
     request: LoadRequest

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.destinations.destination import Table
 from meltano_dagster.load.plan.applied_maps import applied_maps, keys_after
 from meltano_dagster.load.plan.pipeline import Pipeline
@@ -17,14 +20,13 @@ from meltano_dagster.singer.likeness import SentNames, match_sent_names
 from meltano_dagster.singer.stream_maps import StreamMap
 
 
-@dataclass(frozen=True)
-class StreamRoute:
+class StreamRoute(Confidential, frozen=True, eq=False, dict=True):
     """One stream's way through a pipeline."""
 
     stream: Stream
     sent_as: str
     """The extractor's own name for it. That is usually its ID, but older taps use another."""
-    pipeline: Pipeline = field(repr=False, compare=False)
+    pipeline: Pipeline
 
     @property
     def id(self) -> str:
@@ -83,8 +85,7 @@ class StreamRoute:
         return Place(address, tuple(map(str, self.pipeline.tables_named(name))))
 
 
-@dataclass(frozen=True)
-class Routes:
+class Routes(Struct, frozen=True, dict=True):
     """The routes of the streams that an extractor is asked for. Only its messages can bind them."""
 
     pipeline: Pipeline

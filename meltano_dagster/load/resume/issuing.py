@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector
@@ -30,8 +30,7 @@ _FREE_SECONDS = 0.25
 _SHARE_OF_TIME = 0.05
 
 
-@dataclass
-class CheckpointReceipts:
+class CheckpointReceipts(Struct):
     """The receipts that a part writes as it goes, in case it is killed."""
 
     ledger: Ledger

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import datetime as dt
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from meltano_dagster.errors import Problem
@@ -26,8 +26,7 @@ from meltano_dagster.storage.runs import Run, RunState
 DEFAULT_MARGIN = dt.timedelta(minutes=15)
 
 
-@dataclass(frozen=True)
-class Lookback:
+class Lookback(Struct, frozen=True):
     """One part's state as it is set back, and the stage that watches the rows which follow."""
 
     rewind: Rewind

@@ -10,12 +10,12 @@ from __future__ import annotations
 import datetime as dt
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 
 import msgspec
+from msgspec import Struct, field
 
 from meltano_dagster.load.plan.routes import Routes
 from meltano_dagster.load.transfer.stages import Bulk, Stage
@@ -25,8 +25,7 @@ from meltano_dagster.singer.lookback import written_like
 _encode = msgspec.json.Encoder().encode
 
 
-@dataclass
-class Sums:
+class Sums(Struct):
     """The sums of the digests of one stream's rows."""
 
     replication_key: str
@@ -66,8 +65,7 @@ class Sums:
             self._recent += _sum(r for value, r in rows if value >= lowest and value in known)
 
 
-@dataclass
-class NewestRows(Stage):
+class NewestRows(Stage, Struct, dict=True):
     """A stage that keeps the sums of each stream which resumes by a replication key."""
 
     routes: Routes

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.load.plan.lineage import find_lineage
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
@@ -19,8 +21,7 @@ from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage.runs import Run, RunState
 
 
-@dataclass(frozen=True)
-class Resumption:
+class Resumption(Struct, frozen=True, dict=True):
     """A part, with all that was found for its state ID once that was locked."""
 
     context: RunContext

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from meltano_dagster.errors import Problem
 from meltano_dagster.load.guards.limits import remember_limits
@@ -15,8 +16,7 @@ from meltano_dagster.singer.block import Block
 from meltano_dagster.storage.session import StateSession
 
 
-@dataclass
-class Saving(Stage):
+class Saving(Stage, Struct):
     """It stores what must be known before the loader gets a row, and stops if no state is saved."""
 
     context: RunContext

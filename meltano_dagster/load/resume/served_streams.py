@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import msgspec
+from msgspec import Struct
 
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.request import StateKeyKind
@@ -18,8 +18,7 @@ from meltano_dagster.storage.runs import Run
 _NARROWING_EXTRAS = ("_select", "_select_filter", "_catalog")
 
 
-@dataclass(frozen=True)
-class History:
+class History(Struct, frozen=True):
     """What is known of the earlier runs under a state ID."""
 
     runs: Sequence[Run]

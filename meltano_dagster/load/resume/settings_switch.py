@@ -9,10 +9,10 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from meltano_dagster.load.guards.earlier_rows import reloading
@@ -42,8 +42,7 @@ class _Earlier(msgspec.Struct):
     left_at: float
 
 
-@dataclass(frozen=True)
-class Switch:
+class Switch(Struct, frozen=True):
     """A state ID as a run finds it, once its settings have been taken into account."""
 
     stored: StoredState

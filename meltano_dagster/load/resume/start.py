@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.databases.source import SourceConnection
@@ -28,8 +30,7 @@ from meltano_dagster.singer.state_policy import StatePolicy
 from meltano_dagster.storage.session import StateSession
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Struct, frozen=True):
     """A part that is ready to run, less the streams that its guards hold back."""
 
     plan: LoadPlan

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector
 from meltano_dagster.errors import Problem

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.load.guards.masked_bookmarks import shown_bookmark
@@ -17,8 +19,7 @@ from meltano_dagster.singer.messages import Flow, RequestCount, Tally
 from meltano_dagster.singer.state import State, bookmark_of
 
 
-@dataclass(frozen=True)
-class _Count:
+class _Count(Struct, frozen=True):
     """What passed of one of the extractor's streams, whatever a mapping calls it."""
 
     route: StreamRoute
@@ -29,8 +30,7 @@ class _Count:
     """Whether the loader gets it under the same name as another."""
 
 
-@dataclass(frozen=True)
-class Account:
+class Account(Struct, frozen=True, dict=True):
     """How a transfer went, from the tallies of what was `extracted` and what was `sent`."""
 
     routes: Routes

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.load.guards.watch import SourceWatch
 from meltano_dagster.load.plan.idle_keys import without_idle_keys
@@ -21,8 +23,7 @@ from meltano_dagster.singer.messages import Tally
 from meltano_dagster.singer.state import State
 
 
-@dataclass(frozen=True)
-class PluginRun:
+class PluginRun(Struct, frozen=True):
     """One run of the plugins, on a part from a state."""
 
     plan: LoadPlan
@@ -35,8 +36,7 @@ class PluginRun:
     is_repeat: bool = False
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     """A process that writes Singer messages, and the stages that they pass before any mapper."""
 
     command: Callable[[], Command]
@@ -46,8 +46,7 @@ class Source:
     """The count of what it wrote, which each stage finds up to date."""
 
 
-@dataclass(frozen=True)
-class Sink:
+class Sink(Struct, frozen=True):
     """The stages that messages pass after the mappers, and the loader that then gets them."""
 
     stages: Sequence[Stage]

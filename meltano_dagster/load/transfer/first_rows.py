@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.load.plan.routes import Routes, StreamRoute
@@ -24,8 +25,7 @@ class EnoughRowsError(MeltanoDagsterError):
     """The extractor is stopped, since what it is sending is no longer wanted."""
 
 
-@dataclass
-class Rows:
+class Rows(Struct):
     """What was kept of one stream."""
 
     schema: Any = None

@@ -7,8 +7,9 @@ import re
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.load.transfer import rule_probe

@@ -9,10 +9,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError
 from meltano_dagster.files import write_atomically
@@ -29,8 +30,7 @@ _ANSWERS = ".validation"
 _ONE_SHARD_AT_A_TIME = threading.Lock()
 
 
-@dataclass(frozen=True)
-class SdkRules:
+class SdkRules(Struct, frozen=True):
     """How one loader's SDK validates."""
 
     draft: str

@@ -8,13 +8,13 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import Struct, field
 
 from meltano_dagster.databases.inspector import Expectation
 from meltano_dagster.load.transfer.sent_states import SentStates, loosely
@@ -39,8 +39,7 @@ _encode = msgspec.json.Encoder().encode
 _stream_of = attrgetter("stream")
 
 
-@dataclass
-class SentStream:
+class SentStream(Struct):
     """One stream as the loader gets it. A position counts the records of all streams."""
 
     name: str

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from meltano_dagster.databases.inspector import Suspects
 from meltano_dagster.errors import MeltanoDagsterError
@@ -14,8 +15,7 @@ from meltano_dagster.singer.block import Block, Message
 from meltano_dagster.singer.messages import key_of
 
 
-@dataclass
-class SpooledStream:
+class SpooledStream(Struct):
     """One stream as a loader would get it. Its file has its SCHEMA and RECORD messages."""
 
     name: str

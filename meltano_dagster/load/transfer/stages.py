@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.load.transfer.sdk_loader import SETTING, SdkRules
@@ -16,8 +18,7 @@ if TYPE_CHECKING:
     from meltano_dagster.singer.validation import RecordValidator
 
 
-@dataclass(frozen=True)
-class Bulk:
+class Bulk(Struct, frozen=True):
     """The rows of a stream that a direct copy has put into its table. A few have passed."""
 
     stream: str
@@ -28,6 +29,8 @@ class Bulk:
 
 class Stage:
     """One step of a transfer. If it raises, nothing more passes and the plugins are stopped."""
+
+    __slots__ = ()  # So that a Struct can be one.
 
     def passed(self, block: Block) -> Iterable[Block]:
         """What goes on in place of this block."""
@@ -58,8 +61,7 @@ def rest_of(stages: Sequence[Stage]) -> Iterator[Block]:
         yield from through(stages[number:], stage.rest())
 
 
-@dataclass
-class Observing(Stage):
+class Observing(Stage, Struct):
     """A stage that shows each block's bytes to a function."""
 
     observe: Callable[[bytes], None]
@@ -76,8 +78,7 @@ class WithoutActivations(Stage):
         return [block.without("ACTIVATE_VERSION")]
 
 
-@dataclass
-class Validation(Stage):
+class Validation(Stage, Struct, dict=True):
     """A stage that validates records as the loader would, so that the loader need not."""
 
     rules: SdkRules

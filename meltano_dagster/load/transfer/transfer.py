@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError
 from meltano_dagster.load.plan.plan import LoadPlan, Part
@@ -61,8 +62,7 @@ def transfer(
     )
 
 
-@dataclass
-class _Run:
+class _Run(Struct):
     """The processes of a transfer, and what they say beside their messages."""
 
     context: RunContext

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import islice
+
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, Location, PluginFailedError, Problem, suggest
 from meltano_dagster.load.guards.mappings import Verdict, judge_settings

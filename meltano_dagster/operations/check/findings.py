@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.manage.install import scheduled_plugins
@@ -21,8 +22,7 @@ Level = Literal["error", "warning", "note"]
 LEVELS: tuple[Level, ...] = ("error", "warning", "note")
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Struct, frozen=True):
     """One thing that `check` reports.
 
     An error stops a run or spoils its result. A note tells what was assumed or not checked.

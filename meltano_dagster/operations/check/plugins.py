@@ -7,8 +7,9 @@ import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from meltano_dagster.destinations.destination import Destination
 from meltano_dagster.errors import ConfigurationError, Location, Problem

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.commands import transformer_of
 from meltano_dagster.errors import ConfigurationError, Location, Problem, StorageError

@@ -6,10 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.commands import is_dbt, transformer_of
 from meltano_dagster.dbt.invocation import Dbt
@@ -48,8 +50,7 @@ from meltano_dagster.runtime.workspace import Workspace
 _TYPE_OF_PREFIX = {"tap": PluginType.EXTRACTORS, "target": PluginType.LOADERS}
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """One plugin to add. With `definition` it is a custom one, and the Hub is not asked."""
 
     name: str
@@ -60,8 +61,7 @@ class Request:
     definition: Mapping[str, Any] | None = None
 
 
-@dataclass(frozen=True)
-class Addition:
+class Addition(Struct, frozen=True):
     """One plugin as it will be added: `entry` for meltano.yml, and `plugin` as that reads."""
 
     plugin: Plugin
@@ -96,8 +96,7 @@ def read_reference(reference: str, cwd: Path) -> Mapping[str, Any]:
     return definition
 
 
-@dataclass
-class Planner:
+class Planner(Struct, dict=True):
     """The maker of `additions`, each followed by those that it requires. It writes nothing."""
 
     workspace: Workspace

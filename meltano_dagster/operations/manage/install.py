@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.commands import is_dbt, transformer_of
 from meltano_dagster.errors import ConfigurationError, InstallError

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector, StreamFile
 from meltano_dagster.load.plan.applied_maps import volatile_columns
@@ -17,8 +18,7 @@ from meltano_dagster.operations.verify.reading import Reading
 from meltano_dagster.singer.state import State, bookmark_of
 
 
-@dataclass(frozen=True)
-class FilledTable:
+class FilledTable(Struct, frozen=True):
     """A table, with the streams that would go into it."""
 
     name: str

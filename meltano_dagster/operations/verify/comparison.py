@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 from meltano_dagster.load.request import LoadRequest
 from meltano_dagster.refusals import Refusal, Remedy
@@ -13,8 +15,7 @@ Deleted = Literal["report", "ignore", "mark", "remove"]
 Keys = Sequence[Sequence[str]]
 
 
-@dataclass(frozen=True)
-class VerifyRequest:
+class VerifyRequest(Struct, frozen=True):
     """What to compare, and what to mend."""
 
     load: LoadRequest
@@ -36,8 +37,7 @@ class VerifyRequest:
         return self.repair or self.erases
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     """One table against the streams that fill it, as `verify` leaves it.
 
     The numbers count keys, or rows if there is no key.
@@ -101,13 +101,12 @@ class Comparison:
 
     def as_json(self) -> dict[str, Any]:
         """Its numbers, without the keys themselves, which may be personal."""
-        fields = {name: value for name, value in vars(self).items() if not name.endswith("_keys")}
+        fields = {name: value for name, value in asdict(self).items() if not name.endswith("_keys")}
         del fields["streams"], fields["has_key"], fields["can_mark"]
         return {"stream": self.stream, **fields}
 
 
-@dataclass(frozen=True)
-class VerifyResult:
+class VerifyResult(Struct, frozen=True):
     """How `verify` has ended. It has failed if there is any refusal."""
 
     comparisons: Sequence[Comparison]

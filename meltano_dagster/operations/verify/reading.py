@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.errors import ConfigurationError, suggest
@@ -20,8 +22,7 @@ from meltano_dagster.operations.verify.sifting import Sifter
 from meltano_dagster.runtime.context import RunContext
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(Struct, frozen=True):
     """What a source has sent."""
 
     spool: Spool

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.operations.recording import finding_of, findings_of, lasting_state_id

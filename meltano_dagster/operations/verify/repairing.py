@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import msgspec
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.load.plan.plan import LoadPlan, Part

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector, why_never_looked_into
 from meltano_dagster.destinations.destination import Destination
@@ -83,8 +85,7 @@ def _verify(context: RunContext, request: VerifyRequest) -> VerifyResult:
             ) from None
 
 
-@dataclass(frozen=True)
-class _Verification:
+class _Verification(Struct, frozen=True):
     context: RunContext
     request: VerifyRequest
     plan: LoadPlan

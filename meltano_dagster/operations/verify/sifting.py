@@ -10,9 +10,10 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+
+from msgspec import Struct
 
 from meltano_dagster.databases.bulk import SourceStream, reading
 from meltano_dagster.databases.inspector import Inspector, Suspects
@@ -30,8 +31,7 @@ _MOST_SUSPECTS = 50_000
 _BLOCK_BYTES = 2**20
 
 
-@dataclass(frozen=True)
-class Sifter:
+class Sifter(Struct, frozen=True):
     """The reader of the streams that need no tap."""
 
     context: RunContext
@@ -52,7 +52,7 @@ class Sifter:
                 path = context.guard.private_directory() / "messages"
                 try:
                     suspects = self._suspects(source, stream)
-                    request = ("write_messages", asdict(stream), suspects.keys, str(path))
+                    request = ("write_messages", stream, suspects.keys, str(path))
                     source.ask(*request, seconds=patience(plan))
                 except CannotLookError as error:
                     context.inform(f"{stream.id} is read by the extractor: {reason_of(error)}.")

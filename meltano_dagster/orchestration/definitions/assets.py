@@ -1,11 +1,11 @@
 """The assets of a pair, one for each stream, and the decorator that makes them."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
-from dataclasses import replace
 from graphlib import TopologicalSorter
 from typing import Any
 
 import dagster as dg
+from msgspec.structs import replace
 
 from meltano_dagster.errors import Problem, suggest
 from meltano_dagster.load.plan.shards import dealer

@@ -1,11 +1,11 @@
 """A whole Meltano project as Dagster definitions."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
 from dagster_dbt import DagsterDbtTranslator
+from msgspec import Struct
 
 from meltano_dagster.dbt.commands import dbt_plugins, ends_by_itself
 from meltano_dagster.errors import ConfigurationError, Problem, suggest
@@ -110,8 +110,7 @@ def _load_streams(context: dg.AssetExecutionContext, meltano: MeltanoResource) -
     yield from meltano.run(context=context)
 
 
-@dataclass(frozen=True)
-class _Excluded:
+class _Excluded(Struct, frozen=True):
     """The plugins and pairs that are to have no assets here."""
 
     plugins: Collection[Plugin]

@@ -1,10 +1,11 @@
 """The jobs that are chains of tasks, such as Meltano's jobs and schedules, and dbt's commands."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import dagster as dg
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.commands import TransformBlock
 from meltano_dagster.errors import ConfigurationError, Location
@@ -38,8 +39,7 @@ SCHEDULE_TAG = "meltano/schedule"
 Work = Callable[[Launch], Iterator[Any]]
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(Struct, frozen=True):
     """One step of a job: what it does, with which plugins, and what it is expected to make."""
 
     label: str
@@ -49,8 +49,7 @@ class Task:
     makes: Collection[EntityKey] = ()
 
 
-@dataclass(frozen=True)
-class JobBuilder:
+class JobBuilder(Struct, frozen=True):
     """The maker of one project's ordered jobs."""
 
     assets: ProjectAssets

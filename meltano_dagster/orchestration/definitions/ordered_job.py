@@ -8,10 +8,10 @@ list the job, show as in progress and fail with it.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
+from msgspec import Struct
 
 from meltano_dagster.orchestration.execution.history import materialization
 from meltano_dagster.orchestration.internals import (
@@ -37,8 +37,7 @@ _UNSELECTED = "meltano/unselected"
 _MADE_AGAIN = "Made by one task of a job, in which a later task is to make it again."
 
 
-@dataclass(frozen=True)
-class OrderedStep:
+class OrderedStep(Struct, frozen=True):
     """An op, the name that it has in its job, and what it is planned to make."""
 
     name: str

@@ -6,12 +6,13 @@ import json
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 
 import dagster as dg
 import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from meltano_dagster.dbt.builds import earlier_builds
 from meltano_dagster.dbt.commands import dbt_plugins
@@ -107,8 +108,7 @@ def outside_loads_sensor(
     return sensor
 
 
-@dataclass(frozen=True)
-class _Cursor:
+class _Cursor(Struct, frozen=True):
     """How far the sensor has come."""
 
     runs: str | None = None
@@ -131,11 +131,10 @@ class _Cursor:
         raise StorageError("The cursor is not one that this version wrote.", "Reset it.")
 
     def dump(self) -> str:
-        return json.dumps({"format": _CURSOR_FORMAT, **vars(self)})
+        return json.dumps({"format": _CURSOR_FORMAT, **asdict(self)})
 
 
-@dataclass(frozen=True)
-class _Failure:
+class _Failure(Struct, frozen=True):
     """A failed result, as the run that Dagster is to store of it."""
 
     name: str
@@ -143,8 +142,7 @@ class _Failure:
     message: str
 
 
-@dataclass(frozen=True)
-class _Tick:
+class _Tick(Struct, frozen=True, dict=True):
     """One evaluation of the sensor. What exceeds its share of work is left to the next."""
 
     project_assets: ProjectAssets

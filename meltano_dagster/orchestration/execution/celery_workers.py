@@ -14,11 +14,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import dagster as dg
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.orchestration.internals import (
@@ -97,8 +97,7 @@ class _WatchingExecutor(dg.Executor):
         yield from loop(plan_context, execution_plan, watched)
 
 
-@dataclass
-class _WatchedResult:
+class _WatchedResult(Struct):
     """The part of Celery's `AsyncResult` that dagster-celery uses."""
 
     result: Any

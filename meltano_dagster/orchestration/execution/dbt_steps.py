@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import replace
 from typing import Any
 
 import dagster as dg
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.commands import DbtBuild
 from meltano_dagster.dbt.manifest import (

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
+from msgspec import Struct
 
 from meltano_dagster.orchestration.internals import DATA_VERSION_TAG, provenance_tags
 
@@ -41,8 +41,7 @@ def fact_of(event: dg.AssetMaterialization | dg.AssetObservation, name: str) -> 
     return event.metadata[name].value if name in event.metadata else None
 
 
-@dataclass(frozen=True)
-class Made:
+class Made(Struct, frozen=True):
     """A materialization, and when the work ended. It has no `storage_id` until it is stored."""
 
     event: dg.AssetMaterialization

@@ -8,11 +8,12 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar, cast, get_args
 
 import dagster as dg
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.errors import ConfigurationError, Problem, suggest
@@ -73,8 +74,7 @@ _FLAGS = (
 _CONFIG = ("settings", "env", "environment")
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Struct, frozen=True, dict=True):
     """One step's work on a project: from its options to requests, and from their ends to events."""
 
     context: dg.OpExecutionContext

@@ -12,13 +12,15 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import IntEnum, auto
 from typing import Any
 
 import dagster as dg
+from msgspec import Struct
+from msgspec.structs import replace
 
+from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, Problem, Warn
 from meltano_dagster.masking.secrets import looks_secret, secrets_in
 from meltano_dagster.orchestration.internals import key_of_resource
@@ -51,20 +53,18 @@ class Origin(IntEnum):
     """The run's config, as from the launchpad."""
 
 
-@dataclass(frozen=True)
-class Variable:
+class Variable(Struct, frozen=True):
     """A `dg.EnvVar`: a value that is read from the environment when the step runs."""
 
     name: str
     is_integer: bool = False
 
 
-@dataclass(frozen=True)
-class Override:
+class Override(Confidential, frozen=True):
     """One value. Its path is `(option,)`, `("env", variable)` or `("settings", plugin, name)`."""
 
     path: tuple[str, ...]
-    value: Any = field(repr=False)
+    value: Any
     origin: Origin
 
 

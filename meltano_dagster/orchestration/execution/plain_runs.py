@@ -5,8 +5,9 @@ from __future__ import annotations
 import datetime as dt
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
+
+from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.guards.masked_bookmarks import shown_bookmark
@@ -26,8 +27,7 @@ def end_of(run: Run) -> dt.datetime:
     return run.ended_at or run.started_at
 
 
-@dataclass(frozen=True)
-class PlainRuns:
+class PlainRuns(Struct, frozen=True, dict=True):
     """The reader of such rows, for the pairs that have assets."""
 
     workspace: Workspace

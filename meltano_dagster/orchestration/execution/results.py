@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import dagster as dg
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.orchestration.execution.facts import (
     FULL_TABLE,
@@ -79,8 +80,7 @@ def whence(origin: Origin) -> str | None:
     return f"Outside Dagster, by the run {origin.run_id} at {origin.ended_at:%F %T} UTC."
 
 
-@dataclass(frozen=True)
-class Partitions:
+class Partitions(Struct, frozen=True):
     """The assets whose partitions a load fills, and the first and last of those partitions."""
 
     assets: Set[dg.AssetKey]
@@ -92,8 +92,7 @@ class Partitions:
         return self.first if self.first == self.last else None
 
 
-@dataclass(frozen=True)
-class PairEvents:
+class PairEvents(Struct, frozen=True, dict=True):
     """The assets of one pair, and the events that its results give them.
 
     A stream's name is None where the whole pair is one asset.

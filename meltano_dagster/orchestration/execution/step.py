@@ -16,9 +16,9 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 import dagster as dg
+from msgspec.structs import replace
 
 from meltano_dagster.errors import (
     ConfigurationError,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.resolver import VersionedResolver
 
@@ -16,16 +16,14 @@ _NOT_PLAIN_IN_FLOW = re.compile(r"[,\[\]{}?:]")
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
-@dataclass(frozen=True)
-class Verbatim:
+class Verbatim(Struct, frozen=True):
     """A scalar or an alias to be written as it is. `in_flow` is its spelling inside brackets."""
 
     text: str
     in_flow: str | None = None
 
 
-@dataclass(frozen=True)
-class Indentation:
+class Indentation(Struct, frozen=True):
     """A file's indents: from a key to its keys, from a key to its dashes, and from dash to item."""
 
     mapping: int = 2

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec import Struct, field
 from ruamel.yaml import YAML, events
 
 MERGE_KEY = object()
@@ -14,8 +14,7 @@ GAP = re.compile(r"(?:\s|#[^\r\n]*(?![^\r\n]))*")
 _PROPERTIES = re.compile(rf"(?:{GAP.pattern}[&!][^\s,\[\]{{}}]*)*")
 
 
-@dataclass(eq=False)
-class YamlNode:
+class YamlNode(Struct, eq=False):
     """A value, written from `start`, where its anchor or tag begins, to `end`."""
 
     start: int
@@ -56,8 +55,7 @@ class YamlNode:
         return {name: entry for name, entry in offered.items() if name is not MERGE_KEY}
 
 
-@dataclass(eq=False)
-class YamlItem:
+class YamlItem(Struct, eq=False):
     """An item of a sequence or a pair of a mapping. `lead` is just past its dash or colon."""
 
     parent: YamlNode

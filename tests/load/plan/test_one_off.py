@@ -1,8 +1,7 @@
 """Which overrides at launch make a run one-off, and which of those send it to another place."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline

@@ -5,7 +5,6 @@ The machine runs on `StatePolicy` alone, and on real processes for CHAOS_ROUNDS 
 
 import os
 import tempfile
-from dataclasses import replace
 from itertools import product
 from random import Random
 
@@ -19,6 +18,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from msgspec.structs import replace
 
 from tests.support.project import Project
 from tests.support.state_model import Load, OnPolicy, OnProcesses, can_shard

@@ -4,11 +4,11 @@ import json
 import random
 import shutil
 import subprocess
-from dataclasses import asdict
 from decimal import Decimal
 from uuid import uuid4
 
 import pytest
+from msgspec.structs import asdict
 
 from meltano_dagster.load.transfer.sdk_loader import sdk_rules
 from meltano_dagster.processes.cancellation import Cancellation

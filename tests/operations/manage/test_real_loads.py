@@ -12,11 +12,11 @@ import re
 import shutil
 import sys
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.pairs import plan_pairs
