@@ -14,26 +14,25 @@ _IS_WAITING = (
 )
 
 
-def _prepare(replica, *tables):
-    """The source has `orders`, and the warehouse these tables as the loader would make them."""
+def _prepare(replica):
+    """The source has `orders`, and the warehouse its table as the loader would make it."""
     create_large(replica.source)
     replica.replicate("INCREMENTAL", key="updated_at")
     replica.config.update(add_record_metadata=False, activate_version=False)
     replica.sql("CREATE SCHEMA raw")
-    for name in tables:
-        replica.sql(
-            f"CREATE TABLE raw.{name} (id bigint PRIMARY KEY, note text, updated_at timestamp)"
-        )
+    replica.sql("CREATE TABLE raw.orders (id bigint PRIMARY KEY, note text, updated_at timestamp)")
 
 
 def test_a_sample_that_is_stored_otherwise_sends_its_stream_through_the_plugins(replica):
-    _prepare(replica, "orders", "users")
+    _prepare(replica)
     create_large(replica.source, "users", 3)
     create_large(replica.source, "accounts")
+    # A copy makes its staging table, as the loader never does, just before it compares the sample.
     replica.sql(
-        "CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql AS "
-        f"$$ BEGIN UPDATE raw.orders SET note = upper(note) WHERE id = {ROWS}; RETURN NULL; "
-        "END $$; CREATE TRIGGER spoil AFTER INSERT ON raw.users EXECUTE FUNCTION spoil()"
+        "CREATE FUNCTION spoil() RETURNS event_trigger LANGUAGE plpgsql AS "
+        f"$$ BEGIN UPDATE raw.orders SET note = upper(note) WHERE id = {ROWS}; END $$; "
+        "CREATE EVENT TRIGGER spoil ON ddl_command_end WHEN TAG IN ('CREATE TABLE AS') "
+        "EXECUTE FUNCTION spoil()"
     )
     output = replica.run()
 
@@ -47,7 +46,7 @@ def test_a_sample_that_is_stored_otherwise_sends_its_stream_through_the_plugins(
 
 
 def test_a_row_that_the_table_refuses_leaves_no_bookmark_ahead(replica):
-    _prepare(replica, "orders")
+    _prepare(replica)
     replica.sql("ALTER TABLE raw.orders ADD CHECK (id <> 17)")
     replica.save()
     with replica.started("run", *replica.pair) as run:  # The loader prints a traceback.
@@ -61,7 +60,7 @@ def test_a_row_that_the_table_refuses_leaves_no_bookmark_ahead(replica):
 
 @pytest.mark.parametrize("ending", ["stall", "stop"])
 def test_a_copy_that_is_held_up_can_stall_or_be_stopped(replica, ending):
-    _prepare(replica, "orders")
+    _prepare(replica)
     if ending == "stall":
         replica.annotate(replica.tap, stall_seconds=15)
     replica.save()
