@@ -6,6 +6,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.commands import allow_forks
 from tests.support.environment import NO_TELEMETRY, python_path
 from tests.support.examples import Example
 from tests.support.project import Project
@@ -30,6 +31,10 @@ os.environ.update(NO_TELEMETRY, PYTHONPATH=python_path())
 # Many container images set this, and each of some thousands of processes would compile its modules.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# A plugin imports few of the modules that it installs, and Python compiles those by itself.
+os.environ["UV_COMPILE_BYTECODE"] = "0"
+
+allow_forks(os.environ)
 
 # Under nohup every child would ignore the signal too, whereas a handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
@@ -59,7 +64,8 @@ def example(tmp_path, tmp_path_factory):
 def postgres_server():
     from tests.support.postgres import PostgresServer
 
-    with PostgresServer() as server:
+    # Autovacuum would visit each of some hundreds of databases every minute.
+    with PostgresServer(autovacuum="off") as server:
         yield server
 
 

@@ -11,13 +11,21 @@ from pathlib import Path
 
 from tests.conformance import probe
 from tests.conformance.model import Step
-from tests.support.environment import NO_TELEMETRY
+from tests.support.commands import allow_forks, run_command
+from tests.support.environment import CLI, NO_TELEMETRY
 from tests.support.project import wait_until
 
 ROOT_PLACEHOLDER = "<root>"
 STEP_TIMEOUT_SECONDS = 120
-INHERITED_ENV = ("TMPDIR", "PYTHONPYCACHEPREFIX")
-FIXED_ENV = {"LANG": "C.UTF-8", "TZ": "UTC", **NO_TELEMETRY}
+INHERITED = ("TMPDIR", "PYTHONPYCACHEPREFIX")
+BASE_ENV = {
+    **{name: os.environ[name] for name in INHERITED if name in os.environ},
+    **NO_TELEMETRY,
+    "LANG": "C.UTF-8",
+    "TZ": "UTC",
+}
+
+allow_forks(BASE_ENV)
 
 
 class Sandbox:
@@ -45,43 +53,24 @@ class Sandbox:
     def _run(self, step):
         write_files(self.root, step.files)
         scratch = Path(tempfile.mkdtemp(dir=self.directory))
-        seen = {"run": step.run}
-        process = self._start(step, scratch)
-        try:
-            if step.during:
-                wait_until(lambda: process.poll() is not None or (scratch / "holding").exists())
-                seen["during"] = [self._run(Step.parse(raw)) for raw in step.during]
-                (scratch / "release").touch()
-            seen["ok"] = process.wait(STEP_TIMEOUT_SECONDS) == 0
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-        tail = read(scratch / "stderr").splitlines()[-8:]
+        env = self._prepare(step, scratch)
+        arguments = [self._with_root(word) for word in shlex.split(step.run)]
+        if self.program == CLI and not step.during:
+            result, during = run_command(arguments, self.root / step.cwd, env), None
+        else:
+            result, during = self._run_in_background(step, scratch, arguments, env)
+        tail = result.stderr.splitlines()[-8:]
         self.transcript += [f"$ {step.run}", *(f"  {line[:240]}" for line in tail)]
-        if "Traceback (most recent call last)" in read(scratch / "stderr"):
+        if "Traceback (most recent call last)" in result.stderr:
             self.transcript.append("Traceback")
-        return {**seen, **self._observe(step, scratch, process.returncode)}
+        seen = {"run": step.run, "during": during} if during else {"run": step.run}
+        return {**seen, "ok": result.returncode == 0, **self._observe(step, scratch, result)}
 
-    def _start(self, step, scratch):
-        control = {
-            "root": str(self.root),
-            "watch": self.case.watch,
-            "streams": self.case.streams,
-            "probe": step.probe,
-        }
-        (scratch / "control.json").write_text(json.dumps(control))
-        env = {
-            **{key: os.environ[key] for key in INHERITED_ENV if key in os.environ},
-            **FIXED_ENV,
-            "HOME": str(self.directory / "home"),
-            "PATH": os.pathsep.join([str(self.directory / "bin"), *os.get_exec_path()]),
-            "PROBE_DIR": str(scratch),
-            **{k: self._with_root(v) for k, v in {**self.case.env, **step.env}.items()},
-        }
+    def _run_in_background(self, step, scratch, arguments, env):
+        """Return its result, and what was seen of the steps that ran while its probe was held."""
         with (scratch / "stdout").open("wb") as out, (scratch / "stderr").open("wb") as err:
-            return subprocess.Popen(
-                [self.program, *map(self._with_root, shlex.split(step.run))],
+            process = subprocess.Popen(
+                [self.program, *arguments],
                 cwd=self.root / step.cwd,
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -89,18 +78,48 @@ class Sandbox:
                 stderr=err,
                 start_new_session=True,
             )
+        during = []
+        try:
+            if step.during:
+                wait_until(lambda: process.poll() is not None or (scratch / "holding").exists())
+                during = [self._run(Step.parse(raw)) for raw in step.during]
+                (scratch / "release").touch()
+            process.wait(STEP_TIMEOUT_SECONDS)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        printed = read(scratch / "stdout"), read(scratch / "stderr")
+        return subprocess.CompletedProcess(process.args, process.returncode, *printed), during
+
+    def _prepare(self, step, scratch):
+        """Tell the probes what to do, and return the step's variables."""
+        control = {
+            "root": str(self.root),
+            "watch": self.case.watch,
+            "streams": self.case.streams,
+            "probe": step.probe,
+        }
+        (scratch / "control.json").write_text(json.dumps(control))
+        return {
+            **BASE_ENV,
+            "HOME": str(self.directory / "home"),
+            "PATH": os.pathsep.join([str(self.directory / "bin"), *os.get_exec_path()]),
+            "PROBE_DIR": str(scratch),
+            **{k: self._with_root(v) for k, v in {**self.case.env, **step.env}.items()},
+        }
 
     def _with_root(self, text):
         return text.replace(ROOT_PLACEHOLDER, str(self.root))
 
-    def _observe(self, step, scratch, exit_code):
+    def _observe(self, step, scratch, result):
         seen = {}
         if step.exit_code:
-            seen["exit_code"] = exit_code
+            seen["exit_code"] = result.returncode
         if step.calls and (journal := read(scratch / "journal.jsonl")):
             seen["calls"] = [json.loads(line) for line in journal.splitlines()]
-        if step.stdout and exit_code == 0:
-            seen["stdout"] = self._parse_stdout(step.stdout, read(scratch / "stdout"))
+        if step.stdout and result.returncode == 0:
+            seen["stdout"] = self._parse_stdout(step.stdout, result.stdout)
         if step.find:
             names = sorted({*self.case.files, ".env"})
             seen["found_in"] = [name for name in names if step.find in read(self.root / name)]

@@ -1,10 +1,11 @@
 """What the tests need from the machine, and what they do when it is missing."""
 
+import atexit
 import os
 import shutil
 import socket
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 SUPPORT = Path(__file__).parent
 CLI = str(Path(sys.executable).with_name("meltano-dagster"))
 _STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
+_PORTS = iter(range(20_000, 32_000))
 
 NO_TELEMETRY = {
     "MELTANO_SEND_ANONYMOUS_USAGE_STATS": "false",
@@ -59,10 +61,22 @@ def customize_plugins(root):
     """Link `sitecustomize` into a project's installed plugins, which are given no PYTHONPATH."""
     for packages in root.glob(".meltano/*/*/venv/lib/*/site-packages"):
         with suppress(OSError):  # It is there already, or the test has made the folder read-only.
-            (packages / _STARTUP.name).symlink_to(_STARTUP)
+            # Under another name, since Debian's Python has a `sitecustomize` of its own.
+            (packages / "quick_start.py").symlink_to(_STARTUP)
+            (packages / "quick_start.pth").write_text("import quick_start\n")
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """A port that nothing else takes, however long the test's server needs to start.
+
+    The system hands out none of these by itself. Holding the UDP port of the same number keeps
+    other workers from it.
+    """
+    for port in _PORTS:
+        with ExitStack() as stack, socket.socket() as listener, suppress(OSError):
+            claim = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            claim.bind(("127.0.0.1", port))
+            listener.bind(("127.0.0.1", port))
+            atexit.register(stack.pop_all().close)
+            return port
+    raise RuntimeError("no port is free")

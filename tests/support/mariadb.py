@@ -7,9 +7,9 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.database import Login
 from tests.support.environment import free_port, missing, program
 from tests.support.project import wait_until
 
@@ -17,14 +17,7 @@ USER = "tester"
 PASSWORD = "maria-s3cret-word"
 
 
-@dataclass(frozen=True)
-class Database:
-    host: str
-    port: int
-    user: str
-    password: str
-    name: str
-
+class Database(Login):
     def query(self, sql):
         """Run and commit `sql`, and return its rows as tuples of text."""
         result = self.client(sql)

@@ -9,24 +9,17 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tests.support.database import Login
 from tests.support.environment import free_port, missing
 
 USER = "tester"
 PASSWORD = "pg-s3cret-word"
 
 
-@dataclass(frozen=True)
-class Database:
-    host: str
-    port: int
-    user: str
-    password: str
-    name: str
-
+class Database(Login):
     @property
     def uri(self):
         return (
