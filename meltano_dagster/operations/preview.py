@@ -8,8 +8,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meltano_dagster.destinations.names import Table
 from meltano_dagster.errors import ConfigurationError, Problem, suggest
 from meltano_dagster.load.plan.full_tables import as_full_tables
+from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import LoadPlan, plan_load
 from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.remedies import RefusedError
@@ -20,12 +22,17 @@ from meltano_dagster.load.transfer.transfer import transfer
 from meltano_dagster.masking.secrets import HIDDEN
 from meltano_dagster.project.annotations import matches
 from meltano_dagster.project.blocks import Pair
-from meltano_dagster.project.pairs import PlannedPair, pair_named, plan_pairs, standing_mappings
+from meltano_dagster.project.pairs import (
+    PlannedPair,
+    pair_named,
+    plan_pair,
+    plan_pairs,
+    standing_mappings,
+)
 from meltano_dagster.project.plugin import DefinitionName, Plugin, PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.installing import lock_missing
-from meltano_dagster.settings.resolver import Resolver
 from meltano_dagster.singer.catalog import column_types
 from meltano_dagster.singer.stream_maps import StreamMaps
 
@@ -60,54 +67,54 @@ def preview(
     """Read some streams, or all. Without `mappings`, the project's own for this pair apply."""
     context, pair = _pair(context, extractor, loader, mappings)
     plan = as_full_tables(plan_load(context.quiet(), LoadRequest(pair, None), needs_loader=False))
-    loader_maps = _loader_maps(context, plan, has_loader=loader is not None)
-    asked = _asked_for(context.workspace.project, plan, streams)
+    project = context.workspace.project
+    loader_maps = [_loader_maps(context, each) for each in _meant(project, extractor, loader)]
+    asked = _asked_for(project, plan, streams)
     routes, rows = _read(context.quiet(), plan, asked, limit)
 
     names = [name for route in routes for name in route.loaded_as]
-    others = [] if streams else [name for name in rows if name not in names]
-    samples = [
-        _sample(context, plan, name, rows.get(name, Rows()), loader_maps, has_table=bool(loader))
-        for name in dict.fromkeys([*names, *others])
-    ]
+    samples = []
+    for name in dict.fromkeys(names if streams else [*names, *rows]):
+        table = next(iter(plan.pipeline.tables_named(name)), None) if loader else None
+        sample = _sample(name, table, rows.get(name, Rows()), loader_maps)
+        samples.append(replace(sample, records=context.masker.mask_values(sample.records)))
     is_all_read = streams and asked <= plan.whole.routes.by_id.keys()
     if plan.held and not is_all_read:
         return Preview(samples, RefusedError(plan.held, plan.request, context.workspace))
     return Preview(samples)
 
 
+def _meant(project: MeltanoProject, extractor: str, loader: str | None) -> list[PlannedPair]:
+    """The pair that is named, or else each that the extractor has or, with none, could have."""
+    if loader:
+        return [pair_named(project, extractor, loader)]
+    plugin = project.plugin(extractor, PluginType.EXTRACTORS)
+    own = [each for each in plan_pairs(project) if each.extractor == plugin]
+    loaders = project.plugins_of(PluginType.LOADERS) or [_no_loader("LOADER")]
+    return own or [plan_pair(project, plugin, each) for each in loaders]
+
+
 def _pair(
     context: RunContext, extractor: str, loader: str | None, mappings: Sequence[str] | None
 ) -> tuple[RunContext, Pair]:
     """The pair whose rows are shown, and a context with the variables that it runs with."""
-
-    def chosen(project: MeltanoProject) -> tuple[PlannedPair, Pair]:
-        planned = _planned(project, extractor, loader)
-        if planned.mappings is None and mappings is None:
+    project = context.workspace.project
+    first, *others = _meant(project, extractor, loader)
+    if mappings is None:
+        mappings = _usual_mappings(project, first)
+        if mappings is None or any(_usual_mappings(project, each) != mappings for each in others):
             raise ConfigurationError(
                 f"The project does not say which mappings the rows of '{extractor}' go through.",
                 "Choose a pair with --loader, name each with --mapping, or go without any with "
                 "--skip-mappings.",
                 code="unsettled-mappings",
             )
-        return planned, planned.pair(project, mappings)
-
-    context = lock_missing(context, chosen(context.workspace.project)[1].plugins)
-    planned, pair = chosen(context.workspace.project)
-    return context.within(context.workspace.with_env(planned.env)), pair
-
-
-def _planned(project: MeltanoProject, extractor: str, loader: str | None) -> PlannedPair:
-    """With no loader named, the mappings are those that all of the extractor's pairs agree on."""
-    plugin = project.plugin(extractor, PluginType.EXTRACTORS)
-    if loader:
-        planned = pair_named(project, extractor, loader)
-        return replace(planned, mappings=_usual_mappings(project, planned))
-    pairs = [each for each in plan_pairs(project) if each.extractor == plugin]
-    first = pairs[0] if pairs else PlannedPair(plugin, _no_loader("LOADER"), None)
-    choices = {_usual_mappings(project, each) for each in pairs or [first]}
-    agreed = choices.pop() if len(choices) == 1 else None
-    return replace(first, loader=_no_loader(first.loader.name), mappings=agreed)
+    pair = first.pair(project, mappings)
+    if not loader:
+        pair = replace(pair, loader=_no_loader(first.loader.name))
+    if any(plugin.lacks_lock for plugin in pair.plugins):
+        return _pair(lock_missing(context, pair.plugins), extractor, loader, mappings)
+    return context.within(context.workspace.with_env(first.env)), pair
 
 
 def _usual_mappings(project: MeltanoProject, planned: PlannedPair) -> tuple[str, ...] | None:
@@ -183,20 +190,15 @@ def _stopped_early(plan: LoadPlan) -> Problem:
 
 
 def _sample(
-    context: RunContext,
-    plan: LoadPlan,
-    name: str,
-    rows: Rows,
-    loader_maps: Sequence[StreamMaps],
-    *,
-    has_table: bool,
+    name: str, table: Table | None, rows: Rows, loader_maps: Sequence[StreamMaps]
 ) -> Sample:
-    table = next(iter(plan.pipeline.tables_named(name)), None) if has_table else None
     types = column_types(rows.schema)
     sent = dict.fromkeys(column for record in rows.records for column in record)
     # A schema may still list a column that is excluded from the rows.
-    names = [*(column for column in types if column in sent or not sent), *sent]
-    hidden = {column for column in sent if any(_hides(each, name, column) for each in loader_maps)}
+    columns = [*(column for column in types if column in sent or not sent), *sent]
+    entries = [each for maps in loader_maps for each in (maps.primary(name), *maps.applied(name))]
+    # Only the loader can tell which rows its filter keeps.
+    hidden = {column for column in sent if any(e.filters or e.hides(column) for e in entries)}
     records = [
         {column: HIDDEN if column in hidden else value for column, value in record.items()}
         for record in rows.records
@@ -204,38 +206,23 @@ def _sample(
     return Sample(
         name,
         ".".join(filter(None, [table.schema, table.name])) if table else None,
-        {column: types.get(column, "") for column in names},
-        context.masker.mask_values(records),
+        {column: types.get(column, "") for column in columns},
+        records,
     )
 
 
-def _loader_maps(context: RunContext, plan: LoadPlan, *, has_loader: bool) -> list[StreamMaps]:
-    """The `stream_maps` of the loader or, if none is named, of each that the extractor has."""
-    pair, workspace = plan.request.pair, context.workspace
-    if has_loader:
-        by_loader = {pair.loader: plan.pipeline.loader_maps}
-    else:
-        own = (each for each in plan_pairs(workspace.project) if each.extractor == pair.extractor)
-        by_loader = {each.loader: _maps_of(workspace.resolver, each.loader) for each in own}
-    for loader, maps in by_loader.items():
-        if maps.is_given:
-            context.inform(
-                f"These rows have yet to pass the `stream_maps` of the {loader}. "
-                "The values that those change or drop are hidden."
-            )
-    return [maps for maps in by_loader.values() if maps.is_given]
-
-
-def _maps_of(resolver: Resolver, loader: Plugin) -> StreamMaps:
-    """A loader that is not ready to run keeps no rows from being shown, unless it has maps."""
+def _loader_maps(context: RunContext, planned: PlannedPair) -> StreamMaps:
+    """A loader's own maps. One that is not ready to run is no obstacle, unless it has some."""
+    resolver = context.within(context.workspace.with_env(planned.env)).workspace.resolver
     try:
-        return StreamMaps(resolver.plugin(loader).config())
+        maps = Pipeline.resolve(resolver, Pair(planned.extractor, planned.loader)).loader_maps
     except ConfigurationError:
-        if any(name.startswith("stream_maps") for name in resolver.written(loader)):
+        if any(name.startswith("stream_maps") for name in resolver.written(planned.loader)):
             raise
         return StreamMaps({})
-
-
-def _hides(maps: StreamMaps, stream: str, column: str) -> bool:
-    entries = [maps.primary(stream), *maps.applied(stream)]
-    return any(entry.hides(column) for entry in entries)
+    if maps.changes_rows:
+        context.inform(
+            f"These rows have yet to pass the `stream_maps` of the {planned.loader}. "
+            "Each value that those may change, drop or filter out is hidden."
+        )
+    return maps

@@ -57,10 +57,22 @@ def test_it_reads_from_the_start_and_leaves_the_state_and_the_status_alone(proje
 
 @pytest.mark.parametrize("named", [(), ("--loader=target-files",)])
 def test_it_hides_what_only_the_loaders_own_maps_mask(project, named):
-    project.target["config"]["stream_maps"] = {"users": {"email": "md5(email)"}}
+    project.target["config"]["stream_maps"] = {
+        "users": {"email": "md5(email)"},
+        "staff": {"__filter__": "id > 1"},
+    }
+    project.source(users=1, orders=1, staff=1)
     found = rows(project.save(), *named)
+    assert found["staff"] == [{"id": "*****", "email": "*****"}]
     assert found["users"][0] == {"id": 1, "email": "*****"}
     assert found["orders"][0] == {"id": 1, "email": "user1@example.com"}
+
+
+def test_with_no_pair_the_maps_of_any_loader_count(project):
+    other = project.loader("target-other")
+    other["config"]["stream_maps"] = {"users": {"email": None}}
+    project.document["plugins"]["loaders"].append(other)
+    assert rows(project.save(), "users")["users"][0] == {"id": 1, "email": "*****"}
 
 
 def test_it_waits_for_no_stream_that_goes_on(project):
