@@ -10,9 +10,11 @@ import click
 from meltano_dagster.cli import options
 from meltano_dagster.cli.app import App, pass_app
 from meltano_dagster.cli.tables import print_json, print_table
-from meltano_dagster.errors import Problem
+from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.operations import entries
+from meltano_dagster.operations.status import last_success
+from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import TRANSFORM_MODES, Schedule
 from meltano_dagster.runtime.workspace import NO_ENVIRONMENT, Workspace
 
@@ -113,7 +115,7 @@ def remove_job(app: App, name: str) -> None:
             app.warn(Problem(f"The schedule '{schedule.name}' still names it.", code="still-named"))
 
 
-_KEYS = ("interval", "job", "extractor", "loader", "transform")
+_KEYS = ("interval", "job", "extractor", "loader", "transform")  # As they are written.
 _INTERVAL_HELP = "A cron expression, a preset from `@hourly` to `@yearly`, or `@manual` for never."
 _what_it_runs = options.stacked(
     click.option("--job", help="The job to run."),
@@ -229,13 +231,13 @@ def _as_json(workspace: Workspace, schedule: Schedule) -> dict[str, Any]:
     if schedule.job:
         job = workspace.project.jobs.get(schedule.job)
         return {**common, "job": {"name": schedule.job, "tasks": job.tasks if job else None}}
-    last = workspace.storage.runs.last_success(schedule.name)
+    last = last_success(workspace.storage, schedule.name)
     return {
         **common,
         "extractor": schedule.extractor,
         "loader": schedule.loader,
         "transform": schedule.transform,
-        "last_successful_run_ended_at": last and last.ended_at and last.ended_at.isoformat(),
+        "last_successful_run_ended_at": last and last.isoformat(),
         "elt_args": _words(schedule)[1:],
     }
 
@@ -243,6 +245,8 @@ def _as_json(workspace: Workspace, schedule: Schedule) -> dict[str, Any]:
 def _edit(app: App, edit: Callable[..., None], name: str, fields: dict[str, str | None]) -> None:
     workspace = app.workspace(use_default_environment=False)
     given = {key: value for key in _KEYS if (value := fields[key]) is not None}
-    edit(workspace, name, given, options.is_cron)
+    if not intervals.is_interval(given.get("interval"), options.is_cron):
+        raise ConfigurationError(f"'{given['interval']}' is not an interval.", intervals.HINT)
+    edit(workspace, name, given)
     if problem := entries.missing_from(workspace.project, given):
         app.warn(problem)

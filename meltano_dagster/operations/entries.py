@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.operations.editing import edit_file
-from meltano_dagster.project import intervals
 from meltano_dagster.project.blocks import parse_blocks
 from meltano_dagster.project.entries import task_words
 from meltano_dagster.project.plugin import PluginType
@@ -40,23 +39,19 @@ def remove_job(workspace: Workspace, name: str) -> None:
     _remove(workspace, "jobs", name, workspace.project.job(name).location)
 
 
-def add_schedule(
-    workspace: Workspace, name: str, fields: Mapping[str, str], is_cron: intervals.IsCron
-) -> None:
+def add_schedule(workspace: Workspace, name: str, fields: Mapping[str, str]) -> None:
     """Add a schedule, whose `fields` are `interval`, and `job` or else those of a pair."""
     if "job" not in fields:
         fields = {**fields, "transform": fields.get("transform", "skip")}
     elif fields.get("transform") == "skip":
         fields = {key: value for key, value in fields.items() if key != "transform"}
-    _check_schedule(fields, is_cron, has_job="job" in fields)
+    _check_schedule(fields, has_job="job" in fields)
     _add(workspace, "schedules", {"name": name, **fields})
 
 
-def set_schedule(
-    workspace: Workspace, name: str, fields: Mapping[str, str], is_cron: intervals.IsCron
-) -> None:
+def set_schedule(workspace: Workspace, name: str, fields: Mapping[str, str]) -> None:
     schedule = workspace.project.schedule(name)
-    _check_schedule(fields, is_cron, has_job=schedule.job is not None)
+    _check_schedule(fields, has_job=schedule.job is not None)
     with edit_file(workspace, schedule.location) as file:
         entry = file.require(["schedules"], name)
         for key, value in fields.items():
@@ -118,7 +113,7 @@ def _checked_tasks(project: MeltanoProject, text: str) -> list[Any]:
     return tasks if isinstance(tasks, list) else [tasks]
 
 
-def _check_schedule(fields: Mapping[str, str], is_cron: intervals.IsCron, *, has_job: bool) -> None:
+def _check_schedule(fields: Mapping[str, str], *, has_job: bool) -> None:
     if any(key in fields for key in (_PAIR_KEYS if has_job else ["job"])):
         raise ConfigurationError(
             "A schedule runs a job, or else an extractor and a loader, and never both.",
@@ -126,5 +121,3 @@ def _check_schedule(fields: Mapping[str, str], is_cron: intervals.IsCron, *, has
         )
     if empty := [key for key, value in fields.items() if not value.strip()]:
         raise ConfigurationError(f"--{empty[0]} is empty.")
-    if not intervals.is_interval(fields.get("interval"), is_cron):
-        raise ConfigurationError(f"'{fields['interval']}' is not an interval.", intervals.HINT)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import datetime as dt
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.load.request import StateKey
 from meltano_dagster.masking.secrets import HIDDEN
@@ -18,6 +20,8 @@ from meltano_dagster.runtime.results import (
     BuildResult,
     Finding,
     LoadResult,
+    Origin,
+    Result,
     VerifyResult,
     failed_verdicts,
     latest_results,
@@ -57,16 +61,8 @@ class Status(Struct, frozen=True):
 
 def statuses(storage: Storage, pattern: str = "*") -> list[Status]:
     """The state IDs that match a glob, less those that were cleared or were for one run alone."""
-    results: dict[str, list[_Result]] = defaultdict(list)
-    told: dict[str, set[str]] = defaultdict(set)
-    for result in latest_results(storage):
-        if isinstance(result, BuildResult) or not result.state_id:
-            continue
-        told[result.state_id].add(result.origin.run_id)
-        # A one-off or a window of a backfill says nothing of how the pipeline stands.
-        if not isinstance(result, LoadResult) or result.kind == "usual":
-            results[result.state_id].append(result)
-    loaded = {state_id for state_id, own in results.items() if _loads(own)}
+    stored = _by_state_id(latest_results(storage))
+    loaded = {state_id for state_id, results in stored.items() if _loads(results)}
     state_ids = [
         state_id
         for state_id in sorted(recorded_ids(storage.database) | loaded)
@@ -74,88 +70,98 @@ def statuses(storage: Storage, pattern: str = "*") -> list[Status]:
     ]
     found = []
     for state_id, standing in standings(storage.database, state_ids).items():
-        own = results[state_id]
+        results = _history(stored[state_id], standing)
         if standing.is_cleared and standing.last_row:
-            own = [each for each in own if each.origin.ended_at > standing.last_row.started_at]
-        if _loads(own) or not standing.is_cleared:
-            found.append(_status(state_id, standing, own, told[state_id]))
+            results = [r for r in results if r.origin.ended_at > standing.last_row.started_at]
+        if _loads(results) or not standing.is_cleared:
+            found.append(_status(state_id, standing, results))
     return found
 
 
+def last_success(storage: Storage, state_id: str) -> dt.datetime | None:
+    """When the last run ended that neither failed nor held a stream back."""
+    stored = _by_state_id(latest_results(storage, state_id))[state_id]
+    standing = standings(storage.database, [state_id])[state_id]
+    return _last_success(_loads(_history(stored, standing)))
+
+
+def _by_state_id(results: Iterable[Result]) -> dict[str, list[_Result]]:
+    by_state_id: dict[str, list[_Result]] = defaultdict(list)
+    for result in results:
+        if not isinstance(result, BuildResult) and result.state_id:
+            by_state_id[result.state_id].append(result)
+    return by_state_id
+
+
 def _loads(results: Iterable[_Result]) -> list[LoadResult]:
-    return [each for each in results if isinstance(each, LoadResult)]
+    """A one-off or a window of a backfill says nothing of how the pipeline stands."""
+    return [each for each in results if isinstance(each, LoadResult) and each.kind == "usual"]
 
 
-def _status(
-    state_id: str, standing: Standing, results: Sequence[_Result], told: set[str]
-) -> Status:
-    """`results` are oldest first. `told` are the runs that have a result, and need no row."""
-    loads = _loads(results)
-    errors = _open_errors(loads)
-    failed_runs = {load.origin.run_id for load, _ in errors}
-    problems = [_with_log(finding, load.origin.run_id) for load, finding in errors]
-    last_run = _from_results(loads, failed_runs)
-
-    row = standing.live_run or standing.last_run
-    if row and standing.live_run:
-        last_run = LastRun(str(row.run_id), "running", row.started_at)
-    elif row and str(row.run_id) not in told and not (last_run and last_run.time > row.started_at):
-        last_run = _from_row(row)
-        problems = [] if last_run.outcome == "succeeded" else [_unexplained(row)]
-
+def _history(stored: Sequence[_Result], standing: Standing) -> list[_Result]:
+    """The results, oldest first, with one made up for a run of Meltano's or one that was killed."""
+    results = [each for each in stored if not isinstance(each, LoadResult) or each.kind == "usual"]
+    passed_over = {each.origin.run_id for each in stored}
+    if standing.live_run:
+        passed_over.add(str(standing.live_run.run_id))
+    rows = [standing.last_run]
+    # A row of our own may be of one shard alone, so it stands for a success only if nothing does.
     success = standing.last_success
-    if success and (str(success.run_id) in told or success.outcome is not RunState.SUCCESS):
-        success = None
+    if success and not (success.has_result and _last_success(_loads(results))):
+        rows.append(success)
+    for row in rows:
+        if row and str(row.run_id) not in passed_over:
+            passed_over.add(str(row.run_id))
+            insort(results, _result_of(row), key=lambda each: each.origin.ended_at)
+    return results
+
+
+def _result_of(row: Run) -> LoadResult:
+    origin = Origin(str(row.run_id), row.trigger or "", None, row.ended_at or row.started_at)
+    what = "failed" if row.outcome is RunState.FAIL else "was killed"
+    unexplained = Finding("run-unfinished", f"Its last run {what}, and stored no reason.")
+    errors = () if row.outcome is RunState.SUCCESS else (unexplained,)
+    return LoadResult(origin, "", "", row.state_id, errors=errors)
+
+
+def _status(state_id: str, standing: Standing, results: Sequence[_Result]) -> Status:
+    loads = _loads(results)
+    errors = [_with_log(finding, run_id) for run_id, finding in _open_errors(loads)]
     differences = _open_differences(results)
+    problems = [*errors, *_open_drift(results), *differences]
     return Status(
         state_id,
-        last_run,
-        last_success=_last_success(loads, failed_runs, success),
-        oldest_bookmark=_oldest_bookmark(standing.state or {}, loads),
-        verified=_verified(results, [*problems, *differences]),
-        problems=_distinct([*problems, *_open_drift(results), *differences]),
+        _last_run(loads, standing.live_run),
+        _last_success(loads),
+        _oldest_bookmark(standing.state or {}, loads),
+        _verified(results, [*errors, *differences]),
+        list(dict.fromkeys(problems)),  # Each shard may have met the same.
     )
 
 
-def _last_success(
-    loads: Sequence[LoadResult], failed_runs: set[str], row: Run | None
-) -> dt.datetime | None:
-    """Our own `row` may be of a one-off or of one shard, so a result is trusted first."""
-    good = [load.origin for load in loads if not load.errors]
-    times = [origin.ended_at for origin in good if origin.run_id not in failed_runs]
-    if row and row.ended_at and not (times and row.notes):
-        times.append(row.ended_at)
-    return max(times, default=None)
-
-
-def _from_results(loads: Sequence[LoadResult], failed_runs: set[str]) -> LastRun | None:
+def _last_run(loads: Sequence[LoadResult], live_run: Run | None) -> LastRun | None:
     """Each shard that is a step of its own has a result, and so may each of its tries."""
+    if live_run:
+        return LastRun(str(live_run.run_id), "running", live_run.started_at)
     if not loads:
         return None
     origin = loads[-1].origin
     own = [load for load in loads if load.origin.run_id == origin.run_id]
     rows = {name: each.rows or 0 for load in own for name, each in _streams(load).items()}
-    outcome: Outcome = "failed" if origin.run_id in failed_runs else "succeeded"
+    outcome: Outcome = "failed" if _open_errors(own) else "succeeded"
     return LastRun(origin.run_id, outcome, origin.ended_at, sum(rows.values()) if rows else None)
 
 
-def _from_row(row: Run) -> LastRun:
-    outcome: Outcome = "succeeded" if row.outcome is RunState.SUCCESS else "failed"
-    rows = row.details.get("rows")
-    total = sum(count or 0 for count in rows.values()) if rows else None
-    return LastRun(str(row.run_id), outcome, row.ended_at or row.started_at, total)
-
-
-def _unexplained(row: Run) -> Finding:
-    what = "failed" if row.outcome is RunState.FAIL else "was killed"
-    finding = Finding("run-unfinished", f"Its last run {what}, and stored no reason.")
-    return _with_log(finding, str(row.run_id))
+def _last_success(loads: Sequence[LoadResult]) -> dt.datetime | None:
+    failed_runs = {run_id for run_id, _ in _open_errors(loads)}
+    origins = [load.origin for load in loads if not load.errors]
+    return max((each.ended_at for each in origins if each.run_id not in failed_runs), default=None)
 
 
 def _with_log(finding: Finding, run_id: str) -> Finding:
     """The same, with a remedy if it had none."""
     remedy = f"Read `meltano-dagster logs show {run_id}`, and run it again."
-    return Finding(finding.code, finding.message, finding.remedy or remedy, finding.streams)
+    return replace(finding, remedy=finding.remedy or remedy)
 
 
 def _streams(load: LoadResult) -> dict[str, StreamResult]:
@@ -175,8 +181,8 @@ def _is_superseded(streams: Iterable[str], later: Sequence[LoadResult]) -> bool:
     return bool(later) and covered.issuperset(streams)
 
 
-def _open_errors(loads: Sequence[LoadResult]) -> list[tuple[LoadResult, Finding]]:
-    """The errors of each stream's last load. A run of other streams settles nothing."""
+def _open_errors(loads: Sequence[LoadResult]) -> list[tuple[str, Finding]]:
+    """The errors of each stream's last load, with its run's ID. Other streams' runs settle none."""
     errors = []
     for number, load in enumerate(loads, 1):
         later = loads[number:]
@@ -185,7 +191,7 @@ def _open_errors(loads: Sequence[LoadResult]) -> list[tuple[LoadResult, Finding]
         other_runs = [each for each in later if each.origin.run_id != load.origin.run_id]
         for finding in load.errors:
             if not _is_superseded(finding.streams or load.subset or _streams(load), other_runs):
-                errors.append((load, finding))
+                errors.append((load.origin.run_id, finding))
     return errors
 
 
@@ -236,8 +242,3 @@ def _oldest_bookmark(state: State, loads: Sequence[LoadResult]) -> dt.datetime |
     shown = [each for name, each in (bookmarks_in(state) or state).items() if name not in masked]
     texts = (text for bookmark in shown for text in times_in(bookmark, None).values())
     return min(filter(None, map(parse_time, texts)), default=None)
-
-
-def _distinct(findings: Iterable[Finding]) -> list[Finding]:
-    """Each shard may have met the same."""
-    return list(dict.fromkeys(findings))

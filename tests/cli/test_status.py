@@ -10,6 +10,7 @@ import pytest
 
 from meltano_dagster import build_meltano_definitions
 from tests.support.dagster import materialize
+from tests.support.personal_data import set_source, stream, users
 from tests.support.project import STATE_ID, wait_until
 from tests.support.terminal import in_terminal
 
@@ -72,6 +73,22 @@ def test_a_failure_keeps_the_last_success_and_is_settled_by_its_own_streams(proj
     del project.tap["config"]["fail_in"]
     project.save().cli("resync", *RUN[1:], "orders")
     assert codes(project) == []
+
+
+def test_a_run_that_holds_a_stream_back_is_no_success_of_its_schedule(project):
+    def last_success():
+        listed = json.loads(project.cli("schedule", "list", "--format=json").stdout)
+        return listed["schedules"]["elt"][0]["last_successful_run_ended_at"]
+
+    project.inline(
+        "schedule", "add", "s", "--interval=@daily", f"--extractor={RUN[1]}", f"--loader={RUN[2]}"
+    )
+    set_source(project, orders=stream(total=5), users=users())
+    project.cli("schedule", "run", "s")
+    succeeded = last_success()
+    set_source(project, orders=stream(id=None), users=users())
+    assert "Loaded tap-shop" in project.cli("schedule", "run", "s", ok=False).stderr
+    assert last_success() == succeeded is not None
 
 
 def test_a_run_that_is_refused_before_it_starts_has_failed(project):
