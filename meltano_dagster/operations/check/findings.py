@@ -33,6 +33,12 @@ class Finding(Struct, frozen=True):
     code: str
     problem: Problem
 
+    @property
+    def code_in_runs(self) -> str | None:
+        """The code that a run shows for the same problem, if that says more than its own."""
+        code = self.problem.code
+        return None if code in (self.code, ConfigurationError.default_code) else code
+
 
 class Usage:
     """How the project uses each plugin: whether it is run, with which commands and which `env`."""
@@ -47,6 +53,10 @@ class Usage:
 
     def is_run(self, plugin: Plugin) -> bool:
         return plugin in self._envs
+
+    def level(self, plugin: Plugin) -> Level:
+        """How grave it is that the plugin cannot run."""
+        return "error" if self.is_run(plugin) else "warning"
 
     def is_template(self, plugin: Plugin) -> bool:
         """Whether it is there only for others to inherit from, and may leave settings to them."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -12,8 +13,9 @@ from meltano_dagster.dbt.commands import transformer_of
 from meltano_dagster.errors import ConfigurationError, Location, Problem, StorageError
 from meltano_dagster.operations.check.catalogs import check_catalogs
 from meltano_dagster.operations.check.dbt_sources import check_dbt_sources
-from meltano_dagster.operations.check.findings import LEVELS, Finding, Level
-from meltano_dagster.operations.check.plugins import PluginCheck
+from meltano_dagster.operations.check.findings import LEVELS, Finding, Level, Usage
+from meltano_dagster.operations.check.plugins import check_pins, check_plugin, obstacle_in
+from meltano_dagster.operations.check.settings import unset_variables
 from meltano_dagster.operations.check.slots import check_slots
 from meltano_dagster.operations.check.written_secrets import check_written_secrets
 from meltano_dagster.operations.options import run_options
@@ -34,22 +36,28 @@ def check_project(
     context: RunContext, is_cron: intervals.IsCron, *, discover: bool = True
 ) -> list[Finding]:
     """Check the project in the active environment. Errors come first, in the order of the files."""
-    project = context.workspace.project
-    plugins = PluginCheck(context.workspace)
-    pairs = _planned_pairs(context.workspace, reads_state=discover)
+    workspace, project = context.workspace, context.workspace.project
+    pairs, usage = _planned_pairs(workspace, reads_state=discover), Usage(project)
+    by_plugin = {each: list(check_plugin(workspace, usage, each)) for each in project.plugins}
+    obstacles = {each: why for each, own in by_plugin.items() if (why := obstacle_in(own))}
+    incomplete = {
+        p for p, own in by_plugin.items() if any(f.code == "missing-setting" for f in own)
+    }
     findings = [
         *(Finding("warning", "project", problem) for problem in project.warnings),
-        *_look_up("project's settings", None, "setting", context.workspace.retention),
+        *_look_up("project's settings", None, "setting", workspace.retention),
         *_check_references(project, is_cron),
         *_unsettled_mappings(project, pairs),
         *(Finding("warning", "no-loader", problem) for problem in missing_loaders(project, pairs)),
         *check_written_secrets(project),
-        *plugins.findings(),
+        *chain.from_iterable(by_plugin.values()),
+        *unset_variables(workspace.resolver),
+        *check_pins(project),
+        *check_catalogs(context, obstacles, incomplete, discover=discover),
+        *check_dbt_sources(context),
     ]
-    findings += check_catalogs(context, plugins.obstacles, plugins.incomplete, discover=discover)
-    findings += check_dbt_sources(context)
     if discover:
-        findings += check_slots(context, {*plugins.obstacles, *plugins.incomplete})
+        findings += check_slots(context, {*obstacles, *incomplete})
     # Of a dollar sign in a password, one finding says enough.
     in_secrets = {f.problem.location for f in findings if f.code == "dollar-in-secret"}
     kept = {
@@ -111,7 +119,7 @@ def _check_job(project: MeltanoProject, job: Job) -> Iterator[Finding]:
     for block in scan_blocks(project, [job.name]):
         if isinstance(block, ConfigurationError):
             yield Finding("error", "job", _within(subject, job.location, block.problem))
-    yield from _check_options(subject, "job", job.env, is_elt=False)
+    yield from _look_up(f"`env` of the {subject}", None, "job", partial(run_options, {}, job.env))
     if circle := endless_circle(job, project.jobs):
         yield Finding("warning", "annotation", circle)
     for name in job.annotations.after:
@@ -131,7 +139,8 @@ def _check_schedule(
         )
         yield Finding("error", "interval", Problem(message, intervals.HINT, schedule.location))
     look = partial(_look_up, subject, schedule.location, "schedule")
-    yield from _check_options(subject, "schedule", schedule.env, is_elt=not schedule.job)
+    read_options = partial(run_options, {}, schedule.env, is_elt=not schedule.job)
+    yield from _look_up(f"`env` of the {subject}", None, "schedule", read_options)
     if schedule.job:
         yield from look(partial(project.job, schedule.job))
         return
@@ -157,16 +166,6 @@ def _unsettled_mappings(project: MeltanoProject, pairs: Sequence[PlannedPair]) -
         yield Finding("warning", "unsettled-mappings", problem)
 
 
-def _check_options(
-    subject: str, code: str, env: Mapping[str, str], *, is_elt: bool
-) -> Iterator[Finding]:
-    try:
-        run_options({}, env, is_elt=is_elt)
-    except ConfigurationError as error:
-        message = f"In the `env` of the {subject}: {error.problem.message}"
-        yield Finding("error", code, replace(error.problem, message=message))
-
-
 def _look_up(
     subject: str,
     location: Location | None,
@@ -181,5 +180,7 @@ def _look_up(
 
 
 def _within(subject: str, location: Location | None, problem: Problem) -> Problem:
-    message = f"In the {subject}: {problem.message[0].lower()}{problem.message[1:]}"
+    text = problem.message
+    is_name = text[:2].isupper() and text[:2].isalpha()
+    message = f"In the {subject}: {text if is_name else text[0].lower() + text[1:]}"
     return replace(problem, message=message, location=location or problem.location)
