@@ -44,9 +44,6 @@ class Problem(Struct, frozen=True):
 
 Warn = Callable[[Problem], None]
 
-GENERAL_CODES = ("failed", "invalid", "plugin-failed", "not-installed", "storage-failed", "stopped")
-"""Those of the errors that have none of their own. Only logs for programs show them."""
-
 
 class MeltanoDagsterError(Exception):
     """The base of every error that is meant for a user, and so is shown without a traceback."""

@@ -159,7 +159,7 @@ Findings of `check` alone:
   variant: A variant is assumed. Name it.
   not-checked: Something could not be checked. The note says why.
 
-General codes, shown in JSON logs:
+General codes, for errors that have none of their own:
   invalid: The project or the request is wrong. Correct it, since a retry cannot help.
   plugin-failed: A plugin failed. Read its last lines, and try again.
   not-installed: A plugin is not installed. Run `install`, and check `pip_url` and the network.

@@ -24,7 +24,6 @@ def accept(
     dry_run: bool,
     state_id: str | None,
     state_id_suffix: str | None,
-    installs: bool | None,
 ) -> None:
     """Accept a source's streams and columns as they are now, for pairs, jobs or schedules.
 
@@ -33,7 +32,7 @@ def accept(
     """
     if state_id and state_id_suffix:
         raise click.UsageError("Give --state-id or --state-id-suffix, and not both.")
-    with app.run_context(app.workspace(), installs=installs) as context:
+    with app.run_context() as context:
         accept_operations.accept(
             context, blocks, state_id=state_id, state_id_suffix=state_id_suffix, dry_run=dry_run
         )

@@ -33,11 +33,12 @@ _COLOURS = {"error": "red", "warning": "yellow", "note": "blue"}
 @pass_app
 def check(app: App, output_format: str, strict: bool, discover: bool) -> None:
     """Report all that is wrong with the project, and exit 1 on an error. It changes nothing."""
+    app.installs = False
     try:
         workspace = app.workspace(warn=False)
         if workspace.resolver.settings["cli.log_level"] != "debug":
             app.reporter.configure("error", None)  # Its warnings would repeat the findings.
-        with app.run_context(workspace, installs=False) as context:
+        with app.run_context(workspace) as context:
             findings = check_project(context, options.is_cron, discover=discover)
     except RunCancelledError:
         raise
@@ -63,6 +64,7 @@ def _record(finding: Finding, cwd: Path) -> dict[str, Any]:
     location = finding.problem.location
     return {
         "code": finding.code,
+        "code_in_runs": finding.code_in_runs,
         "file": location and os.path.relpath(location.path, cwd),
         "line": location and location.line,
         "message": finding.problem.message,
@@ -75,7 +77,8 @@ def _print(level: str, records: Sequence[dict[str, Any]]) -> None:
     for record in records:
         place = "".join(f"{record[key]}:" for key in ("file", "line") if record[key])
         label = click.style(f"{level}:", fg=_COLOURS[level], bold=True)
-        click.echo(f"{place} {label} {record['message']} [{record['code']}]".lstrip())
+        codes = ", ".join(filter(None, [record["code"], record["code_in_runs"]]))
+        click.echo(f"{place} {label} {record['message']} [{codes}]".lstrip())
         if record["hint"] not in hints:  # Advice that was given above is not repeated.
             hints.add(record["hint"])
             click.echo(f"    {record['hint']}")

@@ -75,13 +75,7 @@ _store = click.option(
 
 
 @config.command("print")
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["json", "env"]),
-    default="json",
-    help="As JSON or as variables.",
-)
+@options.formats("json", "env", about="As JSON or as variables.")
 @_extras
 @_subject
 def print_(app: App, /, output_format: str, extras: bool, safe: bool, **subject: Any) -> None:
@@ -189,19 +183,12 @@ def reset(app: App, /, store: Store | None, safe: bool, **subject: Any) -> None:
 @options.installs
 @options.only_install
 @_subject
-def test(
-    app: App,
-    name: str,
-    plugin_type: PluginType | None,
-    installs: bool | None,
-    only_install: bool,
-    safe: bool,
-) -> None:
+def test(app: App, name: str, plugin_type: PluginType | None, safe: bool) -> None:
     """Run an extractor until its first record."""
     workspace = app.workspace(use_default_environment=False)
-    with app.run_context(workspace, installs=only_install or installs) as context:
+    with app.run_context(workspace) as context:
         context, plugin = locked_plugin(context, name, plugin_type)
-        if only_install:
+        if app.only_install:
             ready(context, plugin)
             return
         try_extractor(context, plugin)
@@ -262,7 +249,7 @@ def _ask(
                 _set(app, configurator, setting.name, text, store)
                 break
             except ConfigurationError as error:
-                click.echo(str(error), err=True)
+                app.reporter.fail(error)
 
 
 def _quoted(value: str) -> str:

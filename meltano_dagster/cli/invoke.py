@@ -41,15 +41,13 @@ def invoke(
     list_commands: bool,
     plugin_type: PluginType | None,
     refresh_catalog: bool,
-    installs: bool | None,
-    only_install: bool,
 ) -> None:
     """Run one plugin with its settings. All that follows its name is passed on to it.
 
     It has your standard input and output, and its exit code is passed on.
     """
     name, _, command = name.partition(":")
-    with app.run_context(app.workspace(), installs=only_install or installs) as context:
+    with app.run_context() as context:
         context, plugin = operations.locked_plugin(context, name, plugin_type)
         if list_commands:
             rows = [
@@ -70,7 +68,7 @@ def invoke(
             raise ConfigurationError(f"Only an extractor has a catalog, not the {plugin}.")
         if dump:
             print_json(require_selection(context, resolved, refresh=refresh_catalog).as_sent())
-        if dump or only_install:
+        if dump or app.only_install:
             return
         block = CommandBlock(plugin, command or None)
         code = operations.invoke(
@@ -91,19 +89,17 @@ def invoke(
 @options.only_install
 @options.database_uri
 @pass_app
-def test(
-    app: App, names: tuple[str, ...], everything: bool, installs: bool | None, only_install: bool
-) -> None:
+def test(app: App, names: tuple[str, ...], everything: bool) -> None:
     """Run plugins' tests: their commands whose names start with `test`."""
     if not (names or everything):
         raise click.UsageError("Name a plugin, or give --all.")
     codes = {}
-    with app.run_context(app.workspace(), installs=only_install or installs) as context:
+    with app.run_context() as context:
         context, blocks = operations.chosen_tests(context, names, everything=everything)
         for block in blocks:
             context.cancellation.raise_if_requested()
             ready(context, block.plugin)
-            if not only_install:
+            if not app.only_install:
                 app.inform(f"Running {block}.")
                 codes[str(block)] = operations.invoke(context, block, [], _to_stderr)
     rows = [[name, "failed" if code else "passed"] for name, code in codes.items()]

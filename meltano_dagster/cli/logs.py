@@ -22,14 +22,7 @@ def logs() -> None:
 
 
 @logs.command("list")
-@click.option(
-    "--limit",
-    "-l",
-    type=click.IntRange(min=1),
-    default=10,
-    show_default=True,
-    help="The most runs.",
-)
+@options.limit("-l", default=10, of="runs")
 @options.text_or_json
 @options.database_uri
 @pass_app

@@ -15,39 +15,26 @@ import click
 from meltano_dagster.cli.app import App
 from meltano_dagster.errors import Location, MeltanoDagsterError, suggest
 from meltano_dagster.project.setting import LOG_FORMATS, LOG_LEVELS
+from meltano_dagster.runtime.workspace import NO_ENVIRONMENT
 
 # A command's module is imported only when it is used, which keeps every start quick.
-_MODULES = {
-    "accept": "accept",
-    "add": "plugins",
-    "check": "check",
-    "config": "config",
-    "dev": "prepare",
-    "discover": "plugins",
-    "el": "run",
-    "elt": "run",
-    "environment": "entries",
-    "hub": "plugins",
-    "init": "plugins",
-    "install": "plugins",
-    "invoke": "invoke",
-    "job": "entries",
-    "lock": "plugins",
-    "logs": "logs",
-    "plugin": "plugins",
-    "prepare": "prepare",
-    "preview": "preview",
-    "remove": "plugins",
-    "resync": "run",
-    "run": "run",
-    "schedule": "entries",
-    "select": "select",
-    "state": "state",
-    "status": "status",
-    "test": "invoke",
-    "verify": "verify",
+_COMMANDS_BY_MODULE = {
+    "accept": ["accept"],
+    "check": ["check"],
+    "config": ["config"],
+    "entries": ["environment", "job", "schedule"],
+    "invoke": ["invoke", "test"],
+    "logs": ["logs"],
+    "plugins": ["add", "discover", "hub", "init", "install", "lock", "plugin", "remove"],
+    "prepare": ["dev", "prepare"],
+    "preview": ["preview"],
+    "run": ["el", "elt", "resync", "run"],
+    "select": ["select"],
+    "state": ["state"],
+    "status": ["status"],
+    "verify": ["verify"],
 }
-
+_MODULES = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names}
 
 # As in Meltano, `--state_id` is `--state-id`.
 _CONTEXT_SETTINGS = {
@@ -127,11 +114,13 @@ success, 1 for a failure or a timeout, 2 for a wrong command line, and 128 + n a
 @click.option("--log-config", hidden=True, expose_value=False)  # Meltano's own loggers.
 @click.version_option(package_name="meltano-dagster", prog_name="meltano-dagster")
 @click.pass_context
-def main(ctx: click.Context, /, **options: Any) -> None:
+def main(ctx: click.Context, /, cwd: Path | None, no_environment: bool, **options: Any) -> None:
     """Run a Meltano project, on Dagster or from the command line, with no Meltano installed."""
     if sys.stdout and isinstance(sys.stdout.buffer, io.RawIOBase):
         # With PYTHONUNBUFFERED, Python drops what a full disk did not take, and raises nothing.
         buffered = io.BufferedWriter(sys.stdout.buffer)
         sys.stdout = io.TextIOWrapper(buffered, sys.stdout.encoding, sys.stdout.errors)
-    ctx.obj = App.from_options(**options)
-    ctx.call_on_close(ctx.obj.close)
+    app = ctx.obj = App(cwd or Path.cwd(), **options)
+    app.reporter.configure(app.log_level, app.log_format)
+    if no_environment:
+        app.environment = NO_ENVIRONMENT

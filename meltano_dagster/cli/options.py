@@ -18,9 +18,13 @@ from meltano_dagster.project.plugin import PluginType
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _keep_database_uri(ctx: click.Context, _: click.Parameter, value: str | None) -> None:
-    if value:
-        ctx.ensure_object(App).settings["database_uri"] = value
+def _keep_in_app(ctx: click.Context, option: click.Parameter, value: object) -> None:
+    if value is not None:
+        setattr(ctx.ensure_object(App), str(option.name), value)
+
+
+# The command is not passed such an option. It sets the App's field of its name.
+_of_the_app = partial(click.option, expose_value=False, callback=_keep_in_app)
 
 
 def file_text(ctx: click.Context, _: click.Parameter, name: str | None) -> str | None:
@@ -61,13 +65,20 @@ def stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
-database_uri = click.option(
-    "--database-uri",
-    metavar="URI",
-    expose_value=False,
-    callback=_keep_database_uri,
-    help="The system database to use.",
-)
+def formats(*names: str, about: str) -> Callable[[F], F]:
+    """`--format`, which is the first of these by default."""
+    choice = click.Choice(names)
+    return click.option("--format", "output_format", type=choice, default=names[0], help=about)
+
+
+def limit(*aliases: str, default: int, of: str) -> Callable[[F], F]:
+    kind, about = click.IntRange(min=1), f"The most {of}."
+    return click.option(
+        "--limit", *aliases, type=kind, default=default, show_default=True, help=about
+    )
+
+
+database_uri = _of_the_app("--database-uri", metavar="URI", help="The system database to use.")
 plugin_type = click.option(
     "--plugin-type",
     type=click.Choice([word for each in PluginType for word in (each.singular, each.value)]),
@@ -75,13 +86,13 @@ plugin_type = click.option(
     callback=lambda _ctx, _param, value: value and PluginType.named(value),
     help="Choose between plugins that share a name: extractor, loader, utility and so on.",
 )
-installs = click.option(
+installs = _of_the_app(
     "--install/--no-install",
     "installs",
     default=None,
     help="Whether to install plugins that are missing or outdated. By default, auto_install says.",
 )
-only_install = click.option("--only-install", is_flag=True, help="Install, and run nothing.")
+only_install = _of_the_app("--only-install", is_flag=True, help="Install, and run nothing.")
 _refresh_catalog = partial(
     click.option,
     "--refresh-catalog",
@@ -107,10 +118,4 @@ state_id = click.option("--state-id", help="The pair's state ID, if it runs unde
 state_id_suffix = click.option(
     "--state-id-suffix", help="End each state ID with this, in place of the environment's suffix."
 )
-text_or_json = click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["text", "json"]),
-    default="text",
-    help="For people or for programs.",
-)
+text_or_json = formats("text", "json", about="For people or for programs.")

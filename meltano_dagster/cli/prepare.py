@@ -21,9 +21,9 @@ from meltano_dagster.project.project import MeltanoProject
 @options.installs
 @options.database_uri
 @pass_app
-def prepare(app: App, installs: bool | None) -> None:
+def prepare(app: App) -> None:
     """Lock and install plugins, discover streams and parse dbt, for Dagster to load."""
-    with app.run_context(app.workspace(), installs=installs) as context:
+    with app.run_context() as context:
         outcome = operations.prepare(context)
         _summarize(outcome.project, outcome.prepared)
     if outcome.failures:
@@ -40,12 +40,12 @@ def prepare(app: App, installs: bool | None) -> None:
 @options.installs
 @options.database_uri
 @pass_app
-def dev(app: App, host: str, port: int, installs: bool | None) -> None:
+def dev(app: App, host: str, port: int) -> None:
     """Prepare the project and open it in Dagster, which then follows each edit."""
     from meltano_dagster.orchestration.execution.dev_runs import DevRuns  # Slow to import.
 
     workspace = app.workspace()
-    with app.run_context(workspace, installs=installs) as context:
+    with app.run_context(workspace) as context:
         server = DevServer(context, host, port, shown=set(map(str, workspace.project.warnings)))
         server.raise_if_port_is_taken()
         outcome = operations.prepare(context)

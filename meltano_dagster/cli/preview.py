@@ -22,13 +22,7 @@ _GAP = 2
 @click.command()
 @click.argument("extractor")
 @click.argument("streams", nargs=-1)
-@click.option(
-    "--limit",
-    type=click.IntRange(min=1),
-    default=10,
-    show_default=True,
-    help="The most rows of each stream.",
-)
+@options.limit(default=10, of="rows of each stream")
 @click.option(
     "--loader",
     metavar="NAME",
@@ -36,13 +30,7 @@ _GAP = 2
 )
 @options.mappings
 @options.skip_mappings
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["table", "json"]),
-    default="table",
-    help="A table cuts long values in a terminal.",
-)
+@options.formats("table", "json", about="A table cuts long values in a terminal.")
 @options.installs
 @options.database_uri
 @pass_app
@@ -56,16 +44,15 @@ def preview(
     mappings: tuple[str, ...],
     skip_mappings: bool,
     output_format: str,
-    installs: bool | None,
 ) -> None:
     """Show the first rows of some streams, or of all, as a loader would get them.
 
-    They are selected, excluded, mapped and held back as in a load. No loader runs, so the values
-    that its own `stream_maps` would change or drop are hidden. Nothing is stored, and no
+    They are selected, excluded, mapped and held back as in a load. No loader runs, so each value
+    that its own `stream_maps` may change, drop or filter out is hidden. Nothing is stored, and no
     replication slot is read.
     """
     chosen = mappings if mappings or skip_mappings else None
-    with app.run_context(app.workspace(), installs=installs) as context:
+    with app.run_context() as context:
         found = operations.preview(
             context, extractor, streams, limit=limit, loader=loader, mappings=chosen
         )
@@ -82,19 +69,20 @@ def _shown(sample: Sample, limit: int) -> str:
     count, width = len(sample.records), terminal_width()
     amount = f"{'first ' if count == limit else ''}{count:,} row{'' if count == 1 else 's'}"
     title = " -> ".join(filter(None, [sample.name, sample.table]))
+    names = sorted(sample.columns, key=lambda name: name.startswith("_sdc_"))  # Those come last.
     columns = [
-        [_cell(name, None), kind, *(_cell(row.get(name), width) for row in sample.records)]
-        for name, kind in sorted(sample.columns.items(), key=_is_added_by_the_tap)
+        [
+            _cell(name, None),
+            sample.columns[name],
+            *(_cell(row.get(name), width) for row in sample.records),
+        ]
+        for name in names
     ]
     tables = []
     for panel in _panels(columns, width):
         header, *rows = zip(*panel, strict=True)
         tables.append(table(header, rows, title=None))
     return "\n".join([f"{plain(title)} ({amount})", "\n\n".join(tables)]).rstrip()
-
-
-def _is_added_by_the_tap(column: tuple[str, str]) -> bool:
-    return column[0].startswith("_sdc_")
 
 
 def _cell(value: Any, width: int | None) -> str:

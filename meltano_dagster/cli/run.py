@@ -39,12 +39,7 @@ _load_options = options.stacked(
         is_flag=True,
         help="Resume without checking that the tables have their earlier rows.",
     ),
-    click.option(
-        "--force",
-        "-f",
-        is_flag=True,
-        help="Run even if another run holds the state ID.",
-    ),
+    click.option("--force", "-f", is_flag=True, help="Run even if another run holds the state ID."),
     click.option("--run-id", type=click.UUID, help="The run's ID in logs and history."),
     click.option(
         "--timeout",
@@ -76,23 +71,12 @@ _shared_options = options.stacked(
 @click.command()
 @click.argument("blocks", nargs=-1, required=True)
 @click.option("--dry-run", is_flag=True, help="Discover, show each step's plan, and load nothing.")
-@click.option(
-    "--no-state-update",
-    is_flag=True,
-    help="Start from the stored state, but save none.",
-)
+@click.option("--no-state-update", is_flag=True, help="Start from the stored state, but save none.")
 @options.state_id_suffix
 @_shared_options
 @pass_app
 def run(
-    app: App,
-    /,
-    blocks: tuple[str, ...],
-    dry_run: bool,
-    skip_mappings: bool,
-    only_install: bool,
-    installs: bool | None,
-    **shared: Any,
+    app: App, /, blocks: tuple[str, ...], dry_run: bool, skip_mappings: bool, **shared: Any
 ) -> None:
     """Run pairs, commands and jobs from left to right, stopping at the first failure.
 
@@ -106,14 +90,14 @@ def run(
     below it. A job's `env` and timeout hold for that job alone, so it must have whole pairs.
     """
     flags = _flags(**shared)
-    with app.run_context(app.workspace(), installs=only_install or installs) as context:
+    with app.run_context() as context:
         run_operations.run(
             context,
             blocks,
             flags,
             app.schedule,
             dry_run=dry_run,
-            only_install=only_install,
+            only_install=app.only_install,
             skip_mappings=skip_mappings,
         )
 
@@ -189,8 +173,6 @@ def _run_pair(
     dump: str | None,
     dry: bool,
     skip_mappings: bool,
-    only_install: bool,
-    installs: bool | None,
     **shared: Any,
 ) -> None:
     select_filter = [*select, *(f"!{stream}" for stream in exclude)]
@@ -198,7 +180,7 @@ def _run_pair(
     workspace = app.workspace().with_settings(extractor, {k: v for k, v in extras.items() if v})
     env = declared_env(None, app.schedule)
     given = run_options(_flags(**shared), workspace.inputs.shell, env, is_elt=True)
-    with app.run_context(workspace, installs=only_install or installs) as context:
+    with app.run_context(workspace) as context:
         context = given.applied_to(context)
         pair = Pair(
             workspace.project.plugin(extractor, PluginType.EXTRACTORS),
@@ -210,7 +192,7 @@ def _run_pair(
         task = app.schedule.name if app.schedule and env else None
         is_narrowed = bool(select_filter or catalog)
         request = LoadRequest(pair, key, given.load, is_narrowed=is_narrowed, task=task)
-        if only_install:
+        if app.only_install:
             context, [pair] = with_locks(context, [pair])
             install_missing(context, pair.plugins)
         elif dump:
@@ -236,12 +218,11 @@ def resync(
     mappings: tuple[str, ...],
     skip_mappings: bool,
     state_id: str | None,
-    installs: bool | None,
     **flags: Any,
 ) -> None:
     """Load some streams again from scratch, through their pair's mappings."""
     chosen = mappings if mappings or skip_mappings else None
-    with app.run_context(app.workspace(), installs=installs) as context:
+    with app.run_context() as context:
         context, request = run_operations.request_for(
             context, extractor, loader, flags, chosen, state_id
         )

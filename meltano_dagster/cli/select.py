@@ -43,8 +43,6 @@ def select(
     remove: bool,
     clear: bool,
     refresh_catalog: bool,
-    installs: bool | None,
-    only_install: bool,
 ) -> None:
     """Choose an extractor's streams and properties by glob, or list them.
 
@@ -59,9 +57,9 @@ def select(
     elif not (as_text or as_json):
         (selection.remove_pattern if remove else selection.add_pattern)(workspace, plugin, pattern)
     else:
-        with app.run_context(workspace, installs=only_install or installs) as context:
+        with app.run_context(workspace) as context:
             context, plugin = locked_plugin(context, extractor, PluginType.EXTRACTORS)
-            if only_install:
+            if app.only_install:
                 ready(context, plugin)
                 return
             patterns = context.workspace.resolver.plugin(plugin).settings["_select"]

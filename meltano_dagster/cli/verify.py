@@ -61,7 +61,6 @@ def verify(
     state_id: str | None,
     state_id_suffix: str | None,
     output_format: str,
-    installs: bool | None,
 ) -> None:
     """Compare the rows of the source with those at the destination, and exit 1 if they differ.
 
@@ -69,7 +68,7 @@ def verify(
     """
     chosen = mappings if mappings or skip_mappings else None
     flags = {"state_id_suffix": state_id_suffix}
-    with app.run_context(app.workspace(), installs=installs) as context:
+    with app.run_context() as context:
         context, load = request_for(context, extractor, loader, flags, chosen, state_id)
         result = operations.verify(context, VerifyRequest(load, streams, repair, deleted, force))
         mask = context.masker.mask_values

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field
 from msgspec.structs import asdict
 
 from meltano_dagster.dbt.prepare import PreparedDbt, StreamKey
@@ -14,7 +13,7 @@ from meltano_dagster.destinations.names import Table
 from meltano_dagster.files import write_atomically
 from meltano_dagster.load.plan.shards import dealer
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.singer.catalog import Column, Stream
+from meltano_dagster.singer.catalog import Stream
 
 FORMAT = 1
 
@@ -68,46 +67,15 @@ def read_prepared(workspace: Workspace) -> Prepared:
         data = json.loads((workspace.prepared_directory / "prepared.json").read_bytes())
         if data["format"] != FORMAT:
             return Prepared()
-        return Prepared(
-            {key: _pair(pair) for key, pair in data["pairs"].items()},
-            {name: PreparedDbt(**dbt) for name, dbt in data["dbt"].items()},
-            data["errors"],
-            data.get("with_state", ()),
-            {name: _pair(pair) for name, pair in data.get("unpaired", {}).items()},
-            {
-                tuple(key): [Table(**table) for table in tables]
-                for key, tables in data.get("tables", ())
-            },
-        )
+        data["tables"] = {tuple(key): tables for key, tables in data.get("tables", ())}
+        return convert(data, Prepared)
     except (OSError, ValueError, KeyError, TypeError):
         return Prepared()
 
 
 def write_prepared(workspace: Workspace, prepared: Prepared) -> None:
+    # JSON has no key that is a tuple.
     data = {"format": FORMAT, **asdict(prepared), "tables": list(prepared.tables.items())}
     write_atomically(
         workspace.prepared_directory / "prepared.json", json.dumps(data, default=asdict)
-    )
-
-
-def _pair(data: Mapping[str, Any]) -> PreparedPair:
-    streams = tuple(
-        Stream(
-            **{
-                **stream,
-                "columns": tuple(Column(**column) for column in stream["columns"]),
-                "key_properties": tuple(stream["key_properties"]),
-            }
-        )
-        for stream in data["streams"]
-    )
-    return PreparedPair(
-        streams,
-        tuple(data["selected"]),
-        data["can_subset"],
-        data.get("roots", {}),
-        tuple(data.get("uncatalogued", ())),
-        data.get("sent_as", {}),
-        data.get("can_verify", False),
-        data.get("seconds", {}),
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from meltano_dagster.errors import GENERAL_CODES, Problem
+from meltano_dagster.errors import Problem
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.singer.catalog import Column
 
@@ -33,8 +33,7 @@ class Notice(Struct, frozen=True):
         return cls(level, str(problem), problem.code)
 
     def __str__(self) -> str:
-        is_telling = self.code is not None and self.code not in GENERAL_CODES
-        return f"[{self.code}] {self.text}" if is_telling else self.text
+        return f"[{self.code}] {self.text}" if self.code else self.text
 
 
 class StreamProgress(Struct, frozen=True):

@@ -72,7 +72,7 @@ def test_output_that_does_not_fit_is_an_error(project, monkeypatch, unbuffered):
             **with_room_for(1),
         )
     assert result.returncode == 1
-    assert result.stderr.startswith("Error: The output is incomplete")
+    assert result.stderr.startswith("Error: [failed] The output is incomplete")
     assert len(result.stderr.splitlines()) == 2
 
 

@@ -1,5 +1,6 @@
 """Bad input gets its place, its cause and what to do. Nothing is written, and no secret shown."""
 
+import re
 import shlex
 
 import pytest
@@ -34,6 +35,7 @@ def refusal(project, command, **options):
     result = project.cli(*shlex.split(command), ok=False, **options)
     assert files() == before
     assert SECRET not in result.stdout + result.stderr
+    assert result.returncode == 2 or re.search(r"^Error: \[[a-z-]+\] ", result.stderr, re.MULTILINE)
     return result.stderr
 
 

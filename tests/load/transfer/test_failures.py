@@ -44,8 +44,9 @@ def test_the_error_names_the_first_to_die(project, role, death, others):
     rewrite(project, role, f"{work}\n{half_line}\nsay('first\\nlast words')\n{death}")
 
     stderr = project.cli(*MAPPED, ok=False, timeout=30).stderr
-    error = stderr[stderr.index("Error: ") :].replace("[mapper-failed] ", "")
-    assert error.startswith(f"Error: '{NAMES[role]}' {DEATHS[death]}")
+    error = stderr[stderr.index("Error: ") :]
+    code = re.match(r"Error: \[(mapper|plugin)-failed\]", error)[0]
+    assert error.startswith(f"{code} '{NAMES[role]}' {DEATHS[death]}")
     if role == "mapper":  # It may have quoted a row.
         assert "last words" not in stderr + elt_log(project)
     else:
@@ -70,7 +71,10 @@ def test_a_loader_that_hangs_after_the_tap_died_is_stopped(project):
     rewrite(project, "tap", "sys.exit(3)")
     rewrite(project, "target", "forever()")
     flush_within(project, 1)
-    assert "Error: 'tap-shop' failed" in project.cli(*PAIR, ok=False, timeout=30).stderr
+    assert (
+        "Error: [plugin-failed] 'tap-shop' failed"
+        in project.cli(*PAIR, ok=False, timeout=30).stderr
+    )
 
 
 def test_the_tap_is_not_started_if_the_loader_cannot_be(project):

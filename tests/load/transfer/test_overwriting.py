@@ -43,7 +43,7 @@ def test_a_tap_that_fails_leaves_the_table_alone(project, words, loader):
     rewrite(project, "tap", "record(1); wait_for('pids/reading'); sys.exit(3)")
     rewrite(project, "target", loader)
     said = project.cli(*words, ok=False, timeout=60).stderr
-    assert "Error: 'tap-shop' failed with exit code 3" in said
+    assert "Error: [plugin-failed] 'tap-shop' failed with exit code 3" in said
     assert "ended before it could commit" in said
     assert "flush_seconds" not in said
     assert_nothing_survives(project)

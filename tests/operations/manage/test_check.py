@@ -162,6 +162,9 @@ def test_patterns_and_mappings_are_held_against_the_catalog(project):
         ("mapping", "Did you mean 'email'"),
     ]
     assert project.lines("meltano.yml")[found["errors"][0]["line"] - 1].strip() == "select:"
+    refused = found["errors"][2]["code_in_runs"]
+    assert f"[mapping, {refused}]" in project.cli("check", ok=False).stdout
+    assert f"[{refused}]" in project.cli("run", "sync", "--dry-run", ok=False).stderr
     assert (project.tap_calls(), project.rows("users")) == ([], [])
 
     found = report(project, "--no-discover")
