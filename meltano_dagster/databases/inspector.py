@@ -61,19 +61,26 @@ class Expectation(Struct, frozen=True):
     key_properties: Sequence[str]
     rows: int
     records: Sequence[str]
-    """All or a sample, as JSON. Each has only its keys, unless there is a `schema`."""
+    """All or a sample, as JSON, each the last of its key. With no `schema`, they have only keys."""
     schema: str | None = None
-    """As JSON, if the loader's own maps must first be applied to the records."""
+    """As JSON, if the records are whole. They then pass the loader's own maps first."""
     is_filtered: bool = False
     is_sample: bool = False
     replication_key: str | None = None
     """The column that tells a row which was updated from one which was left as it was."""
     rows_before: Mapping[str, int] | None = None
     """For a stream with no key, the rows that each table had, by its name in lower case."""
+    with_values: bool = False
+    """Whether a row must equal its record in every column."""
+    volatile: Sequence[str] = ()
+    """The columns that the loader's own maps fill with other values each time."""
 
 
 class Shortfall(Struct, frozen=True):
-    """How many of the keys that were looked up, or of the rows with no key, a table lacks."""
+    """How many of the keys that were looked up, or of the rows with no key, a table lacks.
+
+    Columns go by their names in the records.
+    """
 
     table: str
     by_key: bool
@@ -82,24 +89,13 @@ class Shortfall(Struct, frozen=True):
     merged: int = 0
     """Those of the missing keys that the table's columns cannot tell from another."""
     outdated: int = 0
-    """The keys whose rows are there, but with an older replication key than was sent."""
-
-
-class Sample(Struct, frozen=True):
-    """Whole records of a stream with a key, as the loader got them, each the last of its key."""
-
-    stream: str
-    key_properties: Sequence[str]
-    schema: str
-    """As JSON."""
-    records: Sequence[str]
-    """As JSON."""
-    rows: int = 0
-    """How many the loader was sent in all."""
-    volatile: Sequence[str] = ()
-    """The columns that the loader's own maps fill with other values each time."""
-    is_sample: bool = True
-    """Whether the loader was sent other keys too."""
+    """The keys whose rows are there, but are older than was sent or, `with_values`, different."""
+    columns: Sequence[str] = ()
+    """Those in which they are."""
+    altered: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """What the loader has made of each column's values, such as "NULL for empty text"."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Why each column could not be compared, or not in every row."""
 
 
 class Suspects(Struct, frozen=True):
@@ -124,21 +120,6 @@ class StreamFile(Struct, frozen=True):
     """The replication key's value up to which the stream has been loaded."""
     suspects: Suspects | None = None
     """If given, the file has only their records."""
-
-
-class SampleResult(Struct, frozen=True):
-    """How one table's rows compare with a sample. Columns go by their names in the records."""
-
-    table: str
-    compared: int
-    missing: int
-    different_rows: int = 0
-    different: Mapping[str, int] = field(default_factory=dict)
-    """In how many rows each column is neither equal nor altered."""
-    altered: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """What the loader has made of each column's values, such as "NULL for empty text"."""
-    left_out: Mapping[str, str] = field(default_factory=dict)
-    """Why each column could not be compared, or not in every row."""
 
 
 def why_never_looked_into(loader: ResolvedPlugin) -> str | None:
@@ -237,13 +218,16 @@ class Inspector:
         """Say what this visit will ask about, so that a warehouse can be asked only once."""
         with suppress(CannotLookError):  # Each look then says for itself what it cannot do.
             if self.traits().has_dear_statements:
-                self._ask("prepare_for", list(map(vars, expectations)))
+                self._ask("prepare_for", list(expectations))
 
     def look(self, stream: str, *, counts: bool) -> list[TableStatus]:
-        return [TableStatus(**each) for each in self._ask("look", stream, counts)]
+        found = self._ask("ask_tables", stream, "status", counts)
+        return [TableStatus(**each) for each in found.values()]
 
     def count(self, stream: str) -> dict[str, int]:
-        return dict(self._ask("count", stream))
+        """The rows of each of a stream's tables, by its name in lower case."""
+        counts = self._ask("ask_tables", stream, "count")
+        return {table.lower(): counts[output] for output, table in self.tables(stream).items()}
 
     def count_all(self) -> dict[str, int] | None:
         """The rows of each table, if the loader takes streams with no key."""
@@ -255,31 +239,30 @@ class Inspector:
 
     def count_beyond(self, stream: str, replication_key: str, values: Sequence[str]) -> int:
         """How many of these values, as JSON, are known to be newer than all of a table's rows."""
-        return int(self._ask("count_beyond", stream, replication_key, values))
-
-    def compare_sample(self, sample: Sample) -> list[SampleResult]:
-        return [SampleResult(**each) for each in self._ask("compare_sample", sample)]
+        counts = self._ask("ask_tables", stream, "count_beyond", replication_key, values)
+        return int(max(counts.values(), default=0))
 
     def emptied_columns(self, stream: str, set_aside: Sequence[str]) -> list[str]:
         """The columns that took the place of these, and lack some value that the old one has."""
-        return list(self._ask("emptied_columns", stream, set_aside))
+        found = self._ask("ask_tables", stream, "emptied_columns", set_aside)
+        return [name for names in found.values() for name in names]
 
     def leftovers(self, output: str, dropped: Iterable[str], kept: Iterable[str]) -> list[str]:
         """The statements that remove the values which a table still has of `dropped` properties."""
         return list(self._ask("leftovers", output, sorted(dropped), sorted(kept)))
 
-    def compare_table(self, table: str, streams: Sequence[StreamFile], folder: Path) -> Any:
-        """Compare a whole table, with no time limit. What is wrong is noted in `folder`."""
-        return self._ask("compare_table", table, streams, str(folder), seconds=math.inf)
+    def compare_table(
+        self, table: str, streams: Sequence[StreamFile], folder: Path, *, repairs: bool
+    ) -> Any:
+        """Compare a whole table, with no time limit. What is wrong is noted in `folder`.
 
-    def write_repair(self, tables: Sequence[str], files: Mapping[str, Path], path: Path) -> int:
-        """Copy the wrong records of these tables from their streams' files to one beside them."""
-        texts = {stream: str(file) for stream, file in files.items()}
-        return int(self._ask("write_repair", tables, texts, str(path), seconds=math.inf))
+        If it `repairs`, `repair.jsonl` there gets the records that are missing or different.
+        """
+        return self._ask("compare_table", table, streams, str(folder), repairs, seconds=math.inf)
 
-    def erase_deleted(self, tables: Sequence[str], folder: Path, *, marks: bool) -> None:
+    def erase_deleted(self, folders: Sequence[Path], *, marks: bool) -> None:
         """Remove or mark the rows that were found deleted at the source, all or none of them."""
-        self._ask("erase_deleted", tables, str(folder), marks, seconds=math.inf)
+        self._ask("erase_deleted", list(map(str, folders)), marks, seconds=math.inf)
 
     def begin_bulk(self, seconds: float, stream: str, layout: Layout, *, only_reads: bool) -> Any:
         """Open a direct copy's transaction, which is undone as the visit ends. Give its style."""

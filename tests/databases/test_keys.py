@@ -1,6 +1,7 @@
 """Matching keys with a table's, for the types and drivers that no loader in these tests has."""
 
 import datetime as dt
+import re
 from contextlib import closing
 from decimal import Decimal
 from functools import partial
@@ -31,7 +32,7 @@ def connection(postgres):
 
 @pytest.mark.slow
 def test_a_key_is_found_as_postgres_stores_it(postgres, connection):
-    database = Postgres(connection, 60)
+    database = Postgres(connection)
     for type_name, stored, absent in [
         ("numeric(6, 2)", Decimal("1.005"), Decimal("1.02")),
         ("numeric", Decimal("1" * 40 + ".10"), Decimal("1" * 40 + ".11")),
@@ -77,7 +78,7 @@ def test_keys_are_probed_for_even_if_the_index_is_not_unique(postgres, connectio
         "SELECT n AS id, n AS ranged FROM generate_series(1, 50000) AS n; "
         "CREATE INDEX ON t (id); CREATE INDEX ON t USING brin (ranged)"
     )
-    database = Postgres(connection, 60)
+    database = Postgres(connection)
     key, ranged = ([each] for each in sorted(database.columns(TABLE), key=lambda c: c.name))
     assert (database.is_indexed(TABLE, key), database.is_indexed(TABLE, ranged)) == (True, False)
 
@@ -150,9 +151,25 @@ def test_duckdb_finds_a_few_keys_by_its_index_and_many_by_a_scan(kind, tmp_path)
         connection.execute("INSERT INTO t SELECT range, 'row ' || range FROM range(50000)")
         connection.execute(f"SET enable_profiling = json; SET profiling_output = '{profile}'")
 
-        for numbers, scan in [([7, 49_999], "Index Scan"), (range(100), "Sequential Scan")]:
+        for numbers, scan in [([7, 49_999], "Index Scan"), (range(300), "Sequential Scan")]:
             keys = [(str(number),) for number in (*numbers, 50_000)]
             rows = DuckDb(connection).find(table, key, more, keys)
             assert {note for _, note in rows} == {f"row {number}" for number in numbers}
             assert scan in profile.read_text()
         assert list(DuckDb(connection).find(table, key, more, [("it's none",)])) == []
+        assert list(DuckDb(connection).find(table, key, more, [("7\0",)])) == []
+
+
+def test_duckdb_reads_only_the_blocks_that_may_hold_a_key_of_two_columns(tmp_path):
+    profile, key = tmp_path / "profile.json", [Column.of("a", "BIGINT"), Column.of("b", "VARCHAR")]
+    with duckdb.connect() as connection:
+        connection.execute(
+            "CREATE TABLE t AS SELECT range a, (range % 7)::TEXT b FROM range(400000)"
+        )
+        connection.execute(f"SET enable_profiling = json; SET profiling_output = '{profile}'")
+        keys = [(399_998, "4"), (399_999, "5"), (399_999, "4")]
+
+        rows = DuckDb(connection).find(TableName(None, "main", "t"), key, [], keys)
+
+        assert sorted(rows) == keys[:2]
+    assert max(map(int, re.findall(r'"operator_cardinality": (\d+)', profile.read_text()))) < 10

@@ -63,6 +63,10 @@ class Database(ABC):
     """An open connection to a destination."""
 
     dialect: str
+    seconds = 0
+    """The time limit of a statement, or 0."""
+    keeps_session = False
+    """Whether `close` only forgets what was seen, so that it can be asked again."""
 
     @property
     def is_row_store(self) -> bool:
@@ -244,23 +248,15 @@ class DbApi(Database):
         return ".".join(self._quoted(part) for part in (table.schema, table.name) if part)
 
 
-class Absent(Database):
+class Absent(DbApi):
     """A DuckDB or SQLite file that does not exist, and that connecting to would create."""
 
     def __init__(self, dialect: str) -> None:
-        self.dialect = dialect
+        super().__init__(None, dialect)
 
     def columns(self, table: TableName) -> list[Column]:
+        """With none, nothing more is asked of a table."""
         return []
-
-    def count(self, table: TableName, most: int | None = None) -> int:
-        return 0
-
-    def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        return ()
-
-    def rows(self, scan: Scan) -> Iterator[Key]:
-        return iter(())
 
     def close(self) -> None:
         return

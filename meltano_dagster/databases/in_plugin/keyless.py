@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import datetime as dt
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
+from .comparison import Judges
 from .database import Scan
 from .keys import UTC
 from .loaders import Json
-from .rows import DELETED_AT, RowComparison, Table
-from .values import Judge
+from .rows import DELETED_AT, Table
 
 _COUNTS = """
 SELECT total(sent), total(stored), total(max(sent - stored, 0)),
@@ -24,56 +24,42 @@ _NAMES = ("at_source", "at_destination", "missing", "deleted", "duplicates")
 
 def compare_without_key(
     table: Table,
-    comparison: RowComparison,
-    batches: Callable[[], Iterable[Sequence[Json]]],
-    size: int,
+    scan: Scan,
+    judges: Judges,
+    records: Callable[[], Iterable[Json]],
     scratch: sqlite3.Connection,
-) -> Json:
-    """Count the rows that only one side has. A changed row is one missing and one deleted."""
-    judges = dict(comparison.judges)
+) -> tuple[Json, dict[str, str]]:
+    """Count the rows that only one side has, and give why some columns were left out.
 
-    def attempt(zone: dt.tzinfo | None) -> Json:
+    A changed row is one missing and one deleted.
+    """
+    inexact: dict[str, str] = {}
+
+    def digests(rows: Iterable[Sequence[Any]], zone: dt.tzinfo | None) -> Iterator[tuple[int]]:
+        for row in rows:
+            outlines = []
+            for (name, judge), value in zip(judges.items(), row):  # noqa: B905
+                try:
+                    outlines.append(None if name in inexact else judge.outline(value, zone))
+                except ValueError:
+                    inexact[name] = "with no key, its values cannot be matched exactly"
+            yield (hash(repr(outlines)),)
+
+    def counts(zone: dt.tzinfo | None) -> Json:
+        known = len(inexact)
         scratch.execute("DELETE FROM outlines")
-        records = (each for some in batches() for each in some if not each.get(DELETED_AT))
-        sent = _digests(judges, ([each.get(name) for name in judges] for each in records), zone)
-        scratch.executemany("INSERT INTO outlines VALUES (?, 1)", sent)
-        if table.columns:
-            columns = [judge.column for judge in judges.values()]
-            rows = table.database.rows(Scan(table.name, [], columns, table.named(DELETED_AT), size))
-            scratch.executemany("INSERT INTO outlines VALUES (?, 0)", _digests(judges, rows, UTC))
+        sent = (list(map(each.get, judges)) for each in records() if not each.get(DELETED_AT))
+        stored = table.database.rows(scan) if table.columns else ()
+        scratch.executemany("INSERT INTO outlines VALUES (?, 1)", digests(sent, zone))
+        scratch.executemany("INSERT INTO outlines VALUES (?, 0)", digests(stored, UTC))
+        if len(inexact) > known:  # The earlier digests have a column that the later ones lack.
+            return counts(zone)
         return dict(zip(_NAMES, map(int, scratch.execute(_COUNTS).fetchone())))  # noqa: B905
 
-    def best() -> Json:
-        results = []
-        for zone in table.database.zones():
-            results.append(attempt(zone))
-            if not results[-1]["missing"]:
-                break
-        return min(results, key=itemgetter("missing"))
-
     scratch.execute("CREATE TABLE outlines (digest INTEGER, is_sent INTEGER)")
-    while True:
-        try:
-            return best()
-        except _InexactError as error:
-            [name] = error.args
-            table.database.rest()
-            del judges[name]
-            comparison.left_out[name] = "with no key, its values cannot be matched exactly"
-
-
-class _InexactError(Exception):
-    """The name of a property with a value that has no one outline."""
-
-
-def _digests(
-    judges: Mapping[str, Judge], rows: Iterable[Sequence[Any]], zone: dt.tzinfo | None
-) -> Iterator[tuple[int]]:
-    for row in rows:
-        outlines = []
-        for (name, judge), value in zip(judges.items(), row):  # noqa: B905
-            try:
-                outlines.append(judge.outline(value, zone))
-            except ValueError:
-                raise _InexactError(name) from None
-        yield (hash(repr(outlines)),)
+    results = []
+    for zone in table.database.zones():
+        results.append(counts(zone))
+        if not results[-1]["missing"]:
+            break
+    return min(results, key=itemgetter("missing")), inexact

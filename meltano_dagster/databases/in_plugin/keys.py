@@ -151,6 +151,8 @@ class Speller:
 
     def find(self, keys: Sequence[Key], lookup: Lookup) -> dict[int, list[Key]]:
         """The rows of each key that has any, in some spelling, by the key's place in `keys`."""
+        if not self.columns:  # There is no such table.
+            return {}
         likeliest = self.likeliest(keys)
         found = self._found(list(likeliest), list(likeliest.values()), lookup)
         others = [

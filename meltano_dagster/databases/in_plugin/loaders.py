@@ -20,7 +20,7 @@ from .dialects.bigquery import IN_DATA, BigQuery
 from .dialects.duckdb import DuckDb
 from .dialects.postgres import Postgres
 from .dialects.snowflake import Snowflake
-from .keys import UTC, CannotLookError, Column
+from .keys import UTC, CannotLookError, Column, Key
 from .values import Habits
 
 Json = dict[str, Any]
@@ -40,6 +40,11 @@ class Output(NamedTuple):
     places: Sequence[int] = ()
     """For each record, the place of the one that it was made from."""
 
+    @property
+    def keys(self) -> list[Key]:
+        each = ([record.get(name) for record in self.records] for name in self.key_properties)
+        return list(zip(*each))  # noqa: B905
+
 
 class Loader(ABC):
     """A loader with its config."""
@@ -57,10 +62,10 @@ class Loader(ABC):
         self.config = config
 
     @abstractmethod
-    def connect(self, seconds: int) -> Database: ...
+    def connect(self) -> Database: ...
 
     def connect_to_write(self) -> Database:
-        return self.connect(0)
+        return self.connect()
 
     def habits(self, database: Database) -> Habits:
         """What it may do to a value. In an untested database, that is all that any does."""
@@ -117,13 +122,14 @@ class SdkLoader(Loader):
         mapper.register_raw_stream_schema(stream, schema, list(key_properties))
         outputs = []
         for each in _kept(mapper.stream_maps[stream]):
-            names = each.transformed_key_properties or []
-            first, second = (_transformed(each, records) for _ in range(2))
-            if _keys(first, names) != _keys(second, names):
-                raise CannotLookError("the loader's `stream_maps` gives other keys each time")
             properties = list(each.transformed_schema.get("properties") or ())
-            made = list(first.values())
-            outputs.append(Output(each.stream_alias, names, made, properties, list(first)))
+            output = Output(
+                each.stream_alias, each.transformed_key_properties or [], [], properties
+            )
+            first, second = (_transformed(each, output, records) for _ in range(2))
+            if first.keys != second.keys or first.places != second.places:
+                raise CannotLookError("the loader's `stream_maps` gives other keys each time")
+            outputs.append(first)
         return outputs
 
     @cached_property
@@ -155,15 +161,14 @@ class SqlLoader(SdkLoader):
         self.is_exclusive = self._url.get_backend_name() == "duckdb"
         self.has_dear_statements = self._url.get_backend_name() == "snowflake"
 
-    def connect(self, seconds: int) -> Database:
+    def connect(self) -> Database:
         dialect = self._url.get_backend_name()
         if dialect in ("sqlite", "duckdb") and _is_absent(self._url.database):
             return Absent(dialect)
         if dialect == "postgresql":
-            return Postgres(self._open_connection(), seconds)
+            return Postgres(self._open_connection())
         if dialect == "snowflake":
-            self._snowflake.seconds = seconds
-            return self._snowflake
+            return Snowflake(self._open_connection)
         return Alchemy(self._engine)
 
     def table(self, output: str) -> TableName:
@@ -179,10 +184,6 @@ class SqlLoader(SdkLoader):
 
     def column(self, output: str, name: str) -> str:
         return str(self._sink(output).conform_name(name, "column"))
-
-    @cached_property
-    def _snowflake(self) -> Snowflake:
-        return Snowflake(self._open_connection)
 
     @property
     def _engine(self) -> Any:
@@ -214,9 +215,9 @@ class BigQueryLoader(SdkLoader):
         self._core = sys.modules["target_bigquery.core"]
         self._most_bytes = most_bytes
 
-    def connect(self, seconds: int) -> Database:
-        self._bigquery.seconds = seconds
-        return self._bigquery
+    def connect(self) -> Database:
+        client = self._core.bigquery_client_factory(self._target._credentials)
+        return BigQuery(client, self._most_bytes)
 
     def table(self, output: str) -> TableName:
         sink = object.__new__(self._target.get_sink_class())
@@ -232,11 +233,6 @@ class BigQueryLoader(SdkLoader):
         if self.config.get("denormalized") or has_own_column:
             return None
         return Column.of(name, IN_DATA)
-
-    @cached_property
-    def _bigquery(self) -> BigQuery:
-        client = self._core.bigquery_client_factory(self._target._credentials)
-        return BigQuery(client, self._most_bytes)
 
 
 class PipelinewiseLoader(Loader):
@@ -254,13 +250,12 @@ class PipelinewiseLoader(Loader):
         self._sync.connection_config = config
         self._sync.stream_schema_message = self._sync.schema_name = None
 
-    def connect(self, seconds: int) -> Database:
+    def connect(self) -> Database:
         if self._dialect == "snowflake":
-            self._snowflake.seconds = seconds
-            return self._snowflake
+            return Snowflake(self._sync.open_connection)
         connection = self._sync.open_connection()
         if self._dialect == "postgres":
-            return Postgres(connection, seconds)
+            return Postgres(connection)
         return DbApi(connection, self._dialect)
 
     def table(self, output: str) -> TableName:
@@ -271,10 +266,6 @@ class PipelinewiseLoader(Loader):
         if self._dialect == "redshift":  # It folds even a name that is quoted.
             name = name.lower()
         return TableName(self._database, self._stored(schema.strip()), name)
-
-    @cached_property
-    def _snowflake(self) -> Snowflake:
-        return Snowflake(self._sync.open_connection)
 
     @property
     def _database(self) -> str | None:
@@ -292,7 +283,7 @@ class DuckDbLoader(PipelinewiseLoader):
 
     is_exclusive = True
 
-    def connect(self, seconds: int) -> Database:
+    def connect(self) -> Database:
         import duckdb
 
         if self._is_remote:
@@ -328,7 +319,7 @@ class SqliteLoader(Loader):
         super().__init__(config)
         self._module = module
 
-    def connect(self, seconds: int) -> Database:
+    def connect(self) -> Database:
         import sqlalchemy
 
         path = Path(self.config["database"]).with_suffix(".db")
@@ -392,18 +383,15 @@ def _kept(stream_maps: Sequence[Any]) -> list[Any]:
     return [each for each in stream_maps if type(each).__name__ != "RemoveRecordTransform"]
 
 
-def _transformed(stream_map: Any, records: list[Json]) -> dict[int, Json]:
-    """The records that a map keeps, as it leaves them, by their places."""
+def _transformed(stream_map: Any, output: Output, records: list[Json]) -> Output:
+    """The output with the records that a map keeps, as it leaves them."""
     results = enumerate(stream_map.transform(dict(record)) for record in records)
     try:
-        return {place: record for place, record in results if record is not None}
+        kept = {place: record for place, record in results if record is not None}
     except Exception as error:  # noqa: BLE001  (Its text may quote a value that it was to mask.)
         reason = f"the loader's `stream_maps` fails on a record, with {type(error).__name__}"
         raise CannotLookError(reason) from None
-
-
-def _keys(records: dict[int, Json], names: Sequence[str]) -> list[list[Any]]:
-    return [[record.get(name) for name in names] for record in records.values()]
+    return output._replace(records=list(kept.values()), places=list(kept))
 
 
 def _is_absent(path: str | None) -> bool:

@@ -1,40 +1,27 @@
-"""The one comparison of rows: records that a loader was sent, set against one of its tables."""
+"""A loader's table: which column has each property, how large it is, and the way to its rows."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from operator import itemgetter
-from typing import NamedTuple
 
 from .database import Columns, Database, Scan
-from .keys import CannotLookError, Column, Key, Lookup, Speller
-from .loaders import Json, Loader, Output
-from .values import DIFFERENT, EQUAL, UNKNOWN, Judge, judge_of
+from .keys import CannotLookError, Column, Lookup, is_older
+from .loaders import Json, Loader
+from .values import parse_json
 
 DELETED_AT = "_sdc_deleted_at"
-# A plugin writes its own values into these, which are other ones in each run.
-_METADATA = re.compile("_(sdc|airbyte)_.*")
 # PipelineWise's loaders keep a column whose type has changed under such a name.
 _SET_ASIDE = re.compile(r"(.+)_\d{8}_\d{4}")
+# Rows that are quick to count.
+_FEW_ROWS = 250_000
 # Rows that are quick to read through, where the key has no index.
 _SCANNED_ROWS = 1_000_000
-
-Found = Mapping[int, Sequence[Key]]
-"""The rows of each record that has any, by the record's place."""
-
-
-class Match(NamedTuple):
-    """How some records fare against a table, with their keys spelt in one time zone."""
-
-    speller: Speller
-    missing: int
-    wrong: int
-    """How many of the others have a row that is not theirs, or not as they were sent."""
-    found: Found
+# Rows that are worth counting twice, for a stream with no key.
+_COUNTED_ROWS = 20_000_000
 
 
 class Table:
@@ -45,19 +32,19 @@ class Table:
         self.name = loader.table(output)
         self.columns = database.columns(self.name)
         self._output = output
-        self._by_spelling: list[dict[str, list[Column]]] = []
+        self._by_spelling: dict[tuple[object, str], list[Column]] = defaultdict(list)
         for spell in _SPELLINGS:
-            self._by_spelling.append(defaultdict(list))
             for column in self.columns:
-                self._by_spelling[-1][spell(column.name)].append(column)
+                self._by_spelling[spell, spell(column.name)].append(column)
 
     def column(self, name: str) -> Column | None:
         """The column for a property. Loaders change its case, and some its punctuation too."""
         return self.loader.inner_column(name) or self.named(self.loader.column(self._output, name))
 
     def named(self, name: str) -> Column | None:
-        for spell, columns in zip(_SPELLINGS, self._by_spelling):  # noqa: B905
-            if len(matching := columns.get(spell(name), [])) == 1:
+        for spell in _SPELLINGS:
+            matching = self._by_spelling[spell, spell(name)]
+            if len(matching) == 1:
                 return matching[0]
         return None
 
@@ -72,62 +59,19 @@ class Table:
             columns.append(column)
         return columns
 
-    def replaced_columns(self) -> Iterator[tuple[Column, Column]]:
-        """Each column that the loader has set aside, with the one that took its name."""
-        for old in self.columns:
-            match = _SET_ASIDE.fullmatch(old.name)
-            if match and (new := self.named(match[1])):
-                yield old, new
-
-    def has_values(self, column: Column, unless: Column | None, most: int | None = None) -> bool:
-        """Whether a column has a value in the first rows that have none in another."""
-        try:
-            rows = self.database.rows(Scan(self.name, [], [column], unless))
-            return any(value is not None for (value,) in islice(rows, most))
-        finally:
-            self.database.rest()
+    def ordered_column(self, name: str | None) -> Column | None:
+        """A replication key's column, if it is known to keep a number or a time in order."""
+        column = self.column(name) if name and self.database.is_tested else None
+        if column is None or column.kind in ("other", "boolean", "uuid", "time"):
+            return None
+        return column if column.kind != "float" or "double" in column.type.lower() else None
 
     def require_to_be_known(self) -> None:
         """Raise if it was not found, in a database that may spell its name in another way."""
         if not (self.columns or self.database.is_tested):
             raise CannotLookError(f"the table {self.name} was not found under that name")
 
-    def find(
-        self, output: Output, more: Columns, rows_sent: int, count_wrong: Callable[[Found], int]
-    ) -> Match:
-        """Look up the row of each record, as its key and then its values in `more`."""
-        key, keys = self.key(output.key_properties), keys_of(output)
-        lookup = self._lookup(key, more, rows_sent)
-
-        def attempt(speller: Speller) -> Match:
-            found = speller.find(keys, lookup)
-            wrong = count_wrong(found) if speller.depends_on_zone else 0
-            return Match(speller, len(keys) - speller.unreadable - len(found), wrong, found)
-
-        return self.in_the_best_zone(key, attempt)
-
-    def in_the_best_zone(self, key: Columns, attempt: Callable[[Speller], Match]) -> Match:
-        """The attempt whose time zone leaves the fewest records without their rows.
-
-        One zone holds for all keys. Else a lost 10:00+02:00 would pass for the row of 08:00. And
-        values count too, since in an hourly series another zone finds a row for almost any key.
-        """
-        database, matches = self.database, []
-        for zone in database.zones():
-            speller = Speller(key, zone, database.dialect == "sqlite", database.is_tested)
-            match = attempt(speller)
-            matches.append(match)
-            if not (speller.depends_on_zone and match.missing + match.wrong):
-                break
-        best = min(matches, key=lambda each: (each.missing + each.wrong, each.missing))
-        is_rounded = any(each.kind in ("float", "timestamp", "instant", "time") for each in key)
-        if best.missing and is_rounded and not database.is_tested:
-            raise CannotLookError(
-                f"some keys were not found, but {database.dialect} may round them"
-            )
-        return best
-
-    def _lookup(self, key: Columns, more: Columns, rows_sent: int) -> Lookup:
+    def lookup(self, key: Columns, more: Columns, rows_sent: int) -> Lookup:
         """The way to find rows by their keys, unless that would read through a large table."""
         database, name = self.database, self.name
         if database.is_indexed(name, key):
@@ -137,69 +81,75 @@ class Table:
             raise CannotLookError(f"{name} is large, and has no index on its key")
         return partial(database.scan_for, name, key, more)
 
-
-class RowComparison:
-    """The comparison of an output's records with their rows, which notes what it finds by column.
-
-    A row has the columns of the key, and then `columns`. `volatile` names the properties that a
-    map fills with other values each time.
-    """
-
-    def __init__(self, table: Table, output: Output, volatile: Collection[str]) -> None:
-        self.judges: dict[str, Judge] = {}
-        self.left_out: dict[str, str] = {}
-        """Why each of these properties is not compared, or not in every row."""
-        self.altered: dict[str, set[str]] = defaultdict(set)
-        habits = table.loader.habits(table.database)
-        for name in output.properties:
-            if name in output.key_properties or _METADATA.fullmatch(name):
-                continue
-            column = table.column(name)
-            if name in volatile:
-                self.left_out[name] = "a map gives it other values each time"
-            elif column is None:
-                self.left_out[name] = "the table has no such column"
-            elif judge := judge_of(column, habits):
-                self.judges[name] = judge
-            else:
-                self.left_out[name] = f"it is of the type {column.type or 'any'}"
-
-    @property
-    def columns(self) -> list[Column]:
-        return [judge.column for judge in self.judges.values()]
-
-    def differences(self, records: Sequence[Json], found: Found) -> dict[int, list[str]]:
-        """The different columns of each record that has any."""
-        places = [place for place, rows in found.items() for _ in rows]
-        rows = [row for its in found.values() for row in its]
-        paired = [records[place] for place in places]
-        different = defaultdict(list)
-        # Column by column, so that the values which are plainly equal cost no Python.
-        for number, (name, judge) in enumerate(self.judges.items(), -len(self.judges)):
-            sent = [record.get(name) for record in paired]
-            stored = list(map(itemgetter(number), rows))
-            for pair in judge.suspects(sent, stored):
-                verdict = judge.verdict(sent[pair], stored[pair])
-                if verdict == EQUAL:
-                    continue
-                if verdict == DIFFERENT:
-                    different[pair].append(name)
-                elif verdict == UNKNOWN:
-                    self.left_out[name] = f"some values cannot be read as {judge.column.type}"
-                else:
-                    self.altered[name].add(verdict)
-        # A loader that appends has a row for each version, and one of them must be right.
-        wrong_rows = Counter(places[pair] for pair in different)
+    def status(self, counts: bool) -> Json:
+        """Whether it is there and has rows and, if `counts` and it is cheap, how many."""
+        exists = bool(self.columns)
+        has_rows = exists and self.database.count(self.name, 1) > 0
+        rows, is_estimate = self._size(_FEW_ROWS) if has_rows and counts else (None, False)
         return {
-            places[pair]: names
-            for pair, names in different.items()
-            if wrong_rows[places[pair]] == len(found[places[pair]])
+            "output": self._output,
+            "table": str(self.name),
+            "exists": exists,
+            "is_certain": self.database.is_tested,
+            "has_rows": has_rows,
+            "row_count": rows if has_rows or not exists else 0,
+            "is_estimate": is_estimate,
+            "set_aside": [old.name for old, _ in self._replaced_columns()],
         }
 
+    def count(self) -> int:
+        """Exactly how many rows it has."""
+        rows, is_estimate = self._size(_COUNTED_ROWS) if self.columns else (0, False)
+        if rows is None or is_estimate:
+            raise CannotLookError(f"it has no key, and {self.name} is too large to count")
+        return rows
 
-def keys_of(output: Output) -> list[Key]:
-    each = ([record.get(name) for record in output.records] for name in output.key_properties)
-    return list(zip(*each))  # noqa: B905
+    def count_beyond(self, replication_key: str, values: list[str]) -> int:
+        """How many of some replication values, as JSON, are newer than all of its rows."""
+        database, column = self.database, self.ordered_column(replication_key)
+        if column is None or column.kind == "text":
+            return 0
+        is_small = (database.estimate(self.name) or 0) <= 2 * _FEW_ROWS
+        is_cheap = is_small or database.is_indexed(self.name, [column])
+        newest = database.greatest(self.name, column) if is_cheap else None
+        if newest is None:
+            return 0
+        zones = database.zones()
+        return sum(is_older(newest, parse_json(each), zones) for each in values)
+
+    def emptied_columns(self, set_aside: list[str]) -> list[str]:
+        """The columns that took the place of these, and lack some value that the old one has."""
+        return [
+            new.name
+            for old, new in self._replaced_columns()
+            if old.name in set_aside and self.has_values(old, unless=new)
+        ]
+
+    def has_values(self, column: Column, unless: Column | None, most: int | None = None) -> bool:
+        """Whether a column has a value in the first rows that have none in another."""
+        try:
+            rows = self.database.rows(Scan(self.name, [], [column], unless))
+            return any(value is not None for (value,) in islice(rows, most))
+        finally:
+            self.database.rest()
+
+    def _replaced_columns(self) -> Iterator[tuple[Column, Column]]:
+        """Each column that the loader has set aside, with the one that took its name."""
+        for old in self.columns:
+            match = _SET_ASIDE.fullmatch(old.name)
+            if match and (new := self.named(match[1])):
+                yield old, new
+
+    def _size(self, few: int) -> tuple[int | None, bool]:
+        """Its rows, and whether that is an estimate. A row store counts only about a `few`."""
+        database = self.database
+        if not database.is_row_store:
+            return database.count(self.name), False
+        estimate = database.estimate(self.name) or 0
+        if estimate > few:
+            return estimate, True
+        rows = database.count(self.name, 2 * few)
+        return (rows if rows < 2 * few else None), False
 
 
 def _letters(text: str) -> str:

@@ -18,7 +18,7 @@ from itertools import compress, count
 from operator import ne
 from typing import Any, NamedTuple
 
-from .keys import AS_IN_JSON, UTC, UUID, Column, parse_moment
+from .keys import AS_IN_JSON, UTC, UUID, Column, is_older, parse_moment
 
 EQUAL, DIFFERENT, UNKNOWN = "equal", "different", "unknown"
 # Any other verdict is a kind of alteration. Each completes "The column has ...".
@@ -299,6 +299,20 @@ class _Documents(Judge):
             item_type = "text" if kinds == {str} else "numeric"
         judge = judge_of(Column.of("", item_type), self._habits)
         return judge.verdict(sent, stored) if judge else UNKNOWN
+
+
+class Recency(Judge):
+    """A replication key, in which only a row that is older than its record is different."""
+
+    def __init__(self, column: Column, zones: Sequence[dt.tzinfo | None]) -> None:
+        super().__init__(column, Habits())
+        self._zones = zones
+
+    def suspects(self, sent: Sequence[Any], stored: Sequence[Any]) -> Iterable[int]:
+        return _JUDGES[self.column.kind](self.column, self._habits).suspects(sent, stored)
+
+    def verdict(self, sent: Any, stored: Any) -> str:
+        return DIFFERENT if is_older(stored, sent, self._zones) else EQUAL
 
 
 _JUDGES: dict[str, type[Judge]] = {

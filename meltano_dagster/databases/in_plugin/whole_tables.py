@@ -1,35 +1,32 @@
 """All the records of a source against all the rows of a table, for `verify`.
 
 The records come from files, and the table is read once, into a file of its own. So memory stays
-flat, and no index is needed. What is found goes into a third file, for a repair to work from.
+flat, and no index is needed.
 """
 
 from __future__ import annotations
 
-import datetime as dt
 import itertools
-import json
 import math
 import pickle
 import re
 import sqlite3
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from .database import Database, Keys, Mark, Scan, batches
+from .comparison import Judges, RowComparison, in_the_best_zone, judges_of_values
+from .database import Database, Keys, Scan, batches
+from .findings import DIFFERENT, MISSING, PENDING, Findings
 from .keyless import compare_without_key
-from .keys import UTC, CannotLookError, Key, Speller, canonicals
+from .keys import CannotLookError, Key, canonicals
 from .loaders import Json, Loader, Output
-from .rows import DELETED_AT, Match, RowComparison, Table, keys_of
+from .rows import DELETED_AT, Table
 from .values import is_after, parse_json
 
 _BATCH_BYTES = 300_000
-_EXAMPLES = 10
-_MISSING, _DIFFERENT, _PENDING = "missing", "different", "pending"
 
 
 class _Batch(NamedTuple):
@@ -42,137 +39,89 @@ class _Batch(NamedTuple):
 
 
 def compare_table(
-    loader: Loader, database: Database, name: str, streams: Sequence[Json], folder: Path
+    loader: Loader,
+    database: Database,
+    name: str,
+    streams: Sequence[Json],
+    folder: Path,
+    repairs: bool,
 ) -> Json:
-    """Compare a table with the `StreamFile`s that fill it, and note the findings in `folder`."""
+    """Compare a table with the `StreamFile`s that fill it, and leave the findings in `folder`."""
     read = partial(_batches, loader, name, streams)
     outputs = [batch.output for batch in read(with_records=False)]
     in_all = [p for p in outputs[0].properties if all(p in each.properties for each in outputs)]
     first = outputs[0]._replace(properties=in_all)
     table = Table(loader, database, first.name)
     table.require_to_be_known()
-    comparison = RowComparison(table, first, [n for each in streams for n in each["volatile"]])
-    size = max(map(_row_bytes, streams))
-    with _temporary(folder / "rows.db") as scratch:
-        if not first.key_properties:
-            records = lambda: (batch.output.records for batch in read())  # noqa: E731
-            result = compare_without_key(table, comparison, records, size, scratch)
-        else:
-            key = table.key(first.key_properties) if table.columns else []
-            scan = Scan(table.name, key, comparison.columns, table.named(DELETED_AT), size)
+    volatile = [column for each in streams for column in each["volatile"]]
+    judges, left_out = judges_of_values(table, first, volatile)
+    key = table.key(first.key_properties) if table.columns else []
+    columns = [judge.column for judge in judges.values()]
+    scan = Scan(table.name, key, columns, table.named(DELETED_AT), max(map(_row_bytes, streams)))
+
+    with _scratch(folder / "rows.db") as scratch:
+        if first.key_properties:
             stored = _StoredRows(scratch, table, scan, streams[0]["suspects"])
-            with closing(_Findings(folder, name)) as findings:
-                result = _compare_by_key(read, stored, comparison, findings)
+            findings = Findings(scratch)
+            inexact = _compare_by_key(read, stored, judges, findings)
+            result = findings.summary(stored.count())
+            findings.write_deleted(folder, scan)
+            if repairs:
+                findings.write_repair(folder)
+        else:
+            records = lambda: (each for batch in read() for each in batch.output.records)  # noqa: E731
+            result, inexact = compare_without_key(table, scan, judges, records, scratch)
     return result | {
         "has_key": bool(first.key_properties),
-        "can_mark": table.named(DELETED_AT) is not None,
-        "left_out": comparison.left_out if table.columns else {},
+        "can_mark": scan.unless is not None,
+        "left_out": left_out | inexact,
     }
 
 
-def write_repair(names: Sequence[str], files: Mapping[str, str], path: Path) -> int:
-    """Copy the records that were found wrong in these tables to a file, and count them."""
-    sql = "SELECT line, name FROM wrong WHERE stream = ? AND kind != ? ORDER BY line"
-    tables, count = set(names), 0
-    with closing(sqlite3.connect(path.parent / "findings.db")) as findings, path.open("wb") as out:
-        for stream, file in files.items():
-            wrong = findings.execute(sql, [stream, _PENDING])
-            numbers = (line for line, name in wrong if name in tables)
-            for message in _with_schemas(Path(file), numbers):
-                out.write(message)
-                count += 1
-    return count
-
-
-def _with_schemas(path: Path, numbers: Iterator[int]) -> Iterator[bytes]:
-    """The records on some lines of a file, each after any schema that has come since the last."""
-    wanted = (number for number, _ in itertools.groupby(numbers))
-    next_wanted, schema = next(wanted, None), b""
-    with path.open("rb") as file:
-        for number, line in enumerate(file):
-            if number == next_wanted:
-                yield schema + line
-                next_wanted, schema = next(wanted, None), b""
-            elif b'"schema"' in line and "record" not in parse_json(line.decode(errors="replace")):
-                schema = line
-
-
-def erase_deleted(database: Database, names: Sequence[str], folder: Path, marks: bool) -> None:
-    """Remove or mark the rows of these tables that were found deleted, all or none of them."""
-    now = f"{dt.datetime.now(UTC):%Y-%m-%d %H:%M:%S.%f}"
-    with closing(sqlite3.connect(folder / "findings.db")) as file:
-        for name in names:
-            [(place,)] = file.execute("SELECT place FROM tables WHERE name = ?", [name])
-            table, key, deleted_at = pickle.loads(place)
-            mark = None
-            if marks:
-                has_offset = deleted_at.kind in ("instant", "text")
-                mark = Mark(deleted_at, f"{now}+00:00" if has_offset else now)
-            rows = file.execute("SELECT key FROM deleted WHERE name = ?", [name])
-            while some := rows.fetchmany(5000):
-                database.erase(table, key, [pickle.loads(each) for (each,) in some], mark)
-    database.commit()
-
-
 def _compare_by_key(
-    read: partial[Iterator[_Batch]],
-    stored: _StoredRows,
-    comparison: RowComparison,
-    findings: _Findings,
-) -> Json:
-    tried: list[Speller] = []
+    read: Callable[[], Iterator[_Batch]], stored: _StoredRows, judges: Judges, findings: Findings
+) -> dict[str, str]:
+    """Note all that is wrong, and give why some columns were not compared in every row."""
+    tried = []
 
-    def attempt(speller: Speller) -> Match:
-        tried.append(speller)
+    def run(comparison: RowComparison) -> None:
+        tried.append(comparison)
         findings.clear()
         stored.unmatch_all()
         for batch in read():
-            _compare_batch(batch, speller, stored, comparison, findings)
-        if speller.unreadable:
-            raise CannotLookError(f"{speller.unreadable} of its keys are null or of another type")
-        return Match(speller, *findings.without_and_with_rows(), found={})
+            _compare_batch(batch, comparison, stored, findings)
+        if unreadable := comparison.speller.unreadable:
+            raise CannotLookError(f"{unreadable} of its keys are null or of another type")
 
-    best = stored.table.in_the_best_zone(stored.key, attempt)
-    if best.speller is not tried[-1]:  # Only the last attempt's findings are kept.
-        attempt(best.speller)
-    findings.note_deleted(stored)
-    result, at_destination = findings.summary(), stored.count()
-    at_source = at_destination - result["deleted"] + best.missing
-    return result | {"at_source": at_source, "at_destination": at_destination}
+    best = in_the_best_zone(stored.table, stored.key, judges, run)
+    if best is not tried[-1]:  # Only the last run's findings are kept.
+        run(best)
+    findings.note_deleted(stored.unmatched())
+    return best.unreadable
 
 
 def _compare_batch(
-    batch: _Batch,
-    speller: Speller,
-    stored: _StoredRows,
-    comparison: RowComparison,
-    findings: _Findings,
+    batch: _Batch, comparison: RowComparison, stored: _StoredRows, findings: Findings
 ) -> None:
-    output = batch.output
+    output, stream = batch.output, batch.stream
     try:
-        last_places = dict(zip(keys_of(output), itertools.count()))
+        last_places = dict(zip(output.keys, itertools.count()))
     except TypeError:
         raise CannotLookError("some of its keys are objects or arrays") from None
     gone = [key for key, place in last_places.items() if output.records[place].get(DELETED_AT)]
     for key in gone:
         del last_places[key]
     keys, places = list(last_places), list(last_places.values())
-    found = {}
-    if stored.key:
-        speller.find(gone, stored.unmatch)
-        found = speller.find(keys, stored.match)
+    comparison.speller.find(gone, stored.unmatch)
+    wrong = comparison.compare(keys, [output.records[place] for place in places], stored.match)
     findings.forget(gone + keys if stored.has_matched_twice else gone)
 
-    wrong = comparison.differences([output.records[place] for place in places], found)
-    if len(found) < len(keys):
-        wrong |= {number: [] for number in range(len(keys)) if number not in found}
     for number, columns in wrong.items():
         origin = output.places[places[number]]
-        value = batch.records[origin].get(batch.stream["replication_key"])
-        kind = _DIFFERENT if columns else _MISSING
-        if is_after(value, batch.stream["bookmark"]):
-            kind = _PENDING
-        findings.note(keys[number], kind, columns, batch.stream["stream"], batch.lines[origin])
+        kind = DIFFERENT if columns else MISSING
+        if is_after(batch.records[origin].get(stream["replication_key"]), stream["bookmark"]):
+            kind = PENDING
+        findings.note(keys[number], kind, columns, stream["file"], batch.lines[origin])
 
 
 def _batches(
@@ -281,85 +230,13 @@ class _StoredRows:
         return found
 
 
-class _Findings:
-    """The records of one table that are wrong, and its rows that are deleted at the source."""
-
-    def __init__(self, folder: Path, table: str) -> None:
-        self._table = table
-        self._file = _scratch(folder / "findings.db")
-        self._file.executescript(
-            "CREATE TABLE IF NOT EXISTS wrong (name, key, kind, columns, stream, line, "
-            "PRIMARY KEY (name, key)); CREATE TABLE IF NOT EXISTS tables (name PRIMARY KEY, place);"
-            "CREATE TABLE IF NOT EXISTS deleted (name, text, key, PRIMARY KEY (name, text))"
-        )
-
-    def clear(self) -> None:
-        for kind in ("wrong", "deleted", "tables"):
-            self._run(f"DELETE FROM {kind} WHERE name = ?")
-
-    def note(self, key: Key, kind: str, columns: Sequence[str], stream: str, line: int) -> None:
-        sql = "INSERT OR REPLACE INTO wrong VALUES (?, ?, ?, ?, ?, ?)"
-        self._run(sql, _text(key), kind, json.dumps(columns), stream, line)
-
-    def forget(self, keys: Iterable[Key]) -> None:
-        each = ((self._table, _text(key)) for key in keys)
-        self._file.executemany("DELETE FROM wrong WHERE name = ? AND key = ?", each)
-
-    def note_deleted(self, stored: _StoredRows) -> None:
-        place = (stored.table.name, stored.key, stored.table.named(DELETED_AT))
-        self._run("INSERT INTO tables VALUES (?, ?)", pickle.dumps(place))
-        each = ((self._table, text, pickle.dumps(key)) for text, key in stored.unmatched())
-        self._file.executemany("INSERT OR IGNORE INTO deleted VALUES (?, ?, ?)", each)
-
-    def without_and_with_rows(self) -> tuple[int, int]:
-        sql = "SELECT total(columns = '[]'), total(columns != '[]') FROM wrong WHERE name = ?"
-        [(without, with_rows)] = self._run(sql)
-        return int(without), int(with_rows)
-
-    def summary(self) -> Json:
-        kinds: Counter[str] = Counter()
-        columns: Counter[str] = Counter()
-        sql = "SELECT kind, columns, count(*) FROM wrong WHERE name = ? GROUP BY kind, columns"
-        for kind, names, rows in self._run(sql):
-            kinds[kind] += rows
-            columns.update(dict.fromkeys(json.loads(names), rows) if kind == _DIFFERENT else {})
-        deleted = self._run("SELECT text FROM deleted WHERE name = ? LIMIT ?", _EXAMPLES)
-        return {
-            **kinds,
-            "different_columns": dict(columns.most_common()),
-            "deleted": self._run("SELECT count(*) FROM deleted WHERE name = ?").fetchone()[0],
-            "missing_keys": self._examples(_MISSING),
-            "different_keys": self._examples(_DIFFERENT),
-            "deleted_keys": [text.split("\x1f") for (text,) in deleted],
-        }
-
-    def close(self) -> None:
-        self._file.commit()
-        self._file.close()
-
-    def _examples(self, kind: str) -> list[list[str]]:
-        sql = "SELECT key FROM wrong WHERE name = ? AND kind = ? ORDER BY line LIMIT ?"
-        return [json.loads(key) for (key,) in self._run(sql, kind, _EXAMPLES)]
-
-    def _run(self, sql: str, *values: object) -> sqlite3.Cursor:
-        return self._file.execute(sql, (self._table, *values))
-
-
-def _text(key: Key) -> str:
-    return json.dumps(list(map(str, key)))
-
-
 @contextmanager
-def _temporary(path: Path) -> Iterator[sqlite3.Connection]:
-    """A file that the next table will not meet, however this one's comparison ends."""
-    with closing(_scratch(path)) as file:
-        try:
-            yield file
-        finally:
-            path.unlink()
-
-
-def _scratch(path: Path) -> sqlite3.Connection:
+def _scratch(path: Path) -> Iterator[sqlite3.Connection]:
+    """A file that is gone however the comparison ends, so that only one table takes room."""
     file = sqlite3.connect(path)
-    file.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
-    return file
+    try:
+        file.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+        yield file
+    finally:
+        file.close()
+        path.unlink()

@@ -5,15 +5,15 @@ What it says names columns and kinds of change, and never a value.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meltano_dagster.databases.inspector import CannotLookError, Inspector, SampleResult
+from meltano_dagster.databases.inspector import CannotLookError, Inspector, Shortfall
 from meltano_dagster.load.guards.landing import Landing
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
@@ -24,29 +24,19 @@ from meltano_dagster.refusals import Refusal, Remedy, listed
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.workspace import Workspace
 
+_Alterations = Mapping[str, Sequence[str]]
+"""By column, what the loader makes of its values."""
+
 
 class _Found(Struct, frozen=True):
-    """What the look after a load found of one stream's values."""
+    """What the look after a load found of one stream."""
 
-    results: Sequence[SampleResult]
-    is_sample: bool
-    is_whole: bool
-    """Whether the load sent every row."""
-    set_aside: Collection[str]
-    """The columns that the loader has renamed to make way for others, if that is known."""
+    landing: Landing
+    difference: str | None
+    notes: TableNotes
+    """As they are to be from now on."""
     emptied: Collection[str]
-    """Those others that are new, and lack values which the old ones have."""
-
-    @property
-    def difference(self) -> str | None:
-        facts = [
-            f"{each.different_rows:,} of {each.compared:,} rows in {each.table} "
-            f"{'differs' if each.different_rows == 1 else 'differ'} from what was sent, in "
-            f"{_named(each.different)}"
-            for each in self.results
-            if each.different_rows
-        ]
-        return "; ".join(facts) or None
+    """The columns that are new, and lack values which those that they replace have."""
 
 
 def check_values(
@@ -63,24 +53,19 @@ def check_values(
     if not landed:
         return list(landings)
     notes = read_notes(workspace, pipeline)
-    found = {}
-    for id_, landing in landed.items():
-        is_heard = any(name in sent.streams for name in landing.route.loaded_as)
-        is_whole = (
-            is_heard and plan.request.window is None and not part.resumes(landing.route.stream)
-        )
-        found[id_] = _find(inspector, sent, landing, notes.get(id_, NO_NOTES), is_whole)
-    changes = {id_: partial(_with_findings, found=each) for id_, each in found.items()}
-    notes = update_notes(workspace, pipeline, changes, known=notes)
+    find = partial(_find, plan, part, inspector, sent)
+    found = {id_: find(landing, notes.get(id_, NO_NOTES)) for id_, landing in landed.items()}
+    changes = {id_: partial(_with_values_of, each.notes) for id_, each in found.items()}
+    update_notes(workspace, pipeline, changes, known=notes)
 
-    altered = {id_: _alterations(notes[id_]) for id_ in found if notes.get(id_, NO_NOTES).altered}
-    if altered and plan.request.options.accept_changes:
-        accept_alterations(context, pipeline, list(altered))
+    altered = {id_: each.notes.altered for id_, each in found.items()}
+    if plan.request.options.accept_changes:
+        accept_alterations(context, pipeline, found)
         altered = {}
-    for warning in _warnings(found, altered, plan.review.accept):
+    for warning in _warnings(found, _facts(altered), plan.review.accept):
         context.warn(worded(warning, plan.request, workspace))
     for id_, each in found.items():
-        landed[id_] = _with_values(landed[id_], each, altered.get(id_, ()))
+        landed[id_] = replace(each.landing, altered=_sentences(altered.get(id_, {})))
     return [landed.get(each.route.id, each) for each in landings]
 
 
@@ -98,15 +83,12 @@ def accept_alterations(
 ) -> None:
     """Accept what the loader has been seen to make of some streams' columns, or of all."""
     notes = read_notes(context.workspace, pipeline)
-    facts = {
-        id_: " ".join(_alterations(each))
-        for id_, each in notes.items()
-        if each.altered and (streams is None or id_ in streams)
-    }
+    facts = _facts(
+        {id_: each.altered for id_, each in notes.items() if streams is None or id_ in streams}
+    )
 
     def accepted(each: TableNotes) -> TableNotes:
-        kinds = {name: (*each.accepted.get(name, ()), *its) for name, its in each.altered.items()}
-        return msgspec.structs.replace(each, altered={}, accepted=each.accepted | kinds)
+        return replace(each, altered={}, accepted=_joined(each.accepted, each.altered))
 
     if facts:
         update_notes(context.workspace, pipeline, dict.fromkeys(facts, accepted), known=notes)
@@ -114,61 +96,105 @@ def accept_alterations(
 
 
 def _find(
-    inspector: Inspector, sent: SentRows, landing: Landing, notes: TableNotes, is_whole: bool
+    plan: LoadPlan,
+    part: Part,
+    inspector: Inspector,
+    sent: SentRows,
+    landing: Landing,
+    notes: TableNotes,
 ) -> _Found:
-    results: list[SampleResult] = []
-    set_aside: list[str] = []
-    emptied: list[str] = []
-    is_sample = False
-    for name, tables in landing.tables.items():
-        sample = sent.sample(name)
+    route = landing.route
+    results, is_sample = _compared(inspector, sent, landing)
+    is_compared = any(each.checked > each.missing for each in results)
+    resumes = part.resumes(route.stream)
+    is_heard = any(name in sent.streams for name in route.loaded_as)
+    is_whole = is_heard and plan.request.window is None and not resumes
+
+    seen = _joined(*(each.altered for each in results))
+    # What a comparison of every row does not show has been put right.
+    earlier = {} if is_whole and not is_sample else notes.altered
+    set_aside, emptied = _replaced(inspector, landing, notes, is_whole)
+    notes = replace(
+        notes,
+        altered=_joined(earlier, seen, less=notes.accepted),
+        emptied=() if is_whole else tuple(sorted({*notes.emptied, *emptied})),
+        set_aside=tuple(sorted({*notes.set_aside, *set_aside})),
+    )
+
+    difference = "; ".join(_difference(each) for each in results if each.outdated) or None
+    doubt = landing.doubt or (_emptied_fact(emptied) if emptied else difference)
+    left_out = tuple(f"{name} ({why})" for each in results for name, why in each.left_out.items())
+    landing = replace(landing, doubt=doubt, left_out=left_out)
+    if is_compared:
+        landing = replace(landing, values="sample" if is_sample else "all")
+    return _Found(landing, difference, notes, emptied)
+
+
+def _compared(
+    inspector: Inspector, sent: SentRows, landing: Landing
+) -> tuple[list[Shortfall], bool]:
+    """How each of a stream's tables compares with whole records, and whether those are a sample."""
+    results, is_sample = [], False
+    for whole in map(sent.whole_records, landing.tables):
         try:
-            results += inspector.compare_sample(sample) if sample else []
-            is_sample |= sample is None or sample.is_sample
+            results += inspector.check(whole) if whole else []
+            is_sample |= whole is None or whole.is_sample
         except CannotLookError:
             is_sample = True
+    return results, is_sample
+
+
+def _replaced(
+    inspector: Inspector, landing: Landing, notes: TableNotes, is_whole: bool
+) -> tuple[list[str], list[str]]:
+    """The columns that are newly set aside, and those in their place that lack values."""
+    set_aside, emptied = [], []
+    for name, tables in landing.tables.items():
         new = [old for table in tables for old in table.set_aside if old not in notes.set_aside]
         with suppress(CannotLookError):  # Then the next load asks again.
             emptied += inspector.emptied_columns(name, new) if new and not is_whole else []
             set_aside += new
-    return _Found(results, is_sample, is_whole, set_aside, emptied)
+    return set_aside, emptied
 
 
-def _with_findings(notes: TableNotes, found: _Found) -> TableNotes:
-    # What a comparison of every row does not show has been put right.
-    altered = {} if found.is_whole and not found.is_sample else dict(notes.altered)
-    for result in found.results:
-        for name, kinds in result.altered.items():
-            if new := set(kinds) - set(notes.accepted.get(name, ())):
-                altered[name] = tuple(sorted(new.union(altered.get(name, ()))))
-    emptied = () if found.is_whole else tuple(sorted({*notes.emptied, *found.emptied}))
-    set_aside = tuple(sorted({*notes.set_aside, *found.set_aside}))
-    return msgspec.structs.replace(notes, altered=altered, emptied=emptied, set_aside=set_aside)
+def _with_values_of(new: TableNotes, stored: TableNotes) -> TableNotes:
+    """Another run may meanwhile have noted a window, or accepted a column."""
+    accepted = _joined(stored.accepted, new.accepted)
+    altered = _joined(new.altered, less=accepted)
+    return replace(new, windows=stored.windows, accepted=accepted, altered=altered)
 
 
-def _with_values(landing: Landing, found: _Found, altered: Sequence[str]) -> Landing:
-    doubt = _emptied_fact(found.emptied) if found.emptied else found.difference
-    left_out = (f"{n} ({why})" for each in found.results for n, why in each.left_out.items())
-    landing = replace(
-        landing, doubt=landing.doubt or doubt, left_out=tuple(left_out), altered=tuple(altered)
-    )
-    if not any(each.compared for each in found.results):
-        return landing
-    return replace(landing, values="sample" if found.is_sample else "all")
+def _joined(
+    *alterations: _Alterations, less: _Alterations | None = None
+) -> dict[str, tuple[str, ...]]:
+    kinds: dict[str, set[str]] = defaultdict(set)
+    for each in alterations:
+        for name, its in each.items():
+            kinds[name] |= set(its).difference((less or {}).get(name, ()))
+    return {name: tuple(sorted(its)) for name, its in kinds.items() if its}
 
 
-def _alterations(notes: TableNotes) -> list[str]:
-    return [f"`{name}` has {' and '.join(kinds)}." for name, kinds in notes.altered.items()]
+def _sentences(alterations: _Alterations) -> tuple[str, ...]:
+    return tuple(f"`{name}` has {' and '.join(kinds)}." for name, kinds in alterations.items())
+
+
+def _facts(by_stream: Mapping[str, _Alterations]) -> dict[str, str]:
+    return {id_: " ".join(_sentences(each)) for id_, each in by_stream.items() if each}
+
+
+def _difference(result: Shortfall) -> str:
+    rows = f"{result.outdated:,} of {result.checked - result.missing:,} rows in {result.table}"
+    verb = "differs" if result.outdated == 1 else "differ"
+    return f"{rows} {verb} from what was sent, in {_named(result.columns)}"
 
 
 def _warnings(
-    found: Mapping[str, _Found], altered: Mapping[str, Sequence[str]], accept: Remedy
+    found: Mapping[str, _Found], altered: dict[str, str], accept: Remedy
 ) -> Iterator[Refusal]:
     if altered:
         reason = "The loader does not store these columns as it is sent them:"
-        facts = {id_: " ".join(sentences) for id_, sentences in altered.items()}
         other = "If not, give them other types with the extractor's `schema`, and resync."
-        yield Refusal("column-altered", reason, facts, [accept, other])
+        yield Refusal("column-altered", reason, altered, [accept, other])
     if facts := {id_: each.difference for id_, each in found.items() if each.difference}:
         remedies: list[Remedy | str] = [
             "Look for rules, triggers or other writers on these tables.",

@@ -1,4 +1,4 @@
-"""The keys of the records that a loader is sent: all of them, or a sample of each stream's."""
+"""The sample of what a loader is sent: many of each stream's keys, and a few whole records."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 import sqlite3
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
@@ -18,15 +18,15 @@ from msgspec import Struct, field
 
 from meltano_dagster.databases.inspector import Expectation
 from meltano_dagster.load.transfer.sent_states import SentStates, loosely
-from meltano_dagster.load.transfer.whole_records import WholeRecords
 from meltano_dagster.singer.block import Block, Message, Record
 from meltano_dagster.singer.catalog import properties_of
 from meltano_dagster.singer.messages import key_of
 from meltano_dagster.singer.stream_maps import StreamMaps
 
-SAMPLE_SIZE = 10_000
-
+_SAMPLE_SIZE = 10_000
 _SAMPLE_BYTES = 32_000_000
+_WHOLE_SIZE = 200
+_WHOLE_BYTES = 4_000_000
 _FIRST = -sys.maxsize - 1
 _DELETED_AT = "_sdc_deleted_at"
 # A loader writes its own values into these, whatever it is sent.
@@ -37,6 +37,13 @@ _NOTHING = (None, msgspec.Raw(b"null"), msgspec.Raw(b'""'))
 
 _encode = msgspec.json.Encoder().encode
 _stream_of = attrgetter("stream")
+
+
+class _Limit(Struct):
+    """The bound on the hashes of a sample, which falls as the sample is thinned."""
+
+    cutoff: int = sys.maxsize
+    added: int = 0
 
 
 class SentStream(Struct):
@@ -64,9 +71,8 @@ class SentStream(Struct):
     has_changed_key: bool = False
     """Whether it had records under another key, which cannot be looked up."""
     version: Any = None
-    cutoff: int = sys.maxsize
-    """The highest hash of a key that is in the sample."""
-    added: int = 0
+    kept: _Limit = field(default_factory=_Limit)
+    kept_whole: _Limit = field(default_factory=_Limit)
     first: bytes | None = None
     last: tuple[bytes, int, bytes | None] | None = None
     rows_at: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=1000))
@@ -77,25 +83,21 @@ class SentKeys:
     """The keys in the blocks of messages that a loader is sent, kept in a file.
 
     The sample is the keys with the lowest hashes, so a key that is repeated or deleted is always
-    the same one to it. `on_schema` hears of each SCHEMA message, and `on_records` of each run of
-    records. `replication_keys` has the catalog's, by stream, for a schema that names none. Without
-    it, neither a replication key nor any other value is kept.
+    the same one to it. The very lowest have their whole records too. `replication_keys` has the
+    catalog's, by stream, for a schema that names none. Without it, neither a replication key nor
+    any other value is kept.
     """
 
     def __init__(
         self,
         path: Path,
         loader_maps: StreamMaps | None,
-        on_schema: Callable[[SentStream], None] = lambda _: None,
-        on_records: Callable[[SentStream], None] = lambda _: None,
-        size: int = SAMPLE_SIZE,
+        size: int = _SAMPLE_SIZE,
         replication_keys: Mapping[str, str | None] | None = None,
     ) -> None:
         self.streams: dict[str, SentStream] = {}
         self.states = SentStates()
         self._maps = loader_maps or StreamMaps({})
-        self._on_schema = on_schema
-        self._on_records = on_records
         self._size = size
         self._replication_keys = replication_keys
         self._position = 0
@@ -103,31 +105,35 @@ class SentKeys:
         self._file = sqlite3.connect(path, check_same_thread=False)
         self._file.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; "
-            "CREATE TABLE sent (stream INTEGER, key BLOB, hash INTEGER, position INTEGER, "
-            "last_position INTEGER, record BLOB, PRIMARY KEY (stream, key)) WITHOUT ROWID"
+            "CREATE TABLE sent (stream, key, hash, position, last_position, record, whole, "
+            "PRIMARY KEY (stream, key)) WITHOUT ROWID"
         )
-        self.whole = WholeRecords(self._file)
 
     def close(self) -> None:
         with suppress(sqlite3.Error):
             self._file.commit()
         self._file.close()
 
-    def observe(self, block: Block) -> None:
-        """Take in some messages. This raises `sqlite3.Error` if the disk is full."""
+    def observe(self, block: Block) -> list[SentStream]:
+        """Take in some messages, and give their streams. A full disk raises `sqlite3.Error`."""
+        heard = {}
         for kind, group in groupby(block.messages, attrgetter("type")):
             if kind.upper() == "RECORD":
                 for name, records in groupby(sorted(group, key=_stream_of), _stream_of):
-                    self._add(self._stream(name), list(records))
-            else:
+                    heard[name] = self._stream(name)
+                    self._add(heard[name], list(records))
+            elif kind.upper() == "STATE":
                 for message in group:
-                    self._note(kind.upper(), message)
+                    self._note_state(message)
+            elif kind.upper() in ("SCHEMA", "BATCH", "ACTIVATE_VERSION"):
+                for message in group:
+                    heard[message.stream] = self._stream(message.stream)
+                    self._note(heard[message.stream], message)
+        return list(heard.values())
 
-    def expectation(
-        self, stream: SentStream, *, before: int | None = None, size: int | None = None
-    ) -> Expectation:
+    def expectation(self, stream: SentStream, *, before: int | None = None) -> Expectation:
         """What the stream's tables must hold of the records sent `before` a position, or of all."""
-        rows, size = stream.rows, size or SAMPLE_SIZE
+        rows, size = stream.rows, self._size
         if before is not None:
             rows = max((rows for position, rows in stream.rows_at if position <= before), default=0)
         limit = self._position if before is None else before
@@ -139,7 +145,7 @@ class SentKeys:
             "WHERE stream = ? AND position < ? ORDER BY hash LIMIT ?",
             (stream.number, limit, size + 1),
         )
-        room, is_sample = _SAMPLE_BYTES, stream.is_copied or stream.cutoff < sys.maxsize
+        room, is_sample = _SAMPLE_BYTES, stream.is_copied or stream.kept.cutoff < sys.maxsize
         for key, record, last_position in kept:
             if key in records or (len(records) < size and (room := room - len(record)) > 0):
                 # The loader has not vouched for an update that came later.
@@ -156,6 +162,23 @@ class SentKeys:
             is_sample,
             stream.replication_key,
         )
+
+    def whole_records(self, stream: SentStream) -> Expectation | None:
+        """The records whose rows must equal them in every column, if there are any."""
+        sql = "SELECT whole FROM sent WHERE stream = ? ORDER BY whole IS NULL, hash LIMIT ?"
+        records: list[str] = []
+        room, is_sample = _WHOLE_BYTES, stream.is_copied or stream.kept.cutoff < sys.maxsize
+        for (record,) in self._file.execute(sql, (stream.number, _WHOLE_SIZE + 1)):
+            if record is None or room < 0 or len(records) == _WHOLE_SIZE:
+                is_sample = True
+                break
+            room -= len(record)
+            records.append(record.decode(errors="replace"))
+        if not records:
+            return None
+        sent = (stream.name, stream.key_properties, stream.rows, records)
+        schema = stream.last_schema.decode(errors="replace")
+        return Expectation(*sent, schema, is_sample=is_sample, with_values=True)
 
     def latest(self, stream: SentStream, before: int | None) -> list[str]:
         """The sampled records that were last sent before a position, if given, last first."""
@@ -182,18 +205,18 @@ class SentKeys:
             self.streams[name] = SentStream(name, len(self.streams))
         return self.streams[name]
 
-    def _note(self, kind: str, message: Message) -> None:
-        if kind == "STATE":
-            for stream in self._moved.values():
-                stream.rows_at.append((self._position, stream.rows))
-            self._moved.clear()
-            self.states.add(bytes(message.value), self._position)
-        elif kind == "SCHEMA":
-            self._describe(self._stream(message.stream), message)
-        elif kind == "BATCH":
-            self._stream(message.stream).is_batched = True
-        elif kind == "ACTIVATE_VERSION":
-            stream = self._stream(message.stream)
+    def _note_state(self, message: Message) -> None:
+        for stream in self._moved.values():
+            stream.rows_at.append((self._position, stream.rows))
+        self._moved.clear()
+        self.states.add(bytes(message.value), self._position)
+
+    def _note(self, stream: SentStream, message: Message) -> None:
+        if message.kind == "SCHEMA":
+            self._describe(stream, message)
+        elif message.kind == "BATCH":
+            stream.is_batched = True
+        else:
             stream.is_versioned = True
             if stream.version not in (None, message.version):
                 self._start_again(stream, message.version)
@@ -209,15 +232,16 @@ class SentKeys:
         named = {name for entry in applied for name in (*entry.directives, *entry.rules)}
         stream.key_properties = keys
         if bytes(message.schema) != stream.last_schema:
-            if _listed(message.schema) != _listed(stream.last_schema):
-                self.whole.start_again(stream.number)  # They were stored with other columns.
+            if stream.rows and _listed(message.schema) != _listed(stream.last_schema):
+                # They were stored with other columns.
+                self._file.execute("UPDATE sent SET whole = NULL WHERE stream = ?", [stream.number])
+                stream.kept_whole = _Limit()
             stream.last_schema = bytes(message.schema)
         stream.is_filtered = "__filter__" in named
         stream.may_have_no_key = not keys or "__key_properties__" in named
         is_reshaped = named & {"__filter__", "__key_properties__", *keys}
         stream.schema = bytes(message.schema).decode(errors="replace") if is_reshaped else None
         stream.replication_key = None if applied else self._replication_key(stream, message)
-        self._on_schema(stream)
 
     def _replication_key(self, stream: SentStream, message: Message) -> str | None:
         if self._replication_keys is None or not stream.key_properties:
@@ -232,16 +256,15 @@ class SentKeys:
     def _start_again(self, stream: SentStream, version: Any) -> None:
         """Forget what was sent: it has another key, or a version that the loader may delete."""
         self._file.execute("DELETE FROM sent WHERE stream = ?", (stream.number,))
-        self.whole.start_again(stream.number)
-        stream.rows = stream.deletions = stream.added = 0
-        stream.version, stream.last, stream.cutoff = version, None, sys.maxsize
+        stream.rows = stream.deletions = 0
+        stream.version, stream.last = version, None
+        stream.kept, stream.kept_whole = _Limit(), _Limit()
         stream.rows_at.clear()
 
     def _add(self, stream: SentStream, messages: Sequence[Message]) -> None:
         if stream.is_versioned and stream.version not in (None, messages[-1].version):
             self._start_again(stream, None)
         stream.version = messages[-1].version
-        self._on_records(stream)
         records = [message.record for message in messages if message.record is not None]
         self._moved[stream.name] = stream
         for is_kept, group in groupby(records, _is_kept):
@@ -253,7 +276,6 @@ class SentKeys:
                 stream.deletions += len(some)
                 gone = ((stream.number, key) for key in keys)
                 self._file.executemany("DELETE FROM sent WHERE stream = ? AND key = ?", gone)
-                self.whole.forget(stream.number, keys)
                 stream.last = None if stream.last and stream.last[0] in keys else stream.last
             stream.rows += len(some)
             stream.ends_at = self._position = self._position + len(some)
@@ -273,35 +295,55 @@ class SentKeys:
     def _keep(self, stream: SentStream, keys: Sequence[bytes], records: Sequence[Record]) -> None:
         if not keys:
             return
-        start, cutoff, hashes = self._position, stream.cutoff, list(map(hash, keys))
+        start, cutoff, hashes = self._position, stream.kept.cutoff, list(map(hash, keys))
         if stream.rows == stream.deletions:
             stream.first = keys[0]
         if stream.first in keys:
             hashes = [_FIRST if key == stream.first else hash(key) for key in keys]
+        places = [place for place, each in enumerate(hashes) if each <= cutoff]
+        whole = {}
         if self._replication_keys is not None and stream.key_properties:
-            self.whole.keep(stream.number, keys, hashes, records)
-        chosen = [
-            (stream.number, keys[i], each, start + i, _beyond_key(stream, records[i]))
-            for i, each in enumerate(hashes)
-            if each <= cutoff
-        ]
+            lowest = stream.kept_whole.cutoff
+            whole = {i: _encode(records[i]) for i in places if hashes[i] <= lowest}
         self._file.executemany(
-            "INSERT INTO sent VALUES (?1, ?2, ?3, ?4, ?4, ?5) ON CONFLICT (stream, key) "
-            "DO UPDATE SET last_position = ?4, record = ?5 WHERE record IS NOT ?5",
-            chosen,
+            "INSERT INTO sent VALUES (?1, ?2, ?3, ?4, ?4, ?5, ?6) ON CONFLICT (stream, key) "
+            "DO UPDATE SET record = ?5, whole = ?6, "
+            "last_position = CASE WHEN record IS ?5 THEN last_position ELSE ?4 END",
+            [
+                (
+                    stream.number,
+                    keys[i],
+                    hashes[i],
+                    start + i,
+                    _beyond_key(stream, records[i]),
+                    whole.get(i),
+                )
+                for i in places
+            ],
         )
         stream.last = (keys[-1], start + len(keys) - 1, _beyond_key(stream, records[-1]))
-        stream.added += len(chosen)
-        if stream.added > 2 * self._size:
-            self._thin(stream, self._size)
+        self._thin(stream, stream.kept, len(places), self._size, "DELETE FROM sent")
+        self._thin(
+            stream,
+            stream.kept_whole,
+            len(whole),
+            _WHOLE_SIZE,
+            "UPDATE sent SET whole = NULL",
+            "AND whole IS NOT NULL",
+        )
 
-    def _thin(self, stream: SentStream, size: int) -> None:
-        stream.added = size
-        sql = "SELECT hash FROM sent WHERE stream = ? ORDER BY hash LIMIT 1 OFFSET ?"
+    def _thin(
+        self, stream: SentStream, limit: _Limit, added: int, size: int, drop: str, among: str = ""
+    ) -> None:
+        """Once a sample may have twice its size, lower its cutoff, and `drop` what is beyond."""
+        limit.added += added
+        if limit.added <= 2 * size:
+            return
+        limit.added, where = size, f"WHERE stream = ? {among}"
+        sql = f"SELECT hash FROM sent {where} ORDER BY hash LIMIT 1 OFFSET ?"
         if beyond := self._file.execute(sql, (stream.number, size)).fetchone():
-            stream.cutoff = beyond[0]
-            sql = "DELETE FROM sent WHERE stream = ? AND hash > ?"
-            self._file.execute(sql, (stream.number, stream.cutoff))
+            limit.cutoff = beyond[0]
+            self._file.execute(f"{drop} {where} AND hash > ?", (stream.number, limit.cutoff))
 
 
 def _beyond_key(stream: SentStream, record: Record) -> bytes | None:

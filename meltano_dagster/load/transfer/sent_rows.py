@@ -8,13 +8,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from meltano_dagster.databases.inspector import (
-    CannotLookError,
-    Expectation,
-    Inspector,
-    Sample,
-    Traits,
-)
+from meltano_dagster.databases.inspector import CannotLookError, Expectation, Inspector, Traits
 from meltano_dagster.load.guards.shared_tables import shared_table
 from meltano_dagster.load.plan.applied_maps import volatile_columns
 from meltano_dagster.load.plan.plan import LoadPlan, Part
@@ -61,9 +55,12 @@ class SentRows(Stage):
         return self.keys.streams if self.keys else {}
 
     def passed(self, block: Block) -> Iterable[Block]:
+        if self.keys is None:
+            return [block]
         try:
-            if self.keys:
-                self.keys.observe(block)
+            for stream in self.keys.observe(block):
+                self._refuse_shared_table(stream)
+                self._count_if_keyless(stream)
         except sqlite3.Error as error:
             self.close()
             self.keys = None
@@ -96,16 +93,12 @@ class SentRows(Stage):
         expectation = self.keys.expectation(sent, before=before)
         return replace(expectation, rows_before=self._other_rows(sent, is_complete))
 
-    def sample(self, name: str) -> Sample | None:
+    def whole_records(self, name: str) -> Expectation | None:
         """Some of a name's records, whole, if there are any whose rows must equal them."""
         sent = self.streams.get(name)
-        if sent is None or self.keys is None:
-            return None
-        records, is_sample = self.keys.whole.of(sent.number)
-        schema = sent.last_schema.decode(errors="replace")
+        whole = self.keys.whole_records(sent) if self.keys and sent else None
         volatile = volatile_columns([self._plan.pipeline.loader_maps], name)
-        sample = Sample(name, sent.key_properties, schema, records, sent.rows, volatile, is_sample)
-        return sample if records else None
+        return whole and replace(whole, volatile=volatile)
 
     def _new_keys(self, part: Part, traits: Traits) -> SentKeys:
         pipeline = self._plan.pipeline
@@ -119,8 +112,6 @@ class SentRows(Stage):
         return SentKeys(
             self._context.guard.private_directory() / "keys.db",
             pipeline.loader_maps if traits.follows_maps else None,
-            self._refuse_shared_table,
-            self._count_if_keyless,
             replication_keys=replication_keys,
         )
 
@@ -137,7 +128,7 @@ class SentRows(Stage):
 
     def _count_if_keyless(self, sent: SentStream) -> None:
         """Count the tables of a stream with no key, before the first row goes into them."""
-        if not sent.may_have_no_key:
+        if not (sent.may_have_no_key and sent.ends_at):
             return
         tables = self._tables(sent.name).values()
         for table in tables:

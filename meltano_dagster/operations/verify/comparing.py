@@ -15,6 +15,7 @@ from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.transfer.spool import SpooledStream
 from meltano_dagster.operations.verify.comparison import Comparison
 from meltano_dagster.operations.verify.reading import Reading
+from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.state import State, bookmark_of
 
 
@@ -25,18 +26,15 @@ class FilledTable(Struct, frozen=True):
     streams: Sequence[SpooledStream]
     routes: Sequence[StreamRoute]
     """Those that end in it. A map may give several of them one name."""
+    folder: Path
+    """Where the inspector keeps what it finds, until that is mended."""
 
     @property
     def ids(self) -> tuple[str, ...]:
         return tuple(route.id for route in self.routes)
 
-    @property
-    def folder(self) -> Path:
-        """The spool's, where the inspector keeps what it finds until that is mended."""
-        return self.streams[0].file.parent
 
-
-def filled_tables(inspector: Inspector, reading: Reading) -> list[FilledTable]:
+def filled_tables(context: RunContext, inspector: Inspector, reading: Reading) -> list[FilledTable]:
     streams: dict[str, dict[str, SpooledStream]] = defaultdict(dict)
     routes: dict[str, dict[str, StreamRoute]] = defaultdict(dict)
     for route in reading.routes:
@@ -44,7 +42,11 @@ def filled_tables(inspector: Inspector, reading: Reading) -> list[FilledTable]:
             for table in inspector.tables(name).values():
                 streams[table][name] = reading.spool.streams[name]
                 routes[table][route.id] = route
-    return [FilledTable(t, list(streams[t].values()), list(routes[t].values())) for t in streams]
+    folder = context.guard.private_directory
+    return [
+        FilledTable(t, list(streams[t].values()), list(routes[t].values()), folder())
+        for t in streams
+    ]
 
 
 def silent_streams(reading: Reading) -> list[Comparison]:
@@ -54,13 +56,15 @@ def silent_streams(reading: Reading) -> list[Comparison]:
     return [Comparison((route.id,), reason=reason) for route in silent]
 
 
-def compare(inspector: Inspector, table: FilledTable, state: State) -> Comparison:
+def compare(
+    inspector: Inspector, table: FilledTable, state: State, *, repairs: bool = False
+) -> Comparison:
     for stream in table.streams:
         if stream.flaw:
             return Comparison(table.ids, table.name, reason=stream.flaw)
     files = [_file(stream, table.routes, state) for stream in table.streams]
     try:
-        found = inspector.compare_table(table.name, files, table.folder)
+        found = inspector.compare_table(table.name, files, table.folder, repairs=repairs)
     except CannotLookError as error:
         return Comparison(table.ids, table.name, reason=str(error))
     return Comparison(table.ids, table.name, **found)

@@ -90,9 +90,8 @@ def rows_deleted(
 
 def erase(request: VerifyRequest, inspector: Inspector, tables: Sequence[FilledTable]) -> None:
     """Mark or remove the deleted rows of all these tables, in one transaction."""
-    names, folder = [table.name for table in tables], tables[0].folder
     try:
-        inspector.erase_deleted(names, folder, marks=request.deleted == "mark")
+        inspector.erase_deleted([table.folder for table in tables], marks=request.deleted == "mark")
     except CannotLookError as error:
         raise MeltanoDagsterError(
             f"No row was changed for `--deleted {request.deleted}`, because {error}",

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import msgspec
 from msgspec.structs import replace
 
-from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.stored.memory import LoadMemory, Receipt, remember
 from meltano_dagster.load.stored.table_notes import update_notes, without_emptied
@@ -37,21 +35,10 @@ def refusal_to_repair(plan: LoadPlan, table: FilledTable, found: Comparison) -> 
     return Refusal("repair-unsafe", reason, dict.fromkeys(table.ids, fact), [remedy])
 
 
-def repair(
-    context: RunContext,
-    plan: LoadPlan,
-    part: Part,
-    inspector: Inspector,
-    tables: Sequence[FilledTable],
-) -> None:
+def repair(context: RunContext, plan: LoadPlan, part: Part, tables: Sequence[FilledTable]) -> None:
     """Send the loader the wrong rows of these tables, as the mappers left them."""
-    folder = tables[0].folder
-    path = folder / "repair.jsonl"
-    files = {stream.name: stream.file for table in tables for stream in table.streams}
-    rows = inspector.write_repair([table.name for table in tables], files, path)
-    inspector.stop()  # It must let go of a database that is a file.
-    context.inform(f"Sending the {plan.request.pair.loader} {rows:,} of the rows again.")
-    replay = Command("repair", ["cat", str(path)], context.workspace.inputs.shell, folder)
+    files = [str(table.folder / "repair.jsonl") for table in tables]
+    replay = Command("repair", ["cat", *files], context.workspace.inputs.shell, tables[0].folder)
     plan = replace(plan, pipeline=replace(plan.pipeline, mappers=()))
     account = transfer(context, plan, part, Source(lambda: replay), loader_sink(context, plan))
     account.raise_if_failed()
@@ -75,7 +62,7 @@ def note_mended(
     def renewed(name: str, receipt: Receipt) -> Receipt:
         if name in names:  # The rows that it names may be among those removed.
             filled = receipt.filled and dict.fromkeys(receipt.filled, 0)
-            receipt = msgspec.structs.replace(receipt, rows=(), erased=0, filled=filled)
+            receipt = replace(receipt, rows=(), erased=0, filled=filled)
         if name in whole_names and receipt.is_in_doubt:
             return Receipt(receipt.place, receipt.bookmark)
         return receipt
@@ -85,7 +72,7 @@ def note_mended(
             name: tuple(renewed(name, each) for each in its)
             for name, its in memory.receipts.items()
         }
-        return msgspec.structs.replace(memory, receipts=receipts)
+        return replace(memory, receipts=receipts)
 
     remember(context.workspace.storage.ledger, plan.state_id, change)
     ids = [id_ for table in whole for id_ in table.ids]

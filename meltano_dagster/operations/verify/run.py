@@ -103,9 +103,11 @@ class _Verification(Struct, frozen=True):
         with self._state() as state:
             sifter = Sifter(self.context, plan, inspector, self._at_destination)
             reading = read_source(self.context, plan, part, request.streams, sifter)
-            tables = filled_tables(inspector, reading)
+            tables = filled_tables(self.context, inspector, reading)
             with self._at_destination():
-                found = {table.name: compare(inspector, table, state) for table in tables}
+                found = {
+                    t.name: compare(inspector, t, state, repairs=request.repair) for t in tables
+                }
                 if not request.writes and self._latest_loads() != loads:
                     found = {name: each.beside_a_load() for name, each in found.items()}
                 obstacles = self._obstacles_to_erasing(reading, tables, found)
@@ -156,7 +158,10 @@ class _Verification(Struct, frozen=True):
         if to_erase:  # First, so that a row which only seemed to have another key comes back.
             erase(request, inspector, to_erase)
         if to_repair:
-            repair(context, plan, part, inspector, to_repair)
+            inspector.stop()  # It must let go of a database that is a file.
+            rows = sum(found[table.name].wrong for table in to_repair)
+            context.inform(f"Sending the {plan.request.pair.loader} {rows:,} of the rows again.")
+            repair(context, plan, part, to_repair)
 
         written = {table.name: table for table in (*to_repair, *to_erase)}
         mended = {

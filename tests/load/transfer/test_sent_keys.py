@@ -48,7 +48,7 @@ def test_a_sample_has_only_keys_that_remain_and_all_of_them_if_they_fit(blocks):
             for key, is_gone in changes:
                 (remaining.discard if is_gone else remaining.add)(key)
                 seen.add(key)
-        sample = sampled(keys, size=10)
+        sample = sampled(keys)
     assert sample <= remaining
     assert len(sample) <= 10
     assert len(seen) > 10 or sample == remaining
@@ -70,6 +70,22 @@ def test_a_sample_is_spread_over_the_whole_stream(keys):
     assert len(sample) == 10_000
     assert {0, 49_999} <= sample
     assert all(1500 < sum(key // 10_000 == fifth for key in sample) < 2500 for fifth in range(5))
+
+
+def test_whole_records_are_the_last_of_their_keys_and_have_the_last_schemas_columns():
+    def whole():
+        found = keys.whole_records(keys.streams["a"])
+        return [json.loads(each)["v"] for each in found.records], found.is_sample
+
+    with closing(SentKeys(":memory:", None, replication_keys={})) as keys:
+        keys.observe(block([SCHEMA, *(record(key, v=1) for key in range(200))]))
+        assert whole() == ([1] * 200, False)
+        for version in (2, 3):
+            for start in range(0, 3000, 500):
+                keys.observe(block(record(key, v=version) for key in range(start, start + 500)))
+        assert whole() == ([3] * 200, True)
+        keys.observe(block([SCHEMA | {"schema": {"properties": {"v": {}}}}, record(5000, v=4)]))
+        assert whole() == ([4], True)
 
 
 def test_lines_that_only_a_lenient_parser_takes_are_read_and_others_passed_over(keys):

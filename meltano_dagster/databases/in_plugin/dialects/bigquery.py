@@ -33,10 +33,9 @@ class BigQuery(Database):
     """A client of the loader's. The queries of each table may bill `most_bytes` between them."""
 
     dialect = "bigquery"
+    keeps_session = True
 
     def __init__(self, client: Any, most_bytes: int) -> None:
-        self.seconds = 0
-        """The time limit of a query, or 0."""
         self._client = client
         self._most_bytes = most_bytes
         self._billed: Counter[TableName] = Counter()

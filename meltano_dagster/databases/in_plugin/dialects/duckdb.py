@@ -11,7 +11,7 @@ from ..database import Columns, DbApi, Keys, Rows, Scan, TableName, as_texts, ba
 from ..keys import Column, Key
 
 # It scans about so many rows in the time that it takes to look up one key.
-_ROWS_SCANNED_PER_LOOKUP = 2500
+_ROWS_SCANNED_PER_LOOKUP = 250
 # For more than 2,048 rows it may scan after all.
 _MOST_INDEXED_KEYS = 2000
 _SCAN_MEGABYTES = 24
@@ -39,18 +39,21 @@ class DuckDb(DbApi):
         return [Column.of(*row[:2]) for row in rows]
 
     def find(self, table: TableName, columns: Columns, more: Columns, keys: Keys) -> Rows:
-        """A join reads the whole table. Only `IN`, on a key of one column, uses its index."""
-        sql = self._select_distinct(table, columns, more)
-        if len(columns) > 1 or self.count(table) <= _ROWS_SCANNED_PER_LOOKUP * len(keys):
-            yield from self._for_keys(sql, columns, keys).fetchall()
+        """Only `IN`, on a key of one column, uses its index.
+
+        A join reads just the blocks whose ranges of values may hold the keys. `EXISTS` reads all.
+        """
+        sql, texts = self._select_distinct(table, columns, more), as_texts(keys)
+        is_few = len(columns) == 1 and self.count(table) > _ROWS_SCANNED_PER_LOOKUP * len(keys)
+        if not is_few or "\0" in "".join(texts[0]):  # No literal can hold a NUL.
+            given, same = _given(columns)
+            yield from self._run(f"{sql} JOIN {given} ON {same}", *_as_json(keys)).fetchall()
             return
         [column] = columns
-        for some in batches(keys, _MOST_INDEXED_KEYS):
-            [texts] = as_texts(some)
-            given = ", ".join([f"TRY_CAST(? AS {column.type})"] * len(texts))
-            yield from self._run(
-                f"{sql} WHERE {quoted(column.name)} IN ({given})", *texts
-            ).fetchall()
+        for some in batches(texts[0], _MOST_INDEXED_KEYS):
+            literals = (text.replace("'", "''") for text in map(str, some))
+            wanted = ", ".join(f"TRY_CAST('{each}' AS {column.type})" for each in literals)
+            yield from self._run(f"{sql} WHERE {quoted(column.name)} IN ({wanted})").fetchall()
 
     def rows(self, scan: Scan) -> Iterator[Key]:
         """It fills all the memory that it may have, so it gets more only if a scan runs out."""
@@ -73,14 +76,8 @@ class DuckDb(DbApi):
                     raise
 
     def _for_keys(self, sql: str, columns: Columns, keys: Keys) -> Any:
-        """The keys go as JSON, since DuckDB is slow to bind."""
-        given = ", ".join(
-            f'TRY_CAST(unnest(from_json(?, \'["VARCHAR"]\')) AS {column.type}) AS "key {n}"'
-            for n, column in enumerate(columns)
-        )
-        same = " AND ".join(f'{quoted(c.name)} = given."key {n}"' for n, c in enumerate(columns))
-        wanted = f"EXISTS (FROM (SELECT {given}) AS given WHERE {same})"
-        return self._run(f"{sql} WHERE {wanted}", *map(json.dumps, as_texts(keys)))
+        given, same = _given(columns)
+        return self._run(f"{sql} WHERE EXISTS (FROM {given} WHERE {same})", *_as_json(keys))
 
     def _value(self, column: Column) -> str:
         """As text where the driver would need pytz, or cut a time's digits."""
@@ -97,3 +94,18 @@ class DuckDb(DbApi):
 
     def _table(self, table: TableName) -> str:
         return ".".join(quoted(part) for part in table if part)
+
+
+def _given(columns: Columns) -> tuple[str, str]:
+    """A subquery of the wanted keys, and the condition that a row has one of them."""
+    given = ", ".join(
+        f'TRY_CAST(unnest(from_json(?, \'["VARCHAR"]\')) AS {column.type}) AS "key {n}"'
+        for n, column in enumerate(columns)
+    )
+    same = " AND ".join(f'{quoted(c.name)} = given."key {n}"' for n, c in enumerate(columns))
+    return f"(SELECT {given}) AS given", same
+
+
+def _as_json(keys: Keys) -> list[str]:
+    """One value for each column, since DuckDB is slow to bind many."""
+    return list(map(json.dumps, as_texts(keys)))

@@ -19,9 +19,8 @@ COLUMN_TYPES = (
 class Postgres(DbApi):
     """PostgreSQL, by `pg_catalog`: `information_schema` hides a table that we may not read."""
 
-    def __init__(self, connection: Any, seconds: int) -> None:
+    def __init__(self, connection: Any) -> None:
         super().__init__(connection, "postgresql")
-        self._seconds = seconds
         self._is_in_transaction = False
 
     def rest(self) -> None:
@@ -111,7 +110,7 @@ class Postgres(DbApi):
                 "set_config('row_security', 'off', true), "
                 "set_config('statement_timeout', %s, true)",
                 "off" if self._is_writing else "on",
-                f"{self._seconds}s",
+                f"{self.seconds}s",
             )
         return super()._run(sql, *values)
 

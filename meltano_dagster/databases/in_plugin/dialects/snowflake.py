@@ -16,12 +16,12 @@ _TABLES_AT_ONCE = 200
 
 
 class Snowflake(DbApi):
-    """One session for all the looks of a run. `close` only forgets what was seen through it."""
+    """One session for all the looks of a run."""
+
+    keeps_session = True
 
     def __init__(self, log_in: Callable[[], Any]) -> None:
         super().__init__(log_in(), "snowflake")
-        self.seconds = 0
-        """The time limit of a statement, or 0."""
         self._log_in = log_in
         self._used_at = time.time()
         self._schemas: dict[str | None, dict[str, list[Column]]] = {}
