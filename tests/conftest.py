@@ -42,8 +42,14 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 
 def pytest_collection_modifyitems(items):
-    """The slow tests go first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+    """The longest tests go first, so that no worker is left alone with one at the end."""
+
+    def length(item):
+        is_slow = item.get_closest_marker("slow") is not None
+        limit = item.get_closest_marker("timeout")
+        return is_slow, limit.args[0] if limit else 0
+
+    items.sort(key=length, reverse=True)
 
 
 def pytest_collection_finish():

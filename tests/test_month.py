@@ -15,8 +15,9 @@ import pytest
 
 from tests.support.commands import run_command
 from tests.support.environment import meltano
+from tests.support.marks import further
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.seeded, pytest.mark.timeout(1800)]
 
 MONTHS = int(os.environ.get("MONTHS", "0"))
 DAYS = 30
@@ -223,7 +224,7 @@ def _days(draw):
 
 
 @pytest.mark.parametrize("seed", range(MONTHS or 1))
-@pytest.mark.parametrize("replica", ["postgres", "duckdb"], indirect=True)
+@pytest.mark.parametrize("replica", ["postgres", further("duckdb")], indirect=True)
 def test_no_false_alarm_and_no_wrong_table(replica, seed):
     shop = Shop(replica, seed)
     assert shop.load()["public-orders"]["direct_copy"]

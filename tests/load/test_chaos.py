@@ -89,6 +89,7 @@ def strike(project, run, victim, dice):
     project.write("struck", "")
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(ROUNDS))
 def test_no_row_is_lost_and_no_bookmark_runs_ahead(project, tmp_path, seed, record_property):
     dice = random.Random(seed)

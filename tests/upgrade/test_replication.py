@@ -5,12 +5,13 @@ import json
 import pytest
 
 from tests.support.large_tables import ROWS, create_large, is_copied
-from tests.support.releases import COMMITS, installed, variables_of
+from tests.support.marks import further
+from tests.support.releases import installed, variables_of
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("version", COMMITS)
+@pytest.mark.parametrize("version", [further("0.1.0"), "0.2.0"])
 def test_nothing_is_read_again_and_nothing_warns(version, replica, tmp_path_factory):
     old = variables_of(installed(version, tmp_path_factory.getbasetemp()))
     source, sizes = replica.source, {"large": ROWS, "logged": ROWS, "whole": 3}

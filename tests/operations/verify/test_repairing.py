@@ -24,6 +24,7 @@ def notes(*texts):
     return {"rows": [{"id": number, "note": text} for number, text in enumerate(texts, 1)]}
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", SEEDS)
 @on("postgres", "duckdb", "pipelinewise")
 def test_drawn_tables_raise_no_alarm_and_just_their_damage_is_found_and_mended(warehouse, seed):
