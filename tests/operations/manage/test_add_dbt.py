@@ -6,11 +6,11 @@ import yaml
 from jinja2.nativetypes import NativeEnvironment
 
 from tests.support.hub import real_entries
+from tests.support.project import Project
 
 pytestmark = pytest.mark.slow
 
-# Compiling all of it would take longer than the few calls that each test makes.
-PINS = "dbt-core<1.12 dbt-duckdb==1.11.1 duckdb==1.2.2 meltano-dbt-ext==0.5.0 --no-compile-bytecode"
+PINS = "dbt-core<1.12 dbt-duckdb==1.11.1 duckdb==1.2.2 meltano-dbt-ext==0.5.0"
 
 
 def publish(hub, plugin_type, name, **changes):
@@ -28,17 +28,27 @@ def answer(path, table):
         return database.sql(f"select * from {table}").fetchall()
 
 
-@pytest.mark.parametrize("plugin_type", ["utilities", "transformers"])
-def test_dbt_runs_as_it_was_added(project, hub, plugin_type):
-    publish(hub, plugin_type, "dbt-duckdb", pip_url=PINS)
+def test_each_kind_of_dbt_runs_as_it_was_added(project, hub):
+    added_dbt_runs(project, hub, "utilities", pip_url=PINS)
+    sources_are_checked(project, hub)
+
+    # The transformers get the dbt that is there, since a new one takes long to start.
+    executable = project.root / ".meltano/utilities/dbt-duckdb/venv/bin/dbt"
+    installed = {"pip_url": "", "executable": str(executable)}
+    added_dbt_runs(Project(project.root.with_name("second")), hub, "transformers", **installed)
+    plain_dbt_connects_as_its_loader(Project(project.root.with_name("third")), hub, **installed)
+
+
+def added_dbt_runs(project, hub, plugin_type, **definition):
+    publish(hub, plugin_type, "dbt-duckdb", **definition)
     project.cli("init", ".", "--force")
     project.cli("add", plugin_type, "dbt-duckdb")
     project.write("transform/models/answer.sql", "select 42")
     project.cli("run", "dbt-duckdb:run")
     assert answer(project.root / "output/warehouse.duckdb", "main.answer") == [(42,)]
-    if plugin_type == "transformers":
-        return
 
+
+def sources_are_checked(project, hub):
     sources = "version: 2\nsources:\n- name: raw\n  tables:\n  - name: users\n  - name: userz\n"
     project.write("transform/models/sources.yml", sources)
     hub.add("loaders", "target-disk", executable="bin/target", target_schema="raw")
@@ -52,8 +62,8 @@ def test_dbt_runs_as_it_was_added(project, hub, plugin_type):
     assert "has changed since it was prepared" in project.cli("check", "--strict").stdout
 
 
-def test_plain_dbt_connects_as_the_loader_before_it(project, hub):
-    publish(hub, "transformers", "dbt", pip_url=PINS)
+def plain_dbt_connects_as_its_loader(project, hub, **definition):
+    publish(hub, "transformers", "dbt", **definition)
     project.target["config"]["filepath"] = "shop.duckdb"
     project.target["namespace"] = "target_duckdb"
     project.save().cli("add", "transformer", "dbt")

@@ -118,11 +118,16 @@ def test_a_copy_gets_the_locked_packages_though_newer_ones_have_appeared(project
     assert "Installing" not in copy.cli("invoke", "greeter", env=env).stderr
 
 
-def test_the_first_lock_keeps_what_is_installed(project, index):
+def test_the_first_lock_keeps_what_is_installed_and_puts_back_what_is_changed(project, index):
     declare(project, "greeter", index).cli("install")
     index.publish("helper", "2.0")
     project.cli("lock", "--packages")
     project.cli("install")
+    assert packages(project) == ["greeter-1.0", "helper-1.0"]
+
+    [record] = project.root.glob(".meltano/*/*/venv/lib/*/*/helper-1.0.dist-info")
+    record.rename(record.with_name("helper-2.0.dist-info"))
+    project.cli("invoke", "greeter")
     assert packages(project) == ["greeter-1.0", "helper-1.0"]
 
 
@@ -142,21 +147,6 @@ def test_frozen_refuses_what_the_lock_does_not_cover_and_others_depart_least(pro
     assert packages(project) == ["extra-1.0", "greeter-1.0", "helper-1.0"]
     project.cli("lock", "--packages")
     assert "helper==1.0 \\" in project.lines(LOCK)
-
-
-def test_a_file_that_was_replaced_in_the_index_is_refused(project, index):
-    declare(project, "greeter", index).cli("lock", "--packages")
-    index.publish("helper", "1.0", code="print('something else')")
-    assert "Hash mismatch" in project.cli("install", "--frozen", ok=False).stderr
-
-
-def test_a_package_that_was_changed_behind_the_lock_is_put_back(project, index):
-    declare(project, "greeter", index).cli("lock", "--packages")
-    project.cli("install")
-    [record] = project.root.glob(".meltano/*/*/venv/lib/*/*/helper-1.0.dist-info")
-    record.rename(record.with_name("helper-2.0.dist-info"))
-    project.cli("invoke", "greeter")
-    assert packages(project) == ["greeter-1.0", "helper-1.0"]
 
 
 def test_a_private_repository_stays_at_its_commit(project, index):
@@ -227,8 +217,11 @@ def test_a_pip_url_whose_variable_is_unset_is_not_locked_as_no_packages(project,
     assert not (project.root / LOCK).exists()
 
 
-def test_a_lock_of_another_format_is_refused_and_remove_deletes_it(project, index):
+def test_a_replaced_file_and_a_later_format_are_refused_and_remove_deletes_the_lock(project, index):
     declare(project, "greeter", index).cli("lock", "--packages")
+    index.publish("helper", "1.0", code="print('something else')")
+    assert "Hash mismatch" in project.cli("install", "--frozen", ok=False).stderr
+
     project.write(LOCK, (project.root / LOCK).read_text().replace("format: 1", "format: 2"))
     assert "a later release" in project.cli("install", ok=False).stderr
     assert "package-lock" in findings(project, "errors")
