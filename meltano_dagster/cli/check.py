@@ -32,7 +32,10 @@ _COLOURS = {"error": "red", "warning": "yellow", "note": "blue"}
 @options.database_uri
 @pass_app
 def check(app: App, output_format: str, strict: bool, discover: bool) -> None:
-    """Report all that is wrong with the project, and exit 1 on an error. It changes nothing."""
+    """Report all that is wrong with the project, and exit 1 on an error. It changes nothing.
+
+    A second code, or code_in_runs in JSON, is the one that a run shows for the same problem.
+    """
     app.installs = False
     try:
         workspace = app.workspace(warn=False)

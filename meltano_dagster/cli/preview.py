@@ -56,12 +56,13 @@ def preview(
         found = operations.preview(
             context, extractor, streams, limit=limit, loader=loader, mappings=chosen
         )
-    if output_format == "json":
-        print_json({sample.name: sample.records for sample in found.samples})
-    else:
-        click.echo("\n\n".join(_shown(sample, limit) for sample in found.samples))
-    if found.error:
-        raise found.error
+        app.reporter.summarize()  # The progress makes way for the rows.
+        if output_format == "json":
+            print_json({sample.name: sample.records for sample in found.samples})
+        elif found.samples:
+            click.echo("\n\n".join(_shown(sample, limit) for sample in found.samples))
+        if found.error:
+            raise found.error
 
 
 def _shown(sample: Sample, limit: int) -> str:

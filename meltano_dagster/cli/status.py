@@ -24,7 +24,9 @@ _UNITS = (("y", 365 * 86_400), ("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 
 @click.command()
 @click.argument("pattern", default="*")
-@click.option("--check", is_flag=True, help="Exit 1 if anything needs attention.")
+@click.option(
+    "--check", is_flag=True, help="Exit 1 if anything needs attention, or PATTERN matches nothing."
+)
 @options.text_or_json
 @options.database_uri
 @pass_app
@@ -35,6 +37,7 @@ def status(app: App, /, pattern: str, check: bool, output_format: str) -> None:
     `outcome` is `succeeded`, `failed` or `running`, or `never-run` for a state that was only set.
     """
     found = statuses(app.workspace().storage, pattern)
+    is_unmatched = pattern != "*" and not found
     if output_format == "json":
         print_json([_as_json(each) for each in found])
     elif found:
@@ -42,10 +45,8 @@ def status(app: App, /, pattern: str, check: bool, output_format: str) -> None:
         for each in found:
             _print_problems(each)
     else:
-        click.echo(
-            "Nothing has run yet." if pattern == "*" else f"No state ID matches '{pattern}'."
-        )
-    if check and any(each.problems for each in found):
+        click.echo(f"No state ID matches '{pattern}'." if is_unmatched else "Nothing has run yet.")
+    if check and (is_unmatched or any(each.problems for each in found)):
         click.get_current_context().exit(1)
 
 
@@ -94,7 +95,19 @@ def _print_problems(status: Status) -> None:
     if status.problems:
         click.echo(click.style(f"\n{plain(status.state_id)} needs attention:", bold=True))
     for problem in status.problems:
-        click.echo(textwrap.indent(plain(str(problem)), "  "))
+        for line in plain(str(problem)).splitlines():
+            click.echo(_wrapped(f"  {line}"))
+
+
+def _wrapped(line: str) -> str:
+    """A line broken between words to fit a terminal, unless it has a command to be copied."""
+    width = terminal_width()
+    if not width or "`meltano-dagster " in line:
+        return line
+    indent = " " * (len(line) - len(line.lstrip()) + 2)
+    return textwrap.fill(
+        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def _as_json(status: Status) -> dict[str, Any]:

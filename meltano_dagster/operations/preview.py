@@ -9,7 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meltano_dagster.destinations.names import Table
-from meltano_dagster.errors import ConfigurationError, Problem, suggest
+from meltano_dagster.errors import (
+    ConfigurationError,
+    MeltanoDagsterError,
+    PluginFailedError,
+    Problem,
+    RunCancelledError,
+    suggest,
+)
 from meltano_dagster.load.plan.full_tables import as_full_tables
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import LoadPlan, plan_load
@@ -44,7 +51,7 @@ class Sample(Struct, frozen=True):
     """As the loader would get it."""
     table: str | None
     columns: dict[str, str]
-    """The type of each. That of one which no schema lists is empty."""
+    """The type of each. That of one which no schema lists is a question mark."""
     records: list[dict[str, Any]]
 
 
@@ -52,7 +59,7 @@ class Preview(Struct, frozen=True):
     """The samples, and what kept the other streams out."""
 
     samples: list[Sample]
-    error: RefusedError | None = None
+    error: MeltanoDagsterError | None
 
 
 def preview(
@@ -70,18 +77,22 @@ def preview(
     project = context.workspace.project
     loader_maps = [_loader_maps(context, each) for each in _meant(project, extractor, loader)]
     asked = _asked_for(project, plan, streams)
-    routes, rows = _read(context.quiet(), plan, asked, limit)
+    routes, rows, error = _read(context.quiet(), plan, asked, limit)
 
     names = [name for route in routes for name in route.loaded_as]
+    if not streams:
+        names += rows
+    if error:  # The others were not reached, and may not be empty.
+        names = [name for name in names if name in rows and rows[name].records]
     samples = []
-    for name in dict.fromkeys(names if streams else [*names, *rows]):
+    for name in dict.fromkeys(names):
         table = next(iter(plan.pipeline.tables_named(name)), None) if loader else None
         sample = _sample(name, table, rows.get(name, Rows()), loader_maps)
         samples.append(replace(sample, records=context.masker.mask_values(sample.records)))
     is_all_read = streams and asked <= plan.whole.routes.by_id.keys()
     if plan.held and not is_all_read:
-        return Preview(samples, RefusedError(plan.held, plan.request, context.workspace))
-    return Preview(samples)
+        error = error or RefusedError(plan.held, plan.request, context.workspace)
+    return Preview(samples, error)
 
 
 def _meant(project: MeltanoProject, extractor: str, loader: str | None) -> list[PlannedPair]:
@@ -152,9 +163,9 @@ def _asked_for(project: MeltanoProject, plan: LoadPlan, patterns: Sequence[str])
 
 def _read(
     context: RunContext, plan: LoadPlan, asked: frozenset[str], limit: int
-) -> tuple[list[StreamRoute], dict[str, Rows]]:
+) -> tuple[list[StreamRoute], dict[str, Rows], MeltanoDagsterError | None]:
     """Start the extractor again, for the streams that are short, each time that one goes on."""
-    whole = plan.whole
+    whole = replace(plan.whole, label=f"Previewing {plan.request.pair.extractor.name}")
     routes = {route.id: route for route in whole.routes if route.id in asked and route.loaded_as}
     if not whole.has_catalog:
         routes = {name: whole.routes.uncatalogued(name) for name in sorted(asked)}
@@ -165,19 +176,21 @@ def _read(
         source = extractor_source(context, plan, part, {})
         first_rows = FirstRows(part.routes, source.tally, limit, can_skip=plan.takes_catalog)
         account = transfer(context, plan, part, source, Sink([first_rows]))
-        is_stopped = isinstance(account.error, EnoughRowsError)
-        if not is_stopped:
-            account.raise_if_failed()
         for name, read in first_rows.rows.items():
             # A child stream may give fewer without its parent.
             rows[name] = max(read, rows.get(name, read), key=lambda each: len(each.records))
         routes |= {route.id: route for route in account.routes if route.id in short}
         short = {route.id: route for route in first_rows.short_routes()}
-        if is_stopped and not (routes or plan.takes_catalog):
-            context.warn(_stopped_early(plan))
-        if not (is_stopped and plan.takes_catalog):
+        if isinstance(account.error, PluginFailedError | RunCancelledError):
+            return list(routes.values()), rows, account.error
+        if not isinstance(account.error, EnoughRowsError):
+            account.raise_if_failed()  # After a guard's refusal, no row is shown.
             break
-    return list(routes.values()), rows
+        if not plan.takes_catalog:
+            if not routes:
+                context.warn(_stopped_early(plan))
+            break
+    return list(routes.values()), rows, None
 
 
 def _stopped_early(plan: LoadPlan) -> Problem:
@@ -206,7 +219,7 @@ def _sample(
     return Sample(
         name,
         ".".join(filter(None, [table.schema, table.name])) if table else None,
-        {column: types.get(column, "") for column in columns},
+        {column: types.get(column, "?") for column in columns},
         records,
     )
 

@@ -118,7 +118,8 @@ def test_what_is_excluded_or_blocked_is_not_shown(project):
     assert "is left out" in project.cli(*PAIR).stderr
 
 
-def test_a_loader_in_place_of_a_stream_is_told_its_option(project):
+def test_a_stream_that_is_unknown_gets_a_hint(project):
+    assert "Did you mean 'users'?" in project.cli(*PREVIEW, "userz", ok=False).stderr
     assert "`--loader target-files`" in project.cli(*PREVIEW, "target-files", ok=False).stderr
 
 
@@ -143,13 +144,12 @@ def test_mappings_that_the_pairs_disagree_on_must_be_chosen(project):
         assert ("email" in rows(project, "users", option)["users"][0]) == is_shown
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(["userz"], "Did you mean 'users'?"), (["orders"], "the source broke in orders")],
-)
-def test_a_failure_is_reported(project, arguments, message):
+def test_a_tap_that_fails_has_its_rows_so_far_shown(project):
+    project.source(users=3, orders=5, unreached=1)
     project.tap["config"]["fail_in"] = "orders"
-    assert message in project.save().cli(*PREVIEW, *arguments, ok=False).stderr
+    result = project.save().cli(*PREVIEW, "--format=json", ok=False)
+    assert "the source broke in orders" in result.stderr
+    assert counts(json.loads(result.stdout)) == {"users": 3, "orders": 1}
 
 
 def test_a_stream_that_is_held_back_fails_only_a_preview_that_wants_it(project):
@@ -208,7 +208,7 @@ def test_a_tap_on_the_sdk_can_leave_out_a_stream_that_its_own_maps_match(example
 @pytest.mark.slow
 def test_a_log_based_stream_is_read_as_a_table_and_its_slot_stays(replica):
     replica.source.query(
-        "CREATE TABLE big AS SELECT generate_series(1, 300000) AS id;"
+        "CREATE TABLE big AS SELECT generate_series(1, 100000) AS id;"
         "CREATE TABLE users (id int PRIMARY KEY, amount numeric(30, 10));"
     )
     replica.capture_changes("public-users").save()

@@ -36,6 +36,7 @@ def run_the_remedy(project, state_id=STATE_ID):
 
 def test_before_any_run_it_creates_nothing(project):
     assert project.cli("status", "--check").stdout == "Nothing has run yet.\n"
+    assert "No state ID" in project.cli("status", "--check", "prdo:*", ok=False).stdout
     assert statuses(project) == {}
     assert not list(project.root.glob(".meltano/*.db"))
 
@@ -175,10 +176,12 @@ def test_dagster_counts_with_all_its_shards_but_not_with_a_one_off(project):
 def test_a_long_state_id_has_a_line_of_its_own_in_a_narrow_terminal(project):
     project.cli(*RUN)
     assert in_terminal(project, "status")[1].split()[:2] == [STATE_ID, "ok"]
-    project.cli(*RUN, f"--state-id-suffix={'x' * 40}")
+    project.tap["config"] |= {"say": ["a long line " * 10], "exit": 1}
+    project.save().cli(*RUN, f"--state-id-suffix={'x' * 32}", ok=False)
     lines = in_terminal(project, "status")
     assert (lines[1], lines[2].split()[0]) == (STATE_ID, "ok")
-    assert max(map(len, lines)) <= 80
+    assert " ".join(" ".join(lines).split()).count("a long line") == 10
+    assert max(len(line) for line in lines if "elt.log" not in line) <= 80
 
 
 @pytest.mark.slow

@@ -184,10 +184,8 @@ def _with_related(
     project = context.workspace.project
     namespaces = {p.namespace for p in plugins if p.type is PluginType.EXTRACTORS}
     added += [p for p in project.plugins_of(PluginType.TRANSFORMS) if p.namespace in namespaces]
-    return context, added and [
-        *added,
-        *[plugin for plugin in project.plugins if is_dbt(plugin)][:1],
-    ]
+    first_dbt = list(filter(is_dbt, project.plugins))[:1]
+    return context, [*added, *first_dbt] if added else []
 
 
 def chosen_plugins(
