@@ -8,25 +8,36 @@ from __future__ import annotations
 
 import glob
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import sqlglot
+from msgspec.structs import replace
 from sqlglot import exp
 from sqlglot.errors import SqlglotError
 from sqlglot.lineage import lineage
 from sqlglot.optimizer.qualify import qualify
 from sqlglot.optimizer.scope import build_scope
 
+from meltano_dagster.dbt import commands
 from meltano_dagster.dbt.log import LogReader
 from meltano_dagster.dbt.manifest import Node, is_microbatch, runnable_nodes, upstream_of
 from meltano_dagster.dbt.project import lenient_text
 from meltano_dagster.dbt.results import MANIFEST, read_artifact
+from meltano_dagster.errors import PluginFailedError, Problem
+from meltano_dagster.processes.guard import Command
+from meltano_dagster.runtime.events import DbtNodeEnded
+
+if TYPE_CHECKING:
+    from meltano_dagster.dbt.invocation import Dbt
 
 # Each column's name and type.
 Columns = Sequence[Sequence[str]]
+# A node's unique ID, whether to count its rows, and whether to list its columns.
+_Question = tuple[str, bool, bool]
 
+_JSON_LOG = {"log_format": "json", "log_level": "info", "quiet": "false", "write_json": "false"}
 _MARK = "meltano-dagster found "
 # A template is one argument, which Linux limits to 128 KiB.
 _NODES_PER_TEMPLATE = 500
@@ -52,81 +63,97 @@ _TEMPLATE = """
 _DIALECTS = {"sqlserver": "tsql", "synapse": "tsql", "glue": "spark"}
 
 
-class MetadataQueries:
-    """The queries for the metadata of some built nodes, and what the warehouse has answered."""
+def described(
+    dbt: Dbt, command: Command, target: Path, nodes: Sequence[DbtNodeEnded]
+) -> list[DbtNodeEnded]:
+    """The nodes that a command has run, with what the annotations ask of those that it built."""
+    manifest = read_artifact(target / MANIFEST)
+    known = runnable_nodes(manifest)
+    built = [node.unique_id for node in nodes if node.was_built and node.unique_id in known]
+    questions = _questions(known, built, dbt.resolved.plugin.annotations.include_metadata)
+    row_counts, columns = _ask(dbt, command, target, questions)
+    adapter = manifest.get("metadata", {}).get("adapter_type") or ""
 
-    def __init__(self, target: Path, built: Collection[str], wanted: Collection[str]) -> None:
-        self._target, self._manifest = target, read_artifact(target / MANIFEST)
-        self._nodes = runnable_nodes(self._manifest)
-        self._built = [unique_id for unique_id in built if unique_id in self._nodes]
-        self._wanted, self._log = wanted, LogReader(lambda _: None)
-        self._found: dict[str, dict[str, Any]] = {}
-
-    def templates(self) -> Iterator[str]:
-        """The templates for dbt to compile. They count no view, which would run its query."""
-        describes = "column_metadata" in self._wanted
-        counted = {
-            unique_id
-            for unique_id in self._built
-            if "row_count" in self._wanted
-            and self._nodes[unique_id]["config"].get("materialized") != "view"
-        }
-        parents = upstream_of(self._nodes, *self._built)
-        asked = dict.fromkeys([*self._built, *parents]) if describes else sorted(counted)
-        questions = [[unique_id, unique_id in counted, describes] for unique_id in asked]
-        for start in range(0, len(questions), _NODES_PER_TEMPLATE):
-            some = json.dumps(questions[start : start + _NODES_PER_TEMPLATE], ensure_ascii=False)
-            yield _TEMPLATE.replace("QUESTIONS", some)
-
-    def read(self, block: bytes) -> str:
-        """Keep the answers in a part of dbt's JSON log, and return the rest as text."""
-        others = []
-        for line in self._log.read(block).split("\n"):
-            if line.startswith(_MARK):
-                found = json.loads(line.removeprefix(_MARK))
-                self._found[found.pop("unique_id")] = found
-            else:
-                others.append(line)
-        return "\n".join(others)
-
-    def row_count(self, unique_id: str) -> int | None:
-        return self._found.get(unique_id, {}).get("row_count")
-
-    def columns(self, unique_id: str) -> Columns:
-        columns: Columns = self._found.get(unique_id, {}).get("columns", ())
-        return columns
-
-    def lineage(self, unique_id: str) -> dict[str, list[list[str]]] | None:
-        """By column, each parent and its column that it comes from. None if there is no SQL.
-
-        Raises:
-            ValueError: sqlglot does not understand the SQL.
-        """
-        node, columns = self._nodes.get(unique_id, {}), self.columns(unique_id)
-        if not (columns and node.get("language") == "sql" and (sql := self._compiled(node))):
-            return None
-        parents = [self._nodes[parent] for parent in upstream_of(self._nodes, unique_id)]
-        tables = [(each, self.columns(each["unique_id"])) for each in (*parents, node)]
-        adapter = self._manifest["metadata"].get("adapter_type") or ""
+    def with_answers(node: DbtNodeEnded) -> DbtNodeEnded:
+        name = node.unique_id
+        node = replace(node, row_count=row_counts.get(name), columns=columns.get(name, ()))
+        sql = _compiled_sql(known[name], target) if node.columns else None
+        if not sql:
+            return node
+        tables = [
+            (known[each], columns.get(each, ())) for each in (*upstream_of(known, name), name)
+        ]
         dialect = _DIALECTS.get(adapter, adapter if sqlglot.Dialect.get(adapter) else None)
         try:
             origins = column_origins(sql, tables, dialect)
         except Exception as error:  # noqa: BLE001  (Odd SQL makes sqlglot raise anything.)
-            raise ValueError(str(error).partition("\n")[0]) from None
-        return {
-            name: [
-                [*each] for each in sorted(origins.get(name.lower(), ())) if each[0] != unique_id
-            ]
-            for name, _ in columns
+            cause = str(error).partition("\n")[0]
+            dbt.context.warn(Problem(f"{name} has no column lineage: {cause}", code="dbt-metadata"))
+            return node
+        parents = {
+            column: [[*each] for each in sorted(origins.get(column.lower(), ())) if each[0] != name]
+            for column, _ in columns[name]
         }
+        return replace(node, lineage=parents)
 
-    def _compiled(self, node: Node) -> str | None:
-        """A model's SQL. For a microbatch model that is only in the files of its batches."""
-        if not is_microbatch(node):
-            return node.get("compiled_code")
-        path = self._target / "compiled" / node["package_name"] / node["original_file_path"]
-        batches = path.with_suffix("").glob(f"{glob.escape(path.stem)}_[0-9]*.sql")
-        return next(map(lenient_text, batches), None)
+    return [with_answers(node) if node.was_built else node for node in nodes]
+
+
+def _questions(
+    nodes: Mapping[str, Node], built: Sequence[str], wanted: Collection[str]
+) -> list[_Question]:
+    """What to ask. No view is counted, since that would run its query."""
+    tables = {name for name in built if nodes[name]["config"].get("materialized") != "view"}
+    counted = tables if "row_count" in wanted else set()
+    if "column_metadata" not in wanted:
+        return [(name, True, False) for name in sorted(counted)]
+    asked = dict.fromkeys([*built, *upstream_of(nodes, *built)])
+    return [(name, name in counted, True) for name in asked]
+
+
+def _ask(
+    dbt: Dbt, command: Command, target: Path, questions: Sequence[_Question]
+) -> tuple[dict[str, int | None], dict[str, Columns]]:
+    """The row counts and the columns that the warehouse gives, by unique ID."""
+    row_counts: dict[str, int | None] = {}
+    columns: dict[str, Columns] = {}
+    log = LogReader(lambda _: None)
+
+    def read(block: bytes) -> str:
+        others = []
+        for line in log.read(block).split("\n"):
+            if line.startswith(_MARK):
+                found = json.loads(line.removeprefix(_MARK))
+                row_counts[found["unique_id"]] = found.get("row_count")
+                columns[found["unique_id"]] = found.get("columns", ())
+            else:
+                others.append(line)
+        return "\n".join(others)
+
+    options = commands.as_words(commands.project_flags(command.argv[1:]))
+    quiet = replace(dbt, context=dbt.context.quiet())
+    try:
+        for start in range(0, len(questions), _NODES_PER_TEMPLATE):
+            some = json.dumps(questions[start : start + _NODES_PER_TEMPLATE], ensure_ascii=False)
+            arguments = ["compile", *options, "--inline", _TEMPLATE.replace("QUESTIONS", some)]
+            quiet.execute(
+                dbt.direct(arguments, None, target_path=target, **_JSON_LOG), target, read
+            )
+    except PluginFailedError as error:
+        message = f"Some models' metadata could not be fetched. {error}"
+        dbt.context.warn(Problem(message, code="dbt-metadata"))
+    return row_counts, columns
+
+
+def _compiled_sql(node: Node, target: Path) -> str | None:
+    """A model's SQL. For a microbatch model that is only in the files of its batches."""
+    if node.get("language") != "sql":
+        return None
+    if not is_microbatch(node):
+        return node.get("compiled_code")
+    path = target / "compiled" / node["package_name"] / node["original_file_path"]
+    batches = path.with_suffix("").glob(f"{glob.escape(path.stem)}_[0-9]*.sql")
+    return next(map(lenient_text, batches), None)
 
 
 def column_origins(

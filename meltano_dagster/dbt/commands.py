@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.processes.guard import Command
 from meltano_dagster.project.blocks import Pair
 from meltano_dagster.project.keys import variable_name
 from meltano_dagster.project.plugin import Plugin, PluginType
@@ -33,10 +34,10 @@ def option(name: str, arguments: Sequence[str], variables: Mapping[str, str]) ->
     return next(filter(None, values), None)
 
 
-def with_options(variables: Mapping[str, str], **options: object) -> dict[str, str]:
-    """Set options such as `target_path`, for any version of dbt."""
+def with_options(command: Command, **options: object) -> Command:
+    """Set options such as `target_path` through its variables, for any version of dbt."""
     given = {each: str(value) for name, value in options.items() for each in _variables_of(name)}
-    return {**variables, **given}
+    return replace(command, env={**command.env, **given})
 
 
 def _variables_of(name: str) -> tuple[str, str]:
@@ -149,8 +150,8 @@ def _words(plugin: Plugin, command: str) -> list[str]:
 
 
 def _executable(plugin: Plugin, command: str | None) -> str:
-    own = plugin.commands[command].executable if command in plugin.commands and command else None
-    return own or plugin.executable
+    named = plugin.commands.get(command) if command else None
+    return (named and named.executable) or plugin.executable
 
 
 def _is_dbt_program(executable: str) -> bool:

@@ -15,14 +15,15 @@ from typing import Any
 
 from meltano_dagster.dbt.project import (
     PACKAGE_FILES,
+    WRITTEN_FOLDERS,
     lenient_text,
-    log_directory,
     packages_directory,
     project_name,
     project_settings,
+    read_entries,
     read_mapping,
     rendered_path,
-    target_directory,
+    usual_folder,
 )
 
 SECRET_PREFIX = "DBT_ENV_SECRET"
@@ -87,11 +88,13 @@ def packages_fingerprint(project_dir: Path, env: Mapping[str, str] | None = None
 def _projects(root: Path, env: Mapping[str, str], *, installed: bool) -> Iterator[tuple[str, Path]]:
     """Yield the project and its packages, under labels that hold no absolute path."""
     pending = [("project", root)]
-    if installed and (directory := packages_directory(root, env)).is_dir():
-        pending += [(f"installed {path.name}", path) for path in sorted(directory.glob("*"))]
+    if installed:
+        packages = sorted(packages_directory(root, env).glob("*"))
+        pending += [(f"installed {path.name}", path) for path in packages]
     seen = set()
     for label, folder in pending:
-        if (real := os.path.realpath(folder)) in seen:
+        real = os.path.realpath(folder)
+        if real in seen:
             continue
         seen.add(real)
         yield label, folder
@@ -101,9 +104,8 @@ def _projects(root: Path, env: Mapping[str, str], *, installed: bool) -> Iterato
 
 def _local_packages(folder: Path, env: Mapping[str, str]) -> Iterator[Path]:
     for name in PACKAGE_FILES:
-        packages = (read_mapping(folder / name) or {}).get("packages")
-        for package in packages if isinstance(packages, list) else ():
-            if isinstance(package, dict) and (path := rendered_path(package.get("local"), env)):
+        for package in read_entries(folder / name, "packages"):
+            if path := rendered_path(package.get("local"), env):
                 yield folder / path
 
 
@@ -115,7 +117,7 @@ def _declares_packages(path: Path) -> bool:
 def _parsed_files(folder: Path, env: Mapping[str, str]) -> Iterator[tuple[str, Path]]:
     for name in (*_OTHER_FILES, *PACKAGE_FILES, _LOCK_FILE):
         yield name, folder / name
-    written = {find(folder, env) for find in (packages_directory, log_directory, target_directory)}
+    written = {usual_folder(folder, key, env) for key in WRITTEN_FOLDERS}
     for number, named in enumerate(_named_folders(project_settings(folder))):
         # Where only dbt can tell, look everywhere.
         top = folder / (rendered_path(named, env) or ".")

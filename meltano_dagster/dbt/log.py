@@ -39,7 +39,8 @@ class LogReader:
         lines = []
         for line in block.splitlines():
             if event := _parsed(line):
-                lines.append(message := plain(str(event["info"].get("msg") or "")))
+                message = plain(str(event["info"].get("msg") or ""))
+                lines.append(message)
                 self._note(event["info"], event["data"], message)
             else:
                 lines.append(line.decode(errors="replace"))
@@ -47,7 +48,8 @@ class LogReader:
 
     def finish(self, results: Path | None) -> None:
         """Report the nodes that are left, from dbt's file of results if it wrote one."""
-        for node in [*(read_results(results) if results else ()), *self._waiting.values()]:
+        written = read_results(results) if results else ()
+        for node in [*written, *self._waiting.values()]:
             self._end(node)
 
     def faults(self) -> str:
@@ -56,7 +58,8 @@ class LogReader:
         return "\n".join([*shown, f"And {more} more."] if more > 0 else shown)
 
     def _note(self, info: dict[str, Any], data: dict[str, Any], message: str) -> None:
-        if not (unique_id := data.get("node_info", {}).get("unique_id")):
+        unique_id = data.get("node_info", {}).get("unique_id")
+        if not unique_id:
             return
         name = str(info.get("name"))
         if name == "GenericExceptionOnRun":  # The result says only "PARTIAL SUCCESS (2/3)".

@@ -77,7 +77,8 @@ def read_by(nodes: Mapping[str, Node], unique_ids: Iterable[str]) -> dict[str, N
     for parent in pending:
         if parent in nodes and parent not in found:
             found[parent] = nodes[parent]
-            pending += [] if is_built(nodes[parent]) else parents_of(nodes[parent])
+            if not is_built(nodes[parent]):
+                pending += parents_of(nodes[parent])
     return found
 
 
@@ -115,8 +116,10 @@ def has_asset_key(node: Node) -> bool:
 def declared_on(test: Node) -> str | None:
     """The node that a generic test is written under. dbt names only models, and only from 1.5."""
     arguments = (test.get("test_metadata") or {}).get("kwargs", {})
-    if test.get("attached_node") or not (call := _SOURCE_OR_REF.search(arguments.get("model", ""))):
-        return test.get("attached_node")
+    attached: str | None = test.get("attached_node")
+    call = None if attached else _SOURCE_OR_REF.search(arguments.get("model", ""))
+    if call is None:
+        return attached
     name = ".".join(filter(None, call.groups()))
     parents: list[str] = test["depends_on"]["nodes"]
     return next((parent for parent in parents if parent.split(".", 2)[2] == name), None)

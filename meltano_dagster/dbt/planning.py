@@ -45,7 +45,8 @@ class BuildOrder(Struct, frozen=True, dict=True):
             level[node] = max((level[parent] for parent in self._parents[node]), default=0)
             level[node] += self.built_by.get(node) in chosen
             # Calls with an even number have the window, and those with an odd one have none.
-            if apart and (node in apart or node in windowed) and level[node] % 2 != (node in apart):
+            is_apart, is_odd = node in apart, level[node] % 2 == 1
+            if apart and (is_apart or node in windowed) and is_odd != is_apart:
                 level[node] += 1
         numbers = sorted({level[node] for node in chosen})
         return [{node for node in chosen if level[node] == number} for number in numbers]

@@ -22,25 +22,27 @@ from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.settings.resolver import ResolvedPlugin
 
 PACKAGE_FILES = ("packages.yml", "dependencies.yml")
+# The settings of dbt_project.yml that name the folders in which dbt writes, with their defaults.
+WRITTEN_FOLDERS = {
+    "packages-install-path": "dbt_packages",
+    "target-path": "target",
+    "log-path": "logs",
+}
 
 _ENV_VAR_VALUE = re.compile(
     r"""\{\{\s*env_var\(\s*['"](\w+)['"]\s*(?:,\s*['"]([^'"]*)['"]\s*)?\)\s*\}\}"""
 )
 
 
+def usual_folder(project_dir: Path, key: str, env: Mapping[str, str]) -> Path:
+    """Return one of `WRITTEN_FOLDERS`, where no option names it."""
+    named = rendered_path(project_settings(project_dir).get(key), env)
+    return project_dir / (named or WRITTEN_FOLDERS[key])
+
+
 def packages_directory(project_dir: Path, env: Mapping[str, str] | None = None) -> Path:
     """Return the folder that `dbt deps` installs into."""
-    return _directory(project_dir, "packages-install-path", "dbt_packages", env or {})
-
-
-def target_directory(project_dir: Path, env: Mapping[str, str]) -> Path:
-    """Return the folder for dbt's artifacts, where no option names one."""
-    return _directory(project_dir, "target-path", "target", env)
-
-
-def log_directory(project_dir: Path, env: Mapping[str, str]) -> Path:
-    """Return the folder for dbt's log, where no option names one."""
-    return _directory(project_dir, "log-path", "logs", env)
+    return usual_folder(project_dir, "packages-install-path", env or {})
 
 
 def packages_file(project_dir: Path) -> Path:
@@ -52,10 +54,6 @@ def packages_file(project_dir: Path) -> Path:
 def project_name(project_dir: Path) -> str | None:
     name = project_settings(project_dir).get("name")
     return name if isinstance(name, str) else None
-
-
-def _directory(project_dir: Path, key: str, default: str, env: Mapping[str, str]) -> Path:
-    return project_dir / (rendered_path(project_settings(project_dir).get(key), env) or default)
 
 
 def rendered_path(path: object, env: Mapping[str, str]) -> str | None:
@@ -79,6 +77,12 @@ def read_mapping(path: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) else None
 
 
+def read_entries(path: Path, key: str) -> list[dict[str, Any]]:
+    """Return the mappings that a YAML file lists under a key."""
+    listed = (read_mapping(path) or {}).get(key)
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+
+
 def lenient_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace")
@@ -92,11 +96,11 @@ class DbtPaths(Struct, frozen=True, dict=True):
     workspace: Workspace
     resolved: ResolvedPlugin
     variables: Mapping[str, str]
-    project_arguments: Sequence[str]
+    arguments: Sequence[str]
 
     @cached_property
     def project(self) -> Path:
-        named = option("project-dir", self.project_arguments, {})
+        named = option("project-dir", self.arguments, {})
         return (self._start / named).resolve() if named else self.configured_project
 
     @cached_property
@@ -104,16 +108,17 @@ class DbtPaths(Struct, frozen=True, dict=True):
         """The project of a command that names none."""
         named = option("project-dir", (), self.variables)
         named = named or self.resolved.settings.get("project_dir")
-        return (self.workspace.cwd / (named or ("transform" if self.has_invoker else ""))).resolve()
+        default = "transform" if self.has_invoker else ""
+        return (self.workspace.cwd / (named or default)).resolve()
 
     @property
     def profiles(self) -> Path:
         """The folder in which dbt first looks for profiles.yml."""
-        return self._start / (self._named_profiles or "")
+        return self._start / (self._option("profiles-dir") or "")
 
     @property
     def profiles_in_use(self) -> Path:
-        if self._named_profiles or (self.profiles / "profiles.yml").exists():
+        if self._option("profiles-dir") or (self.profiles / "profiles.yml").exists():
             return self.profiles
         return Path(self.variables.get("HOME", "")) / ".dbt"
 
@@ -121,45 +126,50 @@ class DbtPaths(Struct, frozen=True, dict=True):
     def packages(self) -> Path:
         return packages_directory(self.project, self.variables)
 
-    def target(self, arguments: Sequence[str]) -> Path:
-        """The folder for a command's artifacts."""
-        return self.spare_folders(arguments).get("target_path") or self._usual_target(arguments)
+    @property
+    def target(self) -> Path:
+        """The folder for the command's artifacts."""
+        return self.spare_folders.get("target_path") or self._usual_target
 
-    def logs(self, arguments: Sequence[str]) -> Path:
-        return self.spare_folders(arguments).get("log_path") or self._usual_logs(arguments)
+    @property
+    def logs(self) -> Path:
+        return self.spare_folders.get("log_path") or self._usual_logs
 
-    def warehouse(self, arguments: Sequence[str]) -> tuple[object, ...]:
-        """The project, profile and target that a command builds with, however it names them."""
-        profile = option("profile", arguments, self.variables)
+    @property
+    def warehouse(self) -> tuple[object, ...]:
+        """The project, profile and target that the command builds with, however it names them."""
+        profile = self._option("profile")
         profile = profile or rendered_path(
             project_settings(self.project).get("profile"), self.variables
         )
         declared = (read_mapping(self.profiles_in_use / "profiles.yml") or {}).get(profile or "")
         default = declared.get("target", "default") if isinstance(declared, dict) else None
-        target = commands.flags(arguments).get("-t") or option("target", arguments, self.variables)
+        target = commands.flags(self.arguments).get("-t") or self._option("target")
         return self.project, profile, target or rendered_path(default, self.variables)
 
-    def spare_folders(self, arguments: Sequence[str]) -> dict[str, Path]:
+    @property
+    def spare_folders(self) -> dict[str, Path]:
         """By option, a folder of ours for each of dbt's that cannot be written."""
-        usual = {"log": self._usual_logs(arguments)}
-        if commands.subcommand(arguments) != "clean":  # It refuses a target outside the project.
-            usual["target"] = self._usual_target(arguments)
-        spare = (
-            self.workspace.directory / self.resolved.plugin.type.value / self.resolved.plugin.name
-        )
+        plugin, usual = self.resolved.plugin, {"log": self._usual_logs}
+        if commands.subcommand(self.arguments) != "clean":  # It refuses one outside the project.
+            usual["target"] = self._usual_target
+        spare = self.workspace.directory / plugin.type.value / plugin.name
         return {f"{k}_path": spare / k for k, folder in usual.items() if not is_writable(folder)}
 
-    def _usual_logs(self, arguments: Sequence[str]) -> Path:
-        named = option("log-path", arguments, self.variables)
-        return self._start / named if named else log_directory(self.project, self.variables)
-
-    def _usual_target(self, arguments: Sequence[str]) -> Path:
-        named = option("target-path", arguments, self.variables)
-        return self.project / (named or target_directory(self.project, self.variables))
+    @property
+    def _usual_logs(self) -> Path:
+        if named := self._option("log-path"):
+            return self._start / named
+        return usual_folder(self.project, "log-path", self.variables)
 
     @property
-    def _named_profiles(self) -> str | None:
-        return option("profiles-dir", self.project_arguments, self.variables)
+    def _usual_target(self) -> Path:
+        if named := self._option("target-path"):
+            return self.project / named
+        return usual_folder(self.project, "target-path", self.variables)
+
+    def _option(self, name: str) -> str | None:
+        return option(name, self.arguments, self.variables)
 
     @property
     def _start(self) -> Path:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from meltano_dagster.dbt import commands
 from meltano_dagster.dbt.manifest import Node, declared_on
 from meltano_dagster.masking.escapes import plain
+from meltano_dagster.processes.guard import Command
 from meltano_dagster.runtime.events import DbtNodeEnded
 
 MANIFEST = "manifest.json"
@@ -17,6 +20,21 @@ FRESHNESS = "sources.json"
 
 _UNITS = (("day", 86_400), ("hour", 3_600), ("minute", 60))
 _LONGEST_ARGUMENTS = 300
+
+
+def results_file(command: Command, target: Path) -> Path | None:
+    """Where a command writes how its nodes ended, if it has any."""
+    arguments = command.argv[1:]
+    if commands.checks_freshness(arguments):
+        named = commands.flags(arguments).get("-o") or commands.option("output", arguments, {})
+        return command.cwd / named if named else target / FRESHNESS
+    return target / RUN_RESULTS if commands.builds(arguments) else None
+
+
+def modified_at(path: Path | None) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_mtime_ns if path else None
+    return None
 
 
 def read_results(path: Path) -> Iterator[DbtNodeEnded]:
@@ -31,10 +49,10 @@ def read_results(path: Path) -> Iterator[DbtNodeEnded]:
     manifest = read_artifact(path.with_name(MANIFEST)) if has_failed_test else {}
     for result in results:
         unique_id, message = result["unique_id"], result.get("message") or result.get("error")
-        query = None
+        test, query = manifest.get("nodes", {}).get(unique_id), None
         if "criteria" in result:
             message = _freshness(result)
-        elif _is_failed_test(result) and (test := manifest.get("nodes", {}).get(unique_id)):
+        elif test and _is_failed_test(result):
             message, query = _failed_test(test, result), test.get("compiled_code")
         yield DbtNodeEnded(
             unique_id,
@@ -96,7 +114,8 @@ def _finding(test: Node, count: int) -> str:
             )
     arguments = f", with {_short(given)}," if given else ""
     name = generic.get("name") or test["name"]
-    return f"The test `{name}`{f' of {place}' if table else ''}{arguments} found {rows}."
+    of_place = f" of {place}" if table else ""
+    return f"The test `{name}`{of_place}{arguments} found {rows}."
 
 
 def _freshness(result: Mapping[str, Any]) -> str:
@@ -106,7 +125,8 @@ def _freshness(result: Mapping[str, Any]) -> str:
     if result["max_loaded_at"].startswith("0001"):  # dbt's stand-in for no date at all.
         age = "The table has no dated row"
     key = f"{result['status']}_after"
-    if not (limit := result["criteria"].get(key)):
+    limit = result["criteria"].get(key)
+    if not limit:
         return f"{age}."
     return f"{age}, and `{key}` is {_counted(limit['count'], limit['period'])}."
 

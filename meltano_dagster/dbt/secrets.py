@@ -20,20 +20,19 @@ from typing import IO, Any
 
 from msgspec import Struct
 
+from meltano_dagster.dbt.results import FRESHNESS, MANIFEST, RUN_RESULTS, read_artifact
 from meltano_dagster.errors import MeltanoDagsterError, Problem
 from meltano_dagster.files import read_json, write_atomically
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.masking.secrets import HIDDEN
 from meltano_dagster.processes.guard import Command
 from meltano_dagster.runtime.context import RunContext
+from meltano_dagster.runtime.file_locks import cannot_lock
 
 PARSE_CACHE = "partial_parse.msgpack"
 
 # Only dbt's own files: a target folder may hold anything, such as a DuckDB database.
-_ARTIFACTS = (
-    *("manifest.json", "run_results.json", "sources.json"),
-    *("catalog.json", "semantic_manifest.json"),
-)
+_ARTIFACTS = (MANIFEST, RUN_RESULTS, FRESHNESS, "catalog.json", "semantic_manifest.json")
 _CACHES = (PARSE_CACHE, "graph.gpickle")
 _COMPILED = ("compiled/**/*.sql", "compiled/**/*.py", "run/**/*.sql", "run/**/*.py")
 # What the project's own files say, which `state:modified` compares.
@@ -85,10 +84,12 @@ def remove_unmasked_files(context: RunContext) -> None:
         except BlockingIOError:
             return
         for path in directory.glob("*.json"):
-            if (note := read_json(path)).get("format") != _NOTE_FORMAT:
+            note = read_json(path)
+            if note.get("format") != _NOTE_FORMAT:
                 continue
             files = _log_files(root / note["logs"], note["since"])
-            files += _target_files(root / note["target"], note["since"]) if note["target"] else []
+            if note["target"]:
+                files += _target_files(root / note["target"], note["since"])
             for each in [*files, path]:
                 each.unlink(missing_ok=True)
             context.inform("Removed dbt's log and artifacts of a killed run, which held secrets.")
@@ -104,10 +105,7 @@ def _open_lock(directory: Path) -> IO[str]:
         directory.mkdir(parents=True, exist_ok=True)
         return (directory / "lock").open("a+")
     except OSError as error:
-        raise MeltanoDagsterError(
-            f"A lock cannot be taken in {directory}: {error.strerror}.",
-            "Name a folder that can be written in MELTANO_SYS_DIR_ROOT.",
-        ) from None
+        raise cannot_lock(directory, error) from None
 
 
 @contextmanager
@@ -146,10 +144,11 @@ class GivenSecrets(Struct, frozen=True, dict=True):
     def mask_target(self, folder: Path, since: float) -> None:
         """Mask the artifacts and the compiled SQL, and remove the caches that hold a secret."""
         masker = Masker(self.values)
-        if not (suspects := [p for p in _target_files(folder, since) if _holds_any(p, masker)]):
+        suspects = [path for path in _target_files(folder, since) if _holds_any(path, masker)]
+        if not suspects:
             return
         # A secret that is also a name, as the password `postgres` often is, stays.
-        names = _names_in(folder / "manifest.json")
+        names = _names_in(folder / MANIFEST)
         masker = Masker(secret for secret in self.values if secret not in names)
         for path in suspects:
             if path.name in _ARTIFACTS:
@@ -167,10 +166,12 @@ class GivenSecrets(Struct, frozen=True, dict=True):
 
 def _hidden_parts(text: str, masker: Masker) -> list[str]:
     """What masking takes out of a text, which may be all of it, or one field of a URL."""
-    if (masked := masker.mask(text)) == text:
+    masked = masker.mask(text)
+    if masked == text:
         return []
     pattern = "(.+?)".join(map(re.escape, masked.split(HIDDEN)))
-    return list(match.groups()) if (match := re.fullmatch(pattern, text, re.DOTALL)) else [text]
+    match = re.fullmatch(pattern, text, re.DOTALL)
+    return list(match.groups()) if match else [text]
 
 
 def _mask_in_place(path: Path, masker: Masker) -> None:
@@ -200,7 +201,8 @@ def _mask_artifact(path: Path, masker: Masker) -> None:
         path.unlink()
         return
     # `dbt retry` repeats these, and should miss a var rather than take the mask for its value.
-    if isinstance(variables := artifact.get("args", {}).get("vars"), dict):
+    variables = artifact.get("args", {}).get("vars")
+    if isinstance(variables, dict):
         artifact["args"]["vars"] = {k: v for k, v in variables.items() if _masked(v, masker) == v}
     write_atomically(path, json.dumps(_masked(artifact, masker)))
 
@@ -214,9 +216,8 @@ def _masked(part: Any, masker: Masker) -> Any:
 
 
 def _names_in(manifest: Path) -> str:
-    try:
-        parsed = json.loads(manifest.read_bytes())
-    except (OSError, ValueError):
+    parsed = read_artifact(manifest)
+    if not parsed:
         return ""
     nodes = [*parsed["nodes"].values(), *parsed["sources"].values()]
     names = {str(node.get(key)) for node in nodes for key in _NAMES}

@@ -19,7 +19,7 @@ from meltano_dagster.dbt.manifest import (
     runnable_nodes,
     upstream_of,
 )
-from meltano_dagster.dbt.project import read_mapping
+from meltano_dagster.dbt.project import read_entries
 from meltano_dagster.errors import ConfigurationError, PluginFailedError
 from meltano_dagster.project.blocks import CommandBlock, valid_blocks
 from meltano_dagster.project.plugin import Plugin
@@ -70,7 +70,10 @@ class Selections(Struct, frozen=True):
         used = _used_in_jobs(project, plugin)
         in_jobs = tuple(name for name, (_, words) in by_command.items() if words and name in used)
         select, exclude = plugin.annotations.select, plugin.annotations.exclude
-        return cls(select, exclude, _has_default_selector(folder), by_command, in_jobs)
+        # Not from the manifest, which may still have the selectors of before.
+        selectors = read_entries(folder / "selectors.yml", "selectors")
+        has_default = any(selector.get("default") for selector in selectors)
+        return cls(select, exclude, has_default, by_command, in_jobs)
 
     def resolve(
         self, manifest: Mapping[str, Any], ask_dbt: Callable[[Arguments], set[str]]
@@ -85,7 +88,8 @@ class Selections(Struct, frozen=True):
         selected = listed(annotated_selection(self.select, ()))
         selected = selected | _sources_read(manifest, selected, with_tests=bool(self.select))
         # Apart, since with `--exclude` dbt sets the default selector aside.
-        selected -= listed(("--select", *self.exclude)) if self.exclude else set()
+        if self.exclude:
+            selected -= listed(("--select", *self.exclude))
         plans = {}
         for name, (subcommand, arguments) in self.by_command.items():
             if (arguments and name not in self.in_jobs) or _CHANGES.search(" ".join(arguments)):
@@ -100,13 +104,6 @@ class Selections(Struct, frozen=True):
 def annotated_selection(select: Sequence[str], exclude: Sequence[str]) -> Arguments:
     flagged = (("--select", select), ("--exclude", exclude))
     return tuple(word for flag, words in flagged if words for word in (flag, *words))
-
-
-def _has_default_selector(folder: Path) -> bool:
-    """Whether selectors.yml has a default. The manifest may still have the selectors of before."""
-    selectors = (read_mapping(folder / "selectors.yml") or {}).get("selectors")
-    listed = selectors if isinstance(selectors, list) else []
-    return any(isinstance(each, Mapping) and each.get("default") for each in listed)
 
 
 def _sources_read(manifest: Mapping[str, Any], selected: set[str], *, with_tests: bool) -> set[str]:
@@ -127,7 +124,8 @@ def _selection_arguments(arguments: Sequence[str]) -> Arguments:
         if word.startswith("-"):
             flag, _, value = word.partition("=")
             flag = "--select" if flag in _SELECT else flag
-            if is_selecting := _SELECTS.fullmatch(flag) is not None:
+            is_selecting = _SELECTS.fullmatch(flag) is not None
+            if is_selecting:
                 kept += filter(None, [flag, value])
         elif is_selecting:
             kept.append(word)

@@ -10,6 +10,7 @@ from typing import Any
 from meltano_dagster.dbt.commands import DbtBuild, TransformBlock, refreshes_fully, transformer_of
 from meltano_dagster.dbt.invocation import Dbt
 from meltano_dagster.dbt.project import packages_file
+from meltano_dagster.dbt.reporting import run_reporting
 from meltano_dagster.dbt.secrets import remove_unmasked_files
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
@@ -29,6 +30,7 @@ _REVISION = re.compile(r"(?P<git>(?:\w+://[^/]*/|[^/:]+:(?!//)|\.{0,2}/)[^@]+)@(
 
 def run_dbt(context: RunContext, block: CommandBlock | TransformBlock | DbtBuild) -> None:
     """Run one of dbt's commands, the transform after a pair, or the build of some assets."""
+    run = run_reporting if context.reports_assets else Dbt.run
     if isinstance(block, DbtBuild):
         dbt = dbt_for_assets(context, block.plugin)
         if block.partly_built and refreshes_fully(dbt.variables):
@@ -38,7 +40,7 @@ def run_dbt(context: RunContext, block: CommandBlock | TransformBlock | DbtBuild
                 "Choose the whole range of partitions, or run without DBT_FULL_REFRESH.",
                 code="partial-full-refresh",
             )
-        dbt.run([*block.subcommand, *dbt.arguments_with(block.variables), *block.selection], None)
+        run(dbt, [*block.subcommand, *dbt.arguments_with(block.variables), *block.selection], None)
         return
     if isinstance(block, TransformBlock):
         dbt = dbt_after(context, block)
@@ -47,7 +49,7 @@ def run_dbt(context: RunContext, block: CommandBlock | TransformBlock | DbtBuild
         dbt, blocks = ready_dbt(context, block.plugin), [block]
     for each in blocks:
         context.inform(f"Running {each}.")
-        dbt.run([], each.command)
+        run(dbt, [], each.command)
 
 
 def dbt_after(context: RunContext, block: TransformBlock) -> Dbt:
@@ -111,7 +113,8 @@ def write_transforms(dbt: Dbt, pipeline: Mapping[str, str] | None = None) -> Non
     transforms = [p for p in workspace.project.plugins_of(PluginType.TRANSFORMS) if not p.problem]
     if not transforms or dbt.resolved.plugin is not transformer_of(workspace.project):
         return
-    if not (project_file := dbt.project_directory / "dbt_project.yml").exists():
+    project_file = dbt.project_directory / "dbt_project.yml"
+    if not project_file.exists():
         raise ConfigurationError(
             f"There is no {project_file} to add the transforms to.",
             f"Check the `project_dir` of the {dbt.resolved.plugin}.",
@@ -123,10 +126,9 @@ def write_transforms(dbt: Dbt, pipeline: Mapping[str, str] | None = None) -> Non
         with edit_yaml(project_file) as document:
             name = transform.settings["_package_name"]
             is_old = document.data.get("config-version") == 1
+            place = ["models", name, "vars"] if is_old else ["vars", name]
             for key, value in _vars(transform).items():
-                document.set(
-                    ["models", name, "vars", key] if is_old else ["vars", name, key], value
-                )
+                document.set([*place, key], value)
 
 
 def _list_package(dbt: Dbt, package: Mapping[str, str]) -> None:
@@ -149,15 +151,14 @@ def _list_package(dbt: Dbt, package: Mapping[str, str]) -> None:
 def _package(dbt: Dbt, plugin: Plugin) -> dict[str, str] | None:
     if not plugin.pip_url:
         return None
-    folder = dbt.context.workspace.project.root / expand(
-        plugin.pip_url, dbt.variables, lambda _: None
-    )
+    folder = dbt.context.workspace.project.root / expand(plugin.pip_url, dbt.variables)
     if (folder / "dbt_project.yml").exists():
         return {"local": os.path.relpath(folder, dbt.project_directory)}
     # A variable stays one, so that no credential is written to the file.
     url = re.sub(r"\$\{(\w+)\}|\$([A-Z][A-Z0-9_]*)", r"{{ env_var('\1\2') }}", plugin.pip_url)
     url = url.removeprefix("git+")
-    return match.groupdict() if (match := _REVISION.fullmatch(url)) else {"git": url}
+    match = _REVISION.fullmatch(url)
+    return match.groupdict() if match else {"git": url}
 
 
 def _resolve_transform(

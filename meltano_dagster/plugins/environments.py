@@ -71,30 +71,15 @@ class PluginEnvironment(Confidential, frozen=True):
     def is_current(self, *, even_if_moved: bool = False) -> bool:
         """Whether it was installed whole, in this place, from this `pip_url`, Python and lock."""
         try:
-            return (
-                (self.venv / FINGERPRINT_FILE).read_bytes() == self._fingerprint()
-                and (self.bin / "python").exists()
-                and (even_if_moved or not self._former_bin())
-                and (
-                    not self.is_pinned
-                    or (self.venv / _LOCK_DIGEST_FILE).read_bytes() == self._lock_digest(self.venv)
-                )
-            )
+            is_whole = (self.venv / FINGERPRINT_FILE).read_bytes() == self._fingerprint()
+            if not (is_whole and (self.bin / "python").exists()):
+                return False
+            if not even_if_moved and self._former_bin():
+                return False
+            digest = self.venv / _LOCK_DIGEST_FILE
+            return not self.is_pinned or digest.read_bytes() == self._lock_digest(self.venv)
         except (OSError, ValueError):
             return False
-
-    def version(self, executable: str) -> str | None:
-        """The version of the installed package that has this program, with its commit if any."""
-        from importlib.metadata import PathDistribution  # Slow to import.
-
-        name = Path(executable).name
-        for folder in _package_records(self.venv):
-            with suppress(OSError, ValueError, TypeError):  # It is only ever shown.
-                package = PathDistribution(folder)
-                if package.entry_points.select(group="console_scripts", name=name):
-                    commit = _source_of(folder).get("vcs_info", {}).get("commit_id")
-                    return f"{package.version} ({commit[:7]})" if commit else package.version
-        return None
 
     def create_empty(self, run: RunCommand, venv: Path) -> None:
         """Make an environment elsewhere, with this one's Python."""
@@ -218,7 +203,8 @@ class PluginEnvironment(Confidential, frozen=True):
         name = staging.name.encode()
         for script in (staging / "bin").iterdir():
             is_text = script.name.startswith("activate") or _own_interpreter(script)
-            if is_text and name in (content := script.read_bytes()):
+            content = script.read_bytes() if is_text else b""
+            if name in content:
                 script.write_bytes(content.replace(name, self.venv.name.encode()))
         (staging / FINGERPRINT_FILE).write_bytes(self._fingerprint())
         if os.path.lexists(self.venv):
@@ -245,6 +231,19 @@ class PluginEnvironment(Confidential, frozen=True):
                 "Check the folder's permissions and the free space on its disk.",
                 Location(self.directory),
             ) from None
+
+
+def version_of(venv: Path, executable: str) -> str | None:
+    """The version of the installed package that has this program, with its commit if any."""
+    from importlib.metadata import PathDistribution  # Slow to import.
+
+    for folder in _package_records(venv):
+        with suppress(OSError, ValueError, TypeError):  # It is only ever shown.
+            package = PathDistribution(folder)
+            if package.entry_points.select(group="console_scripts", name=Path(executable).name):
+                commit = _source_of(folder).get("vcs_info", {}).get("commit_id")
+                return f"{package.version} ({commit[:7]})" if commit else package.version
+    return None
 
 
 def installed_requirements(venv: Path) -> list[str]:

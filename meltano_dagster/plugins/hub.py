@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin
 
-from msgspec import Struct
-
 from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, InstallError, suggest
 from meltano_dagster.plugins.lock_files import is_safe_name, lock_content
@@ -29,30 +27,6 @@ _MAX_REDIRECTS = 10
 _PLAIN_HOST = re.compile(r"\w+://[\w-]+(\.[\w-]+)+(:\d+)?/")
 
 
-class Reply(Struct, frozen=True):
-    """A server's answer to a request."""
-
-    url: str  # Fit to be shown.
-    status: int
-    body: bytes
-
-    def content(self, hint: str) -> bytes:
-        """Return the body of a successful reply, or raise with what the server said."""
-        if self.status == 200:
-            return self.body
-        from httpx import codes
-
-        status = f"{self.status} {codes.get_reason_phrase(self.status)}".strip()
-        raise InstallError(f"{self.url} answered {status}{self._explanation()}.", hint)
-
-    def _explanation(self) -> str:
-        try:
-            message = str(json.loads(self.body)["message"])
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return ""
-        return ": " + "".join(filter(str.isprintable, message[:300])).rstrip(". ")
-
-
 def without_credentials(url: str) -> str:
     """The URL without the user, password and query, any of which can be a token."""
     if not _PLAIN_HOST.match(url):  # An unescaped password may have any character.
@@ -60,10 +34,10 @@ def without_credentials(url: str) -> str:
     return re.split("[?&]", url)[0]
 
 
-def download(
-    url: str, *, timeout: float, home: str | None = None, authorization: str | None = None
-) -> Reply:
-    """Fetch `url`. Credentials, in `authorization` or `home`, go only to the origin of `home`."""
+def _download(
+    url: str, *, timeout: float, hub: str | None = None, authorization: str | None = None
+) -> bytes:
+    """Fetch `url`. Credentials, in `authorization` or `hub`, go only to the origin of `hub`."""
     import httpx
 
     shown = without_credentials(url)
@@ -71,7 +45,7 @@ def download(
         time.sleep(pause)
         try:
             with _client(timeout) as client:
-                reply = _follow(client, httpx.URL(url), httpx.URL(home or url), authorization)
+                status, body = _follow(client, httpx.URL(url), httpx.URL(hub or url), authorization)
         except (httpx.InvalidURL, httpx.UnsupportedProtocol):
             raise InstallError(
                 f"'{shown}' is not an HTTP address.",
@@ -85,13 +59,27 @@ def download(
         except httpx.HTTPError as error:
             cause = str(error).rstrip(".") or type(error).__name__
             continue
-        if reply.status not in _PASSING_STATUSES:
-            return reply
-        cause = f"it answered {reply.status} {httpx.codes.get_reason_phrase(reply.status)}"
+        if status == 200:
+            return body
+        answer = f"{status} {httpx.codes.get_reason_phrase(status)}".strip()
+        if status not in _PASSING_STATUSES:
+            setting = "hub_url_auth" if status in (401, 403) else "hub_url"
+            hint = f"Check the project's {setting} setting." if hub else "Check the address."
+            raise InstallError(f"{shown} answered {answer}{_explanation(body)}.", hint)
+        cause = f"it answered {answer}"
     raise InstallError(
         f"{shown} could not be fetched in {len(_PAUSES_SECONDS)} tries: {cause}.",
         "Check the address and the network, then try again.",
     )
+
+
+def _explanation(body: bytes) -> str:
+    """What the server said of its refusal."""
+    try:
+        message = str(json.loads(body)["message"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ""
+    return ": " + "".join(filter(str.isprintable, message[:300])).rstrip(". ")
 
 
 def _client(timeout: float) -> httpx.Client:
@@ -108,7 +96,7 @@ def _client(timeout: float) -> httpx.Client:
 
 def _follow(
     client: httpx.Client, url: httpx.URL, home: httpx.URL, authorization: str | None
-) -> Reply:
+) -> tuple[int, bytes]:
     shown = without_credentials(str(url))
     deadline = time.monotonic() + _TIMEOUTS_PER_DOWNLOAD * (client.timeout.read or 0)
     for _ in range(_MAX_REDIRECTS):
@@ -120,7 +108,7 @@ def _follow(
                 url = url.copy_with(userinfo=home.userinfo)
         with client.stream("GET", url, headers=headers) as response:
             if not response.has_redirect_location:
-                return Reply(shown, response.status_code, _body(response, shown, deadline))
+                return response.status_code, _body(response, shown, deadline)
             url = url.join(response.headers["Location"])
     raise InstallError(f"{shown} redirects more than {_MAX_REDIRECTS} times.")
 
@@ -206,21 +194,21 @@ class Hub:
         return content
 
     def _get(self, url: str) -> Any:
-        reply = download(url, timeout=self._timeout, home=self._root, authorization=self._auth)
-        setting = "hub_url_auth" if reply.status in (401, 403) else "hub_url"
+        body = _download(url, timeout=self._timeout, hub=self._root, authorization=self._auth)
         try:
-            return json.loads(reply.content(f"Check the project's {setting} setting."))
+            return json.loads(body)
         except (ValueError, RecursionError):
             raise _unexpected(url, "JSON") from None
 
 
 def fetch_reference(url: str) -> str:
     """Return the text of a definition that is published at `url`, for `add --from-ref`."""
-    reply = download(url, timeout=TIMEOUT_SECONDS)
+    body = _download(url, timeout=TIMEOUT_SECONDS)
     try:
-        return reply.content("Check the address.").decode("utf-8-sig")
+        return body.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise InstallError(f"{reply.url} is not UTF-8 text.", "Check the address.") from None
+        message = f"{without_credentials(url)} is not UTF-8 text."
+        raise InstallError(message, "Check the address.") from None
 
 
 def _entries(index: Any, url: str) -> list[HubEntry]:

@@ -16,6 +16,7 @@ RunCommand = Callable[[Sequence[str]], None]
 _REPOSITORY = re.compile(r"(?:[^@/]+@\s*)?(?P<system>git|bzr|hg|svn)\+")
 _EDITABLE = re.compile(r"^(?:-e|--editable=)\s*")
 _UPGRADE = re.compile(r"--upgrade$|-[qv]*U")
+_VERSION = re.compile(r"^version(?:_info)? = (\d+)\.(\d+)", re.MULTILINE)
 # Installs run in threads. Before Python 3.12, one can read sysconfig while another fills it.
 _FINDING_UV = threading.Lock()
 
@@ -26,10 +27,8 @@ def create_venv(run: RunCommand, venv: Path, python: str) -> None:
 
 def python_version(venv: Path) -> list[int]:
     """The major and minor version of an environment's Python."""
-    settings = re.findall(
-        r"^version(?:_info)? = (\d+)\.(\d+)", read_text(venv / "pyvenv.cfg"), re.M
-    )
-    return [int(number) for number in settings[0]]
+    versions = _VERSION.findall(read_text(venv / "pyvenv.cfg"))
+    return [int(number) for number in versions[0]]
 
 
 def resolve(
@@ -108,7 +107,8 @@ def _without_editable_repositories(pip_args: Sequence[str]) -> list[str]:
     """Install `-e git+...` plainly: uv refuses it, and pip's clone would keep the credentials."""
     arguments: list[str] = []
     for argument in pip_args:
-        if _REPOSITORY.match(plain := _EDITABLE.sub("", argument)):
+        plain = _EDITABLE.sub("", argument)
+        if _REPOSITORY.match(plain):
             argument = plain
             if arguments[-1:] in (["-e"], ["--editable"]):
                 arguments.pop()

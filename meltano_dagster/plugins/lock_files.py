@@ -110,20 +110,20 @@ def _requirement(plugin_type: str, entry: Mapping[str, Any]) -> dict[str, Any]:
 def _filled(
     fields: Mapping[str, Any], keys: Collection[str], may_be_empty: Collection[str] = ()
 ) -> dict[str, Any]:
+    given = {key: fields[key] for key in keys if fields.get(key) is not None}
     return {
-        key: value
-        for key in keys
-        if (value := fields.get(key)) is not None
-        and (value or value is False or key in may_be_empty)
+        key: value for key, value in given.items() if value or value is False or key in may_be_empty
     }
 
 
 def _entries(value: Any, key: str) -> list[Mapping[str, Any]]:
-    if not isinstance(value or [], list) or not all(
-        isinstance(entry, Mapping) and isinstance(entry.get("name"), str) for entry in value or []
-    ):
+    def is_named(entry: Any) -> bool:
+        return isinstance(entry, Mapping) and isinstance(entry.get("name"), str)
+
+    entries = value or []
+    if not (isinstance(entries, list) and all(map(is_named, entries))):
         raise _invalid(f"'{key}' is not a list of entries that each have a name")
-    return value or []
+    return entries
 
 
 def _mapping(value: Any, key: str) -> Mapping[str, Any]:
@@ -171,14 +171,15 @@ def declared_definitions(project: MeltanoProject) -> dict[Plugin, DefinitionName
 
 def implied_variants(project: MeltanoProject) -> dict[Plugin, str]:
     """For each plugin that leaves its variant to a lock file, a sentence that says which it is."""
-    return {
-        plugin: f"The {plugin} names no variant, and uses '{plugin.definition.variant}' "
-        f"from {path.relative_to(project.root)}."
-        for plugin, declared in declared_definitions(project).items()
-        if not plugin.problem
-        and declared.variant != plugin.definition.variant
-        and (path := find_lock(project.root, declared))
-    }
+    sentences = {}
+    for plugin, declared in declared_definitions(project).items():
+        variant, path = plugin.definition.variant, find_lock(project.root, declared)
+        if path and not plugin.problem and declared.variant != variant:
+            sentences[plugin] = (
+                f"The {plugin} names no variant, and uses '{variant}' "
+                f"from {path.relative_to(project.root)}."
+            )
+    return sentences
 
 
 def unlocked_namesakes(project: MeltanoProject, locking: Iterable[Plugin]) -> list[Plugin]:
@@ -197,11 +198,11 @@ def save_lock(project: MeltanoProject, asked: DefinitionName, content: Mapping[s
         path = implied
     if asked.variant == variant or implied or not path.exists():
         write_atomically(path, lock_text(content))
-    if not find_lock(root, unstated) and any(
-        other.type is asked.type and other.name == asked.name and not find_lock(root, other)
-        for other in ([*declared_definitions(project).values()] if implied else [asked])
-        if other.variant in UNNAMED_VARIANTS
-    ):
+    if find_lock(root, unstated):
+        return path
+    others = declared_definitions(project).values() if implied else [asked]
+    namesakes = [each for each in others if (each.type, each.name) == (asked.type, asked.name)]
+    if any(each.variant in UNNAMED_VARIANTS and not find_lock(root, each) for each in namesakes):
         # Among several variants' locks, one that names none records which is meant.
         unnamed = lock_path(root, plugin_type, asked.name, None)
         write_atomically(unnamed, (implied or path).read_bytes())

@@ -93,11 +93,14 @@ class PackageLock(Struct, frozen=True):
         changes = []
         for name in sorted({*before, *after}):
             was, now = (_versions(pins[name]) for pins in (before, after))
-            if not (was and now):
-                changes.append(f"{name} {now}: added" if now else f"{name} {was}: removed")
+            if not was:
+                changes.append(f"{name} {now}: added")
+            elif not now:
+                changes.append(f"{name} {was}: removed")
+            elif was != now:
+                changes.append(f"{name} {was} -> {now}")
             elif before[name] != after[name]:
-                other = "other files or platforms"
-                changes.append(f"{name} {was} -> {now}" if was != now else f"{name} {now}: {other}")
+                changes.append(f"{name} {now}: other files or platforms")
         return changes
 
 
@@ -155,11 +158,11 @@ class PackageResolver:
         # Only as an argument is a folder built anew, rather than taken from uv's cache.
         folders = [pin for pin in pins if not re.search(r"==| --hash=|(?<!file)://|git\+", pin)]
         listed = self._write("requirements.txt", [pin for pin in pins if pin not in folders])
-        return [
-            *("--no-deps", "-r", str(listed)),
-            *(word for option in self._pip_url.installing_options for word in option),
-            *(word for pin in folders for word in (["-e", pin[3:]] if pin[:3] == "-e " else [pin])),
-        ]
+        arguments = ["--no-deps", "-r", str(listed)]
+        arguments += [word for option in self._pip_url.installing_options for word in option]
+        for pin in folders:
+            arguments += pin.split(" ", 1) if pin.startswith("-e ") else [pin]
+        return arguments
 
     def _at_kept_commits(self, kept: Sequence[str], unchanged: Sequence[str]) -> Iterator[str]:
         """The requirements with kept commits for branches, since no installer can prefer one."""

@@ -106,7 +106,7 @@ class PipUrl:
         line = line.replace(f"file://{_ROOT}", self._root.as_uri()).replace(_ROOT, str(self._root))
         for name, value in self._secrets.items():
             line = line.replace(f"${{{name}}}", value)
-        own = {_place(url): url for each in self.requirements if (url := _URL.search(each))}
+        own = {_place(url): url for url in map(_URL.search, self.requirements) if url}
 
         def completed(url: re.Match[str]) -> str:
             source = own.get(_place(url), url)
@@ -152,7 +152,8 @@ class PipUrl:
 def logical_lines(text: str) -> list[str]:
     """The lines of a requirements file, joined where they are continued, and without comments."""
     lines = re.sub(r"[ \t]*\\\n[ \t]*", " ", text).splitlines()
-    return [kept for line in lines if (kept := re.sub(r"(?:^|\s)#.*", "", line).strip())]
+    stripped = (re.sub(r"(?:^|\s)#.*", "", line).strip() for line in lines)
+    return [line for line in stripped if line]
 
 
 def without_hashes(line: str) -> str:

@@ -12,7 +12,7 @@ from subprocess import Popen
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
 from meltano_dagster.processes.guard import Command, Guard, signal_group
-from meltano_dagster.processes.pipes import TextOutlet, transfer
+from meltano_dagster.processes.pipes import EXIT_POLL_SECONDS, TextOutlet, transfer
 
 _KILL_AFTER_SECONDS = 20.0
 
@@ -35,9 +35,7 @@ def run_attached(
         stderr.close_writer()
         kill_at = math.inf
         while process.poll() is None:
-            transfer(
-                [stderr] if stderr.is_open else [], [], POLL_SECONDS / (1 if stderr.is_open else 25)
-            )
+            transfer([stderr], [], POLL_SECONDS if stderr.is_open else EXIT_POLL_SECONDS)
             if time.monotonic() - stderr.last_read > POLL_SECONDS:
                 stderr.flush()
             if cancellation.reason and kill_at == math.inf:
@@ -45,9 +43,7 @@ def run_attached(
                 kill_at = time.monotonic() + _KILL_AFTER_SECONDS
             elif time.monotonic() > kill_at:
                 send(process, signal.SIGKILL)
-        if stderr.is_open and stderr.unread_bytes():
-            stderr.read()
-        stderr.finish()
+        stderr.drain()
         if own_group:
             guard.release(process, keep_descendants=process.returncode == 0)
     finally:

@@ -15,7 +15,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -25,40 +24,105 @@ from meltano_dagster.masking.escapes import plain
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
 from meltano_dagster.processes.guard import Command, Guard, signal_group
-from meltano_dagster.processes.pipes import DataOutlet, Inlet, Outlet, TextOutlet, transfer
+from meltano_dagster.processes.pipes import (
+    EXIT_POLL_SECONDS,
+    DataOutlet,
+    Inlet,
+    Outlet,
+    TextOutlet,
+    transfer,
+)
 
-KILL_AFTER_SECONDS = 3.0
+_KILL_AFTER_SECONDS = 3.0
 _LINGER_SECONDS = 2.0
 _TAIL_LINES = 15
 _TAIL_LINE_LENGTH = 500
-_EXIT_POLL_SECONDS = 0.002
 _GATHER_SECONDS = 0.005
 _SMALL_BLOCK_BYTES = 48 * 1024
 _TRICKLE_STEPS = 16
 
-OnBlock = Callable[[bytes], None]
+
+class Relay(Struct, frozen=True):
+    """What stands between two commands, and decides what the second gets of the first's output.
+
+    Each function gives the blocks to pass on. Once one has raised, nothing more passes.
+    """
+
+    passed: Callable[[bytes], Iterable[bytes]] = lambda block: [block]
+    """Called with each block of whole lines."""
+    rest: Callable[[], Iterable[bytes]] = tuple
+    """Called before the second command's input is closed, if nothing has failed."""
+
+
+class _Trickle(Struct):
+    """A tap that writes each record apart, for which waking each time would cost a core."""
+
+    new_bytes: int = 0
+    small_steps: int = 0
+
+    def let_gather(self) -> None:
+        new_bytes, self.new_bytes = self.new_bytes, 0
+        if new_bytes:
+            self.small_steps = self.small_steps + 1 if new_bytes < _SMALL_BLOCK_BYTES else 0
+            if self.small_steps > _TRICKLE_STEPS:
+                time.sleep(_GATHER_SECONDS)
+
+
+class _Passage(Struct):
+    """The way of a command's output: through a relay, to the next command or to nowhere."""
+
+    relay: Relay
+    inlet: Inlet | None
+    trickle: _Trickle
+    is_shut: bool = False
+
+    def take(self, block: bytes) -> None:
+        self.trickle.new_bytes += len(block)
+        self._offer(lambda: self.relay.passed(block))
+
+    def finish(self) -> None:
+        self._offer(self.relay.rest)
+        self.is_shut = True
+
+    def _offer(self, blocks: Callable[[], Iterable[bytes]]) -> None:
+        if self.is_shut or (self.inlet and self.inlet.abandoned):
+            return
+        try:
+            for block in blocks():
+                if self.inlet:
+                    self.inlet.offer(block)
+        except Exception:
+            self.is_shut = True  # Nothing after what was refused may pass either.
+            raise
 
 
 class Link:
     """One process of a chain, with its pipes.
 
-    `deliver` gets the process's standard output. Without it, that is logged like its stderr.
+    Its standard output goes into `passage`, or else to `output`, or else is logged like its stderr.
     """
 
     def __init__(
         self,
         command: Command,
+        guard: Guard,
         masker: Masker,
         log: Callable[[str, str], None],
-        deliver: Callable[[bytes], None] | None,
         inlet: Inlet | None,
+        passage: _Passage | None,
+        output: Callable[[bytes], None] | None,
     ) -> None:
         self.name = command.name
+        self.guard = guard
         self.inlet = inlet
-        self.stderr = TextOutlet(masker, self.log)
-        self.stdout: Outlet = (
-            DataOutlet(self.name, deliver) if deliver else TextOutlet(masker, self.log)
+        self.passage = passage
+        self.feeds = passage.inlet if passage else None
+        """The input of the next process."""
+        deliver = passage.take if passage else output
+        self.stdout = (
+            DataOutlet(self.name, deliver, self.feeds) if deliver else TextOutlet(masker, self.log)
         )
+        self.stderr = TextOutlet(masker, self.log)
         self.exit_code: int | None = None
         self.was_signalled = False
         self.was_cut_off = False
@@ -81,9 +145,23 @@ class Link:
     def is_drained(self) -> bool:
         return self.exit_code is not None and not (self.stdout.is_open or self.stderr.is_open)
 
-    def start(self, guard: Guard) -> None:
-        self._guard = guard
-        self._process = guard.start(
+    @property
+    def is_about_to_end(self) -> bool:
+        """Whether its pipes have just closed, which they do a moment before it can be reaped."""
+        has_just_closed = not self.stderr.is_open and time.monotonic() - self.stderr.last_read < 1
+        return self.exit_code is None and has_just_closed
+
+    @property
+    def is_behind(self) -> bool:
+        return self.inlet is not None and self.inlet.pending > 0
+
+    @property
+    def is_held_back(self) -> bool:
+        """Whether the next process is too far behind. Reading no further keeps memory flat."""
+        return self.feeds is not None and self.feeds.is_full
+
+    def start(self) -> None:
+        self._process = self.guard.start(
             self._command,
             stdin=self.inlet.reader if self.inlet else subprocess.DEVNULL,
             stdout=self.stdout.writer,
@@ -104,7 +182,7 @@ class Link:
     def stop_within(self, seconds: float) -> None:
         """Send SIGTERM after so long, and SIGKILL a little later, unless it has ended by then."""
         self._terminate_at = min(self._terminate_at, time.monotonic() + seconds)
-        self._kill_at = min(self._kill_at, self._terminate_at + KILL_AFTER_SECONDS)
+        self._kill_at = min(self._kill_at, self._terminate_at + _KILL_AFTER_SECONDS)
 
     def kill(self) -> None:
         """End it with no chance to tidy up: on SIGTERM, a loader may commit what it has."""
@@ -143,13 +221,13 @@ class Link:
         elif now >= self._terminate_at and not self.was_signalled:
             self._signal(signal.SIGTERM)
 
-    def give_up_on_descendants(self, patience: float, *, is_held_back: bool) -> None:
+    def give_up_on_descendants(self, patience: float) -> None:
         """Stop waiting for pipes that a child of the ended process keeps open.
 
         One that seems to be sending its data may be silent for `patience` seconds. Then this
         raises, since what the next process got may not be whole.
         """
-        now = time.monotonic()
+        now, is_held_back = time.monotonic(), self.is_held_back
         if now > self._kill_at + _LINGER_SECONDS and not is_held_back:
             quiet_since = -math.inf
         elif is_held_back or self.stdout.is_ready:
@@ -158,7 +236,7 @@ class Link:
             # Data may still come through a child, such as `tee`; chatter must not hold us up.
             is_data = isinstance(self.stdout, DataOutlet)
             quiet_since = max(self._ended_at, self.stdout.last_read if is_data else 0.0)
-        if self.exit_code is None or now <= quiet_since + _LINGER_SECONDS:
+        if now <= quiet_since + _LINGER_SECONDS:
             return
         is_unfinished = self._kill_at == math.inf and self._may_send_more()
         if is_unfinished and now <= quiet_since + patience:
@@ -172,10 +250,14 @@ class Link:
                 code="unfinished-plugin",
             )
         self.was_cut_off |= self.stdout.is_open and isinstance(self.stdout, DataOutlet)
-        for outlet in (self.stdout, self.stderr):
-            if outlet.is_open and outlet.unread_bytes():
-                outlet.read()
-            outlet.finish()
+        self.stdout.drain()
+        self.stderr.drain()
+
+    def deliver_last_line(self) -> None:
+        """A line with no newline goes to a process only if its writer ended well, and unasked."""
+        is_whole = not (self.exit_code or self.was_signalled)
+        if isinstance(self.stdout, DataOutlet) and (is_whole or not self.passage):
+            self.stdout.deliver_rest()
 
     def _may_send_more(self) -> bool:
         """Whether data for the next process could still come from one that this has left.
@@ -192,7 +274,7 @@ class Link:
     def release(self, *, keep_descendants: bool) -> None:
         process, self._process = self._process, None
         if process:
-            self._guard.release(process, keep_descendants=keep_descendants and self.exit_code == 0)
+            self.guard.release(process, keep_descendants=keep_descendants and self.exit_code == 0)
 
     def close(self) -> None:
         self.release(keep_descendants=False)
@@ -212,8 +294,9 @@ class Link:
     def failure(self) -> PluginFailedError:
         code = self.exit_code or 0
         lines = "".join(f"\n    {line.rstrip()}" for line in self._tail)
+        quote = f" Its last lines:{lines}" if lines else ""
         return PluginFailedError(
-            f"'{self.name}' {self.ending}.{' Its last lines:' if lines else ''}{lines}",
+            f"'{self.name}' {self.ending}.{quote}",
             exit_code=128 - code if code < 0 else code or 1,
         )
 
@@ -237,19 +320,22 @@ def _peak_bytes(process: int | str) -> int:
         return 0
 
 
-class Relay(Struct, frozen=True):
-    """What stands between two commands, and decides what the second gets of the first's output.
+class _Movement(Struct):
+    """When data last moved between the processes of a chain, or one of them logged."""
 
-    Each function gives the blocks to pass on. Once one has raised, nothing more passes.
-    """
+    backlog: list[int] = field(default_factory=list)
+    changed_at: float = -math.inf
 
-    passed: Callable[[bytes], Iterable[bytes]]
-    """Called with each block of whole lines."""
-    rest: Callable[[], Iterable[bytes]] = tuple
-    """Called before the second command's input is closed, if nothing has failed."""
+    def still_seconds(self, links: Sequence[Link], now: float) -> float:
+        inlets = [link.inlet for link in links if link.inlet]
+        backlog = [inlet.pending + inlet.unread_bytes() for inlet in inlets]
+        if backlog != self.backlog:
+            self.backlog, self.changed_at = backlog, now
+        reads = [outlet.last_read for link in links for outlet in (link.stdout, link.stderr)]
+        return now - max(self.changed_at, *reads)
 
 
-class Chain(Struct, dict=True):
+class Chain(Struct):
     """Commands that run together, each reading the output of the one before.
 
     Callbacks run in the caller's thread. If one raises, the chain stops and raises that.
@@ -261,7 +347,7 @@ class Chain(Struct, dict=True):
     cancellation: Cancellation
     log: Callable[[str, str], None]
     """Gets a command's name and masked text that it printed."""
-    output: OnBlock | None = None
+    output: Callable[[bytes], None] | None = None
     """Gets the last command's standard output, in whole lines. Without it, that is logged."""
     relays: Mapping[int, Relay] = field(default_factory=dict)
     """By a command's index: what its standard output goes through, to the next or to nowhere."""
@@ -280,26 +366,26 @@ class Chain(Struct, dict=True):
     """The first to fail by itself."""
     was_aborted: bool = False
     """Whether the last command was killed for the sake of `all_or_nothing`."""
+    _error: Exception | None = None
+    """What stopped it, if no command had failed by then."""
+    _stopped_through: int = 0
+    """The index of the last command that was given no time to finish."""
+    _trickle: _Trickle = field(default_factory=_Trickle)
+    _movement: _Movement = field(default_factory=_Movement)
 
     @property
     def awaited(self) -> str:
         """The name of the command that it is now waiting for."""
-        return self.links[self._awaited()].name
+        return self._awaited().name
 
     def run(self) -> None:
         self.cancellation.raise_if_requested()
-        self._error: Exception | None = None
-        self._finished_relays: set[int] = set()
-        self._stopped_through = 0
-        self._last_guard = self.guard
-        self._stepped_at = self._moved_at = time.monotonic()
-        self._backlog: list[int] = []
-        self._relayed = self._small_steps = 0
+        stepped_at = time.monotonic()
         with ExitStack() as exits:
             try:
                 self._start(exits)
-                while not self._step():
-                    pass
+                while not all(link.is_drained for link in self.links):
+                    stepped_at = self._step(stepped_at)
             finally:
                 for link in self.links:
                     link.close()
@@ -310,130 +396,96 @@ class Chain(Struct, dict=True):
             raise self._error
 
     def _start(self, exits: ExitStack) -> None:
-        last = len(self.commands) - 1
+        inlet = None
         for index, command in enumerate(self.commands):
-            is_relayed = index < last or index in self.relays
-            deliver = partial(self._relay, index) if is_relayed else self.output
-            inlet = Inlet() if index else None
-            self.links.append(Link(command, self.masker, self.log, deliver, inlet))
-        for index, link in enumerate(self.links):
-            if isinstance(link.stdout, DataOutlet):
-                link.stdout.feeds = self._inlet_after(index)
-        if self.all_or_nothing and (inlet := self.links[last].inlet):
-            self._last_guard = exits.enter_context(Guard(holding=inlet.writer))
+            feeds = Inlet() if index + 1 < len(self.commands) else None
+            passage = None
+            if feeds or index in self.relays:
+                passage = _Passage(self.relays.get(index, Relay()), feeds, self._trickle)
+            link = Link(command, self.guard, self.masker, self.log, inlet, passage, self.output)
+            self.links.append(link)
+            inlet = feeds
+        last = self.links[-1]
+        if self.all_or_nothing and last.inlet:
+            last.guard = exits.enter_context(Guard(holding=last.inlet.writer))
         # The tap goes last, so that it reads nothing from its source if another cannot start.
-        self.links[last].start(self._last_guard)
-        for link in reversed(self.links[:last]):
-            link.start(self.guard)
+        for link in reversed(self.links):
+            link.start()
 
-    def _step(self) -> bool:
-        """Move data, notice what has ended, and tell whether all has."""
-        self._let_a_trickle_gather()
-        outlets: list[Outlet] = []
-        for index, link in enumerate(self.links):
-            outlets += [link.stderr] if self._is_held_back(index) else [link.stdout, link.stderr]
-        inlets = [link.inlet for link in self.links if link.inlet and link.inlet.pending]
-        timeout = _EXIT_POLL_SECONDS if any(map(_is_about_to_end, self.links)) else POLL_SECONDS
-        awaited = self.links[self._awaited()]
-        self._stopping_on_error(
-            transfer, [outlet for outlet in outlets if outlet.is_open], inlets, timeout
-        )
-        before, self._stepped_at = self._stepped_at, time.monotonic()
-        awaited.awaited_seconds += self._stepped_at - before
+    def _step(self, stepped_at: float) -> float:
+        """Move data, and notice what has ended. Return the time up to which waiting is counted."""
+        self._trickle.let_gather()
+        awaited = self._awaited()
+        self._stopping_on_error(self._move_data)
+        now = time.monotonic()
+        awaited.awaited_seconds += now - stepped_at
         # Before exits are looked at: a signal to a whole container reaches plugins and us alike.
         self._stopping_on_error(self.cancellation.raise_if_requested)
         self._stopping_on_error(self.tick)
-        if self.stall_seconds and not self._is_failing:
-            self._stop_if_stalled(self.stall_seconds)
-        for index, link in enumerate(self.links):
+        self._stop_if_stalled(now)
+        for link in self.links:
             if link.has_just_ended():
-                self._ended(index)
+                self._ended(link)
             link.signal_if_due()
-            self._stopping_on_error(self._pass_on_the_end, index)
+            if link.exit_code is not None:
+                self._stopping_on_error(self._pass_on_the_end, link)
             if link.is_drained:
                 link.release(keep_descendants=self.keep_descendants)
-        return all(link.is_drained for link in self.links)
+        return now
 
-    def _let_a_trickle_gather(self) -> None:
-        """Pause for a tap that writes each record apart: waking for each would cost a core."""
-        relayed, self._relayed = self._relayed, 0
-        if relayed:
-            self._small_steps = self._small_steps + 1 if relayed < _SMALL_BLOCK_BYTES else 0
-            if self._small_steps > _TRICKLE_STEPS:
-                time.sleep(_GATHER_SECONDS)
+    def _move_data(self) -> None:
+        outlets: list[Outlet] = []
+        for link in self.links:
+            outlets += [link.stderr] if link.is_held_back else [link.stdout, link.stderr]
+        inlets = [link.inlet for link in self.links if link.inlet]
+        is_ending = any(link.is_about_to_end for link in self.links)
+        transfer(outlets, inlets, EXIT_POLL_SECONDS if is_ending else POLL_SECONDS)
 
-    def _relay(self, index: int, block: bytes) -> None:
-        self._relayed += len(block)
-        relay = self.relays.get(index)
-        self._offer(index, lambda: relay.passed(block) if relay else [block])
-
-    def _offer(self, index: int, blocks: Callable[[], Iterable[bytes]]) -> None:
-        inlet = self._inlet_after(index)
-        if (inlet and inlet.abandoned) or index in self._finished_relays:
-            return
-        try:
-            for block in blocks():
-                if inlet:
-                    inlet.offer(block)
-        except Exception:
-            self._finished_relays.add(index)  # Nothing after what was refused may pass either.
-            raise
-
-    def _ended(self, index: int) -> None:
-        link = self.links[index]
+    def _ended(self, link: Link) -> None:
         inlet = link.inlet
-        left_input = inlet is not None and (inlet.writer >= 0 or inlet.unread_bytes() > 0)
+        left_input = inlet is not None and (inlet.is_open or inlet.unread_bytes() > 0)
         if inlet:
             inlet.abandon()
         if (link.exit_code != 0 or left_input) and not link.was_signalled:
             if not self._is_failing:
                 self.failed = link
-            self._stop(through=index)
+            self._stop(through=link)
 
-    def _pass_on_the_end(self, index: int) -> None:
-        """Once a process has ended and its output has gone on, close the next one's input."""
-        link, inlet = self.links[index], self._inlet_after(index)
-        if link.exit_code is None:
-            return
-        link.give_up_on_descendants(self.flush_seconds, is_held_back=self._is_held_back(index))
+    def _pass_on_the_end(self, link: Link) -> None:
+        """Once an ended process's output has gone on, close the next one's input."""
+        link.give_up_on_descendants(self.flush_seconds)
         if link.stdout.is_open:
             return
-        # A last line with no newline goes to a process only if its writer ended well, and unasked.
-        is_whole = not (link.exit_code or link.was_signalled)
-        is_relayed = inlet is not None or index in self.relays
-        if isinstance(link.stdout, DataOutlet) and (is_whole or not is_relayed):
-            link.stdout.deliver_rest()
-        if (relay := self.relays.get(index)) and not self._is_failing:
-            self._offer(index, relay.rest)
-            self._finished_relays.add(index)
-        is_last = inlet is self.links[-1].inlet
-        if inlet and not inlet.pending and not (is_last and self.was_aborted):
+        link.deliver_last_line()
+        if link.passage and not self._is_failing:
+            link.passage.finish()
+        inlet, last = link.feeds, self.links[-1]
+        if inlet is None or inlet.pending:
+            return
+        if inlet is not last.inlet:
             inlet.close_writer()
-            if is_last:
-                self._last_guard.let_go()
+        elif not self.was_aborted:
+            inlet.close_writer()
+            last.guard.let_go()
 
-    def _awaited(self) -> int:
+    def _awaited(self) -> Link:
         """The last command that is behind with its input, or else the first that still runs."""
-        links = list(enumerate(self.links))
-        behind = [index for index, link in links if link.inlet and link.inlet.pending]
-        return behind[-1] if behind else next((i for i, link in links if not link.is_drained), 0)
+        if behind := [link for link in self.links if link.is_behind]:
+            return behind[-1]
+        return next((link for link in self.links if not link.is_drained), self.links[0])
 
-    def _stop_if_stalled(self, seconds: float) -> None:
-        inlets = [link.inlet for link in self.links if link.inlet]
-        backlog = [inlet.pending + inlet.unread_bytes() for inlet in inlets]
-        if backlog != self._backlog:
-            self._backlog, self._moved_at = backlog, self._stepped_at
-        outlets = [outlet for link in self.links for outlet in (link.stdout, link.stderr)]
-        moved_at = max(self._moved_at, *(outlet.last_read for outlet in outlets))
-        if self._stepped_at - moved_at >= seconds:
-            index = self._awaited()
+    def _stop_if_stalled(self, now: float) -> None:
+        if not self.stall_seconds or self._is_failing:
+            return
+        if self._movement.still_seconds(self.links, now) >= self.stall_seconds:
+            awaited = self._awaited()
             self._error = PluginFailedError(
-                f"The run stalled: nothing moved or was logged for {seconds:g} s, while it waited "
-                f"for '{self.links[index].name}'.",
+                f"The run stalled: nothing moved or was logged for {self.stall_seconds:g} s, "
+                f"while it waited for '{awaited.name}'.",
                 "If such a silence is usual, raise the annotation `stall_seconds`.",
                 code="stalled",
             )
-            self._stop(through=index)
+            self._stop(through=awaited)
 
     def _warn_of_loose_ends(self) -> None:
         for index, link in enumerate(self.links):
@@ -454,33 +506,20 @@ class Chain(Struct, dict=True):
         except Exception as error:  # noqa: BLE001  (Raised again once the processes have ended.)
             if not self._is_failing:
                 self._error = error
-            self._stop(through=0)
+            self._stop(through=self.links[0])
 
     @property
     def _is_failing(self) -> bool:
         return bool(self._error or self.failed)
 
-    def _stop(self, through: int) -> None:
+    def _stop(self, through: Link) -> None:
+        """Stop the commands up to this one now, and give those after it time to finish."""
         last = self.links[-1]
         # One that has had the whole of its input is better left to finish its commit.
-        if self.all_or_nothing and last.inlet and last.inlet.writer >= 0:
-            self.was_aborted, through = True, len(self.links) - 1
+        if self.all_or_nothing and last.inlet and last.inlet.is_open:
+            self.was_aborted, through = True, last
             last.inlet.abandon()
             last.kill()
-        self._stopped_through = max(self._stopped_through, through)
+        self._stopped_through = max(self._stopped_through, self.links.index(through))
         for index, link in enumerate(self.links):
-            link.stop_within(0 if index <= through else self.flush_seconds)
-
-    def _is_held_back(self, index: int) -> bool:
-        """Whether the next process is behind. Reading no further is what keeps memory flat."""
-        inlet = self._inlet_after(index)
-        return inlet is not None and inlet.is_full
-
-    def _inlet_after(self, index: int) -> Inlet | None:
-        return self.links[index + 1].inlet if index + 1 < len(self.links) else None
-
-
-def _is_about_to_end(link: Link) -> bool:
-    """Whether its pipes have just closed, which they do a moment before it can be waited for."""
-    has_just_closed = not link.stderr.is_open and time.monotonic() - link.stderr.last_read < 1
-    return link.exit_code is None and has_just_closed
+            link.stop_within(0 if index <= self._stopped_through else self.flush_seconds)

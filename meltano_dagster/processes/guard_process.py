@@ -33,8 +33,9 @@ def main(mark: str, directory: str) -> None:
     _kill({-group for group in groups} | doomed)
     killed = set(doomed)
     for _ in range(_MOST_SWEEPS):  # One may have forked meanwhile.
-        if not doomed or not (doomed := _marked_processes(mark.encode())):
+        if not doomed:
             break
+        doomed = _marked_processes(mark.encode())
         _kill(doomed)
         killed |= doomed
     if os.path.isdir(directory):

@@ -19,6 +19,7 @@ from meltano_dagster.masking.masker import Masker
 
 BLOCK_BYTES = 2**20
 MAX_LINE_BYTES = 2**30
+EXIT_POLL_SECONDS = 0.002
 # From 128 KiB on, the C library gets each block from the system anew, and that is slow.
 _READ_BYTES = 120 * 1024
 _QUEUE_BYTES = 12 * 2**20
@@ -88,6 +89,12 @@ class Outlet(Pipe):
         finally:
             self.last_read = time.monotonic()  # The time that we took is no silence of the child's.
 
+    def drain(self) -> None:
+        """Take what is there, and wait for no more."""
+        if self.is_open and self.unread_bytes():
+            self.read()
+        self.finish()
+
     def finish(self) -> None:
         self.close_reader()
 
@@ -98,10 +105,10 @@ class Outlet(Pipe):
 class DataOutlet(Outlet):
     """An outlet that hands on blocks of whole lines. An unfinished last line waits in `rest`."""
 
-    def __init__(self, name: str, deliver: Callable[[bytes], None]) -> None:
+    def __init__(self, name: str, deliver: Callable[[bytes], None], feeds: Inlet | None) -> None:
         super().__init__(large=True)
         self.rest = bytearray()
-        self.feeds: Inlet | None = None
+        self.feeds = feeds
         """Where its blocks end up."""
         self._name = name
         self._deliver = deliver
@@ -189,6 +196,10 @@ class Inlet(Pipe):
         self._opened_at = self._behind_since = time.monotonic()
 
     @property
+    def is_open(self) -> bool:
+        return self.writer >= 0
+
+    @property
     def is_full(self) -> bool:
         if not self.pending:
             return False
@@ -235,10 +246,12 @@ def transfer(outlets: list[Outlet], inlets: list[Inlet], timeout: float) -> None
     actions: dict[int, Callable[[], None]] = {}
     poll = select.poll()
     for outlet in outlets:
-        poll.register(outlet.reader, select.POLLIN)
-        actions[outlet.reader] = outlet.read
+        if outlet.is_open:
+            poll.register(outlet.reader, select.POLLIN)
+            actions[outlet.reader] = outlet.read
     for inlet in inlets:
-        poll.register(inlet.writer, select.POLLOUT)
-        actions[inlet.writer] = inlet.write
+        if inlet.pending:
+            poll.register(inlet.writer, select.POLLOUT)
+            actions[inlet.writer] = inlet.write
     for descriptor, _ in poll.poll(timeout * 1000):
         actions[descriptor]()

@@ -6,7 +6,7 @@ import datetime as dt
 import re
 from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -232,15 +232,16 @@ def _lookback(fields: Fields, key: str) -> dt.timedelta:
 
 def _asset_keys(fields: Fields, key: str) -> tuple[tuple[str, ...], ...]:
     """Read asset keys, each written as Dagster shows it, `a/b`, or as the list of its parts."""
-    value = fields.data[key]
-    keys = [
-        item if isinstance(item, list) else item.split("/") if isinstance(item, str) else [item]
-        for item in ([value] if isinstance(value, str) else fields.items(key))
-    ]
+    value, keys = fields.data[key], []
+    items = [value] if isinstance(value, str) else fields.items(key)
+    for item in items:
+        if isinstance(item, str):
+            keys.append(item.split("/"))
+        else:
+            keys.append(item if isinstance(item, list) else [item])
     parts = [part for each in keys for part in each]
-    if not all(keys) or any(
-        isinstance(part, Mapping | list | None) or part == "" for part in parts
-    ):
+    has_bad_part = any(isinstance(part, Mapping | list | None) or part == "" for part in parts)
+    if has_bad_part or not all(keys):
         raise fields.error(key, "a list of asset keys, such as [raw/orders, exchange_rates]")
     return tuple(tuple(map(str, each)) for each in keys)
 
@@ -252,7 +253,8 @@ def _tables_or_all(fields: Fields, key: str) -> tuple[str, ...]:
 
 
 def _pool(fields: Fields, key: str) -> str:
-    if not re.fullmatch(r"\S+", value := fields.required_text(key)):
+    value = fields.required_text(key)
+    if not re.fullmatch(r"\S+", value):
         raise fields.error(key, "a name without spaces")
     return value
 
@@ -268,7 +270,8 @@ def _on_new(fields: Fields, key: str) -> str:
 
 
 def _dbt_metadata(fields: Fields, key: str) -> tuple[str, ...]:
-    if not set(values := fields.texts(key)) <= set(DBT_METADATA):
+    values = fields.texts(key)
+    if not set(values) <= set(DBT_METADATA):
         raise fields.error(key, f"a list of {' or '.join(DBT_METADATA)}, or of both")
     return values
 
@@ -277,7 +280,7 @@ def _number(least: int, most: int) -> Callable[[Fields, str], int | None]:
     return lambda fields, key: fields.whole_number(key, least=least, most=most)
 
 
-class Option(NamedTuple):
+class Option(Struct, frozen=True):
     """One annotation. Its default is in `Annotations`, and `make docs` writes it in the manual."""
 
     read: Callable[[Fields, str], Any]

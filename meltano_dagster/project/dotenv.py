@@ -73,12 +73,7 @@ def write_variables(path: Path, values: Mapping[str, str]) -> None:
             )
     with edit_text(path, mode=_PRIVATE) as draft:
         bindings = [binding for binding, _ in _bindings(draft.text, path)]
-        text = "".join(
-            _with_value(binding, values[binding.key])
-            if binding.key and binding.key in values
-            else binding.original.string
-            for binding in bindings
-        )
+        text = "".join(_updated(binding, values) for binding in bindings)
         present = {binding.key for binding in bindings}
         added = [f"{name}={_quote(values[name])}" for name in values if name not in present]
         if added and text and not text.endswith(("\n", "\r")):
@@ -122,8 +117,11 @@ def _leading_space(binding: Binding) -> str:
     return text[: len(text) - len(text.lstrip())]
 
 
-def _with_value(binding: Binding, value: str) -> str:
-    """The statement with another value, and the same `export`, comment and line ending."""
+def _updated(binding: Binding, values: Mapping[str, str]) -> str:
+    """The statement with its new value, if any, and the same `export`, comment and line ending."""
+    if binding.key is None or binding.key not in values:
+        return binding.original.string
+    quoted = _quote(values[binding.key])
     statement = re.fullmatch(
         r"""(?P<name>\s*(?:export[^\S\r\n]+)?(?:'[^']+'|[^=\#\s]+))
         (?:(?P<equals>[^\S\r\n]*=(?:[^\S\r\n]+(?=[^\s\#]))?)
@@ -133,7 +131,7 @@ def _with_value(binding: Binding, value: str) -> str:
         re.VERBOSE | re.DOTALL,
     )
     assert statement is not None
-    return f"{statement['name']}{statement['equals'] or '='}{_quote(value)}{statement['rest']}"
+    return f"{statement['name']}{statement['equals'] or '='}{quoted}{statement['rest']}"
 
 
 def _quote(value: str) -> str:

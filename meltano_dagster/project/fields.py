@@ -45,6 +45,13 @@ class Fields:
     def where(self, key: str) -> Location | None:
         return self.data.where(key) if isinstance(self.data, YamlMap) else self.location
 
+    def without(self, keys: Collection[str]) -> YamlMap:
+        rest = YamlMap(self.location)
+        for key, value in self.data.items():
+            if key not in keys:
+                rest.put(key, value, self.where(key))
+        return rest
+
     def error(self, key: str, expected: str) -> ConfigurationError:
         return ConfigurationError(
             f"'{key}' of {self.what} must be {expected}.", location=self.where(key)
@@ -62,7 +69,8 @@ class Fields:
         raise ConfigurationError(f"'{key}' is missing from {self.what}.", location=self.location)
 
     def choice(self, key: str, choices: Collection[str]) -> str | None:
-        if (value := self.text(key)) and value not in choices:
+        value = self.text(key)
+        if value and value not in choices:
             raise self.error(key, f"one of {', '.join(choices)}")
         return value
 
@@ -123,11 +131,14 @@ class Fields:
             message = f"The key '{key}' of {self.what} is not known"
             meant = next((each for each in (*known, *astray) if is_slip(key, each)), None)
             if meant and guards_data({meant: self.data[key]}):
-                raise ConfigurationError(
-                    f"{message}, so what it is meant to leave out would be loaded.",
+                hint = (
                     f"Did you mean '{meant}'?"
                     if meant in known
-                    else f"Put `{meant}` {astray[meant]}.",
+                    else f"Put `{meant}` {astray[meant]}."
+                )
+                raise ConfigurationError(
+                    f"{message}, so what it is meant to leave out would be loaded.",
+                    hint,
                     self.where(key),
                     code="misspelt-exclusion",
                 )

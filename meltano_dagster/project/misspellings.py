@@ -71,9 +71,9 @@ def misspelt_settings(plugin: Plugin, configurations: Iterable[Configuration]) -
 
 def _refuse_misplaced_select(plugin: Plugin, configuration: Configuration) -> None:
     written = configuration.values.get("select")
-    if not written or plugin.type is not PluginType.EXTRACTORS:
+    if not (plugin.type is PluginType.EXTRACTORS and written and isinstance(written.value, list)):
         return
-    items = map(str, written.value if isinstance(written.value, list) else ())
+    items = map(str, written.value)
     has_patterns = any(item.startswith("!") or item.endswith(".*") for item in items)
     if has_patterns and all("select" not in each.names for each in plugin.settings):
         raise ConfigurationError(

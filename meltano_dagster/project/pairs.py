@@ -136,12 +136,12 @@ def no_loader(project: MeltanoProject, extractor: Plugin) -> Problem:
     """What to tell of an unpaired extractor."""
     loaders = project.plugins_of(PluginType.LOADERS)
     names = [loader.name for loader in loaders if not is_template(project, loader)]
-    hint = (
-        "Name the pair in a job, or give the extractor "
-        f"`annotations: {{dagster: {{loaders: [NAME]}}}}`, where NAME is {' or '.join(names)}."
-        if names
-        else "Add one with `meltano-dagster add`."
-    )
+    hint = "Add one with `meltano-dagster add`."
+    if names:
+        hint = (
+            "Name the pair in a job, or give the extractor "
+            f"`annotations: {{dagster: {{loaders: [NAME]}}}}`, where NAME is {' or '.join(names)}."
+        )
     message = f"No loader is chosen for the {extractor}, so Dagster cannot materialize its streams."
     return Problem(message, hint, extractor.location, code="no-loader")
 
@@ -219,8 +219,10 @@ def _mappings(
     project: MeltanoProject, extractor: Plugin, used: Sequence[tuple[str, ...]]
 ) -> tuple[str, ...] | None:
     agreed = used[0] if len(set(used)) == 1 else None
-    if agreed or (agreed is not None and extractor.annotations.mappings is None):
+    if agreed:
         return agreed
     if extractor.annotations.mappings is not None:
         return extractor.annotations.mappings
+    if agreed == ():
+        return ()
     return None if project.mappings or unreadable_mapper(project) else ()

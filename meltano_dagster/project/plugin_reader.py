@@ -21,7 +21,6 @@ from meltano_dagster.project.plugin import (
     PluginType,
 )
 from meltano_dagster.project.setting import Kind, Setting, kind_of, read_setting
-from meltano_dagster.project.yaml.read import YamlMap
 
 _LOG_PARSER = Setting("_log_parser", default="singer-sdk")
 
@@ -184,7 +183,7 @@ class PluginReader:
         definition = replace(definition, variant=lock.text("variant") or definition.variant)
         plugin = _described(self._blank(definition), lock)
         settings = {setting.name: setting for setting in plugin.settings}
-        for name, written in flatten(_extras(lock)):
+        for name, written in _extras(lock).items():
             if written.value is not None:
                 known = settings.get(name, Setting(name, kind_of(written.value)))
                 settings[name] = replace(known, default=written.value)
@@ -200,9 +199,8 @@ class PluginReader:
         name = entry.required_text("name")
         inherits = name != base.name
         plugin = _described(base, entry)
-        namespace = entry.text("namespace") or (
-            name.replace("-", "_") if inherits else base.namespace
-        )
+        usual_namespace = name.replace("-", "_") if inherits else base.namespace
+        namespace = entry.text("namespace") or usual_namespace
         declared = [setting.name[1:] for setting in base.settings if setting.is_extra]
         known = [*PLUGIN_KEYS, *extra_keys(self._type), *declared]
         astray = ASTRAY_IN_A_LOADER if self._type is PluginType.LOADERS else ASTRAY
@@ -226,25 +224,20 @@ class PluginReader:
         package = (plugin.pip_url, plugin.python)
         if package != (base.pip_url, base.python):
             return False
+        if base.parent:
+            return True
         # Two variants of one definition must not take turns at reinstalling in one folder.
-        return base.parent is not None or (
-            base.name not in self._entries
-            and self._packages.setdefault(base.name, package) == package
-        )
+        is_free = base.name not in self._entries
+        return is_free and self._packages.setdefault(base.name, package) == package
 
 
 def read_configuration(entry: Fields) -> Configuration:
-    values: dict[str, Written] = dict(flatten(entry.section("config").data))
-    values.update(flatten(_extras(entry)))
+    values = dict(flatten(entry.section("config").data)) | _extras(entry)
     return Configuration(values, entry.variables(), entry.location)
 
 
-def _extras(entry: Fields) -> YamlMap:
-    extras = YamlMap(entry.location)
-    for key, value in entry.data.items():
-        if key not in PLUGIN_KEYS:
-            extras.put(f"_{key}", value, entry.where(key))
-    return extras
+def _extras(entry: Fields) -> dict[str, Written]:
+    return dict(flatten(entry.without(PLUGIN_KEYS), prefix="_"))
 
 
 def _described(base: Plugin, fields: Fields) -> Plugin:
@@ -256,23 +249,19 @@ def _described(base: Plugin, fields: Fields) -> Plugin:
         f"'settings_group_validation' of {fields.what}",
         fields.where("settings_group_validation"),
     )
+    capabilities = frozenset(fields.texts("capabilities"))
+    required = tuple(groups.texts(key) for key in groups.data)
+    python = fields.text("python")
+    if python == "3.1":  # YAML reads an unquoted 3.10 as the number 3.1.
+        python = "3.10"
     return replace(
         base,
         executable=fields.text("executable") or base.executable,
         pip_url=fields.text("pip_url") if "pip_url" in fields else base.pip_url,
-        # YAML reads an unquoted 3.10 as the number 3.1.
-        python="3.10" if fields.text("python") == "3.1" else fields.text("python") or base.python,
+        python=python or base.python,
         description=fields.text("description") or base.description,
-        capabilities=(
-            frozenset(fields.texts("capabilities"))
-            if "capabilities" in fields
-            else base.capabilities
-        ),
-        required_groups=(
-            tuple(groups.texts(key) for key in groups.data)
-            if "settings_group_validation" in fields
-            else base.required_groups
-        ),
+        capabilities=capabilities if "capabilities" in fields else base.capabilities,
+        required_groups=required if "settings_group_validation" in fields else base.required_groups,
         settings=(*(setting for setting in base.settings if setting.name not in replaced), *own),
         commands={**base.commands, **_commands(fields.section("commands"))},
         requires=(*base.requires, *_requirements(fields.section("requires"))),

@@ -105,7 +105,7 @@ class MeltanoProject:
         self.files: Final = files
         self.include_patterns: Final = include_patterns
         self.env: Final = document.variables()
-        self.settings: Final = dict(flatten(_own_settings(document)))
+        self.settings: Final = dict(flatten(document.without(_STRUCTURE_KEYS)))
         self.annotations: Final = read_annotations(document, "project", Annotations(), warn)
         self.plugins: Final = tuple(self._read_plugins(document.section("plugins")))
         self.environments: Final[Mapping[str, Environment]] = {
@@ -226,14 +226,6 @@ class MeltanoProject:
                 if guards_data(keys) and any(is_slip(name, each) for each in others):
                     raise ConfigurationError.of(problem)
                 yield problem
-
-
-def _own_settings(document: Fields) -> YamlMap:
-    settings = YamlMap(document.location)
-    for key, value in document.data.items():
-        if key not in _STRUCTURE_KEYS:
-            settings.put(key, value, document.where(key))
-    return settings
 
 
 def find_root(start: Path, variables: Mapping[str, str]) -> Path:

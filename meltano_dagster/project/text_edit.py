@@ -36,7 +36,8 @@ def edit_text(path: Path, *, mode: int | None = None) -> Iterator[Draft]:
         draft = Draft(original.decode("utf-8-sig"))
         yield draft
         mark = codecs.BOM_UTF8 if original.startswith(codecs.BOM_UTF8) else b""
-        if (edited := mark + draft.text.encode()) == original:
+        edited = mark + draft.text.encode()
+        if edited == original:
             return
         if _content(path) != original:
             raise MeltanoDagsterError(

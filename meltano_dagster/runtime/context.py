@@ -123,7 +123,8 @@ class RunContext(Struct, frozen=True):
             event = Notice("debug", event.text)
         event, audience = masked(event, self.masker), self._audience
         with audience.lock:
-            if audience.log and (fault := audience.log.write(event)):
+            fault = audience.log.write(event) if audience.log else None
+            if fault:
                 audience.listener(Notice("warning", fault, "log-not-written"))
             if self.overhearer:
                 self.overhearer(event)
@@ -198,11 +199,8 @@ class RunContext(Struct, frozen=True):
             yield
         except MeltanoDagsterError as error:
             log.write(Notice("error", self.masker.mask(str(error)), error.problem.code))
-            if (
-                isinstance(error, PluginFailedError)
-                and not error.problem.hint
-                and log.path.exists()
-            ):
+            lacks_hint = not error.problem.hint
+            if isinstance(error, PluginFailedError) and lacks_hint and log.path.exists():
                 hint = f"Its whole output is in {log.path}"
                 raise PluginFailedError(
                     str(error), hint, exit_code=error.exit_code, code=error.problem.code

@@ -20,7 +20,7 @@ from meltano_dagster.errors import (
     RunCancelledError,
 )
 from meltano_dagster.masking.secrets import is_named_secret, url_secrets
-from meltano_dagster.plugins.environments import PluginEnvironment
+from meltano_dagster.plugins.environments import PluginEnvironment, version_of
 from meltano_dagster.plugins.installer import RunCommand
 from meltano_dagster.plugins.lock_files import package_lock_path, save_lock, unlocked_namesakes
 from meltano_dagster.processes.guard import Command
@@ -91,9 +91,8 @@ def with_locks(context: RunContext, blocks: Sequence[_Block]) -> tuple[RunContex
 
 def write_lock(context: RunContext, definition: DefinitionName, content: Mapping[str, Any]) -> None:
     project = context.workspace.project
-    is_default = definition.variant != content["variant"] and not find_lock(
-        project.root, definition
-    )
+    was_locked = find_lock(project.root, definition)
+    is_default = definition.variant != content["variant"] and not was_locked
     path = save_lock(project, definition, content)
     default = ", the Hub's default," if is_default else ""
     context.inform(
@@ -131,9 +130,8 @@ def environment_of(workspace: Workspace, plugin: Plugin) -> PluginEnvironment | 
 
 def installed_version(workspace: Workspace, plugin: Plugin) -> str | None:
     """A plugin's version, such as `0.8.0` or `0.8.0 (1a377d9)`. None if it is not installed."""
-    folder = _directory_of(workspace, plugin)
-    environment = PluginEnvironment(folder, (), None, workspace.project.root)
-    return environment.version(plugin.executable) if plugin.pip_url else None
+    venv = _directory_of(workspace, plugin) / "venv"
+    return version_of(venv, plugin.executable) if plugin.pip_url else None
 
 
 def pip_url_of(workspace: Workspace, plugin: Plugin, environment: PluginEnvironment) -> PipUrl:
@@ -249,8 +247,9 @@ def _installer(
 
 def install_missing(context: RunContext, plugins: Iterable[Plugin]) -> None:
     automatic = context.workspace.resolver.settings["auto_install"]
+    may_install = automatic if context.installs is None else context.installs
     for plugin in plugins:
-        if automatic if context.installs is None else context.installs:
+        if may_install:
             install(context, plugin)
         elif environment := environment_of(context.workspace, plugin):
             _use_as_it_is(context, plugin, environment)
@@ -293,13 +292,10 @@ def install_plugins(
     context: RunContext,
     plugins: Iterable[Plugin],
     *,
-    upgrade: bool = False,
-    clean: bool = False,
-    force: bool = False,
-    frozen: bool = False,
     parallelism: int | None = None,
+    **options: bool,
 ) -> dict[Plugin, MeltanoDagsterError]:
-    """Install several at once. Report each failure as it happens, and return them all."""
+    """`install` several at once. Report each failure as it happens, and return them all."""
     from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
     sharing: dict[tuple[str, str], list[Plugin]] = {}
@@ -309,7 +305,7 @@ def install_plugins(
 
     def install_shared(group: list[Plugin]) -> None:
         try:
-            if install(context, group[0], upgrade=upgrade, clean=clean, force=force, frozen=frozen):
+            if install(context, group[0], **options):
                 context.inform(f"Installed the {group[0]}.")
         except MeltanoDagsterError as error:
             failures.update(dict.fromkeys(group, error))

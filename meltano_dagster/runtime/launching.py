@@ -41,7 +41,8 @@ def launch_command(
         credentials = Credentials(workspace, resolved)
         resolved, path = context.configs.prepare(credentials, discovers="--discover" in arguments)
         first = ["--config", str(path)]
-        if credentials.refresh_tokens and (fault := workspace.storage.ledger.fault):
+        fault = credentials.refresh_tokens and workspace.storage.ledger.fault
+        if fault:
             message = f"The {plugin} gets the refresh token that you gave, and no later one."
             context.warn(Problem(message, str(fault), code="token-not-kept"))
     variables = {"MELTANO_JOB_TRIGGER": context.trigger, **process_variables(workspace, resolved)}
@@ -77,8 +78,9 @@ def taking_turns(
     """
     everyone = [Credentials(context.workspace, plugin) for plugin in plugins]
     context.configs.save()
+    locks = {lock for each in everyone for lock in each.locks(is_shard=is_shard)}
     with ExitStack() as turn:
-        if locks := {lock for each in everyone for lock in each.locks(is_shard=is_shard)}:
+        if locks:
             wait = context.waiter("another process that uses the same rotating token")
             turn.enter_context(context.workspace.storage.database.holding(locks, wait))
             if is_shard and not any(each.locks(is_shard=True) for each in everyone):
@@ -88,9 +90,10 @@ def taking_turns(
         finally:
             with suppress(StorageError):  # The end of the run reports it.
                 context.configs.save()
-        for each in everyone if is_shard and locks else ():
-            if each.refresh_tokens and not each.kept():
-                each.tokens.note_as_steady()
+        if is_shard and locks:
+            for each in everyone:
+                if each.refresh_tokens and not each.kept():
+                    each.tokens.note_as_steady()
 
 
 def process_variables(workspace: Workspace, resolved: ResolvedPlugin) -> dict[str, str]:
@@ -116,7 +119,9 @@ def _fitted(resolved: ResolvedPlugin, variables: dict[str, str]) -> dict[str, st
     surplus = sum(sizes.values()) - _room() // 2
     if surplus <= 0 and max(sizes.values()) <= _LONGEST_VARIABLE_BYTES:
         return variables
-    copies = {*resolved.pipeline, *(resolved.settings.as_variables() if is_singer else ())}
+    copies = set(resolved.pipeline)
+    if is_singer:
+        copies.update(resolved.settings.as_variables())
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         is_too_long = sizes[name] - _POINTER_BYTES > _LONGEST_VARIABLE_BYTES
         if (name in copies and (surplus > 0 or is_too_long)) or (is_singer and is_too_long):
@@ -164,7 +169,7 @@ def command_arguments(plugin: Plugin, command: str, variables: dict[str, str]) -
             f"The command '{command}' of {plugin} has a quote that is not closed.",
             location=plugin.location,
         ) from None
-    arguments = [expand(word, variables, lambda _: None) for word in words]
+    arguments = [expand(word, variables) for word in words]
     for word, argument in zip(words, arguments, strict=True):
         if word and not argument:
             raise ConfigurationError(

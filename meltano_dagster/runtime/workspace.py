@@ -16,6 +16,7 @@ from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.project.dotenv import read_dotenv
 from meltano_dagster.project.entries import Schedule
+from meltano_dagster.project.keys import values_of
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.logs import folder_name
@@ -24,6 +25,7 @@ from meltano_dagster.storage.retention import Retention
 from meltano_dagster.storage.storage import Storage
 
 NO_ENVIRONMENT = "null"
+_BEFORE_A_RELATIVE_FILE = re.compile(r"^sqlite(\+\w+)?:///(?![/:])")
 
 
 class Workspace(Confidential, frozen=True, dict=True):
@@ -92,27 +94,28 @@ class Workspace(Confidential, frozen=True, dict=True):
     @cached_property
     def storage(self) -> Storage:
         settings = self.resolver.settings
-        if not (uri := settings["database_uri"]):
+        uri = settings["database_uri"]
+        if not uri:
             raise ConfigurationError(
                 "The project's database_uri is empty.",
                 "Set the variables that it refers to, or remove it.",
             )
+        # Meltano takes a relative file from where it is run, which is where plugins run.
+        uri = _BEFORE_A_RELATIVE_FILE.sub(lambda match: f"{match[0]}{self.cwd}/", str(uri))
+        pause = max(settings["database_retry_timeout"] or 0, 0)
         return Storage(
-            # Meltano takes a relative file from where it is run, which is where plugins run.
-            re.sub(
-                r"^sqlite(\+\w+)?:///(?![/:])", lambda match: f"{match[0]}{self.cwd}/", str(uri)
-            ),
+            uri,
             state_backend=self.resolver.state_backend(),
             lock_directory=self.lock_directory,
-            pauses=[max(settings["database_retry_timeout"] or 0, 0)]
-            * (settings["database_max_retries"] or 0),
+            pauses=[pause] * (settings["database_max_retries"] or 0),
         )
 
     def retention(self) -> Retention:
         """How much history the project keeps."""
         settings, given = self.resolver.settings, {}
         for name in ("days", "megabytes"):
-            if (value := settings[f"retention.{name}"]) is None:
+            value = settings[f"retention.{name}"]
+            if value is None:
                 continue
             if type(value) is not int or value < 1:
                 raise ConfigurationError(
@@ -154,10 +157,8 @@ class Workspace(Confidential, frozen=True, dict=True):
             )
 
     def _chosen_environment(self, inputs: Inputs) -> str | None:
-        filed = inputs.dotenv.get("MELTANO_ENVIRONMENT")
-        name = self.environment or inputs.shell.get(
-            "MELTANO_ENVIRONMENT", filed.value if filed else ""
-        )
+        variables = {**values_of(inputs.dotenv), **inputs.shell}
+        name = self.environment or variables.get("MELTANO_ENVIRONMENT")
         if not name and self.use_default_environment:
             name = Resolver(self.project, None, inputs).default_environment
         return None if not name or str(name).lower() == NO_ENVIRONMENT else str(name)

@@ -70,7 +70,8 @@ def _process(processor: str | None, value: Any) -> Any:
 def _decimal(text: str) -> int | float:
     if text.lstrip("+-").isdigit():
         return int(text)
-    if not math.isfinite(number := float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError(text)
     return number
 

@@ -18,7 +18,9 @@ MAX_CHARACTERS = 16 * 2**20
 _REFERENCE = re.compile(r"(\\?)\$(?:\{(\w+)\}|([A-Z][A-Z0-9_]*))")
 
 
-def expand(value: Any, variables: Mapping[str, str], on_unset: Callable[[str], None]) -> Any:
+def expand(
+    value: Any, variables: Mapping[str, str], on_unset: Callable[[str], None] = lambda _: None
+) -> Any:
     """Expand the text at any depth of a value, once: what a variable holds is never expanded.
 
     An unset variable gives nothing, after `on_unset` has been called with its name.

@@ -43,13 +43,15 @@ class ResolvedPlugin(Confidential, frozen=True):
 
     plugin: Plugin
     settings: Settings
-    variables: Mapping[str, str]
-    """What its values can refer to."""
     declared_variables: Mapping[str, str]
     """Those from its own and the environment's `env`, which beat the ones made from settings."""
     mapping: Mapping[str, Any] = field(default_factory=dict)
     pipeline: Mapping[str, str] = field(default_factory=dict)
     """Those among its variables that describe the plugins before it."""
+
+    @property
+    def variables(self) -> Mapping[str, str]:
+        return self.settings.variables
 
     def config(self) -> dict[str, Any]:
         if not self.plugin.type.is_singer:
@@ -58,7 +60,7 @@ class ResolvedPlugin(Confidential, frozen=True):
         return {**self.settings.config(), **self.mapping}
 
     def secrets(self) -> Iterator[str]:
-        yield from self.settings.secrets()
+        yield from self.settings.secrets
         yield from secrets_in(self.declared_variables, whole=False)
 
     def process_variables(self) -> dict[str, str]:
@@ -110,7 +112,7 @@ class ProjectLevel:
         names = partial(sources.variables_read, prefixes=["meltano"], aliases=True)
         self.settings = Settings(
             owner=_OWNER,
-            definitions=PROJECT_SETTINGS,
+            definitions={setting.name: setting for setting in PROJECT_SETTINGS},
             layers=[
                 sources.values_layer(Store.OVERRIDE, unlocated(inputs.options), _OWNER),
                 sources.variables_layer(Store.ENV, self._variables, names),
@@ -168,7 +170,8 @@ class Resolver:
         """Resolve a plugin. `pipeline` has the variables that describe the plugins before it."""
         plugin.raise_if_broken()
         resolved = self._resolved(plugin, pipeline or {})
-        if (name := plugin.active_mapping) is None:
+        name = plugin.active_mapping
+        if name is None:
             return resolved
         written, config = plugin.mappings[name], {}
         for key, value in written.items():
@@ -212,7 +215,7 @@ class Resolver:
     def secrets(self) -> set[str]:
         """The secrets of every plugin, since each is handed the variables that hold the others'."""
         quiet = Resolver(self.project, self.environment, self.inputs, heeds_strict_mode=False)
-        found = set(quiet.settings.secrets())
+        found = set(quiet.settings.secrets)
         for variables in (self.inputs.dotenv, quiet._level.variables):
             found.update(secrets_in(values_of(variables), whole=False))
         for plugin in self.project.plugins:
@@ -241,18 +244,17 @@ class Resolver:
                 own = [sources.inherited_layer(layer, member.name, generations) for layer in own]
             layers[:0] = own
             inherited = {**inherited, **declared}
-        visible = values_of({**dotenv, **variables})
         settings = Settings(
             owner=str(plugin),
             definitions=self._definitions(plugin),
             layers=layers,
-            variables=visible,
+            variables=values_of({**dotenv, **variables}),
             read_names=_read_names(plugin),
             write_prefixes=[*plugin.variable_prefixes, f"meltano_{plugin.type.verb}"],
             expander=self._level.expander,
             location=plugin.location,
         )
-        return ResolvedPlugin(plugin, settings, visible, values_of(declared), pipeline=pipeline)
+        return ResolvedPlugin(plugin, settings, values_of(declared), pipeline=pipeline)
 
     def _declared_env(self, plugin: Plugin, below: Variables) -> Variables:
         """The variables from each `env`. The plugin's sees the environment's, yet yields to it."""
@@ -273,7 +275,7 @@ class Resolver:
             sources.database_layer(lambda: self._stored(plugin)),
         ]
 
-    def _definitions(self, plugin: Plugin) -> list[Setting]:
+    def _definitions(self, plugin: Plugin) -> dict[str, Setting]:
         """The declared settings, and a custom one for each other key that is given a value."""
         definitions = {setting.name: setting for setting in plugin.settings}
         for member in reversed(list(plugin.lineage())):
@@ -282,10 +284,9 @@ class Resolver:
                 for name, written in values.items():
                     if name not in definitions:
                         definitions[name] = Setting(name, kind_of(written.value), custom=True)
-        return [
-            replace(setting, sensitive=True) if plugin.is_sensitive(name) else setting
-            for name, setting in definitions.items()
-        ]
+        for name in filter(plugin.is_sensitive, definitions):
+            definitions[name] = replace(definitions[name], sensitive=True)
+        return definitions
 
     def _forced(self, plugin: Plugin) -> Mapping[str, Written]:
         return dict(flatten(self.inputs.forced_settings.get(plugin.name, {})))

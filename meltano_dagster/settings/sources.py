@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from enum import Enum
-from functools import cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -90,10 +89,11 @@ def variables_layer(
             return None
         if len(names) > 1:
             same = len({variables[name.removeprefix("!")].value for name in names}) == 1
+            fault = "Conflicting values for setting found in"
+            if same:
+                fault = "Setting value set via multiple environment variables"
             raise ConfigurationError(
-                f"Setting value set via multiple environment variables: {names}"
-                if same
-                else f"Conflicting values for setting found in: {names}",
+                f"{fault}: {names}",
                 f"Set '{setting.name}' through one of them only.",
                 variables[names[-1].removeprefix("!")].location,
             )
@@ -142,10 +142,7 @@ def variables_written(setting: Setting, prefixes: Sequence[str]) -> list[str]:
 
 def _variables(prefixes: Sequence[str], name: str) -> list[str]:
     own = variable_name(name)
-    return [f"{_prefix(prefix)}_{own}" if prefix else own for prefix in prefixes]
-
-
-_prefix = cache(variable_name)
+    return [f"{variable_name(prefix)}_{own}" if prefix else own for prefix in prefixes]
 
 
 def is_stream_map_entry(name: str) -> bool:

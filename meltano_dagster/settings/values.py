@@ -52,34 +52,30 @@ class Value(Confidential, frozen=True):
         return self.source.store.is_expanded and bool(references(self.source.value))
 
 
-class Settings:
+class Settings(Confidential, frozen=True, eq=False, dict=True):
     """The values of a plugin's settings, or of the project's.
 
     Each is resolved when first asked for, so one that is wrong keeps no other from use.
     """
 
-    def __init__(
-        self,
-        *,
-        owner: str,
-        definitions: Sequence[Setting],
-        layers: Sequence[Layer],
-        variables: Mapping[str, str],
-        read_names: Callable[[Setting], Sequence[str]],
-        write_prefixes: Sequence[str],
-        expander: Expander,
-        location: Location | None = None,
-    ) -> None:
-        self.owner = owner
-        self.definitions = {setting.name: setting for setting in definitions}
-        self.read_names = read_names
-        self._layers = layers
-        self._variables = variables
-        self._write_prefixes = write_prefixes
-        self._expander = expander
-        self._location = location
-        self._values: dict[str, Value] = {}
-        self._variables_written: dict[str, dict[str, str]] = {}
+    owner: str
+    definitions: Mapping[str, Setting]
+    layers: Sequence[Layer]
+    variables: Mapping[str, str]
+    """What its values can refer to."""
+    read_names: Callable[[Setting], Sequence[str]]
+    write_prefixes: Sequence[str]
+    expander: Expander
+    location: Location | None = None
+
+    @cached_property
+    def _values(self) -> dict[str, Value]:
+        return {}
+
+    @cached_property
+    def _variables_written(self) -> dict[str, dict[str, str]]:
+        """Each launch and each later plugin asks again, and an object may have very many keys."""
+        return {}
 
     def __getitem__(self, name: str) -> Any:
         return self.value_of(name).value
@@ -93,7 +89,7 @@ class Settings:
     def where(self, name: str) -> Location | None:
         """Where a setting's value is written, or else its owner."""
         source = self.value_of(name).source
-        return (source and source.location) or self._location
+        return (source and source.location) or self.location
 
     def definition(self, name: str) -> Setting | None:
         """Find a setting by its name or by an alias."""
@@ -106,7 +102,7 @@ class Settings:
 
     def candidates(self, setting: Setting) -> Iterator[Found]:
         """What each store holds for a setting, highest first. The first shadows the rest."""
-        return filter(None, (layer(setting) for layer in self._layers))
+        return filter(None, (layer(setting) for layer in self.layers))
 
     def values(self, *, extras: bool | None = False, safe: bool = False) -> list[Value]:
         """The settings, the extras, or with None both. With `safe`, secrets are hidden."""
@@ -128,7 +124,7 @@ class Settings:
             variables = self._visible(setting)
             secret = {n: HIDDEN for n in references(value.source.value) if self._holds_secret(n)}
             if secret.keys() & variables.keys():
-                plain = expand(value.source.value, {**variables, **secret}, lambda _: None)
+                plain = expand(value.source.value, {**variables, **secret})
         hidden = redact(plain, whole=is_secret(setting, plain))
         return replace(value, value=hidden, parts={} if setting.sensitive else parts)
 
@@ -148,21 +144,18 @@ class Settings:
                 variables |= self._as_variables(value) if safe else self._written(value)
         return variables
 
-    def secrets(self) -> Iterator[str]:
-        """The secret text in the values, and in those that they shadow."""
-        return iter(self._secrets)
-
     @cached_property
-    def _secrets(self) -> list[str]:
+    def secrets(self) -> list[str]:
+        """The secret text in the values, and in those that they shadow."""
         return list(self._find_secrets())
 
     def _as_variables(self, value: Value) -> dict[str, str]:
-        names = variables_written(value.setting, self._write_prefixes)
+        names = variables_written(value.setting, self.write_prefixes)
         return dict.fromkeys(names, as_text(value.setting, value.value))
 
     def _written(self, value: Value) -> dict[str, str]:
-        """Each launch and each later plugin asks again, and an object may have very many keys."""
-        if (name := value.setting.name) not in self._variables_written:
+        name = value.setting.name
+        if name not in self._variables_written:
             self._variables_written[name] = self._as_variables(value)
         return self._variables_written[name]
 
@@ -194,16 +187,8 @@ class Settings:
         for name in secrets:
             setting = definitions.get(name, Setting(name, custom=True))
             definitions[name] = replace(setting, sensitive=True)
-        return Settings(
-            owner=self.owner,
-            definitions=list(definitions.values()),
-            layers=[lambda setting: above.get(setting.name), *self._layers],
-            variables=self._variables,
-            read_names=self.read_names,
-            write_prefixes=self._write_prefixes,
-            expander=self._expander,
-            location=self._location,
-        )
+        layers = [lambda setting: above.get(setting.name), *self.layers]
+        return replace(self, definitions=definitions, layers=layers)
 
     def _resolve(self, setting: Setting) -> Value:
         found = next(self.candidates(setting), None)
@@ -255,22 +240,22 @@ class Settings:
             is_sensitive=setting.sensitive,
             is_default=found.store is Store.DEFAULT,
         )
-        value = self._expander.expand(found.value, self._visible(setting), subject)
+        value = self.expander.expand(found.value, self._visible(setting), subject)
         return None if found.value and not value else value
 
     def _visible(self, setting: Setting) -> Mapping[str, str]:
-        return self._variables_for_extras if setting.is_extra else self._variables
+        return self._variables_for_extras if setting.is_extra else self.variables
 
     def _holds_secret(self, variable: str) -> bool:
-        return is_named_secret(variable, self._variables.get(variable)) or any(
-            variable in (*self.read_names(each), *variables_written(each, self._write_prefixes))
+        return is_named_secret(variable, self.variables.get(variable)) or any(
+            variable in (*self.read_names(each), *variables_written(each, self.write_prefixes))
             for each in self.definitions.values()
             if each.sensitive
         )
 
     @cached_property
     def _variables_for_extras(self) -> Mapping[str, str]:
-        return ChainMap(self.as_variables(extras=False), dict(self._variables))
+        return ChainMap(self.as_variables(extras=False), dict(self.variables))
 
     def _delivered(self, value: Value) -> Any:
         plain = value.value
@@ -295,7 +280,7 @@ class Settings:
         return ConfigurationError(
             f"The setting '{setting.name}' of {self.owner} must be {error}.",
             f"Correct the value that comes from {found}.",
-            (found and found.location) or self._location,
+            (found and found.location) or self.location,
             code="setting",
         )
 

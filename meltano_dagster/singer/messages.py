@@ -45,13 +45,6 @@ class Flow(Struct, eq=False):
     """Its bookmark as it stood before the last of those rows."""
 
 
-def _rows_if_all_start_with(prefix: bytes, block: bytes) -> int:
-    """The lines of a block whose first starts with `prefix`, or 0 if another does not."""
-    rows = block.count(b"\n" + prefix) + 1
-    # For a single byte, this is three times as quick as `count`.
-    return rows if rows == len(block) - len(block.replace(b"\n", b"")) else 0
-
-
 class Tally:
     """The count of each stream's records, with the newest schemas and state."""
 
@@ -68,8 +61,6 @@ class Tally:
         self._observed_at: float | None = None
         self._width = 0
         """The length of the longest prefix of a record."""
-        self._alike: bytes | None = None
-        """How each line of the last block began, if all were records of one stream."""
         self._order: list[Flow] = []
         """By their first records."""
         self._current: Flow | None = None
@@ -98,14 +89,14 @@ class Tally:
         # The wait belongs to what the first line is about, or else to the stream under way.
         self._take([lines.readline()], rows_before)
         waited_for = None if rows_before else self._named
-        if not self._take_if_all_alike(block, lines.tell()):
-            self._take(lines, rows_before)
+        self._take(lines, rows_before)
         total = sum(flow.rows - before for flow, before in rows_before.items())
         for flow, before in rows_before.items():
-            self.rows.pop(flow.name, None)
-            self.rows[flow.name] = flow.rows
-            flow.began_at, flow.moved_at = flow.began_at if before else now - waited, now
-            flow.seconds += 0 if waited_for else waited * (flow.rows - before) / total
+            self._note_move(flow, now)
+            if not before:
+                flow.began_at = now - waited
+            if not waited_for:
+                flow.seconds += waited * (flow.rows - before) / total
         if waited_for:
             waited_for.seconds += waited
 
@@ -154,42 +145,40 @@ class Tally:
         return names
 
     def _continues(self, block: bytes, waited: float, now: float) -> bool:
-        """Take in a block that is like the last, all records of one stream, as most blocks are."""
-        prefix, flow, self._alike = self._alike, self._current, None
-        if not (prefix and flow and block.startswith(prefix)):
+        """Take in a block at once if it is all records of the stream under way, as most are."""
+        first, flow = RECORD_PREFIX.match(block), self._current
+        if not (first and flow and first[1].decode(errors="replace") == flow.name):
             return False
-        if not (rows := _rows_if_all_start_with(prefix, block)):
+        rows = block.count(b"\n" + first[0]) + 1
+        # For a single byte, this is three times as quick as `count`.
+        if rows != len(block) - len(block.replace(b"\n", b"")):
             return False
-        self._alike = prefix
-        flow.rows = self.rows[flow.name] = flow.rows + rows
+        flow.rows += rows
         flow.bytes += len(block)
         flow.seconds += waited
-        flow.moved_at = now
+        self._named = flow
+        self._note_move(flow, now)
         return True
 
-    def _take_if_all_alike(self, block: bytes, start: int) -> bool:
-        """Count the lines from `start` in one search, if all are records of the first's stream."""
-        first, flow = RECORD_PREFIX.match(block), self._current
-        if not (first and flow and block.startswith(first[0], start)):
-            return False
-        if not (rows := _rows_if_all_start_with(first[0], block)):
-            return False
-        self._alike = first[0]
-        flow.rows += rows - 1
-        flow.bytes += len(block) - start
-        return True
+    def _note_move(self, flow: Flow, now: float) -> None:
+        flow.moved_at = now
+        self.rows.pop(flow.name, None)
+        self.rows[flow.name] = flow.rows
 
     def _take(self, lines: Iterable[bytes], rows_before: dict[Flow, int]) -> None:
         known: dict[bytes, Flow] = {}
         width, current = self._width, self._current
         for line in lines:
-            if (flow := known.get(line[:width])) is None:
+            flow = known.get(line[:width])
+            if flow is None:
                 self._current = current
                 if match := RECORD_PREFIX.match(line):
                     flow = self._flow(match[1].decode(errors="replace"))
                     width = self._width = max(width, match.end())
                     known[line[:width]] = flow
-                elif (flow := self._parse(line)) is None:
+                else:
+                    flow = self._parse(line)
+                if flow is None:
                     known.clear()  # So that the next record names its stream again.
                     continue
                 if not flow.rows:
@@ -235,7 +224,7 @@ class Tally:
     def _take_state(self, value: Any) -> None:
         if value is None:
             return
-        earlier = self._last_state if isinstance(self._last_state, dict) else {}
+        earlier = self.last_state or {}
         # The one that was under way at the last state, and those that have begun since.
         for flow in self._order[max(self._begun_before_state - 1, 0) :]:
             if flow.rows != flow.rows_at_state:
@@ -292,7 +281,9 @@ class RequestCount:
         self._counted: Counter[str] = Counter()
 
     def observe(self, text: str) -> None:
-        for line in text.split("\n") if "http_request_" in text else ():
+        if "http_request_" not in text:
+            return
+        for line in text.split("\n"):
             found = reversed(_METRIC_FIELD.findall(line))  # Tags may repeat a name further on.
             fields = {name: number or word for name, number, word in found}
             stream = fields.get("stream") or fields.get("endpoint", "").strip("/")

@@ -11,6 +11,7 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from decimal import Decimal
 from io import BytesIO
+from itertools import islice
 from typing import Any
 
 import jsonschema
@@ -86,14 +87,15 @@ class RecordValidator:
             message, is_rough = _ROUGH.decode(line), True
         except (ValueError, RecursionError):
             message, is_rough = _decoded(line), False
-        if type(message) is not dict or type(name := message.get("stream")) is not str:
+        name = message.get("stream") if type(message) is dict else None
+        if type(name) is not str:
             return
-        kind = message.get("type")
+        kind, known = message.get("type"), self._streams.get(name)
         if kind == "RECORD":
-            if (stream := self._streams.get(name)) and type(message.get("record")) is dict:
-                stream.check(line, message if is_rough else None)
+            if known and type(message.get("record")) is dict:
+                known.check(line, message if is_rough else None)
         elif kind == "SCHEMA":
-            schema, known = _decoded(line).get("schema"), self._streams.get(name)
+            schema = _decoded(line).get("schema")
             is_usable = isinstance(schema, dict) and isinstance(schema.get("properties"), dict)
             if is_usable and not (known and known.schema == schema):
                 draft = self._draft
@@ -244,10 +246,11 @@ def _integer_bound(schema: Json, key: str) -> int:
 
 def _fault(error: jsonschema.ValidationError) -> str:
     """The column and the rule. Keys inside a value may be data, so only declared ones are named."""
-    steps, names = iter(error.absolute_schema_path), []
+    steps = iter(error.absolute_schema_path)
+    names: list[str] = []
     for step in steps:
         if step == "properties":
-            names += [str(name) for name in [next(steps, None)] if name is not None]
+            names += map(str, islice(steps, 1))
     rule, asked = error.validator, error.validator_value
     record: Any = error.instance
     if rule == "required" and isinstance(asked, list):

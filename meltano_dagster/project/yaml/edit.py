@@ -101,13 +101,14 @@ class YamlDocument:
             self._load(self._source.replace(node, value, anchor=node.anchor))
 
     def _append(self, path: KeyPath, value: Any) -> None:
-        sequence = self._own(path)
+        sequence = self._own(path)  # First, since it may change the text.
         self._load(self._source.extend(sequence, [value]))
 
     def _remove(self, path: KeyPath) -> None:
         *above, key = path
         parent = self._own(above)
-        if key in (inherited := parent.inherited()):  # A merge cannot leave a key out.
+        inherited = parent.inherited()
+        if key in inherited:  # A merge cannot leave a key out.
             wanted = [e for name, e in inherited.items() if not parent.entry(name)]
             if pairs := self._copy_pairs(wanted):
                 self._rewrite(self._source.extend(parent, pairs))
@@ -256,7 +257,8 @@ def _plain(value: Any, *, keep_spelling: bool = False, depth: int = 0) -> Any:
         return Verbatim(value.isoformat()) if keep_spelling else value.isoformat()
     if isinstance(value, Decimal) and value.is_finite():
         digits = f"{value:f}"
-        return Verbatim(digits) if keep_spelling else (float if "." in digits else int)(digits)
+        number = float if "." in digits else int
+        return Verbatim(digits) if keep_spelling else number(digits)
     if value is None or isinstance(value, (str, int, float)):
         return value
     raise ValueError(f"YAML cannot hold a value of type {type(value).__name__}")

@@ -11,8 +11,9 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import ScalarNode
@@ -57,7 +58,7 @@ def where_in(mapping: Mapping[str, Any], key: str) -> Location | None:
     return mapping.where(key) if isinstance(mapping, YamlMap) else None
 
 
-class _ParsedValue(NamedTuple):
+class _ParsedValue(Struct, frozen=True):
     """A value, and how large it is once its aliases are written out."""
 
     value: Any

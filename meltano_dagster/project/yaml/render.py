@@ -38,9 +38,10 @@ def is_filled_collection(value: Any) -> bool:
 def inline(value: Any, *, in_flow: bool = False, quote: str | None = None) -> str:
     """The value on one line. `quote` is the mark that a string should preferably have."""
     if isinstance(value, Verbatim):
-        return (value.in_flow if in_flow else None) or value.text
+        return value.in_flow if in_flow and value.in_flow else value.text
     if isinstance(value, dict):
-        return "{" + ", ".join(flow_pair(key, item) for key, item in value.items()) + "}"
+        pairs = (f"{inline(k, in_flow=True)}: {inline(v, in_flow=True)}" for k, v in value.items())
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(inline(item, in_flow=True) for item in value) + "]"
     if isinstance(value, str):
@@ -50,17 +51,15 @@ def inline(value: Any, *, in_flow: bool = False, quote: str | None = None) -> st
     return "null" if value is None else str(value).lower()
 
 
-def flow_pair(key: Any, value: Any) -> str:
-    return f"{inline(key, in_flow=True)}: {inline(value, in_flow=True)}"
-
-
 def block(collection: Any, column: int, indentation: Indentation) -> list[str]:
     """The lines of a filled collection whose keys or dashes stand in `column`."""
     is_sequence = isinstance(collection, list)
+    entries = enumerate(collection) if is_sequence else collection.items()
     lines = []
-    for key, value in enumerate(collection) if is_sequence else collection.items():
+    for key, value in entries:
+        lead = "-" if is_sequence else f"{inline(key)}:"
         first, *rest = after_lead(value, column, indentation, is_item=is_sequence)
-        lines += [" " * column + ("-" if is_sequence else f"{inline(key)}:") + first, *rest]
+        lines += [" " * column + lead + first, *rest]
     return lines
 
 

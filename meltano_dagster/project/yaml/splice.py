@@ -54,7 +54,9 @@ class YamlText:
         )
         if stays_inline or entry.lead is None:
             text = render.inline(value, in_flow=entry.parent.flow, quote=node.style)
-            lead = "" if node.start < node.end else ": " if entry.lead is None else " "
+            lead = ""
+            if node.start == node.end:  # There was no value, and perhaps no colon.
+                lead = ": " if entry.lead is None else " "
             return self._apply((node.start, node.end, lead + render.with_anchor(anchor, text)))
         lines = render.after_lead(
             value,
@@ -68,8 +70,10 @@ class YamlText:
 
     def extend(self, collection: YamlNode, more: Any) -> str:
         """Add the pairs of a dict to a mapping, or the items of a list to a sequence."""
+        if collection.is_block:
+            return self._extend_block(collection, more)
         if collection.entries:
-            return (self._extend_flow if collection.flow else self._extend_block)(collection, more)
+            return self._extend_flow(collection, more)
         if collection.place:
             return self.replace(collection, more, anchor=collection.anchor)
         lines = self._newline.join(render.block(more, 0, self._indentation))
