@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import threading
@@ -76,7 +77,8 @@ def install_packages(
 
 
 def _install_with_uv(run: RunCommand, python: Path, arguments: Sequence[str]) -> None:
-    if not {"--compile", "--compile-bytecode"}.intersection(arguments):  # Twice is an error.
+    is_asked = {"--compile", "--compile-bytecode"}.intersection(arguments)  # Twice is an error.
+    if not (is_asked or os.environ.get("UV_COMPILE_BYTECODE")):
         arguments = ["--compile-bytecode", *arguments]
     run([_uv(), "pip", "install", f"--python={python}", *arguments])
 

@@ -105,7 +105,9 @@ class Outlet(Pipe):
 class DataOutlet(Outlet):
     """An outlet that hands on blocks of whole lines. An unfinished last line waits in `rest`."""
 
-    def __init__(self, name: str, deliver: Callable[[bytes], None], feeds: Inlet | None) -> None:
+    def __init__(
+        self, name: str, deliver: Callable[[bytes], None], feeds: Inlet | None = None
+    ) -> None:
         super().__init__(large=True)
         self.rest = bytearray()
         self.feeds = feeds

@@ -59,7 +59,8 @@ def installer(plugin):
     return record.read_text().strip()
 
 
-def test_it_installs_once_with_bytecode(root):
+def test_it_installs_once_with_bytecode(root, monkeypatch):
+    monkeypatch.delenv("UV_COMPILE_BYTECODE", raising=False)
     plugin = environment(root, wheel(root, "tool"))
     assert not plugin.is_current()
     install(plugin)
@@ -70,6 +71,9 @@ def test_it_installs_once_with_bytecode(root):
     assert list(plugin.venv.glob("lib/*/site-packages/__pycache__/tool.*.pyc"))
     assert not replace(plugin, pip_args=("other",)).is_current()
     assert not replace(plugin, python="python3").is_current()
+    monkeypatch.setenv("UV_COMPILE_BYTECODE", "0")
+    install(plugin, clean=True)
+    assert not list(plugin.venv.glob("lib/*/site-packages/__pycache__/tool.*.pyc"))
     plugin.remove()
     plugin.remove()
     assert not plugin.directory.exists()
