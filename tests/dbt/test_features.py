@@ -127,7 +127,7 @@ def recipe(language, words):
 
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory, real_dbt):
-    project = DbtProject(tmp_path_factory.mktemp("features"), real_dbt)
+    project = DbtProject(tmp_path_factory.mktemp("features") / "shop", real_dbt)
     columns = {"id": "integer", "fullName": "string"}
     project.source(users={"rows": 2, "columns": columns}, orders=1)
     web = project.extractor("tap-web")
@@ -153,15 +153,18 @@ def prepared(tmp_path_factory, real_dbt):
     project.write("transform/selectors.yml", SELECTORS)
     project.query(TABLES)
     project.cli("prepare")
+    project.calls()
+    shutil.copytree(project.root, project.root.with_name("as prepared"))
     return project
 
 
 @pytest.fixture
-def shop(prepared, tmp_path, real_dbt):
-    project = DbtProject(tmp_path / "copy", real_dbt)
-    shutil.copytree(prepared.root, project.root, dirs_exist_ok=True)
+def shop(prepared):
+    """The project as it was prepared, and in the same place, so that dbt's parse cache holds."""
+    shutil.rmtree(prepared.root)
+    shutil.copytree(prepared.root.with_name("as prepared"), prepared.root)
+    project = copy.copy(prepared)
     project.document = copy.deepcopy(prepared.document)
-    project.calls()
     return project
 
 
@@ -169,15 +172,15 @@ def keys(*names):
     return [name.split("/") for name in names]
 
 
-def test_the_annotations_and_the_default_selector_decide_what_is_an_asset(prepared):
-    defs = build_meltano_definitions(prepared.root)
+def test_the_annotations_and_the_default_selector_decide_what_is_an_asset(shop):
+    defs = build_meltano_definitions(shop.root)
     dg.Definitions.validate_loadable(defs)
 
     models = {key for key in asset_keys(defs) if "/" not in key}
     assert models == {*MODELS, "daily", "rates", "history"} - {"named", "legacy", "draft"}
     assert {check.name for check in asset(defs, "people").check_keys} == {"not_null_people_name"}
     assert parents(defs, "priced") == {ORDERS, "people", "rates"}
-    assert "reference.rates" not in prepared.cli("check", ok=None).stdout
+    assert "reference.rates" not in shop.cli("check", ok=None).stdout
 
 
 class Layers(DagsterDbtTranslator):
@@ -348,19 +351,19 @@ def test_the_command_lines_build_reaches_dagster_and_leaves_no_secret(shop):
     assert "select '*****'" in (shop.root / "transform/logs/dbt.log").read_text()
 
 
-def test_a_job_plans_just_what_its_command_selects(prepared):
-    layer = build_meltano_definitions(prepared.root).resolve_job_def("marts").asset_layer
+def test_a_job_plans_just_what_its_command_selects(shop):
+    layer = build_meltano_definitions(shop.root).resolve_job_def("marts").asset_layer
     planned = {key.to_user_string() for key in layer.executable_asset_keys}
     assert planned == {USERS, ORDERS, "people", "rates"}
 
 
-def test_the_users_own_dbt_assets_follow_the_streams(prepared):
-    [path] = prepared.root.glob(".meltano/**/manifest.json")
+def test_the_users_own_dbt_assets_follow_the_streams(shop):
+    [path] = shop.root.glob(".meltano/**/manifest.json")
 
-    @dbt_assets(manifest=path, dagster_dbt_translator=MeltanoDbtTranslator(prepared.root))
+    @dbt_assets(manifest=path, dagster_dbt_translator=MeltanoDbtTranslator(shop.root))
     def models(): ...
 
-    ours = build_meltano_definitions(prepared.root, exclude=["dbt-duckdb"])
+    ours = build_meltano_definitions(shop.root, exclude=["dbt-duckdb"])
     defs = dg.Definitions.merge(ours, dg.Definitions(assets=[models]))
     dg.Definitions.validate_loadable(defs)
     assert parents(defs, "people") == {USERS}

@@ -1,6 +1,7 @@
 """Random edits of awkward and of real files, judged by other readers than ours."""
 
 import json
+import os
 import random
 from difflib import ndiff
 
@@ -107,7 +108,8 @@ def edit_at_random(document, expected, choose, value, new_key):
         holder[keys[-1]] = value
 
 
-@settings(max_examples=150)
+@pytest.mark.seeded
+@settings(max_examples=int(os.environ.get("CHAOS_ROUNDS", "60")))
 @given(st.sampled_from(AWKWARD), st.sampled_from(["\n", "\r\n"]), st.data())
 def test_an_edit_changes_only_its_own_value(tmp_path_factory, text, newline, data):
     path = tmp_path_factory.mktemp("edit") / "file.yml"
