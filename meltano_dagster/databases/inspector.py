@@ -105,21 +105,23 @@ class Suspects(Struct, frozen=True):
     equal_rows: int
 
 
-class StreamFile(Struct, frozen=True):
+class StreamFile(Struct):
     """All of a stream as the loader would get it, in a file of SCHEMA and RECORD messages."""
 
-    stream: str
-    key_properties: Sequence[str]
-    schema: str
+    name: str
     file: str
-    rows: int
-    volatile: Sequence[str]
-    """The columns that a map fills with other values each time."""
-    replication_key: str | None
-    bookmark: str | None
-    """The replication key's value up to which the stream has been loaded."""
+    schema: str = "{}"
+    key_properties: Sequence[str] = ()
+    rows: int = 0
+    flaw: str | None = None
+    """Why the file does not show what the stream holds."""
     suspects: Suspects | None = None
     """If given, the file has only their records."""
+    volatile: Sequence[str] = ()
+    """The columns that a map fills with other values each time."""
+    replication_key: str | None = None
+    bookmark: str | None = None
+    """The replication key's value up to which the stream has been loaded."""
 
 
 def why_never_looked_into(loader: ResolvedPlugin) -> str | None:

@@ -160,16 +160,21 @@ def test_duckdb_finds_a_few_keys_by_its_index_and_many_by_a_scan(kind, tmp_path)
         assert list(DuckDb(connection).find(table, key, more, [("7\0",)])) == []
 
 
-def test_duckdb_reads_only_the_blocks_that_may_hold_a_key_of_two_columns(tmp_path):
-    profile, key = tmp_path / "profile.json", [Column.of("a", "BIGINT"), Column.of("b", "VARCHAR")]
+def test_duckdb_skips_the_blocks_that_cannot_hold_a_key_of_two_columns_or_the_newest_row(tmp_path):
+    profile, table = tmp_path / "profile.json", TableName(None, "main", "t")
+    key = [Column.of("a", "BIGINT"), Column.of("b", "VARCHAR")]
+    keys = [(399_998, "4"), (399_999, "5"), (399_999, "4")]
+
+    def rows_read():
+        return max(map(int, re.findall(r'"operator_cardinality": (\d+)', profile.read_text())))
+
     with duckdb.connect() as connection:
-        connection.execute(
-            "CREATE TABLE t AS SELECT range a, (range % 7)::TEXT b FROM range(400000)"
-        )
+        connection.execute("CREATE TABLE t AS SELECT range a, (a % 7)::TEXT b FROM range(400000)")
         connection.execute(f"SET enable_profiling = json; SET profiling_output = '{profile}'")
-        keys = [(399_998, "4"), (399_999, "5"), (399_999, "4")]
+        database = DuckDb(connection)
 
-        rows = DuckDb(connection).find(TableName(None, "main", "t"), key, [], keys)
-
-        assert sorted(rows) == keys[:2]
-    assert max(map(int, re.findall(r'"operator_cardinality": (\d+)', profile.read_text()))) < 10
+        assert sorted(database.find(table, key, [], keys)) == keys[:2]
+        assert rows_read() < 10
+        assert database.greatest(table, key[0], "399995") == 399_999
+        assert rows_read() < 10
+        assert database.greatest(table, key[0], "500000") == 399_999

@@ -116,8 +116,11 @@ class Database(ABC):
         rows = self.rows(Scan(table, columns, more))
         return (row for row in rows if canonical(columns, row).casefold() in wanted)
 
-    def greatest(self, table: TableName, column: Column) -> Any:
-        """The greatest value in a column, as `find` would give it. None if that is not known."""
+    def greatest(self, table: TableName, column: Column, likely: str) -> Any:
+        """The greatest value in a column, as `find` would give it. None if that is not known.
+
+        It is `likely` to be no less than a value that is given as text.
+        """
         return None
 
     def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
@@ -181,10 +184,8 @@ class DbApi(Database):
         while rows := cursor.fetchmany(scan.rows_at_once):
             yield from rows
 
-    def greatest(self, table: TableName, column: Column) -> Any:
-        name = self._quoted(column.name)
-        inner = f"SELECT max({name}) AS {name} FROM {self._table(table)}"
-        return self._run(f"SELECT {self._value(column)} FROM ({inner}) AS t").fetchall()[0][0]
+    def greatest(self, table: TableName, column: Column, likely: str) -> Any:
+        return self._greatest(self._table(table), column)
 
     def erase(self, table: TableName, columns: Columns, keys: Keys, mark: Mark | None) -> None:
         if not self._is_writing:
@@ -213,6 +214,11 @@ class DbApi(Database):
         """Run a statement, which is given up to its WHERE, for the rows that have these keys."""
         values = (value for key in keys for value in key)
         return self._run(f"{sql} WHERE {self._among(columns, keys)}", *values)
+
+    def _greatest(self, rows: str, column: Column, *values: Any) -> Any:
+        name = self._quoted(column.name)
+        sql = f"SELECT {self._value(column)} FROM (SELECT max({name}) AS {name} FROM {rows}) AS t"
+        return self._run(sql, *values).fetchall()[0][0]
 
     def _select_distinct(self, table: TableName, columns: Columns, more: Columns) -> str:
         return f"SELECT DISTINCT {self._selected(columns, more)} FROM {self._table(table)}"

@@ -104,18 +104,19 @@ class Table:
             raise CannotLookError(f"it has no key, and {self.name} is too large to count")
         return rows
 
-    def count_beyond(self, replication_key: str, values: list[str]) -> int:
+    def count_beyond(self, replication_key: str, texts: list[str]) -> int:
         """How many of some replication values, as JSON, are newer than all of its rows."""
         database, column = self.database, self.ordered_column(replication_key)
         if column is None or column.kind == "text":
             return 0
         is_small = (database.estimate(self.name) or 0) <= 2 * _FEW_ROWS
         is_cheap = is_small or database.is_indexed(self.name, [column])
-        newest = database.greatest(self.name, column) if is_cheap else None
+        values = list(map(parse_json, texts))
+        newest = database.greatest(self.name, column, str(values[-1])) if is_cheap else None
         if newest is None:
             return 0
         zones = database.zones()
-        return sum(is_older(newest, parse_json(each), zones) for each in values)
+        return sum(is_older(newest, each, zones) for each in values)
 
     def emptied_columns(self, set_aside: list[str]) -> list[str]:
         """The columns that took the place of these, and lack some value that the old one has."""

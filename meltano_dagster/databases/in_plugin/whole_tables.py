@@ -131,9 +131,7 @@ def _batches(
         pieces = _pieces(Path(stream["file"])) if with_records else iter([([], [])])
         schema = parse_json(stream["schema"])
         for lines, records in pieces:
-            for output in loader.mapped(
-                stream["stream"], schema, stream["key_properties"], records
-            ):
+            for output in loader.mapped(stream["name"], schema, stream["key_properties"], records):
                 if str(loader.table(output.name)) == table:
                     yield _Batch(stream, lines, records, output)
 

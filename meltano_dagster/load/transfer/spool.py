@@ -6,27 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from msgspec import Struct
-
-from meltano_dagster.databases.inspector import Suspects
+from meltano_dagster.databases.inspector import StreamFile
 from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.singer.block import Block, Message
 from meltano_dagster.singer.messages import key_of
-
-
-class SpooledStream(Struct):
-    """One stream as a loader would get it. Its file has its SCHEMA and RECORD messages."""
-
-    name: str
-    file: Path
-    schema: bytes = b"{}"
-    key_properties: tuple[str, ...] = ()
-    rows: int = 0
-    flaw: str | None = None
-    """Why the file does not show what the stream holds."""
-    suspects: Suspects | None = None
-    """If given, the file has only their records."""
 
 
 class Spool(Stage):
@@ -34,7 +18,7 @@ class Spool(Stage):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.streams: dict[str, SpooledStream] = {}
+        self.streams: dict[str, StreamFile] = {}
 
     def passed(self, block: Block) -> Iterable[Block]:
         kept = defaultdict(list)
@@ -48,7 +32,7 @@ class Spool(Stage):
                 self._stream(message.stream).flaw = "it is sent as batch files"
         try:
             for name, lines in kept.items():
-                with self.streams[name].file.open("ab") as file:
+                with Path(self.streams[name].file).open("ab") as file:
                     file.writelines(lines)
         except OSError as error:
             raise MeltanoDagsterError(
@@ -58,15 +42,16 @@ class Spool(Stage):
             ) from None
         return [block]
 
-    def _stream(self, name: str) -> SpooledStream:
+    def _stream(self, name: str) -> StreamFile:
         if name not in self.streams:
-            self.streams[name] = SpooledStream(name, self.folder / f"{len(self.streams)}.jsonl")
+            self.streams[name] = StreamFile(name, f"{self.folder}/{len(self.streams)}.jsonl")
         return self.streams[name]
 
     def _describe(self, message: Message) -> bool:
         """Take in a SCHEMA message, and say whether it is news."""
         stream = self._stream(message.stream)
-        schema, key = bytes(message.schema), tuple(dict.fromkeys(key_of(message.key_properties)))
+        schema = bytes(message.schema).decode(errors="replace")
+        key = tuple(dict.fromkeys(key_of(message.key_properties)))
         if stream.rows and set(key) != set(stream.key_properties):
             stream.flaw = "its key changed while it was read"
         is_news = not stream.rows or schema != stream.schema

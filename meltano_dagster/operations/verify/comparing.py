@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector, StreamFile
 from meltano_dagster.load.plan.applied_maps import volatile_columns
 from meltano_dagster.load.plan.routes import StreamRoute
-from meltano_dagster.load.transfer.spool import SpooledStream
 from meltano_dagster.operations.verify.comparison import Comparison
 from meltano_dagster.operations.verify.reading import Reading
 from meltano_dagster.runtime.context import RunContext
@@ -23,7 +22,7 @@ class FilledTable(Struct, frozen=True):
     """A table, with the streams that would go into it."""
 
     name: str
-    streams: Sequence[SpooledStream]
+    streams: Sequence[StreamFile]
     routes: Sequence[StreamRoute]
     """Those that end in it. A map may give several of them one name."""
     folder: Path
@@ -35,7 +34,7 @@ class FilledTable(Struct, frozen=True):
 
 
 def filled_tables(context: RunContext, inspector: Inspector, reading: Reading) -> list[FilledTable]:
-    streams: dict[str, dict[str, SpooledStream]] = defaultdict(dict)
+    streams: dict[str, dict[str, StreamFile]] = defaultdict(dict)
     routes: dict[str, dict[str, StreamRoute]] = defaultdict(dict)
     for route in reading.routes:
         for name in filter(reading.spool.streams.__contains__, route.loaded_as):
@@ -62,7 +61,7 @@ def compare(
     for stream in table.streams:
         if stream.flaw:
             return Comparison(table.ids, table.name, reason=stream.flaw)
-    files = [_file(stream, table.routes, state) for stream in table.streams]
+    files = [_as_loaded(stream, table.routes, state) for stream in table.streams]
     try:
         found = inspector.compare_table(table.name, files, table.folder, repairs=repairs)
     except CannotLookError as error:
@@ -70,27 +69,15 @@ def compare(
     return Comparison(table.ids, table.name, **found)
 
 
-def _file(stream: SpooledStream, routes: Sequence[StreamRoute], state: State) -> StreamFile:
+def _as_loaded(stream: StreamFile, routes: Sequence[StreamRoute], state: State) -> StreamFile:
+    """The stream with its volatile columns, and how far the last load came in it."""
     own = [route for route in routes if stream.name in route.loaded_as]
-    key, value = _bookmark(own[0], state) if len(own) == 1 else (None, None)
-    return StreamFile(
-        stream.name,
-        stream.key_properties,
-        stream.schema.decode(errors="replace"),
-        str(stream.file),
-        stream.rows,
-        [name for each in own for name in volatile_columns(each.pipeline.all_maps, each.sent_as)],
-        key,
-        None if value is None else str(value),
-        stream.suspects,
-    )
-
-
-def _bookmark(route: StreamRoute, state: State) -> tuple[str | None, Any]:
-    """The column that a stream resumes by, and how far the last load came in it."""
+    volatile = [n for each in own for n in volatile_columns(each.pipeline.all_maps, each.sent_as)]
+    route, *others = own
     key = route.stream.replication_key
-    bookmark = bookmark_of(state, route.id, route.stream.name, route.sent_as)
-    if not isinstance(bookmark, dict):
-        return key, bookmark
-    key = key or bookmark.get("replication_key")
-    return key, bookmark.get("replication_key_value", bookmark.get(key))
+    value = None if others else bookmark_of(state, route.id, route.stream.name, route.sent_as)
+    if isinstance(value, dict):
+        key = key or value.get("replication_key")
+        value = value.get("replication_key_value", value.get(key))
+    bookmark = None if value is None else str(value)
+    return replace(stream, volatile=volatile, replication_key=key, bookmark=bookmark)

@@ -55,6 +55,12 @@ class DuckDb(DbApi):
             wanted = ", ".join(f"TRY_CAST('{each}' AS {column.type})" for each in literals)
             yield from self._run(f"{sql} WHERE {quoted(column.name)} IN ({wanted})").fetchall()
 
+    def greatest(self, table: TableName, column: Column, likely: str) -> Any:
+        """With a bound, it skips the blocks of older rows."""
+        newer = f"{self._table(table)} WHERE {quoted(column.name)} >= TRY_CAST(? AS {column.type})"
+        found = self._greatest(newer, column, likely)
+        return super().greatest(table, column, likely) if found is None else found
+
     def rows(self, scan: Scan) -> Iterator[Key]:
         """It fills all the memory that it may have, so it gets more only if a scan runs out."""
         import duckdb
