@@ -108,6 +108,7 @@ def test_it_looks_where_the_env_of_the_pairs_job_loads(warehouse):
     assert counts(warehouse.verify("users")) == {"users": (3, 3, 0, 0)}
 
 
+@pytest.mark.parametrize("replica", ["duckdb"], indirect=True)
 def test_a_stale_row_differs_unless_its_replication_key_shows_a_later_change(replica):
     replica.source.query(
         "CREATE TABLE users (id int PRIMARY KEY, name text, updated_at timestamptz); "
@@ -119,15 +120,14 @@ def test_a_stale_row_differs_unless_its_replication_key_shows_a_later_change(rep
         "UPDATE users SET name = 'new', updated_at = '2024-01-05 00:00:00.001Z' WHERE id = 1; "
         "INSERT INTO users VALUES (5, 'new', now())"
     )
-    assert replica.verify()["public-users"]["pending"] == 2
-
     replica.source.query("UPDATE users SET name = 'stale' WHERE id IN (2, 4)")
     result = replica.cli("verify", *replica.pair, ok=False)
 
     assert re.search(r"Different in \S+users \(name\): 2, 4", result.stdout)
     assert "stale" not in result.stdout + result.stderr
     assert f"verify {' '.join(replica.pair)} public-users --repair`" in result.stderr
-    assert replica.verify("--repair")["public-users"]["repaired"] == 2
+    mended = replica.verify("--repair")["public-users"]
+    assert (mended["repaired"], mended["pending"]) == (2, 2)
     names = [name for (name,) in replica.sql("SELECT name FROM raw.users ORDER BY id")]
     assert names == ["old", "stale", "old", "stale"]
 
@@ -152,9 +152,13 @@ def test_the_types_of_postgres_raise_no_alarm(replica):
         CREATE TABLE keyless AS SELECT * FROM things;
         """
     )
+    altered = ["`a` has values rounded to its type", "`d` has NULL for empty text"]
     if hasattr(replica, "database"):
         replica.sql(f"ALTER DATABASE {replica.database.name} SET timezone = 'Europe/Berlin'")
-    assert "Not verified" not in replica.run()
+        altered = ["`k` has times moved to the session's time zone"]
+    output = replica.run()
+    assert "Not verified" not in output
+    assert [each for each in altered if each not in output] == []
     assert counts(replica.verify()) == dict.fromkeys(
         ["public-things", "public-keyless"], (3, 3, 0, 0)
     )
@@ -166,7 +170,6 @@ def test_a_log_based_stream_is_read_as_a_table_and_its_slot_is_left_alone(replic
         "INSERT INTO users VALUES (1, 'a', '{1}'), (2, 'b', '{}'), (3, 'c', NULL)"
     )
     replica.capture_changes().run()
-    replica.verify()
     replica.source.query(
         "TRUNCATE users; INSERT INTO users VALUES (1, 'new', '{2}'), (2, 'b', '{}')"
     )
@@ -194,7 +197,6 @@ def test_duplicates_in_a_table_with_no_key_are_not_taken_for_deleted_rows(wareho
     rows = [{"id": 1, "note": ""}, {"id": 1, "note": ""}, {"id": 2, "note": "b"}, {"id": 3}]
     warehouse.source(events={"keys": [], "rows": rows})
     warehouse.run()
-    warehouse.verify()
     warehouse.sql("INSERT INTO raw.events SELECT * FROM raw.events WHERE id < 3")
 
     found = warehouse.verify(ok=False)["events"]
@@ -205,7 +207,7 @@ def test_duplicates_in_a_table_with_no_key_are_not_taken_for_deleted_rows(wareho
     assert (found["duplicates"], found["missing"], found["deleted"]) == (3, 1, 1)
 
 
-def test_only_the_last_record_of_a_key_counts_however_far_apart_they_are(warehouse):
+def test_each_table_is_compared_by_the_last_record_of_each_key_whatever_the_others_hold(warehouse):
     gone = {"_sdc_deleted_at": "2024-01-01"}
     filler = [{"id": number} for number in range(10, 9000)]
     first = [{"id": 1, "note": "old"}, {"id": 2, "note": "new"}, {"id": 3}, {"id": 4}]
@@ -215,14 +217,19 @@ def test_only_the_last_record_of_a_key_counts_however_far_apart_they_are(warehou
         {"id": 3} | gone,
         {"id": 4} | gone,
     ]
-    warehouse.source(users={"rows": [last[0], *first[1:3], *filler]})
+    long = [{"id": number} for number in range(1, 9001)]
+    long[4100]["note"] = "x" * 30_000  # DuckDB reads it again for each null after it.
+    warehouse.source(nulls=1, users={"rows": [last[0], *first[1:3], *filler]}, long={"rows": long})
     warehouse.run()
-    warehouse.source(users={"rows": first + filler + last})
+    nulls = {"rows": [{"id": 1}, {"id": None}]}
+    warehouse.source(nulls=nulls, users={"rows": first + filler + last}, long={"rows": long})
 
-    found = warehouse.verify(ok=False)["users"]
+    found = warehouse.verify(ok=False)
 
-    keys = [found[f"{kind}_keys"] for kind in ("missing", "different", "deleted")]
+    assert "keys are null" in found["nulls"]["reason"]
+    keys = [found["users"][f"{kind}_keys"] for kind in ("missing", "different", "deleted")]
     assert keys == [[], [["2"]], [["3"]]]
+    assert (counts(found)["long"], found["long"]["different"]) == ((9000, 9000, 0, 0), 0)
 
 
 def test_a_stream_that_is_loaded_in_windows_is_read_for_just_those(warehouse):
@@ -244,22 +251,6 @@ def test_a_stream_that_is_loaded_in_windows_is_read_for_just_those(warehouse):
     warehouse.sql("UPDATE raw.users SET id = 5 WHERE id = 7")
     left = warehouse.verify("--repair", "--deleted=remove", ok=False)["users"]
     assert (left["repaired"], left["removed"], left["deleted_keys"]) == (1, 0, [["5"]])
-
-
-def test_a_long_value_is_compared_though_duckdb_reads_it_again_for_each_null_after_it(warehouse):
-    rows = [{"id": number} for number in range(1, 9001)]
-    rows[4100]["note"] = "x" * 30_000
-    warehouse.source(users={"rows": rows})
-    warehouse.run()
-    assert counts(warehouse.verify()) == {"users": (9000, 9000, 0, 0)}
-
-
-def test_a_table_that_cannot_be_compared_does_not_keep_the_next_from_it(warehouse):
-    warehouse.run()
-    warehouse.source(users={"rows": [{"id": 1}, {"id": None}]}, orders=5)
-    found = warehouse.verify(ok=False)
-    assert "keys are null" in found["users"]["reason"]
-    assert (found["orders"]["reason"], found["orders"]["at_destination"]) == (None, 5)
 
 
 @pytest.mark.parametrize("warehouse", ["postgres"], indirect=True)

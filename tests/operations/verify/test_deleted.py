@@ -14,16 +14,12 @@ def refusal(warehouse, *options):
 
 
 @on("duckdb", "postgres", "sqlite")
-def test_a_row_is_reported_ignored_or_marked_and_comes_back_with_a_repair(warehouse):
+def test_a_row_is_marked_and_comes_back_with_a_repair(warehouse):
     warehouse.config.update(add_metadata_columns=True, add_record_metadata=True)
     warehouse.source(users=5)
     warehouse.run()
     warehouse.source(users=4)
     marked = f"SELECT id FROM {warehouse.schema}users WHERE _sdc_deleted_at IS NOT NULL"
-
-    assert "--deleted" in refusal(warehouse, "--repair")
-    assert warehouse.verify("--deleted=ignore")["users"]["deleted"] == 1
-    assert warehouse.sql(marked) == []
 
     after = warehouse.verify("--deleted=mark")["users"]
     assert (after["marked"], after["deleted"], after["at_destination"]) == (1, 0, 4)
@@ -102,10 +98,13 @@ def test_the_rows_of_another_state_id_in_the_same_table_are_not_removed(warehous
     assert warehouse.count("users") == 4
 
 
-def test_a_table_that_has_no_column_for_the_mark_is_refused(warehouse):
+def test_a_row_stays_if_it_is_reported_or_ignored_or_there_is_no_column_for_the_mark(warehouse):
     warehouse.run()
     warehouse.source(users=2, orders=5)
+    assert "--deleted" in refusal(warehouse, "--repair")
     assert "add_metadata_columns: true" in refusal(warehouse, "--deleted=mark")
+    assert warehouse.verify("--deleted=ignore")["users"]["deleted"] == 1
+    assert warehouse.count("users") == 3
 
 
 @on("postgres", "sqlite")
