@@ -60,6 +60,7 @@ Changes [from a log](change-capture.md) would be lost:
 Personal data could [load in clear](masking.md):
   unmatched, misspelt-name: A key, rule or exclusion matches nothing. Correct it, or list it in `unmatched`.
   renamed: A masked column is gone, and another is new. Mask that, or list the rule in `unmatched`.
+  column-added: A new column is made from one that passes unchanged. If the rule is misspelt, correct it.
   cancelled-key: A later key replaces a rule. Repeat the rule there.
   bypassed-rule: A copy has a hidden column in clear. Repeat the rule under the copy.
   misplaced-else: An allow-list lets other columns through. Put `__else__` under its key.
@@ -67,7 +68,7 @@ Personal data could [load in clear](masking.md):
   misplaced-maps: Maps stand outside `config`. Move them to `config.stream_maps`.
   ignored-maps: The plugin would ignore its `stream_maps`. Move them to a mapper.
   unchecked-mapping: A mapper's config cannot be checked. Look at what it loads.
-  mapper-failed: A mapper failed, and its output was not stored. Correct the rule, or watch it in a terminal.
+  mapper-failed: A mapper or a rule failed, and its output was not stored. Correct the rule, or watch it in a terminal.
   unmasked-leftovers: Earlier rows keep a column that is now dropped. Run the statement given.
   unset-salt: A salt's variable is empty. Set it.
   excluded-key: An excluded key would still be loaded. Narrow the exclusion, and hash the key.

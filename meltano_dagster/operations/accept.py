@@ -8,7 +8,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError
-from meltano_dagster.load.guards.review import commit_review, resuming_streams, review_source
+from meltano_dagster.load.guards.review import (
+    SourceReview,
+    commit_review,
+    resuming_streams,
+    review_source,
+)
 from meltano_dagster.load.guards.stored_values import accept_alterations
 from meltano_dagster.load.plan.discovery import select_streams
 from meltano_dagster.load.plan.pipeline import resolve_pipeline
@@ -88,18 +93,25 @@ def _accept(context: RunContext, request: LoadRequest, dry_run: bool) -> None:
             code="no-catalog",
         )
     review = review_source(context, request, pipeline, selection)
-    if review.held:
-        raise RefusedError(review.held, request, context.workspace)
     if dry_run:
         context.inform(f"Dry run: nothing is accepted for {request.pair}.")
-        return
+    else:
+        _store(context, review)
+    if review.held:  # Accepting cannot end these, and they keep no other stream waiting.
+        raise RefusedError(review.held, request, context.workspace)
+
+
+def _store(context: RunContext, review: SourceReview) -> None:
+    request, held = review.request, review.held_streams
+    pair = request.pair
     commit_review(context.workspace, review, review.source, review.subjects, review.matches)
-    accept_alterations(context, pipeline)
-    names = (extractor.name, request.pair.loader.name, review.party.state_id)
+    accept_alterations(context, review.pipeline)
+    names = (pair.extractor.name, pair.loader.name, review.party.state_id)
     record(context, AcceptResult(Origin.of(context), *names))
-    context.inform(f"The streams and columns of {request.pair} are accepted as they are now.")
+    but = f", but for {', '.join(sorted(held))}" if held else ""
+    context.inform(f"The streams and columns of {pair} are accepted as they are now{but}.")
     grown = {name for name, change in review.drift.items() if change.added or change.selected}
-    if incomplete := tuple(sorted(grown & resuming_streams(review))):
+    if incomplete := tuple(sorted(grown & resuming_streams(review) - held)):
         resync = command_of(Remedy("", "resync", incomplete), request, context.workspace)
         context.inform(
             f"Rows that are already loaded lack the new columns. To fill them in, run `{resync}`."

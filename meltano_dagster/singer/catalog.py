@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypedDict, cast
@@ -146,11 +146,13 @@ def columns_left_out(stream: CatalogEntry) -> dict[str, str]:
     return left_out
 
 
-def properties_of(schema: Any) -> Iterator[tuple[str, Json]]:
+def properties_of(schema: Any) -> Collection[tuple[str, Json]]:
     properties = schema.get("properties") if isinstance(schema, dict) else None
-    if isinstance(properties, dict):
-        for name, child in properties.items():
-            yield name, child if isinstance(child, dict) else {}
+    if not isinstance(properties, dict):
+        return ()
+    if {dict}.issuperset(map(type, properties.values())):  # As nearly always, and far quicker.
+        return properties.items()
+    return [(name, child if isinstance(child, dict) else {}) for name, child in properties.items()]
 
 
 def takes_more(schema: Any) -> bool:
@@ -160,7 +162,7 @@ def takes_more(schema: Any) -> bool:
     """
     if not isinstance(schema, dict):
         return True
-    if not any(properties_of(schema)):
+    if not properties_of(schema):
         return any(kind in str(schema.get("type", "object")) for kind in ("object", "array"))
     is_stated = schema.get("additionalProperties", False) not in (False, None)
     return is_stated or bool(schema.get("patternProperties"))

@@ -85,9 +85,9 @@ def _unknown_directive(name: str) -> tuple[str, str]:
     return "is not a directive that the SDK knows", f"{hint} {IN_CLEAR}"
 
 
-def conflicts(masks: MapMasks, shapes: Sequence[Shape], evidence: Evidence) -> Iterator[Refusal]:
+def conflicts(masks: MapMasks, shapes: Sequence[Shape]) -> Iterator[Refusal]:
     """The keys and rules that do not do to these streams what they say."""
-    maps = masks.maps
+    maps, evidence = masks.maps, masks.evidence
     for shape in shapes:
         applied = maps.applied(shape.name)
         faults = {

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from meltano_dagster.errors import Location
 from meltano_dagster.project.yaml.read import where_in
+from meltano_dagster.refusals import Refusal
 from meltano_dagster.singer.likeness import letters
 from meltano_dagster.singer.stream_maps import Rule, Shape, StreamMap, StreamMaps
 from meltano_dagster.singer.unmatched import (
     Evidence,
     Exposed,
     Mask,
-    Unmatched,
     entry_for,
     missed_columns,
     missed_streams,
@@ -28,14 +28,15 @@ NESTED = (
 class MapMasks:
     """The masks of one plugin's maps, which `title` names."""
 
-    def __init__(self, maps: StreamMaps, title: str) -> None:
-        self.maps, self.title = maps, title
+    def __init__(self, maps: StreamMaps, title: str, evidence: Evidence) -> None:
+        self.maps, self.title, self.evidence = maps, title, evidence
         self._makers = {entry.name_for(entry.source): entry.key for entry in maps.entries}
         self._keys = list(map(self._key, maps.entries))
         self._rules = {entry: list(self._rules_of(entry)) for entry in maps.entries}
 
-    def note(self, shapes: Sequence[Shape], evidence: Evidence) -> None:
+    def note(self, shapes: Sequence[Shape]) -> None:
         """Add what each key and rule matches. A rule that only reads a column has no streams."""
+        evidence = self.evidence
         seen: dict[StreamMap, set[str]] = defaultdict(set)
         overruled: set[tuple[StreamMap, StreamMap]] = set()
         for shape in shapes:
@@ -59,10 +60,42 @@ class MapMasks:
                 if not evidence.now.get(entry_for(loser.key, name)):
                     evidence.note(entry_for(winner.key, name))
 
-    def missed(self, shapes: Sequence[Shape], evidence: Evidence) -> Iterator[Unmatched]:
-        streams = [self._exposed(s, entry) for s in shapes for entry in self.maps.applied(s.name)]
-        yield from missed_streams(self._keys, streams, evidence)
-        yield from missed_columns(streams, evidence)
+    def note_as_before(self, but: Set[str]) -> None:
+        """Take each key to match what it has before, `but` for some streams."""
+        for key in (entry.key for entry in self.maps.entries):
+            if streams := self.evidence.before.get(key, set()) - but:
+                self.evidence.note(key, streams)
+
+    def missed(self, shapes: Sequence[Shape]) -> Iterator[Refusal]:
+        applied = [(shape, entry) for shape in shapes for entry in self.maps.applied(shape.name)]
+        streams = [self._exposed(shape, entry) for shape, entry in applied]
+        yield from missed_streams(self._keys, streams, self.evidence)
+        yield from missed_columns(streams, self.evidence)
+        for shape, entry in applied:
+            yield from self._additions(shape, entry)
+
+    def unchecked(self, why: str) -> Refusal:
+        remedy = "Look at what it loads before you rely on it, and again when the source changes."
+        reason = f"the work of {self.title} is unchecked. {why}"
+        return Refusal("unchecked-mapping", reason, {}, [remedy])
+
+    def _additions(self, shape: Shape, entry: StreamMap) -> Iterator[Refusal]:
+        """The warning, until a rule's first load, that what it makes a column from passes too.
+
+        No exact rule tells a misspelt `emial: md5(email)` from a sound `user_key: md5(id)`.
+        """
+        for name, rule in entry.expressions.items():
+            id_ = entry_for(entry.key, name)
+            is_known = id_ in self.evidence.before or id_ in self.evidence.listed
+            if is_known or name in shape.properties or name.startswith("_"):
+                continue
+            for column in sorted(filter(entry.passes, rule.reads & shape.properties.keys())):
+                what = f"adds a column, and '{column}' passes unchanged beside it"
+                remedy = (
+                    f"To hide '{column}', give the rule that name, or add `{column}: __NULL__`."
+                )
+                reason = f"{self.subject(entry.key, name)} {what}."
+                yield Refusal("column-added", reason, {}, [remedy], self.where(entry.key, name))
 
     def where(self, key: str, rule: str | None = None) -> Location | None:
         setting = self.maps.config.get("stream_maps") or {}

@@ -252,6 +252,11 @@ class StreamMaps:
     def changes_rows(self) -> bool:
         return any(entry.changes_rows for entry in (self.default, *self.entries))
 
+    @property
+    def computes(self) -> bool:
+        """Whether it works out an expression on each record's values, which may raise."""
+        return any(entry.expressions or entry.filters for entry in self.entries)
+
     @cached_property
     def knows_names(self) -> bool:
         """Whether `outputs` are the names that the plugin gives."""
@@ -295,6 +300,8 @@ class StreamMaps:
 
     def shapes(self, shape: Shape) -> tuple[list[Shape], bool]:
         """The streams that one becomes, and whether that is known or only assumed."""
+        if not (self.is_given or self.flattens):
+            return [shape], True
         applied = self.applied(shape.name)
         needs_asking = self.flattens or any(entry.computes_name for entry in applied)
         schema = {"type": "object", "properties": dict(shape.properties)}

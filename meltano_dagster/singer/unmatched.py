@@ -132,8 +132,7 @@ def missed_streams(
 
 
 def _has_lost_a_stream(mask: Mask, evidence: Evidence) -> bool:
-    before, now = evidence.before.get(mask.id), evidence.now.get(mask.id)
-    return before is not None and (now is None or not before <= now)
+    return not evidence.before.get(mask.id, set()) <= evidence.now.get(mask.id, set())
 
 
 def _may_be_for(mask: Mask, stream: Exposed, evidence: Evidence) -> bool:

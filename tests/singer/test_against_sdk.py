@@ -10,6 +10,7 @@ import pytest
 from meltano_dagster.singer.map_conflicts import malformed
 from meltano_dagster.singer.mapping_check import MapMasks
 from meltano_dagster.singer.stream_maps import Shape, StreamMaps
+from meltano_dagster.singer.unmatched import Evidence
 from tests.support.masks import judged, stages
 
 pytestmark = pytest.mark.slow
@@ -86,7 +87,7 @@ def test_what_we_read_from_a_config_is_what_comes_out(through_mapper):
     for seed in range(600):
         config, streams = draw(seed)
         maps = StreamMaps(config)
-        for messages in () if list(malformed(MapMasks(maps, ""))) else streams:
+        for messages in () if list(malformed(MapMasks(maps, "", Evidence()))) else streams:
             shapes, is_known = maps.shapes(shape(messages))
             sent = records(through_mapper, config, messages)
             if sent is None or not is_known:

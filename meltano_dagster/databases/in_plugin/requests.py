@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -69,5 +70,7 @@ def reason_of(error: BaseException) -> str:
         return str(error)
     cause = getattr(error, "orig", None) or error
     quotes_a_value = any(each.__name__ in _ABOUT_A_VALUE for each in type(cause).__mro__)
-    first = "" if quotes_a_value else str(cause).strip().partition("\n")[0]
+    frames = traceback.walk_tb(error.__traceback__)
+    is_of_a_rule = any(frame.f_code.co_name == "_eval" for frame, _ in frames)  # The SDK's maps.
+    first = "" if quotes_a_value or is_of_a_rule else str(cause).strip().partition("\n")[0]
     return f"the look failed: {first or type(cause).__name__}"

@@ -1,60 +1,65 @@
-"""Streams as they arrive from an extractor, each beside what the catalog said of it."""
+"""A stream as it arrives from an extractor, beside what the catalog said of it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from meltano_dagster.load.plan.discovery import Selection
-from meltano_dagster.load.plan.routes import Routes, StreamRoute
-from meltano_dagster.load.transfer.stages import Stage
-from meltano_dagster.singer.block import Block
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meltano_dagster.load.guards.drift import Outline, types_in
+from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.singer.catalog import CatalogEntry, properties_of
-from meltano_dagster.singer.messages import Tally
+from meltano_dagster.singer.messages import key_of
 from meltano_dagster.singer.stream_maps import Shape
 
 
-class Arrivals(Stage):
-    """The stage that tells the guards after it which streams a block begins or describes."""
+class Arrival(Struct, frozen=True, dict=True):
+    """A SCHEMA message. That of a stream whose rows come without one is empty."""
 
-    def __init__(self, routes: Routes, selection: Selection | None, tally: Tally) -> None:
-        self.routes, self.tally = routes, tally
-        self.latest: list[tuple[str, Mapping[str, Any]]] = []
-        """The last block's streams, each with its SCHEMA message or, if it has none, with {}."""
-        self.begun: list[str] = []
-        """The streams whose first rows or files the last block has."""
-        self._entries = selection.entries if selection else {}
-        self._with_rows: set[str] = set()
+    name: str
+    message: Mapping[str, Any]
+    route: StreamRoute | None = None
+    entry: CatalogEntry | None = None
+    """With the `route`, the catalog's stream that it stands for, if any."""
 
-    def passed(self, block: Block) -> Iterable[Block]:
-        tally = self.tally
-        self.begun = []
-        if len(tally.rows) + len(tally.batched) > len(self._with_rows):
-            self.begun = sorted({*tally.rows, *tally.batched} - self._with_rows)
-            self._with_rows.update(self.begun)
-        self.latest = [(message["stream"], message) for message in tally.new_schemas]
-        self.latest += [(name, {}) for name in self.begun if name not in tally.schemas]
-        return [block]
+    @property
+    def id(self) -> str:
+        return self.route.id if self.route else self.name
 
-    def routes_of(self, name: str) -> list[StreamRoute]:
-        """The catalog's streams that a name stands for. A tap may send one unasked."""
-        return self.routes.sent_under(name) or self._all_routes.sent_under(name)
-
-    def entry(self, stream: str) -> CatalogEntry:
-        return self._entries.get(stream) or {"tap_stream_id": stream}
-
-    def unlisted(self, route: StreamRoute, name: str, schema: Any) -> set[str]:
-        """The columns that a stream is sent with, and that its catalog did not foretell."""
-        listed = Shape(
-            route.sent_as, route.id, dict(properties_of(self.entry(route.id).get("schema")))
-        )
-        forms, _ = self.routes.pipeline.extractor_maps.shapes(listed)
-        known = {column for form in forms if form.name == name for column in form.properties}
-        sent = (column for column, _ in properties_of(schema))
-        return {column for column in sent if column not in known and not column.startswith("_sdc_")}
+    @property
+    def schema(self) -> Any:
+        return self.message.get("schema")
 
     @cached_property
-    def _all_routes(self) -> Routes:
-        routes = self.routes
-        return Routes.planned(routes.pipeline, routes.catalog, routes.catalog, routes.sent_names)
+    def columns(self) -> set[str]:
+        return set(dict(properties_of(self.schema)))
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return key_of(self.message.get("key_properties"))
+
+    @property
+    def keys(self) -> set[str]:
+        """Its key and its replication key."""
+        return {*self.key, *key_of(self.message.get("bookmark_properties"))}
+
+    @cached_property
+    def unlisted(self) -> set[str]:
+        """The columns that its catalog did not foretell."""
+        if not (self.route and self.entry):
+            return set()
+        listed = Shape(self.route.sent_as, self.id, dict(properties_of(self.entry.get("schema"))))
+        forms, _ = self.route.pipeline.extractor_maps.shapes(listed)
+        others = self.columns.difference(*(f.properties for f in forms if f.name == self.name))
+        return {column for column in others if not column.startswith("_sdc_")}
+
+    def added_to(self, outline: Outline | None, accepted: Outline) -> Outline:
+        """The outline that a catalog or earlier messages gave it, with what this one shows."""
+        outline = outline or Outline()
+        if self.route is None:
+            return Outline({**outline.columns, **types_in(self.schema)}, key=self.key)
+        unlisted = self.unlisted.union(outline.unlisted or (), accepted.unlisted or ())
+        return replace(outline, unlisted=tuple(sorted(unlisted)))

@@ -77,6 +77,8 @@ class Expected(Struct, frozen=True, dict=True):
     accepted: Accepted | None
     """None before the extractor's first load."""
     policy: Annotations
+    is_partial: bool = False
+    """Whether the catalog is for one run, so that what it lacks has not left the source."""
 
     def outline(self, stream: str) -> Outline:
         return (self.outlines or {}).get(stream, _UNSEEN)
@@ -122,15 +124,6 @@ class Change(Struct, frozen=True):
     blocked: frozenset[str] = frozenset()
     """The new columns to leave out, unselected ones too: a tap may send those."""
     is_variable: bool = False
-
-    def without_losses(self) -> Change:
-        return Change(
-            is_new=self.is_new,
-            added=self.added,
-            is_blocked=self.is_blocked,
-            blocked=self.blocked,
-            is_variable=self.is_variable,
-        )
 
     def waiting(self) -> Iterator[str]:
         """A sentence for each part of it that waits to be accepted."""
@@ -203,7 +196,7 @@ def gone_streams(expected: Expected, present: Collection[str]) -> dict[str, Chan
     return {
         name: Change(is_gone=True, is_variable=expected.policy.varies(name))
         for name, outline in (expected.outlines or {}).items()
-        if outline.is_selected and name not in present
+        if outline.is_selected and name not in present and not expected.is_partial
     }
 
 
@@ -213,22 +206,29 @@ def change_of(expected: Expected, stream: str, now: Outline) -> Change:
         return _NO_CHANGE
     old, is_variable = expected.outline(stream), expected.policy.varies(stream)
     if not now.has_columns and (is_variable or _should_have_columns(old, now)):
-        return Change(is_empty=True, is_variable=is_variable)
-    if expected.accepted is None or now == old:
+        return Change(is_empty=not expected.is_partial, is_variable=is_variable)
+    is_same = not now.unlisted and replace(old, unlisted=now.unlisted) == now
+    if expected.accepted is None or is_same:
         return _NO_CHANGE
     known_streams = expected.accepted_streams if expected.outlines is None else expected.outlines
     known = old.known or expected.accepted_columns(stream) or now.known
-    is_key_lost = set(old.key) != set(now.key) or bool(set(old.key) & old.known - now.known)
+    # The first load that is watched takes the unlisted columns as they are.
+    taken = frozenset(now.unlisted or ()) if old.known and old.unlisted is None else frozenset()
+    added = now.outermost(name for name in now.columns if name not in known)
+    added += tuple(name for name in now.unlisted or () if name not in known and name not in taken)
     is_blocked = expected.blocks(stream)
+    if expected.is_partial:
+        old = now
+    is_key_lost = set(old.key) != set(now.key) or bool(set(old.key) & old.known - now.known)
     return Change(
         is_new=stream not in known_streams,
         vanished=() if is_variable else _vanished(old, now),
         retyped=() if is_variable else _retyped(old, now),
         lost_key=old.key if old.columns and is_key_lost else (),
-        added=now.outermost(name for name in now.columns if name not in known),
+        added=added,
         selected=now.outermost(name for name in old.unsent if name in now.columns),
         is_blocked=is_blocked,
-        blocked=frozenset() if is_blocked else expected.blocked(stream, now.known),
+        blocked=frozenset() if is_blocked else expected.blocked(stream, now.known - taken),
         is_variable=is_variable,
     )
 
@@ -238,7 +238,7 @@ def _should_have_columns(old: Outline, now: Outline) -> bool:
 
     A schema that has always been empty takes any column, unlike one that lists `_sdc_` columns.
     """
-    return old.has_columns or bool(now.key and now.known and not old.known)
+    return old.has_columns or bool(now.key and (now.columns or now.unsent) and not old.known)
 
 
 def _vanished(old: Outline, now: Outline) -> tuple[str, ...]:
@@ -286,7 +286,10 @@ def after_load(
 
 def _grown(old: Outline, now: Outline, blocked: Collection[str], *, is_narrowed: bool) -> Outline:
     """An outline with what it has gained, and with nothing lost."""
-    if now == old:
+    unlisted = old.unlisted
+    if now.unlisted is not None:
+        unlisted = tuple(name for name in now.unlisted if name not in blocked)
+    if replace(now, unlisted=unlisted) == old:
         return old
     unsent = set(now.unsent).difference(blocked)
     if is_narrowed and old.columns:
@@ -296,7 +299,6 @@ def _grown(old: Outline, now: Outline, blocked: Collection[str], *, is_narrowed:
         if name not in unsent and not (kind == _UNKNOWN and name in columns):
             columns[name] = kind
     key = (old.key if old.columns else ()) or now.key
-    unlisted = old.unlisted if now.unlisted is None else now.unlisted
     return Outline(columns, tuple(sorted(unsent)), key, unlisted=unlisted)
 
 

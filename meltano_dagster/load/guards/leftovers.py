@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 
 from meltano_dagster.databases.inspector import CannotLookError, Inspector
 from meltano_dagster.errors import Problem
+from meltano_dagster.load.plan.applied_maps import ways_through
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.transfer.account import Account
@@ -26,11 +26,15 @@ def warn_of_leftovers(
     dropped: dict[str, set[str]] = defaultdict(set)
     # All routes count, since another stream of the same table may keep the column.
     for route in {**plan.routes.by_id, **account.routes.by_id}.values():
-        columns = _columns_of(route, plan, account)
-        for name, own, gone in _followed(route, columns, excluded.get(route.id, set())):
-            kept[name] |= own
+        for name, met in ways_through(plan.pipeline.all_maps, route.sent_as):
+            columns = _columns_of(route, plan, account)
+            seen = columns | excluded.get(route.id, set())
+            for entry in met:
+                columns = set(entry.origins(columns))
+                seen.update(entry.rules)
+            kept[name] |= columns
             if route.id in account.routes.by_id:
-                dropped[name] |= {column for column in gone if not column.startswith("_sdc_")}
+                dropped[name] |= {each for each in seen - columns if not each.startswith("_sdc_")}
     statements: list[str] = []
     for name, columns in dropped.items():
         if columns - kept[name]:
@@ -64,17 +68,3 @@ def _columns_of(route: StreamRoute, plan: LoadPlan, account: Account) -> set[str
     if outline:
         return set(outline.outermost(outline.columns))
     return {name for name, _ in properties_of(account.extracted.schemas.get(route.sent_as))}
-
-
-def _followed(
-    route: StreamRoute, columns: set[str], excluded: set[str]
-) -> Iterable[tuple[str, set[str], set[str]]]:
-    """Each name that a stream is stored under, with the columns that it keeps and loses."""
-    forms = [(route.sent_as, columns, excluded)]
-    for maps in route.pipeline.all_maps:
-        forms = [
-            (output, set(entry.origins(own)), {*gone, *own, *entry.rules})
-            for name, own, gone in forms
-            for entry, output in zip(maps.applied(name), maps.outputs(name), strict=True)
-        ]
-    return [(name, own, seen - own) for name, own, seen in forms]

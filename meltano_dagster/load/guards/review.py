@@ -22,8 +22,8 @@ from meltano_dagster.load.guards.drift import (
     outlines_of,
 )
 from meltano_dagster.load.guards.drift_findings import Changes
-from meltano_dagster.load.guards.mappings import Verdict, judge_catalog, judge_settings
-from meltano_dagster.load.guards.mask_stages import Remembered
+from meltano_dagster.load.guards.mappings import judge_catalog, judge_settings
+from meltano_dagster.load.guards.masks import Remembered, Verdict
 from meltano_dagster.load.plan.discovery import Selection, select_streams
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
@@ -124,13 +124,10 @@ def compare_source(
     extractor = request.pair.extractor
     party = Party(_state_id(workspace, request), digest_of(pipeline.destination.location))
     contract = read_contract(workspace, extractor.name, party.state_id)
-    expected = contract.expected(party, extractor.annotations)
+    has_own_catalog = _is_given_for_this_run(pipeline.extractor, "catalog")
+    expected = replace(contract.expected(party, extractor.annotations), is_partial=has_own_catalog)
     source = outlines_of(discovered.catalog) if discovered else {}
     changes = compare(expected, source) if discovered else {}
-    has_own_catalog = _is_given_for_this_run(pipeline.extractor, "catalog")
-    if has_own_catalog:  # What that lacks has not left the source.
-        changes = {name: change.without_losses() for name, change in changes.items()}
-
     drift = _only(
         changes, rules.filtered(changes, _patterns(pipeline, discovered, "select_filter"))
     )

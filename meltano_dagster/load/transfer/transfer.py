@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError
+from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.transfer.account import Account, timing_of
 from meltano_dagster.load.transfer.ends import Sink, Source
-from meltano_dagster.load.transfer.mapper_output import MapperOutput, mapper_command
+from meltano_dagster.load.transfer.private_output import PrivateOutput
 from meltano_dagster.load.transfer.progress import Reporting
 from meltano_dagster.load.transfer.stages import Observing, Stage, rest_of, through
 from meltano_dagster.processes.chain import Chain, Relay
@@ -34,8 +34,8 @@ def transfer(
     reporting = Reporting(context, plan, part, sent, is_loading=sink.loader is not None)
     first = [Observing(source.tally.observe), *source.stages] if is_changed else []
     last = [*sink.stages, Observing(sent.observe), reporting]
-    mapper_output = MapperOutput(context, plan.pipeline.mappers)
-    run = _Run(context, plan, sink, sent, RequestCount(), mapper_output)
+    private_output = PrivateOutput(context, plan.pipeline)
+    run = _Run(context, plan, sink, sent, RequestCount(), private_output)
     reporting.awaited = lambda: run.chain.awaited if run.chain else None
 
     error = None
@@ -45,7 +45,8 @@ def transfer(
             run.run(source, first, last)
     except MeltanoDagsterError as failure:
         error = failure
-    error = run.release_mapper_output(has_rows=bool(source.tally.rows)) or error
+    if run.chain:
+        error = private_output.release(run.chain, has_rows=bool(source.tally.rows)) or error
     if error is None and any(stream.is_log_based for stream in part.streams or ()):
         run.confirm_if_quiet()
     links = run.chain.links if run.chain else []
@@ -70,7 +71,7 @@ class _Run(Struct):
     sink: Sink
     sent: Tally
     requests: RequestCount
-    mapper_output: MapperOutput
+    private_output: PrivateOutput
     chain: Chain | None = None
     confirmed: State | None = None
     promised: State | None = None
@@ -83,7 +84,7 @@ class _Run(Struct):
 
     def run(self, source: Source, first: Sequence[Stage], last: Sequence[Stage]) -> None:
         context, pipeline, loader = self.context, self.plan.pipeline, self.sink.loader
-        commands = [source.command(), *(mapper_command(context, each) for each in pipeline.mappers)]
+        commands = [source.command(), *(launch_command(context, each) for each in pipeline.mappers)]
         if loader:
             commands.append(launch_command(context, loader))
         relays = {0: _relay([*first, *last])}
@@ -95,7 +96,7 @@ class _Run(Struct):
                 stage.tick()
 
         self.chain = chain = context.chain(
-            commands,
+            self.private_output.watched(commands),
             log=self._log,
             output=self._read_loader,
             relays=relays,
@@ -114,18 +115,6 @@ class _Run(Struct):
                     f"The {pipeline.pair.loader} replaces its tables, so it was ended before it "
                     "could commit a part of the rows."
                 )
-
-    def release_mapper_output(self, *, has_rows: bool) -> PluginFailedError | None:
-        """Let out what the mappers printed, and give the failure of one that may quote a row."""
-        if self.chain is None:
-            return None
-        links = self.chain.links[1:]
-        failed = [link for link in links if link.exit_code != 0 or link is self.chain.failed]
-        self.mapper_output.release(private={link.name for link in failed if has_rows})
-        for link, mapper in zip(links, self.plan.pipeline.mappers, strict=False):
-            if has_rows and link is self.chain.failed:
-                return self.mapper_output.failure(link, mapper)
-        return None
 
     def confirm_if_quiet(self) -> None:
         """Take the last state of a run with no records, which some loaders do not confirm.
@@ -158,7 +147,7 @@ class _Run(Struct):
     def _log(self, plugin: str, text: str) -> None:
         if plugin == self.plan.request.pair.extractor.name:
             self.requests.observe(text)
-        if not self.mapper_output.keeps(plugin, text):
+        if not self.private_output.keeps(plugin, text):
             self.context.emit(Output(plugin, text))
 
 

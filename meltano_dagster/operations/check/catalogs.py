@@ -11,7 +11,8 @@ from itertools import islice
 from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, Location, PluginFailedError, Problem, suggest
-from meltano_dagster.load.guards.mappings import Verdict, judge_settings
+from meltano_dagster.load.guards.mappings import judge_settings
+from meltano_dagster.load.guards.masks import Verdict
 from meltano_dagster.load.guards.review import foreseen_masks
 from meltano_dagster.load.plan.discovery import Selection, nothing_selected, select_streams
 from meltano_dagster.load.plan.pipeline import Pipeline

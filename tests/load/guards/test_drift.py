@@ -90,6 +90,17 @@ def test_a_broken_catalog_fails_the_run_until_it_is_accepted(project, streams, m
     run(project)
 
 
+def test_accept_lifts_its_hold_although_another_stream_stays_held(project):
+    project.add_mappings(mask={"orders": {"total": None}}).cli(*MAPPED)
+    set_source(project, orders=stream(sum=5), users=users(key=()))
+    accept = ("accept", *MAPPED[1:])
+    assert f"`meltano-dagster {' '.join(accept)}`" in project.cli(*MAPPED, ok=False).stderr
+    assert "accepted as they are now, but for orders" in project.cli(*accept, ok=False).stderr
+    stderr = project.cli(*MAPPED, ok=False).stderr
+    assert ("[renamed]" in stderr, "[key-lost]" in stderr) == (True, False)
+    assert (len(project.rows("users")), len(project.rows("orders"))) == (2, 1)
+
+
 @pytest.mark.parametrize("streams", [{}, {"orders": ORDERS}])
 def test_with_nothing_remembered_a_bookmark_shows_that_a_stream_is_lost(project, streams):
     project.tap["select"] = ["users.*", "o*.*"]
@@ -117,7 +128,7 @@ def test_a_first_load_with_no_column_of_the_source_fails(project):
     assert "not even its key" in run(project, ok=False)
 
 
-@pytest.mark.parametrize(("policy", "is_said"), [("warn", True), ("allow", False), (None, True)])
+@pytest.mark.parametrize(("policy", "is_said"), [("allow", False), (None, True)])
 def test_what_is_new_is_loaded_and_said_once(project, policy, is_said):
     run(
         annotated(
@@ -214,6 +225,7 @@ def test_a_column_that_a_cached_catalog_lacks_is_new_too(project):
     set_source(project, orders=stream(sent_at="now", card="4111"))
     assert "`card` is new, and is left out" in run(project)
     assert project.rows("orders")[-1] == {"id": 1, "sent_at": "now"}
+    assert "`card` is new, and is left out" in run(project)
     assert "`card` is new" in run(project, "--accept-changes")
 
     set_source(project, orders=stream(sent_at="now", card="4111", note="a"))

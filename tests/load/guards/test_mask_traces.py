@@ -9,11 +9,12 @@ from contextlib import suppress
 import pytest
 
 from meltano_dagster import build_meltano_definitions
+from tests.support.commands import run_command
 from tests.support.dagster import failure, materialize, materialized
 from tests.support.environment import CLI
 from tests.support.personal_data import EMAIL, set_source, users
 from tests.support.published_mapper import with_published_mapper
-from tests.support.unruly import MAPPED, elt_log, rewrite
+from tests.support.unruly import MAPPED, PAIR, elt_log, rewrite
 
 RAISING = {"users": {"ssn": "md5(ssn)", "email_address": "str(int(email_address))"}}
 REPORT = "the rule 'email_address' for 'users' of the mapping 'mask' (ValueError)"
@@ -66,6 +67,40 @@ def test_a_mapper_that_refuses_its_config_says_why(raising):
     assert "Removing key property 'id' is not permitted" in elt_log(raising)
 
 
+@pytest.mark.slow
+def test_nor_is_a_value_stored_that_an_extractors_or_a_loaders_own_rule_raises_on(replica):
+    replica.source.query(
+        f"""create table users (id int primary key, email text);
+        insert into users values (1, '{EMAIL}')"""
+    )
+    [loader] = replica.document["plugins"]["loaders"]
+    for plugin in (replica.tap, loader):
+        plugin["config"]["stream_maps"] = {"public-users": {"email": "str(int(email))"}}
+        stderr = replica.run(ok=False)
+        assert "the rule 'email' for 'public-users' of its maps (ValueError)" in stderr
+        assert EMAIL not in stderr + stored(replica)
+        del plugin["config"]["stream_maps"]
+
+    # An error that no rule raised is shown.
+    replica.tap["config"]["stream_maps"] = {"public-users": {"email": "md5(email)"}}
+    replica.tap["config"]["stream_options"] = {"public-users": {"custom_where_clauses": ["nope"]}}
+    replica.save()
+    failed = run_command(["run", *replica.pair], replica.root, dict(os.environ))
+    assert 'column "nope" does not exist' in failed.stderr.partition("Error: ")[2]
+    assert "not stored" not in failed.stderr
+
+
+def test_an_extractor_whose_rules_cannot_be_watched_is_treated_as_a_mapper(project):
+    rewrite(project, "tap", f"sys.exit('cannot convert {EMAIL}')")
+    assert EMAIL in project.cli(*PAIR, ok=False).stderr
+    for path in project.root.glob(".meltano/logs/**/elt.log"):
+        path.unlink()
+    project.tap["config"]["stream_maps"] = {"users": {"email": "int(email)"}}
+    stderr = project.save().cli(*PAIR, ok=False).stderr
+    assert "it is not stored" in stderr
+    assert EMAIL not in stderr + elt_log(project)
+
+
 def test_what_a_mapper_prints_is_logged_if_it_ends_well_or_had_no_row(project):
     project.add_mappings(mask={"users": {}})
     rewrite(project, "mapper", "say('all is well\\n'); mapper(config)")
@@ -107,16 +142,19 @@ def test_nor_is_it_in_the_metadata_of_an_asset(project):
     assert EMAIL not in repr(result.all_events)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("replica", ["postgres", "duckdb"], indirect=True)
-def test_values_from_before_a_mask_are_reported_until_they_are_removed(replica):
+def with_a_loaded_email(replica):
     replica.source.query(
         """create table users (id int primary key, name text, email text, fax text);
         insert into users values (1, 'Ann', 'ann@example.com', null)"""
     )
     replica.run()
+
+
+@pytest.mark.slow
+def test_values_from_before_a_mask_are_reported_until_they_are_removed(replica):
+    with_a_loaded_email(replica)
     replica.with_mapping({"public-users": {"email": None, "fax": None, "name": "md5(name)"}})
-    [statement] = re.findall(r"(?:ALTER TABLE|UPDATE) .*", replica.run())
+    [statement] = re.findall(r"ALTER TABLE .*", replica.run())
     assert '"email"' in statement
     replica.sql(statement)
     assert "unmasked-leftovers" not in replica.run()
@@ -125,11 +163,7 @@ def test_values_from_before_a_mask_are_reported_until_they_are_removed(replica):
 @pytest.mark.slow
 @pytest.mark.parametrize("replica", ["duckdb"], indirect=True)
 def test_values_from_before_an_exclusion_are_reported_by_a_resync(replica):
-    replica.source.query(
-        """create table users (id int primary key, name text, email text);
-        insert into users values (1, 'Ann', 'ann@example.com')"""
-    )
-    replica.run()
+    with_a_loaded_email(replica)
     replica.tap["select"] = ["*.*", "!public-users.email"]
     assert "unmasked-leftovers" not in replica.run()
     resync = replica.cli("resync", *replica.pair, "public-users")

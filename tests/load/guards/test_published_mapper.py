@@ -73,6 +73,7 @@ def test_a_slip_keeps_its_stream_from_loading(project, through_mapper, stream_ma
     sent = json.dumps(through_mapper({"stream_maps": stream_maps}, project.messages["users"]))
     assert "fake" in str(stream_maps) or (EMAIL in sent and PHONE in sent)
 
+    set_source(project, users=users())
     stderr = refused(mask(project, stream_maps))
     assert message in stderr
     assert "meltano.yml:" in stderr
@@ -86,6 +87,19 @@ def test_a_slip_in_the_loaders_maps_stops_a_tap_with_no_catalog(project, stream_
     stderr = project.save().cli(*PAIR, ok=False).stderr
     assert message in stderr
     assert not project.rows("users")
+
+
+@pytest.mark.parametrize("has_catalog", [True, False])
+def test_a_misspelt_rule_that_reads_its_column_is_said_once_to_leave_it(project, has_catalog):
+    if not has_catalog:
+        project.tap["capabilities"] = ["state"]
+    set_source(project, users=users())
+    rules = {"emial": "md5(email_address)", "ssn_hash": "md5(ssn)", "ssn": NULL}
+    stderr = mask(project, {"users": rules}).cli(*MAPPED).stderr
+    assert stderr.count("[column-added]") == 1
+    assert "'emial' under 'users'" in stderr
+    assert "'email_address' passes unchanged beside it" in stderr
+    assert "warning" not in project.cli(*MAPPED).stderr
 
 
 @pytest.mark.parametrize("has_catalog", [True, False])
@@ -118,40 +132,17 @@ def test_a_sound_mapping_runs(project, has_catalog):
     assert row["email_address"] != EMAIL
 
 
-@pytest.mark.parametrize("has_catalog", [True, False])
-def test_a_rename_at_the_source_stops_the_run_even_if_it_is_accepted(project, has_catalog):
-    if not has_catalog:
-        project.tap["capabilities"] = ["state"]
-    stream_maps = {"orders": {"total": NULL}, "users": {"email_address": "'redacted'"}}
-    mask(project, stream_maps).cli(*MAPPED)
-
-    set_source(project, users=users(email_address=None, contact=EMAIL), orders=stream(total=5))
-    assert "Did you mean 'contact'?" in refused(project)
-    assert "Did you mean 'contact'?" in refused(project, *MAPPED, "--accept-changes")
-    set_source(project, people=users(), orders=stream(total=5))
-    assert "'people' is new" in refused(project)
-    assert "'people' is new" in refused(project, *MAPPED, "--accept-changes")
-
-    mask(project, {"orders": stream_maps["orders"], "people": stream_maps["users"]}).cli(*MAPPED)
-    assert project.rows("people")[0]["email_address"] == "redacted"
-
-
-def test_a_rename_in_one_of_a_globs_streams_stops_the_run(project):
+def test_a_rename_in_one_of_a_globs_streams_stops_the_run_but_a_mere_loss_does_not(project):
+    set_source(project, users=users(), user_logs=users(), orders=stream(total=5))
+    mask(project, {"user*": HIDE, "orders": {"total": NULL}}).cli(*MAPPED)
     set_source(project, users=users(), user_logs=users())
-    mask(project, {"user*": HIDE}).cli(*MAPPED)
+    project.cli(*MAPPED)
     set_source(project, users=users(email_address=None, contact=EMAIL), user_logs=users())
     assert "Did you mean 'contact'?" in project.cli(*MAPPED, ok=False).stderr
     set_source(project, people=users(), user_logs=users())
     assert "'people' is new" in project.cli(*MAPPED, ok=False).stderr
     assert EMAIL not in loaded(project)
-    assert len(project.rows("user_logs")) == 3
-
-
-def test_a_stream_that_has_gone_with_nothing_in_its_place_stops_nothing(project):
-    mask(project, {"orders": {"total": NULL}, "users": HIDE}).cli(*MAPPED)
-    set_source(project, users=users())
-    project.cli(*MAPPED)
-    assert len(project.rows("users")) == 2
+    assert (len(project.rows("users")), len(project.rows("user_logs"))) == (2, 4)
 
 
 def test_a_source_that_renamed_a_stream_before_the_first_run(project):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.masks import list_as_asked
-from tests.support.personal_data import loaded, set_source, stream, users
+from tests.support.personal_data import EMAIL, loaded, set_source, stream, users
 from tests.support.unruly import MAPPED, PAIR, rewrite
 
 HIDE = {"email_address": None}
@@ -164,3 +164,24 @@ def test_with_no_catalog_a_key_whose_stream_never_came_warns(project):
     project.tap["capabilities"] = []
     stderr = project.add_mappings(mask={"users": HIDE, "staff": HIDE}).cli(*MAPPED).stderr
     assert "the key 'staff' of the mapping 'mask' matches no stream" in stderr
+
+
+@pytest.mark.parametrize("capabilities", [["discover", "catalog", "state"], ["state"]])
+def test_a_rename_at_the_source_stops_the_run_even_if_it_is_accepted(project, capabilities):
+    project.tap["capabilities"] = capabilities
+    stream_maps = {"orders": {"total": None}, "users": HIDE}
+    set_source(project, orders=stream(total=5), users=users())
+    project.add_mappings(mask=stream_maps).cli(*MAPPED)
+
+    for renamed, message in [
+        ({"users": users(email_address=None, contact=EMAIL)}, "Did you mean 'contact'?"),
+        ({"people": users()}, "'people' is new"),
+    ]:
+        set_source(project, **renamed, orders=stream(total=5))
+        for options in ([], ["--accept-changes"]):
+            assert message in project.cli(*MAPPED, *options, ok=False).stderr
+    assert (len(project.rows("users")), project.rows("people")) == (1, [])
+
+    project.add_mappings(mask={"orders": stream_maps["orders"], "people": HIDE}).cli(*MAPPED)
+    assert project.rows("people")
+    assert EMAIL not in loaded(project)
