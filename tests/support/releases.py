@@ -52,10 +52,12 @@ class Release:
     env: dict
 
     def _start(self, *command):
+        env = {**os.environ, **self.env}
+        del env["UV_COMPILE_BYTECODE"]  # With it, uv refuses a pip_url's --no-compile-bytecode.
         result = subprocess.run(
             command,
             cwd=self.project,
-            env={**os.environ, **self.env},
+            env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
