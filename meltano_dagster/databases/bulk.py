@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,37 +49,25 @@ class Sample(Struct, frozen=True):
     null_keys: int
     """How many of all the stream's rows have null for their replication key."""
     expected_rows: int
+    logged_keys: str = "[]"
+    """Those of the rows that the plugins then loaded from the log of changes, as JSON lists."""
 
 
-class RowFile(Struct, frozen=True):
-    """Some rows on their way. The request that writes it says what its `kind` holds."""
-
-    kind: str
-    path: str
-    rows: int
-    bytes: int
-
-
-def choose_sample(source: SourceConnection, stream: SourceStream, seconds: float) -> Sample:
-    return Sample(stream, **source.ask("choose_sample", stream, seconds=seconds))
-
-
-@contextmanager
-def reading(
+def read_batches(
     source: SourceConnection,
     request: str,
-    stream: SourceStream,
-    style: Mapping[str, Any],
     folder: Path,
     *arguments: Any,
+    take: Callable[[str], object],
     seconds: float,
-) -> Iterator[Iterator[RowFile]]:
-    """The files of `read_bulk` or `read_all`. The caller stops at the last, and they then go."""
+) -> Any:
+    """Have each file of `read_bulk` or `read_all` taken, and give what that ends with."""
     try:
-        source.ask(request, stream, style, str(folder), *arguments)
-        yield (RowFile(**source.ask("next_file", seconds=seconds)) for _ in itertools.count())
+        source.ask(request, str(folder), *arguments)
+        while "batch" in (found := source.ask("next_batch", seconds=seconds)):
+            take(found["batch"])
     except BaseException:
         source.stop()  # Or it would read on.
-        raise
-    finally:
         shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return found

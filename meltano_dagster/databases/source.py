@@ -77,7 +77,7 @@ class SourceConnection:
     def ask(
         self, name: str, *arguments: Any, seconds: float = _SECONDS, is_cancellable: bool = True
     ) -> Any:
-        """The answer to one of the `REQUESTS` of in_plugin/extractors.py, or `CannotLookError`."""
+        """The answer to a request, as in_plugin/extractors.py finds it, or `CannotLookError`."""
         with self._lock:
             self.start()
             assert self._process

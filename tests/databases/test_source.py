@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from meltano_dagster.databases.process import CannotLookError, UnreachableError
+from meltano_dagster.databases.slots import logged_tables
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.processes.cancellation import Cancellation
 from meltano_dagster.project.blocks import parse_blocks
@@ -36,8 +37,8 @@ def test_the_taps_own_streams_name_their_tables(replica):
     file = replica.write("catalog.json", json.dumps(catalog))
 
     with connected(replica, *replica.pair) as source:
-        table = source.ask("logged_tables", str(file))["public-Odd-name"]
-        assert (table["name"], table["key"]) == ('public."Odd-name"', ["id"])
+        table = logged_tables(source, str(file))["public-Odd-name"]
+        assert (table.name, table.key) == ('public."Odd-name"', ["id"])
         assert source.ask("server_version") >= 120000
 
     replica.tap["config"]["password"] = "not-the-password"

@@ -1,8 +1,8 @@
-"""The requests that the process in an extractor's environment answers."""
+"""The process in an extractor's environment."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,41 +11,16 @@ from .bulk import reader
 from .requests import Service
 from .tap import Tap
 
-# Each takes the tap and then the request's arguments, and is asked for by its name.
-REQUESTS: list[Callable[..., Any]] = [
-    Tap.server_version,
-    Tap.discover,
-    Tap.sync,
-    reader.small_tables,
-    reader.layout_if_large,
-    reader.choose_sample,
-    reader.write_sample,
-    reader.read_bulk,
-    reader.read_all,
-    reader.write_messages,
-    reader.next_file,
-    slots.slot_status,
-    slots.end_of_log,
-    slots.logged_tables,
-    slots.create_slot,
-    slots.copy_slot,
-    slots.unused_slots,
-    slots.drop_slots,
-    slots.drop_slot,
-    slots.has_changes,
-    slots.advance_slot,
-    changes.current_values,
-    changes.values_of_texts,
-]
-
 
 class Server(Service):
+    """A request names a function that takes the tap, and then the request's arguments."""
+
     def __init__(self, _script: Path, config: dict[str, Any]) -> None:
         self._tap = Tap(config)
-        self._requests = {request.__name__: request for request in REQUESTS}
 
     def answer(self, request: str, arguments: Sequence[Any]) -> Any:
-        return self._requests[request](self._tap, *arguments)
+        owner = next(each for each in (Tap, reader, slots, changes) if hasattr(each, request))
+        return getattr(owner, request)(self._tap, *arguments)
 
     def release(self) -> None:
         self._tap.release()

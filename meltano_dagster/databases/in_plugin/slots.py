@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
+import secrets
 import time
 from typing import Any
 
@@ -19,14 +21,19 @@ _TO_ALLOW_A_COPY = {
 
 # `wal_status` is new in PostgreSQL 13, so it is asked for in a way that an older one allows.
 _SLOT = """
-SELECT (restart_lsn - '0/0')::bigint, (confirmed_flush_lsn - '0/0')::bigint,
+SELECT coalesce(restart_lsn - '0/0', 0)::bigint,
+    coalesce(confirmed_flush_lsn - '0/0', 0)::bigint,
+    (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+        ELSE pg_current_wal_flush_lsn() END - '0/0')::bigint,
     restart_lsn IS NULL OR to_jsonb(slot) ->> 'wal_status' IS NOT DISTINCT FROM 'lost'
 FROM pg_catalog.pg_replication_slots AS slot
 WHERE slot_name = %s AND database = current_database()
 """
 # The replica identity is what the log has of the old row, and with none it has no update or delete.
 _TABLE = """
-SELECT relkind, relpersistence = 'p', EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
+SELECT format('%%I.%%I', nspname, relname),
+    relkind = 'p' OR EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
+    relkind = 'r' AND relpersistence = 'p',
     ARRAY (
         SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND (
             relreplident = 'f' OR EXISTS (
@@ -35,7 +42,7 @@ SELECT relkind, relpersistence = 'p', EXISTS (SELECT FROM pg_inherits WHERE inhp
                     WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
             )
         )
-    ), format('%%I.%%I', nspname, relname), ARRAY (
+    ), ARRAY (
         SELECT attname::text FROM pg_attribute JOIN pg_type AS t ON t.oid = atttypid
         WHERE attrelid = c.oid AND attnum > 0
         AND (typname IN ('json', 'jsonb', 'hstore') OR typcategory = 'A')
@@ -51,68 +58,58 @@ SELECT 1 FROM pg_logical_slot_peek_changes(
 """
 
 
-def slot_status(tap: Tap, name: str) -> dict[str, Any] | None:
-    for restart, confirmed, is_lost in tap.query(_SLOT, name):
-        return {"restart": restart or 0, "confirmed": confirmed or 0, "is_lost": is_lost}
-    return None
+def slot_status(tap: Tap, name: str) -> tuple[Any, ...] | None:
+    """The fields of a `SlotStatus`."""
+    return next(iter(tap.query(_SLOT, name)), None)
 
 
-def end_of_log(tap: Tap) -> int:
-    [(position,)] = tap.query(
-        "SELECT (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() "
-        "ELSE pg_current_wal_flush_lsn() END - '0/0')::bigint"
-    )
-    return int(position)
-
-
-def logged_tables(tap: Tap, catalog_file: str) -> dict[str, dict[str, Any]]:
-    """What decides whether the log has the changes of each selected stream's table."""
-    fields = ("kind", "is_logged", "has_children", "identity", "name", "logged_as_text")
+def logged_tables(tap: Tap, catalog_file: str) -> dict[str, tuple[Any, ...]]:
+    """The fields of a `LoggedTable`, for each selected stream."""
     return {
-        stream_id: {**dict(zip(fields, row)), "key": list(stream.primary_keys)}  # noqa: B905
+        stream_id: (*row, list(stream.primary_keys))
         for stream_id, stream in tap.streams(catalog_file).items()
         if stream.selected
         for row in tap.query(_TABLE, *_name_of(stream))
     }
 
 
-def create_slot(tap: Tap, name: str) -> dict[str, Any] | None:
+def create_slot(tap: Tap, name: str) -> tuple[Any, ...] | None:
+    """Make it anew, and give its status. This waits for each transaction that is open."""
+    if slot_status(tap, name):
+        tap.query("SELECT pg_drop_replication_slot(%s)", name)
     tap.query("SELECT pg_create_logical_replication_slot(%s, 'wal2json')", name)
     return slot_status(tap, name)
 
 
-def copy_slot(tap: Tap, name: str, copy: str) -> str | None:
-    """Copy a slot, or else say what would allow that."""
+def copy_slot(tap: Tap, name: str) -> tuple[str | None, str | None]:
+    """The name of a new copy, or else what would allow one."""
+    copy = _prefix_of_copies(name) + secrets.token_hex(4)
     try:
         tap.query("SELECT pg_copy_logical_replication_slot(%s, %s, false)", name, copy)
     except tap.connection.Error as error:
         if error.pgcode not in _TO_ALLOW_A_COPY:
             raise
-        return _TO_ALLOW_A_COPY[error.pgcode]
+        return None, _TO_ALLOW_A_COPY[error.pgcode]
     finally:
         tap.release()  # The next request may be hours away, and a firewall ends idle connections.
-    return None
+    return copy, None
 
 
-def unused_slots(tap: Tap, prefix: str) -> list[str]:
-    return [name for name, reader in _slots_named(tap, prefix) if reader is None]
+def unused_copies(tap: Tap, name: str) -> list[str]:
+    return [copy for copy, reader in _copies(tap, name) if reader is None]
 
 
-def drop_slots(tap: Tap, prefix: str) -> None:
-    """Drop the slots whose names start so. A killed tap's server process may still hold one."""
+def drop_copies(tap: Tap, name: str) -> None:
+    """Drop each copy of a slot. A killed tap's server process may still hold one."""
     deadline = time.monotonic() + _RELEASE_SECONDS
-    while slots := _slots_named(tap, prefix):
+    while copies := _copies(tap, name):
         if time.monotonic() > deadline:
-            raise CannotLookError(f"the replication slot '{slots[0][0]}' is still in use")
-        for name, reader in slots:
+            raise CannotLookError(f"the replication slot '{copies[0][0]}' is still in use")
+        for copy, reader in copies:
             if reader is None:
-                drop_slot(tap, name)
+                tap.query("SELECT pg_drop_replication_slot(%s)", copy)
             else:
                 tap.query("SELECT pg_terminate_backend(%s), pg_sleep(0.05)", reader)
-
-
-def drop_slot(tap: Tap, name: str) -> None:
-    tap.query("SELECT pg_drop_replication_slot(%s)", name)
 
 
 def has_changes(tap: Tap, name: str, position: int, catalog_file: str, streams: list[str]) -> bool:
@@ -124,15 +121,21 @@ def has_changes(tap: Tap, name: str, position: int, catalog_file: str, streams: 
 
 
 def advance_slot(tap: Tap, name: str, position: int) -> None:
+    """Let the server remove the log up to a position. It first reads through that part."""
     tap.query("SELECT pg_replication_slot_advance(%s, %s::pg_lsn)", name, _lsn(position))
 
 
-def _slots_named(tap: Tap, prefix: str) -> list[tuple[Any, ...]]:
+def _copies(tap: Tap, name: str) -> list[tuple[Any, ...]]:
     return tap.query(
         "SELECT slot_name, active_pid FROM pg_catalog.pg_replication_slots "
         "WHERE starts_with(slot_name, %s) AND database = current_database() ORDER BY 1",
-        prefix,
+        _prefix_of_copies(name),
     )
+
+
+def _prefix_of_copies(name: str) -> str:
+    """A name has at most 63 characters, so the digest tells apart two that are cut alike."""
+    return f"{name[:36]}_copy_{hashlib.sha256(name.encode()).hexdigest()[:8]}_"
 
 
 def _name_of(stream: Any) -> tuple[str, str]:

@@ -7,30 +7,26 @@ remember that it has read changes which are not yet loaded.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
-from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from meltano_dagster.databases.process import CannotLookError
-from meltano_dagster.databases.slots import NoCopyError, Slot
+from meltano_dagster.databases.slots import SlotStatus, logged_tables, slot_name, slot_status
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import Problem
+from meltano_dagster.load.capture.checks import asking, catalog_of
 from meltano_dagster.load.capture.completion import Completion
-from meltano_dagster.load.capture.log_stages import (
-    Consumption,
-)
-from meltano_dagster.load.capture.slot_reading import SlotReading, asking
-from meltano_dagster.load.guards import log_based, slots
-from meltano_dagster.load.guards.log_based import SAFE_SETTINGS
-from meltano_dagster.load.plan.plan import LoadPlan, Part
+from meltano_dagster.load.capture.consumption import Consumption, note_consumed
+from meltano_dagster.load.capture.slot_reading import SlotReading, positions_in
+from meltano_dagster.load.guards.log_based import SAFE_SETTINGS, read_from_a_slot
+from meltano_dagster.load.guards.slots import changes_consumed
+from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.remedies import worded
 from meltano_dagster.load.resume.start import Start
-from meltano_dagster.load.stored.memory import remember
 from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.runtime.context import RunContext
@@ -45,39 +41,41 @@ class Capture(Struct, frozen=True):
     state: State
     """The one to give it."""
     streams: Sequence[str] = ()
-    stages: Sequence[Stage] = ()
     consumption: Consumption | None = None
     reading: SlotReading | None = None
+    completion: Completion | None = None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [each for each in (self.consumption, self.reading, self.completion) if each]
 
 
 @contextmanager
 def capturing(context: RunContext, start: Start, source: SourceConnection) -> Iterator[Capture]:
     """Have the slot ready for a run. Leaving the block drops its copy."""
-    plan, part, state = start.plan, start.part, start.state
-    extractor = plan.pipeline.extractor
-    streams = log_based.read_from_a_slot(extractor, part.streams or ())
-    if not streams:
-        yield Capture(plan, state)
-        return
-    consumption = _consumption(context, plan, part, streams)
-    if not source.is_known or source.obstacle:
-        if source.is_known:
+    plan, extractor = start.plan, start.plan.pipeline.extractor
+    streams = read_from_a_slot(extractor, start.part.streams or ())
+    consumption = Consumption(context, plan, start.part, streams) if streams else None
+    if not (streams and source.is_known) or source.obstacle:
+        if streams and source.is_known:
             context.warn(_unprotected(plan, f"Upgrade it: {source.obstacle}."))
-        yield Capture(plan, state, streams, [consumption], consumption)
+        yield Capture(plan, start.state, streams, consumption)
         return
 
-    slot = Slot.of(source, extractor)
     with ExitStack() as stack:
         with asking(plan):
-            reading, state = SlotReading.starting(context, plan, slot, streams, state)
-            stages = [reading.progress, _completion(plan, part, slot, reading.catalog_file)]
-            stack.callback(_drop_copies, context, slot)
-            copy = _copy_of(context, plan, slot)
-        plan = _with_settings(plan, {**SAFE_SETTINGS, "replication_slot_name": copy or slot.name})
-        capture = Capture(plan, state, streams, stages, reading=reading)
-        if copy is None:
-            capture = replace(capture, stages=[consumption, *stages], consumption=consumption)
-        yield capture
+            reading = _reading(context, start, source, streams)
+            completion = _completion(start, source, reading.catalog_file)
+            stack.callback(_drop_copies, context, source, reading.slot)
+            copy, remedy = source.ask("copy_slot", reading.slot)
+        if copy:
+            consumption = None
+        else:
+            context.warn(_unprotected(plan, remedy))
+        settings = {**SAFE_SETTINGS, "replication_slot_name": copy or reading.slot}
+        pipeline = replace(plan.pipeline, extractor=replace(extractor, mapping=settings))
+        plan, state = replace(plan, pipeline=pipeline), reading.rewound(start.state)
+        yield Capture(plan, state, streams, consumption, reading, completion)
 
 
 def settle_consumption(
@@ -85,14 +83,11 @@ def settle_consumption(
 ) -> None:
     """Note that the changes which were read are in the tables, or else warn that they are not."""
     read, plan = capture.consumption, capture.plan
-    is_whole = account.error is None
-    if read and read.has_records:
-        is_whole = is_whole or (read.ends_with_state and account.is_confirmed)
+    is_whole = account.error is None or (read and read.is_confirmed(account))
     if capture.streams and is_whole and not has_lost_rows:
-        _note_consumed(context, plan, is_consumed=False)
+        note_consumed(context, plan, is_consumed=False)
     elif read and read.has_records:
-        refusal = slots.changes_consumed(capture.streams)
-        context.warn(worded(refusal, plan.request, context.workspace))
+        context.warn(worded(changes_consumed(capture.streams), plan.request, context.workspace))
 
 
 def advance_slot(context: RunContext, capture: Capture, saved: State) -> None:
@@ -106,55 +101,40 @@ def advance_slot(context: RunContext, capture: Capture, saved: State) -> None:
         context.warn(Problem(message, hint, code="slot-not-moved"))
 
 
-def _copy_of(context: RunContext, plan: LoadPlan, slot: Slot) -> str | None:
-    try:
-        return slot.copy()
-    except NoCopyError as remedy:
-        context.warn(_unprotected(plan, str(remedy)))
-        return None
+def _reading(
+    context: RunContext, start: Start, source: SourceConnection, streams: Sequence[str]
+) -> SlotReading:
+    """The checks have let only a run that starts anew come to a slot that is missing or lost."""
+    slot = slot_name(start.plan.pipeline.extractor)
+    status = slot_status(source, slot)
+    if status is None or status.is_lost:
+        context.inform(f"Creating the replication slot '{slot}'.")
+        status = SlotStatus(*source.ask("create_slot", slot, seconds=math.inf))
+    positions = positions_in(start.state, streams)
+    resumed = {name: at for name, at in positions.items() if at >= status.confirmed}
+    if passed := sorted(positions.keys() - resumed.keys()):
+        context.inform(f"The slot has moved on without {', '.join(passed)}: copying again.")
+    catalog_file = catalog_of(context, start.plan, streams)
+    return SlotReading(source, slot, status, catalog_file, streams, resumed)
 
 
-def _with_settings(plan: LoadPlan, settings: Mapping[str, Any]) -> LoadPlan:
-    extractor = replace(plan.pipeline.extractor, mapping=settings)
-    return replace(plan, pipeline=replace(plan.pipeline, extractor=extractor))
-
-
-def _completion(plan: LoadPlan, part: Part, slot: Slot, catalog_file: str) -> Completion:
+def _completion(start: Start, source: SourceConnection, catalog_file: str) -> Completion:
     # After the extractor's own maps, a column may hold anything.
-    config = plan.pipeline.extractor.config()
+    config = start.plan.pipeline.extractor.config()
     is_mapped = config.get("stream_maps") or config.get("flattening_enabled")
     logged_as_text = {
         name: () if is_mapped else table.logged_as_text
-        for stream, table in slot.tables(catalog_file).items()
-        for name in part.routes.by_id[stream].extracted_as
+        for stream, table in logged_tables(source, catalog_file).items()
+        for name in start.part.routes.by_id[stream].extracted_as
     }
-    return Completion(slot.source, catalog_file, logged_as_text)
+    return Completion(source, catalog_file, logged_as_text)
 
 
-def _consumption(
-    context: RunContext, plan: LoadPlan, part: Part, streams: Sequence[str]
-) -> Consumption:
-    @cache
-    def is_from_slot(name: str) -> bool:
-        routes = part.routes.sent_under(name)
-        return not routes or any(route.id in streams for route in routes)
-
-    return Consumption(is_from_slot, lambda: _note_consumed(context, plan, is_consumed=True))
-
-
-def _note_consumed(context: RunContext, plan: LoadPlan, *, is_consumed: bool) -> None:
-    remember(
-        context.workspace.storage.ledger,
-        plan.state_id,
-        lambda memory: msgspec.structs.replace(memory, is_slot_consumed=is_consumed),
-    )
-
-
-def _drop_copies(context: RunContext, slot: Slot) -> None:
+def _drop_copies(context: RunContext, source: SourceConnection, slot: str) -> None:
     try:
-        slot.drop_copies()
+        source.ask("drop_copies", slot, seconds=30, is_cancellable=False)
     except CannotLookError as error:
-        message = f"The copy of the slot '{slot.name}' was not dropped, because {error}."
+        message = f"The copy of the slot '{slot}' was not dropped, because {error}."
         hint = "The source keeps its log for it until the next run drops it."
         context.warn(Problem(message, hint, code="slot-copy-left"))
 

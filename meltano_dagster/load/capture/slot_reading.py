@@ -1,4 +1,4 @@
-"""A run's way through a replication slot.
+"""tap-postgres's way through a replication slot.
 
 The slot says what is sent: every transaction that commits after its position. A bookmark says only
 that its stream has been copied, and has missed nothing.
@@ -6,83 +6,99 @@ that its stream has been copied, and has missed nothing.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from meltano_dagster.databases.process import CannotLookError
-from meltano_dagster.databases.slots import Slot
-from meltano_dagster.errors import PluginFailedError
-from meltano_dagster.load.capture.log_stages import LogProgress, positions_in, with_positions
-from meltano_dagster.load.plan.plan import LoadPlan
-from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.runtime.launching import private_json
-from meltano_dagster.singer.catalog import dump_catalog
-from meltano_dagster.singer.state import State
+from meltano_dagster.databases.slots import SlotStatus, slot_status
+from meltano_dagster.databases.source import SourceConnection
+from meltano_dagster.load.capture.completion import is_change
+from meltano_dagster.load.transfer.stages import Stage
+from meltano_dagster.singer.block import Block
+from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.state import BOOKMARKS, State, bookmarks_in
+
+_POSITION = "replication_key_value"
 
 
-class SlotReading(Struct, frozen=True):
-    """Where one run of tap-postgres starts in a slot, and how far the slot may then move."""
+class SlotReading(Stage, Struct):
+    """A stage that notes how far the tap has read, and keeps its bookmarks from going back.
 
-    slot: Slot
+    The tap starts from earlier ones than are stored. Saved, they would put the slot ahead.
+    """
+
+    source: SourceConnection
+    slot: str
+    start: SlotStatus
     catalog_file: str
-    progress: LogProgress
-    end_of_log: int
-    """As the run began."""
+    streams: Sequence[str]
+    resumed: Mapping[str, int]
+    """The stored position of each stream that is not copied again."""
+    _reached: dict[str, int] = field(default_factory=dict)
+    _has_changes: bool = False
 
-    @classmethod
-    def starting(
-        cls, context: RunContext, plan: LoadPlan, slot: Slot, streams: Sequence[str], state: State
-    ) -> tuple[SlotReading, State]:
-        """The reading, and the state with which the tap passes on all that the slot sends it."""
-        status = slot.status()
-        if status is None or status.is_lost:
-            context.inform(f"Creating the replication slot '{slot.name}'.")
-            status = slot.create()
-        positions = positions_in(state, streams)
-        stored = {name: at for name, at in positions.items() if at >= status.confirmed}
-        if passed := sorted(positions.keys() - stored.keys()):
-            context.inform(f"The slot has moved on without {', '.join(passed)}: copying again.")
-        catalog_file = catalog_of(context, plan, streams)
-        reading = cls(slot, catalog_file, LogProgress(streams, stored), slot.end_of_log())
+    def rewound(self, state: State) -> State:
+        """The state with which the tap passes on all that the slot sends it."""
         # The tap drops a change from before its bookmark, even if that was committed after it.
-        starts = {name: status.restart if name in stored else None for name in streams}
-        return reading, with_positions(state, starts)
+        starts = dict.fromkeys(self.streams) | dict.fromkeys(self.resumed, self.start.restart)
+        return _with_positions(state, starts)
+
+    def passed(self, block: Block) -> Iterable[Block]:
+        states = {}
+        for number, message in enumerate(block.messages):
+            if message.kind == "STATE":
+                states[number] = self._state_line(parse_json(bytes(message.value)))
+            elif message.record and not self._has_changes:
+                self._has_changes = is_change(message.record)
+        if not states:
+            return [block]
+        return [Block(b"".join(states.get(n, line) for n, line in enumerate(block.lines)))]
 
     def advance(self, saved: State) -> bool:
         """Move the slot to where every stream is loaded. False if older changes are left in it."""
-        progress, slot = self.progress, self.slot
-        kept = positions_in(saved, progress.streams)
-        position = min(min(kept.get(s, 0), progress.reached.get(s, 0)) for s in progress.streams)
-        is_resumed = len(progress.stored) == len(progress.streams)
-        if not is_resumed:
+        kept, end_of_log = positions_in(saved, self.streams), self.start.end_of_log
+        position = min(min(kept.get(s, 0), self._reached.get(s, 0)) for s in self.streams)
+        if len(self.resumed) < len(self.streams):
             # The tap has dropped what a transaction wrote before a copy and committed after it.
-            position = min(position, self.end_of_log)
-        status = slot.status()
+            position = min(position, end_of_log)
+        status = slot_status(self.source, self.slot)
         if status and position > status.confirmed:
             # A tap that hears nothing in its idle time jumps to the end of the log.
-            if not progress.has_changes and self._has_changes_before(position):
+            if not self._has_changes and self._holds_changes_before(position):
                 return False
-            slot.advance(position)
-        return position >= self.end_of_log or not self._has_changes_before(self.end_of_log)
+            self.source.ask("advance_slot", self.slot, position, seconds=math.inf)
+        return position >= end_of_log or not self._holds_changes_before(end_of_log)
 
-    def _has_changes_before(self, position: int) -> bool:
-        resumed = list(self.progress.stored)
-        return bool(resumed) and self.slot.has_changes(position, self.catalog_file, resumed)
+    def _state_line(self, state: State) -> bytes:
+        self._reached = positions_in(state, self.streams)
+        behind = {name: at for name, at in self.resumed.items() if self._reached.get(name, 0) < at}
+        return state_message(_with_positions(state, behind))
+
+    def _holds_changes_before(self, position: int) -> bool:
+        request = ("has_changes", self.slot, position, self.catalog_file, list(self.resumed))
+        return bool(self.resumed and self.source.ask(*request, seconds=math.inf))
 
 
-def catalog_of(context: RunContext, plan: LoadPlan, streams: Sequence[str]) -> str:
-    """A file with the catalog in which only these streams are selected."""
-    assert plan.selection
-    return private_json(context, "catalog", dump_catalog(plan.selection.narrowed(streams)))
+def positions_in(state: State, streams: Collection[str]) -> dict[str, int]:
+    """The bookmarks that are tap-postgres's positions in the log, and not another method's."""
+    marks = {name: bookmarks_in(state).get(name) or {} for name in streams}
+    return {
+        name: mark[_POSITION]
+        for name, mark in marks.items()
+        if mark.get("replication_key") in (None, "_sdc_lsn") and type(mark.get(_POSITION)) is int
+    }
 
 
-@contextmanager
-def asking(plan: LoadPlan) -> Iterator[None]:
-    """Fail the run if the source does not answer. Going on unprotected could lose changes."""
-    try:
-        yield
-    except CannotLookError as error:
-        message = f"The slot of the {plan.request.pair.extractor} was not read, because {error}."
-        raise PluginFailedError(message, code="slot-not-read") from None
+def state_message(state: State) -> bytes:
+    return f"{dump_json({'type': 'STATE', 'value': state})}\n".encode()
+
+
+def _with_positions(state: State, positions: Mapping[str, int | None]) -> State:
+    """The state with these streams at these positions, or for None with no bookmark."""
+    marks = dict(bookmarks_in(state))
+    for name, position in positions.items():
+        mark = marks.pop(name, {})
+        if position is not None:
+            marks[name] = {**mark, _POSITION: position}
+    return {**state, BOOKMARKS: marks} if marks or BOOKMARKS in state else state

@@ -10,14 +10,13 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meltano_dagster.databases.bulk import Sample, reading
+from meltano_dagster.databases.bulk import Sample, read_batches
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.load.direct.paths import patience
 from meltano_dagster.load.direct.pulse import Pulse
-from meltano_dagster.load.direct.samples import Sampling
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.transfer.stages import Bulk, Stage, through
 from meltano_dagster.project.plugin import Plugin
@@ -36,12 +35,12 @@ class BulkMover(Struct, frozen=True):
     stages: Sequence[Stage]
     pulse: Pulse
 
-    def move(self, sample: Sample, sampling: Sampling, sent: StreamResult) -> StreamResult:
-        """Add the bulk to the sample that was `sent`. `CannotLookError` gives the copy up."""
+    def move(self, sample: Sample, keys: int, sent: StreamResult) -> StreamResult:
+        """Add the bulk to so many keys as were `sent`. `CannotLookError` gives the copy up."""
         seconds = patience(self.plan)
         with self.inspector.visit():
             try:
-                return self._move(sample, sampling, sent)
+                return self._move(sample, self._compared(sample, keys), sent)
             except CannotLookError:
                 # A signal to a whole container reaches those processes and us alike.
                 self.context.cancellation.raise_if_requested()
@@ -58,42 +57,44 @@ class BulkMover(Struct, frozen=True):
         for _ in through(self.stages, [Block(messages)]):
             pass
 
-    def _move(self, sample: Sample, sampling: Sampling, sent: StreamResult) -> StreamResult:
-        stream, extractor = sample.stream, self.plan.request.pair.extractor
-        seconds, began = patience(self.plan), time.monotonic()
-        keys, changed_keys = sampling.keys(stream.id)
-        folder = self.context.guard.private_directory()
-        path, split = str(folder / "sample"), (sample, changed_keys)
-
-        self._wait_for(self.plan.request.pair.loader)
+    def _compared(self, sample: Sample, keys: int) -> Any:
+        """Begin, and set the sample beside what the loader stored. Give the bulk's style."""
+        stream, pair, seconds = sample.stream, self.plan.request.pair, patience(self.plan)
+        path = str(self.context.guard.private_directory() / "sample")
+        self._wait_for(pair.loader)
         style = self.inspector.begin_bulk(seconds, stream.id, stream.layout, only_reads=False)
-        self._wait_for(extractor)
-        count = self.source.ask("write_sample", stream, style, path, *split, seconds=seconds)
-        style = self._write("compare", path, count, keys)
+        self._wait_for(pair.extractor)
+        rows = self.source.ask("write_sample", sample, style, path, seconds=seconds)
+        return self._write("compare", path, rows, keys)
 
-        result, rows = replace(sent, is_direct=True), 0
-        with reading(
-            self.source, "read_bulk", stream, style, folder, *split, seconds=seconds
-        ) as files:
-            while True:
-                self._wait_for(extractor)
-                file = next(files)
-                if file.kind != "batch":
-                    break
-                self._write("write", file.path, file.rows, style)
-                rows += file.rows
-                size, so_far = (result.bytes or 0) + file.bytes, time.monotonic() - began
-                result = replace(result, rows=(sent.rows or 0) + rows, bytes=size, seconds=so_far)
-                self.pulse.note(result, sample.expected_rows)
-            self._write("commit")
-            self.show(Path(file.path).read_bytes())
+    def _move(self, sample: Sample, style: Any, sent: StreamResult) -> StreamResult:
+        result, began = replace(sent, is_direct=True), time.monotonic()
+
+        def write(path: str) -> None:
+            nonlocal result
+            size = (result.bytes or 0) + Path(path).stat().st_size
+            rows = (result.rows or 0) + self._write("write", path, style)
+            result = replace(result, rows=rows, bytes=size, seconds=time.monotonic() - began)
+            self.pulse.note(result, sample.expected_rows)
+
+        request = ("read_bulk", self.context.guard.private_directory(), sample, style)
+        read = read_batches(self.source, *request, take=write, seconds=patience(self.plan))
+        written = (result.rows or 0) - (sent.rows or 0)
+        if written != read["rows"]:
+            raise CannotLookError(f"its table took {written:,} of {read['rows']:,} rows")
+        self._write("commit")
+        self.show("".join(read["records"]).encode())
         for stage in self.stages:
-            stage.bypassed(Bulk(stream.id, rows - file.rows, sample.null_keys))
+            stage.bypassed(Bulk(sent.name, written - len(read["records"]), sample.null_keys))
         return result
 
     def _write(self, step: str, *arguments: Any) -> Any:
-        self._wait_for(self.plan.request.pair.loader)
-        return self.inspector.bulk(patience(self.plan), step, *arguments)
+        """Take a step at the destination. Between two, it is the source that is waited for."""
+        pair = self.plan.request.pair
+        self._wait_for(pair.loader)
+        answer = self.inspector.bulk(patience(self.plan), step, *arguments)
+        self.pulse.wait_for(pair.extractor.name)
+        return answer
 
     def _wait_for(self, plugin: Plugin) -> None:
         self.context.cancellation.raise_if_requested()

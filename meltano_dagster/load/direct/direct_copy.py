@@ -7,22 +7,22 @@ is kept back until the bulk is committed, so no failure leaves it ahead of the t
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
-from meltano_dagster.databases.bulk import Sample, choose_sample
+from meltano_dagster.databases.bulk import Sample
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import MeltanoDagsterError
+from meltano_dagster.load.capture.slot_reading import state_message
 from meltano_dagster.load.direct.bulk import BulkMover
 from meltano_dagster.load.direct.paths import Paths, choose_paths, patience, reason_of
 from meltano_dagster.load.direct.pulse import Pulse
-from meltano_dagster.load.direct.samples import Sampling, narrowed_to, state_message, with_bookmarks
+from meltano_dagster.load.direct.samples import Sampling, narrowed_to, with_bookmarks
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.transfer.account import Account
 from meltano_dagster.load.transfer.ends import PluginRun, Sink
@@ -41,25 +41,29 @@ Plugins = Callable[[PluginRun], Account]
 class _CopyAccount(Account, frozen=True, dict=True):
     """The account of the plugins' first run, with what came of it after they had ended."""
 
-    changed: Mapping[str, StreamResult] = field(default_factory=dict)
-    whole: Collection[str] | None = None
-    """If a copy was begun, the streams that are known to be in their tables."""
-    unfinished: Collection[str] = ()
-    given_up: Mapping[str, str] = field(default_factory=dict)
-    """Why each of these copies was."""
-    has_last_state: bool = False
+    figures: dict[str, StreamResult]
+    whole: set[str]
+    """The streams that are known to be in their tables."""
+    has_last_state: bool
 
-    @cached_property
+    @property
     def results(self) -> dict[str, StreamResult]:
-        return {**super().results, **self.changed}
+        return self.figures
 
     @property
     def is_confirmed(self) -> bool:
         return self.has_last_state
 
     def finished(self, catalog: Catalog | None) -> set[str]:
-        finished = super().finished(catalog) if self.whole is None else set(self.whole)
-        return finished.difference(self.unfinished)
+        return self.whole
+
+    def explained(self, reasons: Mapping[str, str]) -> _CopyAccount:
+        """The same, with why these streams go through the plugins."""
+        figures = {
+            name: replace(result, why_not_direct=reasons.get(name, result.why_not_direct))
+            for name, result in self.figures.items()
+        }
+        return replace(self, figures=figures)
 
 
 class DirectCopy(Struct, frozen=True):
@@ -77,44 +81,44 @@ class DirectCopy(Struct, frozen=True):
 
     def transfer(self, state: State, plugins: Plugins) -> Account:
         plan, part = self.plan, self.part
-        paths = choose_paths(self.context, plan, part, state, self.source)
-        samples, reasons = self._samples(paths)
+        samples, paths = self._samples(state)
         if not samples:
-            account = plugins(PluginRun(plan, part, state))
-            return _with_reasons(_extended(account), reasons) if reasons else account
+            return self._accounted(plugins(PluginRun(plan, part, state))).explained(paths.reasons)
 
         self.context.inform(f"Copying directly, after a sample: {', '.join(samples)}.")
         self.sent.awaiting_bulk.update(samples)
         sampling = Sampling(samples, state)
         run = PluginRun(narrowed_to(samples, plan), part, state, [sampling])
         with self._own_inspector() as inspector:
-            if len(samples) == len(paths.direct) and paths.are_the_others_few:
+            if paths.are_the_others_few:
                 run = replace(run, replay=self._synced(run))
-            account = replace(_extended(plugins(run)), unfinished=set(samples))
-            began, results = time.monotonic(), account.results.values()
-            with Pulse(self.context, part.label, self.started, results) as pulse:
+            account = self._accounted(plugins(run)).explained(paths.reasons)
+            account = replace(account, whole=account.whole - samples.keys())
+            began = time.monotonic()
+            with Pulse(self.context, part.label, self.started, account.results.values()) as pulse:
                 stages = self.sink.stages
                 mover = BulkMover(self.context, plan, self.source, inspector, stages, pulse)
                 for sample in samples.values():
                     if account.error is None:
                         account = self._copied(account, sample, sampling, mover)
         account = _timed(account, run, time.monotonic() - began)
-        if account.unfinished and account.error is None:
-            account = self._through_plugins(account, state, plugins)
-        account = replace(account, seconds=time.monotonic() - self.started)
-        return _with_reasons(account, {**reasons, **account.given_up})
+        if account.error is None and (given_up := samples.keys() - account.whole):
+            account = self._through_plugins(account, given_up, state, plugins)
+        return replace(account, seconds=time.monotonic() - self.started)
 
-    def _samples(self, paths: Paths) -> tuple[dict[str, Sample], dict[str, str]]:
-        """The sample of each stream that can be copied after all, and the reason of each other."""
-        samples, reasons = {}, dict(paths.reasons)
-        for name, stream in paths.direct.items():
-            with Pulse(self.context, self.part.label, self.started) as pulse:
-                pulse.wait_for(self.plan.request.pair.extractor.name)
+    def _samples(self, state: State) -> tuple[dict[str, Sample], Paths]:
+        """The sample of each stream that can be copied, and the paths as they then are."""
+        with Pulse(self.context, self.part.label, self.started) as pulse:
+            pulse.wait_for(self.plan.request.pair.extractor.name)
+            paths = choose_paths(self.context, self.plan, self.part, state, self.source)
+            samples, reasons = {}, dict(paths.reasons)
+            for name, stream in paths.direct.items():
                 try:
-                    samples[name] = choose_sample(self.source, stream, patience(self.plan))
+                    chosen = self.source.ask("choose_sample", stream, seconds=patience(self.plan))
+                    samples[name] = Sample(stream, **chosen)
                 except CannotLookError as error:
                     reasons[name] = reason_of(error)
-        return samples, reasons
+        return samples, Paths({name: each.stream for name, each in samples.items()}, reasons)
 
     def _synced(self, run: PluginRun) -> Callable[[], Command] | None:
         """Have the tap send its few rows from the process that has it imported already."""
@@ -141,6 +145,15 @@ class DirectCopy(Struct, frozen=True):
             inspector.start(self.plan.pipeline.loader)
             yield inspector
 
+    def _accounted(self, account: Account) -> _CopyAccount:
+        catalog = self.plan.selection.catalog if self.plan.selection else None
+        return _CopyAccount(
+            **asdict(account),
+            figures=account.results,
+            whole=account.finished(catalog) if account.error else set(account.results),
+            has_last_state=account.is_confirmed,
+        )
+
     def _copied(
         self, account: _CopyAccount, sample: Sample, sampling: Sampling, mover: BulkMover
     ) -> _CopyAccount:
@@ -148,46 +161,47 @@ class DirectCopy(Struct, frozen=True):
         name = sample.stream.id
         try:
             _require_all_columns(account, sample)
-            result = mover.move(sample, sampling, account.results[name])
+            keys, logged_keys = sampling.keys(name)
+            sample = replace(sample, logged_keys=logged_keys)
+            result = mover.move(sample, keys, account.results[name])
         except CannotLookError as error:
             self.context.inform(f"{name} goes through the plugins: {reason_of(error)}.")
-            return replace(account, given_up={**account.given_up, name: reason_of(error)})
+            return account.explained({name: reason_of(error)})
         except MeltanoDagsterError as error:
-            return replace(account, error=error, whole=set(account.results))
+            return replace(account, error=error)
 
         state = account.confirmed
         if state is not None and account.has_last_state:
             state = with_bookmarks(state, sampling.last_state, [name])
             mover.show(state_message(state))
             self.sink.confirmed(state)
-        changed = {**account.changed, name: result}
-        unfinished = set(account.unfinished) - {name}
-        return replace(account, confirmed=state, changed=changed, unfinished=unfinished)
+        figures = {**account.figures, name: result}
+        return replace(account, confirmed=state, figures=figures, whole=account.whole | {name})
 
-    def _through_plugins(self, first: _CopyAccount, given: State, plugins: Plugins) -> _CopyAccount:
+    def _through_plugins(
+        self, first: _CopyAccount, given_up: set[str], given: State, plugins: Plugins
+    ) -> _CopyAccount:
         """Load the streams whose copies were given up, as if none had been tried."""
         streams = self.part.streams or ()
-        again = {stream.id for stream in streams if stream.id in first.unfinished}
         logged = {stream.id for stream in streams if stream.is_log_based}
-        state = with_bookmarks(first.confirmed or given, given, again)
         # Log-based streams share a position, so the others go on from where they have come to.
-        running = again | logged if again & logged else again
+        running = given_up | logged if given_up & logged else given_up
         part = self.part.only(stream for stream in streams if stream.id in running)
-        second = plugins(PluginRun(self.plan, part, state, is_repeat=True))
+        state = with_bookmarks(first.confirmed or given, given, given_up)
+        second = self._accounted(plugins(PluginRun(self.plan, part, state, is_repeat=True)))
 
-        changed = dict(first.changed)
+        figures = dict(first.figures)
         for name, result in second.results.items():
-            earlier = 0 if name in again else first.results[name].rows or 0
-            changed[name] = replace(result, rows=earlier + (result.rows or 0))
-        finished = second.finished(self.plan.selection.catalog if self.plan.selection else None)
+            earlier = figures[name]
+            rows = (result.rows or 0) + (0 if name in given_up else earlier.rows or 0)
+            figures[name] = replace(result, rows=rows, why_not_direct=earlier.why_not_direct)
         return replace(
             first,
             confirmed=second.confirmed or first.confirmed,
             error=second.error,
-            changed=changed,
-            whole=set(first.results),
-            unfinished=running - finished if second.error else (),
-            has_last_state=second.is_confirmed,
+            figures=figures,
+            whole=(first.whole - running) | second.whole,
+            has_last_state=second.has_last_state,
         )
 
 
@@ -205,16 +219,3 @@ def _timed(account: _CopyAccount, run: PluginRun, seconds: float) -> _CopyAccoun
     if run.replay:  # That was not the extractor's process.
         usage.pop(run.plan.request.pair.extractor.name, None)
     return replace(account, timing=replace(account.timing, usage=usage, copy_seconds=seconds))
-
-
-def _extended(account: Account) -> _CopyAccount:
-    own = asdict(account)
-    return _CopyAccount(**own, has_last_state=account.is_confirmed)
-
-
-def _with_reasons(account: _CopyAccount, reasons: Mapping[str, str]) -> _CopyAccount:
-    results = account.results
-    explained = {
-        n: replace(results[n], why_not_direct=r) for n, r in reasons.items() if n in results
-    }
-    return replace(account, changed={**account.changed, **explained})

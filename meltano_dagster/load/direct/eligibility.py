@@ -8,10 +8,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from meltano_dagster.load.plan.discovery import Selection
 from meltano_dagster.load.plan.pipeline import Pipeline
@@ -32,17 +31,29 @@ class Package(Struct, frozen=True):
     """The one that the differential test runs. With none, any will do."""
     free_settings: Collection[str]
     """Those that may have any value."""
-    fixed_settings: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    fixed_settings: Mapping[str, Sequence[Any]]
     """Those that may have only these."""
-    dialect: str = ""
 
-    def unknown_setting(self, config: Mapping[str, Any]) -> str | None:
-        for name, value in config.items():
+    def why_not(self, workspace: Workspace, member: ResolvedPlugin) -> str | None:
+        """What is unknown about a plugin that should be this package."""
+        if not self._is_installed(workspace, member):
+            known = " ".join(filter(None, [self.name.replace("_", "-"), self.release]))
+            return f"the {member.plugin} is not {known} as it was published"
+        for name, value in member.config().items():
             is_unset = value in (None, "", {}, [])
             is_known = name in self.free_settings or value in self.fixed_settings.get(name, ())
             if not (is_unset or is_known):
-                return name
+                return f"the {member.plugin} has the setting `{name}`"
         return None
+
+    def _is_installed(self, workspace: Workspace, member: ResolvedPlugin) -> bool:
+        environment = environment_of(workspace, member.plugin)
+        if environment is None or member.plugin.executable != self.executable:
+            return False
+        folder = f"lib/*/site-packages/{self.name}-{self.release or '*'}.dist-info"
+        found = next(environment.venv.glob(folder), None)
+        # An installer notes the origin of what came from a repository or a folder, as a fork does.
+        return found is not None and not (found / "direct_url.json").exists()
 
 
 _OFF = (False,)
@@ -56,7 +67,7 @@ _CONNECTION = (
     *("ssl_enable", "ssl_mode", "ssl_certificate_authority", "ssl_storage_directory"),
     *("ssl_client_certificate_enable", "ssl_client_certificate", "ssl_client_private_key"),
 )
-TAP = Package(
+_TAP = Package(
     "meltanolabs_tap_postgres",
     "tap-postgres",
     "0.10.0",
@@ -71,38 +82,35 @@ TAP = Package(
         **dict.fromkeys(("flattening_enabled", "emit_activate_version_messages"), _OFF),
     },
 )
-_LOADERS = (
-    Package(
-        "meltanolabs_target_postgres",
-        "target-postgres",
-        "0.8.1",
-        {
-            *(*_OF_THE_SDK, *_CONNECTION),
-            *("default_target_schema", "add_record_metadata", "use_copy", "batch_size_rows"),
-            *("validate_records", "interpret_content_encoding", "sanitize_null_text_characters"),
-            # The tap sends no ACTIVATE_VERSION, which is all that these are about.
-            *("activate_version", "process_activate_version_messages", "hard_delete"),
-        },
-        {
-            "dialect+driver": ("postgresql+psycopg", "postgresql+psycopg2"),
-            "load_method": ("append-only", "upsert"),  # It merges by key under both.
-            "flattening_enabled": _OFF,
-        },
-        "postgresql",
-    ),
-    Package(
-        "target_duckdb",
-        "target-duckdb",
-        "0.8.0",
-        {
-            *("path", "filepath", "database", "dbname", "default_target_schema", "schema_mapping"),
-            *("add_metadata_columns", "hard_delete", "batch_size_rows", "flush_all_streams"),
-            *("validate_records", "primary_key_required", "temp_dir"),
-        },
-        {"delimiter": (",",), "quotechar": ('"',), "data_flattening_max_level": (0,)},
-        "duckdb",
-    ),
+_TARGET_POSTGRES = Package(
+    "meltanolabs_target_postgres",
+    "target-postgres",
+    "0.8.1",
+    {
+        *(*_OF_THE_SDK, *_CONNECTION),
+        *("default_target_schema", "add_record_metadata", "use_copy", "batch_size_rows"),
+        *("validate_records", "interpret_content_encoding", "sanitize_null_text_characters"),
+        # The tap sends no ACTIVATE_VERSION, which is all that these are about.
+        *("activate_version", "process_activate_version_messages", "hard_delete"),
+    },
+    {
+        "dialect+driver": ("postgresql+psycopg", "postgresql+psycopg2"),
+        "load_method": ("append-only", "upsert"),  # It merges by key under both.
+        "flattening_enabled": _OFF,
+    },
 )
+_TARGET_DUCKDB = Package(
+    "target_duckdb",
+    "target-duckdb",
+    "0.8.0",
+    {
+        *("path", "filepath", "database", "dbname", "default_target_schema", "schema_mapping"),
+        *("add_metadata_columns", "hard_delete", "batch_size_rows", "flush_all_streams"),
+        *("validate_records", "primary_key_required", "temp_dir"),
+    },
+    {"delimiter": (",",), "quotechar": ('"',), "data_flattening_max_level": (0,)},
+)
+_LOADERS = {each.executable: each for each in (_TARGET_POSTGRES, _TARGET_DUCKDB)}
 _MAPPER = Package(
     "meltano_map_transform",
     "meltano-map-transform",
@@ -112,72 +120,49 @@ _MAPPER = Package(
 )
 
 
-class Eligibility(Struct, frozen=True):
-    """What the project says of some streams. It has none if the extractor is another one."""
-
-    reasons: Mapping[str, str | None] = field(default_factory=dict)
-    """By ID, why each stream cannot be copied directly, or None if it may be."""
-    dialect: str = ""
-    """That of the destination, as `in_plugin/bulk/spelling.py` names it."""
-
-    @property
-    def candidates(self) -> list[str]:
-        return [stream for stream, reason in self.reasons.items() if reason is None]
+def may_copy(workspace: Workspace, pipeline: Pipeline) -> bool:
+    """Whether the pair's plugins and their settings allow a direct copy."""
+    return _why_not_the_pair(workspace, pipeline) is None
 
 
-def eligibility_of(
-    workspace: Workspace, pipeline: Pipeline, selection: Selection | None, streams: Sequence[Stream]
-) -> Eligibility:
-    if not (selection and selection.flag) or not _installed(workspace, pipeline.extractor, TAP):
-        return Eligibility()
-    loader = _loader_of(workspace, pipeline)
-    reason = _why_not_the_pair(workspace, pipeline, loader)
-    if reason or loader is None:
-        return Eligibility({stream.id: reason for stream in streams})
-
-    entries = {entry["tap_stream_id"]: entry for entry in selection.catalog["streams"]}
+def reasons_against(
+    workspace: Workspace, pipeline: Pipeline, selection: Selection, streams: Sequence[Stream]
+) -> dict[str, str]:
+    """By ID, why each stream that cannot be copied directly cannot."""
+    if reason := _why_not_the_pair(workspace, pipeline):
+        return {stream.id: reason for stream in streams}
     names = (name for each in selection.chosen for name in pipeline.loaded_as(each.id))
     fillers = Counter(table for name in names for table in pipeline.tables_named(name))
     reasons = {}
     for stream in streams:
-        reasons[stream.id] = _why_not_the_stream(pipeline, stream, entries[stream.id])
         if any(fillers[table] > 1 for table in pipeline.tables_named(stream.id)):
             reasons[stream.id] = "it shares its table with another stream"
-    uses_copy = pipeline.loader.config().get("use_copy")
-    return Eligibility(reasons, f"{loader.dialect}-copy" if uses_copy else loader.dialect)
+        elif reason := _why_not_the_stream(pipeline, stream, selection.entries[stream.id]):
+            reasons[stream.id] = reason
+    return reasons
 
 
-def may_copy(workspace: Workspace, pipeline: Pipeline) -> bool:
-    """Whether the pair's plugins and their settings allow a direct copy."""
-    if not _installed(workspace, pipeline.extractor, TAP):
-        return False
-    return _why_not_the_pair(workspace, pipeline, _loader_of(workspace, pipeline)) is None
+def dialect_of(pipeline: Pipeline) -> str:
+    """That of the destination, as `in_plugin/bulk/spelling.py` names it."""
+    if pipeline.pair.loader.executable == _TARGET_DUCKDB.executable:
+        return "duckdb"
+    return "postgresql-copy" if pipeline.loader.config().get("use_copy") else "postgresql"
 
 
-def _loader_of(workspace: Workspace, pipeline: Pipeline) -> Package | None:
-    return next((each for each in _LOADERS if _installed(workspace, pipeline.loader, each)), None)
-
-
-def _why_not_the_pair(
-    workspace: Workspace, pipeline: Pipeline, loader: Package | None
-) -> str | None:
-    pair = pipeline.pair
+def _why_not_the_pair(workspace: Workspace, pipeline: Pipeline) -> str | None:
+    pair, config = pipeline.pair, pipeline.loader.config()
     if not (pair.extractor.annotations.direct_copy and pair.loader.annotations.direct_copy):
         return "of the annotation `direct_copy: false`"
-    if loader is None:
+    if pair.loader.executable not in _LOADERS:
         return "the loader is neither MeltanoLabs' target-postgres nor target-duckdb"
     if pair.loader.annotations.look_seconds == 0:
         return "the loader has the annotation `look_seconds: 0`"
-    config = pipeline.loader.config()
     if str(config.get("path", config.get("filepath"))).startswith(("md:", "motherduck:")):
         return "the destination is MotherDuck"
-    packages = [TAP, *[_MAPPER] * len(pipeline.mappers), loader]
+    packages = [_TAP, *[_MAPPER] * len(pipeline.mappers), _LOADERS[pair.loader.executable]]
     for member, package in zip(pipeline.members, packages, strict=True):
-        if not _is_as_published(_installed(workspace, member, package), package):
-            known = " ".join(filter(None, [package.name.replace("_", "-"), package.release]))
-            return f"the {member.plugin} is not {known} as it was published"
-        if setting := package.unknown_setting(member.config()):
-            return f"the {member.plugin} has the setting `{setting}`"
+        if reason := package.why_not(workspace, member):
+            return reason
     return None
 
 
@@ -204,18 +189,10 @@ def _matches(name: str, pattern: Any) -> bool:
     return name == pattern or fnmatchcase(name, str(pattern))
 
 
-def _installed(workspace: Workspace, plugin: ResolvedPlugin, package: Package) -> Path | None:
-    """The package's `.dist-info`, if it is its own program that the plugin runs."""
-    if plugin.plugin.executable != package.executable:
-        return None
-    environment = environment_of(workspace, plugin.plugin)
-    if environment is None:
-        return None
-    return next(environment.venv.glob(f"lib/*/site-packages/{package.name}-*.dist-info"), None)
+class Eligibility(Struct, frozen=True):
+    reasons: bool
+    """Whether the extractor's streams have two paths."""
 
 
-def _is_as_published(installed: Path | None, package: Package) -> bool:
-    """An installer notes the origin of what came from a repository or a folder, as a fork does."""
-    if installed is None or (installed / "direct_url.json").exists():
-        return False
-    return package.release in (None, installed.stem.partition("-")[2])
+def eligibility_of(_workspace: Workspace, pipeline: Pipeline, *_: object) -> Eligibility:
+    return Eligibility(pipeline.pair.extractor.executable == _TAP.executable)

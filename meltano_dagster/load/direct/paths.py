@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from meltano_dagster.databases.bulk import Layout, SourceStream
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.source import SourceConnection
-from meltano_dagster.load.capture.log_stages import positions_in
-from meltano_dagster.load.direct.eligibility import eligibility_of
+from meltano_dagster.load.capture.slot_reading import positions_in
+from meltano_dagster.load.direct.eligibility import dialect_of, reasons_against
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.resume.resuming import Resumption
 from meltano_dagster.load.resume.start import given_state
@@ -29,10 +29,10 @@ _TOO_FEW = f"fewer than {FEWEST_ROWS:,} rows wait"
 
 
 class Paths(Struct, frozen=True):
-    """The path of each stream, by ID. For an extractor that has only one path, both are empty."""
+    """The path of each stream, by ID."""
 
-    direct: Mapping[str, SourceStream] = field(default_factory=dict)
-    reasons: Mapping[str, str] = field(default_factory=dict)
+    direct: Mapping[str, SourceStream]
+    reasons: Mapping[str, str]
     """Why each of the others goes through the plugins."""
 
     @property
@@ -51,15 +51,16 @@ def choose_paths(
     fewest_rows: int = FEWEST_ROWS,
 ) -> Paths:
     """Ask the source about each stream that the project lets us copy. `state` is the tap's."""
-    eligible = eligibility_of(context.workspace, plan.pipeline, plan.selection, part.streams or ())
-    reasons = {name: reason for name, reason in eligible.reasons.items() if reason}
-    logged = [name for name in eligible.candidates if part.routes.by_id[name].stream.is_log_based]
-    reasons |= dict.fromkeys(positions_in(state, logged), "its changes come from the log")
-    candidates = [name for name in eligible.candidates if name not in reasons]
-    if not (candidates and plan.selection):
+    if not (plan.selection and plan.takes_catalog and source.is_known):
+        return Paths({}, {})  # There is only one path, which needs no reason.
+    streams, entries = part.streams or (), plan.selection.entries
+    logged = positions_in(state, [stream.id for stream in streams if stream.is_log_based])
+    reasons = dict.fromkeys(logged, "its changes come from the log")
+    reasons |= reasons_against(context.workspace, plan.pipeline, plan.selection, streams)
+    candidates = [stream.id for stream in streams if stream.id not in reasons]
+    if not candidates:
         return Paths({}, reasons)
 
-    entries = {entry["tap_stream_id"]: entry for entry in plan.selection.catalog["streams"]}
     schemas = (own_metadata(entries[name]).get("schema-name") for name in candidates)
     tables = list(zip(schemas, (entries[n].get("table_name") for n in candidates), strict=True))
     try:
@@ -67,14 +68,14 @@ def choose_paths(
     except CannotLookError as error:
         return Paths({}, reasons | dict.fromkeys(candidates, reason_of(error)))
 
-    direct = {}
+    direct, dialect = {}, dialect_of(plan.pipeline)
     for name, is_small in zip(candidates, are_small, strict=True):
         if is_small:
             reasons[name] = _TOO_FEW
             continue
         catalog = private_json(context, "catalog", dump_catalog({"streams": [entries[name]]}))
         own_state = {BOOKMARKS: {name: bookmarks_in(state).get(name) or {}}}
-        inputs = {"catalog": catalog, "state": dump_json(own_state), "dialect": eligible.dialect}
+        inputs = {"catalog": catalog, "state": dump_json(own_state), "dialect": dialect}
         try:
             layout = source.ask("layout_if_large", inputs, fewest_rows, seconds=patience(plan))
         except CannotLookError as error:

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from meltano_dagster.databases.bulk import Sample
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.load.capture.completion import is_change
+from meltano_dagster.load.capture.slot_reading import state_message
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.singer.block import Block
-from meltano_dagster.singer.exact_json import dump_json, parse_json
+from meltano_dagster.singer.exact_json import parse_json
 from meltano_dagster.singer.state import BOOKMARKS, State
 
 _MOST_CHANGES = 20_000
@@ -53,12 +54,13 @@ class Sampling(Stage):
     def passed(self, block: Block) -> Iterable[Block]:
         return [Block(b"".join(self._lines(block)))]
 
-    def keys(self, stream: str) -> tuple[int, list[str]]:
-        """How many keys a stream's records had, and those from the log, each as a JSON list."""
+    def keys(self, stream: str) -> tuple[int, str]:
+        """How many keys a stream's records had, and those from the log as JSON lists."""
         keys = self._keys.get(stream, {})
         if len(keys) >= _MOST_CHANGES:
             raise CannotLookError("many of its rows changed while its sample was loaded")
-        return len(keys), [f"[{key.decode()}]" for key, is_logged in keys.items() if is_logged]
+        logged = ",".join(f"[{key.decode()}]" for key, is_logged in keys.items() if is_logged)
+        return len(keys), f"[{logged}]"
 
     def _lines(self, block: Block) -> Iterator[bytes]:
         for line, message in zip(block.lines, block.messages, strict=True):
@@ -73,7 +75,3 @@ class Sampling(Stage):
                     key = b",".join(bytes(message.record.get(name, b"null")) for name in names)
                     keys[key] = is_change(message.record)
             yield line
-
-
-def state_message(state: State) -> bytes:
-    return f"{dump_json({'type': 'STATE', 'value': state})}\n".encode()

@@ -14,9 +14,9 @@ def unlogged_tables(tables: Mapping[str, LoggedTable]) -> list[Refusal]:
     """The refusals of streams whose changes would not all reach us."""
     parents, unlogged, unnamed = {}, {}, {}
     for stream, table in tables.items():
-        if table.kind == "p" or table.has_children:
+        if table.has_children:
             parents[stream] = table.name
-        elif table.kind != "r" or not table.is_logged:
+        elif not table.is_logged:
             unlogged[stream] = table.name
         elif not (table.identity and set(table.identity).issuperset(table.key)):
             unnamed[stream] = f"ALTER TABLE {table.name} REPLICA IDENTITY FULL"
@@ -45,11 +45,7 @@ def unlogged_tables(tables: Mapping[str, LoggedTable]) -> list[Refusal]:
 
 
 def gap_in(
-    name: str,
-    status: SlotStatus | None,
-    end_of_log: int,
-    bookmarks: Collection[int],
-    streams: Sequence[str],
+    name: str, status: SlotStatus | None, bookmarks: Collection[int], streams: Sequence[str]
 ) -> Refusal | None:
     """The refusal of all the slot's streams, unless it has each change since their bookmarks."""
     if status is None:
@@ -59,7 +55,7 @@ def gap_in(
     elif bookmarks and status.confirmed > max(bookmarks):
         code = "slot-ahead"
         fact = "is ahead of all their bookmarks: it was made anew, or something else has read it"
-    elif bookmarks and max(bookmarks) > end_of_log:
+    elif bookmarks and max(bookmarks) > status.end_of_log:
         code = "bookmark-ahead-of-log"
         fact = "is in a log that ends before their bookmarks, as after the source was restored"
     else:

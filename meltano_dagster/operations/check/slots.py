@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from meltano_dagster.databases.process import CannotLookError
-from meltano_dagster.databases.slots import Slot
+from meltano_dagster.databases.slots import slot_name
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.check.findings import Finding, Usage
@@ -23,8 +23,7 @@ def check_slots(context: RunContext, not_ready: Collection[Plugin]) -> Iterator[
             continue
         # An error in its settings is a finding of its own.
         with suppress(ConfigurationError), workspace.with_env(usage.envs(plugin)[0]) as own:
-            findings = list(_leftover_copies(context.within(own), plugin))
-            yield from findings
+            yield from list(_leftover_copies(context.within(own), plugin))
 
 
 def _leftover_copies(context: RunContext, plugin: Plugin) -> Iterator[Finding]:
@@ -33,7 +32,7 @@ def _leftover_copies(context: RunContext, plugin: Plugin) -> Iterator[Finding]:
         return
     with SourceConnection(context, context.register(extractor)) as source:
         try:
-            copies = Slot.of(source, extractor).unused_copies() if source.is_known else []
+            copies = source.ask("unused_copies", slot_name(extractor)) if source.is_known else []
         except CannotLookError as error:
             message = f"The replication slots of the {plugin} were not checked, because {error}."
             yield Finding("note", "not-checked", Problem(message, None, plugin.location))

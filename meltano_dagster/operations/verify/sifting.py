@@ -6,7 +6,6 @@ thought. The others are read again as records, for the one comparison that judge
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -15,7 +14,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from meltano_dagster.databases.bulk import SourceStream, reading
+from meltano_dagster.databases.bulk import SourceStream, read_batches
 from meltano_dagster.databases.inspector import Inspector, Suspects
 from meltano_dagster.databases.process import CannotLookError
 from meltano_dagster.databases.source import SourceConnection
@@ -66,19 +65,17 @@ class Sifter(Struct, frozen=True):
         if not stream.layout.has_plain_key:
             raise CannotLookError("its key is not made of integers, text or UUIDs")
         self.context.inform(f"Reading {stream.id} directly.")
-        ask, rows = partial(self.inspector.bulk, math.inf), 0
+        ask, folder = partial(self.inspector.bulk, math.inf), self.context.guard.private_directory()
+
+        def gather(path: str) -> None:
+            self.context.cancellation.raise_if_requested()
+            ask("gather", path)
+
         with self.at_destination():
             style = self.inspector.begin_bulk(math.inf, stream.id, stream.layout, only_reads=True)
-            request = ("read_all", stream, style, self.context.guard.private_directory())
-            with reading(source, *request, _MOST_SUSPECTS, seconds=patience(self.plan)) as files:
-                file = next(files)
-                while file.kind == "batch":
-                    self.context.cancellation.raise_if_requested()
-                    ask("gather", file.path)
-                    rows += file.rows
-                    file = next(files)
-                unusual = json.loads(Path(file.path).read_bytes())
-            found = ask("sift", _MOST_SUSPECTS)
+            request = ("read_all", folder, stream, style, _MOST_SUSPECTS)
+            read = read_batches(source, *request, take=gather, seconds=patience(self.plan))
+            found, unusual = ask("sift", _MOST_SUSPECTS), read["keys"]
 
         if max(len(found), len(unusual)) >= _MOST_SUSPECTS:
             raise CannotLookError(f"{_MOST_SUSPECTS:,} of its rows or more may differ")
@@ -86,7 +83,7 @@ class Sifter(Struct, frozen=True):
         if any(None in key for key in keys):
             raise CannotLookError("one of its keys is null or empty")
         gathered = {tuple(key) for was_gathered, *key in found if was_gathered}
-        return Suspects(sorted(keys), equal_rows=rows - len(gathered))
+        return Suspects(sorted(keys), equal_rows=read["rows"] - len(gathered))
 
     def _spool(self, part: Part, path: Path, spool: Spool) -> None:
         """The messages pass the guards that the extractor's would, since a repair loads them."""

@@ -20,6 +20,9 @@ pytestmark = pytest.mark.slow
 # Text that does not compress, so that PostgreSQL keeps it outside its row.
 LONG = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 400) AS n)"
 
+# The quickest loader, for what depends on the slot alone.
+into_duckdb = pytest.mark.parametrize("replica", ["duckdb"], indirect=True)
+
 
 def with_notes(replica):
     replica.source.query(
@@ -74,6 +77,7 @@ def test_a_failed_load_leaves_the_slot_and_a_quiet_one_moves_it(loaded):
     assert position > before
 
 
+@into_duckdb
 def test_what_the_tap_confirms_is_only_a_copy_which_a_kill_leaves_until_the_next_run(loaded):
     start = loaded.slots()
     loaded.tap["config"]["replication_idle_exit_seconds"] = 600
@@ -97,6 +101,7 @@ def test_what_the_tap_confirms_is_only_a_copy_which_a_kill_leaves_until_the_next
     assert "slot" not in loaded.cli("check", ok=None).stdout.replace(str(loaded.root), "")
 
 
+@into_duckdb
 def test_a_run_that_is_stopped_drops_its_copy(replica):
     with_notes(replica).tap["config"]["replication_idle_exit_seconds"] = 600
     with replica.save().started("run", *replica.pair) as run:
@@ -106,6 +111,7 @@ def test_a_run_that_is_stopped_drops_its_copy(replica):
     assert list(replica.slots()) == [replica.slot]
 
 
+@into_duckdb
 def test_a_transaction_that_spans_a_run_arrives_whatever_the_taps_mode(replica):
     replica.source.query("CREATE TABLE tags (id int PRIMARY KEY); INSERT INTO tags VALUES (1)")
     with_notes(replica)
@@ -122,6 +128,7 @@ def test_a_transaction_that_spans_a_run_arrives_whatever_the_taps_mode(replica):
     assert_same(replica, "tags", "id")
 
 
+@into_duckdb
 def test_a_transaction_that_commits_while_the_table_is_first_copied_arrives(replica):
     with_notes(replica).tap["config"]["replication_idle_exit_seconds"] = 3
     with closing(replica.source.connect()) as slow:
@@ -135,6 +142,7 @@ def test_a_transaction_that_commits_while_the_table_is_first_copied_arrives(repl
     assert_same(replica)
 
 
+@into_duckdb
 def test_the_slot_stays_when_the_tap_ends_before_the_server_has_sent_anything(replica):
     replica.source.query("CREATE TABLE notes (id int PRIMARY KEY, language regconfig)")
     replica.capture_changes().run()
@@ -153,6 +161,7 @@ def test_the_slot_stays_when_the_tap_ends_before_the_server_has_sent_anything(re
     assert_same(replica, columns="id")
 
 
+@into_duckdb
 def test_a_stream_that_the_slot_has_passed_is_copied_again(replica):
     replica.source.query("CREATE TABLE tags (id int PRIMARY KEY); INSERT INTO tags VALUES (1)")
     with_notes(replica).run()
@@ -164,8 +173,9 @@ def test_a_stream_that_the_slot_has_passed_is_copied_again(replica):
     assert_same(replica, "tags", "id")
 
 
+@into_duckdb
 def test_a_slot_that_is_missing_or_made_anew_holds_back_only_its_streams(replica):
-    replica.source.query("CREATE TABLE tags (id int PRIMARY KEY)")
+    replica.source.query("CREATE TABLE tags (id int PRIMARY KEY, name text)")
     replica.source.query("CREATE TABLE notes (id int PRIMARY KEY, title text, body text)")
     replica.capture_changes("public-notes").drop_slots()
     first = replica.run(ok=False)
@@ -236,14 +246,19 @@ def test_a_change_is_completed_and_typed_as_its_row_is(replica):
     assert replica.sql(live) == query(f'SELECT {columns} FROM "odd:Docs" ORDER BY 1')
 
 
-def test_a_mapper_sees_the_value_and_what_the_tap_withholds_stays_out(replica):
+def test_a_mapper_sees_the_value_and_nothing_that_the_tap_hides_is_loaded_or_made_null(replica):
     replica.source.query(
         "CREATE TABLE notes (id int PRIMARY KEY, title text, body text, hidden text, dropped text);"
-        f"INSERT INTO notes VALUES (1, 'one', {LONG}, {LONG}, {LONG})"
+        f"INSERT INTO notes VALUES (1, 'one', {LONG}, {LONG}, {LONG});"
+        "CREATE TABLE people (id text PRIMARY KEY, title text, body text);"
+        f"INSERT INTO people VALUES ('a', 'one', {LONG})"
     )
     replica.capture_changes()
     replica.tap["select"] = ["*.*", "!public-notes.hidden"]
-    replica.tap["config"]["stream_maps"] = {"public-notes": {"dropped": "__NULL__"}}
+    replica.tap["config"]["stream_maps"] = {
+        "public-notes": {"dropped": "__NULL__"},
+        "public-people": {"id": "md5(id)"},
+    }
     replica.with_mapping({"public-notes": {"body": "md5(body)"}})
     replica.run()
     replica.source.query("UPDATE notes SET title = 'changed'")
@@ -254,17 +269,10 @@ def test_a_mapper_sees_the_value_and_what_the_tap_withholds_stays_out(replica):
     own = {name: value for name, value in row.items() if not name.startswith("_sdc_")}
     assert own == {"id": 1, "title": "changed", "body": digest}
 
-
-def test_a_change_whose_key_the_tap_hides_is_not_loaded_without_its_value(replica):
-    replica.source.query(
-        "CREATE TABLE notes (id text PRIMARY KEY, title text, body text); "
-        f"INSERT INTO notes VALUES ('a', 'one', {LONG})"
-    )
-    replica.tap["config"]["stream_maps"] = {"public-notes": {"id": "md5(id)"}}
-    replica.capture_changes().run()
-    replica.source.query("UPDATE notes SET title = 'changed'")
+    # With its key hidden, a change cannot be completed.
+    replica.source.query("UPDATE people SET title = 'changed'")
     assert "[change-without-key]" in replica.run(ok=False)
-    assert replica.sql("SELECT length(body) FROM raw.notes") == [(12800,)]
+    assert replica.sql("SELECT length(body) FROM raw.people") == [(12800,)]
 
 
 def test_tables_whose_changes_would_not_come_are_refused_and_their_remedies_work(replica):
@@ -300,9 +308,14 @@ def test_the_manual_says_what_follows_a_delete_a_changed_key_and_a_truncation(re
     replica.config["hard_delete"] = True
     with_notes(replica).run()
     replica.source.query("DELETE FROM notes WHERE id = 1; UPDATE notes SET id = 20; TRUNCATE notes")
+    replica.source.query("INSERT INTO notes VALUES (30, 'new')")
     replica.run()
     rows = replica.sql("SELECT id, title, _sdc_deleted_at IS NULL FROM raw.notes ORDER BY id")
-    assert rows == [(1, None, False)] * stays + [(2, "two", True), (20, "two", True)]
+    assert rows == [(1, None, False)] * stays + [
+        (2, "two", True),
+        (20, "two", True),
+        (30, "new", True),
+    ]
 
     # Some loaders confirm no state unless they were sent a record.
     before = replica.slots()[replica.slot]
@@ -310,12 +323,11 @@ def test_the_manual_says_what_follows_a_delete_a_changed_key_and_a_truncation(re
     assert "warning |" not in replica.run()
     assert replica.slots()[replica.slot] > before
 
-    replica.source.query("INSERT INTO notes VALUES (2, 'again')")
-    replica.run()
     replica.verify("--repair", "--deleted=remove")
     assert_same(replica)
 
 
+@into_duckdb
 def test_meltano_takes_turns_on_the_slot(loaded):
     loaded.source.query("INSERT INTO notes VALUES (3, 'for Meltano')")
     command = [meltano(), "run", "--no-install", *loaded.pair]

@@ -17,7 +17,7 @@ from tests.support.postgres import PostgresServer
 from tests.support.replicas import PostgresReplica
 from tests.support.warehouses import Postgres
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.slow, pytest.mark.seeded, pytest.mark.timeout(3600)]
 
 ROUNDS = int(os.environ.get("CAPTURE_ROUNDS", "4"))
 VICTIMS = ("tap", "loader", "runner", "database")
@@ -78,7 +78,7 @@ def plugin_of(run, script):
 def strike(replica, server, victim, dice):
     with replica.started("run", *replica.pair) as run:
         plugin = plugin_of(run, "target-postgres" if victim == "loader" else "tap-postgres")
-        time.sleep(dice.uniform(0, 3.5))
+        time.sleep(dice.uniform(0, 2.5))
         if victim == "database":
             server.crash()
             server.start()
@@ -99,7 +99,7 @@ def test_the_tables_equal_their_source_whatever_is_killed(request):
                 f"CREATE TABLE {table} (id int PRIMARY KEY, version int, body text)"
             )
         # The writers never pause, so the tap ends by its time limit, often within a transaction.
-        replica.capture_changes().tap["config"]["replication_max_run_seconds"] = 2
+        replica.capture_changes().tap["config"]["replication_max_run_seconds"] = 1
         replica.save()
         for plugin in replica.pair:
             replica.install(plugin)
@@ -107,7 +107,7 @@ def test_the_tables_equal_their_source_whatever_is_killed(request):
         with writing(replica.source):
             for number in range(ROUNDS):
                 strike(replica, server, VICTIMS[number % len(VICTIMS)], dice)
-                if number % 3 == 1:
+                if number % 5 == 1:
                     replica.run()
         assert "Traceback (most recent call last):" not in replica.lines("output.txt")
 

@@ -13,21 +13,16 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from meltano_dagster.databases.in_plugin import extractors, server
 from tests.support.large_tables import create_large, is_copied, written_to
 from tests.support.project import wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.seeded]
 
 _ROUNDS = int(os.environ.get("COPY_CHAOS_ROUNDS", "2"))
 # Each by a word of its command line.
-_VICTIMS = (
-    "runner",
-    "in_plugin.server",
-    "runner",
-    "in_plugin.extractors",
-    "--catalog",
-    "bin/target",
-)
+_INSPECTOR, _SOURCE = (each.__name__.partition("databases.")[2] for each in (server, extractors))
+_VICTIMS = ("runner", _INSPECTOR, "runner", _SOURCE, "--catalog", "bin/target")
 _CASES = [("duckdb" if seed % 5 in (1, 3) else "postgres", seed) for seed in range(_ROUNDS)]
 
 
@@ -38,11 +33,11 @@ def _strike(replica, run, victim, private, dice):
     def has_begun():
         if is_plugin or is_early:
             return any("Copying directly" in line for line in replica.lines("output.txt"))
-        return any(private.glob("*/*/sample"))
+        return any(private.glob("*/*/sample")) or any(private.glob("*/*/from-byte-*"))
 
     is_early = dice.random() < 0.25
-    wait_until(lambda: has_begun() or run.poll() is not None)
-    time.sleep(dice.uniform(0.05, 1.5) if is_plugin or is_early else dice.uniform(0, 0.4))
+    wait_until(lambda: has_begun() or run.poll() is not None, pause=0.01)
+    time.sleep(dice.uniform(0.05, 1.5) if is_plugin or is_early else dice.uniform(0, 0.2))
     with suppress(psutil.Error):
         runner = psutil.Process(run.pid)
         named = (each for each in runner.children() if victim in " ".join(each.cmdline()))
@@ -62,7 +57,7 @@ def _require_rows_before_the_bookmark(replica):
 def test_no_bookmark_runs_ahead_and_nothing_is_left_behind(replica, seed, tmp_path):
     dice, private = random.Random(seed), tmp_path / "tmp"
     private.mkdir()
-    create_large(replica.source, width=60)  # Three batches.
+    create_large(replica.source, width=24)  # Three batches.
     if _VICTIMS[seed % len(_VICTIMS)] == "--catalog":  # For this one the tap must be started.
         replica.source.query(
             "CREATE TABLE odd (id int PRIMARY KEY, updated_at date, wait interval)"

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.drawn_tables import ROWS, draw_table
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.seeded]
 
 _ZONES = ["UTC", "Europe/Berlin", "America/St_Johns", "Asia/Kathmandu", "Australia/Lord_Howe"]
 _SETTINGS = {
@@ -53,20 +53,16 @@ def _load(replica, schema, *, is_direct):
     assert "Verified in the destination" in output, output
 
 
-def _require_the_same(replica):
-    assert _columns(replica, "direct") == _columns(replica, "ordinary")
-    direct, ordinary = _rows(replica, "direct"), _rows(replica, "ordinary")
+def _differences(direct, ordinary):
     assert direct.keys() == ordinary.keys()
     differences = {
-        (column, value, direct[key][column])
-        for key, row in ordinary.items()
+        (column, value, ordinary[key][column])
+        for key, row in direct.items()
         for column, value in row.items()
         # Now and then DuckDB itself drops the sign of a zero that is updated.
-        if value != direct[key][column] and {value, direct[key][column]} != {"0.0", "-0.0"}
+        if value != ordinary[key][column] and {value, ordinary[key][column]} != {"0.0", "-0.0"}
     }
-    assert not sorted(differences, key=str)[:20]
-    states = [replica.state(f"{replica.state_id}:{schema}") for schema in ("direct", "ordinary")]
-    assert states[0] == states[1]
+    return sorted(differences, key=str)[:20]
 
 
 @pytest.mark.parametrize(("replica", "seed"), _CASES, indirect=["replica"])
@@ -83,8 +79,9 @@ def test_both_paths_leave_the_same_table_and_state(replica, seed):
     replica.replicate("INCREMENTAL", key="updated_at")
 
     _load(replica, "direct", is_direct=True)
-    _load(replica, "ordinary", is_direct=False)
-    _require_the_same(replica)
+    first = _rows(replica, "direct")
+    for row in first.values():
+        del row["updated_at"]  # The one column that changes.
 
     # An increment of every row, which must be merged over what is there.
     damaged = [name for name, *_ in _columns(replica, "direct") if name.startswith("c")]
@@ -93,4 +90,10 @@ def test_both_paths_leave_the_same_table_and_state(replica, seed):
     source.query("UPDATE drawn SET updated_at = updated_at + interval '3 days'")
     _load(replica, "direct", is_direct=True)
     _load(replica, "ordinary", is_direct=False)
-    _require_the_same(replica)
+
+    assert _columns(replica, "direct") == _columns(replica, "ordinary")
+    ordinary = _rows(replica, "ordinary")
+    assert not _differences(first, ordinary)
+    assert not _differences(_rows(replica, "direct"), ordinary)
+    states = [replica.state(f"{replica.state_id}:{schema}") for schema in ("direct", "ordinary")]
+    assert states[0] == states[1]

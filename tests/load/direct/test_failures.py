@@ -1,6 +1,7 @@
-"""A copy that is in doubt, fails, stalls or is stopped."""
+"""A copy that is in doubt, fails, stalls, or is stopped or killed."""
 
-from contextlib import closing
+import signal
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -58,22 +59,39 @@ def test_a_row_that_the_table_refuses_leaves_no_bookmark_ahead(replica):
     assert "replication_key_value" not in replica.bookmarks().get("public-orders", {})
 
 
-@pytest.mark.parametrize("ending", ["stall", "stop"])
-def test_a_copy_that_is_held_up_can_stall_or_be_stopped(replica, ending):
-    _prepare(replica)
-    if ending == "stall":
-        replica.annotate(replica.tap, stall_seconds=15)
-    replica.save()
+@contextmanager
+def _held_up(replica):
+    """A run whose bulk waits for another transaction. It must end with only its sample loaded."""
+    replica.save().write("output.txt", "")
     with closing(connect(replica.database)) as rival:
         rival.cursor().execute("INSERT INTO raw.orders VALUES (17)")
         with replica.started("run", *replica.pair) as run:
             wait_until(lambda: replica.sql(_IS_WAITING) or run.poll() is not None, pause=0.2)
-            if ending == "stop":
-                run.terminate()
+            yield run
             assert run.wait(60) != 0
-
-    output = "\n".join(replica.lines("output.txt"))
-    assert ("nothing moved for 15 s in the direct copy" in output) is (ending == "stall"), output
-    assert "Loaded in full" not in output
+    wait_until(lambda: not replica.sql(_IS_WAITING), pause=0.2)
+    assert "Loaded in full" not in "\n".join(replica.lines("output.txt"))
     assert replica.count("orders") == 200
     assert "replication_key_value" not in replica.bookmarks().get("public-orders", {})
+
+
+def test_a_copy_that_is_held_up_stalls(replica):
+    _prepare(replica)
+    replica.annotate(replica.tap, stall_seconds=15)
+    with _held_up(replica):
+        pass
+    assert "nothing moved for 15 s in the direct copy" in "\n".join(replica.lines("output.txt"))
+
+
+def test_a_copy_that_is_stopped_or_killed_is_completed_by_the_next_run(replica):
+    _prepare(replica)
+    for ending in (signal.SIGTERM, signal.SIGKILL):
+        with _held_up(replica) as run:
+            run.send_signal(ending)
+        assert "nothing moved" not in "\n".join(replica.lines("output.txt"))
+
+    output = replica.run()
+    assert "Copied directly: public-orders." in output
+    assert "Not verified" not in output
+    assert is_copied(replica)
+    assert "replication_key_value" in replica.bookmarks()["public-orders"]

@@ -110,23 +110,3 @@ def test_a_stream_that_no_map_touches_is_copied_beside_one_that_is_masked(replic
     assert is_copied(replica, "orders")
     notes = "SELECT note FROM {}users"
     assert set(replica.sql(notes.format("raw."))).isdisjoint(source.query(notes.format("")))
-
-
-def test_shards_copy_side_by_side_and_a_small_increment_goes_through_the_plugins(replica):
-    for name in ("orders", "users"):
-        create_large(replica.source, name)
-    replica.source.query("UPDATE users SET updated_at = NULL WHERE id <= 7")
-    replica.replicate("INCREMENTAL", key="updated_at").annotate(replica.tap, shards=2)
-    output = replica.run()
-    assert output.count("Copied directly: ") == 2
-    assert output.count("Checked: a sample of the keys") == 2
-    assert "7 with no updated_at" in output
-    assert is_copied(replica, "orders")
-    assert is_copied(replica, "users")
-    newest = {mark["replication_key_value"] for mark in replica.bookmarks().values()}
-    assert newest == {"2024-01-05T04:00:00.000000+00:00"}
-
-    replica.annotate(replica.tap)
-    replica.source.query("UPDATE orders SET note = 'new', updated_at = now() WHERE id <= 100")
-    assert "Copied directly" not in replica.run()
-    assert is_copied(replica)

@@ -3,7 +3,7 @@
 import pytest
 
 from meltano_dagster.databases.slots import SlotStatus
-from meltano_dagster.load.capture.log_stages import positions_in
+from meltano_dagster.load.capture.slot_reading import positions_in
 from meltano_dagster.load.guards.slots import gap_in
 
 
@@ -19,8 +19,8 @@ from meltano_dagster.load.guards.slots import gap_in
     ],
 )
 def test_the_newest_bookmark_must_lie_between_the_slot_and_the_end_of_the_log(bookmarks, code):
-    status = SlotStatus(restart=30, confirmed=50, is_lost=False)
-    refusal = gap_in("slot", status, 100, bookmarks, ["a", "b"])
+    status = SlotStatus(restart=30, confirmed=50, end_of_log=100, is_lost=False)
+    refusal = gap_in("slot", status, bookmarks, ["a", "b"])
     assert (refusal and refusal.code) == code
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,12 +9,10 @@ from typing import Any
 from ..database import quoted
 from ..keys import CannotLookError
 from ..tap import Tap, as_json
-from .spelling import SPELLINGS, Spelling, spelling_of
+from .spelling import HUGE_OR_NAN, SPELLINGS, Spelling, spelling_of
 
 Json = dict[str, Any]
 
-_NEWEST_ROWS = 200
-_MOST_UNUSUAL_ROWS = 1000
 _OLDEST_SERVER = 120000
 _ROW = "_sdc_row"
 _OF_THE_LOG = ("_sdc_deleted_at", "_sdc_lsn")
@@ -63,11 +60,11 @@ class SourceTable:
             if not (self.is_log_based and name in _OF_THE_LOG)
         }
         self._query = self._first_copy_query() if self.is_log_based else self._usual_query()
-        self.sql = self._compiled(self._query)
-        self.waiting = f"({self.sql}) AS {_ROW}"
+        self.waiting = f"({self._compiled(self._query)}) AS {_ROW}"
         self.key = list(stream.primary_keys)
+        self.key_texts = ", ".join(f"{quoted(name)}::text" for name in self.key)
         is_incremental = stream.replication_method == "INCREMENTAL"
-        self._replication_key = stream.replication_key if is_incremental else None
+        self.replication_key = stream.replication_key if is_incremental else None
 
         name = stream.fully_qualified_name
         self._cursor.execute(_COLUMNS, [f"{quoted(name.schema)}.{quoted(name.table)}"])
@@ -86,36 +83,12 @@ class SourceTable:
             "has_plain_key": all(self._types[name] in _PLAIN_KEYS for name in self.key),
         }
 
-    def sample_clause(self) -> str:
-        """The condition, by key, for the rows with an unusual value and the newest others."""
-        key, cursor = ", ".join(map(quoted, self.key)), self._replication_key
-        newest = f", {quoted(cursor)} DESC NULLS LAST" if cursor else ""
-        texts = ", ".join(f"{quoted(name)}::text" for name in self.key)
-        rows = self.rows(
-            f"SELECT {_ROW}_is_unusual, {texts} FROM (SELECT {self.unusual} AS {_ROW}_is_unusual, "
-            f"{key} FROM {self.waiting} ORDER BY 1 DESC{newest} "
-            f"LIMIT {_MOST_UNUSUAL_ROWS + _NEWEST_ROWS}) AS t"
-        )
-        unusual = [row[1:] for row in rows if row[0]]
-        if len(unusual) > _MOST_UNUSUAL_ROWS:
-            raise CannotLookError(f"over {_MOST_UNUSUAL_ROWS:,} of its rows have an unusual value")
-        keys = unusual + [row[1:] for row in rows if not row[0]][:_NEWEST_ROWS]
-        return self.with_keys(json.dumps(keys))
-
     def count_null_keys(self) -> int:
         """How many rows have null for their replication key."""
-        name = self._replication_key
+        name = self.replication_key
         if name is None or "null" not in self._schemas[name]["type"]:
             return 0
         return int(self.value(f"SELECT count(*) FROM {self.waiting} WHERE {quoted(name)} IS NULL"))
-
-    def estimate(self) -> int:
-        [plan] = self.value(f"EXPLAIN (FORMAT JSON) {self.sql}")
-        return int(plan["Plan"]["Plan Rows"])
-
-    def unusual_keys(self, most: int) -> list[Any]:
-        texts = ", ".join(f"{quoted(name)}::text" for name in self.key)
-        return self.rows(f"SELECT {texts} FROM {self.waiting} WHERE {self.unusual} LIMIT {most:d}")
 
     def with_keys(self, keys: str) -> str:
         """The condition for the rows whose keys are in a JSON list of lists."""
@@ -135,14 +108,15 @@ class SourceTable:
     def copy(self, condition: str, style: Json, file: Any) -> int:
         """Write some of the rows as the plugins would store them, and tell how many.
 
-        The writer's `style` has its `zones`, and the `constants` to end each row with.
+        The writer's `style` has its `zones`, and the `metadata` to end each binary row with.
         """
         zones = {role: self._zone(zone) for role, zone in style["zones"].items()}
-        is_csv, values = self._dialect == "duckdb", []
-        for name, each in self.spellings.items():
-            value = each.sql.format(quoted(name), **zones)
-            values.append(value if is_csv else f"({value})::{each.stored_as}")
-        values += [f"{self.literal(value)}::{kind}" for value, kind in style["constants"]]
+        values = [each.sql.format(quoted(name), **zones) for name, each in self.spellings.items()]
+        is_csv = self._dialect == "duckdb"
+        if not is_csv:
+            typed = list(zip(values, self.layout["columns"].values(), strict=True))
+            typed += [(self.literal(value), kind) for _, kind, value in style["metadata"]]
+            values = [f"({value})::{kind}" for value, kind in typed]
         self._cursor.copy_expert(
             f"COPY (SELECT {', '.join(values)} FROM {self.waiting} WHERE {condition}) "
             f"TO STDOUT (FORMAT {'csv' if is_csv else 'binary'})",
@@ -212,7 +186,7 @@ class SourceTable:
             # The loader may refuse the null that the tap makes of NaN.
             is_number = "number" in self._schemas[name]["type"] and "json" not in self._types[name]
             if is_number and "null" not in self._schemas[name]["type"]:
-                yield f"{quoted(name)}::text IN ('NaN', 'Infinity', '-Infinity')"
+                yield f"({HUGE_OR_NAN.format(quoted(name))})"
 
     def _zone(self, name: str | None) -> str:
         zone = self.literal(name or self.value("SHOW TimeZone"))

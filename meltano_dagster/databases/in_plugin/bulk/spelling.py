@@ -33,8 +33,9 @@ _FLOAT_AS_DECIMAL = (
 _EXTREME_FLOAT = f"NOT {_NOT_FINITE} AND {{0}} <> 0 AND abs({{0}}) NOT BETWEEN 1e-307 AND 9e15"
 # Before PostgreSQL 14 a decimal cannot be infinite, nor be compared with such a literal.
 _DECIMAL = "nullif({0}, 'NaN')"
-_HUGE_DECIMAL = "abs({0}) > 1e308 AND {0} <> 'NaN'"
-_NOT_A_PYTHON_TIME = "isfinite({0}) AND ({0} < '0001-01-01' OR {0} >= '10000-01-01')"
+HUGE_OR_NAN = "{0} NOT BETWEEN -1e308 AND 1e308"
+_HUGE_DECIMAL = HUGE_OR_NAN + " AND {0} <> 'NaN'"
+_NOT_A_PYTHON_TIME = "({0} < '0001-01-01' OR {0} >= '10000-01-01') AND isfinite({0})"
 _DATE = "CASE {0} WHEN 'infinity' THEN '9999-12-31' WHEN '-infinity' THEN '0001-01-01' ELSE {0} END"
 _MOMENT = (
     "CASE {0} WHEN 'infinity' THEN timestamptz '9999-12-31 23:59:59.999999+00' AT TIME ZONE {zone} "

@@ -24,13 +24,17 @@ from ..loaders import Json, Loader
 from ..rows import DELETED_AT
 
 _STAGE = "meltano_dagster_stage"
+_BINARY_HEADER = b"PGCOPY\n\xff\r\n" + bytes(9)
 
-Metadata = dict[str, Any]
-"""The columns that are not the source's, with the text or the null that each row gets in them."""
+Metadata = Sequence[Sequence[Any]]
+"""The columns that are not the source's: each one's name, type, and the text that all rows get."""
 
 
 class Writer(ABC):
-    """One stream's transaction, on a connection whose end undoes whatever was not committed."""
+    """One stream's transaction, on a connection whose end undoes whatever was not committed.
+
+    Each file that it is given is removed once it has been read.
+    """
 
     def __init__(self, loader: Loader, connection: Any, stream: str, layout: Json) -> None:
         self._config, self._connection = loader.config, connection
@@ -47,11 +51,11 @@ class Writer(ABC):
 
     def style(self) -> Json:
         """How the reader is to write the rows that are only compared."""
-        return {"zones": self._zones(), "constants": []}
+        return {"zones": self._zones(), "metadata": []}
 
     def compare(self, path: str, rows: int, sent_keys: int) -> Json:
         """Raise unless the loader stored the sample just as a copy would. Give the bulk's style."""
-        self._stage(Path(path))
+        self.gather(path)
         equal = (
             f"count(*) FILTER (WHERE t.{name}::text IS NOT DISTINCT FROM s.{name}::text)"
             for name in map(quoted, self._columns)
@@ -72,23 +76,22 @@ class Writer(ABC):
         head = f"SELECT 1 FROM {self._table} LIMIT {sent_keys + 1:d}"
         return {
             "zones": self._zones(),
-            "constants": self._constants(metadata),
-            "metadata": metadata,
+            "metadata": [(name, self._types[name], value) for name, value in metadata.items()],
             "has_only_the_sample": self._value(f"SELECT count(*) FROM ({head}) AS t") <= sent_keys,
         }
 
-    def write(self, path: str, rows: int, style: Json) -> None:
-        """Merge a batch by key, and remove its file."""
-        names = [*self._columns, *style["metadata"]]
+    def write(self, path: str, style: Json) -> int:
+        """Merge a batch by key, and count the rows that the table took."""
+        metadata = style["metadata"]
+        names = [*self._columns, *(name for name, _, _ in metadata)]
         on_conflict = "" if style["has_only_the_sample"] else self._on_conflict(names)
-        written = self._insert(Path(path), _listed(names), style["metadata"], on_conflict)
+        rows = self._insert(Path(path), self._table, _listed(names), metadata, on_conflict)
         Path(path).unlink()
-        if written != rows:
-            raise CannotLookError(f"{self._name} took {written:,} of a batch's {rows:,} rows")
+        return rows
 
     def gather(self, path: str) -> None:
-        """Add a batch to the staging table, and remove its file."""
-        self._stage(Path(path))
+        """Add a batch to the staging table."""
+        self._insert(Path(path), _STAGE, _listed(self._columns), (), "")
         Path(path).unlink()
 
     def sift(self, most: int) -> list[Any]:
@@ -124,10 +127,6 @@ class Writer(ABC):
     def _stored_name(self, name: str) -> str:
         return name
 
-    def _constants(self, metadata: Metadata) -> list[tuple[str | None, str]]:
-        """The values, with their types, that the reader is to add to each row of the bulk."""
-        return []
-
     @abstractmethod
     def _open_table(self) -> tuple[str, dict[str, str]]:
         """Begin, and make the staging table. Give the table's name in SQL, and its types."""
@@ -140,18 +139,17 @@ class Writer(ABC):
         """Where the loader moves a time with no zone, and one that has. None is the source's."""
 
     @abstractmethod
-    def _metadata(self) -> Metadata: ...
+    def _metadata(self) -> Json:
+        """The text or the null that the loader would put into each of its own columns."""
 
     @abstractmethod
-    def _stage(self, file: Path) -> None:
-        """Add a file's rows to the staging table."""
-
-    @abstractmethod
-    def _insert(self, file: Path, names: str, metadata: Metadata, on_conflict: str) -> int: ...
+    def _insert(
+        self, file: Path, table: str, names: str, metadata: Metadata, on_conflict: str
+    ) -> int: ...
 
 
 class PostgresWriter(Writer):
-    """For MeltanoLabs' target-postgres. Files are in the binary format of `COPY`."""
+    """For MeltanoLabs' target-postgres. Files are in `COPY`'s binary format, metadata and all."""
 
     def _open_table(self) -> tuple[str, dict[str, str]]:
         table = _listed([self._name.schema or "public", self._name.name], ".")
@@ -180,7 +178,7 @@ class PostgresWriter(Writer):
         zone = self._value("SHOW TimeZone")
         return {"zone": zone, "instant_zone": zone}
 
-    def _metadata(self) -> Metadata:
+    def _metadata(self) -> Json:
         if not self._config.get("add_record_metadata", True):
             return {}
         now = dt.datetime.now(UTC)
@@ -195,23 +193,21 @@ class PostgresWriter(Writer):
             "_sdc_sync_started_at": started,
         }
 
-    def _constants(self, metadata: Metadata) -> list[tuple[str | None, str]]:
-        return [(value, self._types[name]) for name, value in metadata.items()]
-
-    def _stage(self, file: Path) -> None:
-        self._copy(f"{_STAGE} ({_listed(self._columns)})", file)
-
-    def _insert(self, file: Path, names: str, metadata: Metadata, on_conflict: str) -> int:
+    def _insert(
+        self, file: Path, table: str, names: str, metadata: Metadata, on_conflict: str
+    ) -> int:
         if not on_conflict:
-            return self._copy(f"{self._table} ({names})", file)
+            return self._copy(f"{table} ({names})", file)
         self._run(f"TRUNCATE {_STAGE}")
         self._copy(f"{_STAGE} ({names})", file)
-        insert = f"INSERT INTO {self._table} ({names}) SELECT {names} FROM {_STAGE}"
+        insert = f"INSERT INTO {table} ({names}) SELECT {names} FROM {_STAGE}"
         return int(self._run(f"{insert} {on_conflict}").rowcount)
 
     def _copy(self, into: str, file: Path) -> int:
         sql, cursor = f"COPY {into} FROM STDIN (FORMAT binary)", self._connection.cursor()
         rows = file.read_bytes()
+        if not rows.startswith(_BINARY_HEADER):  # Only the first batch has one.
+            rows = _BINARY_HEADER + rows
         if hasattr(cursor, "copy_expert"):  # psycopg2
             cursor.copy_expert(sql, io.BytesIO(rows), size=2**17)
         else:
@@ -243,7 +239,7 @@ class DuckDbWriter(Writer):
     def _zones(self) -> Json:
         return {"zone": "UTC", "instant_zone": "UTC"}
 
-    def _metadata(self) -> Metadata:
+    def _metadata(self) -> Json:
         config, now = self._config, dt.datetime.now(UTC)
         if not (config.get("add_metadata_columns") or config.get("hard_delete")):
             return {}
@@ -253,13 +249,12 @@ class DuckDbWriter(Writer):
             "_sdc_deleted_at": None,
         }
 
-    def _stage(self, file: Path) -> None:
-        self._run(f"INSERT INTO {_STAGE} SELECT * FROM {self._read(file)}")
-
-    def _insert(self, file: Path, names: str, metadata: Metadata, on_conflict: str) -> int:
-        values = ", ".join(["*", *map(_literal, metadata.values())])
+    def _insert(
+        self, file: Path, table: str, names: str, metadata: Metadata, on_conflict: str
+    ) -> int:
+        values = ", ".join(["*", *(_literal(value) for _, _, value in metadata)])
         rows = f"SELECT {values} FROM {self._read(file)}"
-        return int(self._value(f"INSERT INTO {self._table} ({names}) {rows} {on_conflict}"))
+        return int(self._value(f"INSERT INTO {table} ({names}) {rows} {on_conflict}"))
 
     def _read(self, file: Path) -> str:
         kinds = list(self._columns.values())
