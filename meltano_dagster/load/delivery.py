@@ -21,11 +21,7 @@ from meltano_dagster.load.guards.landing import Landing, check_landing
 from meltano_dagster.load.guards.leftovers import warn_of_leftovers
 from meltano_dagster.load.guards.stored_values import check_values
 from meltano_dagster.load.guards.watch import SourceWatch
-from meltano_dagster.load.resume.issuing import (
-    CheckpointReceipts,
-    issue_receipts,
-    vanished_meanwhile,
-)
+from meltano_dagster.load.resume.issuing import Issuer
 from meltano_dagster.load.resume.lookback import Lookback, lookback_of
 from meltano_dagster.load.resume.saving import Saving
 from meltano_dagster.load.resume.start import Start
@@ -92,12 +88,12 @@ def _transferred(
     part, session = start.part, start.session
     watch = SourceWatch(context, start.plan.review, part.routes)
     lookback = lookback_of(start, capture.state)
-    receipts = CheckpointReceipts(context.workspace.storage.ledger, start, sent)
+    receipts = Issuer(start, sent, lookback.newest)
     stages = [sent, lookback.newest, Saving(context, start, session)] if session else [sent]
 
     def confirmed(state: State) -> None:
         sent.confirm(state)
-        receipts.issue()
+        receipts.at_checkpoint()
         if session:
             session.checkpoint(lookback.rewind.undone(state))
 
@@ -136,10 +132,9 @@ def _checked(
     if not (plan.saves_state and (is_complete or account.sent.streams)):
         return replace(delivery, landings=landings)
 
-    ledger = context.workspace.storage.ledger
     reached = delivery.lookback.rewind.undone(account.confirmed or {})
-    gone = vanished_meanwhile(start, sent, inspector, landings)
-    issue_receipts(ledger, start, sent, landings, reached, gone, is_complete=is_complete)
+    receipts = Issuer(start, sent, delivery.lookback.newest)
+    gone = receipts.at_end(inspector, landings, reached, is_whole=is_complete)
     landings = [replace(each, doubt=gone.get(each.route.id, each.doubt)) for each in landings]
     held = [*start.held, rows_gone(plan, gone)] if gone else start.held
     return replace(delivery, landings=landings, held=held)

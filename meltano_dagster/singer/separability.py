@@ -26,6 +26,14 @@ class Lineage(Struct, frozen=True):
     def ancestors_of(self, streams: Collection[str]) -> set[str]:
         return {each for stream in streams for each in self.ancestors.get(stream, ())}
 
+    def families(self, *others: set[str]) -> list[set[str]]:
+        """The groups of streams that cannot run apart: relatives, and those of each of `others`."""
+        families: list[set[str]] = []
+        for tied in (*others, *({child, *line} for child, line in self.ancestors.items())):
+            joined = tied.union(*(family for family in families if family & tied))
+            families = [*(family for family in families if not family & tied), joined]
+        return families
+
 
 class Verdict(Struct, frozen=True):
     """Which of a partial run's bookmarks the state ID may take, and why not the others."""

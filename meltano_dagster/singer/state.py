@@ -59,6 +59,11 @@ class Positions(Struct, frozen=True, dict=True):
         rest = {AIRBYTE: self.rest[AIRBYTE]} if _is_airbyte(self.rest) else self.rest
         return _pruned(without_markers(rest))
 
+    @cached_property
+    def resumable(self) -> dict[Path, Any]:
+        """The bookmarks that say where to resume."""
+        return {path: mark for path, mark in self.bookmarks.items() if is_position(mark)}
+
     def moved_since(self, old: Positions) -> list[Path]:
         """The bookmarks that say another place to resume than they did."""
         return [
@@ -108,15 +113,14 @@ class StateLayout(Struct, frozen=True):
 
     def bookmarked(self, positions: Positions) -> set[str]:
         """The streams that have a position of their own."""
-        owners = (self.owner(p) for p, mark in positions.bookmarks.items() if is_position(mark))
-        return set(filter(None, owners))
+        return set(filter(None, map(self.owner, positions.resumable)))
 
     def has_shared_position(self, positions: Positions) -> bool:
         """Whether streams may share a position in this state.
 
         A bookmark with no owner counts, unless it looks like that of a stream that has gone.
         """
-        marks = [(self.owner(p), m) for p, m in positions.bookmarks.items() if is_position(m)]
+        marks = [(self.owner(path), mark) for path, mark in positions.resumable.items()]
         owned = {isinstance(mark, dict) for owner, mark in marks if owner}
         unowned = {isinstance(mark, dict) for owner, mark in marks if not owner}
         return bool(positions.shared or unowned - owned)

@@ -156,6 +156,10 @@ class StatePolicy(Struct, frozen=True, dict=True):
         own = (None, *self.running)
         return without_markers(self.start, lambda v: v not in own) if self.left_out else self.start
 
+    @cached_property
+    def _given(self) -> Positions:
+        return self.layout.split(self.given())
+
     def resumed_next(self, stored: StoredState) -> State:
         """What the next run of this kind would resume from."""
         return replace(self, stored=stored)._resumed
@@ -172,21 +176,19 @@ class StatePolicy(Struct, frozen=True, dict=True):
 
     def resuming(self, full_table: Collection[str] = ()) -> frozenset[str]:
         """The running streams that would not be read from their first row."""
-        given = self.layout.split(self.given())
-        bookmarked = self.layout.bookmarked(given)
-        children = {s for s in self.running if bookmarked & self.lineage.ancestors.get(s, set())}
-        is_shared = self.layout.has_shared_position(given)
+        bookmarked = self.layout.bookmarked(self._given)
+        children = {child for child, line in self.lineage.ancestors.items() if bookmarked & line}
+        is_shared = self.layout.has_shared_position(self._given)
         sharing = self.running.difference(full_table) if is_shared else ()
         return self.running & {*bookmarked, *children, *sharing}
 
     def resyncable_apart(self, streams: frozenset[str]) -> frozenset[str]:
         """Those of the streams that can start from scratch while every other one resumes."""
-        given, resuming = self.layout.split(self.given()), self.resuming()
-        own = streams & self.layout.bookmarked(given)
+        resuming, own = self.resuming(), streams & self.layout.bookmarked(self._given)
         unaided = frozenset(s for s in own if self.lineage.ancestors_of([s]) <= own)
         for some in (streams, unaided):
             resynced = replace(self, resync=self.resync | some)
-            gone = given.bookmarks.keys() - self.layout.split(resynced.given()).bookmarks.keys()
+            gone = self._given.bookmarks.keys() - resynced._given.bookmarks.keys()
             # A bookmark with no owner may be that of any other stream.
             is_theirs = some >= self.running or all(map(self.layout.owner, gone))
             if is_theirs and resuming - some <= resynced.resuming():
@@ -362,8 +364,8 @@ class StatePolicy(Struct, frozen=True, dict=True):
         moved, streams = self.layout.split(state).bookmarks, set(streams)
         relevant = [
             (path, mark)
-            for path, mark in usual.bookmarks.items()
-            if (path in moved or not self.layout.is_of_another(path, streams)) and is_position(mark)
+            for path, mark in usual.resumable.items()
+            if path in moved or not self.layout.is_of_another(path, streams)
         ]
         return _digest([usual.shared, sorted(relevant, key=lambda item: item[0])])
 

@@ -35,7 +35,13 @@ def _pause_after_save(seconds: float) -> float:
 class StateSession:
     """The lock on a state ID, and the thread that saves what its policy allows.
 
-    `Storage.session` makes one and describes the arguments. Use it once, in `with`.
+    `Storage.session` makes one. Use it once, in `with`, and give it a policy to `follow`.
+
+    Args:
+        force: Start even if another run holds the ID.
+        wait: Called between tries while the ID is held. Without it, StateLockedError.
+        save: False reads state and records the run, but never writes state.
+        shard: Share the ID with the other shards of the same group.
     """
 
     def __init__(
@@ -45,12 +51,11 @@ class StateSession:
         state_id: str,
         *,
         run_id: UUID,
-        trigger: str,
-        force: bool,
-        wait: Callable[[], None] | None,
-        save: bool,
-        policy_for: Callable[[StoredState], StatePolicy] | None,
-        shard: Shard | None,
+        trigger: str = "cli",
+        force: bool = False,
+        wait: Callable[[], None] | None = None,
+        save: bool = True,
+        shard: Shard | None = None,
     ) -> None:
         self.state_id = state_id
         self.stored = StoredState()
@@ -63,7 +68,6 @@ class StateSession:
         self._force = force
         self._wait = wait
         self._save = save
-        self._policy_for = policy_for
         self._shard = shard
 
         # Each checkpoint binds this to a new object, so the saver reads it without a lock.
@@ -87,11 +91,6 @@ class StateSession:
                 self._wait()
             self._saver.start()
             self._resources = stack.pop_all()
-        with ExitStack() as stack:
-            stack.push(self.__exit__)
-            if self._policy_for:
-                self.follow(self._policy_for(self.stored))
-            stack.pop_all()
         return self
 
     def amend(self, change: Callable[[StoredState], StoredState]) -> None:

@@ -22,18 +22,26 @@ ID = "dev:tap-a-to-target-a"
 _PRELUDE = """
 import json, sys, time
 from pathlib import Path
-from uuid import uuid4
 from meltano_dagster.singer.state import Shard
 from meltano_dagster.storage.storage import Storage
-from tests.storage.places import policy_for
+from tests.storage.places import following
 uri, backend, locks, ID, *arguments = json.loads(sys.argv[1])
 storage = Storage(uri, state_backend=backend, lock_directory=Path(locks))
 def session(**options):
-    return storage.session(ID, run_id=uuid4(), policy_for=policy_for(**options), **options)
+    return following(storage, ID, **options)
 """
 
 
-def policy_for(strategy=StateStrategy.REPLACE, shard=None, **_):
+@contextmanager
+def following(storage, state_id, strategy=StateStrategy.REPLACE, policy_for=None, **options):
+    """A session that follows the policy which `policy_for` makes of what is stored."""
+    policy_for = policy_for or _usual_policy(strategy, options.get("shard"))
+    with storage.session(state_id, **{"run_id": uuid4(), **options}) as session:
+        session.follow(policy_for(session.stored))
+        yield session
+
+
+def _usual_policy(strategy, shard):
     """That of an ordinary run or, with `shard`, of one whose tap's streams are independent."""
     if shard is None:
         return partial(StatePolicy, strategy=strategy)
@@ -68,9 +76,8 @@ class Place:
     def states(self):
         return self.storage.states
 
-    def session(self, state_id=ID, strategy=StateStrategy.REPLACE, **options):
-        defaults = {"run_id": uuid4(), "policy_for": policy_for(strategy, **options)}
-        return self.storage.session(state_id, **{**defaults, **options})
+    def session(self, state_id=ID, **options):
+        return following(self.storage, state_id, **options)
 
     def run(self, state, state_id=ID, **options):
         with self.session(state_id, **options) as session:

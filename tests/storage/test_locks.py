@@ -44,8 +44,7 @@ def test_a_waiting_run_reads_what_the_holder_wrote(database):
             first.checkpoint(marks(users=1))
             first.commit()
 
-        second = database.session(wait=wait)
-        with second:
+        with database.session(wait=wait) as second:
             assert second.state == marks(users=1)
 
 

@@ -12,7 +12,7 @@ from random import Random
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.load.request import LoadOptions, LoadRequest, Overridden, StateKey
-from meltano_dagster.load.resume.settings_switch import switch_to
+from meltano_dagster.load.resume.settings_switch import settled, switch_to
 from meltano_dagster.load.stored.memory import LoadMemory, SettingsReceipt
 from meltano_dagster.operations.run import run_block
 from meltano_dagster.processes.cancellation import Cancellation
@@ -118,7 +118,7 @@ class OnPolicy:
         if not load.override:
             settings = SettingsReceipt({"even": str(load.is_even)}, load.place)
             switch = switch_to(settings, self.stored, self.memory, now=0, run_id=run_id)
-            self.stored, self.memory = switch.settled(switch.stored), switch.memory
+            self.stored, self.memory = settled(settings, switch.stored), switch.memory
         policy = self._policy(load, streams, run_id)
         progress, has_lost = policy.progress(), False
         with suppress(ConfigurationError):

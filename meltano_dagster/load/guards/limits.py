@@ -18,16 +18,10 @@ from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import ALL_STREAMS, LoadPlan, Part
 from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.load.plan.settings_receipt import digest_of, start_date_of
-from meltano_dagster.load.stored.memory import (
-    Filter,
-    Limits,
-    LoadMemory,
-    remember,
-)
+from meltano_dagster.load.stored.memory import Filter, Limits, LoadMemory
 from meltano_dagster.plugins.requirements import package_of
 from meltano_dagster.project.keys import flatten
 from meltano_dagster.refusals import Refusal, Remedy
-from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.lookback import parse_time
 from meltano_dagster.singer.stream_maps import StreamMap
 
@@ -50,13 +44,13 @@ def limit_refusals(
     if not (resuming and memory.limits) or options.accept_changes:
         return []
     limits = limits_of(plan.pipeline, part)
+    judged = sorted(limits.keys() & memory.limits.keys() & {*resuming, ALL_STREAMS})
 
     def refusal(
         code: str, reason: str, judge: Callable[[Limits, Limits], str | None], accept: str
     ) -> list[Refusal]:
-        known = (name for name in limits if name in memory.limits)
-        facts = {name: judge(memory.limits[name], limits[name]) for name in known}
-        held = {n: fact for n, fact in facts.items() if fact and n in {*resuming, ALL_STREAMS}}
+        facts = {name: judge(memory.limits[name], limits[name]) for name in judged}
+        held = {name: fact for name, fact in facts.items() if fact}
         remedies = reloading(plan, held), Remedy("To go on as it is", "run", options={accept: True})
         return [Refusal(code, reason, held, remedies)] if held else []
 
@@ -68,21 +62,6 @@ def limit_refusals(
         reason = "Another loader package made these streams' tables, and this one may delete rows:"
         refusals += refusal("loader-changed", reason, other_loader, "accept_destination")
     return refusals
-
-
-def remember_limits(context: RunContext, plan: LoadPlan, part: Part) -> None:
-    """Note what a part's bookmarks are about to move under."""
-    if not (plan.saves_state and plan.has_own_settings):
-        return
-    limits = limits_of(plan.pipeline, part)
-
-    def with_limits(memory: LoadMemory) -> LoadMemory:
-        merged = {**memory.limits, **limits}
-        return replace(
-            memory, limits={name: each for name, each in merged.items() if each != Limits()}
-        )
-
-    remember(context.workspace.storage.ledger, plan.state_id, with_limits)
 
 
 def narrowing_of(route: StreamRoute) -> str | None:
@@ -114,6 +93,8 @@ def limits_of(pipeline: Pipeline, part: Part) -> dict[str, Limits]:
         met = [entry for name in names for entry in part.routes.uncatalogued(name).maps]
         return {ALL_STREAMS: limits([], met)}
     options = _section(pipeline.extractor.config(), "stream_options")
+    if not (options or any(maps.entries for maps in pipeline.all_maps)):  # Spare a wide catalog.
+        return dict.fromkeys(part.routes.by_id, limits([], ()))
     return {
         route.id: limits(_clause_filters(_section(options, route.sent_as)), route.maps)
         for route in part.routes

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from meltano_dagster.destinations.destination import tables_for
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.plan.pipeline import Pipeline
-from meltano_dagster.load.plan.routes import StreamRoute
-from meltano_dagster.load.stored.memory import MEMORIES
+from meltano_dagster.load.plan.routes import Routes, StreamRoute
+from meltano_dagster.load.stored.memory import MEMORIES, LoadMemory, remember
 from meltano_dagster.project.annotations import lists_table
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.refusals import Refusal
@@ -93,7 +95,31 @@ def merged_tables(pipeline: Pipeline, routes: Iterable[StreamRoute]) -> dict[str
     }
 
 
-def shared_by_extractors(
+def take_tables(
+    workspace: Workspace,
+    routes: Routes,
+    running: Collection[str],
+    memory: LoadMemory,
+    taker: str | None,
+) -> list[Refusal]:
+    """The refusals of tables that another extractor has. The state ID `taker` gets the rest."""
+    pipeline, known = routes.pipeline, set(memory.merged_tables)
+    tables = merged_tables(pipeline, routes)
+    new = {table: id_ for table, id_ in tables.items() if table not in known and id_ in running}
+    refusals = _shared_by_extractors(workspace, pipeline, new)
+    refused = {id_ for refusal in refusals for id_ in refusal.streams}
+    taken = {table for table, id_ in new.items() if id_ not in refused}
+
+    def with_tables(now: LoadMemory) -> LoadMemory:
+        kept = tuple(sorted(taken | (tables.keys() & set(now.merged_tables))))
+        return replace(now, extractor=pipeline.pair.extractor.name, merged_tables=kept)
+
+    if taken or known - tables.keys():
+        remember(workspace.storage.ledger, taker, with_tables)
+    return refusals
+
+
+def _shared_by_extractors(
     workspace: Workspace, pipeline: Pipeline, tables: Mapping[str, str]
 ) -> list[Refusal]:
     """A refusal for each of these `merged_tables` that an unlike extractor merges into as well."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.singer.catalog import Stream
@@ -12,17 +12,8 @@ from meltano_dagster.singer.separability import Lineage
 def free_streams(
     streams: Sequence[Stream], refusals: Sequence[Refusal], lineage: Lineage
 ) -> list[Stream]:
-    """The streams that may still be loaded."""
+    """The streams that may still be loaded: none that is related, or shares a log with one."""
     refused = {name for refusal in refusals for name in refusal.streams}
-    held = with_relatives(refused, streams, lineage)
+    families = lineage.families({stream.id for stream in streams if stream.is_log_based})
+    held = refused.union(*(family for family in families if family & refused))
     return [stream for stream in streams if stream.id not in held]
-
-
-def with_relatives(ids: Collection[str], streams: Sequence[Stream], lineage: Lineage) -> set[str]:
-    """These streams with their parents and children, and those that share a log with one."""
-    families = [{child, *ancestors} for child, ancestors in lineage.ancestors.items()]
-    families.append({stream.id for stream in streams if stream.is_log_based})
-    related = set(ids)
-    while joining := [each for each in families if each & related and each - related]:
-        related.update(*joining)
-    return related

@@ -104,16 +104,8 @@ def balanced(
 
 def roots_of(lineage: Lineage) -> dict[str, str]:
     """For each stream that is tied to others, the one whose shard all of them share."""
-    ties: dict[str, set[str]] = defaultdict(set)
-    for child, ancestors in lineage.ancestors.items():
-        ties[child] |= ancestors
-        for ancestor in ancestors:
-            ties[ancestor].add(child)
     roots: dict[str, str] = {}
-    for root in sorted(ties, key=lambda each: (each in lineage.ancestors, each)):
-        family = [root]
-        for stream in family:  # The list grows as it is walked.
-            if stream not in roots:
-                roots[stream] = root
-                family += ties[stream]
-    return {stream: root for stream, root in roots.items() if stream != root}
+    for family in lineage.families():
+        root = min(family, key=lambda stream: (stream in lineage.ancestors, stream))
+        roots |= dict.fromkeys(family - {root}, root)
+    return roots

@@ -53,7 +53,6 @@ def _session(context: RunContext, plan: LoadPlan, part: Part) -> StateSession | 
         force=options.force or key.kind is StateKeyKind.GENERATED,
         wait=context.waiter(f"the run that holds '{key.id}'") if options.waits else None,
         save=options.save_state,
-        policy_for=None,
         shard=shard,
     )
 

@@ -14,7 +14,7 @@ from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.resume.newest_rows import NewestRows
 from meltano_dagster.load.resume.resuming import last_ended
 from meltano_dagster.load.resume.start import Start
-from meltano_dagster.load.stored.memory import LoadMemory, Reading, remember
+from meltano_dagster.load.stored.memory import Reading, remember
 from meltano_dagster.refusals import listed
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.catalog import Stream
@@ -70,11 +70,9 @@ def remember_readings(ledger: Ledger, start: Start, lookback: Lookback, stored: 
         if (written or sums) and not _is_idle(lookback, route.id, reading):
             readings[route.id] = reading
 
-    def with_readings(memory: LoadMemory) -> LoadMemory:
-        return replace(memory, readings=memory.readings | readings)
-
     if readings and start.plan.moves_bookmarks:
-        remember(ledger, start.plan.state_id, with_readings)
+        state_id = start.plan.state_id
+        remember(ledger, state_id, lambda now: replace(now, readings=now.readings | readings))
 
 
 def warn_of_nulls(context: RunContext, lookback: Lookback) -> None:

@@ -8,6 +8,7 @@ last such sum. Values are compared as text: a mistake only makes old rows count 
 from __future__ import annotations
 
 import datetime as dt
+import heapq
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -20,7 +21,11 @@ from msgspec import Struct, field
 from meltano_dagster.load.plan.routes import Routes
 from meltano_dagster.load.transfer.stages import Bulk, Stage
 from meltano_dagster.singer.block import Block, Record
+from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.lookback import written_like
+
+MOST_ROWS = 20
+"""How many rows a receipt names."""
 
 _encode = msgspec.json.Encoder().encode
 
@@ -36,7 +41,8 @@ class Sums(Struct):
     """Of all rows, if the stream is resumed."""
     nulls: int = 0
     """How many rows have null for their replication key."""
-    _newest: bytes = b""
+    newest: Sequence[bytes] = (b"",)
+    """The greatest few of its replication values, as JSON, greatest first."""
     _at_newest: int = 0
     _recent: int = 0
 
@@ -56,9 +62,11 @@ class Sums(Struct):
         rows = list(zip(values, records, strict=True))
         is_text = next(iter(known)).startswith(b'"')
         order = None if is_text else _as_number
-        newest = max(self._newest, max(known, key=order), key=order)
-        if newest != self._newest:
-            self._newest, self._at_newest = newest, 0
+        before = self.newest[0]
+        self.newest = heapq.nlargest(MOST_ROWS, known.union(self.newest), key=order)
+        newest = self.newest[0]
+        if newest != before:
+            self._at_newest = 0
         self._at_newest += _sum(record for value, record in rows if value == newest)
         since = self.horizon and written_like(self.horizon, newest[1:-1].decode(errors="replace"))
         if since and newest >= (lowest := _encode(since)):
@@ -87,6 +95,14 @@ class NewestRows(Stage, Struct, dict=True):
         if sums := self._sums_of(bulk.stream):
             # A sample cannot show that no row is new.
             sums.total, sums.nulls = 0, bulk.null_keys
+
+    def values_of(self, stream: str) -> list[str]:
+        """A stream's newest rows as JSON, each with nothing but its replication value."""
+        sums = self.sums.get(stream)
+        if sums is None:
+            return []
+        values = (parse_json(value.decode(errors="replace")) for value in sums.newest if value)
+        return [dump_json({sums.replication_key: value}) for value in values]
 
     def _sums_of(self, name: str) -> Sums | None:
         routes = self.routes.loaded_under(name) or self.routes.sent_under(name)

@@ -16,7 +16,7 @@ from meltano_dagster.load.stored.memory import LoadMemory
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.separability import Lineage
-from meltano_dagster.singer.state import StateLayout, StateStrategy, is_position
+from meltano_dagster.singer.state import StateLayout, StateStrategy
 from meltano_dagster.singer.state_policy import StatePolicy, StoredState
 from meltano_dagster.storage.runs import Run, RunState
 
@@ -65,7 +65,7 @@ class Resumption(Struct, frozen=True, dict=True):
             full = [s.id for s in self.part.streams if s.replication_method == "FULL_TABLE"]
             return policy.resuming(full)
         given = policy.layout.split(policy.given())
-        names = frozenset(path[-1] for path, mark in given.bookmarks.items() if is_position(mark))
+        names = frozenset(path[-1] for path in given.resumable)
         return names | {ALL_STREAMS} if given.shared else names
 
     def _policy_as_asked(self) -> StatePolicy:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.errors import Problem
-from meltano_dagster.load.guards.limits import remember_limits
-from meltano_dagster.load.resume.served_streams import remember_streams
+from meltano_dagster.load.guards.limits import limits_of
+from meltano_dagster.load.resume.served_streams import streams_after
 from meltano_dagster.load.resume.start import Start
+from meltano_dagster.load.stored.memory import LoadMemory, remember
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.singer.block import Block
@@ -40,8 +42,16 @@ class Saving(Stage, Struct):
         others = policy.forgotten_too()
         if others and (plan.request.resync or policy.full_refresh):
             context.warn(_refresh_spreads(others))
-        remember_limits(context, plan, start.part)
-        remember_streams(context.workspace.storage.ledger, plan, start.resumption.history, policy)
+        limits = limits_of(plan.pipeline, start.part) if plan.has_own_settings else {}
+
+        def remembered(memory: LoadMemory) -> LoadMemory:
+            streams = streams_after(plan, start.resumption.history, policy, memory.streams)
+            merged = (memory.limits | limits).items()
+            kept = {name: each for name, each in merged if each.filters or each.loader}
+            return replace(memory, streams=streams, limits=kept)
+
+        if plan.saves_state:
+            remember(context.workspace.storage.ledger, plan.state_id, remembered)
 
 
 def _refresh_spreads(others: Collection[str]) -> Problem:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import msgspec
 from msgspec import Struct
 
 from meltano_dagster.load.plan.plan import LoadPlan
 from meltano_dagster.load.request import StateKeyKind
-from meltano_dagster.load.stored.memory import LoadMemory, remember
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.state_policy import StatePolicy
-from meltano_dagster.storage.ledger import Ledger
 from meltano_dagster.storage.runs import Run
 
 _NARROWING_EXTRAS = ("_select", "_select_filter", "_catalog")
@@ -51,7 +48,6 @@ def served_streams(
     """
     selection, layout = plan.selection, policy.layout
     assert selection
-    positions = layout.split(policy.stored.state)
     remembered = history.ran or frozenset()
     chosen = frozenset(stream.id for stream in selection.chosen)
     selected = frozenset(stream.id for stream in selection.streams if stream.selected)
@@ -61,6 +57,9 @@ def served_streams(
     possible = selected
     if varying - {"_select_filter"}:
         possible = remembered.union(stream.id for stream in selection.streams)
+    if possible <= chosen:
+        return chosen
+    positions = layout.split(policy.stored.state)
     served = chosen | (possible & layout.bookmarked(positions))
     if not varying or possible <= served:
         return served
@@ -76,23 +75,20 @@ def served_streams(
     return served | (possible & ran)
 
 
-def remember_streams(ledger: Ledger, plan: LoadPlan, history: History, policy: StatePolicy) -> None:
-    """Note which streams the state ID serves. One that leaves and comes back is a newcomer."""
+def streams_after(
+    plan: LoadPlan, history: History, policy: StatePolicy, before: tuple[str, ...] | None
+) -> tuple[str, ...] | None:
+    """The streams to remember from now on. One that leaves and comes back is a newcomer."""
     if not (plan.moves_bookmarks and plan.selection):
-        return
+        return before
     starts_anew = not (policy.stored.state or policy.stored.aside or policy.is_shard)
     # A stream that is left out has missed nothing, unless the state moved before it was served.
     is_certain = history.ran is not None and history.is_complete
     is_unknown = policy.left_out - (history.ran or set()) and not is_certain
     joining = policy.served if starts_anew or is_unknown else policy.running
     leaving = {stream.id for stream in plan.selection.streams} - policy.served
-
-    def changed(memory: LoadMemory) -> LoadMemory:
-        before = () if starts_anew else memory.streams or ()
-        streams = tuple(sorted(joining.union(before) - leaving))
-        return msgspec.structs.replace(memory, streams=streams)
-
-    remember(ledger, plan.state_id, changed)
+    staying = () if starts_anew else before or ()
+    return tuple(sorted(joining.union(staying) - leaving))
 
 
 def _is_the_pairs_own_id(workspace: Workspace, plan: LoadPlan) -> bool:

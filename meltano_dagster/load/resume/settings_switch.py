@@ -9,7 +9,6 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -30,11 +29,9 @@ from meltano_dagster.storage.session import StateSession
 KEPT_FOR_SECONDS = 3 * 24 * 60 * 60
 
 _MOST_KEPT = 20
-_OF_THE_STATE = ("settings", "limits", "readings", "streams")
-"""The fields of a memory that are true of one state, and so go aside and come back with it."""
 
 
-class _Earlier(msgspec.Struct):
+class _Earlier(Struct):
     """What is kept beside a state that other settings have taken over."""
 
     settings: SettingsReceipt
@@ -47,25 +44,10 @@ class Switch(Struct, frozen=True):
 
     stored: StoredState
     memory: LoadMemory
-    restored: str | None = None
-    """The kind of the progress aside that has become the state."""
+    is_restored: bool = False
+    """Whether a state that was kept aside has become the state."""
     changed: tuple[str, ...] = ()
     """The settings and mappings that differ from those which made the state."""
-
-    def except_for(self, streams: Collection[str], state: State, memory: LoadMemory) -> Switch:
-        """The same, but these streams go on from a later state, as a slot cannot be read again."""
-        layout = StateLayout({stream: stream for stream in streams})
-        restored, later = layout.split(self.stored.state), layout.split(state)
-        own = {path: mark for path, mark in later.bookmarks.items() if layout.owner(path)}
-        merged = Positions({**restored.bookmarks, **own}, restored.rest).joined()
-        limits = {name: each for name, each in memory.limits.items() if name in streams}
-        remembered = replace(self.memory, limits=self.memory.limits | limits)
-        return Switch(StoredState(merged, self.stored.aside), remembered, self.restored)
-
-    def settled(self, stored: StoredState) -> StoredState:
-        """What to store once the memory is saved. Until then a restored state stays aside too."""
-        asides = {kind: each for kind, each in stored.aside.items() if kind != self.restored}
-        return StoredState(stored.state, asides)
 
 
 def switch_settings(
@@ -75,9 +57,9 @@ def switch_settings(
     storage, state_id, settings = context.workspace.storage, plan.state_id, plan.settings
     memory = recall(storage.ledger, state_id)
     switch = Switch(session.stored, memory)
+    has_earlier = any(aside.earlier for aside in session.stored.aside.values())
     if not plan.has_own_settings:
         return switch
-    has_earlier = any(aside.earlier for aside in session.stored.aside.values())
     if memory.settings == settings and not (has_earlier or follows_meltano):
         return switch
 
@@ -85,30 +67,30 @@ def switch_settings(
         nonlocal switch
         found = _after_meltano(stored, memory) if follows_meltano else (stored, memory)
         switch = switch_to(settings, *found, now=time.time(), run_id=str(context.run_id))
-        has_moved = memory.settings is None or memory.settings.place != settings.place
-        if switch.restored and memory.slot and not has_moved:
+        if switch.is_restored and memory.slot and not has_moved:
             logged = {route.id for route in plan.routes if route.stream.is_log_based}
-            switch = switch.except_for(logged, stored.state, memory)
+            switch = _except_for(switch, logged, stored.state, memory)
         return switch.stored
 
     def remembered(now: LoadMemory) -> LoadMemory:
-        if switch.restored and now.slot and now.settings and now.settings.place != settings.place:
+        if switch.is_restored and now.slot and has_moved:
             now = replace(now, is_slot_consumed=True)  # Its changes since then went elsewhere.
-        if switch.restored or follows_meltano:
-            return _with_state_of(switch.memory, now)
+        if switch.is_restored or follows_meltano:
+            now = _with_state_of(switch.memory, now)
         return replace(now, settings=settings)
 
     # Of several shards, the first switches for all. A kill between two writes loses nothing.
     with storage.database.connect() as connection, connection.mutex(f"settings {state_id}"):
         memory = recall(storage.ledger, state_id)
+        has_moved = memory.settings is None or memory.settings.place != settings.place
         session.amend(switched)
         if plan.saves_state:
             remember(storage.ledger, state_id, remembered)
-        if switch.restored:
-            session.amend(switch.settled)
+        if switch.is_restored:
+            session.amend(lambda stored: settled(settings, stored))
             context.inform("Resuming from the state that these settings last had.")
     # What is new to us may not be new since Meltano's run.
-    return Switch(switch.stored, switch.memory) if follows_meltano else switch
+    return replace(switch, changed=()) if follows_meltano else switch
 
 
 def say_what_changed(
@@ -136,32 +118,53 @@ def switch_to(
     """Keep the state aside if other settings made it, and bring back one that these made."""
     last, asides, kept = memory.settings, dict(stored.aside), _kept(stored)
     restored = _to_restore(settings, last, kept)
-    if last and _kind(last) != _kind(settings) and _kind(last) not in kept:
-        left = LoadMemory(**{name: getattr(memory, name) for name in _OF_THE_STATE})
-        kept[_kind(last)] = earlier = _Earlier(last, left, now)
-        asides[_kind(last)] = Aside(
-            "earlier settings", [], stored.state, None, run_id, last.place, _plain(earlier)
-        )
+    if last and _kind(last) not in (_kind(settings), *kept):
+        kept[_kind(last)] = _Earlier(last, _with_state_of(memory, LoadMemory()), now)
+        earlier = msgspec.to_builtins(kept[_kind(last)])
+        aside = Aside("earlier settings", [], stored.state, None, run_id, last.place, earlier)
+        asides[_kind(last)] = aside
 
     recent = [kind for kind, each in kept.items() if now - each.left_at < KEPT_FOR_SECONDS]
     for kind in kept.keys() - {*recent[-_MOST_KEPT:], restored}:
         del asides[kind]
 
+    memory = replace(memory, settings=settings)
     if restored is None:
         changed = _changed(last, settings) if last else ()
-        return Switch(
-            StoredState(stored.state, asides), replace(memory, settings=settings), None, changed
-        )
+        return Switch(StoredState(stored.state, asides), memory, changed=changed)
     # What subsets have kept aside since then was read under the other settings.
     asides = {kind: aside for kind, aside in asides.items() if aside.base is None}
     memory = _with_state_of(kept[restored].memory, memory)
-    state = asides[restored].state
-    return Switch(StoredState(state, asides), replace(memory, settings=settings), restored)
+    return Switch(StoredState(asides[restored].state, asides), memory, is_restored=True)
+
+
+def settled(settings: SettingsReceipt, stored: StoredState) -> StoredState:
+    """What to store once the memory is saved: the copy that these settings had aside goes.
+
+    A state that they only borrowed, as that of an earlier start date, stays for its own settings.
+    """
+    own = _kind(settings)
+    return StoredState(stored.state, {kind: a for kind, a in stored.aside.items() if kind != own})
+
+
+def _except_for(
+    switch: Switch, streams: Collection[str], state: State, memory: LoadMemory
+) -> Switch:
+    """The same, but these streams go on from a later state, as a slot cannot be read again."""
+    layout = StateLayout({stream: stream for stream in streams})
+    restored, later = layout.split(switch.stored.state), layout.split(state)
+    own = {path: mark for path, mark in later.bookmarks.items() if layout.owner(path)}
+    merged = Positions({**restored.bookmarks, **own}, restored.rest).joined()
+    limits = {name: each for name, each in memory.limits.items() if name in streams}
+    remembered = replace(switch.memory, limits=switch.memory.limits | limits)
+    return Switch(StoredState(merged, switch.stored.aside), remembered, is_restored=True)
 
 
 def _with_state_of(earlier: LoadMemory, memory: LoadMemory) -> LoadMemory:
-    """A memory with all that another says of its state."""
-    return replace(memory, **{name: getattr(earlier, name) for name in _OF_THE_STATE})
+    """A memory with what another says of its state, which goes aside and comes back with that."""
+    return replace(
+        memory, limits=earlier.limits, readings=earlier.readings, streams=earlier.streams
+    )
 
 
 def _after_meltano(stored: StoredState, memory: LoadMemory) -> tuple[StoredState, LoadMemory]:
@@ -205,7 +208,3 @@ def _kept(stored: StoredState) -> dict[str, _Earlier]:
         with suppress(msgspec.ValidationError):  # As for all progress aside of another sort.
             kept[kind] = msgspec.convert(aside.earlier, _Earlier)
     return kept
-
-
-def _plain(earlier: _Earlier) -> Any:
-    return msgspec.json.decode(msgspec.json.encode(earlier))

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meltano_dagster.databases.inspector import Inspector
+from meltano_dagster.databases.inspector import CannotLookError, Inspector
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import ConfigurationError, Location, Problem
 from meltano_dagster.files import read_json, read_text
 from meltano_dagster.load.capture.checks import log_refusals, loses_changes
-from meltano_dagster.load.guards import earlier_rows
 from meltano_dagster.load.guards.earlier_rows import Finding
 from meltano_dagster.load.guards.limits import limit_refusals
+from meltano_dagster.load.guards.shared_tables import shared_by_streams, take_tables
 from meltano_dagster.load.guards.stored_values import emptied_refusals
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.plan.plan import LoadPlan, Part, unheld
 from meltano_dagster.load.remedies import RefusedError
-from meltano_dagster.load.resume import tables_before
+from meltano_dagster.load.resume.receipts import check_receipts, refilling_missing_tables
 from meltano_dagster.load.resume.resuming import Resumption
 from meltano_dagster.load.resume.settings_switch import say_what_changed
 from meltano_dagster.refusals import Refusal
@@ -53,7 +54,13 @@ def checked_start(
 ) -> Start:
     """Put a part through the guards that need its state. This raises if no stream is left."""
     context, plan = resumption.context, resumption.plan
-    findings, held = _guarded(resumption, inspector, source)
+    held = log_refusals(context, plan, resumption.part, resumption.policy, source)
+    with inspector.visit():
+        findings, lacking_rows = check_receipts(resumption, inspector)
+        held += [*lacking_rows, *_table_refusals(resumption, inspector)]
+    resuming = resumption.resuming(resumption.policy)
+    held += limit_refusals(plan, resumption.part, resumption.memory, resuming)
+    held += emptied_refusals(context.workspace, plan.pipeline, resuming)
     if held:
         part = unheld(context, plan, resumption.part, held)
         resumption = replace(resumption, part=part)
@@ -61,7 +68,7 @@ def checked_start(
             raise RefusedError(held, plan.request, context.workspace)
         findings = [each for each in findings if each.route.id in part.routes.by_id]
 
-    policy = tables_before.refilling_missing_tables(resumption, findings)
+    policy = refilling_missing_tables(resumption, findings)
     part = replace(resumption.part, resumed=resumption.resuming(policy))
     say_what_changed(context, plan, resumption.changed_settings, part.resumed)
     if session:
@@ -72,25 +79,14 @@ def checked_start(
     return Start(plan, part, session, resumption, policy, state, by_name, held)
 
 
-def _guarded(
-    resumption: Resumption, inspector: Inspector, source: SourceConnection
-) -> tuple[list[Finding], list[Refusal]]:
-    """What was found of the streams that rest on earlier rows, and each guard's refusals."""
-    context, plan, part = resumption.context, resumption.plan, resumption.part
-    policy = resumption.policy
-    held = log_refusals(context, plan, part, policy, source)
-    with inspector.visit():
-        findings = tables_before.look_before(resumption, inspector)
-        held += tables_before.take_tables(resumption, inspector)
-    tables_before.note_doubts(context, plan, findings)
-    held += earlier_rows.doubling_refusals(findings, policy.resync)
-
-    findings = tables_before.of_resuming(resumption, findings)
-    resuming = resumption.resuming(policy)
-    held += earlier_rows.gap_refusals(plan, findings)
-    held += limit_refusals(plan, part, resumption.memory, resuming)
-    held += emptied_refusals(context.workspace, plan.pipeline, resuming)
-    return findings, held
+def _table_refusals(resumption: Resumption, inspector: Inspector) -> list[Refusal]:
+    """The refusals of tables with two sources, as far as the plan could not know of them."""
+    plan, running = resumption.plan, resumption.part.routes.by_id
+    if not plan.pipeline.destination.family.is_known:
+        with suppress(CannotLookError):
+            return shared_by_streams(plan.routes, running, inspector.tables)
+    taker = plan.state_id if plan.moves_bookmarks else None
+    return take_tables(resumption.context.workspace, plan.routes, running, resumption.memory, taker)
 
 
 def given_state(context: RunContext, plan: LoadPlan, policy: StatePolicy) -> State:

@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meltano_dagster.load.plan.pipeline import Pipeline
+from meltano_dagster.load.plan.settings_receipt import digest_of
 from meltano_dagster.load.request import LoadRequest
-from meltano_dagster.load.stored.contract import digest_of
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.storage.ledger import Topic
 

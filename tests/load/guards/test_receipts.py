@@ -7,83 +7,85 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-def insert(replica, first, last, table="users", key="n"):
+def insert(replica, table, first, last):
     """Rows whose times lie an hour apart, and so beyond any lookback."""
+    key = "'ann' || n" if table == "named" else "n"
     replica.source.query(
         f"INSERT INTO {table} SELECT {key}, timestamptz '2020-01-01' + n * interval '1 hour' "
         f"FROM generate_series({first}, {last}) AS n"
     )
 
 
-@pytest.fixture
-def loaded(replica):
-    """`users` with 100 rows and `logs` with 3, loaded once."""
-    for table, rows in {"users": 100, "logs": 3}.items():
-        replica.source.query(f"CREATE TABLE {table} (id int PRIMARY KEY, at timestamptz)")
-        insert(replica, 1, rows, table)
+def load(replica, *tables):
+    """Load 100 rows of each table. `named` has keys that may be personal, and `keyless` none."""
+    for table in tables:
+        key = {"named": "text PRIMARY KEY", "keyless": "int"}.get(table, "int PRIMARY KEY")
+        replica.source.query(f"CREATE TABLE {table} (id {key}, at timestamptz)")
+        insert(replica, table, 1, 100)
     replica.replicate("INCREMENTAL", key="at").run()
-    return replica
+
+
+def erase(replica, table, key):
+    replica.source.query(f"DELETE FROM {table} WHERE id = '{key}'")
+    replica.sql(f"DELETE FROM raw.{table} WHERE id = '{key}'")
 
 
 def held(output):
-    return re.findall(r"^  public-(\w+): \S+ (?:lacks|has|is|was|does) ", output, re.MULTILINE)
+    return sorted(re.findall(r"^  public-(\w+): \S+ (?:lacks|has|is|was|does) ", output, re.M))
 
 
-def test_a_restored_backup_holds_its_stream_back_however_few_rows_it_lacks(loaded):
-    insert(loaded, 101, 103)
-    loaded.run()
-    loaded.run()  # A quiet run, which sends the newest row again, changes no receipt.
-    loaded.sql("DELETE FROM raw.users WHERE id > 100")
-    insert(loaded, 104, 104)
-    insert(loaded, 4, 4, "logs")
+def test_erasing_pruning_and_a_new_host_stop_nothing_but_a_backup_and_a_drop_do(replica):
+    restored = ["keyless", "named", "restored"]
+    load(replica, "sound", "listed", "dropped", *restored)
+    replica.annotate(replica.target, emptied_tables=["raw.list*"])
 
-    output = loaded.run(ok=False)
+    replica.sql("DELETE FROM raw.sound WHERE id <= 90; DELETE FROM raw.listed")
+    insert(replica, "sound", 101, 101)
+    for table in restored:
+        insert(replica, table, 101, 103)
+    replica.run()
+    assert b"ann10" not in (replica.root / ".meltano/meltano.db").read_bytes()
+
+    for table, key in {"sound": 101, "named": "ann103", "keyless": 103}.items():
+        erase(replica, table, key)
+    insert(replica, "sound", 102, 102)
+    insert(replica, "keyless", 104, 104)
+    replica.run()  # It sends the newest row of `restored` again, which changes no receipt.
+
+    replica.config["host"] = "localhost"
+    assert "resync" not in replica.run()
+
+    erase(replica, "sound", 102)
+    insert(replica, "sound", 103, 103)
+    replica.sql("DELETE FROM raw.listed; DROP TABLE raw.dropped")
+    for table in restored:
+        replica.sql(f"DELETE FROM raw.{table} WHERE id::text ~ '10[1-4]'")
+        insert(replica, table, 105, 105)
+    output = replica.run(ok=False)
 
     assert "Error: [rows-gone]" in output
-    assert held(output) == ["users"]
-    assert (loaded.count("users"), loaded.count("logs")) == (100, 4)
+    assert held(output) == ["dropped", *restored]
+    assert (replica.count("restored"), replica.count("sound")) == (100, 11)
 
 
-def test_an_erased_row_pruned_rows_and_a_new_host_stop_nothing(loaded):
-    loaded.sql("DELETE FROM raw.users WHERE id <= 90")
-    insert(loaded, 101, 101)
-    loaded.run()
-    for database, table in ((loaded.source.query, "users"), (loaded.sql, "raw.users")):
-        database(f"DELETE FROM {table} WHERE id = 101")
-    loaded.run()
-    loaded.config["host"] = "localhost"
-    output = loaded.run()
-    assert "resync" not in output
-    assert loaded.count("users") == 10
+def test_neither_a_run_that_could_not_look_nor_its_own_rows_hide_a_truncation(replica):
+    load(replica, "earlier", "meanwhile")
+    replica.sql("TRUNCATE raw.earlier")
+    insert(replica, "earlier", 101, 101)
+    replica.annotate(replica.target, look_seconds=0)
+    replica.run()
+    assert replica.count("earlier") == 2
 
-
-def test_a_table_that_is_pruned_until_it_is_empty_can_be_listed_and_hides_no_other(loaded):
-    loaded.sql("DELETE FROM raw.logs")
-    loaded.annotate(loaded.target, emptied_tables=["raw.log*"])
-    loaded.run()
-    loaded.sql("DELETE FROM raw.logs; DROP TABLE raw.users")
-    assert held(loaded.run(ok=False)) == ["users"]
-
-
-def test_a_run_that_could_not_look_does_not_hide_a_truncation(loaded):
-    loaded.sql("TRUNCATE raw.users")
-    insert(loaded, 101, 101)
-    loaded.annotate(loaded.target, look_seconds=0)
-    loaded.run()
-    assert loaded.count("users") == 2
-    loaded.annotate(loaded.target)
-    assert held(loaded.run(ok=False)) == ["users"]
-
-
-def test_a_truncation_while_the_tap_reads_fails_that_run_and_the_next(loaded):
-    loaded.sql(
+    replica.annotate(replica.target)
+    replica.sql(
         "CREATE FUNCTION wipe() RETURNS trigger LANGUAGE plpgsql AS "
-        "'BEGIN DELETE FROM raw.users WHERE id < 100; RETURN NULL; END'; "
-        "CREATE TRIGGER wipe BEFORE INSERT ON raw.users EXECUTE FUNCTION wipe()"
+        "'BEGIN DELETE FROM raw.meanwhile WHERE id < 100; RETURN NULL; END'; "
+        "CREATE TRIGGER wipe BEFORE INSERT ON raw.meanwhile EXECUTE FUNCTION wipe()"
     )
-    insert(loaded, 101, 105)
-    assert "users was emptied during this load" in loaded.run(ok=False)
-    assert held(loaded.run(ok=False)) == ["users"]
+    insert(replica, "meanwhile", 101, 105)
+    output = replica.run(ok=False)
+    assert "meanwhile was emptied during this load" in output
+    assert held(output) == held(replica.run(ok=False)) == ["earlier", "meanwhile"]
 
 
 def test_a_rollback_after_a_failed_refresh_finds_that_the_rows_are_gone(warehouse):
@@ -107,19 +109,6 @@ def test_a_backup_from_before_a_refresh_of_a_small_table_is_noticed(warehouse):
     warehouse.run("--full-refresh")
     warehouse.sql("DELETE FROM raw.users WHERE id > 5")
     assert "users: dev.raw.users lacks 3 of the 3 rows" in warehouse.run(ok=False)
-
-
-def test_a_stream_whose_keys_are_not_stored_is_checked_by_its_replication_key(replica):
-    replica.source.query("CREATE TABLE users (id text PRIMARY KEY, at timestamptz)")
-    insert(replica, 1, 30, key="'ann' || n")
-    replica.replicate("INCREMENTAL", key="at").run()
-    insert(replica, 31, 35, key="'ann' || n")
-    replica.run()
-    assert b"ann3" not in (replica.root / ".meltano/meltano.db").read_bytes()
-    replica.sql("DELETE FROM raw.users WHERE id IN ('ann1', 'ann35')")
-    replica.run("--no-state-update")
-    replica.sql("DELETE FROM raw.users WHERE id ~ '3[1-5]'")
-    assert held(replica.run(ok=False)) == ["users"]
 
 
 def test_a_stream_with_no_key_is_not_resynced_into_its_rows(warehouse):

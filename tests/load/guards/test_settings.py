@@ -170,6 +170,15 @@ def test_a_start_date_that_moves_on_raises_no_alarm_even_after_a_trial(timed):
     assert timed.sent() == [3, 4, 5, 6]
 
 
+def test_a_trial_that_borrows_the_usual_state_leaves_it_for_the_usual_settings(timed):
+    timed.run()
+    timed.add(4, 5, 6)
+    timed.run(env={"TAP_SHOP_BELOW": "5"})
+    assert "Resuming from the state" in timed.run(env={"TAP_SHOP_START_DATE": "2020-01-06"})
+    assert "warning" not in timed.run()
+    assert timed.sent() == [3, 4, 5, 6]
+
+
 @pytest.mark.parametrize("how", ["meltano", "set", "rollback"])
 def test_a_state_that_has_no_receipt_goes_on(timed, how):
     timed.run()
@@ -273,16 +282,23 @@ def add_users(replica, first, last):
     replica.replicate("INCREMENTAL", key="updated_at")
 
 
-def run_with(replica, env, *options, blocks=()):
-    extractor, loader = replica.pair
-    replica.save().cli("run", *options, extractor, *blocks, loader, env=env)
+def run_with(replica, env, *options):
+    replica.save().cli("run", *options, *replica.pair, env=env)
 
 
 @pytest.mark.slow
-def test_one_run_with_a_clause_or_a_scratch_schema_costs_the_usual_one_no_rows(replica):
-    replica.tap["settings"].append({"name": "stream_options", "kind": "object"})
+def test_no_run_with_a_start_date_a_clause_a_schema_or_a_mapping_costs_the_usual_one_rows(replica):
+    replica.tap["settings"] += [
+        {"name": "start_date"},
+        {"name": "stream_options", "kind": "object"},
+    ]
     add_users(replica, 1, 100)
-    replica.run()
+    run_with(replica, {"TAP_POSTGRES_START_DATE": "2024-03-31T00:00:00Z"})
+    assert replica.count("users") == 11
+    assert "`start_date` is gone" in replica.run(ok=False)
+    replica.cli("resync", *replica.pair, "public-users")
+    assert replica.count("users") == 100
+
     add_users(replica, 101, 200)
     clause = where("id > 190", stream="public-users")
     run_with(replica, {"TAP_POSTGRES_STREAM_OPTIONS": json.dumps(clause)})
@@ -298,39 +314,14 @@ def test_one_run_with_a_clause_or_a_scratch_schema_costs_the_usual_one_no_rows(r
     assert "warning" not in replica.run()
     assert replica.sql("SELECT count(*) FROM raw.users WHERE name = 'new'") == [(50,)]
 
+    add_users(replica, 501, 600)
+    replica.with_mapping({"public-users": {"__filter__": "id > 590"}})
+    replica.run()
+    assert replica.count("users") == 210
 
-@pytest.mark.slow
-def test_one_run_with_a_filtering_mapping_costs_the_usual_one_no_rows(replica):
-    maps = {"public-users": {"__filter__": "id > 190"}}
-    mapping = {"name": "few", "config": {"stream_maps": maps}}
-    replica.document["plugins"]["mappers"] = [
-        {
-            "name": "meltano-map-transformer",
-            "namespace": "meltano_map_transformer",
-            "pip_url": "meltano-map-transform==0.12.3 singer-sdk==0.54.9",
-            "executable": "meltano-map-transform",
-            "mappings": [mapping],
-        }
-    ]
-    add_users(replica, 1, 100)
-    replica.run("--skip-mappings")
-    add_users(replica, 101, 200)
-    run_with(replica, {}, blocks=["few"])
-    assert replica.count("users") == 110
-    replica.run("--skip-mappings")
-    assert replica.count("users") == 200
-
-
-@pytest.mark.slow
-def test_a_first_run_with_a_late_start_date_is_not_taken_for_the_whole_table(replica):
-    replica.tap["settings"].append({"name": "start_date"})
-    add_users(replica, 1, 100)
-    run_with(replica, {"TAP_POSTGRES_START_DATE": "2024-03-31T00:00:00Z"})
-    assert replica.count("users") == 11
-
-    assert "`start_date` is gone" in replica.run(ok=False)
-    replica.cli("resync", *replica.pair, "public-users")
-    assert replica.count("users") == 100
+    replica.mappings = []
+    assert "warning" not in replica.run("--skip-mappings")
+    assert replica.count("users") == 300
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meltano_dagster.load.resume.receipts import newest_rows
+from meltano_dagster.load.resume.issuing import rows_for_receipt
 
 
 def rows(ids):
@@ -19,10 +19,10 @@ def ids(receipt):
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 50)), min_size=1, max_size=8))
 def test_a_backup_that_lacks_two_rows_has_none_of_them_however_many_are_read_again(runs):
-    receipt, total = newest_rows(rows(range(30)), "at", ()), 30
+    receipt, total = rows_for_receipt(rows(range(30)), "at", ()), 30
     for new, read_again in runs:
         sent = rows(range(max(total - read_again, 0), total + new))
-        receipt, total = newest_rows(sent, "at", receipt), total + new
+        receipt, total = rows_for_receipt(sent, "at", receipt), total + new
         assert 2 <= len(receipt) <= 20
         assert total - 1 in ids(receipt)
         assert new < 2 or min(ids(receipt)) >= total - new
@@ -42,4 +42,15 @@ def test_a_backup_that_lacks_two_rows_has_none_of_them_however_many_are_read_aga
 )
 def test_only_a_number_a_time_or_a_uuid_is_stored(key, is_named):
     records = [json.dumps({"id": key, "line": n}) for n in (1, 2)]
-    assert bool(newest_rows(records, None, ())) is is_named
+    assert bool(rows_for_receipt(records, None, ())) is is_named
+
+
+def test_a_row_that_is_dated_far_ahead_is_never_named_as_each_run_reads_it_again():
+    times = {1: "2020-01-01T00:00:00Z", 2: "2020-01-02T00:00:00Z", 3: "2999-01-01T00:00:00Z"}
+    records = [json.dumps({"id": key, "at": time}) for key, time in times.items()]
+    assert ids(rows_for_receipt(records, "at", ())) == {1, 2}
+
+
+def test_a_single_new_row_is_named_with_one_that_has_not_been_erased():
+    assert ids(rows_for_receipt(rows([9]), "at", rows([8, 7, 6]))) == {9, 8}
+    assert ids(rows_for_receipt(rows([9]), "at", rows([8, 7, 6]), erased=1)) == {9, 8, 7}
