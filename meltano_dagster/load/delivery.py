@@ -15,7 +15,6 @@ from meltano_dagster.errors import (
     RunCancelledError,
 )
 from meltano_dagster.load.capture.capture import Capture
-from meltano_dagster.load.direct.eligibility import eligibility_of
 from meltano_dagster.load.guards.earlier_rows import rows_found_before, rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing
 from meltano_dagster.load.guards.leftovers import warn_of_leftovers
@@ -106,7 +105,7 @@ def _transferred(
 
     context.inform(f"Running {part.label}.")
     plan, state = capture.plan, lookback.rewind.given()
-    if eligibility_of(context.workspace, plan.pipeline, plan.selection, part.streams or ()).reasons:
+    if connection.is_known:
         from meltano_dagster.load.direct.direct_copy import DirectCopy  # Slow to import.
 
         listeners = Sink(stages, confirmed=confirmed)

@@ -187,12 +187,3 @@ def _why_not_the_stream(pipeline: Pipeline, stream: Stream, entry: CatalogEntry)
 
 def _matches(name: str, pattern: Any) -> bool:
     return name == pattern or fnmatchcase(name, str(pattern))
-
-
-class Eligibility(Struct, frozen=True):
-    reasons: bool
-    """Whether the extractor's streams have two paths."""
-
-
-def eligibility_of(_workspace: Workspace, pipeline: Pipeline, *_: object) -> Eligibility:
-    return Eligibility(pipeline.pair.extractor.executable == _TAP.executable)
