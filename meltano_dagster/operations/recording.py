@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Literal
 
 from msgspec.structs import replace
@@ -24,7 +24,15 @@ from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import OnResult, RunContext
 from meltano_dagster.runtime.events import Event, LoadEnded, Notice
 from meltano_dagster.runtime.installing import installed_version
-from meltano_dagster.runtime.results import Finding, LoadResult, Origin, Result, record, store
+from meltano_dagster.runtime.results import (
+    Finding,
+    LoadResult,
+    Origin,
+    Result,
+    record,
+    store,
+    under_way,
+)
 from meltano_dagster.runtime.workspace import Workspace
 
 _MOST_WARNINGS = 20
@@ -57,21 +65,23 @@ def recorded_load(context: RunContext, request: LoadRequest) -> Iterator[RunCont
 
 
 @contextmanager
-def results_held_for_dbt(blocks: Iterable[object]) -> Iterator[OnResult | None]:
-    """For a command that runs dbt, what keeps its results back until the command ends.
+def results_held_for_dbt(blocks: Sequence[object]) -> Iterator[OnResult | None]:
+    """What stores the results of a command with dbt, and has the sensor wait for the last of them.
 
     If Dagster heard of a load while dbt was still building on it, automation would build too.
     """
-    held: list[tuple[RunContext, Result]] = []
+    is_held = False
 
     def hold(context: RunContext, result: Result) -> None:
-        held.append((context, result))
+        nonlocal is_held
+        if not (is_held or (isinstance(result, LoadResult) and result.errors)):
+            with suppress(MeltanoDagsterError):  # `store` tells of it.
+                lock = under_way(context.workspace.storage, result.origin.run_id)
+                is_held = locks.enter_context(lock)
+        store(context, result)
 
-    try:
-        yield hold if any(map(_is_dbt, blocks)) else None
-    finally:
-        for context, result in held:
-            store(context, result)
+    with ExitStack() as locks:
+        yield hold if len(blocks) > 1 and any(map(_is_dbt, blocks)) else None
 
 
 def _is_dbt(block: object) -> bool:

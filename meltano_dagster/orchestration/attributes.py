@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from meltano_dagster.errors import Location, Problem
 from meltano_dagster.masking.secrets import hide_url_secrets
+from meltano_dagster.orchestration.internals import ran_with_target
 from meltano_dagster.project.annotations import Annotations
 from meltano_dagster.project.intervals import PRESETS
 from meltano_dagster.project.plugin import Plugin
@@ -43,6 +44,11 @@ class MeltanoProjectWarning(UserWarning):
 def report(problem: Problem) -> None:
     """Warn of a fault in the project while its definitions load."""
     warnings.warn(MeltanoProjectWarning(problem), stacklevel=1)
+
+
+def report_fault(message: str, location: Location | None, hint: str | None = None) -> None:
+    """The same, for a fault that only Dagster has with the project."""
+    report(Problem(message, hint, location, code="definitions"))
 
 
 def with_cause(heading: str, cause: object) -> str:
@@ -77,15 +83,7 @@ def _accepted(
     annotations: Annotations, location: Location | None, define: Callable[..., object]
 ) -> dict[str, Any]:
     """The owners and tags that `define` takes. Each of the others is reported and left out."""
-
-    def is_accepted(**attribute: object) -> bool:
-        try:
-            define(_TRIAL, **attribute)
-        except dg.DagsterInvalidDefinitionError as error:
-            report(_refusal(error, location))
-            return False
-        return True
-
+    is_accepted = partial(_is_accepted, location, define)
     kinds: dict[str, str] = {}
     tags: dict[str, str] = {}
     for key, value in annotations.tags.items():
@@ -95,11 +93,17 @@ def _accepted(
     return {"owners": owners or None, "tags": {**tags, **kinds}}
 
 
-def _refusal(error: Exception, location: Location | None) -> Problem:
-    reason = re.sub(rf" for \w+ '\S*{_TRIAL}\S*'", "", str(error))
-    return Problem(
-        f"Dagster refuses an annotation: {reason}", location=location, code="definitions"
-    )
+def _is_accepted(
+    location: Location | None, define: Callable[..., object], **attributes: object
+) -> bool:
+    """Whether Dagster makes a definition with these attributes. If not, its reason is reported."""
+    try:
+        define(_TRIAL, **attributes)
+    except dg.DagsterInvalidDefinitionError as error:
+        reason = re.sub(rf" for \w+ '\S*{_TRIAL}\S*'", "", str(error))
+        report_fault(f"Dagster refuses an annotation: {reason}", location)
+        return False
+    return True
 
 
 def automation_condition(
@@ -114,22 +118,31 @@ def automation_condition(
     if cron := dagster_cron(automation):
         return dg.AutomationCondition.on_cron(cron, annotations.timezone or "UTC")
     message = f"Dagster cannot keep the interval '{automation}' of the {plugin}."
-    report(Problem(message, location=plugin.location, code="definitions"))
+    report_fault(message, plugin.location)
     return None
 
 
 def _on_new_rows() -> dg.AutomationCondition[Any]:
-    """`eager`, but a parent counts as updated only when its data version has changed."""
+    """`eager`, but a parent counts as updated only when its data version has changed.
+
+    Unlike in `eager`, neither a build nor a request for one settles a change that comes after it,
+    even if one tick sees both. Dagster keeps only the time of a parent's last update, so in such a
+    tick the change is taken to have come with that.
+    """
     condition = dg.AutomationCondition
-    changed = condition.any_deps_match(
-        condition.data_version_changed() & ~condition.executed_with_root_target()
+    changed = condition.any_deps_match(condition.data_version_changed() & ~ran_with_target())
+    # `since` orders two events of one tick only if no `&` or `|` has dropped their times.
+    overtaken = condition.any_deps_match(condition.newly_updated()).since(condition.newly_updated())
+    settled = (
+        (condition.newly_updated() & ~overtaken)
+        | (condition.newly_requested() & ~changed)
+        | condition.initial_evaluation()
     )
     # Whether a stream has new rows is known only once it has loaded.
-    about_to_change = condition.any_deps_match(condition.will_be_requested()).ignore(
-        dg.AssetSelection.kind("meltano")
-    )
-    eager = condition.eager().replace("any_deps_updated", changed | about_to_change)
-    return eager.with_label("on_new_rows")
+    streams = dg.AssetSelection.tag("dagster/kind/meltano", "")
+    about_to_change = condition.any_deps_match(condition.will_be_requested()).ignore(streams)
+    due = (condition.newly_missing() | changed).since(settled) | about_to_change
+    return condition.eager().replace("SINCE", due).with_label("on_new_rows")
 
 
 _CONDITIONS: Mapping[str, Callable[[], dg.AutomationCondition[Any]]] = {
@@ -150,7 +163,7 @@ def annotated_deps(annotations: Annotations) -> list[dg.AssetKey]:
 
 
 def step_options(*plugins: Plugin) -> dict[str, Any]:
-    """The `pool` and `op_tags` of a step that runs these plugins. The first to say wins."""
+    """The `pool` and `tags` of a step that runs these plugins. The first to say wins."""
     pooled = [plugin for plugin in plugins if plugin.annotations.pool]
     pool = pooled[0].annotations.pool if pooled else None
     for other in pooled:
@@ -159,16 +172,9 @@ def step_options(*plugins: Plugin) -> dict[str, Any]:
                 f"A step has one pool, so with the {pooled[0]} the {other} runs in '{pool}', "
                 f"and not in '{other.annotations.pool}'."
             )
-            report(
-                Problem(
-                    message,
-                    "Give both the same pool, or only one.",
-                    other.location,
-                    code="definitions",
-                )
-            )
+            report_fault(message, other.location, "Give both the same pool, or only one.")
     tags = {k: v for plugin in reversed(plugins) for k, v in _op_tags(plugin, pool).items()}
-    return {"pool": pool, "op_tags": tags}
+    return {"pool": pool, "tags": tags}
 
 
 def executor_tags(*plugins: Plugin) -> dict[str, str]:
@@ -182,15 +188,11 @@ def executor_tags(*plugins: Plugin) -> dict[str, str]:
 
 
 def _op_tags(plugin: Plugin, pool: str | None) -> dict[str, Any]:
-    tags = {}
-    for key, value in {**executor_tags(plugin), **plugin.annotations.op_tags}.items():
-        try:
-            dg.op(name=_TRIAL, tags={key: value}, pool=pool)(lambda: None)
-        except dg.DagsterInvalidDefinitionError as error:
-            report(_refusal(error, plugin.location))
-        else:
-            tags[key] = value
-    return tags
+    def define(name: str, tags: Mapping[str, Any]) -> object:
+        return dg.op(name=name, pool=pool, tags=tags)(lambda: None)
+
+    tags = {**executor_tags(plugin), **plugin.annotations.op_tags}
+    return {k: v for k, v in tags.items() if _is_accepted(plugin.location, define, tags={k: v})}
 
 
 def stream_partitions(annotations: Annotations) -> dg.TimeWindowPartitionsDefinition | None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.assets.job.asset_layer import AssetLayer, AssetLayerData
 from dagster._core.definitions.dependency import NodeHandle
 from dagster._core.definitions.metadata.metadata_value import ObjectMetadataValue
+from dagster._core.events import StepMaterializationData
 from dagster._core.execution.plan.objects import TypeCheckData
 from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
 from dagster._core.log_manager import LOG_RECORD_EVENT_ATTR
@@ -40,8 +42,7 @@ BY_AUTOMATION_TAG = "dagster/from_automation_condition"
 DATA_VERSION_TAG = "dagster/data_version"
 DBT_TRANSLATOR_KEY = "dagster_dbt/dagster_dbt_translator"
 SERVER_TAG = ".dagster/grpc_info"
-
-MOST_AUTOMATED_IN_USER_CODE = 500
+CELERY_TASK = "execute_plan"
 DONE_OUTPUT = "result"
 
 
@@ -59,11 +60,50 @@ def provenance_tags(
 # Definitions
 
 
+def ran_with_target() -> dg.AutomationCondition[Any]:
+    """Whether the run that last made a parent had also selected the asset that asks."""
+    return dg.AutomationCondition.executed_with_root_target()
+
+
+def variable_of(value: object) -> str | None:
+    """The variable that a `dg.EnvVar` or a `dg.EnvVar.int` stands for. None for other values."""
+    return getattr(value, "env_var_name", None)
+
+
+def default_config(owner: dg.ResourceDefinition | dg.ConfigMapping | None) -> Mapping[str, Any]:
+    """What the user's code has given a resource, or a job as its `config`."""
+    schema: Any = owner and owner.config_schema
+    value = schema.default_value if schema and schema.default_provided else None
+    return value if isinstance(value, Mapping) else {}
+
+
+def has_time(partitions: dg.PartitionsDefinition[Any] | None) -> bool:
+    """Whether these are windows of time, or have those as one of their dimensions."""
+    if isinstance(partitions, dg.MultiPartitionsDefinition):
+        return partitions.has_time_window_dimension
+    return isinstance(partitions, dg.TimeWindowPartitionsDefinition)
+
+
+def outer_windows(partitions: dg.TimeWindowPartitionsDefinition) -> list[dg.TimeWindow]:
+    """The first and the last, if there are any."""
+    ends = (partitions.get_first_partition_window(), partitions.get_last_partition_window())
+    return list(filter(None, ends))
+
+
+def resolver_parts(resolver: TranslationFnResolver[Any]) -> tuple[Callable[..., Any], Any]:
+    """A resolver's function, and the type that it takes in YAML."""
+    return resolver.fn.callable, resolver.model_field_type
+
+
 class CheckSpec(dg.AssetCheckSpec):
     """A check on an asset whose key may hold any character."""
 
     def get_python_identifier(self) -> str:
-        return unique(*self.asset_key.path, self.name)
+        return output_name(self)
+
+
+def output_name(check: dg.AssetCheckSpec) -> str:
+    return unique(*check.asset_key.path, check.name)
 
 
 class WideAssetsDefinition(dg.AssetsDefinition):
@@ -191,50 +231,75 @@ def module_of(executor: dg.ExecutorDefinition) -> str:
     return str(executor.executor_creation_fn.__module__)
 
 
-def count_automated(asset: object) -> int:
-    """How many of a definition's assets and checks have an automation condition."""
-    checks = [spec for spec in getattr(asset, "check_specs", ()) if spec.automation_condition]
-    return len(getattr(asset, "automation_conditions_by_key", ())) + len(checks)
+CeleryWatch = Callable[[Any, Set[str], Callable[[Exception], str]], Any]
+"""Gives what is to stand for a step's result, from that, its resources' keys and a way to fail."""
 
 
-def wrapped_executor(
-    executor: dg.ExecutorDefinition, name: str, wrap: Callable[[Any], dg.Executor]
+def with_celery_watch(
+    executor: dg.ExecutorDefinition, watch_of: Callable[[dg.DagsterRun], CeleryWatch]
 ) -> dg.ExecutorDefinition:
-    """A definition with the same config, whose executor is what `wrap` makes of this one's."""
+    """The executor with a watch on each of its runs, if it is Celery's, and else unchanged."""
+    if module_of(executor) != "dagster_celery.executor":
+        return executor
     create: Any = executor.executor_creation_fn
     return dg.ExecutorDefinition(
-        name,
+        "celery",  # Not the name that it was configured with: a refusal names it.
         executor.config_schema,  # type: ignore[arg-type]  # As its own `configured` does.
         executor.get_requirements,
-        lambda context: wrap(create(context)),
+        lambda context: _WatchingExecutor(create(context), watch_of),
         executor.description,
     )
 
 
-def resources_of_step(plan_context: Any, step: Any) -> Set[str]:
-    op = plan_context.job.get_definition().get_node(step.node_handle).definition
-    return set(op.required_resource_keys)
+class _WatchingExecutor(dg.Executor):
+    """dagster-celery's executor, whose loop gets each step's result through a watch."""
 
+    def __init__(self, celery: Any, watch_of: Callable[[dg.DagsterRun], CeleryWatch]) -> None:
+        self._retries, self.app_args, self._watch_of = celery.retries, celery.app_args, watch_of
 
-def fail_step(
-    executor: dg.Executor, plan_context: Any, step: Any, known_state: Any, error: Exception
-) -> dg.DagsterEvent:
-    """Fail a step from outside its process, or have it tried again if its policy says so."""
-    described = SerializableErrorInfo(str(error), [], type(error).__name__)
-    return executor.log_failure_or_retry_event_after_error(
-        plan_context.for_step(step), described, known_state
-    )
+    @property
+    def retries(self) -> Any:
+        return self._retries
 
+    def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
+        # dagster-celery is an extra.
+        from dagster_celery.core_execution_loop import core_celery_execution_loop
+        from dagster_celery.executor import _submit_task
 
-def celery_internals() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The loop that runs a plan, and what submits one step. dagster-celery is an extra."""
-    from dagster_celery.core_execution_loop import core_celery_execution_loop
-    from dagster_celery.executor import _submit_task
+        watch = self._watch_of(plan_context.dagster_run)
 
-    return core_celery_execution_loop, _submit_task
+        def submit(app: Any, context: Any, step: Any, queue: str, rank: int, known: Any) -> Any:
+            def fail(error: Exception) -> str:
+                """The event that fails the step, or retries it, as a worker would return that."""
+                told = SerializableErrorInfo(str(error), [], type(error).__name__)
+                failed = context.for_step(step)
+                event = self.log_failure_or_retry_event_after_error(failed, told, known)
+                return dg.serialize_value(event)
+
+            op = plan_context.job.get_definition().get_node(step.node_handle).definition
+            result = _submit_task(app, context, step, queue, rank, known)  # type: ignore[no-untyped-call]
+            return watch(result, op.required_resource_keys, fail)
+
+        yield from core_celery_execution_loop(plan_context, execution_plan, submit)  # type: ignore[no-untyped-call]
 
 
 # Within a step
+
+
+class DagsterExecutionInterruptedError(dg.DagsterError, dg.DagsterExecutionInterruptedError):
+    """An interrupt that is not retried, as a plain one is: Dagster lets its own errors through.
+
+    It has the plain one's name, which is how the multiprocess executor knows an interrupt.
+    """
+
+
+def op_context(context: dg.OpExecutionContext | dg.AssetExecutionContext) -> dg.OpExecutionContext:
+    return getattr(context, "op_execution_context", context)  # type: ignore[arg-type]
+
+
+def step_tags(context: dg.OpExecutionContext) -> Mapping[str, str]:
+    """The op's tags, with those that it has as this step of its job."""
+    return context.op.tags
 
 
 def step_name(context: dg.OpExecutionContext) -> str:
@@ -246,8 +311,8 @@ def key_of_resource(context: dg.OpExecutionContext, resource: object) -> str | N
     return next((key for key, each in resources.items() if each is resource), None)
 
 
-def run_id_of_input(context: dg.InputContext) -> str:
-    return context.step_context.run_id
+def run_of_input(context: dg.InputContext) -> tuple[dg.DagsterInstance, str]:
+    return context.instance, context.step_context.run_id
 
 
 def keep_output_keys(context: dg.OpExecutionContext) -> None:
@@ -286,6 +351,18 @@ def release_downstream(context: dg.OpExecutionContext, key: dg.AssetKey) -> dg.D
 
 
 # The instance and its runs
+
+
+def instance_at(home: str) -> dg.DagsterInstance:
+    return dg.DagsterInstance.from_config(home)
+
+
+def latest_records(
+    instance: dg.DagsterInstance, keys: Sequence[dg.AssetKey]
+) -> list[dg.EventLogRecord]:
+    """The last materialization of each of these assets that has one, in one query."""
+    assets = instance.get_asset_records(keys) if keys else []
+    return list(filter(None, (each.asset_entry.last_materialization_record for each in assets)))
 
 
 def run_launcher_name(instance: dg.DagsterInstance) -> str | None:
@@ -346,6 +423,24 @@ def server_socket_of(run: dg.DagsterRun) -> str | None:
         return str(json.loads(run.tags[SERVER_TAG]).get("socket") or "")
     origin = run.remote_job_origin and run.remote_job_origin.repository_origin
     return getattr(origin and origin.code_location_origin, "socket", None)
+
+
+def store_ended_run(
+    instance: dg.DagsterInstance, job_name: str, selection: Set[dg.AssetKey]
+) -> Callable[[dg.AssetMaterialization], None]:
+    """Store a run that had selected some assets, and return what adds a materialization to it.
+
+    It is over from the start and plans nothing, so it can neither hang nor wake a sensor.
+    """
+    run_id, status = str(uuid.uuid4()), dg.DagsterRunStatus.SUCCESS
+    instance.add_run(dg.DagsterRun(job_name, run_id, asset_selection=selection, status=status))
+
+    def add(event: dg.AssetMaterialization) -> None:
+        kind, data = dg.DagsterEventType.ASSET_MATERIALIZATION.value, StepMaterializationData(event)
+        told = dg.DagsterEvent(kind, job_name, event_specific_data=data, message=event.description)
+        instance.report_dagster_event(told, run_id)
+
+    return add
 
 
 def store_failed_run(

@@ -13,11 +13,11 @@ import dagster as dg
 from msgspec import Struct, field
 
 from meltano_dagster.confidential import Confidential
-from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.operations.prepared import Prepared, PreparedPair, read_prepared
-from meltano_dagster.orchestration.attributes import report
-from meltano_dagster.orchestration.internals import ObjectMetadataValue
+from meltano_dagster.orchestration.attributes import report_fault
+from meltano_dagster.orchestration.internals import ObjectMetadataValue, variable_of
 from meltano_dagster.orchestration.translator import (
     DagsterMeltanoTranslator,
     MeltanoStreamData,
@@ -125,28 +125,20 @@ class ProjectAssets(Confidential, frozen=True, eq=False, dict=True, weakref=True
                 f"The translator gives the key {taken.to_user_string()} to two assets, "
                 f"so one stays {key.to_user_string()}."
             )
-            report(
-                Problem(
-                    message,
-                    "Give each a key of its own.",
-                    data.extractor.location,
-                    code="definitions",
-                )
-            )
+            report_fault(message, data.extractor.location, "Give each a key of its own.")
         self._keys.add(key)
         return spec if key == spec.key else spec.replace_attributes(key=key)
 
 
 def _value(given: T) -> T | str:
     """An argument's value. A `dg.EnvVar` is read at once, as it decides what assets there are."""
-    if not isinstance(given, dg.EnvVar):
+    name = variable_of(given)
+    if name is None:
         return given
-    if (value := given.get_value()) is None:
-        raise ConfigurationError(
-            f"The variable {given.env_var_name} is not set.",
-            "Set it wherever Dagster loads these definitions.",
-        )
-    return value
+    if name not in os.environ:
+        hint = "Set it wherever Dagster loads these definitions."
+        raise ConfigurationError(f"The variable {name} is not set.", hint)
+    return os.environ[name]
 
 
 _PAIR_METADATA = "meltano/pair"

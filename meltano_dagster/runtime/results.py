@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import datetime as dt
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -187,6 +188,21 @@ def _lasts(result: Result) -> bool:
     if isinstance(result, LoadResult):
         return bool(result.state_id and result.reloaded)
     return isinstance(result, VerifyResult) and result.state_id is not None
+
+
+@contextmanager
+def under_way(storage: Storage, run_id: str) -> Iterator[bool]:
+    """Hold a lock that says that a run has more results to come. False if it is held already.
+
+    It ends with its process, so the results of a run that is killed are not waited for.
+    """
+    with storage.database.connect() as connection:
+        yield connection.try_to_hold(f"results of {run_id}")
+
+
+def is_under_way(storage: Storage, run_id: str) -> bool:
+    with under_way(storage, run_id) as is_free:
+        return not is_free
 
 
 def latest_results(storage: Storage, state_id: str | None = None) -> list[Result]:

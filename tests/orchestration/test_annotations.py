@@ -7,7 +7,7 @@ import pytest
 
 from meltano_dagster import DagsterMeltanoTranslator
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
-from tests.support.dagster import failure, materialize, planned, rows, run_job
+from tests.support.dagster import Automation, failure, materialize, planned, rows, run_job
 from tests.support.dbt import DbtProject, node, parents, source
 
 PAIR = "target-files/tap-shop"
@@ -174,15 +174,8 @@ def shop(tmp_path):
 def test_on_new_rows_builds_a_model_only_after_a_load_that_sent_some(shop, instance):
     annotate(shop.dbt, automation="on_new_rows")
     shop.document["jobs"] = [{"name": "load", "tasks": ["tap-shop target-files"]}]
-    defs, cursor = shop.define(), None
-
-    def requested():
-        nonlocal cursor
-        result = dg.evaluate_automation_conditions(defs, instance, cursor=cursor)
-        cursor = result.cursor
-        return {
-            name for name in ("staged", "report") if result.get_num_requested(dg.AssetKey(name))
-        }
+    defs = shop.define()
+    requested = Automation(defs, instance)
 
     assert requested() == set()
     run_job(defs, "load", instance)

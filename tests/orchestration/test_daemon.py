@@ -25,15 +25,19 @@ def started_run(home, server=None):
 
 
 @pytest.mark.slow
-def test_dev_runs_sensors_follows_edits_and_tells_of_problems(project):
+def test_dev_runs_schedules_and_sensors_follows_edits_and_tells_of_problems(project):
     project.tap["annotations"] = {"dagster": {"owners": ["nobody"], "grup": "raw"}}
     dead = started_run(project.root / ".meltano/dagster/home", project.root / "gone")
     (packages := project.root / "packages").mkdir()
+    project.write(".env", "REGION=from-dotenv\n")
+    project.tap["config"]["region"] = "$REGION"
+    often = {"name": "often", "interval": "* * * * *", "job": "load", "env": {"REGION": "eu"}}
     project.save(
         jobs=[
             {"name": "load", "tasks": ["tap-shop target-files"]},
             {"name": "tidy", "tasks": ["tool:one"], "annotations": {"dagster": {"after": "load"}}},
         ],
+        schedules=[often],
     )
 
     def succeeded(job):
@@ -44,10 +48,13 @@ def test_dev_runs_sensors_follows_edits_and_tells_of_problems(project):
 
     with dev_server(project, env={"PYTHONPATH": python_path(packages)}) as server:
         eventually(lambda: "Dagster is ready" in output())
-        server.switch_on("sensor", "tidy_after")
+        server.switch("start", "sensor", "tidy_after")
         eventually(lambda: "tidy_after skipped" in output())
-        server.launch("load")
+        server.switch("start", "schedule", "often")  # The dead run must not hold it up.
+        eventually(lambda: len(server.runs()) > 1)
+        server.switch("reset", "schedule", "often")
         [tidy] = eventually(lambda: succeeded("tidy"))
+        [scheduled] = succeeded("load")
 
         project.write("meltano.yml", "jobs: [")
         eventually(lambda: "shows the project as it was" in output())
@@ -69,6 +76,8 @@ def test_dev_runs_sensors_follows_edits_and_tells_of_problems(project):
         descendants = psutil.Process(server.process.pid).children(recursive=True)
 
     assert {"key": "dagster/sensor_name", "value": "tidy_after"} in tidy["tags"]
+    assert {"key": "dagster/schedule_name", "value": "often"} in scheduled["tags"]
+    assert project.tap_calls()[-1]["config"]["region"] == "eu"
     assert len(project.rows("orders")) == 5
     assert statuses[dead.run_id] == "FAILURE"
     assert f"marked as failed: {dead.run_id[:8]}" in output()

@@ -2,41 +2,71 @@
 
 import ast
 import inspect
+from functools import cached_property
+from types import FunctionType
 from uuid import UUID
 
 import dagster as dg
 import pytest
+from dagster._annotations import is_public
 from dagster._core.definitions import automation_condition_sensor_definition as automation
 from dagster._core.definitions.assets.job.asset_job import IMPLICIT_ASSET_JOB_NAME
 from dagster._core.definitions.data_version import DATA_VERSION_TAG
 from dagster._core.storage import tags
 from dagster._core.storage.event_log.base import EventLogStorage
+from dagster_celery.config import TASK_EXECUTE_PLAN_NAME
+from dagster_celery.core_execution_loop import core_celery_execution_loop
+from dagster_celery.executor import _submit_task
+from dagster_dbt import DagsterDbtTranslator
 from dagster_dbt.asset_utils import DAGSTER_DBT_TRANSLATOR_METADATA_KEY
 
 from meltano_dagster.orchestration import internals
-from tests.support.dagster import red
+from tests.support.dagster import Automation, red
 from tests.support.environment import REPOSITORY
 
 KEY = dg.AssetKey("a")
-PRIVATE = {"__class__", "asset_layer", "get_step_execution_context", "step_context", "get_ref"}
-PRIVATE |= {"op_handle", "all_logs", "event_log_storage", "report_run_canceling", "get_node"}
-PRIVATE |= {"get_requirements", "log_failure_or_retry_event_after_error", "report_run_failed"}
+CLASSES = [
+    *(dg.DagsterInstance, dg.OpExecutionContext, dg.InputContext, dg.AutomationCondition),
+    *(dg.JobDefinition, dg.AssetsDefinition, dg.OpDefinition, dg.AssetCheckSpec, dg.EnvVar),
+    *(dg.ExecutorDefinition, dg.Executor, dg.ResourceDefinition, dg.MultiPartitionsDefinition),
+    *(dg.TimeWindowPartitionsDefinition, dg.AssetCheckEvaluation, DagsterDbtTranslator),
+]
+# These lack Dagster's `@public`, but are the plain API of a spec, a run or a translator.
+ORDINARY = {
+    *("specs", "check_keys", "owners", "pool", "automation_condition", "since", "settings"),
+    *("asset_selection", "asset_check_selection", "op_selection", "resolved_op_selection"),
+    *("dagster_run", "time_window_for_partition_key", "get_asset_check_spec", "get_resource_props"),
+}
+ALSO_OURS = {"__init__", "_instance", "nodes", "unique_id"}
 
 
-def private_uses(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            modules = [getattr(node, "module", None) or each.name for each in node.names]
-            yield from (name for name in modules if name.startswith("dagster") and "." in name)
-        elif isinstance(node, ast.Attribute) and node.attr in PRIVATE:
-            yield node.attr
+def unmarked(kind):
+    """For each of a class's methods and properties, whether it lacks Dagster's `@public`."""
+    members = {name: inspect.getattr_static(kind, name) for name in dir(kind)}
+    return {
+        name: not is_public(member)
+        for name, member in members.items()
+        if isinstance(member, property | staticmethod | cached_property | FunctionType)
+    }
 
 
 def test_no_other_module_reaches_inside_dagster():
-    files = (REPOSITORY / "meltano_dagster").rglob("*.py")
-    found = {file.name for file in files if any(private_uses(ast.parse(file.read_text())))}
+    marks = [each for kind in CLASSES for each in unmarked(kind).items()]
+    private = {name for name, is_unmarked in marks if is_unmarked}
+    private -= {name for name, is_unmarked in marks if not is_unmarked} | ORDINARY | ALSO_OURS
+    private |= {"__class__", "env_var_name", "step_context", "asset_entry"}
+    found = set()
 
-    assert found == {"internals.py"}
+    for file in (REPOSITORY / "meltano_dagster/orchestration").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules = [getattr(node, "module", None) or each.name for each in node.names]
+                found |= {(file.name, m) for m in modules if m.startswith("dagster") and "." in m}
+            elif isinstance(node, ast.Attribute) and node.attr in private:
+                found.add((file.name, node.attr))
+
+    assert {each for each in found if each[0] != "internals.py"} == set()
+    assert ("internals.py", "all_logs") in found
 
 
 @pytest.mark.parametrize(
@@ -47,7 +77,7 @@ def test_no_other_module_reaches_inside_dagster():
         ("BY_AUTOMATION_TAG", tags.AUTOMATION_CONDITION_TAG),
         ("DATA_VERSION_TAG", DATA_VERSION_TAG),
         ("DBT_TRANSLATOR_KEY", DAGSTER_DBT_TRANSLATOR_METADATA_KEY),
-        ("MOST_AUTOMATED_IN_USER_CODE", automation.MAX_ENTITIES),
+        ("CELERY_TASK", TASK_EXECUTE_PLAN_NAME),
         ("SERVER_TAG", tags.GRPC_INFO_TAG),
     ],
 )
@@ -65,7 +95,13 @@ def test_a_name_is_still_dagsters(ours, theirs):
         (dg.JobDefinition, "_copy"),
         (internals.AssetLayer, "downstream_dep_assets_and_checks"),
         (dg.Executor, "log_failure_or_retry_event_after_error"),
-        (dg.AssetsDefinition, "automation_conditions_by_key"),
+        (dg.AutomationCondition, "since"),
+        (dg.TimeWindowPartitionsDefinition, "time_window_for_partition_key"),
+        (dg.AssetsDefinition, "specs"),
+        (dg.AssetsDefinition, "check_keys"),
+        (dg.ConfigurableResource, "yield_for_execution"),
+        (DagsterDbtTranslator, "get_resource_props"),
+        (DagsterDbtTranslator, "get_asset_check_spec"),
         (dg.ExecutorDefinition, "get_requirements"),
         (dg.OpExecutionContext, "op_handle"),
         (dg.DagsterInstance, "all_logs"),
@@ -119,7 +155,8 @@ def test_an_executor_is_known_by_its_module_however_it_is_configured():
 
 
 def test_celerys_loop_and_submission_take_what_we_pass():
-    loop, submit = (list(inspect.signature(f).parameters) for f in internals.celery_internals())
+    functions = (core_celery_execution_loop, _submit_task)
+    loop, submit = (list(inspect.signature(each).parameters) for each in functions)
 
     assert loop == ["job_context", "execution_plan", "step_execution_fn"]
     assert submit == ["app", "plan_context", "step", "queue", "priority", "known_state"]
@@ -134,16 +171,48 @@ def test_a_metadata_value_carries_an_object_and_shows_a_text():
 def test_a_translation_resolver_has_the_parts_that_we_reuse():
     resolver = internals.TranslationFnResolver(lambda node: {"node": node})
 
-    assert callable(resolver.fn.callable)
-    assert resolver.model_field_type
+    function, field_type = internals.resolver_parts(resolver)
+
+    assert callable(function)
+    assert field_type
+
+
+def test_a_variable_is_known_by_its_name():
+    values = [dg.EnvVar("A"), dg.EnvVar.int("B"), "C"]
+
+    assert list(map(internals.variable_of, values)) == ["A", "B", None]
+
+
+def test_a_resource_and_a_job_give_the_config_that_their_code_has():
+    class Tool(dg.ConfigurableResource):
+        size: int = 0
+
+    op = dg.op(name="step", required_resource_keys={"tool"})(lambda: None)
+    config = {"resources": {"tool": {"config": {"size": 2}}}}
+    graph = dg.GraphDefinition("job", node_defs=[op])
+    job = graph.to_job(resource_defs={"tool": Tool(size=1)}, config=config)
+
+    assert internals.default_config(job.resource_defs["tool"]) == {"size": 1}
+    assert internals.default_config(job.config_mapping)["resources"]["tool"]["config"]["size"] == 2
+
+
+def test_partitions_tell_of_their_time():
+    days = dg.DailyPartitionsDefinition("2024-03-01", end_date="2024-03-04")
+    regions = dg.StaticPartitionsDefinition(["eu"])
+    both = dg.MultiPartitionsDefinition({"day": days, "region": regions})
+
+    assert list(map(internals.has_time, [days, both, regions, None])) == [True, True, False, False]
+    assert [window.start.day for window in internals.outer_windows(days)] == [1, 3]
 
 
 def test_a_step_finds_its_resources_key_and_lists_its_assets_once():
     mine = object()
 
-    @dg.asset(required_resource_keys={"mine"})
+    @dg.asset(required_resource_keys={"mine"}, op_tags={"size": "large"})
     def a(context):
-        context = context.op_execution_context
+        context = internals.op_context(context)
+        assert internals.op_context(context) is context
+        assert internals.step_tags(context)["size"] == "large"
         assert internals.key_of_resource(context, mine) == "mine"
         internals.keep_output_keys(context)
         step = context.get_step_execution_context()
@@ -174,7 +243,7 @@ def test_a_step_can_release_its_readers_and_end_quietly(instance, is_expected):
         def handle_output(self, context, obj): ...
 
         def load_input(self, context):
-            seen.append(internals.run_id_of_input(context))
+            seen.append(internals.run_of_input(context))
 
     checks = [dg.AssetCheckSpec("check", asset=KEY)]
 
@@ -190,7 +259,7 @@ def test_a_step_can_release_its_readers_and_end_quietly(instance, is_expected):
 
     result = dg.materialize([a, reader], instance=instance, resources={"io_manager": Inputs()})
 
-    assert seen == [result.run_id]
+    assert seen == [(instance, result.run_id)]
     assert [event.asset_key for event in result.get_asset_materialization_events()] == [reader.key]
     log = "".join(entry.user_message for entry in instance.all_logs(result.run_id))
     assert ("did not yield" in log) != is_expected
@@ -207,7 +276,7 @@ def test_a_stored_run_tells_its_steps_and_where_it_came_from(instance):
 
 
 def test_an_instance_names_its_run_launcher(tmp_path):
-    with dg.DagsterInstance.from_config(str(tmp_path)) as instance:
+    with internals.instance_at(str(tmp_path)) as instance:
         assert internals.run_launcher_name(instance) == "DefaultRunLauncher"
 
 
@@ -221,3 +290,18 @@ def test_a_failed_run_is_stored_once_and_turns_its_assets_red(instance):
 
     assert red(instance, KEY) == {"a": "It broke."}
     assert len(instance.get_runs()) == 1
+
+
+def test_automation_leaves_an_asset_to_an_ended_run_that_had_selected_it(instance):
+    changed = dg.AutomationCondition.newly_updated() & ~internals.ran_with_target()
+    condition = dg.AutomationCondition.any_deps_match(changed)
+    a = dg.asset(name="a")(lambda: None)
+    b, c = (dg.asset(name=n, deps=[a], automation_condition=condition)(lambda: None) for n in "bc")
+    automation = Automation(dg.Definitions([a, b, c]), instance)
+    automation()
+
+    internals.store_ended_run(instance, "outside", {b.key})(dg.AssetMaterialization(KEY))
+
+    assert automation() == {"c"}
+    [record] = internals.latest_records(instance, [KEY, b.key])
+    assert instance.get_run_by_id(record.run_id).is_success

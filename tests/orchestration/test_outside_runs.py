@@ -11,6 +11,7 @@ import pytest
 
 from meltano_dagster import build_meltano_definitions
 from tests.support.dagster import (
+    Automation,
     Ticks,
     materializations,
     materialize,
@@ -26,6 +27,7 @@ from tests.support.project import Project
 RUN = ("run", "tap-shop", "target-files")
 USERS, ORDERS = (dg.AssetKey(["target-files", "tap-shop", name]) for name in ("users", "orders"))
 PEOPLE = dg.AssetKey("people")
+MODELS = {"people", "vips"}
 
 
 @pytest.fixture
@@ -167,33 +169,102 @@ def test_accepting_a_change_on_the_command_line_passes_the_check(project, define
     assert passes_after("accept", "tap-shop", "target-files")
 
 
-def test_automation_does_not_repeat_the_command_lines_build(shop, instance):
-    defs, cursor = shop.define(), None
-    tick = Ticks.of_outside_runs(defs, instance)
-
-    def is_requested():
-        nonlocal cursor
-        tick.stored()
-        evaluation = dg.evaluate_automation_conditions(defs, instance, cursor=cursor)
-        cursor = evaluation.cursor
-        return bool(evaluation.total_requested)
-
+def in_sync(shop, instance):
+    """The sensor and automation, once everything has been made."""
+    defs = shop.define()
+    sensor, automation = Ticks.of_outside_runs(defs, instance), Automation(defs, instance)
     run_job(defs, "all", instance)
-    assert not is_requested()
+    assert (sensor.stored(), automation()) == ([], set())
+    return sensor, automation
+
+
+@pytest.mark.parametrize("condition", ["on_new_rows", "eager"])
+def test_no_tick_among_the_reports_of_a_load_and_its_build_repeats_that(shop, instance, condition):
+    shop.dbt["annotations"]["dagster"]["automation"] = condition
+    sensor, automation = in_sync(shop, instance)
+    requests = []
+
+    def tick_after(entry):
+        if entry.asset_materialization:
+            requests.append((entry.asset_materialization.asset_key.path[-1], automation()))
+
+    store = instance.handle_new_event
+    instance.handle_new_event = lambda entry, *a, **k: (store(entry, *a, **k), tick_after(entry))
     shop.source(users=4, orders=5)
+    shop.cli("run", "all")
+    sensor.stored()
+    shop.source(users=5, orders=5)
+    shop.inline(*RUN)
+    shop.inline("run", "dbt-duckdb:build")
+    sensor.stored()
+
+    assert requests == [(name, set()) for name in ("users", "orders", "people", "vips")] * 2
+    assert automation() == set()
+    assert stale(sensor.defs, instance) == set()
+
+
+def test_a_tick_that_sees_a_build_and_later_rows_builds_again(shop, instance):
+    sensor, automation = in_sync(shop, instance)
+    shop.inline(*RUN)
+    sensor.stored()
+    assert automation() == set(), "no row is new"
+
+    shop.source(users=4, orders=5)
+    shop.inline("run", "all")
+    shop.source(users=5, orders=5)
+    shop.inline(*RUN)
+    sensor.stored()
+    assert automation() == MODELS
+
+    # The next tick also finds that it has just asked for them.
+    materialize(sensor.defs, sorted(MODELS), instance)
+    shop.source(users=6, orders=5)
+    materialize(sensor.defs, [USERS], instance)
+    assert automation() == MODELS
+
+    materialize(sensor.defs, sorted(MODELS), instance)
+    shop.inline(*RUN)
+    sensor.stored()
+    assert [automation(), automation()] == [set(), set()]
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["it ends", "it is killed"])
+def test_a_load_is_reported_once_the_dbt_after_it_is_over(shop, instance, is_killed):
+    sensor, automation = in_sync(shop, instance)
+    shop.source(users=4, orders=5)
+
     with shop.started("run", "all", env={"HOLD": str(shop.root / "release")}) as run:
         shop.held()
-        assert not is_requested(), "dbt is still building"
-        shop.write("release", "")
-        assert run.wait() == 0
-    assert [is_requested(), is_requested()] == [False, False]
-    assert stale(defs, instance) == set()
+        [status] = json.loads(shop.inline("status", "--format", "json"))
+        assert (status["outcome"], status["rows"]) == ("succeeded", 1)
+        assert (sensor.stored(), automation()) == ([], set())
+        shop.inline("el", "tap-shop", "target-files", "--select", "orders")
+        assert [each.asset_key for each in materializations(sensor.stored())] == [ORDERS]
+        if is_killed:
+            run.kill()
+        else:
+            shop.write("release", "")
+        run.wait()
+    sensor.stored()
 
-    shop.cli(*RUN)
-    assert not is_requested(), "no row is new"
-    shop.source(users=5, orders=5)
-    shop.cli(*RUN)
-    assert is_requested()
+    loaded = instance.get_latest_materialization_event(USERS).asset_materialization
+    assert loaded.metadata["meltano/rows_sent"].value == 1
+    assert automation() == (MODELS if is_killed else set())
+    assert sensor.stored() == []
+
+
+def test_a_tick_whose_cursor_was_lost_stores_no_build_twice(shop, instance):
+    sensor, _ = in_sync(shop, instance)
+    shop.inline("run", "all")
+    before = sensor.cursor
+    sensor()  # As when it is previewed in the UI, or the daemon stops.
+    sensor.cursor = before
+
+    checks = sensor.stored()
+
+    assert [each.asset_key for each in checks] == [USERS, ORDERS]
+    assert len(instance.fetch_materializations(PEOPLE, limit=5).records) == 2
+    assert [run.job_name for run in instance.get_runs()] == ["outside_dagster", "all"]
 
 
 @pytest.mark.parametrize("built_by", ["a job", "the command line"])
@@ -244,8 +315,9 @@ def test_a_build_that_the_last_release_stored_is_reported_once(shop, instance):
     tick = Ticks.of_outside_runs(defs, instance)
     tick.cursor = json.dumps({"format": 2, "loads": "[1, 0, null, []]", "builds": str(at - 1)})
 
-    assert [event.asset_key for event in materializations(tick.stored())] == [PEOPLE]
-    assert tick.stored() == []
+    for _ in range(2):
+        tick.stored()
+        assert len(instance.fetch_materializations(PEOPLE, limit=5).records) == 1
 
 
 def test_a_one_off_leaves_the_assets_as_they_were_and_still_runs_what_follows(shop, instance):

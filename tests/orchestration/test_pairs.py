@@ -5,8 +5,8 @@ import json
 import dagster as dg
 import pytest
 
-from meltano_dagster import MeltanoResource, MeltanoStateIOManager, meltano_assets
-from tests.support.dagster import asset_keys, job_names, materialize, materialized, rows
+from meltano_dagster import MeltanoResource, meltano_assets
+from tests.support.dagster import RESOURCES, asset_keys, job_names, materialize, materialized, rows
 
 
 @pytest.mark.parametrize(
@@ -123,9 +123,8 @@ def test_your_own_function_may_choose_the_loader(customers, define):
     def own(context: dg.AssetExecutionContext, meltano: MeltanoResource):
         yield from meltano.run(context=context)
 
-    resources = {"meltano": MeltanoResource(), "meltano_state": MeltanoStateIOManager()}
     assert own.keys == {dg.AssetKey(["target-a", "tap-a", name]) for name in ("users", "orders")}
-    assert rows(dg.materialize([own], resources=resources)) == {"users": 3, "orders": 5}
+    assert rows(dg.materialize([own], resources=RESOURCES)) == {"users": 3, "orders": 5}
 
 
 def test_a_schedule_of_a_pair_has_the_mappings_that_the_project_gives_it(project, define):

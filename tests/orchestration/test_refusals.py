@@ -2,8 +2,8 @@
 
 import dagster as dg
 
-from meltano_dagster import MeltanoResource, MeltanoStateIOManager, meltano_assets
-from tests.support.dagster import failure, materialize, pasted, rows, run_job
+from meltano_dagster import MeltanoResource, meltano_assets
+from tests.support.dagster import RESOURCES, failure, materialize, pasted, rows, run_job
 
 JOB = "tap_shop_to_target_files"
 
@@ -47,9 +47,7 @@ def test_the_users_own_failure_keeps_its_stack(project, define):
         yield from meltano.run(context=context)
         raise dg.Failure("Mine.")
 
-    resources = {"meltano": MeltanoResource(), "meltano_state": MeltanoStateIOManager()}
-
-    assert __file__ in failure(materialize(dg.Definitions([shop], resources=resources), ok=False))
+    assert __file__ in failure(materialize(dg.Definitions([shop], resources=RESOURCES), ok=False))
 
 
 def test_a_warning_shows_its_code_and_a_routine_one_of_the_sdk_is_left_out(

@@ -25,3 +25,17 @@ def browser_page():
         page.set_default_timeout(PATIENCE_MILLISECONDS)
         yield page
         browser.close()
+
+
+def visit(page, url):
+    """Go to a page of the UI as a link does, since starting the UI anew takes seconds of CPU."""
+    if page.url == "about:blank":
+        page.goto(url)
+    else:
+        page.evaluate("url => history.pushState({}, '', url)", url)
+        page.evaluate("dispatchEvent(new PopStateEvent('popstate', {state: {}}))")
+
+
+def look_away(page):
+    """Leave the UI, which keeps the server and the browser busy, and remembers what it has seen."""
+    page.goto("about:blank")

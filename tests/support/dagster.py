@@ -8,9 +8,11 @@ from dagster._core.definitions.data_version import CachingStaleStatusResolver
 from dagster._core.loader import LoadingContextForTest
 from dagster._core.remote_representation.external_data import RepositorySnap
 
+from meltano_dagster import MeltanoResource, MeltanoStateIOManager
 from meltano_dagster.orchestration.execution.results import ONE_OFF
 
 ROWS = "meltano/rows_sent"
+RESOURCES = {"meltano": MeltanoResource(), "meltano_state": MeltanoStateIOManager()}
 
 
 def config(**options):
@@ -92,6 +94,18 @@ class Ticks:
         for event in events:
             self.instance.report_runless_asset_event(event)
         return events
+
+
+class Automation:
+    """Dagster's automation, whose every call is a tick that gives the names of what it requests."""
+
+    def __init__(self, defs, instance):
+        self.defs, self.instance, self.cursor = defs, instance, None
+
+    def __call__(self):
+        result = dg.evaluate_automation_conditions(self.defs, self.instance, cursor=self.cursor)
+        self.cursor = result.cursor
+        return {each.key.path[-1] for each in result.results if not each.true_subset.is_empty}
 
 
 def materializations(events):

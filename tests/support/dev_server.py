@@ -43,16 +43,11 @@ class DevServer:
         """Wait until the newest run has one of these."""
         return eventually(lambda: next((r for r in self.runs()[:1] if r["status"] in statuses), 0))
 
-    def launch(self, job):
-        self.query(
-            "mutation($p: ExecutionParams!) { launchRun(executionParams: $p) { __typename } }",
-            p={"selector": {**LOCATION, "jobName": job}},
-        )
-
-    def switch_on(self, kind, name):
+    def switch(self, action, kind, name):
+        """`start` a schedule or a sensor, or `reset` it."""
         self.query(
             f"mutation($s: {kind.title()}Selector!) "
-            f"{{ start{kind.title()}({kind}Selector: $s) {{ __typename }} }}",
+            f"{{ {action}{kind.title()}({kind}Selector: $s) {{ __typename }} }}",
             s={**LOCATION, f"{kind}Name": name},
         )
 
@@ -64,7 +59,7 @@ def eventually(condition):
 
 @contextmanager
 def dev_server(project, env=None):
-    port = free_port()
+    port, env = free_port(), {"SENSOR_TICK_SECONDS": "4", **(env or {})}
     with project.started("dev", "--port", port, env=env) as process:
         server = DevServer(process, port)
         eventually(server.assets)

@@ -7,15 +7,15 @@ from typing import Any
 import dagster as dg
 from msgspec.structs import replace
 
-from meltano_dagster.errors import Problem, suggest
+from meltano_dagster.errors import suggest
 from meltano_dagster.load.plan.shards import dealer
 from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.orchestration import attributes
-from meltano_dagster.orchestration.attributes import report, with_cause, without_beta_warnings
+from meltano_dagster.orchestration.attributes import report_fault, with_cause, without_beta_warnings
 from meltano_dagster.orchestration.definitions.lineage import Lineage
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
 from meltano_dagster.orchestration.execution.results import column_check_spec, verify_check_spec
-from meltano_dagster.orchestration.internals import WideAssetsDefinition
+from meltano_dagster.orchestration.internals import WideAssetsDefinition, output_name
 from meltano_dagster.orchestration.names import sanitized, unique
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets, ProjectLike
 from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, stream_attributes
@@ -88,10 +88,10 @@ def meltano_assets(
             pair,
             Lineage([pair], []),
             name and sanitized(name),
-            partitions_def=partitions_def,
+            partitions_def,
+            op_tags,
             backfill_policy=backfill_policy,
             pool=pool,
-            op_tags=op_tags,
             retry_policy=retry_policy,
             hooks=hooks,
         )
@@ -122,18 +122,18 @@ def pair_decorator(
     pair: PairAsset,
     lineage: Lineage,
     name: str | None,
-    *,
     partitions_def: dg.PartitionsDefinition[Any] | None = None,
-    backfill_policy: dg.BackfillPolicy | None = None,
-    pool: str | None = None,
     op_tags: Mapping[str, Any] | None = None,
-    retry_policy: dg.RetryPolicy | None = None,
-    hooks: Set[dg.HookDefinition] | None = None,
+    **given: Any,
 ) -> Decorator:
     """The decorator for a pair's step. Its arguments beat the translator and the annotations."""
     extractor, loader = pair.planned.extractor, pair.planned.loader
+    options = attributes.step_options(extractor, loader)
+    options["tags"] |= op_tags or {}
+    options["retry_policy"] = attributes.retry_policy(extractor.annotations)
     if isinstance(partitions_def or partitions_of(pair), dg.TimeWindowPartitionsDefinition):
-        backfill_policy = backfill_policy or dg.BackfillPolicy.single_run()
+        options["backfill_policy"] = dg.BackfillPolicy.single_run()
+    options |= {option: value for option, value in given.items() if value}
     pair, specs = _parents_first(pair, [lineage.applied(spec) for spec in pair.specs()])
     remark = _remark(pair)
     specs = [
@@ -144,21 +144,11 @@ def pair_decorator(
         )
         for spec, stream in zip(specs, pair.streams or [None], strict=True)
     ]
-    annotated = attributes.step_options(extractor, loader)
     checks = [column_check_spec(spec.key) for spec in specs] if pair.streams else []
     if pair.prepared and pair.prepared.can_verify:
         checks += [verify_check_spec(spec.key) for spec in specs]
     return multi_asset(
-        specs,
-        checks,
-        name=name,
-        retry_policy=retry_policy or attributes.retry_policy(extractor.annotations),
-        can_subset=pair.can_subset,
-        io_manager_key=STATE_KEY,
-        pool=pool or annotated["pool"],
-        op_tags={**annotated["op_tags"], **(op_tags or {})},
-        backfill_policy=backfill_policy,
-        hooks=hooks,
+        specs, checks, name=name, can_subset=pair.can_subset, io_manager_key=STATE_KEY, **options
     )
 
 
@@ -214,7 +204,7 @@ def report_unmatched_globs(pair: PairAsset) -> None:
     for glob in extractor.annotations.streams if ids else ():
         if not any(matches(each, glob) for each in ids):
             message = f"'{glob}', under `streams`, matches no selected stream of the {extractor}."
-            report(Problem(message, suggest(glob, ids), extractor.location, code="definitions"))
+            report_fault(message, extractor.location, suggest(glob, ids))
 
 
 def unpaired_specs(assets: ProjectAssets, extractor: Plugin) -> Iterator[dg.AssetSpec]:
@@ -240,15 +230,11 @@ def multi_asset(
     specs: Collection[dg.AssetSpec],
     checks: Collection[dg.AssetCheckSpec],
     *,
-    name: str | None,
-    retry_policy: dg.RetryPolicy | None,
-    description: str | None = None,
     can_subset: bool = True,
     io_manager_key: str | None = None,
-    pool: str | None = None,
-    op_tags: Mapping[str, Any] | None = None,
     backfill_policy: dg.BackfillPolicy | None = None,
     hooks: Set[dg.HookDefinition] | None = None,
+    **op_options: Any,
 ) -> Decorator:
     """One step that makes many assets, whose keys may hold any character.
 
@@ -256,7 +242,7 @@ def multi_asset(
     name. Without an IO manager, the assets have no value for another to take as an input.
     """
     own = {spec.key: unique(*spec.key.path) for spec in specs}
-    check_outputs = {check.get_python_identifier(): check for check in checks}
+    check_outputs = {output_name(check): check for check in checks}
     read = {dep.asset_key for spec in specs for dep in spec.deps}
     read.update(check.asset_key for check in checks if check.asset_key not in own)
     # Its own assets too: if another lies between two of them, Dagster splits the step, and only
@@ -270,16 +256,12 @@ def multi_asset(
 
     def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
         op = dg.op(
-            name=name,
-            description=description,
             ins={each: dg.In(dg.Nothing) for each in inputs},
             out={
                 **{own[spec.key]: output(spec) for spec in specs},
                 **{each: dg.Out(dg.Nothing, is_required=False) for each in check_outputs},
             },
-            retry_policy=retry_policy,
-            pool=pool,
-            tags=op_tags,
+            **op_options,
         )(function)
         return WideAssetsDefinition(
             node_def=op,

@@ -3,17 +3,22 @@
 import glob
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import dagster as dg
 
-from meltano_dagster.errors import Problem, suggest
-from meltano_dagster.orchestration.attributes import dagster_cron, job_owners_and_tags, report
+from meltano_dagster.errors import suggest
+from meltano_dagster.orchestration.attributes import (
+    dagster_cron,
+    job_owners_and_tags,
+    report,
+    report_fault,
+)
 from meltano_dagster.orchestration.definitions.jobs import SCHEDULE_TAG
 from meltano_dagster.orchestration.definitions.ordered_job import is_partial
-from meltano_dagster.orchestration.execution.dev_runs import UNFINISHED
+from meltano_dagster.orchestration.execution.dev_runs import unfinished_runs
 from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
 from meltano_dagster.project import intervals
 from meltano_dagster.project.entries import Job, Schedule, endless_circle
@@ -28,7 +33,7 @@ def usable_cron(schedule: Schedule) -> str | None:
             f"Dagster cannot keep the interval '{schedule.interval}' of the schedule "
             f"'{schedule.name}', so that is only a job."
         )
-        report(Problem(message, intervals.HINT, schedule.location, code="definitions"))
+        report_fault(message, schedule.location, intervals.HINT)
     return cron
 
 
@@ -36,20 +41,13 @@ def build_schedule(
     name: str, schedule: Schedule, cron: str, job: dg.JobDefinition
 ) -> dg.ScheduleDefinition:
     tags = job_owners_and_tags(schedule.annotations, schedule.location)["tags"]
-
-    def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        for run in unfinished_runs(context.instance, job.name):
-            # Another schedule of the same job has its own `env`, and so its own work to do.
-            if run.tags.get(SCHEDULE_TAG, schedule.name) == schedule.name:
-                return dg.SkipReason(f"The last run, {run.run_id}, is still going.")
-        return dg.RunRequest(tags={**tags, SCHEDULE_TAG: schedule.name})
-
+    request = dg.RunRequest(tags={**tags, SCHEDULE_TAG: schedule.name})
     return dg.ScheduleDefinition(
         name=name,
         job=job,
         cron_schedule=cron,
         execution_timezone=schedule.annotations.timezone or "UTC",
-        execution_fn=tick,
+        execution_fn=_unless_still_going(job, request),
         description=f"The Meltano schedule '{schedule.name}'.",
         metadata={SCHEDULE_TAG: schedule.name},
     )
@@ -65,29 +63,34 @@ def verify_schedule(
     cron = dagster_cron(intervals.cron_of(wanted.cron) or wanted.cron)
     if cron is None:
         message = f"Dagster cannot keep the interval '{wanted.cron}' of the {extractor}."
-        hint = "Give `verify` a cron expression."
-        report(Problem(message, hint, extractor.location, code="definitions"))
+        report_fault(message, extractor.location, "Give `verify` a cron expression.")
         return None
     options = {"repair": wanted.repair, "deleted": wanted.deleted}
-
-    def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        for run in unfinished_runs(context.instance, job.name):
-            return dg.SkipReason(f"The last run, {run.run_id}, is still going.")
-        return dg.RunRequest(run_config={"resources": {RESOURCE_KEY: {"config": options}}})
-
+    request = dg.RunRequest(run_config={"resources": {RESOURCE_KEY: {"config": options}}})
     return dg.ScheduleDefinition(
         name=name,
         job=job,
         cron_schedule=cron,
         execution_timezone=extractor.annotations.timezone or "UTC",
-        execution_fn=tick,
+        execution_fn=_unless_still_going(job, request),
         description=f"The `verify` annotation of '{extractor.name}'.",
         default_status=dg.DefaultScheduleStatus.RUNNING,  # It has no other purpose.
     )
 
 
-def unfinished_runs(instance: dg.DagsterInstance, job_name: str) -> list[dg.DagsterRun]:
-    return list(instance.get_runs(dg.RunsFilter(job_name=job_name, statuses=UNFINISHED)))
+def _unless_still_going(
+    job: dg.JobDefinition, request: dg.RunRequest
+) -> Callable[[dg.ScheduleEvaluationContext], dg.RunRequest | dg.SkipReason]:
+    """A schedule's tick, which is skipped while the last run is still going."""
+
+    def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        for run in unfinished_runs(context.instance, job.name):
+            # Another schedule of the same job has its own `env`, and so its own work to do.
+            if run.tags.get(SCHEDULE_TAG) in (None, request.tags.get(SCHEDULE_TAG)):
+                return dg.SkipReason(f"The last run, {run.run_id}, is still going.")
+        return request
+
+    return tick
 
 
 def after_sensor(
@@ -100,7 +103,7 @@ def after_sensor(
     for other in job.annotations.after:
         if other not in jobs:
             message = f"The job '{job.name}' is to run after '{other}', which is no job."
-            report(Problem(message, suggest(other, jobs), job.location, code="definitions"))
+            report_fault(message, job.location, suggest(other, jobs))
     if circle := endless_circle(job, jobs):
         report(circle)
         return None

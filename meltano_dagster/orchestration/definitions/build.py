@@ -8,11 +8,12 @@ from dagster_dbt import DagsterDbtTranslator
 from msgspec import Struct
 
 from meltano_dagster.dbt.commands import dbt_plugins, ends_by_itself
-from meltano_dagster.errors import ConfigurationError, Problem, suggest
+from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.load.request import route_of
 from meltano_dagster.orchestration.attributes import (
     job_owners_and_tags,
     report,
+    report_fault,
     without_beta_warnings,
 )
 from meltano_dagster.orchestration.definitions.assets import (
@@ -165,8 +166,9 @@ class _DefinitionsBuilder:
         self._sensors: list[dg.SensorDefinition] = []
 
     def definitions(self, resources: Mapping[str, Any]) -> dg.Definitions:
-        for problem in [*self._project.warnings, *self._unknown_loaders()]:
+        for problem in self._project.warnings:
             report(problem)
+        _report_unknown_loaders(self._project)
         models = [each for plugin in self._dbt for each in self._dbt_assets(plugin)]
         lineage = self._lineage(models)
         streams = {pair: self._stream_assets(pair, lineage) for pair in self._pairs}
@@ -224,7 +226,7 @@ class _DefinitionsBuilder:
         if partitions := partitions_of(pair):
             is_timed = isinstance(partitions, dg.TimeWindowPartitionsDefinition)
             if not (is_timed and planned.extractor.annotations.backfill):
-                report(_no_window(planned.extractor))
+                _report_no_window(planned.extractor)
         for part in in_shards(pair):
             shard = f"-shard-{part.shard.index + 1}" if part.shard else ""
             route = route_of(planned.extractor, planned.loader)
@@ -257,9 +259,8 @@ class _DefinitionsBuilder:
         for name, entry in project.jobs.items():
             if entry.annotations.after:
                 sensor_name = reserve("sensor", f"{name}_after")
-                self._sensors += filter(
-                    None, [after_sensor(sensor_name, entry, project.jobs, built)]
-                )
+                if sensor := after_sensor(sensor_name, entry, project.jobs, built):
+                    self._sensors.append(sensor)
             if entry.annotations.on_files:
                 sensor_name = reserve("sensor", f"{name}_on_files")
                 self._sensors.append(files_sensor(sensor_name, entry, built[name][0], project.root))
@@ -312,15 +313,14 @@ class _DefinitionsBuilder:
             )
             self._jobs.append(job)
 
-    def _unknown_loaders(self) -> Iterator[Problem]:
-        known = [plugin.name for plugin in self._project.plugins_of(PluginType.LOADERS)]
-        for extractor in self._project.plugins_of(PluginType.EXTRACTORS):
-            for name in extractor.annotations.loaders or ():
-                if name not in known:
-                    message = f"The {extractor} is annotated with '{name}', which is no loader."
-                    yield Problem(
-                        message, suggest(name, known), extractor.location, code="definitions"
-                    )
+
+def _report_unknown_loaders(project: MeltanoProject) -> None:
+    known = [plugin.name for plugin in project.plugins_of(PluginType.LOADERS)]
+    for extractor in project.plugins_of(PluginType.EXTRACTORS):
+        for name in extractor.annotations.loaders or ():
+            if name not in known:
+                message = f"The {extractor} is annotated with '{name}', which is no loader."
+                report_fault(message, extractor.location, suggest(name, known))
 
 
 def _unpartitioned(definitions: Sequence[dg.AssetsDefinition]) -> set[EntityKey]:
@@ -334,12 +334,11 @@ def _unpartitioned(definitions: Sequence[dg.AssetsDefinition]) -> set[EntityKey]
     }
 
 
-def _no_window(extractor: Plugin) -> Problem:
-    return Problem(
+def _report_no_window(extractor: Plugin) -> None:
+    report_fault(
         f"The translator partitions the streams of the {extractor}, but nothing would tell it "
         "which partition to load, so Dagster will refuse to run them.",
+        extractor.location,
         "For windows of time, name its two settings in a `backfill` annotation. Otherwise, "
         "`exclude` the pair, and pass `settings` to `MeltanoResource.run` in a `@meltano_assets`.",
-        extractor.location,
-        code="definitions",
     )

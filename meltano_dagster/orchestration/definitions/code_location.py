@@ -11,11 +11,7 @@ from meltano_dagster.files import write_atomically
 from meltano_dagster.operations.dev import ENV_FILE_VARIABLE, PROBLEMS_VARIABLE, WARNING_FILTERS
 from meltano_dagster.orchestration.attributes import MeltanoProjectWarning
 from meltano_dagster.orchestration.definitions.build import definitions_of
-from meltano_dagster.orchestration.internals import (
-    AUTOMATION_SENSOR,
-    MOST_AUTOMATED_IN_USER_CODE,
-    count_automated,
-)
+from meltano_dagster.orchestration.internals import AUTOMATION_SENSOR
 from meltano_dagster.orchestration.project import ProjectAssets
 from meltano_dagster.project.project import MeltanoProject
 
@@ -40,13 +36,12 @@ def _load() -> dg.Definitions:
         codes = {str(problem): problem.code for problem in ours}
         write_atomically(Path(problems_file), json.dumps(codes))
     # Dagster's own starts stopped. In a deployment it is left so, as its user may have others.
-    if automated := sum(map(count_automated, definitions.assets or ())):
+    steps = [each for each in definitions.assets or () if isinstance(each, dg.AssetsDefinition)]
+    if any(spec.automation_condition for step in steps for spec in step.specs):
         sensor = dg.AutomationConditionSensorDefinition(
             AUTOMATION_SENSOR,
             target=dg.AssetSelection.all() | dg.AssetSelection.all_asset_checks(),
             default_status=dg.DefaultSensorStatus.RUNNING,
-            # There it takes turns with our sensor, and so never sees a load without its build.
-            use_user_code_server=automated <= MOST_AUTOMATED_IN_USER_CODE,
         )
         return dg.Definitions.merge(definitions, dg.Definitions(sensors=[sensor]))
     return definitions

@@ -13,7 +13,7 @@ from meltano_dagster.errors import ConfigurationError, suggest
 from meltano_dagster.orchestration.definitions.build import build_meltano_definitions
 from meltano_dagster.orchestration.execution.overrides import RESOURCE_KEY
 from meltano_dagster.orchestration.execution.resource import MeltanoResource
-from meltano_dagster.orchestration.internals import TranslationFnResolver
+from meltano_dagster.orchestration.internals import TranslationFnResolver, resolver_parts
 from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, MeltanoStreamData
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.singer.catalog import Stream
@@ -44,12 +44,12 @@ def _stream_variables(data: MeltanoStreamData) -> Mapping[str, Any]:
     return {"data": data, "extractor": data.extractor, "loader": data.loader, "stream": stream}
 
 
-_NODE_TRANSLATION = TranslationFnResolver[Mapping[str, Any]](lambda node: {"node": node})
+_resolve_node, _NODE_TYPE = resolver_parts(TranslationFnResolver(lambda node: {"node": node}))
 
 
 def _resolve_dbt_translator(context: dg.ResolutionContext, given: Any) -> DagsterDbtTranslator:
     if not isinstance(given, str):
-        return _NodeTranslator(_NODE_TRANSLATION.fn.callable(context, given))
+        return _NodeTranslator(_resolve_node(context, given))
     translator = context.resolve_value(given)
     if not isinstance(translator, DagsterDbtTranslator):
         raise dg.DagsterInvalidDefinitionError(
@@ -109,7 +109,7 @@ class MeltanoProjectComponent(dg.Component, dg.Model, dg.Resolvable):
         DagsterDbtTranslator | None,
         dg.Resolver(
             _resolve_dbt_translator,
-            model_field_type=_NODE_TRANSLATION.model_field_type,
+            model_field_type=_NODE_TYPE,
             description="Attributes for dbt's assets, or a DagsterDbtTranslator.",
             inject_before_resolve=False,
         ),

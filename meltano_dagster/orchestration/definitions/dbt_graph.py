@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cached_property
 from graphlib import TopologicalSorter
+from itertools import chain, count, product
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from meltano_dagster.dbt.prepare import PreparedDbt
 from meltano_dagster.dbt.project import packages_directory, project_name
 from meltano_dagster.dbt.results import MANIFEST
 from meltano_dagster.dbt.sources import built_sources
-from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.errors import ConfigurationError, Location
 from meltano_dagster.files import read_json
 from meltano_dagster.orchestration.attributes import (
     annotated_deps,
@@ -38,15 +38,12 @@ from meltano_dagster.orchestration.attributes import (
     code_reference,
     freshness_policy,
     owners_and_tags,
-    report,
+    report_fault,
     with_cause,
 )
 from meltano_dagster.orchestration.definitions.dbt_partitions import partitions_of_model
 from meltano_dagster.orchestration.definitions.dbt_translator import stream_assets
-from meltano_dagster.orchestration.execution.results import (
-    COLUMNS_CHECK,
-    VERIFY_CHECK,
-)
+from meltano_dagster.orchestration.execution.results import COLUMNS_CHECK, VERIFY_CHECK
 from meltano_dagster.orchestration.internals import DBT_TRANSLATOR_KEY, CheckSpec
 from meltano_dagster.orchestration.project import DbtGraph, ProjectAssets
 from meltano_dagster.orchestration.translator import group_name
@@ -73,7 +70,7 @@ def dbt_graphs(project_assets: ProjectAssets) -> dict[str, DbtGraph]:
             yield
         except Exception as error:  # noqa: BLE001  (`meta.dagster` may hold anything at all.)
             message = f"The models of the {plugins[0]} cannot be made assets: {error}"
-            report(Problem(message, location=plugins[0].location, code="definitions"))
+            report_fault(message, plugins[0].location)
             graphs.update((each.name, DbtGraph(plugins[0], error=message)) for each in plugins)
 
     # Every project's keys come first, since a source of one may be a table of another.
@@ -90,15 +87,13 @@ def dbt_graphs(project_assets: ProjectAssets) -> dict[str, DbtGraph]:
     return graphs
 
 
-@dataclass
 class _Registry:
     """What a Meltano project's dbt projects share: its streams, and the keys that are taken."""
 
-    project_assets: ProjectAssets
-    unlinked: dict[dg.AssetKey, Mapping[str, Any]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.streams = stream_assets(self.project_assets)
+    def __init__(self, project_assets: ProjectAssets) -> None:
+        self.project_assets = project_assets
+        self.unlinked: dict[dg.AssetKey, Mapping[str, Any]] = {}
+        self.streams = stream_assets(project_assets)
         self.columns = {
             spec.key: [column.name for column in stream.columns]
             for spec, stream in self.streams.values()
@@ -108,23 +103,15 @@ class _Registry:
             for spec, _ in self.streams.values()
             if spec.partitions_def
         }
-        self.taken = {
-            key
-            for planned in self.project_assets.pairs.values()
-            for key in self.project_assets.keys(planned.extractor, planned.loader)
-        }
-        self._checks = {
-            dg.AssetCheckKey(key, name)
-            for key in self.taken
-            for name in (COLUMNS_CHECK, VERIFY_CHECK)
-        }
+        pairs = project_assets.pairs.values()
+        self.taken = {key for p in pairs for key in project_assets.keys(p.extractor, p.loader)}
+        self._checks = set(product(self.taken, [COLUMNS_CHECK, VERIFY_CHECK]))
 
     def free_check_name(self, key: dg.AssetKey, wanted: str) -> str:
         """Reserve a name for a check, numbered if two dbt projects test one stream alike."""
-        name, number = wanted, 1
-        while dg.AssetCheckKey(key, name) in self._checks:
-            name = f"{wanted}_{(number := number + 1)}"
-        self._checks.add(dg.AssetCheckKey(key, name))
+        names = chain([wanted], (f"{wanted}_{number}" for number in count(2)))
+        name = next(name for name in names if (key, name) not in self._checks)
+        self._checks.add((key, name))
         return name
 
 
@@ -140,6 +127,19 @@ class _FinalKeys(DagsterDbtTranslator):
         return known[0] if known else super().get_asset_key(dbt_resource_props)
 
 
+def _defaults_of(plugin: Plugin, assets: ProjectAssets) -> dg.AssetSpec:
+    """What a plugin gives each of its models. The description goes before the model's own."""
+    error, annotations = assets.prepared.errors.get(plugin.name), plugin.annotations
+    heading = "This is the model as last prepared. Its dbt project has since failed"
+    return dg.AssetSpec(
+        "defaults",
+        description=f"{with_cause(heading, error)}\n\n---\n\n" if error else "",
+        automation_condition=automation_condition(plugin),
+        freshness_policy=freshness_policy(annotations),
+        **owners_and_tags(annotations, plugin.location),
+    )
+
+
 class _GraphBuilder:
     """The maker of one dbt project's graphs. A node belongs to the first plugin to select it."""
 
@@ -151,6 +151,7 @@ class _GraphBuilder:
         self._directory = Path(assets.project.root, self._prepared().project_directory).resolve()
         self._own_package = project_name(self._directory)
         self._translator = assets.dbt_translator or _FinalKeys({})
+        self._defaults = {plugin.name: _defaults_of(plugin, assets) for plugin in plugins}
         self._owners: dict[str, Plugin] = {}
         for plugin in reversed(plugins):
             selected = self._prepared(plugin).selected
@@ -166,6 +167,7 @@ class _GraphBuilder:
         for source in self.manifest["sources"]:
             streams = filter(None, map(registry.streams.get, self._prepared().streams_of(source)))
             self.keys[source] = [spec.key for spec, _ in streams]
+        self._final_keys = _FinalKeys(self.keys)
 
     def graphs(self) -> dict[str, DbtGraph]:
         for unique_id, source in self.manifest["sources"].items():
@@ -242,9 +244,8 @@ class _GraphBuilder:
             above = {each for dep in deps[unique_id] for each in windows.get(dep.asset_key, ())}
             if plugin := self._owners.get(unique_id):
                 is_root = all(self._owners.get(each) is not plugin for each in parents[unique_id])
-                spec = specs[unique_id] = self._spec(
-                    unique_id, plugin, deps[unique_id], above, is_root
-                )
+                spec = self._spec(unique_id, plugin, deps[unique_id], above, is_root)
+                specs[unique_id] = spec
                 above = {spec.partitions_def} if spec.partitions_def else above
             windows[self.keys[unique_id][0]] = above
         return dict(sorted(specs.items()))
@@ -280,43 +281,23 @@ class _GraphBuilder:
         node, spec = self._nodes[unique_id], self._translated(unique_id)
         annotations, defaults = plugin.annotations, self._defaults[plugin.name]
         more = {*annotated_deps(annotations)} - {dep.asset_key for dep in deps} if is_root else ()
-        tags = {**defaults["tags"], **spec.tags}
+        tags = {**defaults.tags, **spec.tags}
         spec = spec.replace_attributes(
             key=self.keys[unique_id][0],
             deps=[*deps, *sorted(more)],
-            description=f"{defaults['remark']}{spec.description or ''}" or None,
+            description=f"{defaults.description}{spec.description or ''}" or None,
             group_name=group_name(spec.group_name or annotations.group or plugin.name),
-            owners=spec.owners or defaults["owners"],
+            owners=spec.owners or defaults.owners,
             tags={key: value for key, value in tags.items() if not key.startswith(_KIND)},
             kinds={key.removeprefix(_KIND) for key in tags if key.startswith(_KIND)},
-            automation_condition=spec.automation_condition or defaults["automation"],
-            freshness_policy=spec.freshness_policy or freshness_policy(annotations),
+            automation_condition=spec.automation_condition or defaults.automation_condition,
+            freshness_policy=spec.freshness_policy or defaults.freshness_policy,
             partitions_def=partitions_of_model(
                 self.manifest, node, spec.partitions_def, partitions_above, plugin
             ),
         )
         translator = {DBT_TRANSLATOR_KEY: self._final_keys}
         return spec.merge_attributes(metadata={**self._code_reference(node), **translator})
-
-    @cached_property
-    def _final_keys(self) -> _FinalKeys:
-        return _FinalKeys(self.keys)
-
-    @cached_property
-    def _defaults(self) -> dict[str, dict[str, Any]]:
-        def remark(plugin: Plugin) -> str:
-            error = self._assets.prepared.errors.get(plugin.name)
-            heading = "This is the model as last prepared. Its dbt project has since failed"
-            return f"{with_cause(heading, error)}\n\n---\n\n" if error else ""
-
-        return {
-            plugin.name: {
-                **owners_and_tags(plugin.annotations, plugin.location),
-                "automation": automation_condition(plugin),
-                "remark": remark(plugin),
-            }
-            for plugin in self.plugins
-        }
 
     def _code_reference(self, node: Node) -> dict[str, Any]:
         package = node["package_name"]

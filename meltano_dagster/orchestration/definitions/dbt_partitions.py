@@ -10,8 +10,8 @@ from typing import Any
 import dagster as dg
 
 from meltano_dagster.dbt.manifest import Node, dagster_meta, is_microbatch, is_rebuilt_whole
-from meltano_dagster.errors import ConfigurationError, Problem
-from meltano_dagster.orchestration.attributes import report, time_partitions
+from meltano_dagster.errors import ConfigurationError
+from meltano_dagster.orchestration.attributes import report_fault, time_partitions
 from meltano_dagster.project.annotations import CADENCES
 from meltano_dagster.project.plugin import Plugin
 
@@ -42,7 +42,7 @@ def partitions_of_model(
         _check_that_it_takes_a_window(manifest, node)
     except ConfigurationError as error:
         message = f"{node['unique_id']} is not partitioned. {error.problem.message}"
-        report(Problem(message, error.problem.hint, plugin.location, code="definitions"))
+        report_fault(message, plugin.location, error.problem.hint)
         return None
     return partitions
 

@@ -152,7 +152,6 @@ class JobBuilder(Struct, frozen=True):
 
         labels, steps = Names(None), []
         for number, task in enumerate(tasks, 1):
-            placed = step_options(*task.plugins)
             own = task.plugins[0].annotations if task.plugins else annotations
             step = ordered_step(
                 labels.reserve(str(number), task.label),
@@ -163,8 +162,7 @@ class JobBuilder(Struct, frozen=True):
                 description=f"`{task.label}`",
                 required_resource_keys={RESOURCE_KEY, STATE_KEY},
                 retry_policy=retry_policy(annotations) or retry_policy(own),
-                pool=placed["pool"],
-                tags=placed["op_tags"],
+                **step_options(*task.plugins),
             )
             steps.append(step)
         # Its steps share the run's process, and a run launcher reads only the run's tags.

@@ -9,8 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 import dagster as dg
 
 from meltano_dagster.dbt.manifest import reachable
-from meltano_dagster.errors import Problem
-from meltano_dagster.orchestration.attributes import report
+from meltano_dagster.orchestration.attributes import report_fault
 from meltano_dagster.orchestration.project import PairAsset
 from meltano_dagster.project.blocks import CommandBlock, Pair, valid_blocks
 from meltano_dagster.project.pairs import pair_key
@@ -98,4 +97,4 @@ class Lineage:
             "so that is left out."
         )
         hint = "Take it out of `deps`, or give it only to other streams, under `streams`."
-        report(Problem(message, hint, extractor.location, code="definitions"))
+        report_fault(message, extractor.location, hint)

@@ -25,9 +25,11 @@ from meltano_dagster.orchestration.internals import (
     expect_no_more_outputs,
     observations_in,
     ops_in_order,
+    output_name,
     planned_by_step,
     planned_step_tags,
     step_name,
+    step_tags,
     succeeded_steps,
 )
 from meltano_dagster.orchestration.names import unique
@@ -64,11 +66,11 @@ def ordered_step(
         for key in makes
         if isinstance(key, dg.AssetCheckKey) and key not in made_later
     )
-    checks = {spec.get_python_identifier(): spec for spec in specs}
+    checks = {output_name(spec): spec for spec in specs}
     outputs = {each: dg.Out(dg.Nothing, is_required=False) for each in sorted([*assets, *checks])}
 
     def compute(context: dg.OpExecutionContext) -> Iterator[Any]:
-        if _UNSELECTED not in context.op.tags or _is_left_over(context):
+        if _UNSELECTED not in step_tags(context) or _is_left_over(context):
             yield from _materialized_by_last_task(context, work(context))
         else:
             context.log.info("This task is left out, since it makes none of the selected assets.")
@@ -143,7 +145,8 @@ def is_partial(job: dg.JobDefinition, run: dg.DagsterRun) -> bool:
     """Whether a run was launched for only some of a job's assets or steps."""
     if run.asset_selection or run.asset_check_selection:
         return set(run.asset_selection or ()) < assets_of(job)
-    return bool(run.op_selection) and len(run.resolved_op_selection or job.nodes) < len(job.nodes)
+    steps = ops_in_order(job)
+    return bool(run.op_selection) and len(run.resolved_op_selection or steps) < len(steps)
 
 
 def first_choice_job(jobs: Iterable[object]) -> Any:

@@ -1,31 +1,29 @@
 """The sensor of outside runs, which reports what Meltano or our command line loaded and built."""
 
-import datetime as dt
 import heapq
 import json
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import groupby, takewhile
 from operator import itemgetter
 
 import dagster as dg
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from meltano_dagster.dbt.builds import earlier_builds
 from meltano_dagster.dbt.commands import dbt_plugins
 from meltano_dagster.errors import StorageError
 from meltano_dagster.load.request import route_of
 from meltano_dagster.orchestration.definitions.ordered_job import ordered_job, ordered_step
 from meltano_dagster.orchestration.execution.dbt_steps import is_of_the_asset, node_events
-from meltano_dagster.orchestration.execution.history import AssetHistory
-from meltano_dagster.orchestration.execution.plain_runs import PlainRuns, end_of
+from meltano_dagster.orchestration.execution.history import ENDED_AT, AssetHistory, tagged
+from meltano_dagster.orchestration.execution.plain_runs import PlainRuns, earlier_builds
 from meltano_dagster.orchestration.execution.results import AssetEvent, PairEvents, whence
 from meltano_dagster.orchestration.execution.step import TRIGGER, as_failure
-from meltano_dagster.orchestration.execution.versions import DataVersions
-from meltano_dagster.orchestration.internals import store_failed_run
+from meltano_dagster.orchestration.internals import store_ended_run, store_failed_run
 from meltano_dagster.orchestration.names import digest, sanitized
 from meltano_dagster.orchestration.project import DbtGraph, ProjectAssets
 from meltano_dagster.project.blocks import Pair, valid_blocks
@@ -33,21 +31,20 @@ from meltano_dagster.project.pairs import pair_key
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.runtime.results import (
-    AcceptResult,
     BuildResult,
     LoadResult,
     Result,
-    VerifyResult,
+    is_under_way,
     opened,
 )
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.storage.runs import RunCursor, RunState
 
-_FIRST_RUNS = 20
 # A tick has a minute, and Dagster takes about 10 ms to store one of an asset's few events.
 _ASSETS_PER_TICK = 1000
-_RUNS_PER_TICK = 200
 _CURSOR_FORMAT = 3
+_JOB = "outside_dagster"
+
+_Entry = tuple[int, Result]
 
 
 def outside_loads_name(project_assets: ProjectAssets) -> str:
@@ -115,6 +112,8 @@ class _Cursor(Struct, frozen=True):
     """Its place in the table `runs`, or None before any tick."""
     results: int = 0
     """Its position in the journal."""
+    waiting: Sequence[int] = ()
+    """The positions before that which it has yet to report, as while their command runs dbt."""
     failures: Sequence[int] = ()
     """The positions of failures that it has told of, and whose assets have yet to turn red."""
 
@@ -127,19 +126,11 @@ class _Cursor(Struct, frozen=True):
             if stored["format"] == 2:
                 return cls(stored["loads"], int(stored["builds"]))
             if stored["format"] == _CURSOR_FORMAT:
-                return cls(stored["runs"], int(stored["results"]), stored["failures"])
+                return msgspec.convert(stored, cls)
         raise StorageError("The cursor is not one that this version wrote.", "Reset it.")
 
     def dump(self) -> str:
         return json.dumps({"format": _CURSOR_FORMAT, **asdict(self)})
-
-
-class _Failure(Struct, frozen=True):
-    """A failed result, as the run that Dagster is to store of it."""
-
-    name: str
-    assets: Sequence[dg.AssetKey]
-    message: str
 
 
 class _Tick(Struct, frozen=True, dict=True):
@@ -154,74 +145,51 @@ class _Tick(Struct, frozen=True, dict=True):
     def run(self, before: _Cursor) -> tuple[list[AssetEvent], _Cursor]:
         is_first = before.runs is None
         # Read first, so that no build is seen without the loads that came before it.
-        stored = self._stored_results(before.results, is_first=is_first)
-        plain, place, horizon = (
-            self._plain_runs_since(before.runs) if before.runs else self._latest_plain_runs()
-        )
-        while horizon and stored and stored[-1][1].origin.ended_at > horizon:
-            stored.pop()
+        entries = self._entries(before)
+        runs = {result.origin.run_id for _, result in entries if self._is_news(result)}
+        ended = {run for run in runs if not is_under_way(self.workspace.storage, run)}
+        if ended:
+            entries = self._entries(before)  # One may have stored its last result meanwhile.
+        plain = PlainRuns(self.workspace, self._pairs)
+        loads = plain.since(before.runs, _ASSETS_PER_TICK) if before.runs else plain.latest()
 
-        results = [result for _, result in stored]
-        in_order = heapq.merge(plain, results, key=lambda result: result.origin.ended_at)
-        events = [
-            event
-            for result in filter(self._is_news, in_order)
-            for event in self._events_of(result, is_first=is_first)
-        ]
-        waiting = opened(self.workspace.storage.journal.at(before.failures))
+        def is_in_turn(entry: _Entry) -> bool:
+            position, result = entry
+            is_early = loads.horizon is None or result.origin.ended_at <= loads.horizon
+            return is_early or position in before.waiting
+
+        entries = list(takewhile(is_in_turn, entries))
+        news = {position: result for position, result in entries if self._is_news(result)}
+        due = {
+            position: result for position, result in news.items() if result.origin.run_id in ended
+        }
+        results: list[Result] = [*filter(self._is_news, loads.results), *due.values()]
+        results.sort(key=lambda result: result.origin.ended_at)
+        events = list(self._report(results, is_first=is_first))
+
+        failed = dict(opened(self.workspace.storage.journal.at(before.failures))) | due
         failures = [
-            position
-            for position, result in [*waiting, *stored]
-            if self._is_news(result) and not self._turn_red(position, result)
+            position for position in failed if not self._turn_red(position, failed[position])
         ]
-        return events, _Cursor(place, stored[-1][0] if stored else before.results, failures)
+        waiting = sorted(news.keys() - due.keys())
+        position = max([before.results, *map(itemgetter(0), entries)])
+        return events, _Cursor(loads.place, position, waiting, failures)
 
     # Reading
 
-    def _stored_results(self, since: int, *, is_first: bool) -> list[tuple[int, Result]]:
-        """A tick's share of the results. A first tick starts with the latest of each subject."""
+    def _entries(self, cursor: _Cursor) -> list[_Entry]:
+        """The results that have waited, and a share of the new. At first, each subject's latest."""
         journal = self.workspace.storage.journal
-        entries = journal.latest() if is_first else journal.since(since)
-        earlier = earlier_builds(self.workspace, since) if self.graphs else []
-        taken: list[tuple[int, Result]] = []
-        size = 0
-        for position, result in heapq.merge(earlier, opened(entries), key=itemgetter(0)):
+        new = journal.latest() if cursor.runs is None else journal.since(cursor.results)
+        earlier = earlier_builds(self.workspace, cursor.results) if self.graphs else []
+        taken, size = list(opened(journal.at(cursor.waiting))), 0
+        for position, result in heapq.merge(earlier, opened(new), key=itemgetter(0)):
             # A load and the build that follows it go together, or automation would build again.
             if size >= _ASSETS_PER_TICK and result.origin.run_id != taken[-1][1].origin.run_id:
                 break
             taken.append((position, result))
             size += _size_of(result) if self._is_news(result) else 1
         return taken
-
-    def _latest_plain_runs(self) -> tuple[list[Result], str, None]:
-        """For a first tick, each state ID's last success among the last few runs, and the place."""
-        stored = self.workspace.storage.runs
-        place = stored.cursor_at_end()
-        latest = stored.latest(limit=_FIRST_RUNS)
-        # One that has ended meanwhile is in both, and is still reported once.
-        later, place = stored.successes_since(place, limit=_FIRST_RUNS)
-        successes = [run for run in [*latest, *later] if run.state is RunState.SUCCESS]
-        successes.sort(key=end_of)
-        last = {(run.state_id, run.shard and run.shard.index): run for run in successes}
-        results = map(self._plain.result_of, sorted(last.values(), key=end_of))
-        return list(filter(None, results)), place, None
-
-    def _plain_runs_since(self, place: str) -> tuple[list[Result], str, dt.datetime | None]:
-        """The loads since a place in `runs`, the next place, and its time if more are waiting."""
-        widest = max((len(events.known) for events in self._pairs.values()), default=0)
-        page = min(max(_ASSETS_PER_TICK // (widest + 1), 1), _FIRST_RUNS)
-        results: list[Result] = []
-        horizon = dt.datetime.fromtimestamp(0, dt.timezone.utc)
-        for _ in range(_RUNS_PER_TICK // page):
-            last_id = RunCursor.load(place).last_id
-            runs, place = self.workspace.storage.runs.successes_since(place, limit=page)
-            results += filter(None, map(self._plain.result_of, runs))
-            if RunCursor.load(place).last_id == last_id:
-                return results, place, None
-            horizon = max([horizon, *map(end_of, runs)])
-            if sum(map(_size_of, results)) >= _ASSETS_PER_TICK:
-                break
-        return results, place, horizon
 
     def _is_news(self, result: Result) -> bool:
         """Whether it is of these assets, in their environment, and of a run outside Dagster."""
@@ -236,21 +204,52 @@ class _Tick(Struct, frozen=True, dict=True):
 
     # Reporting
 
+    def _report(self, results: Sequence[Result], *, is_first: bool) -> Iterator[AssetEvent]:
+        """The events for Dagster to store. Those that automation must not act on are stored here.
+
+        Dagster stores events one by one, and automation may tick between any two. So whatever came
+        before the build of an automated model goes into a run that has selected the model. As in
+        a job, automation then leaves the model to that run.
+        """
+        selections = [frozenset[dg.AssetKey]()]
+        for result in reversed(results):
+            selections.append(selections[-1] | self._automated_in(result))
+        paired = zip(reversed(selections), results, strict=False)
+        for selection, group in groupby(paired, key=itemgetter(0)):
+            add_to_run = None
+            for event in (e for _, each in group for e in self._events_of(each, is_first=is_first)):
+                if not isinstance(event, dg.AssetMaterialization):
+                    yield event
+                elif selection:
+                    add_to_run = add_to_run or store_ended_run(self.instance, _JOB, selection)
+                    add_to_run(event)
+                else:
+                    self._history.expect(event)
+                    yield event
+
+    def _automated_in(self, result: Result) -> set[dg.AssetKey]:
+        """The automated models that a build has made, or has tried to."""
+        if not isinstance(result, BuildResult):
+            return set()
+        graph = self.graphs[result.plugin]
+        nodes = {node.unique_id for node in result.nodes if is_of_the_asset(graph, node)}
+        specs = (graph.specs[node] for node in nodes & graph.specs.keys())
+        return {spec.key for spec in specs if spec.automation_condition}
+
     def _events_of(self, result: Result, *, is_first: bool) -> Iterator[AssetEvent]:
         """A result's events, of which none hides what a later run has made."""
         ended_at = result.origin.ended_at.timestamp()
-        later: dict[dg.AssetKey, bool] = {}
+        made_before = cache(self._history.made_at)
         for event in self._all_events_of(result):
-            key = event.asset_key
-            if key not in later:
-                later[key] = bool(self._made_since([key], ended_at))
+            key, made_at = event.asset_key, made_before(event.asset_key)
             if not isinstance(event, dg.AssetMaterialization):
-                if not later[key]:
+                if made_at <= ended_at:
                     yield event
-            elif not later[key]:
+            elif made_at < ended_at:
                 event = self._history.with_inputs(event, self.specs.get(key) or dg.AssetSpec(key))
-                yield self._history.expect(event, ended_at)
-            elif not is_first:  # A first tick may follow a reset, and then has told of it before.
+                yield tagged(event, {ENDED_AT: str(ended_at)})
+            # A first tick may follow a reset, and then has told of it before.
+            elif made_at > ended_at and not is_first:
                 yield dg.AssetObservation(key, f"{event.description} It has been made again since.")
 
     def _all_events_of(self, result: Result) -> Iterator[AssetEvent]:
@@ -261,70 +260,52 @@ class _Tick(Struct, frozen=True, dict=True):
                     yield from node_events(graph, node, self._history, whence(result.origin))
             return
         events = self._pairs[pair_key(result.extractor, result.loader)]
-        if isinstance(result, LoadResult):
-            if events.is_elsewhere(result, self._history):  # As when a variable names a schema.
-                result = msgspec.structs.replace(result, kind="one-off")
-            yield from events.of_load(result, self._versions)
-            yield from events.standing_failures(result, self.workspace.storage)
-        elif isinstance(result, VerifyResult):
-            yield from events.of_verification(result)
-        elif isinstance(result, AcceptResult):
-            yield from events.column_checks(events.known, {})
+        if isinstance(result, LoadResult) and events.is_elsewhere(result):
+            result = replace(result, kind="one-off")  # As when a variable names a schema.
+        yield from events.of(result)
 
     def _turn_red(self, position: int, result: Result) -> bool:
         """Store a failed run for a result that has failed. False if that has to wait a tick.
 
         An asset is red if its failure was stored after its materializations.
         """
-        failure = self._failure_of(result)
-        if failure is None:
+        if not self._is_news(result):
             return True
-        assets = {key for key in failure.assets if key in self.specs}
-        assets -= {key for key in assets if self.specs[key].partitions_def}
-        assets -= self._made_since(assets, result.origin.ended_at.timestamp())
+        name, keys, causes = self._failure_of(result)
+        assets = {key for key in keys if key in self.specs and not self.specs[key].partitions_def}
+        ended_at = result.origin.ended_at.timestamp()
+        assets = {key for key in assets if self._history.made_at(key) < ended_at}
         if not assets.isdisjoint(self._history.unstored):
             return False
         if assets:
             run_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{result.origin.run_id} {position}"))
-            message = f"{failure.message}\n{whence(result.origin)}"
-            store_failed_run(self.instance, run_id, _stand_in_job(failure.name, assets), message)
+            message = "\n".join([*causes, str(whence(result.origin))])
+            store_failed_run(self.instance, run_id, _stand_in_job(name, assets), message)
         return True
 
-    def _failure_of(self, result: Result) -> _Failure | None:
+    def _failure_of(self, result: Result) -> tuple[str, list[dg.AssetKey], list[str]]:
+        """What has run, the assets that it failed to make if any, and why."""
         if isinstance(result, BuildResult):
             graph = self.graphs[result.plugin]
             failed = [n for n in result.nodes if n.has_failed and n.unique_id in graph.specs]
             keys = [graph.specs[node.unique_id].key for node in failed]
-            causes = "\n".join(f"{node.unique_id}: {node.message}" for node in failed)
-            return _Failure(result.plugin, keys, causes)
+            return result.plugin, keys, [f"{node.unique_id}: {node.message}" for node in failed]
+        events = self._pairs[pair_key(result.extractor, result.loader)]
+        route = route_of(events.extractor, events.loader)
         if isinstance(result, LoadResult) and result.kind == "usual":
-            events = self._pairs[pair_key(result.extractor, result.loader)]
-            keys = [events.key(name) for name in events.failed(result)]
-            route = route_of(events.extractor, events.loader)
-            return _Failure(route, keys, "\n".join(map(str, result.errors)))
-        return None
-
-    def _made_since(self, keys: Iterable[dg.AssetKey], moment: float) -> set[dg.AssetKey]:
-        latest = self._history.latest(list(keys))
-        return {key for key, made in latest.items() if made.ended_at >= moment}
+            return route, list(map(events.key, events.failed(result))), [*map(str, result.errors)]
+        return route, [], []
 
     @cached_property
     def _history(self) -> AssetHistory:
         return AssetHistory(self.instance)
 
     @cached_property
-    def _versions(self) -> DataVersions:
-        return DataVersions(self._history, self.workspace.storage.runs)
-
-    @cached_property
-    def _plain(self) -> PlainRuns:
-        return PlainRuns(self.workspace, self._pairs)
-
-    @cached_property
     def _pairs(self) -> Mapping[str, PairEvents]:
+        assets, storage = self.project_assets, self.workspace.storage
         return {
-            key: PairEvents(self.project_assets, planned.extractor, planned.loader)
-            for key, planned in self.project_assets.pairs.items()
+            key: PairEvents(assets, planned.extractor, planned.loader, self._history, storage)
+            for key, planned in assets.pairs.items()
         }
 
 

@@ -14,20 +14,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import dagster as dg
 from msgspec import Struct
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
-from meltano_dagster.orchestration.internals import (
-    celery_internals,
-    fail_step,
-    module_of,
-    resources_of_step,
-    wrapped_executor,
-)
+from meltano_dagster.orchestration.internals import CELERY_TASK, CeleryWatch, with_celery_watch
 
 SILENCE_TAG = "meltano/worker_silence_seconds"
 
@@ -43,7 +37,7 @@ def heartbeat() -> Iterator[None]:
     """Report that this step is alive until the block ends, if it runs on a Celery worker."""
     celery = sys.modules.get("celery")
     task = celery and celery.current_app.current_task
-    if not (task and task.name == "execute_plan"):
+    if not (task and task.name == CELERY_TASK):
         yield
         return
     request, ended = task.request, threading.Event()  # `task.request` is each thread's own.
@@ -67,34 +61,14 @@ def heartbeat() -> Iterator[None]:
 @cache  # Dagster merges two projects' definitions only if they hold the very same executor.
 def watching_workers(executor: dg.ExecutorDefinition, resource_key: str) -> dg.ExecutorDefinition:
     """The executor, with a watch on the steps that use the resource if it is Celery's."""
-    if module_of(executor) != "dagster_celery.executor":
-        return executor
-    # Not the name that it was configured with: a load tells by this where it runs.
-    return wrapped_executor(executor, "celery", lambda own: _WatchingExecutor(own, resource_key))
 
+    def watch_of(run: dg.DagsterRun) -> CeleryWatch:
+        silence = _silence_seconds(run)
+        return lambda result, resources, fail: (
+            _WatchedResult(result, silence, fail) if resource_key in resources else result
+        )
 
-class _WatchingExecutor(dg.Executor):
-    """dagster-celery's executor, with a watch on each step that uses the resource."""
-
-    def __init__(self, celery: Any, resource_key: str) -> None:
-        self._resource_key = resource_key
-        self._retries, self.app_args = celery.retries, celery.app_args
-
-    @property
-    def retries(self) -> Any:
-        return self._retries
-
-    def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
-        loop, submit = celery_internals()
-        silence = _silence_seconds(plan_context.dagster_run)
-
-        def watched(app: Any, context: Any, step: Any, queue: str, rank: int, known: Any) -> Any:
-            result = submit(app, context, step, queue, rank, known)
-            if self._resource_key not in resources_of_step(plan_context, step):
-                return result
-            return _WatchedResult(result, silence, partial(fail_step, self, context, step, known))
-
-        yield from loop(plan_context, execution_plan, watched)
+    return with_celery_watch(executor, watch_of)
 
 
 class _WatchedResult(Struct):
@@ -102,7 +76,7 @@ class _WatchedResult(Struct):
 
     result: Any
     silence: int
-    fail: Callable[[Exception], dg.DagsterEvent]
+    fail: Callable[[Exception], str]
     _last_sign: Any = None
     _patience: int = 0
     _deadline: float = math.inf
@@ -128,7 +102,7 @@ class _WatchedResult(Struct):
             f"{self._patience} seconds. Re-execute the run from its failure, to resume from "
             "the saved state."
         )
-        return [dg.serialize_value(self.fail(MeltanoDagsterError(message)))]
+        return [self.fail(MeltanoDagsterError(message))]
 
     def revoke(self) -> None:
         # This signal raises in the task, so the step stops its plugins in order and saves state.

@@ -33,7 +33,11 @@ from meltano_dagster.orchestration.execution.history import (
 from meltano_dagster.orchestration.execution.launch import Launch
 from meltano_dagster.orchestration.execution.results import ONE_OFF, AssetEvent, as_result
 from meltano_dagster.orchestration.execution.windows import dbt_arguments, dbt_variables
-from meltano_dagster.orchestration.internals import BY_AUTOMATION_TAG, release_downstream
+from meltano_dagster.orchestration.internals import (
+    BY_AUTOMATION_TAG,
+    outer_windows,
+    release_downstream,
+)
 from meltano_dagster.orchestration.project import DbtGraph
 from meltano_dagster.orchestration.translator import COLUMN_SCHEMA
 from meltano_dagster.runtime.events import DbtNodeEnded
@@ -84,9 +88,7 @@ def build_selected(graph: DbtGraph, launch: Launch) -> Iterator[Any]:
         # Unless dbt was asked for everything, a model that has only moved is missed too.
         if not is_everything or unseen == chosen:
             raise ConfigurationError(message, _STALE_GRAPH, code="dbt-graph-stale")
-        launch.warn(
-            Problem(message, _STALE_GRAPH, code="dbt-graph-stale")
-        )  # All that is left was built.
+        launch.warn(Problem(message, _STALE_GRAPH, code="dbt-graph-stale"))
 
 
 def check_freshness(graph: DbtGraph, launch: Launch) -> Iterator[Any]:
@@ -189,11 +191,10 @@ def _window(
 def _is_partly_built(graph: DbtGraph, unique_id: str, window: dg.TimeWindow) -> bool:
     """Whether a full refresh of this window would cost a model its other partitions."""
     node, windows = graph.manifest["nodes"][unique_id], _windows_of(graph, unique_id)
-    ends = (windows.get_first_partition_window(), windows.get_last_partition_window())
     return (
         not is_rebuilt_whole(node)
         and node["config"].get("full_refresh") is not False
-        and any(end and not window.start <= end.start < window.end for end in ends)
+        and not all(window.start <= each.start < window.end for each in outer_windows(windows))
     )
 
 

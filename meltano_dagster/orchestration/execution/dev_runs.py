@@ -9,7 +9,7 @@ import os
 import signal
 import socket
 import warnings
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import dagster as dg
@@ -18,18 +18,19 @@ from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.orchestration.internals import (
     code_module_of,
     end_run,
+    instance_at,
     mark_as_stopping,
     process_of,
     server_socket_of,
 )
 
-UNFINISHED = [
-    dg.DagsterRunStatus.QUEUED,
-    dg.DagsterRunStatus.NOT_STARTED,
-    dg.DagsterRunStatus.STARTING,
-    dg.DagsterRunStatus.STARTED,
-    dg.DagsterRunStatus.CANCELING,
-]
+_UNFINISHED = ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
+
+
+def unfinished_runs(instance: dg.DagsterInstance, job: str | None = None) -> list[dg.DagsterRun]:
+    statuses = [dg.DagsterRunStatus[name] for name in _UNFINISHED]
+    records = instance.get_run_records(dg.RunsFilter(job_name=job, statuses=statuses))
+    return [record.dagster_run for record in records]
 
 
 class DevRuns:
@@ -39,10 +40,11 @@ class DevRuns:
         hint = "Correct DAGSTER_HOME, or the dagster.yaml in that folder."
         if not home.is_dir():
             raise ConfigurationError(f"Dagster's home, {home}, is no folder.", hint)
+        self._exits = ExitStack()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # `dagster dev` is about to give the same ones.
-                self._instance = dg.DagsterInstance.from_config(str(home))
+                self._instance = self._exits.enter_context(instance_at(str(home)))
         except Exception as error:  # noqa: BLE001  (The file may name any storage at all.)
             raise ConfigurationError(
                 f"Dagster cannot use its home, {home}: {error}", hint
@@ -51,7 +53,7 @@ class DevRuns:
         self._interrupted: set[str] = set()
 
     def close(self) -> None:
-        self._instance.dispose()
+        self._exits.close()
 
     def interrupt(self, session: int) -> bool:
         """Stop the runs in a session of processes, as the UI would. Tell whether any is left."""
@@ -78,8 +80,9 @@ class DevRuns:
         return [run.run_id[:8] for run in abandoned]
 
     def _unfinished(self) -> list[dg.DagsterRun]:
-        runs = self._instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))
-        return [run for run in runs if self._is_private or _is_of_dev(run)]
+        runs = unfinished_runs(self._instance)
+        of_dev = [run for run in runs if code_module_of(run).startswith("meltano_dagster.")]
+        return runs if self._is_private else of_dev
 
     def _is_alive(self, run: dg.DagsterRun) -> bool:
         """Whether a run's code server, or else its process, is there. A pid may be reused."""
@@ -94,7 +97,3 @@ class DevRuns:
         except OSError as error:
             return isinstance(error, PermissionError)
         return True
-
-
-def _is_of_dev(run: dg.DagsterRun) -> bool:
-    return code_module_of(run).startswith("meltano_dagster.")

@@ -9,12 +9,16 @@ from typing import Any
 import dagster as dg
 from msgspec import Struct
 
-from meltano_dagster.orchestration.internals import DATA_VERSION_TAG, provenance_tags
+from meltano_dagster.orchestration.internals import (
+    DATA_VERSION_TAG,
+    latest_records,
+    provenance_tags,
+)
 
 COLUMN_LINEAGE = "dagster/column_lineage"
 
 # The sensor stores an event some time after what it tells of.
-_ENDED_AT = "meltano/ended_at"
+ENDED_AT = "meltano/ended_at"
 
 
 def materialization(
@@ -56,11 +60,9 @@ class AssetHistory:
         self._instance = instance
         self.unstored: dict[dg.AssetKey, Made] = {}
 
-    def expect(self, event: dg.AssetMaterialization, ended_at: float) -> dg.AssetMaterialization:
-        """Note an event that a sensor is about to return, and give it its true time."""
-        event = tagged(event, {_ENDED_AT: str(ended_at)})
-        self.unstored[event.asset_key] = Made(event, ended_at)
-        return event
+    def expect(self, event: dg.AssetMaterialization) -> None:
+        """Note an event that a sensor is about to return."""
+        self.unstored[event.asset_key] = Made(event, float((event.tags or {})[ENDED_AT]))
 
     def latest(
         self, keys: Collection[dg.AssetKey], partition: str | None = None
@@ -68,9 +70,14 @@ class AssetHistory:
         found = {key: self.unstored[key] for key in keys if key in self.unstored}
         for record in self._records([key for key in keys if key not in found], partition):
             if event := record.asset_materialization:
-                ended_at = float((event.tags or {}).get(_ENDED_AT, record.timestamp))
+                ended_at = float((event.tags or {}).get(ENDED_AT, record.timestamp))
                 found[event.asset_key] = Made(event, ended_at, record.storage_id)
         return found
+
+    def made_at(self, key: dg.AssetKey) -> float:
+        """When the work that last made an asset ended, or 0 if none has."""
+        made = self.latest([key]).get(key)
+        return made.ended_at if made else 0
 
     def with_inputs(
         self, event: dg.AssetMaterialization, spec: dg.AssetSpec
@@ -102,26 +109,20 @@ class AssetHistory:
             return known[key].get(column.column_name)
 
         for name, direct in lineage.deps_by_column.items():
-            waiting, seen, starts = list(direct), set(), []
-            while waiting:
-                column = waiting.pop(0)
-                if column in seen:
-                    continue
-                seen.add(column)
-                parents = parents_of(column)
-                if parents:
-                    waiting += parents
-                else:
+            reached, starts = list(direct), []
+            for column in reached:
+                parents = parents_of(column) or []
+                reached += [parent for parent in parents if parent not in reached]
+                if not parents:
                     starts.append(column)
             yield name, starts
 
     def _records(self, keys: list[dg.AssetKey], partition: str | None) -> list[dg.EventLogRecord]:
-        if partition is not None:
-            filters = (dg.AssetRecordsFilter(key, asset_partitions=[partition]) for key in keys)
-            pages = (self._instance.fetch_materializations(each, limit=1) for each in filters)
-            return [record for page in pages for record in page.records]
-        assets = self._instance.get_asset_records(keys) if keys else []
-        return list(filter(None, (each.asset_entry.last_materialization_record for each in assets)))
+        if partition is None:
+            return latest_records(self._instance, keys)
+        filters = (dg.AssetRecordsFilter(key, asset_partitions=[partition]) for key in keys)
+        pages = (self._instance.fetch_materializations(each, limit=1) for each in filters)
+        return [record for page in pages for record in page.records]
 
     def _observed(self, key: dg.AssetKey) -> tuple[str | None, int | None]:
         """The version and storage ID of an input that is only ever observed, if it has been."""

@@ -14,9 +14,10 @@ from meltano_dagster.orchestration.execution.facts import (
     TABLE,
     one_off_name,
 )
+from meltano_dagster.orchestration.execution.history import AssetHistory, fact_of
 from meltano_dagster.orchestration.execution.results import ONE_OFF
 from meltano_dagster.orchestration.execution.step import as_failure
-from meltano_dagster.orchestration.internals import run_id_of_input
+from meltano_dagster.orchestration.internals import run_of_input
 from meltano_dagster.orchestration.project import PairAsset
 from meltano_dagster.singer.state import bookmark_of
 
@@ -54,10 +55,7 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
     def load_input(self, context: dg.InputContext) -> StreamReference:
         upstream = context.upstream_output
         asset, stream = PairAsset.of(upstream.definition_metadata if upstream else {})
-        facts = _facts_of_last_load(context)
-        environment, loaded_id, table, full_table = map(
-            facts.get, (ENVIRONMENT, STATE_ID, TABLE, FULL_TABLE)
-        )
+        environment, loaded_id, table, full_table = _facts_of_last_load(context)
         planned = asset.planned
         with (
             as_failure(),
@@ -80,21 +78,16 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
         )
 
 
-def _facts_of_last_load(context: dg.InputContext) -> dict[str, str]:
+def _facts_of_last_load(context: dg.InputContext) -> list[Any]:
     """Where the stream was last loaded: a launch may choose another environment or schema.
 
     A one-off load counts only for the rest of its own run.
     """
-    instance, key, names = (
-        context.instance,
-        context.asset_key,
-        (ENVIRONMENT, STATE_ID, TABLE, FULL_TABLE),
-    )
+    key, names = context.asset_key, (ENVIRONMENT, STATE_ID, TABLE, FULL_TABLE)
+    instance, run_id = run_of_input(context)
     for record in instance.fetch_observations(key, limit=1).records:
         seen = record.asset_observation
-        if seen and seen.description == ONE_OFF and record.run_id == run_id_of_input(context):
-            found = {name: seen.metadata.get(one_off_name(name)) for name in names}
-            return {name: str(fact.value) for name, fact in found.items() if fact}
-    entry = instance.get_latest_materialization_event(key)
-    facts = entry.asset_materialization.metadata if entry and entry.asset_materialization else {}
-    return {name: str(facts[name].value) for name in names if name in facts}
+        if seen and seen.description == ONE_OFF and record.run_id == run_id:
+            return [fact_of(seen, one_off_name(name)) for name in names]
+    made = AssetHistory(instance).latest([key]).get(key)
+    return [made and fact_of(made.event, name) for name in names]

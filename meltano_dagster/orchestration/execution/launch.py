@@ -5,11 +5,10 @@ result into Dagster's events.
 """
 
 import os
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, cast, get_args
 
 import dagster as dg
 from msgspec import Struct
@@ -25,9 +24,7 @@ from meltano_dagster.operations.run import Runnable, run_block
 from meltano_dagster.operations.verify.comparison import Deleted, VerifyRequest
 from meltano_dagster.operations.verify.run import verify
 from meltano_dagster.orchestration.execution.history import AssetHistory
-from meltano_dagster.orchestration.execution.overrides import (
-    Overrides,
-)
+from meltano_dagster.orchestration.execution.overrides import Overrides
 from meltano_dagster.orchestration.execution.results import (
     COLUMNS_CHECK,
     ONE_OFF,
@@ -42,7 +39,6 @@ from meltano_dagster.orchestration.execution.step import (
     refuse_state_that_would_be_lost,
     run_id_of,
 )
-from meltano_dagster.orchestration.execution.versions import DataVersions
 from meltano_dagster.orchestration.execution.windows import (
     describe_window,
     partition_keys,
@@ -65,7 +61,6 @@ from meltano_dagster.runtime.installing import with_locks
 from meltano_dagster.runtime.results import LoadResult, Result, VerifyResult
 from meltano_dagster.runtime.workspace import Workspace
 
-_T = TypeVar("_T")
 _FLAGS = (
     *("full_refresh", "force", "no_state_update", "state_id_suffix"),
     *("accept_changes", "accept_destination"),
@@ -96,7 +91,7 @@ class Launch(Struct, frozen=True, dict=True):
         for event in _in_order(self._load_selected(asset, names), names):
             if isinstance(event, dg.AssetCheckEvaluation):
                 # As a result, it would cost a second event, and a search of all the checks.
-                unchecked.discard(event.asset_check_key)
+                unchecked.discard(dg.AssetCheckKey(event.asset_key, event.check_name))
             elif isinstance(event, dg.AssetMaterialization) and event.asset_key in awaited:
                 awaited.remove(event.asset_key)
                 event = as_result(context, event)
@@ -105,7 +100,7 @@ class Launch(Struct, frozen=True, dict=True):
                 yield release_downstream(context, event.asset_key)
             yield event
         if unchecked:
-            changes = self.call(partial(_source_changes, request=self._asset_request(asset)))
+            changes = self._source_changes(asset)
             for check in events.column_checks([names[k.asset_key] for k in unchecked], changes):
                 yield as_result(context, check)
         unverified = [names[key.asset_key] for key in checks if key.name == VERIFY_CHECK]
@@ -114,34 +109,47 @@ class Launch(Struct, frozen=True, dict=True):
         varies = asset.planned.extractor.annotations.varies
         absent = sorted(names[key] for key in awaited if key in names and not varies(names[key]))
         if absent:
-            is_excused = asset.shard or self._run_options.load.accept_changes
-            if awaited == context.selected_asset_keys and not is_excused:
-                raise ConfigurationError(
-                    f"The {asset.planned.extractor} has loaded none of these assets' streams.",
-                    "Correct what it selects, or run `meltano-dagster prepare` to bring its list "
-                    "of streams up to date.",
-                    code="nothing-loaded",
-                )
-            self.warn(
-                Problem(
-                    "These streams were not loaded, so whatever reads one gets the rows that it "
-                    f"had before: {', '.join(absent)}.",
-                    "If the source has lost them for good, run with `accept_changes: true`, and "
-                    "then `meltano-dagster prepare`.",
-                    code="streams-not-loaded",
-                )
-            )
+            self._tell_of_absent(asset, absent, is_all=awaited == context.selected_asset_keys)
         if not awaited.isdisjoint(names):
             # All of dbt is one step, and one lost stream must not keep every model from it.
             yield from (release_downstream(context, key) for key in sorted(awaited))
         expect_no_more_outputs(context)
 
+    def _tell_of_absent(self, asset: PairAsset, absent: Sequence[str], *, is_all: bool) -> None:
+        if is_all and not (asset.shard or self._run_options.load.accept_changes):
+            raise ConfigurationError(
+                f"The {asset.planned.extractor} has loaded none of these assets' streams.",
+                "Correct what it selects, or run `meltano-dagster prepare` to bring its list "
+                "of streams up to date.",
+                code="nothing-loaded",
+            )
+        message = (
+            "These streams were not loaded, so whatever reads one gets the rows that it had "
+            f"before: {', '.join(absent)}."
+        )
+        hint = (
+            "If the source has lost them for good, run with `accept_changes: true`, and then "
+            "`meltano-dagster prepare`."
+        )
+        self.warn(Problem(message, hint, code="streams-not-loaded"))
+
+    def _source_changes(self, asset: PairAsset) -> Mapping[str, Sequence[str]]:
+        """What has changed at the source, for the checks that no load has answered."""
+        request, changes = self._asset_request(asset), dict[str, Sequence[str]]()
+
+        def look(context: RunContext) -> None:
+            context, [locked] = with_locks(context, [request])
+            changes.update(source_changes(context, locked))
+
+        list(self._step().run(look))
+        return changes
+
     def _load_selected(
         self, asset: PairAsset, names: Mapping[dg.AssetKey, str]
     ) -> Iterator[AssetEvent]:
         """One load, or two where a translator has partitioned only some of the pair's streams."""
-        specs, selected = self.context.assets_def.specs_by_key, self.context.selected_asset_keys
-        partitioned = frozenset(key for key in selected if specs[key].partitions_def)
+        spec_of, selected = self.context.assets_def.get_asset_spec, self.context.selected_asset_keys
+        partitioned = frozenset(key for key in selected if spec_of(key).partitions_def)
         for keys, filled in ((selected - partitioned, frozenset()), (partitioned, partitioned)):
             if not keys:
                 continue
@@ -169,12 +177,9 @@ class Launch(Struct, frozen=True, dict=True):
         def is_own(key: dg.AssetKey) -> bool:
             return request.shard is None or key in context.selected_asset_keys
 
-        events, storage = self._events_of(request.pair), self.workspace.storage
-        versions = DataVersions(self.history, storage.runs, self._run_id)
         for result in self.run(request):
             if isinstance(result, LoadResult):
-                yield from events.of_load(result, versions, partitions, is_own)
-                yield from events.standing_failures(result, storage)
+                yield from self._events_of(request.pair).of(result, partitions, is_own)
 
     def verify(self, asset: PairAsset, streams: Sequence[str] = ()) -> Iterator[AssetEvent]:
         """Compare these streams, or else those that the launch names, and yield their checks."""
@@ -201,14 +206,15 @@ class Launch(Struct, frozen=True, dict=True):
 
         for result in self._step().run(compare):
             if isinstance(result, VerifyResult):
-                yield from self._events_of(load.pair).of_verification(result)
+                yield from self._events_of(load.pair).of(result)
 
     @cached_property
     def history(self) -> AssetHistory:
         return AssetHistory(self.context.instance)
 
     def _events_of(self, pair: Pair | PlannedPair) -> PairEvents:
-        return PairEvents(self.project_assets, pair.extractor, pair.loader)
+        history, storage = self.history, self.workspace.storage
+        return PairEvents(self.project_assets, pair.extractor, pair.loader, history, storage)
 
     # Requests
 
@@ -336,19 +342,14 @@ class Launch(Struct, frozen=True, dict=True):
         """Run a command, and yield each of dbt's nodes as it ends."""
         return (ended for ended in self.run(block) if isinstance(ended, DbtNodeEnded))
 
-    def call(self, work: Callable[[RunContext], _T]) -> _T:
-        """Do any other work of a run, which reports nothing of assets, and return its value."""
-        values = []
-        list(self._step().run(lambda run_context: values.append(work(run_context))))
-        return values[0]
-
     def warn(self, problem: Problem) -> None:
         self.context.log.warning(str(Notice.of("warning", problem)))
 
     def _step(self) -> Step:
         shown = partition_keys(self.context)  # Dagster stores them with the run anyway.
         secrets = [each for each in self.overrides.secrets(self.workspace) if each not in shown]
-        return Step(self.context, self.workspace, self._run_id, secrets, self._run_options.timeout)
+        run_id = self._run_options.run_id or run_id_of(self.context)
+        return Step(self.context, self.workspace, run_id, secrets, self._run_options.timeout)
 
     # Options
 
@@ -378,10 +379,6 @@ class Launch(Struct, frozen=True, dict=True):
             is_elt=bool(self.schedule and not self.schedule.job),
         )
 
-    @property
-    def _run_id(self) -> uuid.UUID:
-        return self._run_options.run_id or run_id_of(self.context)
-
     def _by_extractor(self, option: str) -> dict[str, list[str]]:
         return self.overrides.by_plugin(option, self.workspace)
 
@@ -403,8 +400,3 @@ def _dbt_settings(workspace: Workspace, plugin: Plugin) -> Mapping[str, Any] | N
         return {**workspace.resolver.plugin(plugin).settings.flat(safe=True), **chosen}
     except ConfigurationError:
         return None
-
-
-def _source_changes(context: RunContext, request: LoadRequest) -> Mapping[str, Sequence[str]]:
-    context, [request] = with_locks(context, [request])
-    return source_changes(context, request)

@@ -10,10 +10,11 @@ from __future__ import annotations
 import datetime as dt
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from enum import IntEnum, auto
+from functools import cache
 from typing import Any
 
 import dagster as dg
@@ -23,7 +24,7 @@ from msgspec.structs import replace
 from meltano_dagster.confidential import Confidential
 from meltano_dagster.errors import ConfigurationError, Problem, Warn
 from meltano_dagster.masking.secrets import looks_secret, secrets_in
-from meltano_dagster.orchestration.internals import key_of_resource
+from meltano_dagster.orchestration.internals import default_config, key_of_resource, variable_of
 from meltano_dagster.project.keys import flatten, is_within, values_of, variable_name
 from meltano_dagster.project.misspellings import SettingNames
 from meltano_dagster.project.plugin import Plugin, PluginType
@@ -98,11 +99,6 @@ def resource_overrides(
     """
     key = key_of_resource(context, resource)
 
-    def default_of(owner: Any) -> Any:
-        schema = owner and owner.config_schema
-        value = schema.default_value if schema and schema.default_provided else None
-        return value if isinstance(value, Mapping) else {}
-
     def values(config: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
         return {each.path: each.value for each in overrides_in(config, Origin.RESOURCE)}
 
@@ -112,9 +108,9 @@ def resource_overrides(
 
     unset = values(defaults).items()
     in_run = of_run(context.run.run_config)
-    in_code = values(default_of(key and context.job_def.resource_defs[key]))
+    in_code = values(default_config(context.job_def.resource_defs[key] if key else None))
     # Dagster keeps a job's `config` as the default of a mapping, filled in with ours.
-    filled = of_run(default_of(key and context.job_def.config_mapping))
+    filled = of_run(default_config(context.job_def.config_mapping if key else None))
     in_job = {path: value for path, value in filled.items() if (path, value) not in unset}
     yield from (Override(path, value, Origin.RESOURCE) for path, value in in_code.items())
     for path, value in in_job.items():
@@ -132,7 +128,7 @@ def resource_overrides(
 
 def as_config(value: Any) -> Any:
     """A value for Dagster's config, in which a `dg.EnvVar.int` stays marked as an integer."""
-    if isinstance(value, int) and (name := getattr(value, "env_var_name", None)):
+    if isinstance(value, int) and (name := variable_of(value)):
         return {"env": name, "type": "integer"}
     if isinstance(value, Mapping):
         return {key: as_config(item) for key, item in value.items()}
@@ -141,9 +137,9 @@ def as_config(value: Any) -> Any:
 
 def _with_variables(value: Any) -> Any:
     """The value as JSON would hold it, with a `Variable` for each `dg.EnvVar`."""
+    if variable := variable_of(value):
+        return Variable(variable, isinstance(value, int))
     match value:
-        case dg.EnvVar() | int() if hasattr(value, "env_var_name"):
-            return Variable(value.env_var_name, isinstance(value, int))
         case {"env": str(name), **rest} if rest in ({}, {"type": "integer"}):
             return Variable(name, bool(rest))
         case Mapping():
@@ -193,10 +189,10 @@ class Overrides:
 
     def option(self, name: str, workspace: Workspace) -> Any:
         override = self._by_path.get((name,))
-        return override and _read(override, workspace, expands=False)
+        return override and _read(override, workspace)
 
     def by_plugin(self, option: str, workspace: Workspace) -> dict[str, list[str]]:
-        return {each.path[1]: _read(each, workspace, expands=False) for each in self._under(option)}
+        return {each.path[1]: _read(each, workspace) for each in self._under(option)}
 
     def secrets(self, workspace: Workspace) -> Iterator[str]:
         """The texts to mask: all that `run` was given, since a vault's value may have any name.
@@ -205,7 +201,7 @@ class Overrides:
         """
         for each in self._given:
             if each.origin is Origin.CALL and not _PUBLIC_NAME.search(each.path[-1]):
-                for text in secrets_in(_read(each, workspace, expands=False), whole=True):
+                for text in secrets_in(_read(each, workspace), whole=True):
                     if len(text) >= _SHORTEST_SECRET and not _MOMENT.fullmatch(text):
                         yield text
 
@@ -213,14 +209,14 @@ class Overrides:
         """The settings and variables that `run` was given, and that reach an extractor."""
         names = [member.name for member in extractor.lineage()]
         return {
-            each.path: _read(each, workspace, expands=False)
+            each.path: _read(each, workspace)
             for each in self._given
             if each.origin is Origin.CALL
             and (each.path[0] == "env" or (each.path[0] == "settings" and each.path[1] in names))
         }
 
     def secret_paths(self, workspace: Workspace) -> set[tuple[str, ...]]:
-        is_secret = _HoldsSecret(workspace)
+        is_secret = _secret_test(workspace)
         return {
             each.path for each in (*self._under("settings"), *self._under("env")) if is_secret(each)
         }
@@ -234,7 +230,7 @@ class Overrides:
             raise ConfigurationError(
                 "An override in `env` cannot set MELTANO_ENVIRONMENT.", "Give it as `environment`."
             )
-        is_secret = _HoldsSecret(workspace)
+        is_secret = _secret_test(workspace)
 
         def read(each: Override) -> Any:
             has_secret = is_secret(each)
@@ -273,12 +269,8 @@ class Overrides:
                     code="misspelt-override",
                 )
             if is_unknown_setting(workspace, plugin, name):
-                warn(
-                    Problem(
-                        f"The {plugin} declares no setting '{name}', and may ignore it.",
-                        code="undeclared-setting",
-                    )
-                )
+                message = f"The {plugin} declares no setting '{name}', and may ignore it."
+                warn(Problem(message, code="undeclared-setting"))
         for each in self._under("env"):
             _refuse_misspelt_variable(each.path[1], workspace)
         for option in _BY_PLUGIN:
@@ -290,7 +282,7 @@ class Overrides:
 
 
 def _read(
-    override: Override, workspace: Workspace, *, expands: bool, has_secret: bool = False
+    override: Override, workspace: Workspace, *, expands: bool = False, has_secret: bool = False
 ) -> Any:
     """An override's value, with each `dg.EnvVar` read and, if it `expands`, each `$NAME` too."""
     name = override.path[-1]
@@ -340,26 +332,23 @@ def _as_text(override: Override, value: Any) -> str:
     return str(value)
 
 
-class _HoldsSecret:
+def _secret_test(workspace: Workspace) -> Callable[[Override], bool]:
     """A test of whether an override holds a secret itself, rather than the name of one."""
+    variables = cache(lambda: set(_secret_variables(workspace.resolver)))
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._variables: set[str] | None = None
-
-    def __call__(self, override: Override) -> bool:
+    def holds_secret(override: Override) -> bool:
         name, value = override.path[-1], override.value
         if override.path[0] == "settings":
-            is_sensitive = self._workspace.project.plugin(override.path[1]).is_sensitive(name)
+            is_sensitive = workspace.project.plugin(override.path[1]).is_sensitive(name)
         else:
-            if self._variables is None:
-                self._variables = set(_secret_variables(self._workspace.resolver))
-            is_sensitive = name in self._variables
+            is_sensitive = name in variables()
         is_text = isinstance(value, str) and value.lower() not in _SWITCHES
         whole = is_sensitive or (is_text and looks_secret(name))
         if override.origin is Origin.CALL:
             return whole or any(secrets_in(value, whole=False))
         return any(without_references(text) for text in secrets_in(value, whole=whole))
+
+    return holds_secret
 
 
 def _secret_variables(resolver: Resolver) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The loads that have only a row of `runs`, as results: Meltano's, and those of 0.1.0 and 0.2.0."""
+"""The runs that put no result in the journal, as results: Meltano's, and earlier releases'."""
 
 from __future__ import annotations
 
@@ -15,12 +15,49 @@ from meltano_dagster.load.request import StateKey
 from meltano_dagster.masking.masker import Masker
 from meltano_dagster.orchestration.execution.results import BY_MELTANO, PairEvents
 from meltano_dagster.project.pairs import pair_key
-from meltano_dagster.runtime.events import LoadEnded, StreamResult
-from meltano_dagster.runtime.results import LoadResult, Origin
+from meltano_dagster.runtime.events import DbtNodeEnded, LoadEnded, StreamResult
+from meltano_dagster.runtime.results import BuildResult, LoadResult, Origin
 from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.state import bookmark_of
 from meltano_dagster.singer.stream_maps import StreamMaps
-from meltano_dagster.storage.runs import Run
+from meltano_dagster.storage.ledger import Topic
+from meltano_dagster.storage.runs import Run, RunCursor, RunState
+
+_PAGE = 20
+_MOST_RUNS = 200
+
+
+class _Builds(Struct):
+    """An environment's latest result of each of dbt's nodes, as 0.2.0 stored them."""
+
+    results: dict[str, dict[str, tuple[str, int, DbtNodeEnded]]] = {}
+    """By plugin and node: the run's ID, the microseconds since 1970, and how the node ended."""
+
+
+_BUILDS = Topic("dbt-builds", 1, _Builds)
+
+
+def earlier_builds(workspace: Workspace, since: int) -> list[tuple[int, BuildResult]]:
+    """The builds of 0.2.0 after a position of the journal, each with its own, oldest first."""
+    environment = workspace.environment_name
+    record = workspace.storage.ledger.read(_BUILDS, environment or "") or _Builds()
+    builds = []
+    for plugin, nodes in record.results.items():
+        for run_id, position, node in nodes.values():
+            if position > since:
+                ended_at = dt.datetime.fromtimestamp(position / 1e6, dt.timezone.utc)
+                origin = Origin(run_id, "cli", environment, ended_at)
+                builds.append((position, BuildResult(origin, plugin, (node,))))
+    return sorted(builds, key=lambda build: build[0])
+
+
+class Loads(Struct, frozen=True):
+    """Some loads, oldest first, and the place in `runs` that comes after them."""
+
+    results: list[LoadResult]
+    place: str
+    horizon: dt.datetime | None = None
+    """The time that they reach, if more are waiting."""
 
 
 def end_of(run: Run) -> dt.datetime:
@@ -28,12 +65,41 @@ def end_of(run: Run) -> dt.datetime:
 
 
 class PlainRuns(Struct, frozen=True, dict=True):
-    """The reader of such rows, for the pairs that have assets."""
+    """The reader of the loads that have only a row of `runs`, for the pairs that have assets."""
 
     workspace: Workspace
     pairs: Mapping[str, PairEvents]
 
-    def result_of(self, run: Run) -> LoadResult | None:
+    def latest(self) -> Loads:
+        """Each state ID's last success among the last few runs."""
+        runs = self.workspace.storage.runs
+        place = runs.cursor_at_end()
+        latest = runs.latest(limit=_PAGE)
+        # One that has ended meanwhile is in both, and is still reported once.
+        later, place = runs.successes_since(place, limit=_PAGE)
+        successes = sorted((r for r in latest + later if r.state is RunState.SUCCESS), key=end_of)
+        last = {(run.state_id, run.shard and run.shard.index): run for run in successes}
+        results = map(self._result_of, sorted(last.values(), key=end_of))
+        return Loads(list(filter(None, results)), place)
+
+    def since(self, place: str, most_streams: int) -> Loads:
+        """The loads after a place in `runs`, until they have about so many streams."""
+        widest = max((len(events.known) for events in self.pairs.values()), default=0)
+        page = min(max(most_streams // (widest + 1), 1), _PAGE)
+        results: list[LoadResult] = []
+        horizon = dt.datetime.fromtimestamp(0, dt.timezone.utc)
+        for _ in range(_MOST_RUNS // page):
+            last_id = RunCursor.load(place).last_id
+            runs, place = self.workspace.storage.runs.successes_since(place, limit=page)
+            results += filter(None, map(self._result_of, runs))
+            if RunCursor.load(place).last_id == last_id:
+                return Loads(results, place)
+            horizon = max([horizon, *map(end_of, runs)])
+            if sum(len(result.subset or ()) for result in results) >= most_streams:
+                break
+        return Loads(results, place, horizon)
+
+    def _result_of(self, run: Run) -> LoadResult | None:
         """A successful run's result, unless it has stored its own, or is of no such pair."""
         events = None if run.has_result else self._pair_of(run)
         if events is None:

@@ -22,14 +22,12 @@ from meltano_dagster.orchestration.execution.overrides import (
     overrides_in,
     resource_overrides,
 )
-from meltano_dagster.orchestration.execution.step import (
-    as_failure,
-    op_context,
-)
+from meltano_dagster.orchestration.execution.step import as_failure
 from meltano_dagster.orchestration.internals import (
     hide_stacks,
     keep_output_keys,
     key_of_resource,
+    op_context,
 )
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets
 from meltano_dagster.project.entries import Job, Schedule
@@ -135,7 +133,7 @@ class MeltanoResource(dg.ConfigurableResource):  # type: ignore[type-arg]
             ...     yield from meltano.run(context=context, settings=schema)
         """
         # A step that runs only checks has no selected asset to ask.
-        asset, _ = PairAsset.of(next(iter(context.assets_def.op.output_defs)).metadata)
+        asset, _ = PairAsset.of(next(iter(context.assets_def.op.outs.values())).metadata or {})
         given = {"settings": settings, "env": env, "full_refresh": full_refresh}
         with as_failure():
             called = overrides_in({k: v for k, v in given.items() if v}, Origin.CALL)

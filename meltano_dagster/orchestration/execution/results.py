@@ -27,7 +27,7 @@ from meltano_dagster.orchestration.execution.history import (
     version_of,
 )
 from meltano_dagster.orchestration.execution.step import TRIGGER
-from meltano_dagster.orchestration.execution.versions import DataVersions
+from meltano_dagster.orchestration.execution.versions import with_kept_versions
 from meltano_dagster.orchestration.internals import CheckSpec
 from meltano_dagster.orchestration.project import ProjectAssets
 from meltano_dagster.orchestration.translator import COLUMN_SCHEMA
@@ -35,6 +35,7 @@ from meltano_dagster.project.pairs import pair_key
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.events import LoadEnded, StreamResult
 from meltano_dagster.runtime.results import (
+    AcceptResult,
     LoadResult,
     Origin,
     Verdict,
@@ -101,6 +102,8 @@ class PairEvents(Struct, frozen=True, dict=True):
     project_assets: ProjectAssets
     extractor: Plugin
     loader: Plugin
+    history: AssetHistory
+    storage: Storage
 
     @cached_property
     def known(self) -> Mapping[str, Stream]:
@@ -122,17 +125,28 @@ class PairEvents(Struct, frozen=True, dict=True):
         stream = None if name is None else self.known.get(name) or Stream(name, name)
         return self.project_assets.spec(self.extractor, self.loader, stream)
 
-    def of_load(
+    def of(
         self,
-        result: LoadResult,
-        versions: DataVersions,
+        result: LoadResult | VerifyResult | AcceptResult,
         partitions: Partitions | None = None,
         is_own: Callable[[dg.AssetKey], bool] = lambda _: True,
     ) -> Iterator[AssetEvent]:
-        """Each stream's materialization, or else an observation, and then its checks.
+        """A result's events. `is_own` leaves out the streams that another shard will report."""
+        if isinstance(result, LoadResult):
+            yield from self._of_load(result, partitions, is_own)
+            yield from self._standing_failures(result)
+        elif isinstance(result, VerifyResult):
+            yield from self._of_verification(result)
+        else:
+            yield from self.column_checks(self.known, {})
 
-        `is_own` leaves out the streams that this shard did not run, and another will report.
-        """
+    def _of_load(
+        self,
+        result: LoadResult,
+        partitions: Partitions | None,
+        is_own: Callable[[dg.AssetKey], bool],
+    ) -> Iterator[AssetEvent]:
+        """Each stream's materialization, or else an observation, and then its checks."""
         failed, told = self.failed(result), set[str | None]()
         for part in result.parts:
             streams = self._streams_of(result, part)
@@ -148,10 +162,11 @@ class PairEvents(Struct, frozen=True, dict=True):
                 and (streams[name].rows == 0 or streams[name].is_read_again)
                 and not is_from_scratch(result, name)
             }
-            if partitions is None:
-                events |= versions.kept(idle, part.state_id)
-            elif partitions.only:
-                events |= versions.kept(idle, part.state_id, partitions.only)
+            if partitions is None or partitions.only:
+                keys = [event.asset_key for event in idle.values()]
+                latest = self.history.latest(keys, partitions.only if partitions else None)
+                runs, run_id = self.storage.runs, result.origin.run_id
+                events |= with_kept_versions(idle, latest, runs, part.state_id, run_id)
             yield from events.values()
         for name in failed:
             if name not in told and is_own(self.key(name)):
@@ -162,7 +177,7 @@ class PairEvents(Struct, frozen=True, dict=True):
         checked += [name for name in changes if name in told or is_own(self.key(name))]
         yield from self.column_checks(dict.fromkeys(checked), changes)
 
-    def of_verification(self, result: VerifyResult) -> Iterator[AssetEvent]:
+    def _of_verification(self, result: VerifyResult) -> Iterator[AssetEvent]:
         """Each stream's counts as an observation, and its check."""
         for name, verdict in result.verdicts.items():
             if name not in self.known:
@@ -172,12 +187,12 @@ class PairEvents(Struct, frozen=True, dict=True):
             if not result.is_one_off:
                 yield self._verify_check(name, verdict)
 
-    def standing_failures(self, result: LoadResult, storage: Storage) -> Iterator[AssetEvent]:
+    def _standing_failures(self, result: LoadResult) -> Iterator[AssetEvent]:
         """The failed checks of `verify` again, which Dagster forgets with each materialization."""
         if result.state_id is None or result.kind != "usual":
             return
         loaded = {name for part in result.parts for name in part.streams}
-        for name, verdict in failed_verdicts(latest_results(storage, result.state_id)).items():
+        for name, verdict in failed_verdicts(latest_results(self.storage, result.state_id)).items():
             if name in self.known and name in loaded:
                 yield self._verify_check(name, verdict)
 
@@ -191,7 +206,7 @@ class PairEvents(Struct, frozen=True, dict=True):
             metadata=verify_facts(verdict),
         )
 
-    def is_elsewhere(self, result: LoadResult, history: AssetHistory) -> bool:
+    def is_elsewhere(self, result: LoadResult) -> bool:
         """Whether a load filled tables that neither the definitions nor the last loads name."""
         prepared: dict[str, set[str]] = defaultdict(set)
         for (loader, extractor, name, _), tables in self.project_assets.prepared.tables.items():
@@ -202,7 +217,7 @@ class PairEvents(Struct, frozen=True, dict=True):
         }
         if any(table in prepared[name] for name, table in filled.items()):
             return False
-        latest = history.latest([self.key(name) for name in filled]).values()
+        latest = self.history.latest([self.key(name) for name in filled]).values()
         before = {fact_of(made.event, TABLE) or fact_of(made.event, FULL_TABLE) for made in latest}
         return bool(before - {None}) and before.isdisjoint(filled.values())
 
@@ -295,22 +310,20 @@ def _why_failed(result: LoadResult, stream: str | None) -> str:
 
 def as_result(context: dg.OpExecutionContext, event: AssetEvent) -> Any:
     """The event as a step's result, if it is of a selected asset or check, and else unchanged."""
-    if (
-        isinstance(event, dg.AssetMaterialization)
-        and event.asset_key in context.selected_asset_keys
-    ):
+    key = event.asset_key
+    if isinstance(event, dg.AssetMaterialization) and key in context.selected_asset_keys:
         version = version_of(event)
         return dg.MaterializeResult(
-            asset_key=event.asset_key,
+            asset_key=key,
             metadata=event.metadata,
             data_version=dg.DataVersion(version) if version else None,
         )
     if (
         isinstance(event, dg.AssetCheckEvaluation)
-        and event.asset_check_key in context.selected_asset_check_keys
+        and dg.AssetCheckKey(key, event.check_name) in context.selected_asset_check_keys
     ):
         return dg.AssetCheckResult(
-            asset_key=event.asset_key,
+            asset_key=key,
             check_name=event.check_name,
             passed=event.passed,
             severity=event.severity,

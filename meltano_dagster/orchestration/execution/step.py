@@ -28,7 +28,11 @@ from meltano_dagster.errors import (
     Warn,
 )
 from meltano_dagster.masking.escapes import plain
-from meltano_dagster.orchestration.internals import module_of, run_launcher_name
+from meltano_dagster.orchestration.internals import (
+    DagsterExecutionInterruptedError,
+    module_of,
+    run_launcher_name,
+)
 from meltano_dagster.processes.cancellation import POLL_SECONDS, Cancellation
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.events import (
@@ -65,13 +69,6 @@ _LOCAL_LAUNCHERS = ("DefaultRunLauncher", "SyncInMemoryRunLauncher")
 _LOCAL_EXECUTORS = module_of(dg.in_process_executor)
 
 
-class DagsterExecutionInterruptedError(dg.DagsterError, dg.DagsterExecutionInterruptedError):
-    """An interrupt that is not retried, as a plain one is: Dagster lets its own errors through.
-
-    It has the plain one's name, which is how the multiprocess executor knows an interrupt.
-    """
-
-
 @contextmanager
 def as_failure() -> Iterator[None]:
     """Turn our errors into Dagster's. Neither a wrong config nor a timeout is worth a retry."""
@@ -81,10 +78,8 @@ def as_failure() -> Iterator[None]:
         raise DagsterExecutionInterruptedError("The step was stopped.") from None
     except MeltanoDagsterError as error:
         retries = not isinstance(error, ConfigurationError | RunCancelledError)
-        text, metadata = (
-            str(Notice.of("error", error.problem)),
-            {"meltano/code": error.problem.code},
-        )
+        text = str(Notice.of("error", error.problem))
+        metadata = {"meltano/code": error.problem.code}
         raise dg.Failure(text, metadata, allow_retries=retries) from None
 
 
@@ -114,13 +109,8 @@ def refuse_state_that_would_be_lost(
         raise ConfigurationError(
             f"{cause}, on which this project's state would be lost.", hint, code="state-not-shared"
         )
-    warn(
-        Problem(
-            f"{cause}, so that runs share their state, but no locks or history.",
-            hint,
-            code="state-not-shared",
-        )
-    )
+    message = f"{cause}, so that runs share their state, but no locks or history."
+    warn(Problem(message, hint, code="state-not-shared"))
 
 
 def _platform_with_own_disks(instance: dg.DagsterInstance) -> str | None:
@@ -294,9 +284,3 @@ def run_id_of(context: dg.OpExecutionContext) -> uuid.UUID:
     with suppress(ValueError):
         return uuid.UUID(name)
     return uuid.uuid5(uuid.NAMESPACE_OID, name)
-
-
-def op_context(context: dg.OpExecutionContext | dg.AssetExecutionContext) -> dg.OpExecutionContext:
-    return (
-        context.op_execution_context if isinstance(context, dg.AssetExecutionContext) else context
-    )

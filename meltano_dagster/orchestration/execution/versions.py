@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from uuid import UUID
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import dagster as dg
 
@@ -15,78 +15,69 @@ from meltano_dagster.orchestration.execution.facts import (
     ROWS_SENT,
     STATE_ID,
 )
-from meltano_dagster.orchestration.execution.history import (
-    AssetHistory,
-    Made,
-    fact_of,
-    tagged,
-    version_of,
-)
+from meltano_dagster.orchestration.execution.history import Made, fact_of, tagged, version_of
 from meltano_dagster.orchestration.internals import DATA_VERSION_TAG
 from meltano_dagster.storage.runs import Run, Runs, RunState
 
-_MOST_RUNS_BACK = 256
+# A row holds a whole state, so a few are read before many.
+_RUNS_BACK = (4, 32, 256)
 
 
-class DataVersions:
-    """The versions for one step or tick. `run_id` is the step's, which its other shards share."""
+def with_kept_versions(
+    idle: Mapping[str | None, dg.AssetMaterialization],
+    latest: Mapping[dg.AssetKey, Made],
+    runs: Runs,
+    state_id: str | None,
+    run_id: str,
+) -> dict[str | None, dg.AssetMaterialization]:
+    """Of the streams that a run sent no new rows of, those that keep their version, with it."""
+    last_runs = cache(lambda limit: runs.latest(state_id, limit=limit))
 
-    def __init__(self, history: AssetHistory, runs: Runs, run_id: UUID | None = None) -> None:
-        self._history, self._runs, self._run_id = history, runs, run_id
-        self._read: dict[str, tuple[int, list[Run]]] = {}
-
-    def kept(
-        self,
-        idle: Mapping[str | None, dg.AssetMaterialization],
-        state_id: str | None,
-        partition: str | None = None,
-    ) -> dict[str | None, dg.AssetMaterialization]:
-        """Of the streams that got no new rows, those that keep their version, each with it."""
-        latest = self._history.latest([event.asset_key for event in idle.values()], partition)
-        kept = {}
-        for stream, event in idle.items():
-            before = latest.get(event.asset_key)
-            version = before and version_of(before.event)
-            if before and version and self._is_same(event, before, state_id, stream):
-                kept[stream] = tagged(event, {DATA_VERSION_TAG: version})
-        return kept
-
-    def _is_same(
-        self, event: dg.AssetMaterialization, before: Made, state_id: str | None, stream: str | None
-    ) -> bool:
-        """Whether the table is known to be as the materialization `before` left it."""
-        both = (event, before.event)
-        counts = [fact_of(each, ROW_COUNT) for each in both]
-        is_exact = not any(IS_ESTIMATE in each.metadata for each in both)
-        if is_exact and None not in counts and counts[0] != counts[1]:
+    def is_unchanged(stream: str | None, event: dg.AssetMaterialization, before: Made) -> bool:
+        if _counts_differ(event, before.event):
             return False  # A loader may delete the rows that a tap no longer sends.
-        is_unmoved = BOOKMARK in event.metadata and all(
-            fact_of(event, name) == fact_of(before.event, name)
-            for name in (BOOKMARK, STATE_ID, FULL_TABLE)
-        )
-        # A row that came late moves no bookmark, and may be among those that were read again.
-        if state_id is None or (is_unmoved and fact_of(event, ROWS_SENT) == 0):
+        if state_id is None or _is_unmoved(event, before.event):
             return True
         # A run that failed, or that Dagster has not heard of, may have loaded the rows already.
-        runs = self._runs_since(state_id, before.ended_at)
-        return runs is not None and not any(self._may_have_sent(run, stream) for run in runs)
+        since = _runs_since(last_runs, before.ended_at)
+        return since is not None and not any(_may_have_sent(run, stream, run_id) for run in since)
 
-    def _runs_since(self, state_id: str, since: float) -> list[Run] | None:
-        """A state ID's runs that started since a time, or None if they are too many to read."""
-        limit, runs = self._read.get(state_id, (0, []))
-        while len(runs) == limit and not (runs and runs[-1].started_at.timestamp() < since):
-            if limit >= _MOST_RUNS_BACK:
-                return None
-            limit = max(limit, 1) * 4
-            runs = self._runs.latest(state_id, limit=limit)
-            self._read[state_id] = limit, runs
-        return [run for run in runs if run.started_at.timestamp() >= since]
+    kept = {}
+    for stream, event in idle.items():
+        before = latest.get(event.asset_key)
+        version = before and version_of(before.event)
+        if before and version and is_unchanged(stream, event, before):
+            kept[stream] = tagged(event, {DATA_VERSION_TAG: version})
+    return kept
 
-    def _may_have_sent(self, run: Run, stream: str | None) -> bool:
-        if run.state is RunState.RUNNING and run.run_id == self._run_id:  # Another shard.
-            return False
-        if run.state is not RunState.SUCCESS or (rows := run.details.get("rows")) is None:
-            return True
-        names = rows if stream is None else [stream]
-        read_again = run.details.get("read_again", ())
-        return any(rows.get(name, 0) != 0 and name not in read_again for name in names)
+
+def _counts_differ(*events: dg.AssetMaterialization) -> bool:
+    exact = {fact_of(each, ROW_COUNT) for each in events if IS_ESTIMATE not in each.metadata}
+    return len(exact - {None}) > 1
+
+
+def _is_unmoved(event: dg.AssetMaterialization, before: dg.AssetMaterialization) -> bool:
+    """A row that came late moves no bookmark, and may be among any that were read again."""
+    place = (BOOKMARK, STATE_ID, FULL_TABLE)
+    is_same = all(fact_of(event, name) == fact_of(before, name) for name in place)
+    return is_same and BOOKMARK in event.metadata and fact_of(event, ROWS_SENT) == 0
+
+
+def _runs_since(last_runs: Callable[[int], list[Run]], moment: float) -> list[Run] | None:
+    """The runs that started since a time, or None if they are too many to read."""
+    for limit in _RUNS_BACK:
+        since = [run for run in last_runs(limit) if run.started_at.timestamp() >= moment]
+        if len(since) < limit:
+            return since
+    return None
+
+
+def _may_have_sent(run: Run, stream: str | None, own_run_id: str) -> bool:
+    if run.state is RunState.RUNNING and str(run.run_id) == own_run_id:  # Another shard.
+        return False
+    rows = run.details.get("rows")
+    if run.state is not RunState.SUCCESS or rows is None:
+        return True
+    names = rows if stream is None else [stream]
+    read_again = run.details.get("read_again", ())
+    return any(rows.get(name, 0) != 0 and name not in read_again for name in names)

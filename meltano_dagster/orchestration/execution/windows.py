@@ -14,6 +14,7 @@ import dagster as dg
 
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.orchestration.execution.overrides import Overrides, is_unknown_setting
+from meltano_dagster.orchestration.internals import has_time
 from meltano_dagster.project.plugin import Plugin
 from meltano_dagster.runtime.workspace import Workspace
 
@@ -65,10 +66,7 @@ def _partitions(context: dg.OpExecutionContext) -> dg.PartitionsDefinition[Any] 
 
 
 def _time_window(context: dg.OpExecutionContext) -> dg.TimeWindow | None:
-    partitions = _partitions(context)
-    is_only_time = isinstance(partitions, dg.TimeWindowPartitionsDefinition)
-    has_time = is_only_time or getattr(partitions, "has_time_window_dimension", False)
-    return context.partition_time_window if has_time else None
+    return context.partition_time_window if has_time(_partitions(context)) else None
 
 
 def partition_keys(context: dg.OpExecutionContext) -> set[str]:
