@@ -72,14 +72,11 @@ class Exclusions:
             if not (kind is ColumnKind.PROPERTY and column in kept)
         }
 
-    def filter(
-        self, stream: str, schemas: Sequence[Any], kept: set[str], keys: set[str]
-    ) -> Columns:
-        """What to take out of a stream's records: what its schemas list, and more.
+    def filter(self, stream: str, listed: set[str], kept: set[str], keys: set[str]) -> Columns:
+        """What to take out of a stream's records, of whose excluded columns some are `listed`.
 
-        Many taps send more than those list, so the exclusions also hold as they are written.
+        Many taps send more than their schemas list, so the exclusions also hold as written.
         """
-        listed = {column for schema in schemas for column in self.columns(stream, schema, kept)}
         paths = [self._patterns[number].path for number in self._for_columns(stream)]
         names = {".".join(path) for path in paths if not is_glob("".join(path))}
         globs = {path[0] for path in paths if len(path) == 1} - names

@@ -48,27 +48,20 @@ def nearest(name: str, others: Collection[str]) -> str | None:
     return close[0] if close else next(longer, None)
 
 
-class SentNames:
+class SentNames(Twins[str]):
     """An index of streams by the other names that they may be sent under.
 
     Database taps qualify a table in their catalog and in their messages to different depths, as
-    `db-public-users` and `public_users`. So one name must be the end of the other.
+    `db-public-users` and `public_users`.
     """
 
     def __init__(self, streams: Iterable[Stream]) -> None:
-        self._whole: dict[str, set[str]] = defaultdict(set)
-        self._ending: dict[str, set[str]] = defaultdict(set)
-        for stream in streams:
-            endings = _endings(stream.id)
-            self._whole[endings[0]].add(stream.id)
-            for each in endings:
-                self._ending[each].add(stream.id)
+        super().__init__((stream.id, stream.id) for stream in streams)
 
     def id_of(self, name: str) -> str | None:
         """The ID of the stream that a name fits, if it fits no other."""
-        own, *shorter = _endings(name)
-        ids = self._ending.get(own) or {i for each in shorter for i in self._whole.get(each, ())}
-        return min(ids) if len(ids) == 1 else None
+        ids = set(self.of(name))
+        return ids.pop() if len(ids) == 1 else None
 
 
 def match_sent_names(silent: Iterable[Stream], unexpected: Iterable[str]) -> dict[str, str]:

@@ -204,6 +204,7 @@ class PatternIndex:
         self._for_stream = cache(_index([each.stream for each in patterns]))
         numbers_at = _index([_joined(each.path) for each in patterns])
         self._at = cache(lambda path: numbers_at(_joined(path)))
+        self._globs = {n for n, each in enumerate(patterns) if is_glob("".join(each.path))}
         self._below: dict[tuple[str, ...], list[int]] = {}
         for number, each in enumerate(patterns):
             for end in range(len(each.path)):
@@ -225,8 +226,11 @@ class PatternIndex:
             yield from self.within(schema["items"], numbers, path, ColumnKind.IN_A_LIST)
             return
         properties = dict(properties_of(schema))
-        for name, child in properties.items():
-            inner = (*path, name)
+        names: Iterable[str] = properties
+        if not path and self._globs.isdisjoint(numbers):  # No other column can match.
+            names = filter({self._patterns[n].path[0] for n in numbers}.__contains__, properties)
+        for name in names:
+            inner, child = (*path, name), properties[name]
             for number in filter(numbers.__contains__, self._at(inner)):
                 yield ColumnMatch(number, ".".join(inner), kind)
             if inner in self._below or "properties" in child or "items" in child:

@@ -49,7 +49,7 @@ class Arrival(Struct, frozen=True, dict=True):
     @cached_property
     def unlisted(self) -> set[str]:
         """The columns that its catalog did not foretell."""
-        if not (self.route and self.entry):
+        if not (self.route and self.entry) or self.schema == self.entry.get("schema"):
             return set()
         listed = Shape(self.route.sent_as, self.id, dict(properties_of(self.entry.get("schema"))))
         forms, _ = self.route.pipeline.extractor_maps.shapes(listed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from meltano_dagster.load.guards.arrivals import Arrival
 from meltano_dagster.load.plan.pipeline import Pipeline
@@ -10,7 +10,6 @@ from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.singer.block import Block
 from meltano_dagster.singer.catalog import takes_more
-from meltano_dagster.singer.exclusion_check import Exclusions
 from meltano_dagster.singer.mapping_check import MapMasks
 from meltano_dagster.singer.rules import ColumnKind
 from meltano_dagster.singer.unmatched import IN_CLEAR
@@ -60,31 +59,26 @@ def unmasked_batch(pipeline: Pipeline, name: str, why: str) -> Refusal:
     return _refusal(pipeline, "batch-unmasked", what, "Remove its `batch_config`.")
 
 
-def batches_hold_excluded(
-    pipeline: Pipeline, exclusions: Exclusions, arrival: Arrival, kept: Collection[str]
-) -> bool:
-    """The SDK writes every column into a batch file, unless its query of a table leaves it out."""
-    if exclusions.columns(arrival.id, arrival.schema, kept):
-        return True
-    entry, destination = arrival.entry, pipeline.destination
-    if not (entry and exclusions.columns(arrival.id, entry.get("schema"), kept)):
-        return False
+def batches_hold_every_column(pipeline: Pipeline, arrival: Arrival) -> bool:
+    """Whether a batch file may bring a column to the loader that the stream's schema lacks.
+
+    The SDK writes every column into one, unless its query of a table leaves it out.
+    """
+    destination = pipeline.destination
     loads_by_schema = destination.family.is_known and not destination.writes_files
-    return takes_more(arrival.schema) or not (entry.get("table_name") or loads_by_schema)
+    is_table = arrival.entry and arrival.entry.get("table_name")
+    return takes_more(arrival.schema) or not (is_table or loads_by_schema)
 
 
 def defeated_exclusions(
-    pipeline: Pipeline, exclusions: Exclusions, arrival: Arrival, kept: Collection[str]
+    pipeline: Pipeline, name: str, listed: Mapping[str, ColumnKind], announced: Collection[str]
 ) -> Iterator[Refusal]:
-    """Why some excluded columns cannot be taken out of a stream's records."""
-    name = arrival.name
-    catalogued = arrival.entry.get("schema") if arrival.entry else arrival.schema
-    for column, kind in exclusions.columns(arrival.id, catalogued, kept).items():
+    """Why columns cannot be left out that a catalog has `listed`, or a message has `announced`."""
+    for column, kind in listed.items():
         if pipeline.extractor_maps.flattens and "." in column and kind is not ColumnKind.PROPERTY:
             what = f"flattens its records, so '{name}.{column}' cannot be taken out of them"
             remedy = "Exclude the whole column, or have a mapper or the loader flatten them."
             yield _refusal(pipeline, "flattened-exclusion", what, remedy)
-    announced = exclusions.columns(arrival.id, arrival.schema, kept)
     next_maps = pipeline.all_maps[1]
     for rule in (rule for each in next_maps.applied(name) for rule in each.expressions.values()):
         if needed := rule.needs.intersection(announced):

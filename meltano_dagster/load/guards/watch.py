@@ -185,13 +185,15 @@ class SourceWatch(Stage):
             return
         entry = arrival.entry
         kept = exclusions.kept(id_, entry) if entry and self._takes_catalog else set()
+        announced = exclusions.columns(id_, arrival.schema, kept)
+        listed = exclusions.columns(id_, entry.get("schema"), kept) if entry else announced
         if is_loaded:
             keys = exclusions.excluded_keys(id_, arrival.keys - kept)
             self._heed([(pipeline.pair.extractor, each) for each in keys])
-            self._refuse(sent_masks.defeated_exclusions(pipeline, exclusions, arrival, kept))
-        schemas = [arrival.schema, entry.get("schema")] if entry else [arrival.schema]
-        self._excluded.withhold(arrival.name, exclusions.filter(id_, schemas, kept, arrival.keys))
-        if sent_masks.batches_hold_excluded(pipeline, exclusions, arrival, kept):
+            self._refuse(sent_masks.defeated_exclusions(pipeline, arrival.name, listed, announced))
+        columns = exclusions.filter(id_, {*listed, *announced}, kept, arrival.keys)
+        self._excluded.withhold(arrival.name, columns)
+        if announced or (listed and sent_masks.batches_hold_every_column(pipeline, arrival)):
             self._unfit_for_batches.add(arrival.name)
 
     def _batch_refusals(self, name: str) -> Iterator[Refusal]:
