@@ -123,15 +123,12 @@ def test_a_state_counts_only_once_bigquerys_loader_has_merged_its_rows(cloud):
     assert (cloud.count("users"), cloud.offsets()) == (0, {})
 
     del cloud.env["EMULATOR_FAILS_MERGE"]
-    cloud.tap["config"]["fail_after"] = "users"
-    cloud.run(ok=False)
-    assert (cloud.count("users"), cloud.offsets()) == (3, {"users": 3})
-
-
-@on("bigquery")
-def test_switches_given_as_text_mean_to_bigquerys_loader_what_they_say(cloud):
+    cloud.tap["config"]["fail_after"] = "orders"
+    # Switches that are given as text mean to it what they say.
     cloud.config |= {"overwrite": "false", "upsert": json.dumps(["*", "!orders"])}
-    cloud.run()
+    cloud.forget_calls()
+    cloud.run(ok=False)
+    assert (cloud.count("users"), cloud.offsets()) == (3, {"users": 3, "orders": 5})
     [written] = cloud.calls("statement", "loader")
     assert f"MERGE `{cloud.config['project']}.raw.users`" in written
 

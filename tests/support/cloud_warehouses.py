@@ -33,14 +33,16 @@ def emulator(name, peer, ports, folder):
     variables = {**os.environ, **_variables(name, numbers, log), "PYTHONPATH": str(SUPPORT)}
     with (folder / "server.txt").open("w") as output:
         command = [python, "-m", f"emulated.{name}_server"]
-        server = subprocess.Popen(command, cwd=folder, env=variables, stdout=output, stderr=output)
+        server = subprocess.Popen(
+            command, cwd=folder, env=variables, stdin=subprocess.PIPE, stdout=output, stderr=output
+        )
     try:
         wait_until(lambda: server.poll() is not None or all(map(_is_open, numbers)), pause=0.2)
         assert server.poll() is None, (folder / "server.txt").read_text()
         yield numbers
     finally:
         server.kill()
-        server.wait()
+        server.communicate()
     assert not log.exists()
 
 

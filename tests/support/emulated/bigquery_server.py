@@ -5,6 +5,7 @@ from . import loopback
 
 def main():
     loopback.confine()
+    loopback.end_with_the_tests()
     loopback.confine_duckdb()
 
     from bqemulator.config import Settings

@@ -5,6 +5,7 @@ The emulators and the loaders' environments all run this before they import a cl
 
 import os
 import sys
+import threading
 
 HOST = "127.0.0.1"
 PORTS = [int(port) for port in os.environ.get("EMULATOR_PORTS", "").split()]
@@ -39,6 +40,16 @@ def confine():
         del os.environ[name]
     os.environ["SNOWFLAKE_DISABLE_PLATFORM_DETECTION"] = "true"
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+def end_with_the_tests():
+    """The tests hold the other end of standard input, which closes even if they are killed."""
+
+    def wait():
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def confine_duckdb():

@@ -7,6 +7,7 @@ from . import loopback
 
 def main():
     loopback.confine()
+    loopback.end_with_the_tests()
     loopback.confine_duckdb()
 
     import pyarrow
