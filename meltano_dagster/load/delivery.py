@@ -18,7 +18,7 @@ from meltano_dagster.load.capture.capture import Capture
 from meltano_dagster.load.guards.earlier_rows import rows_found_before, rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing
 from meltano_dagster.load.guards.leftovers import warn_of_leftovers
-from meltano_dagster.load.guards.stored_values import check_values
+from meltano_dagster.load.guards.stored_values import check_values, watch_new_tables
 from meltano_dagster.load.guards.watch import SourceWatch
 from meltano_dagster.load.resume.issuing import Issuer
 from meltano_dagster.load.resume.lookback import Lookback, lookback_of
@@ -69,6 +69,8 @@ def deliver(
 ) -> Delivery:
     """Transfer a part and check it. What stopped the plugins is the account's `error`."""
     with closing(SentRows(context, start.plan, start.part, inspector)) as sent:
+        if not sent.unseen:
+            watch_new_tables(context.workspace, start.plan, start.part)
         delivery = _transferred(context, start, capture, inspector, source, sent)
         if isinstance(delivery.account.error, RunCancelledError):
             return delivery

@@ -100,9 +100,7 @@ def test_every_value_arrives_and_only_changed_files_are_sent_again(example, tmp_
     assert keys == MODELS | {f"{PAIR}/{stream}" for stream in STREAMS}
     assert_loaded_exactly(example)
     assert_revenue_adds_up(example)
-    # target-duckdb stores an empty text as NULL, which fails a check until it is accepted.
-    assert "[column-altered]" in example.cli("status").stdout
-    example.cli("accept", "refresh-shop")
+    assert "needs attention" not in example.cli("status").stdout
 
     append(example, "customers", '11,"Ōta, ""Ken""",ken.ota@example.com,大阪,00501,JP,2024-07-04')
     append(example, "orders", '21,11,6,7,0.01,placed,2024-07-04 10:00:00,"Two\nlines"')

@@ -31,11 +31,8 @@ def releases(release, tmp_path, example):
     return old, Release(project, env)
 
 
-def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged, found=()):
-    """`first`, `after_a_row` and `unchanged` are the rows that a load sends of each stream.
-
-    `found` has the code of each true warning for which no earlier release looked.
-    """
+def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged):
+    """`first`, `after_a_row` and `unchanged` are the rows that a load sends of each stream."""
     old.cli("prepare")
     before = old.dagster("tick", "materialize", "tick")
     assert before["package"].startswith(old.env["PYTHONPATH"].split(os.pathsep)[0])
@@ -63,15 +60,12 @@ def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged,
         new.quietly(words)
     add_a_row()
     logged = map(json.loads, new.cli(f"--log-format=json run {pair}").stderr.splitlines())
-    assert tuple(each.get("code") for each in logged if each["level"] != "info") == found
+    assert [each for each in logged if each["level"] != "info"] == []
     assert new.dagster("tick")["steps"] == [after_a_row[1]]
     assert new.json(f"state history {state_id} --format=json")[2:] == history
     extractor, *_, loader = pair.split()
     new.quietly(f"verify {extractor} {loader}")
-    if found:  # The changelog's one step ends those warnings.
-        new.quietly(f"accept {pair}")
-        add_a_row()
-        new.quietly(f"run {pair}")
+    new.quietly("status --check")
 
     # Until every host has been upgraded, the two take turns.
     assert old.json(f"state get {state_id}") == new.json(f"state get {state_id}")
@@ -97,7 +91,6 @@ def test_the_example(release, tmp_path):
         first=sent(20, 10, 8),
         after_a_row=[sent(21), sent(22)],  # The tap sends all of a file that has changed.
         unchanged=sent(0),
-        found=("column-altered",),  # target-duckdb stores an empty text as NULL.
     )
 
 

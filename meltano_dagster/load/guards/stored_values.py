@@ -35,8 +35,19 @@ class _Found(Struct, frozen=True):
     difference: str | None
     notes: TableNotes
     """As they are to be from now on."""
+    baseline: _Alterations
+    """What the loader is first seen to do to a table that it had been loading all along."""
     emptied: Collection[str]
     """The columns that are new, and lack values which those that they replace have."""
+
+
+def watch_new_tables(workspace: Workspace, plan: LoadPlan, part: Part) -> None:
+    """Note the streams that start from scratch, so that no later load takes a baseline of them."""
+    if plan.saves_state:
+        new = (route.id for route in part.routes if not part.resumes(route.stream))
+        update_notes(
+            workspace, plan.pipeline, dict.fromkeys(new, partial(replace, is_watched=True))
+        )
 
 
 def check_values(
@@ -58,6 +69,11 @@ def check_values(
     changes = {id_: partial(_with_values_of, each.notes) for id_, each in found.items()}
     update_notes(workspace, pipeline, changes, known=notes)
 
+    if facts := _facts({id_: each.baseline for id_, each in found.items()}):
+        context.inform(
+            "These tables were loaded before their values were compared, so what the loader makes "
+            f"of their columns is taken as usual:{listed(facts)}"
+        )
     altered = {id_: each.notes.altered for id_, each in found.items()}
     if plan.request.options.accept_changes:
         accept_alterations(context, pipeline, found)
@@ -111,12 +127,16 @@ def _find(
     is_whole = is_heard and plan.request.window is None and not resumes
 
     seen = _joined(*(each.altered for each in results))
+    baseline = seen if resumes and not notes.is_watched else {}
+    accepted = _joined(notes.accepted, baseline)
     # What a comparison of every row does not show has been put right.
     earlier = {} if is_whole and not is_sample else notes.altered
     set_aside, emptied = _replaced(inspector, landing, notes, is_whole)
     notes = replace(
         notes,
-        altered=_joined(earlier, seen, less=notes.accepted),
+        is_watched=notes.is_watched or is_compared or not resumes,
+        altered=_joined(earlier, seen, less=accepted),
+        accepted=accepted,
         emptied=() if is_whole else tuple(sorted({*notes.emptied, *emptied})),
         set_aside=tuple(sorted({*notes.set_aside, *set_aside})),
     )
@@ -127,7 +147,7 @@ def _find(
     landing = replace(landing, doubt=doubt, left_out=left_out)
     if is_compared:
         landing = replace(landing, values="sample" if is_sample else "all")
-    return _Found(landing, difference, notes, emptied)
+    return _Found(landing, difference, notes, baseline, emptied)
 
 
 def _compared(

@@ -21,6 +21,8 @@ Window = tuple[str, str]
 class TableNotes(Struct, frozen=True, omit_defaults=True):
     """What is known of one stream's tables."""
 
+    is_watched: bool = False
+    """Whether its values have been compared, or it was loaded from scratch by a run that looks."""
     altered: dict[str, tuple[str, ...]] = {}
     """By column, what the loader has been seen to make of its values, and nobody has accepted."""
     accepted: dict[str, tuple[str, ...]] = {}

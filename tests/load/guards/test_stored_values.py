@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from tests.support.awkward_keys import MOMENT, NUMBER
+
 pytestmark = pytest.mark.slow
 
 
@@ -11,36 +13,65 @@ def on(*kinds):
     return pytest.mark.parametrize("replica", kinds, indirect=True)
 
 
-@on("duckdb")
-def test_altered_columns_are_reported_by_name_and_kind_until_accepted(replica):
-    replica.source.query(
-        "CREATE TABLE orders (id int PRIMARY KEY, total numeric(20, 4), memo text, plain numeric); "
-        "INSERT INTO orders VALUES (1, 1234567890123456.7891, '', 1.5), (2, 1, 'x', 2)"
-    )
-    first = replica.replicate("INCREMENTAL", key="id").run()
-    later = replica.run()  # It sends only the second row, which is stored as it is.
+def test_altered_columns_are_reported_by_name_and_kind_until_accepted(warehouse):
+    columns = {"id": {"type": "integer"}, "total": NUMBER, "plain": NUMBER}
+    rows = ['{"id": 1, "total": 1234567890123456.7891, "note": "", "plain": 1.5}']
+    warehouse.source(orders={"columns": columns, "rows": rows})
+    first = warehouse.run()
+    rows.append({"id": 2, "total": 1, "note": "x", "plain": 2})
+    warehouse.source(orders={"columns": columns, "rows": rows})
+    later = warehouse.run()  # It sends only the second row, which is stored as it is.
 
     for output in (first, later):
         assert "`total` has values rounded to its type" in output
-        assert "`memo` has NULL for empty text" in output
+        assert "`note` has NULL for empty text" in output
         assert "`plain`" not in output
         assert "123456789" not in output
-    replica.verify()
 
-    replica.cli("accept", *replica.pair)
-    assert "`total`" not in replica.run("--full-refresh")
+    warehouse.cli("accept", "tap-shop", warehouse.name)
+    assert "`total`" not in warehouse.run("--full-refresh")
 
 
-def test_a_time_that_is_moved_to_the_zone_of_the_warehouse_is_reported(replica):
-    replica.source.query(
-        "CREATE TABLE orders (id int PRIMARY KEY, at timestamp); "
-        "INSERT INTO orders VALUES (1, '2024-07-01 10:00')"
+def test_what_was_done_to_a_table_before_it_was_compared_is_told_once_and_nothing_more(warehouse):
+    columns = {"id": {"type": "integer"}, "city": {"type": ["string", "null"]}}
+    rows = [{"id": 1, "note": ""}, {"id": 2, "note": ""}, {"id": 3, "note": "", "city": ""}]
+
+    def load(**counts):
+        warehouse.source(
+            {name: {"columns": columns, "rows": rows[:n]} for name, n in counts.items()}
+        )
+        return warehouse.run()
+
+    warehouse.annotate(warehouse.target, look_seconds=0)
+    load(old=1)
+    warehouse.annotate(warehouse.target)
+    warehouse.tap["config"]["fail_after"] = "new"
+    warehouse.source(old={"columns": columns, "rows": rows[:1]}, new=1)
+    warehouse.run(ok=False)
+    del warehouse.tap["config"]["fail_after"]
+
+    told, warned = load(old=2, new=2).split("[column-altered]")
+    assert re.search("taken as usual:\\s+old: `note` has NULL for empty text", told)
+    assert "new: `note`" in warned
+    assert "old: `note`" not in warned
+
+    later = load(old=3, new=2)
+    assert "old: `city` has NULL for empty text.\n" in later
+    assert "taken as usual" not in later
+
+
+@pytest.mark.parametrize("warehouse", ["postgres"], indirect=True)
+def test_a_time_that_is_moved_to_the_zone_of_the_warehouse_is_reported(warehouse):
+    columns, rows = (
+        {"id": {"type": "integer"}, "at": MOMENT},
+        [{"id": 1, "at": "2024-07-01T10:00:00Z"}],
     )
-    assert "`at`" not in replica.run()
-    replica.sql(f"ALTER DATABASE {replica.database.name} SET timezone = 'Europe/Berlin'")
-    assert "`at` has times moved to the session's time zone" in replica.run()
-    assert "Accepting what the loader makes" in replica.run("--accept-changes")
-    assert "`at`" not in replica.run()
+    warehouse.source(orders={"columns": columns, "rows": rows, "is_whole": True})
+    assert "`at`" not in warehouse.run()
+    warehouse.sql(f"ALTER DATABASE {warehouse.database.name} SET timezone = 'Europe/Berlin'")
+    accepting = warehouse.run("--accept-changes").partition("Accepting what the loader makes")[2]
+    assert "`at` has times moved to the session's time zone" in accepting
+    assert "`at`" not in warehouse.run()
 
 
 @on("pipelinewise")
