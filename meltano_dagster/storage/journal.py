@@ -66,6 +66,15 @@ class Journal:
             expired = f"DELETE {_AFTER} AND name < ? AND (label = ? OR label NOT LIKE ?)"
             query(expired, _name(0), _name(oldest), label, f"%{_LASTING}")
 
+    def rewrite(self, position: int, subject: str, text: str, owner: str) -> None:
+        """Change an entry where it stands, so that nobody who has read it gets it again."""
+        label = _digest(owner) + _digest(subject)
+        self._database.query(
+            "UPDATE plugin_settings SET label = ? || SUBSTR(label, ?), description = ? "
+            "WHERE namespace = ? AND name = ?",
+            *(label, len(label) + 1, text, _NAMESPACE, _name(position)),
+        )
+
     def since(self, position: int) -> Iterator[Entry]:
         """The entries after a position, oldest first, each read only as it is asked for."""
         with self._database.session() as query:

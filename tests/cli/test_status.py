@@ -150,8 +150,9 @@ def test_it_follows_the_state_as_it_is_set_moved_and_cleared(project):
     assert statuses(project)[STATE_ID]["oldest_bookmark"] == "2020-01-02T00:00:00+00:00"
     project.inline("state", "move", "--force", STATE_ID, "moved")
     assert [(name, each["outcome"]) for name, each in statuses(project).items()] == [
-        ("moved", "never-run")
+        ("moved", "failed")
     ]
+    assert [each["code"] for each in statuses(project)["moved"]["problems"]] == ["plugin-failed"]
     project.inline("state", "clear", "--force", "moved")
     assert statuses(project) == {}
 

@@ -51,6 +51,15 @@ def test_an_entry_that_lasts_goes_only_for_a_later_one_of_its_subject(database):
     assert texts(journal.since(0)) == ["second"]
 
 
+def test_a_rewritten_entry_keeps_its_position_and_still_lasts(database):
+    journal = database.storage.journal
+    journal.append("verify old", "old", NEVER, "old", lasts=True)
+    [(position, _)] = journal.latest()
+    journal.rewrite(position, "verify new", "new", "new")
+    journal.append("load", "load", datetime.now(timezone.utc))
+    assert (journal.latest("old"), journal.latest("new")) == ([], [(position, "new")])
+
+
 def test_positions_grow_whatever_the_clocks_and_however_many_write(database, monkeypatch):
     journal = database.storage.journal
     journal.append("first", "first", NEVER)

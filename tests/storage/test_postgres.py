@@ -129,19 +129,19 @@ def test_the_servers_defaults_change_nothing(place):
     [(version,)] = administer(place, "SELECT current_setting('server_version_num')::int")
     for setting in (
         "default_transaction_isolation = serializable",
-        "statement_timeout = 100",
-        "idle_in_transaction_session_timeout = 100",
+        "statement_timeout = 500",
+        "idle_in_transaction_session_timeout = 500",
         "timezone = 'Pacific/Auckland'",
         "client_encoding = SQL_ASCII",
-        *["transaction_timeout = 100"] * int(version >= 170000),
+        *["transaction_timeout = 500"] * int(version >= 170000),
     ):
         administer(place, f"ALTER DATABASE {place.postgres.name} SET {setting}")
     with closing(PostgresConnection(place.uri)) as connection:
         assert connection.execute("SHOW transaction_isolation") == [("read committed",)]
         assert connection.execute("SHOW tcp_user_timeout") == [("60000",)]
         with connection.mutex("a slow write to a bucket"):
-            time.sleep(0.15)
-            connection.execute("SELECT pg_sleep(0.15)")
+            time.sleep(0.7)
+            connection.execute("SELECT pg_sleep(0.7)")
     place.run(marks(users=1), state_id="été")
     [run] = place.storage.runs.latest()
     assert run.state_id == "été"

@@ -14,16 +14,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from meltano_dagster.errors import (
-    MeltanoDagsterError,
-    PluginFailedError,
-)
+from meltano_dagster.errors import MeltanoDagsterError, PluginFailedError
 from meltano_dagster.files import write_atomically
 from meltano_dagster.load.plan.discovery import Selection
+from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
 from meltano_dagster.runtime.launching import launch_command, python_script, taking_turns
 from meltano_dagster.settings.resolver import ResolvedPlugin
-from meltano_dagster.singer.catalog import own_metadata
+from meltano_dagster.singer.catalog import Stream, own_metadata
 from meltano_dagster.singer.separability import Lineage
 
 _PROBE = Path(__file__).with_name("sdk_probe.py")
@@ -52,6 +50,16 @@ def find_lineage(context: RunContext, extractor: ResolvedPlugin, selection: Sele
 def tables_of_a_database(selection: Selection) -> set[str]:
     entries = selection.entries.items()
     return {id_ for id_, entry in entries if own_metadata(entry).keys() & _OF_A_DATABASE}
+
+
+def free_streams(
+    streams: Sequence[Stream], refusals: Sequence[Refusal], lineage: Lineage
+) -> list[Stream]:
+    """The streams that are not refused, nor related to one that is, nor in one log with it."""
+    refused = {name for refusal in refusals for name in refusal.streams}
+    families = lineage.families({stream.id for stream in streams if stream.is_log_based})
+    held = refused.union(*(family for family in families if family & refused))
+    return [stream for stream in streams if stream.id not in held]
 
 
 def ancestors_of(parents: Mapping[str, Sequence[str]]) -> dict[str, frozenset[str]]:

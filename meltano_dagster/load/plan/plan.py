@@ -18,8 +18,7 @@ from meltano_dagster.load.guards.map_settings import refuse_unset_variables
 from meltano_dagster.load.guards.review import SourceReview, review_source
 from meltano_dagster.load.guards.shared_tables import known_tables, shared_by_streams
 from meltano_dagster.load.plan.discovery import Selection, select_streams
-from meltano_dagster.load.plan.holding_back import free_streams
-from meltano_dagster.load.plan.lineage import find_lineage
+from meltano_dagster.load.plan.lineage import find_lineage, free_streams
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.plan.routes import Routes

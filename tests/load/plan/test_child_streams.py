@@ -57,9 +57,8 @@ def test_a_parent_that_runs_alone_costs_its_child_no_rows(tracker):
     assert positions(tracker) == [None, 2]
     assert len(tracker.lines("discoveries")) == 3 + 1
 
-
-@pytest.mark.slow
-def test_a_filter_in_the_project_leaves_the_child_to_another_state_id(tracker):
+    # A filter in the project's own files leaves the child to another state ID.
+    tracker.inline("state", "clear", "--force", STATE_ID)
     tracker.tap["select_filter"] = ["issues"]
     assert "old bookmark" not in tracker.save().cli(*EL).stderr
     assert positions(tracker) == [2, None]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from meltano_dagster.load.plan.holding_back import free_streams
+from meltano_dagster.load.plan.lineage import free_streams
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.singer.catalog import Stream
 from meltano_dagster.singer.separability import Lineage

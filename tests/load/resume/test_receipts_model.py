@@ -69,6 +69,7 @@ class World:
 
 
 @pytest.mark.slow
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_green_run_leaves_nothing_behind(warehouse, seed):
     random = Random(seed)

@@ -127,6 +127,7 @@ class Pipeline(RuleBasedStateMachine):
         return sent, succeeded
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("style", STYLES)
 def test_on_the_policy(style):
     examples = int(os.environ.get("MODEL_EXAMPLES", "20"))
@@ -149,6 +150,7 @@ def test_however_shards_take_turns_a_refresh_that_fails_in_one_is_finished_later
         assert runner.rows("usual") == loaded.rows("usual"), (stream, is_full, timing)
 
 
+@pytest.mark.seeded
 def test_on_real_processes(tmp_path):
     def runner_for(style):
         return OnProcesses(style, Project(tempfile.mkdtemp(dir=tmp_path)))
