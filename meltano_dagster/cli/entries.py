@@ -42,7 +42,7 @@ def add_environment(app: App, name: str) -> None:
 def remove_environment(app: App, name: str) -> None:
     """Remove an environment, with the settings that it holds."""
     workspace = app.workspace()
-    entries.remove_environment(workspace, name)
+    entries.remove(workspace, "environments", workspace.project.environment(name))
     click.echo(f"Removed environment '{name}'")
     if workspace.resolver.settings["default_environment"] == name:
         app.warn(Problem("default_environment still names it.", code="still-named"))
@@ -108,7 +108,7 @@ def set_job(app: App, name: str, tasks: str) -> None:
 def remove_job(app: App, name: str) -> None:
     """Remove a job."""
     workspace = app.workspace(use_default_environment=False)
-    entries.remove_job(workspace, name)
+    entries.remove(workspace, "jobs", workspace.project.job(name))
     click.echo(f"Removed the job '{name}'.")
     for schedule in workspace.project.schedules.values():
         if schedule.job == name:
@@ -169,7 +169,8 @@ def set_schedule(app: App, /, name: str, **fields: str | None) -> None:
 @pass_app
 def remove_schedule(app: App, name: str) -> None:
     """Remove a schedule."""
-    entries.remove_schedule(app.workspace(use_default_environment=False), name)
+    workspace = app.workspace(use_default_environment=False)
+    entries.remove(workspace, "schedules", workspace.project.schedule(name))
     click.echo(f"Removed the schedule '{name}'.")
 
 

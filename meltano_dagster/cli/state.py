@@ -201,9 +201,7 @@ def import_(app: App, text: str) -> None:
 
 @state.command()
 @click.argument("state_id")
-@click.option(
-    "--limit", type=click.IntRange(min=1), default=20, show_default=True, help="The most states."
-)
+@options.limit(default=20, of="states")
 @options.text_or_json
 @_command
 def history(app: App, state_id: str, limit: int, output_format: str) -> None:

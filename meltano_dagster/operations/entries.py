@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from meltano_dagster.errors import ConfigurationError, Location, Problem
+from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.editing import edit_file
 from meltano_dagster.project.blocks import parse_blocks
-from meltano_dagster.project.entries import task_words
+from meltano_dagster.project.entries import Environment, Job, Schedule, task_words
 from meltano_dagster.project.plugin import PluginType
 from meltano_dagster.project.project import MeltanoProject
 from meltano_dagster.project.yaml.read import parse_yaml
@@ -33,10 +33,6 @@ def set_job(workspace: Workspace, name: str, tasks: str) -> None:
     job, checked = workspace.project.job(name), _checked_tasks(workspace.project, tasks)
     with edit_file(workspace, job.location) as file:
         file.require(["jobs"], name).set(["tasks"], checked)
-
-
-def remove_job(workspace: Workspace, name: str) -> None:
-    _remove(workspace, "jobs", name, workspace.project.job(name).location)
 
 
 def add_schedule(workspace: Workspace, name: str, fields: Mapping[str, str]) -> None:
@@ -71,10 +67,6 @@ def missing_from(project: MeltanoProject, fields: Mapping[str, str]) -> Problem 
     return None
 
 
-def remove_schedule(workspace: Workspace, name: str) -> None:
-    _remove(workspace, "schedules", name, workspace.project.schedule(name).location)
-
-
 def add_environment(workspace: Workspace, name: str) -> None:
     if ":" in name or name.lower() in ("", NO_ENVIRONMENT):
         raise ConfigurationError(
@@ -84,8 +76,9 @@ def add_environment(workspace: Workspace, name: str) -> None:
     _add(workspace, "environments", {"name": name})
 
 
-def remove_environment(workspace: Workspace, name: str) -> None:
-    _remove(workspace, "environments", name, workspace.project.environment(name).location)
+def remove(workspace: Workspace, section: str, entry: Job | Schedule | Environment) -> None:
+    with edit_file(workspace, entry.location) as file:
+        file.require([section], entry.name).remove()
 
 
 def _add(workspace: Workspace, section: str, entry: Mapping[str, Any]) -> None:
@@ -96,11 +89,6 @@ def _add(workspace: Workspace, section: str, entry: Mapping[str, Any]) -> None:
         if name in getattr(workspace.project, section) or file.find([section], name):
             raise ConfigurationError(f"The project already has the {section[:-1]} '{name}'.")
         file.append([section], entry)
-
-
-def _remove(workspace: Workspace, section: str, name: str, location: Location | None) -> None:
-    with edit_file(workspace, location) as file:
-        file.require([section], name).remove()
 
 
 def _checked_tasks(project: MeltanoProject, text: str) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from meltano_dagster.errors import ConfigurationError, Location, MeltanoDagsterError, Problem
+from meltano_dagster.errors import ConfigurationError, Problem
 from meltano_dagster.operations.editing import edit_file
 from meltano_dagster.plugins.environments import PluginEnvironment
 from meltano_dagster.plugins.lock_files import declared_definitions, is_safe_name, package_lock_path
@@ -35,12 +35,7 @@ def remove(workspace: Workspace, plugins: Sequence[Plugin]) -> list[Problem]:
     for namespace in namespaces:
         stored.remove(namespace)
     for path in locks:
-        try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
-            raise MeltanoDagsterError(
-                f"The file cannot be deleted: {error.strerror}.", location=Location(path)
-            ) from None
+        path.unlink(missing_ok=True)
     for folder in _folders(workspace, plugins) - _folders(workspace, others):
         PluginEnvironment(folder, (), None, project.root).remove()
     return [problem for plugin in plugins for problem in _mentions(project, plugin)]
