@@ -51,7 +51,7 @@ def test_what_was_done_to_a_table_before_it_was_compared_is_told_once_and_nothin
     del warehouse.tap["config"]["fail_after"]
 
     told, warned = load(old=2, new=2).split("[column-altered]")
-    assert re.search("taken as usual:\\s+old: `note` has NULL for empty text", told)
+    assert re.search(r"taken as usual:\n.* old: `note` has NULL for empty text", told)
     assert "new: `note`" in warned
     assert "old: `note`" not in warned
 
