@@ -40,6 +40,7 @@ from meltano_dagster.runtime.file_locks import holding
 from meltano_dagster.runtime.installing import with_locks
 from meltano_dagster.settings.resolver import ResolvedPlugin
 from meltano_dagster.singer.state import State
+from meltano_dagster.singer.state_policy import StatePolicy
 from meltano_dagster.storage.runs import Run
 
 
@@ -186,6 +187,7 @@ class _Verification(Struct, frozen=True):
             with storage.session(
                 key.id, run_id=context.run_id, trigger=context.trigger, wait=wait, save=False
             ) as session:
+                session.follow(StatePolicy(session.stored))
                 yield session.stored.state
                 # With no details, the run would pass for a load of Meltano's.
                 details = {"extractor": load.pair.extractor.name, "loader": load.pair.loader.name}
