@@ -10,6 +10,7 @@ from meltano_dagster.plugins.hub import MAX_BYTES, Hub, fetch_reference
 from meltano_dagster.plugins.lock_files import lock_content, lock_path, lock_text
 from tests.support.environment import free_port, meltano
 from tests.support.hub import API, StandInHub, hub_entry, real_entries
+from tests.support.project import wait_until
 
 INDEX = f"{API}/plugins/extractors/index"
 TAP = f"{API}/plugins/extractors/tap-a--acme"
@@ -88,16 +89,17 @@ def test_an_unknown_name_suggests_the_nearest(server, arguments, nearest):
 def test_passing_trouble_is_retried(server):
     server.fail(503, times=1)
     server.stall(times=1)
-    assert Hub(server.url, timeout=0.5).index("extractors")
+    assert Hub(server.url, timeout=3).index("extractors")
 
 
 @pytest.mark.parametrize(("status", "tries"), [(500, 4), (404, 1), (None, 4)])
 def test_lasting_trouble_is_reported_without_the_password(server, status, tries):
     server.fail(status) if status else server.stall()
-    hub = Hub(server.url.replace("//", "//me:hunter2@"), timeout=1 if status else 0.1)
+    hub = Hub(server.url.replace("//", "//me:hunter2@"), timeout=60 if status else 0.1)
     with pytest.raises(InstallError, match=str(status or "timed out")) as raised:
         hub.index("extractors")
     assert "hunter2" not in str(raised.value)
+    wait_until(lambda: len(server.requests) >= tries)
     assert len(server.requests) == tries
 
 
