@@ -308,14 +308,11 @@ def test_the_manual_says_what_follows_a_delete_a_changed_key_and_a_truncation(re
     replica.config["hard_delete"] = True
     with_notes(replica).run()
     replica.source.query("DELETE FROM notes WHERE id = 1; UPDATE notes SET id = 20; TRUNCATE notes")
-    replica.source.query("INSERT INTO notes VALUES (30, 'new')")
+    replica.source.query("INSERT INTO notes VALUES (30, 'new'), (31, 'new'), (32, 'new')")
     replica.run()
     rows = replica.sql("SELECT id, title, _sdc_deleted_at IS NULL FROM raw.notes ORDER BY id")
-    assert rows == [(1, None, False)] * stays + [
-        (2, "two", True),
-        (20, "two", True),
-        (30, "new", True),
-    ]
+    old = [(1, None, False)] * stays + [(2, "two", True), (20, "two", True)]
+    assert rows == old + [(number, "new", True) for number in (30, 31, 32)]
 
     # Some loaders confirm no state unless they were sent a record.
     before = replica.slots()[replica.slot]
