@@ -26,20 +26,16 @@ demo: install  ## Run the example through Dagster.
 cluster: install  ## Run a project on two Celery workers. Options: make cluster ARGS=--help
 	$(BIN)/python -m example.cluster $(ARGS)
 
-test: install peers  ## Run every test.
-	$(PYTEST)
+test: install peers  ## Run every test but those that are marked long.
+	$(PYTEST) -m "not long"
 
 quick: install  ## Run the tests that are not marked slow.
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not long"
 
-chaos: install  ## Kill a process of a run at a random moment, 500 times, and play many sequences of runs.
-	CHAOS_ROUNDS=500 VALUES_ROUNDS=10 CAPTURE_ROUNDS=100 MODEL_EXAMPLES=200 $(BIN)/pytest --numprocesses 2 \
-		tests/operations/verify/test_repairing.py \
-		tests/load/test_chaos.py tests/load/capture/test_capture_chaos.py \
-		tests/load/resume/test_state_model.py tests/load/resume/test_receipts_model.py
-	COPY_CHAOS_ROUNDS=60 DIFFERENTIAL_ROUNDS=12 $(BIN)/pytest --numprocesses 2 \
-		tests/load/direct/test_chaos.py tests/load/direct/test_differential.py
-	MONTHS=3 $(BIN)/pytest --numprocesses 2 tests/test_month.py
+chaos: install peers  ## Run the long tests, and many rounds of the seeded ones.
+	CHAOS_ROUNDS=500 MODEL_EXAMPLES=200 CAPTURE_ROUNDS=100 COPY_CHAOS_ROUNDS=60 \
+		DIFFERENTIAL_ROUNDS=12 VALUES_ROUNDS=10 MONTHS=3 \
+		$(PYTEST) -m "long or seeded" --timeout 3600
 
 bench: install .peers/meltano/installed .peers/dagster-meltano/installed .peers/dlt/installed .peers/sling/installed  ## Time us beside Meltano. Options: make bench ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.marks import further
 from tests.support.warehouses import Warehouse
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cloud-warehouses")]
@@ -35,7 +36,7 @@ def orders(cloud, *notes):
     return {"columns": columns, "keys": ["id", "Region"], "rows": rows}
 
 
-@on("snowflake", "pipelinewise-snowflake", "bigquery", "bigquery-json")
+@on("snowflake", "pipelinewise-snowflake", "bigquery", further("bigquery-json"))
 def test_a_lost_row_and_a_dropped_table_are_found_and_mended(cloud):
     cloud.config["primary_key_required"] = False
     events = {"keys": [], "rows": 2}

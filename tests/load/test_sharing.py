@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.environment import CLI, meltano
+from tests.support.marks import further
 from tests.support.project import STATE_ID, Project, wait_until
 from tests.support.unruly import PAIR, output, rewrite
 
@@ -78,7 +79,7 @@ def test_runs_of_one_tap_to_two_loaders_share_no_file(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", ["meltano", "us"])
+@pytest.mark.parametrize("first", ["meltano", further("us")])
 def test_meltano_and_we_take_turns(project, first):
     project.tap["config"].update(hold="release", hold_after="orders")
     project.save()

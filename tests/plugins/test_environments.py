@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -100,7 +101,8 @@ def test_an_editable_folder_stays_linked(root):
 
 @pytest.fixture
 def bundled_pip():
-    folder = Path(ensurepip.__file__).with_name("_bundled")
+    debians = sysconfig.get_config_var("WHEEL_PKG_DIR")
+    folder = Path(debians) if debians else Path(ensurepip.__file__).with_name("_bundled")
     return folder if folder.exists() else missing("this Python carries no wheel of pip")
 
 

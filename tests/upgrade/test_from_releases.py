@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.support.environment import REPOSITORY
+from tests.support.marks import further
 from tests.support.project import STATE_ID
 from tests.support.releases import COMMITS, Release, installed, variables_of
 
@@ -73,6 +74,7 @@ def go_on(old, new, pair, state_id, add_a_row, *, first, after_a_row, unchanged)
     assert old.json(f"state get {state_id}") == {"singer_state": history[1]["state"]}
 
 
+@pytest.mark.parametrize("release", [further("0.1.0"), "0.2.0"], indirect=True)
 def test_the_example(release, tmp_path):
     old, new = releases(release, tmp_path, "example")
     orders = old.project / "data/orders.csv"
@@ -94,6 +96,7 @@ def test_the_example(release, tmp_path):
     )
 
 
+@pytest.mark.parametrize("release", ["0.1.0", further("0.2.0")], indirect=True)
 def test_a_project_on_postgres(release, tmp_path, postgres_server):
     """The source, the destination and the system database are all PostgreSQL."""
     old, new = releases(release, tmp_path, "example/postgres")

@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.environment import meltano
+from tests.support.marks import further
 from tests.support.postgres import PostgresServer
 from tests.support.project import wait_until
 from tests.support.replicas import PostgresReplica
@@ -301,7 +302,7 @@ def test_tables_whose_changes_would_not_come_are_refused_and_their_remedies_work
 
 @pytest.mark.parametrize(
     ("replica", "stays"),
-    [("postgres", True), ("duckdb", False), ("pipelinewise", False)],
+    [("postgres", True), ("duckdb", False), further("pipelinewise", False)],
     indirect=["replica"],
 )
 def test_the_manual_says_what_follows_a_delete_a_changed_key_and_a_truncation(replica, stays):

@@ -19,7 +19,7 @@ from tests.support.project import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.seeded]
 
-_ROUNDS = int(os.environ.get("COPY_CHAOS_ROUNDS", "2"))
+_ROUNDS = int(os.environ.get("COPY_CHAOS_ROUNDS", "1"))
 # Each by a word of its command line.
 _INSPECTOR, _SOURCE = (each.__name__.partition("databases.")[2] for each in (server, extractors))
 _VICTIMS = ("runner", _INSPECTOR, "runner", _SOURCE, "--catalog", "bin/target")

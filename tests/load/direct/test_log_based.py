@@ -3,11 +3,12 @@
 import pytest
 
 from tests.support.large_tables import create_large, is_copied, written_to
+from tests.support.marks import further
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("replica", ["postgres", "duckdb"], indirect=True)
+@pytest.mark.parametrize("replica", ["postgres", further("duckdb")], indirect=True)
 def test_the_first_copy_is_direct_and_no_change_is_lost(replica):
     create_large(replica.source)
     replica.capture_changes()

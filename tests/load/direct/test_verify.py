@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.large_tables import ROWS, create_large, is_copied
+from tests.support.marks import further
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,7 @@ def _verify(replica, *options, is_direct=True):
     return result.returncode, found["public-orders"]
 
 
-@pytest.mark.parametrize("replica", ["postgres", "duckdb"], indirect=True)
+@pytest.mark.parametrize("replica", [further("postgres"), "duckdb"], indirect=True)
 def test_it_finds_and_mends_just_what_the_tap_would(replica):
     source = replica.source
     create_large(source, more=", closes time DEFAULT '18:00'")

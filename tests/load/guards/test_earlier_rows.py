@@ -9,6 +9,7 @@ import pytest
 from meltano_dagster import build_meltano_definitions
 from tests.support.dagster import failure, materialize, materialized, pasted
 from tests.support.environment import SUPPORT
+from tests.support.marks import further
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +22,7 @@ def follow_remedy(project, output):
     project.cli(*shlex.split(re.search("`meltano-dagster (.*?)`", output)[1]))
 
 
-@on("duckdb", "sqlite", "postgres")
+@on("duckdb", further("sqlite"), "postgres")
 def test_a_dropped_or_emptied_table_holds_its_stream_back_until_it_is_resynced(warehouse):
     warehouse.source(users=3, orders=5, items=2, rates={"rows": 2, "is_whole": True}, none=0)
     warehouse.run()

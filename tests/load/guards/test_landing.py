@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.awkward_keys import AWKWARD, MOMENT, NUMBER, ODD, TEXT, named, stream
+from tests.support.marks import further
 from tests.support.project import wait_until
 
 pytestmark = pytest.mark.slow
@@ -30,7 +31,7 @@ def assert_verified(output):
     assert "Not verified" not in output
 
 
-@on("sqlite", "postgres", "pipelinewise")
+@on("sqlite", further("postgres"), "pipelinewise")
 def test_of_each_kind_of_key_just_the_lost_one_is_missed(warehouse):
     warehouse.config["primary_key_required"] = False
     warehouse.source({name: {**each, "rows": []} for name, each in AWKWARD.items()}, users=1)
@@ -48,7 +49,7 @@ def test_of_each_kind_of_key_just_the_lost_one_is_missed(warehouse):
     assert warehouse.offsets() == dict.fromkeys(AWKWARD, 0) | {"users": 4}
 
 
-@on("duckdb", "sqlite", "postgres", "pipelinewise")
+@on("duckdb", further("sqlite"), "postgres", further("pipelinewise"))
 def test_sound_loads_raise_no_alarm_and_verify_agrees(warehouse):
     gone = {"_sdc_deleted_at": "2024-01-01T00:00:00Z"}
     columns = {"id": {"type": "integer"}, "_sdc_deleted_at": {"type": ["string", "null"]}}
@@ -88,7 +89,7 @@ def updates(times):
     }
 
 
-@on("sqlite", "postgres", "pipelinewise")
+@on(further("sqlite"), further("postgres"), "pipelinewise")
 def test_an_update_that_is_lost_is_missed_and_no_other(warehouse):
     if hasattr(warehouse, "database"):
         warehouse.sql(f"ALTER DATABASE {warehouse.database.name} SET timezone = 'America/Denver'")

@@ -19,6 +19,7 @@ from meltano_dagster.runtime.workspace import Workspace
 from meltano_dagster.singer.exact_json import dump_json
 from meltano_dagster.singer.validation import InvalidMessageError, RecordValidator
 from tests.support.environment import SUPPORT
+from tests.support.marks import further
 from tests.support.packages import source_folder
 from tests.support.project import Project
 from tests.support.unruly import PAIR, elt_log, output, rewrite
@@ -284,7 +285,7 @@ def passes(validator, line):
         return False
 
 
-@pytest.mark.parametrize("release", ["0.55.0b7", "0.54.9", "0.42.1"])
+@pytest.mark.parametrize("release", [further("0.55.0b7"), "0.54.9", further("0.42.1")])
 def test_the_same_messages_pass_as_in_the_real_sdk(project, tmp_path, release):
     project = project if release == "0.54.9" else with_sdk_loader(tmp_path, release)
     python = project.root / ".meltano/loaders/target-files/venv/bin/python"

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.loading import load
+from tests.support.marks import further
 from tests.support.project import wait_until
 
 pytestmark = pytest.mark.slow
@@ -18,7 +19,7 @@ def counts(compared):
     return {stream: tuple(each[name] for name in names) for stream, each in compared.items()}
 
 
-@pytest.mark.parametrize("warehouse", ["duckdb", "sqlite", "pipelinewise"], indirect=True)
+@pytest.mark.parametrize("warehouse", ["duckdb", further("sqlite"), "pipelinewise"], indirect=True)
 def test_it_finds_what_is_missing_and_what_was_deleted_and_changes_nothing(warehouse):
     warehouse.config["primary_key_required"] = False
     warehouse.source(users=990, orders=5, events={"keys": [], "rows": 3})
@@ -132,7 +133,7 @@ def test_a_stale_row_differs_unless_its_replication_key_shows_a_later_change(rep
     assert names == ["old", "stale", "old", "stale"]
 
 
-@pytest.mark.parametrize("replica", ["postgres", "duckdb"], indirect=True)
+@pytest.mark.parametrize("replica", ["postgres", further("duckdb")], indirect=True)
 def test_the_types_of_postgres_raise_no_alarm(replica):
     replica.config["primary_key_required"] = False
     replica.source.query(

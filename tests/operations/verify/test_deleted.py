@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.marks import further
+
 pytestmark = pytest.mark.slow
 
 
@@ -13,7 +15,7 @@ def refusal(warehouse, *options):
     return warehouse.save().cli("verify", "tap-shop", warehouse.name, *options, ok=False).stderr
 
 
-@on("duckdb", "postgres", "sqlite")
+@on("duckdb", further("postgres"), further("sqlite"))
 def test_a_row_is_marked_and_comes_back_with_a_repair(warehouse):
     warehouse.config.update(add_metadata_columns=True, add_record_metadata=True)
     warehouse.source(users=5)
@@ -107,7 +109,7 @@ def test_a_row_stays_if_it_is_reported_or_ignored_or_there_is_no_column_for_the_
     assert warehouse.count("users") == 3
 
 
-@on("postgres", "sqlite")
+@on("postgres", further("sqlite"))
 def test_the_rows_of_all_tables_go_in_one_transaction(warehouse):
     warehouse.run()
     if hasattr(warehouse, "database"):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.awkward_keys import AWKWARD
 from tests.support.awkward_tables import damage, draw_table
+from tests.support.marks import further
 from tests.support.project import wait_until
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,7 @@ def notes(*texts):
 
 @pytest.mark.seeded
 @pytest.mark.parametrize("seed", SEEDS)
-@on("postgres", "duckdb", "pipelinewise")
+@on(further("postgres"), "duckdb", further("pipelinewise"))
 def test_drawn_tables_raise_no_alarm_and_just_their_damage_is_found_and_mended(warehouse, seed):
     random = Random(seed)
     streams = {f"t{number}": draw_table(random) for number in range(6)}
@@ -53,7 +54,7 @@ def test_drawn_tables_raise_no_alarm_and_just_their_damage_is_found_and_mended(w
         assert warehouse.count(name) == 30
 
 
-@on("sqlite", "postgres")
+@on(further("sqlite"), "postgres")
 def test_rows_are_mended_and_removed_by_each_kind_of_key(warehouse):
     keyed = {name: each for name, each in AWKWARD.items() if name != "events"}
     warehouse.source(keyed)
