@@ -305,45 +305,33 @@ class SentKeys:
         if self._replication_keys is not None and stream.key_properties:
             lowest = stream.kept_whole.cutoff
             whole = {i: _encode(records[i]) for i in places if hashes[i] <= lowest}
+        chosen = [
+            (keys[i], hashes[i], start + i, _beyond_key(stream, records[i]), whole.get(i))
+            for i in places
+        ]
         self._file.executemany(
-            "INSERT INTO sent VALUES (?1, ?2, ?3, ?4, ?4, ?5, ?6) ON CONFLICT (stream, key) "
-            "DO UPDATE SET record = ?5, whole = ?6, "
-            "last_position = CASE WHEN record IS ?5 THEN last_position ELSE ?4 END",
-            [
-                (
-                    stream.number,
-                    keys[i],
-                    hashes[i],
-                    start + i,
-                    _beyond_key(stream, records[i]),
-                    whole.get(i),
-                )
-                for i in places
-            ],
+            f"INSERT INTO sent VALUES ({stream.number:d}, ?1, ?2, ?3, ?3, ?4, ?5) "
+            "ON CONFLICT (stream, key) DO UPDATE SET record = ?4, whole = ?5, "
+            "last_position = CASE WHEN record IS ?4 THEN last_position ELSE ?3 END",
+            chosen,
         )
         stream.last = (keys[-1], start + len(keys) - 1, _beyond_key(stream, records[-1]))
-        self._thin(stream, stream.kept, len(places), self._size, "DELETE FROM sent")
-        self._thin(
-            stream,
-            stream.kept_whole,
-            len(whole),
-            _WHOLE_SIZE,
-            "UPDATE sent SET whole = NULL",
-            "AND whole IS NOT NULL",
-        )
+        stream.kept.added += len(places)
+        stream.kept_whole.added += len(whole)
+        if stream.kept_whole.added > 2 * _WHOLE_SIZE:
+            self._lower(stream, stream.kept_whole, "whole", _WHOLE_SIZE)
+        if stream.kept.added > 2 * self._size:
+            self._lower(stream, stream.kept, "key", self._size)
+            sql = "DELETE FROM sent WHERE stream = ? AND hash > ?"
+            self._file.execute(sql, (stream.number, stream.kept.cutoff))
 
-    def _thin(
-        self, stream: SentStream, limit: _Limit, added: int, size: int, drop: str, among: str = ""
-    ) -> None:
-        """Once a sample may have twice its size, lower its cutoff, and `drop` what is beyond."""
-        limit.added += added
-        if limit.added <= 2 * size:
-            return
-        limit.added, where = size, f"WHERE stream = ? {among}"
-        sql = f"SELECT hash FROM sent {where} ORDER BY hash LIMIT 1 OFFSET ?"
+    def _lower(self, stream: SentStream, limit: _Limit, column: str, size: int) -> None:
+        """Lower a cutoff to where just over `size` of the stream's rows have a column's value."""
+        limit.added = size
+        rows = f"sent WHERE stream = ? AND {column} IS NOT NULL"
+        sql = f"SELECT hash FROM {rows} ORDER BY hash LIMIT 1 OFFSET ?"
         if beyond := self._file.execute(sql, (stream.number, size)).fetchone():
-            limit.cutoff = beyond[0]
-            self._file.execute(f"{drop} {where} AND hash > ?", (stream.number, limit.cutoff))
+            limit.cutoff = min(limit.cutoff, beyond[0])
 
 
 def _beyond_key(stream: SentStream, record: Record) -> bytes | None:
