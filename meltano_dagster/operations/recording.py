@@ -135,7 +135,7 @@ def _load_result(
         versions=_versions(context, pair) if context.reports_assets else {},
         parts=tuple(parts),
         errors=errors,
-        drift=tuple(finding_of(context, request, each) for each in _drift(parts)),
+        drift=tuple(finding_of(context, request, each) for each in _drift(pair, parts)),
         warnings=tuple(warnings[:_MOST_WARNINGS]),
     )
 
@@ -165,8 +165,10 @@ def _kind_of(workspace: Workspace, request: LoadRequest) -> Literal["usual", "on
     return "one-off"
 
 
-def _drift(parts: Sequence[LoadEnded]) -> Iterator[Refusal]:
+def _drift(pair: Pair, parts: Sequence[LoadEnded]) -> Iterator[Refusal]:
     accept = [Remedy("To accept them", "accept")]
+    if "discover" not in pair.extractor.capabilities:  # Only a load shows what it now sends.
+        accept = [Remedy("To accept them", "run", options={"accept_changes": True})]
     if changed := _changes(parts, by_loader=False):
         yield Refusal("source-changed", "These changes have not been accepted:", changed, accept)
     if altered := _changes(parts, by_loader=True):

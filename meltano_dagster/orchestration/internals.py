@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import logging
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -425,6 +424,13 @@ def server_socket_of(run: dg.DagsterRun) -> str | None:
     return getattr(origin and origin.code_location_origin, "socket", None)
 
 
+class _WholeJob(JobDefinition):
+    """A job whose runs may select assets that it does not make."""
+
+    def get_subset(self, **_: Any) -> JobDefinition:
+        return self
+
+
 def store_ended_run(
     instance: dg.DagsterInstance, job_name: str, selection: Set[dg.AssetKey]
 ) -> Callable[[dg.AssetMaterialization], None]:
@@ -432,13 +438,14 @@ def store_ended_run(
 
     It is over from the start and plans nothing, so it can neither hang nor wake a sensor.
     """
-    run_id, status = str(uuid.uuid4()), dg.DagsterRunStatus.SUCCESS
-    instance.add_run(dg.DagsterRun(job_name, run_id, asset_selection=selection, status=status))
+    graph = dg.GraphDefinition(job_name, node_defs=[dg.op(name="command_line")(lambda: None)])
+    job, status = _WholeJob(graph_def=graph), dg.DagsterRunStatus.SUCCESS
+    run = instance.create_run_for_job(job, status=status, asset_selection=selection)
 
     def add(event: dg.AssetMaterialization) -> None:
         kind, data = dg.DagsterEventType.ASSET_MATERIALIZATION.value, StepMaterializationData(event)
         told = dg.DagsterEvent(kind, job_name, event_specific_data=data, message=event.description)
-        instance.report_dagster_event(told, run_id)
+        instance.report_dagster_event(told, run.run_id)
 
     return add
 

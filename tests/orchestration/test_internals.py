@@ -304,4 +304,6 @@ def test_automation_leaves_an_asset_to_an_ended_run_that_had_selected_it(instanc
 
     assert automation() == {"c"}
     [record] = internals.latest_records(instance, [KEY, b.key])
-    assert instance.get_run_by_id(record.run_id).is_success
+    run = instance.get_run_by_id(record.run_id)
+    assert run.is_success
+    assert internals.planned_step_tags(instance, run), "the UI shows an error in place of a plan"

@@ -169,6 +169,22 @@ def test_accepting_a_change_on_the_command_line_passes_the_check(project, define
     assert passes_after("accept", "tap-shop", "target-files")
 
 
+def test_the_stored_remedy_for_drift_suits_an_extractor_with_no_catalog(project):
+    project.tap["capabilities"] = ["state"]
+    project.save().inline(*RUN)
+    project.source(users={"rows": 4, "columns": {"id": "integer"}}, orders=5)
+    project.inline(*RUN)
+
+    def problems():
+        [status] = json.loads(project.inline("status", "--format", "json"))
+        return status["problems"]
+
+    [drift] = problems()
+    project.source(users={"rows": 5, "columns": {"id": "integer"}}, orders=5)
+    project.cli(*drift["remedy"].split("`")[1].split()[1:])
+    assert problems() == []
+
+
 def in_sync(shop, instance):
     """The sensor and automation, once everything has been made."""
     defs = shop.define()

@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
-from itertools import groupby, takewhile
-from operator import itemgetter
+from itertools import accumulate, groupby
+from operator import itemgetter, or_
 
 import dagster as dg
 import msgspec
@@ -143,7 +143,6 @@ class _Tick(Struct, frozen=True, dict=True):
     instance: dg.DagsterInstance
 
     def run(self, before: _Cursor) -> tuple[list[AssetEvent], _Cursor]:
-        is_first = before.runs is None
         # Read first, so that no build is seen without the loads that came before it.
         entries = self._entries(before)
         runs = {result.origin.run_id for _, result in entries if self._is_news(result)}
@@ -153,27 +152,23 @@ class _Tick(Struct, frozen=True, dict=True):
         plain = PlainRuns(self.workspace, self._pairs)
         loads = plain.since(before.runs, _ASSETS_PER_TICK) if before.runs else plain.latest()
 
-        def is_in_turn(entry: _Entry) -> bool:
-            position, result = entry
-            is_early = loads.horizon is None or result.origin.ended_at <= loads.horizon
-            return is_early or position in before.waiting
+        reached, due, waiting = before.results, dict[int, Result](), []
+        for position, result in entries:
+            is_ahead = loads.horizon and result.origin.ended_at > loads.horizon
+            if is_ahead and position not in before.waiting:
+                break
+            reached = max(reached, position)
+            if self._is_news(result) and result.origin.run_id in ended:
+                due[position] = result
+            elif self._is_news(result):
+                waiting.append(position)
 
-        entries = list(takewhile(is_in_turn, entries))
-        news = {position: result for position, result in entries if self._is_news(result)}
-        due = {
-            position: result for position, result in news.items() if result.origin.run_id in ended
-        }
-        results: list[Result] = [*filter(self._is_news, loads.results), *due.values()]
+        results = [*filter(self._is_news, loads.results), *due.values()]
         results.sort(key=lambda result: result.origin.ended_at)
-        events = list(self._report(results, is_first=is_first))
-
+        events = list(self._report(results, is_first=before.runs is None))
         failed = dict(opened(self.workspace.storage.journal.at(before.failures))) | due
-        failures = [
-            position for position in failed if not self._turn_red(position, failed[position])
-        ]
-        waiting = sorted(news.keys() - due.keys())
-        position = max([before.results, *map(itemgetter(0), entries)])
-        return events, _Cursor(loads.place, position, waiting, failures)
+        failures = [each for each in failed if not self._turn_red(each, failed[each])]
+        return events, _Cursor(loads.place, reached, waiting, failures)
 
     # Reading
 
@@ -211,10 +206,8 @@ class _Tick(Struct, frozen=True, dict=True):
         before the build of an automated model goes into a run that has selected the model. As in
         a job, automation then leaves the model to that run.
         """
-        selections = [frozenset[dg.AssetKey]()]
-        for result in reversed(results):
-            selections.append(selections[-1] | self._automated_in(result))
-        paired = zip(reversed(selections), results, strict=False)
+        from_the_end = accumulate(map(self._automated_in, reversed(results)), or_)
+        paired = zip(reversed(list(from_the_end)), results, strict=True)
         for selection, group in groupby(paired, key=itemgetter(0)):
             add_to_run = None
             for event in (e for _, each in group for e in self._events_of(each, is_first=is_first)):
