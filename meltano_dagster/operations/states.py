@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -11,10 +10,8 @@ import msgspec
 from meltano_dagster.errors import ConfigurationError
 from meltano_dagster.load.stored.contract import copy_baselines
 from meltano_dagster.load.stored.memory import MEMORIES, LoadMemory, forget, recall, remember
-from meltano_dagster.runtime.results import FORMAT, BuildResult, opened
+from meltano_dagster.runtime.results import move_results
 from meltano_dagster.runtime.workspace import Workspace
-from meltano_dagster.singer.exact_json import dump_json
-from meltano_dagster.storage.journal import Journal
 
 _KEY = "meltano_dagster"
 
@@ -35,7 +32,7 @@ def move_state(workspace: Workspace, old: str, new: str) -> None:
     workspace.storage.states.move(old, new)
     _copy_memory(workspace, old, new)
     forget(workspace.storage.ledger, old)
-    _move_results(workspace.storage.journal, old, new)
+    move_results(workspace.storage, old, new)
 
 
 def void_receipt(workspace: Workspace, state_id: str) -> None:
@@ -97,16 +94,6 @@ def _memory_in(notes: Any, state_id: str) -> LoadMemory:
 def _copy_memory(workspace: Workspace, old: str, new: str) -> None:
     _put(workspace, new, recall(workspace.storage.ledger, old))
     copy_baselines(workspace, old, new)
-
-
-def _move_results(journal: Journal, old: str, new: str) -> None:
-    """Have `status` tell of the old ID's runs under the new one."""
-    for position, result in list(opened(journal.since(0))):
-        if not isinstance(result, BuildResult) and result.state_id == old:
-            moved = msgspec.structs.replace(result, state_id=new)
-            fields = msgspec.to_builtins(moved, builtin_types=[Decimal])
-            text = dump_json({"format": FORMAT, "result": fields})
-            journal.rewrite(position, repr(moved.subject), text, new)
 
 
 def _put(workspace: Workspace, state_id: str, memory: LoadMemory) -> None:

@@ -173,14 +173,25 @@ def store(context: RunContext, result: Result) -> None:
     if any(error.code == StorageError.default_code for error in errors):
         return  # Another try would only keep the user waiting for the same error.
     try:
-        fields = msgspec.to_builtins(result, builtin_types=[Decimal])
-        text = dump_json({"format": FORMAT, "result": fields})
         owner = "" if isinstance(result, BuildResult) else result.state_id or ""
         journal, cutoff = workspace.storage.journal, workspace.retention().cutoff
-        journal.append(repr(result.subject), text, cutoff, owner, lasts=_lasts(result))
+        journal.append(repr(result.subject), _text_of(result), cutoff, owner, lasts=_lasts(result))
     except (MeltanoDagsterError, ValueError) as error:
         message = f"`status` and Dagster will not hear of this run. {error}"
         context.warn(Problem(message, code="result-not-stored"))
+
+
+def move_results(storage: Storage, old: str, new: str) -> None:
+    """Have the results of one state ID be those of another."""
+    for position, result in list(opened(storage.journal.since(0))):
+        if not isinstance(result, BuildResult) and result.state_id == old:
+            moved = msgspec.structs.replace(result, state_id=new)
+            storage.journal.rewrite(position, repr(moved.subject), _text_of(moved), new)
+
+
+def _text_of(result: Result) -> str:
+    fields = msgspec.to_builtins(result, builtin_types=[Decimal])
+    return dump_json({"format": FORMAT, "result": fields})
 
 
 def _lasts(result: Result) -> bool:

@@ -271,13 +271,6 @@ class Runs:
     def with_run_id(self, run_id: UUID) -> list[Run]:
         return self._select("run_id = ? ORDER BY id", run_id.hex)
 
-    def last_success(self, state_id: str) -> Run | None:
-        found = self._select(
-            "job_name = ? AND state = 'SUCCESS' AND ended_at IS NOT NULL ORDER BY id DESC LIMIT 1",
-            state_id,
-        )
-        return found[0] if found else None
-
     def summaries(self, limit: int) -> list[RunSummary]:
         """The loads that started last, newest first."""
         loads: dict[tuple[UUID, str], RunSummary] = {}

@@ -81,7 +81,6 @@ def test_nothing_costs_more_for_a_longer_history(sqlite, steps):
             "prune": lambda: sqlite.states.prune(ID, Retention()),
             "first tick": lambda: (storage.runs.cursor_at_end(), storage.runs.latest()),
             "tick": lambda: storage.runs.successes_since(cursor),
-            "last success": lambda: storage.runs.last_success(ID),
             "logs": lambda: (storage.runs.summaries(10), storage.runs.with_run_id(run_id)),
         }
         return {name: steps(action) for name, action in actions.items()}

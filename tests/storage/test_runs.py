@@ -20,13 +20,13 @@ class Follower:
 
 def test_a_run_is_read_back_whole(database):
     before, run_id, runs = datetime.now(timezone.utc), uuid4(), database.storage.runs
-    assert (runs.latest(), runs.last_success(ID)) == ([], None)
+    assert runs.latest() == []
     database.run(marks(users=1), run_id=run_id, trigger="dagster")
     with database.session():
         pass
     database.seed(users=5)
 
-    run = runs.last_success(ID)
+    _, run = runs.latest(ID)
     assert (run.run_id, run.state_id, run.trigger) == (run_id, ID, "dagster")
     assert (run.singer_state, run.details) == (marks(users=1), {})
     assert before <= run.started_at <= run.ended_at <= datetime.now(timezone.utc)

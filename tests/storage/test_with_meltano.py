@@ -107,7 +107,7 @@ def test_we_work_in_a_database_that_meltano_made(database):
     assert (first.singer_state, first.details) == (marks(users=1), {})
 
     database.run(marks(users=5))
-    ours = database.storage.runs.last_success(ID)
+    [ours] = database.storage.runs.latest(ID, limit=1)
     assert str(ours.run_id) in peer("logs list --format=json")
     database.states.rollback(ID, str(first.run_id))
     assert database.stored() == marks(users=1)

@@ -5,10 +5,12 @@ import shlex
 import sys
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from random import Random
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meltano_dagster.errors import ConfigurationError, MeltanoDagsterError
 from meltano_dagster.load.request import LoadOptions, LoadRequest, Overridden, StateKey
@@ -40,8 +42,7 @@ def can_shard(style):
     return is_known(style) or style in SEPARABLE
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(Struct, frozen=True):
     streams: frozenset = EVERYTHING
     is_sharded: bool = False
     override: str | None = None

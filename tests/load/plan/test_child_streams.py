@@ -61,7 +61,7 @@ def test_a_parent_that_runs_alone_costs_its_child_no_rows(tracker):
     tracker.inline("state", "clear", "--force", STATE_ID)
     tracker.tap["select_filter"] = ["issues"]
     assert "old bookmark" not in tracker.save().cli(*EL).stderr
-    assert positions(tracker) == [2, None]
+    assert positions(tracker) == [3, None]
 
 
 @pytest.mark.slow
