@@ -15,7 +15,6 @@ from tests.support.dagster import (
     Ticks,
     asset_keys,
     failure,
-    materializations,
     materialize,
     materialized,
     run_job,
@@ -249,9 +248,12 @@ def test_a_seed_is_built_before_its_source_is_read_and_models_get_their_metadata
         "starts at": f"{USERS}.fullName",
     }
 
-    tick = Ticks.of_outside_runs(defs, dg.DagsterInstance.ephemeral())
+    outside = dg.DagsterInstance.ephemeral()
     shop.cli("invoke", "dbt-duckdb", "run", "--select", "people", "priced")
-    for event in materializations(tick.stored()):
+    Ticks.of_outside_runs(defs, outside).stored()
+    for entry in outside.get_latest_materialization_events(outside.get_asset_keys()).values():
+        if not (event := entry and entry.asset_materialization):
+            continue
         own = facts[event.asset_key.path[-1]]
         for name in ("dagster/column_schema", LINEAGE_TABLE):
             assert event.metadata[name].value == own[name]
@@ -325,22 +327,19 @@ def test_partitioned_models_take_the_window_of_their_stream_and_no_other_model_d
 
 def test_the_command_lines_build_reaches_dagster_and_leaves_no_secret(shop):
     defs, instance = build_meltano_definitions(shop.root), dg.DagsterInstance.ephemeral()
-    [sensor] = [each for each in defs.sensors if each.name.startswith("outside")]
-    cursor = None
+    sensor = Ticks.of_outside_runs(defs, instance)
 
     def tick():
-        nonlocal cursor
-        context = dg.build_sensor_context(instance, cursor=cursor, definitions=defs)
-        result = sensor.evaluate_tick(context)
-        cursor = result.cursor
-        return [(type(e).__name__, e.asset_key.to_user_string()) for e in result.asset_events]
+        return [(type(e).__name__, e.asset_key.to_user_string()) for e in sensor.stored()]
 
     assert tick() == []
     shop.write("transform/models/hooked.sql", HOOKED)
     shop.cli("run", "marts")
     events = tick()
 
-    built = [key for kind, key in events if kind == "AssetMaterialization"]
+    [run] = instance.get_runs()  # The models are automated, so their build is stored as a run.
+    made = (entry.asset_materialization for entry in instance.all_logs(run.run_id))
+    built = [each.asset_key.to_user_string() for each in made if each]
     assert [set(built[:2]), set(built[2:])] == [{USERS, ORDERS}, {"people", "rates"}]
     assert events[-1] == ("AssetCheckEvaluation", "people")
     assert tick() == []

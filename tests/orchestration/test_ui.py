@@ -55,7 +55,7 @@ def materialize_all(server, page):
 
 def load_and_build_outside(example, server, page):
     with (example.root / "data/orders.csv").open("a") as file:
-        file.write("21,2,3,1,,placed,2024-07-04 09:00:00,\n")
+        file.write("21,2,3,1,0.00,placed,2024-07-04 09:00:00,Late\n")
     example.cli("run", "refresh-shop")
     eventually(lambda: server.runs()[0]["jobName"] == "outside_dagster")
     eventually(lambda: "SUCCEEDED" in checks_of(server, "customer_revenue"))
@@ -72,7 +72,7 @@ def load_and_build_outside(example, server, page):
 
 def lose_a_column_outside(example, server, page):
     orders = (example.root / "data/orders.csv").read_text().replace("note,gift", "note")
-    example.write("data/orders.csv", f"{orders}22,2,3,1,,placed,2024-07-05 09:00:00,\n")
+    example.write("data/orders.csv", f"{orders}22,2,3,1,0.00,placed,2024-07-05 09:00:00,Late\n")
     example.cli("run", "tap-spreadsheets", "hash-emails", "target-duckdb", "--refresh-catalog")
     eventually(lambda: len(server.runs()) == 3)
     built = server.latest_run("SUCCESS")
