@@ -58,6 +58,17 @@ def test_bytes_that_are_not_utf8_pass_as_data_and_are_replaced_in_logs(project):
     assert project.lines("checksum") == [str(zlib.crc32(line))]
 
 
+def _growth(project, first, last):
+    """The bytes that the runner gains between two of the tap's notes."""
+    sizes = []
+    with project.started(*PAIR) as run:
+        for number in (first, last):
+            sizes.append(noted(project, f"sent {number}").parent().memory_info().rss)
+            project.write(f"measured {number}", "")
+        assert run.wait(60) == 0
+    return sizes[1] - sizes[0]
+
+
 def test_memory_is_flat_however_much_a_slow_loader_is_sent(project):
     line = json.dumps({"type": "RECORD", "stream": "users", "record": {"text": "x" * 950}}) + "\n"
     tap = f"""
@@ -70,14 +81,8 @@ def test_memory_is_flat_however_much_a_slow_loader_is_sent(project):
     """
     rewrite(project, "tap", tap)
     rewrite(project, "target", "while sys.stdin.buffer.read(2**20): time.sleep(0.005)")
-    sizes = []
-    with project.started(*PAIR) as run:
-        for number in (10, 300):
-            sizes.append(noted(project, f"sent {number}").parent().memory_info().rss)
-            project.write(f"measured {number}", "")
-        assert run.wait(60) == 0
+    assert _growth(project, 10, 300) < 20 * 2**20
     assert "300,000" in output(project)
-    assert sizes[1] - sizes[0] < 20 * 2**20
 
 
 def test_a_tap_reads_on_while_a_quick_loader_writes_a_batch(project):
@@ -112,10 +117,4 @@ def test_memory_is_flat_however_often_a_tap_changes_its_schema(project):
     """
     rewrite(project, "tap", tap)
     rewrite(project, "target", "sys.stdin.buffer.read()")
-    sizes = []
-    with project.started(*PAIR) as run:
-        for number in (500, 10_000):
-            sizes.append(noted(project, f"sent {number}").parent().memory_info().rss)
-            project.write(f"measured {number}", "")
-        assert run.wait(60) == 0
-    assert sizes[1] - sizes[0] < 20 * 2**20
+    assert _growth(project, 500, 10_000) < 20 * 2**20
