@@ -3,7 +3,7 @@ import threading
 import dagster as dg
 import pytest
 
-from meltano_dagster.storage.storage import Storage
+from meltano_dagster.storage.session import StateSession
 from tests.support.dagster import failure, materialize, rows, run_job
 from tests.support.project import STATE_ID, wait_until
 from tests.support.unruly import elt_log
@@ -240,7 +240,7 @@ def test_an_unexpected_error_is_stored_without_its_secrets(project, define, inst
         raise ValueError(f"cannot use {SECRET}")
 
     project.tap["config"]["password"] = SECRET
-    monkeypatch.setattr(Storage, "session", broken)
+    monkeypatch.setattr(StateSession, "follow", broken)
     result = materialize(define(prepare=False), None, instance, ok=False)
 
     assert "ValueError: cannot use *****" in failure(result)

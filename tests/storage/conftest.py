@@ -5,9 +5,10 @@ import pytest
 from tests.storage import emulators
 from tests.storage.places import Place
 from tests.support.environment import free_port
+from tests.support.marks import further
 
 POSTGRES = pytest.param("postgres", marks=pytest.mark.slow)
-BUCKETS = [pytest.param(name, marks=pytest.mark.slow) for name in ("s3", "gcs", "azure")]
+S3, GCS, AZURE = (pytest.param(name, marks=pytest.mark.slow) for name in ("s3", "gcs", "azure"))
 
 
 @pytest.fixture
@@ -81,13 +82,13 @@ def _place(request, root):
     return Place(root, backend=server.new_backend())
 
 
-@pytest.fixture(params=["sqlite", POSTGRES, "file", *BUCKETS])
+@pytest.fixture(params=["sqlite", POSTGRES, "file", S3, further("gcs"), further("azure")])
 def anywhere(request, tmp_path):
     """Each state backend."""
     return _place(request, tmp_path)
 
 
-@pytest.fixture(params=BUCKETS)
+@pytest.fixture(params=[S3, GCS, AZURE])
 def bucket(request, tmp_path):
     return _place(request, tmp_path)
 

@@ -136,7 +136,7 @@ def test_a_project_on_postgres(release, tmp_path, postgres_server):
     assert warehouse.query("select count(*) from raw.orders") == [(10,)]
 
 
-@pytest.mark.parametrize("backend", ["systemdb", "file://${MELTANO_PROJECT_ROOT}/state"])
+@pytest.mark.parametrize("backend", ["systemdb", further("file://${MELTANO_PROJECT_ROOT}/state")])
 def test_shards_subsets_failures_and_edits(release, project, backend):
     old = Release(project.root, variables_of(release))
     new, run = Release(project.root, {}), "run tap-shop target-files"

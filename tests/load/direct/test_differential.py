@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.support.drawn_tables import ROWS, draw_table
+from tests.support.marks import further
 
 pytestmark = [pytest.mark.slow, pytest.mark.seeded]
 
@@ -23,7 +24,7 @@ _SETTINGS = {
     "duckdb": [{"add_metadata_columns": True}, {}],
 }
 _ROUNDS = int(os.environ.get("DIFFERENTIAL_ROUNDS", "1"))
-_CASES = [(kind, seed) for seed in range(_ROUNDS) for kind in _SETTINGS]
+_CASES = [case for seed in range(_ROUNDS) for case in (("postgres", seed), further("duckdb", seed))]
 
 
 def _columns(replica, schema):
