@@ -72,30 +72,32 @@ class MapMasks:
         yield from missed_streams(self._keys, streams, self.evidence)
         yield from missed_columns(streams, self.evidence)
         for shape, entry in applied:
-            yield from self._additions(shape, entry)
+            yield from self._hashes_beside(shape, entry)
 
     def unchecked(self, why: str) -> Refusal:
         remedy = "Look at what it loads before you rely on it, and again when the source changes."
         reason = f"the work of {self.title} is unchecked. {why}"
         return Refusal("unchecked-mapping", reason, {}, [remedy])
 
-    def _additions(self, shape: Shape, entry: StreamMap) -> Iterator[Refusal]:
-        """The warning, until a rule's first load, that what it makes a column from passes too.
+    def _hashes_beside(self, shape: Shape, entry: StreamMap) -> Iterator[Refusal]:
+        """The warning, until a rule's first load, that the column which it hashes passes too.
 
-        No exact rule tells a misspelt `emial: md5(email)` from a sound `user_key: md5(id)`.
+        Only the user can tell a misspelt `emial: md5(email)` from a hash that is meant for joins.
         """
         for name, rule in entry.expressions.items():
-            id_ = entry_for(entry.key, name)
+            id_, column = entry_for(entry.key, name), rule.hashes
+            if column is None or column in shape.keys:
+                continue
             is_known = id_ in self.evidence.before or id_ in self.evidence.listed
             if is_known or name in shape.properties or name.startswith("_"):
                 continue
-            for column in sorted(filter(entry.passes, rule.reads & shape.properties.keys())):
-                what = f"adds a column, and '{column}' passes unchanged beside it"
+            if column in shape.properties and entry.passes(column):
+                what = f"adds a hash, and '{column}' passes unchanged beside it"
                 remedy = (
                     f"To hide '{column}', give the rule that name, or add `{column}: __NULL__`."
                 )
                 reason = f"{self.subject(entry.key, name)} {what}."
-                yield Refusal("column-added", reason, {}, [remedy], self.where(entry.key, name))
+                yield Refusal("hash-beside", reason, {}, [remedy], self.where(entry.key, name))
 
     def where(self, key: str, rule: str | None = None) -> Location | None:
         setting = self.maps.config.get("stream_maps") or {}

@@ -11,7 +11,7 @@ import glob
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import translate
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,7 @@ Ask = Callable[[str, Json], "Sequence[tuple[str, Json]] | None"]
 
 _WILDCARD = re.compile(r"[*?]|\[!?\]?[^\]]*\]")
 _RECORD = ("_", "record")
+_HASHES = ("md5", "sha256")  # All that the SDK has.
 # What an expression can name besides the record's columns.
 _BUILT_IN = frozenset(
     {*_RECORD, "self", "config", "fake", "Faker", "datetime", "json"}
@@ -52,6 +53,7 @@ class Shape(Struct, frozen=True):
     """Whether it has appeared at the source since the last load."""
     new_columns: frozenset[str] = frozenset()
     """Those that have appeared since then, or that hold a property which has."""
+    keys: Collection[str] = ()
 
     def lists(self, path: Sequence[str]) -> bool:
         """Whether its schema lists a column, or a property inside one."""
@@ -97,6 +99,13 @@ class Rule(Struct, frozen=True, dict=True):
     def reads(self) -> frozenset[str]:
         """The columns that its expression names, if only as in `record.get('email')`."""
         return self.needs.union(filter(None, map(_column_if_there, self._nodes)))
+
+    @cached_property
+    def hashes(self) -> str | None:
+        """The column of which it gives a hash, if it reads only that one."""
+        calls = (node.func for node in self._nodes if isinstance(node, ast.Call))
+        is_hash = any(_is_name(function, *_HASHES) for function in calls)
+        return next(iter(self.reads)) if is_hash and len(self.reads) == 1 else None
 
     @cached_property
     def reads_all(self) -> bool:

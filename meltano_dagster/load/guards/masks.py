@@ -69,6 +69,7 @@ class Offered(Struct, frozen=True):
             is_selected=self.is_selected,
             is_new=self.change.is_new,
             new_columns=frozenset(p if p in listed else p.partition(".")[0] for p in added),
+            keys=self.keys,
         )
 
 

@@ -95,8 +95,9 @@ def test_a_misspelt_rule_that_reads_its_column_is_said_once_to_leave_it(project,
         project.tap["capabilities"] = ["state"]
     set_source(project, users=users())
     rules = {"emial": "md5(email_address)", "ssn_hash": "md5(ssn)", "ssn": NULL}
+    rules |= {"user_key": "md5(str(id))", "domain": "email_address.split('@')[1]"}
     stderr = mask(project, {"users": rules}).cli(*MAPPED).stderr
-    assert stderr.count("[column-added]") == 1
+    assert stderr.count("[hash-beside]") == 1
     assert "'emial' under 'users'" in stderr
     assert "'email_address' passes unchanged beside it" in stderr
     assert "warning" not in project.cli(*MAPPED).stderr
