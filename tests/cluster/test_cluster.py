@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 EVERY_ID = list(range(1, 21))
 
 
+@pytest.mark.long
 def test_pairs_and_the_steps_of_a_job_spread_over_both_workers(cluster):
     assert list(cluster.home.glob("worker-*/projects/*/.meltano/extractors")) == []
 

@@ -71,6 +71,7 @@ def test_a_lost_row_and_a_dropped_table_are_found_and_mended(cloud):
 
 
 @on("snowflake")
+@pytest.mark.long
 def test_a_look_at_snowflake_has_one_login_and_no_statement_for_a_quiet_stream(cloud):
     streams = {f"table{number}": 3 for number in range(7)}
     cloud.source(streams)

@@ -118,6 +118,7 @@ def test_every_value_arrives_and_only_changed_files_are_sent_again(example, tmp_
     assert rows(unchanged) == dict.fromkeys(STREAMS, 0)
 
 
+@pytest.mark.long
 def test_an_unprepared_copy_runs_and_meltano_resumes_from_its_state(example, tmp_path):
     peer = meltano()
     assert {PAIR, "dbt-duckdb"} <= materialize_with_plain_dagster(example, tmp_path / "home")

@@ -26,6 +26,7 @@ def example(tmp_path_factory):
     return example
 
 
+@pytest.mark.long
 def test_the_manuals_own_dbt_assets_are_built_after_the_streams(example, monkeypatch):
     monkeypatch.chdir(example.root.parent)
     monkeypatch.setenv("DBT_DUCKDB_PATH", str(example.root / "output/dev.duckdb"))

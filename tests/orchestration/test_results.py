@@ -19,6 +19,7 @@ from tests.support.dagster import (
     rows,
     run_job,
 )
+from tests.support.marks import further
 from tests.support.project import STATE_ID, wait_until
 from tests.support.timed import Timed, ago
 
@@ -65,7 +66,8 @@ def test_a_long_and_wide_load_has_few_and_short_reports_of_progress():
     assert reports.report(Progress("pair", 10**7, streams)) is None
 
 
-@pytest.mark.parametrize("stalled", ["tap", "target"])
+@pytest.mark.slow
+@pytest.mark.parametrize("stalled", ["tap", further("target")])
 def test_a_load_that_stalls_says_for_whom_again_and_again(project, define, stalled):
     plugin = getattr(project, stalled)
     plugin["config"]["hold"] = "release"

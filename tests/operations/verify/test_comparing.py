@@ -84,6 +84,7 @@ def test_it_refuses_a_loader_that_cannot_be_looked_into(project):
     assert project.tap_calls() == []
 
 
+@pytest.mark.long
 def test_a_million_rows_take_under_150_mb_in_all_of_its_processes_together(warehouse):
     warehouse.source(users=1)
     warehouse.run()
