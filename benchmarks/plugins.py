@@ -4,6 +4,7 @@ The tap's settings: `streams`, `columns`, `records`, `interleaved`, `states`, `l
 The target confirms each state, and appends to `receipts` how many lines it got.
 """
 
+import gc
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ import time
 
 RECORD_BYTES = 265
 BLOCK_RECORDS = 4000
+READ_BYTES = 120 * 1024  # From 128 KiB on, each block is new memory from the system.
 STATE_HEAD = b'{"type": "STATE", "value": '
 
 
@@ -50,9 +52,8 @@ def discover(config):
 
 def selected(stream):
     """The number of its columns that are selected, or None if the stream itself is not."""
-    marks = {len(e["breadcrumb"]) and e["breadcrumb"][1]: e["metadata"] for e in stream["metadata"]}
-    is_selected = marks.pop(0).get("selected")
-    return sum(bool(mark.get("selected")) for mark in marks.values()) if is_selected else None
+    chosen = [each["breadcrumb"] for each in stream["metadata"] if each["metadata"].get("selected")]
+    return len(chosen) - 1 if [] in chosen else None
 
 
 def repeat(write, lines, times):
@@ -87,19 +88,20 @@ def tap(config):
 
 
 def target(config):
-    lines, rest, buffer = 0, b"", bytearray(2**20)
-    while size := os.readv(0, [buffer]):
-        end = buffer.rfind(b"\n", 0, size) + 1
-        lines += buffer.count(b"\n", 0, end)
+    lines, rest = 0, b""
+    while data := os.read(0, READ_BYTES):
+        end = data.rfind(b"\n") + 1
+        lines += len(data) - len(data.replace(b"\n", b""))  # Four times as quick as `count`.
         # No record has a capital S, and one byte is far quicker to look for than a word.
-        if end and (b"S" in rest or buffer.find(b"S", 0, end) >= 0):
-            for message in (rest + buffer[:end]).split(b"\n"):
+        if end and (b"S" in rest or b"S" in data):
+            for message in (rest + data[:end]).split(b"\n"):
                 if message.startswith(STATE_HEAD):
                     print(message[len(STATE_HEAD) : -1].decode(), flush=True)
-        rest = (b"" if end else rest) + buffer[end:size]
+        rest = data[end:] if end else rest + data
     with open(config["receipts"], "a") as receipts:  # noqa: PTH123
         print(lines, file=receipts)
 
 
 if __name__ == "__main__":
+    gc.disable()  # It would search a wide catalog many times over.
     {"tap": tap, "target": target}[sys.argv[1]](option("--config"))

@@ -18,8 +18,12 @@ class PluginSettings:
         self._database = database
 
     def read(self, namespace: str) -> dict[str, Any]:
+        # The names come from the key's index. A scan would read all of our ledger's long rows.
         rows = self._database.query(
-            "SELECT name, value FROM plugin_settings WHERE namespace = ? AND enabled", namespace
+            "SELECT name, value FROM plugin_settings WHERE namespace = ? AND enabled "
+            "AND name IN (SELECT name FROM plugin_settings WHERE namespace = ?)",
+            namespace,
+            namespace,
         )
         return {name: _unpickle(namespace, name, value) for name, value in rows}
 
