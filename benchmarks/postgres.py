@@ -1,6 +1,7 @@
 """Workloads that copy a PostgreSQL database, with the published plugins of its example."""
 
 import json
+import os
 import shlex
 import shutil
 from contextlib import closing, contextmanager
@@ -119,6 +120,8 @@ class _Bench:
         self.source.query("TRUNCATE orders")
         self.source.query(_ORDERS, [rows])
         self.source.query("VACUUM ANALYZE orders")  # Or its first reader would have more to do.
+        self.source.query("CHECKPOINT")
+        os.sync()  # So that the first side does not pay for these writes.
 
     def _warehouse(self, root):
         if self.is_duckdb:
