@@ -1,6 +1,4 @@
-# Debian's Python, which is built with optimisations, needs a fifth less time than pyenv's.
-DEBIAN_PYTHONS := $(patsubst /usr/lib/%/ensurepip,/usr/bin/%,$(wildcard /usr/lib/python3.1[1-3]/ensurepip))
-PYTHON ?= $(firstword $(DEBIAN_PYTHONS) python3)
+PYTHON ?= python3
 BIN := .venv/bin
 # Tests often wait for a server or a time limit, so two cores take four workers.
 WORKERS ?= 4

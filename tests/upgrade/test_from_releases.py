@@ -96,7 +96,7 @@ def test_the_example(release, tmp_path):
     )
 
 
-@pytest.mark.parametrize("release", ["0.1.0", further("0.2.0")], indirect=True)
+@pytest.mark.long
 def test_a_project_on_postgres(release, tmp_path, postgres_server):
     """The source, the destination and the system database are all PostgreSQL."""
     old, new = releases(release, tmp_path, "example/postgres")

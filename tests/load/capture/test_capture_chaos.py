@@ -90,6 +90,7 @@ def strike(replica, server, victim, dice):
         run.wait(120)
 
 
+@pytest.mark.long
 def test_the_tables_equal_their_source_whatever_is_killed(request):
     dice = random.Random(0)
     with PostgresServer(synchronous_commit="on") as server:
