@@ -41,6 +41,7 @@ def test_pairs_and_the_steps_of_a_job_spread_over_both_workers(cluster):
     assert cluster.bookmarks("dev:tap-west-to-target-files") == {"b": 20}
 
 
+@pytest.mark.long
 def test_a_worker_killed_in_a_load_fails_its_step_and_loses_no_row(cluster):
     state_id = "dev:tap-sharded-to-target-sharded"
     # The first shard has `a` and `c`, and is held between them. The second has `b` and `d`.

@@ -36,7 +36,7 @@ def orders(cloud, *notes):
     return {"columns": columns, "keys": ["id", "Region"], "rows": rows}
 
 
-@on("snowflake", "pipelinewise-snowflake", "bigquery", further("bigquery-json"))
+@on("snowflake", "bigquery", further("pipelinewise-snowflake"), further("bigquery-json"))
 def test_a_lost_row_and_a_dropped_table_are_found_and_mended(cloud):
     cloud.config["primary_key_required"] = False
     events = {"keys": [], "rows": 2}

@@ -187,6 +187,7 @@ class Layers(DagsterDbtTranslator):
         return super().get_asset_key(dbt_resource_props).with_prefix("dw")
 
 
+@pytest.mark.long
 def test_select_a_translator_and_the_annotations_shape_what_is_built(shop):
     annotations = {
         "select": ["history", "changes"],

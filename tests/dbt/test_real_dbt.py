@@ -334,6 +334,7 @@ def test_a_read_only_project_needs_only_a_system_directory(tmp_path, real_dbt):
     assert (written / "log/dbt.log").exists()
 
 
+@pytest.mark.long
 def test_a_broken_edit_keeps_the_graph_and_its_run_is_re_executed_once_mended(shop, tmp_path):
     shop.write("transform/models/people.sql", "select * from {{ ref('nobody') }}")
     assert "named 'nobody' which was not found" in shop.cli("prepare", ok=False).stderr

@@ -40,6 +40,7 @@ def shop(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_local_package_is_built_by_elt_and_as_assets(tmp_path, real_dbt):
     shop = DbtProject(tmp_path / "shop", real_dbt)
     shop.add_classic_dbt()

@@ -17,6 +17,7 @@ ORDERS = "assets/target-duckdb/tap-spreadsheets/orders"
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.long
 def test_the_examples_runs_show_on_its_assets_wherever_they_were_started(example):
     [dbt] = example.document["plugins"]["utilities"]
     metadata = ["row_count", "column_metadata"]

@@ -203,6 +203,7 @@ def cramped(request):
         yield with_notes(PostgresReplica(Postgres(request), server.create_database()))
 
 
+@pytest.mark.long
 def test_with_no_free_slot_a_failure_holds_the_streams_back_as_does_a_lost_slot(cramped):
     assert "max_replication_slots" in cramped.run()
     cramped.sql("ALTER TABLE raw.notes ADD CONSTRAINT refuses CHECK (id <> 3)")
@@ -302,7 +303,7 @@ def test_tables_whose_changes_would_not_come_are_refused_and_their_remedies_work
 
 @pytest.mark.parametrize(
     ("replica", "stays"),
-    [("postgres", True), ("duckdb", False), further("pipelinewise", False)],
+    [("postgres", True), further("duckdb", False), further("pipelinewise", False)],
     indirect=["replica"],
 )
 def test_the_manual_says_what_follows_a_delete_a_changed_key_and_a_truncation(replica, stays):

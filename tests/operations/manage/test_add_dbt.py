@@ -28,6 +28,7 @@ def answer(path, table):
         return database.sql(f"select * from {table}").fetchall()
 
 
+@pytest.mark.long
 def test_each_kind_of_dbt_runs_as_it_was_added(project, hub):
     added_dbt_runs(project, hub, "utilities", pip_url=PINS)
     sources_are_checked(project, hub)
