@@ -11,9 +11,7 @@ from msgspec.structs import replace
 
 from meltano_dagster.databases.inspector import Inspector
 from meltano_dagster.databases.source import SourceConnection
-from meltano_dagster.errors import (
-    RunCancelledError,
-)
+from meltano_dagster.errors import RunCancelledError
 from meltano_dagster.load.capture.capture import Capture
 from meltano_dagster.load.guards.earlier_rows import rows_found_before, rows_gone
 from meltano_dagster.load.guards.landing import Landing, check_landing

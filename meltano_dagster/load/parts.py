@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from meltano_dagster.errors import (
-    MeltanoDagsterError,
-)
+from meltano_dagster.errors import MeltanoDagsterError
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.remedies import RefusedError
 from meltano_dagster.runtime.context import RunContext

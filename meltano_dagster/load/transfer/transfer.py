@@ -124,8 +124,7 @@ class _Run(Struct):
         state = self.sent.last_state
         is_quiet = not (self.sent.rows or self.sent.batched)
         if state and is_quiet and not self.sent.ends_with(self.confirmed):
-            self.confirmed = state
-            self.sink.confirmed(state)
+            self._confirm(state)
 
     def _read_loader(self, data: bytes) -> None:
         other = []
