@@ -60,7 +60,7 @@ Changes [from a log](change-capture.md) would be lost:
 Personal data could [load in clear](masking.md):
   unmatched, misspelt-name: A key, rule or exclusion matches nothing. Correct it, or list it in `unmatched`.
   renamed: A masked column is gone, and another is new. Mask that, or list the rule in `unmatched`.
-  hash-beside: A column passes unchanged beside its hash. If the rule is misspelt, correct it.
+  hash-beside: A column passes unchanged beside its hash. Hide the column, or list the rule in `unmatched`.
   cancelled-key: A later key replaces a rule. Repeat the rule there.
   bypassed-rule: A copy has a hidden column in clear. Repeat the rule under the copy.
   misplaced-else: An allow-list lets other columns through. Put `__else__` under its key.

@@ -14,6 +14,7 @@ from meltano_dagster.singer.unmatched import (
     Evidence,
     Exposed,
     Mask,
+    Unmatched,
     entry_for,
     missed_columns,
     missed_streams,
@@ -79,25 +80,25 @@ class MapMasks:
         reason = f"the work of {self.title} is unchecked. {why}"
         return Refusal("unchecked-mapping", reason, {}, [remedy])
 
-    def _hashes_beside(self, shape: Shape, entry: StreamMap) -> Iterator[Refusal]:
-        """The warning, until a rule's first load, that the column which it hashes passes too.
+    def _hashes_beside(self, shape: Shape, entry: StreamMap) -> Iterator[Unmatched]:
+        """The rules that add a hash of a column, unless that is a key, and leave it in clear too.
 
-        Only the user can tell a misspelt `emial: md5(email)` from a hash that is meant for joins.
+        `email_hash: md5(email)` says by its name that it is a further column, and `emial` does not.
         """
         for name, rule in entry.expressions.items():
             id_, column = entry_for(entry.key, name), rule.hashes
-            if column is None or column in shape.keys:
+            if column is None or column in shape.keys or f"_{column}_" in f"_{name}_":
                 continue
-            is_known = id_ in self.evidence.before or id_ in self.evidence.listed
-            if is_known or name in shape.properties or name.startswith("_"):
+            if id_ in self.evidence.listed or name in shape.properties or name.startswith("_"):
                 continue
             if column in shape.properties and entry.passes(column):
                 what = f"adds a hash, and '{column}' passes unchanged beside it"
                 remedy = (
                     f"To hide '{column}', give the rule that name, or add `{column}: __NULL__`."
                 )
-                reason = f"{self.subject(entry.key, name)} {what}."
-                yield Refusal("hash-beside", reason, {}, [remedy], self.where(entry.key, name))
+                reason, held = f"{self.subject(entry.key, name)} {what}.", {shape.origin: ""}
+                line = self.where(entry.key, name)
+                yield Unmatched("hash-beside", reason, held, [remedy], line, [id_])
 
     def where(self, key: str, rule: str | None = None) -> Location | None:
         setting = self.maps.config.get("stream_maps") or {}

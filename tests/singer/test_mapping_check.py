@@ -21,7 +21,9 @@ def maps(setting):
 
 
 def shape(name, columns=NAMES, **more):
-    return Shape(name, name, {column: {"type": "string"} for column in columns}, **more)
+    return Shape(
+        name, name, {column: {"type": "string"} for column in columns}, keys=["id"], **more
+    )
 
 
 SHOP = (shape("users"), shape("orders"))
@@ -169,6 +171,11 @@ def test_a_slip_is_refused(settings, name):
 )
 def test_a_sound_mapping_passes(settings):
     assert refusals(*settings) == []
+
+
+@pytest.mark.parametrize("name", ["emial", "emaill", "mail"])
+def test_a_hash_under_a_misspelt_name_holds_its_stream_back(name):
+    assert held({"users": {name: "md5(email)"}}) == {"users"}
 
 
 def test_likeness_stops_nothing():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.masks import list_as_asked
 from tests.support.personal_data import EMAIL, PHONE, loaded, set_source, stream, users
 from tests.support.project import Project
 from tests.support.published_mapper import with_published_mapper
@@ -90,17 +91,23 @@ def test_a_slip_in_the_loaders_maps_stops_a_tap_with_no_catalog(project, stream_
 
 
 @pytest.mark.parametrize("has_catalog", [True, False])
-def test_a_misspelt_rule_that_reads_its_column_is_said_once_to_leave_it(project, has_catalog):
+def test_a_misspelt_rule_that_hashes_its_column_is_refused_until_it_is_listed(project, has_catalog):
     if not has_catalog:
         project.tap["capabilities"] = ["state"]
     set_source(project, users=users())
     rules = {"emial": "md5(email_address)", "ssn_hash": "md5(ssn)", "ssn": NULL}
     rules |= {"user_key": "md5(str(id))", "domain": "email_address.split('@')[1]"}
-    stderr = mask(project, {"users": rules}).cli(*MAPPED).stderr
+    mask(project, {"users": rules})
+    project.cli(*MAPPED, ok=False)  # Having run before must not excuse it.
+    stderr = project.cli(*MAPPED, ok=False).stderr
+    assert not project.rows("users")
     assert stderr.count("[hash-beside]") == 1
     assert "'emial' under 'users'" in stderr
     assert "'email_address' passes unchanged beside it" in stderr
-    assert "warning" not in project.cli(*MAPPED).stderr
+    list_as_asked(project.tap, stderr)
+    assert project.tap["annotations"]["dagster"]["unmatched"] == ["users.emial"]
+    assert "warning" not in project.save().cli(*MAPPED).stderr
+    assert project.rows("users")
 
 
 @pytest.mark.parametrize("has_catalog", [True, False])
