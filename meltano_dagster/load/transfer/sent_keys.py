@@ -78,6 +78,11 @@ class SentStream(Struct):
     rows_at: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=1000))
     """How many of its rows had been sent at the position of each state."""
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether some of its keys were not kept."""
+        return self.is_copied or self.kept.cutoff < sys.maxsize
+
 
 class SentKeys:
     """The keys in the blocks of messages that a loader is sent, kept in a file.
@@ -145,7 +150,7 @@ class SentKeys:
             "WHERE stream = ? AND position < ? ORDER BY hash LIMIT ?",
             (stream.number, limit, size + 1),
         )
-        room, is_sample = _SAMPLE_BYTES, stream.is_copied or stream.kept.cutoff < sys.maxsize
+        room, is_sample = _SAMPLE_BYTES, stream.is_sampled
         for key, record, last_position in kept:
             if key in records or (len(records) < size and (room := room - len(record)) > 0):
                 # The loader has not vouched for an update that came later.
@@ -167,7 +172,7 @@ class SentKeys:
         """The records whose rows must equal them in every column, if there are any."""
         sql = "SELECT whole FROM sent WHERE stream = ? ORDER BY whole IS NULL, hash LIMIT ?"
         records: list[str] = []
-        room, is_sample = _WHOLE_BYTES, stream.is_copied or stream.kept.cutoff < sys.maxsize
+        room, is_sample = _WHOLE_BYTES, stream.is_sampled
         for (record,) in self._file.execute(sql, (stream.number, _WHOLE_SIZE + 1)):
             if record is None or room < 0 or len(records) == _WHOLE_SIZE:
                 is_sample = True
