@@ -42,7 +42,10 @@ def test_a_stopped_step_leaves_its_state_and_nothing_else(project, define, tmp_p
     step.send_signal(how)
     step.wait()
 
-    wait_until(lambda: not is_alive(tap) and not list(temporary.rglob("config.json")))
+    def has_config():  # `rglob` raises if a folder goes while it is read.
+        return any("config.json" in names for _, _, names in os.walk(temporary))
+
+    wait_until(lambda: not is_alive(tap) and not has_config())
     assert project.bookmarks() == {"users": 3}
     assert len(project.tap_calls()) == 1
     project.write("release", "")
