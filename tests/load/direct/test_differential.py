@@ -60,7 +60,7 @@ def _differences(direct, ordinary):
         (column, value, ordinary[key][column])
         for key, row in direct.items()
         for column, value in row.items()
-        # Now and then DuckDB itself drops the sign of a zero that is updated.
+        # DuckDB itself may give a zero the sign of its neighbour.
         if value != ordinary[key][column] and {value, ordinary[key][column]} != {"0.0", "-0.0"}
     }
     return sorted(differences, key=str)[:20]

@@ -56,10 +56,7 @@ class Writer(ABC):
     def compare(self, path: str, rows: int, sent_keys: int) -> Json:
         """Raise unless the loader stored the sample just as a copy would. Give the bulk's style."""
         self.gather(path)
-        equal = (
-            f"count(*) FILTER (WHERE t.{name}::text IS NOT DISTINCT FROM s.{name}::text)"
-            for name in map(quoted, self._columns)
-        )
+        equal = (f"count(*) FILTER (WHERE {self._same(quoted(name))})" for name in self._columns)
         [(found, *counts)] = self._run(
             f"SELECT count(*), {', '.join(equal)} FROM {self._joined}"
         ).fetchall()
@@ -135,6 +132,10 @@ class Writer(ABC):
     def _run(self, sql: str) -> Any: ...
 
     @abstractmethod
+    def _same(self, column: str) -> str:
+        """The condition that a column of the table is just as it is in the staging table."""
+
+    @abstractmethod
     def _zones(self) -> Json:
         """Where the loader moves a time with no zone, and one that has. None is the source's."""
 
@@ -170,6 +171,10 @@ class PostgresWriter(Writer):
         cursor = self._connection.cursor()
         cursor.execute(sql, values or None)
         return cursor
+
+    def _same(self, column: str) -> str:
+        # As text, since a reader can tell 1 from 1.0.
+        return f"t.{column}::text IS NOT DISTINCT FROM s.{column}::text"
 
     def _zones(self) -> Json:
         # `COPY` drops a time's offset, where `INSERT` moves it to the session's zone.
@@ -235,6 +240,10 @@ class DuckDbWriter(Writer):
 
     def _run(self, sql: str) -> Any:
         return self._connection.execute(sql)
+
+    def _same(self, column: str) -> str:
+        # By value, since DuckDB may give a zero the sign of its neighbour when it compresses them.
+        return f"t.{column} IS NOT DISTINCT FROM s.{column}"
 
     def _zones(self) -> Json:
         return {"zone": "UTC", "instant_zone": "UTC"}
