@@ -57,6 +57,8 @@ class Pipeline(RuleBasedStateMachine):
         self.source = {stream: [number] for number, stream in enumerate(STREAMS, 1)}
         # The rows that the state ID is known to have taken note of, while streams are separable.
         self.noted = None
+        # The streams whose bookmarks a one-off refresh took from the state ID, and left it without.
+        self.unmarked = set()
         self.has_run_as_usual = False
 
     @initialize(data=st.data())
@@ -120,7 +122,12 @@ class Pipeline(RuleBasedStateMachine):
         if self.noted is not None and refreshed and load.override != "scratch":
             self.noted = {record for record in self.noted if record[0] not in refreshed}
             # Until it has a bookmark again, nothing shows that such a stream is on its own.
-            self.noted = self.noted if succeeded or self.style == "database" else None
+            may_lean = not succeeded or not self.unmarked.isdisjoint(refreshed)
+            self.noted = None if may_lean and self.style != "database" else self.noted
+        if load.override == "even":
+            self.unmarked |= refreshed
+        elif succeeded and not load.override:
+            self.unmarked -= load.streams
         if self.noted is not None and not load.override:
             assert self.noted.isdisjoint(sent), "a separable stream was read twice"
             self.noted |= set(sent) if succeeded else set()
