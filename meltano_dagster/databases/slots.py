@@ -39,6 +39,8 @@ class LoggedTable(Struct, frozen=True):
     """The columns of its replica identity, by which the log names an updated or deleted row."""
     logged_as_text: Sequence[str]
     """Its columns of JSON or of arrays, which the tap passes on as the text that the log has."""
+    long_decimals: Sequence[str]
+    """Its columns that can hold more digits than the float which the tap makes of a change's."""
     key: Sequence[str]
     """That of its stream."""
 

@@ -46,6 +46,10 @@ SELECT format('%%I.%%I', nspname, relname),
         SELECT attname::text FROM pg_attribute JOIN pg_type AS t ON t.oid = atttypid
         WHERE attrelid = c.oid AND attnum > 0
         AND (typname IN ('json', 'jsonb', 'hstore') OR typcategory = 'A')
+    ), ARRAY (
+        SELECT attname::text FROM pg_attribute
+        WHERE attrelid = c.oid AND atttypid = 'numeric'::regtype AND NOT row_security_active(c.oid)
+        AND coalesce(information_schema._pg_numeric_precision(atttypid, atttypmod) > 15, true)
     )
 FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace
 WHERE nspname = %s AND relname = %s

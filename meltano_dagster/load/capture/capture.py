@@ -122,12 +122,12 @@ def _completion(start: Start, source: SourceConnection, catalog_file: str) -> Co
     # After the extractor's own maps, a column may hold anything.
     config = start.plan.pipeline.extractor.config()
     is_mapped = config.get("stream_maps") or config.get("flattening_enabled")
-    logged_as_text = {
-        name: () if is_mapped else table.logged_as_text
+    tables = {
+        name: replace(table, logged_as_text=()) if is_mapped else table
         for stream, table in logged_tables(source, catalog_file).items()
         for name in start.part.routes.by_id[stream].extracted_as
     }
-    return Completion(source, catalog_file, logged_as_text)
+    return Completion(source, catalog_file, tables)
 
 
 def _drop_copies(context: RunContext, source: SourceConnection, slot: str) -> None:

@@ -1,18 +1,21 @@
 """Completion: making each change from PostgreSQL's log a record like that of the table's row.
 
 The log leaves a long value out of an update that does not change it, and a loader would then store
-NULL. It also has JSON and arrays as text, which the tap passes on as strings.
+NULL. It also has JSON and arrays as text, which the tap passes on as strings. And the tap reads
+each of its decimals as a float.
 """
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from meltano_dagster.databases.process import CannotLookError
+from meltano_dagster.databases.slots import LoggedTable
 from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.load.transfer.stages import Stage
@@ -23,6 +26,7 @@ from meltano_dagster.singer.messages import key_of
 # Each value that is fetched may be large, so only those of so many lines are in memory at once.
 _LINES_AT_ONCE = 200
 _SECONDS = 600
+_FRACTION = re.compile(rb"-?\d+[.eE]")
 
 
 def is_change(record: Record) -> bool:
@@ -35,8 +39,8 @@ class Completion(Stage, Struct):
 
     source: SourceConnection
     catalog_file: str
-    logged_as_text: Mapping[str, Collection[str]]
-    """For each name under which a log-based stream is sent, its columns of JSON or of arrays."""
+    tables: Mapping[str, LoggedTable]
+    """By each name under which a log-based stream is sent."""
     _columns: dict[str, frozenset[str]] = field(default_factory=dict)
     _keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
@@ -58,15 +62,14 @@ class Completion(Stage, Struct):
 
     def _record_to_complete(self, message: Message) -> Record | None:
         stream, record = message.stream, message.record
-        if stream not in self.logged_as_text:
+        if stream not in self.tables:
             return None
         if message.kind == "SCHEMA":
             columns = parse_json(bytes(message.schema)).get("properties", ())
             self._columns[stream] = frozenset(c for c in columns if not c.startswith("_sdc_"))
             self._keys[stream] = key_of(message.key_properties)
-        if record and (self._lacking(stream, record) or self._texts(stream, record)):
-            return record
-        return None
+        flaws = (self._lacking, self._texts, self._rounded)
+        return record if record and any(flaw(stream, record) for flaw in flaws) else None
 
     def _lacking(self, stream: str, record: Record) -> frozenset[str]:
         if _has(record, "_sdc_deleted_at"):
@@ -74,8 +77,12 @@ class Completion(Stage, Struct):
         return self._columns[stream].difference(record)
 
     def _texts(self, stream: str, record: Record) -> list[str]:
-        columns = self.logged_as_text[stream] if is_change(record) else ()
+        columns = self.tables[stream].logged_as_text if is_change(record) else ()
         return [name for name in columns if bytes(record.get(name, b"")).startswith(b'"')]
+
+    def _rounded(self, stream: str, record: Record) -> list[str]:
+        columns = self.tables[stream].long_decimals if is_change(record) else ()
+        return [name for name in columns if _FRACTION.match(bytes(record.get(name, b"")))]
 
     def _values_for(
         self, stream: str, records: Mapping[int, Record]
@@ -85,6 +92,20 @@ class Completion(Stage, Struct):
         None for a change whose row is gone: the log has its delete, and until then the table keeps
         the row as it was.
         """
+        values: dict[int, dict[str, str] | None] = {}
+        typed, rows = self._typed(stream, records), self._rows(stream, records)
+        for number, record in records.items():
+            lacking, row = self._lacking(stream, record), rows.get(number)
+            if row is None:
+                values[number] = None if lacking else typed[number]
+                continue
+            # A number that has changed again since then comes with a later change.
+            exact = [n for n in self._rounded(stream, record) if _is_alike(row.get(n), record[n])]
+            values[number] = typed[number] | {n: row[n] for n in (*lacking, *exact) if n in row}
+        return values
+
+    def _typed(self, stream: str, records: Mapping[int, Record]) -> dict[int, dict[str, str]]:
+        """For each record, the JSON of the values that the log has only as text."""
         values: dict[int, dict[str, str]] = {number: {} for number in records}
         texts: dict[str, dict[int, str]] = defaultdict(dict)
         for number, record in records.items():
@@ -94,26 +115,19 @@ class Completion(Stage, Struct):
             answers = self._ask("values_of_texts", stream, column, list(logged.values()))
             for number, value in zip(logged, answers, strict=True):
                 values[number][column] = value
+        return values
 
-        lacking = {n: names for n in records if (names := self._lacking(stream, records[n]))}
-        rows = self._rows(stream, [records[number] for number in lacking], lacking.values())
-        gone: dict[int, None] = {}
-        for (number, columns), row in zip(lacking.items(), rows, strict=True):
-            if row is None:
-                gone[number] = None
-            else:
-                values[number].update({name: row[name] for name in columns if name in row})
-        return {**values, **gone}
-
-    def _rows(
-        self, stream: str, records: Sequence[Record], columns: Iterable[frozenset[str]]
-    ) -> list[dict[str, str] | None]:
-        if not records:
-            return []
-        key = self._keys[stream]
-        keys = [{c: bytes(record[c]).decode() for c in key if c in record} for record in records]
-        rows = self._ask("current_values", stream, keys, sorted(frozenset().union(*columns)))
-        if rows is None:
+    def _rows(self, stream: str, records: Mapping[int, Record]) -> dict[int, dict[str, str] | None]:
+        """What the table now has in the columns that these records lack, or have rounded."""
+        key, keys, columns = self._keys[stream], {}, set[str]()
+        for number, record in records.items():
+            if wanted := self._lacking(stream, record).union(self._rounded(stream, record)):
+                keys[number] = {c: bytes(record[c]).decode() for c in key if c in record}
+                columns |= wanted
+        if not keys:
+            return {}
+        rows = self._ask("current_values", stream, list(keys.values()), sorted(columns))
+        if rows is None and any(self._lacking(stream, each) for each in records.values()):
             raise PluginFailedError(
                 f"A change of '{stream}' lacks a long value that it left as it was, and has no key "
                 "of the table by which to read that value.",
@@ -121,7 +135,7 @@ class Completion(Stage, Struct):
                 "rule to a mapper.",
                 code="change-without-key",
             )
-        return list(rows)
+        return dict(zip(keys, rows or (), strict=False))
 
     def _ask(self, request: str, stream: str, *arguments: Any) -> Any:
         try:
@@ -136,6 +150,11 @@ class Completion(Stage, Struct):
 
 def _has(record: Record, column: str) -> bool:
     return bytes(record.get(column, b"null")) != b"null"
+
+
+def _is_alike(exact: str | None, rounded: Raw) -> bool:
+    """Whether a value's JSON is a number that rounds to the same float as another."""
+    return bool(exact and _FRACTION.match(exact.encode()) and float(exact) == float(bytes(rounded)))
 
 
 def _with(line: bytes, values: Mapping[str, str]) -> bytes:

@@ -248,6 +248,28 @@ def test_a_change_is_completed_and_typed_as_its_row_is(replica):
     assert replica.sql(live) == query(f'SELECT {columns} FROM "odd:Docs" ORDER BY 1')
 
 
+def test_a_changed_decimal_keeps_its_digits_and_each_change_its_own_value(replica):
+    query = replica.source.query
+    query(
+        "CREATE TABLE sums (id int PRIMARY KEY, free numeric, wide numeric(30,10)); "
+        "CREATE TABLE keyless (free numeric); ALTER TABLE keyless REPLICA IDENTITY FULL"
+    )
+    replica.capture_changes().run()
+    query(
+        "INSERT INTO sums VALUES (1, 0.1000000000000000000001, 12345678901234567890.0123456789), "
+        "(2, 1.5, NULL), (3, 2.5, 'NaN'); INSERT INTO keyless VALUES (1.5)"
+    )
+    query("UPDATE sums SET free = 7.00000000000000000007 WHERE id = 2")
+    query("DELETE FROM sums WHERE id = 3")
+    replica.with_mapping({"history": {"__source__": "public-sums", "__key_properties__": []}})
+    replica.run()
+
+    assert_same(replica, "sums", "id, free, wide")
+    assert_same(replica, "keyless", "free")
+    history = replica.sql("SELECT free::text FROM raw.history WHERE id > 1 ORDER BY _sdc_lsn")
+    assert history == [("1.5",), ("2.5",), ("7.00000000000000000007",), (None,)]
+
+
 def test_a_mapper_sees_the_value_and_nothing_that_the_tap_hides_is_loaded_or_made_null(replica):
     replica.source.query(
         "CREATE TABLE notes (id int PRIMARY KEY, title text, body text, hidden text, dropped text);"
