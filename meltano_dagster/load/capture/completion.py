@@ -1,8 +1,8 @@
 """Completion: making each change from PostgreSQL's log a record like that of the table's row.
 
 The log leaves a long value out of an update that does not change it, and a loader would then store
-NULL. It also has JSON and arrays as text, which the tap passes on as strings. And the tap reads
-each of its decimals as a float.
+NULL. It also has JSON, arrays and infinite times as text, which the tap passes on as strings. And
+the tap reads each of its decimals as a float.
 """
 
 from __future__ import annotations
@@ -20,12 +20,21 @@ from meltano_dagster.databases.source import SourceConnection
 from meltano_dagster.errors import PluginFailedError
 from meltano_dagster.load.transfer.stages import Stage
 from meltano_dagster.singer.block import Block, Message, Record
+from meltano_dagster.singer.catalog import properties_of
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.messages import key_of
 
 # Each value that is fetched may be large, so only those of so many lines are in memory at once.
 _LINES_AT_ONCE = 200
 _SECONDS = 600
+# What the tap reads from a table for a time that Python lacks. A loader may refuse the log's.
+_NEAREST_TIMES = {
+    ("date-time", b'"infinity"'): '"9999-12-31T23:59:59.999999+00:00"',
+    ("date-time", b'"-infinity"'): '"0001-01-01T00:00:00+00:00"',
+    ("date", b'"infinity"'): '"9999-12-31"',
+    ("date", b'"-infinity"'): '"0001-01-01"',
+    ("time", b'"24:00:00"'): '"00:00:00"',
+}
 _FRACTION = re.compile(rb"-?\d+[.eE]")
 
 
@@ -42,6 +51,7 @@ class Completion(Stage, Struct):
     tables: Mapping[str, LoggedTable]
     """By each name under which a log-based stream is sent."""
     _columns: dict[str, frozenset[str]] = field(default_factory=dict)
+    _formats: dict[str, dict[str, str]] = field(default_factory=dict)
     _keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def passed(self, block: Block) -> Iterable[Block]:
@@ -65,10 +75,11 @@ class Completion(Stage, Struct):
         if stream not in self.tables:
             return None
         if message.kind == "SCHEMA":
-            columns = parse_json(bytes(message.schema)).get("properties", ())
-            self._columns[stream] = frozenset(c for c in columns if not c.startswith("_sdc_"))
+            columns = properties_of(parse_json(bytes(message.schema)))
+            self._columns[stream] = frozenset(c for c, _ in columns if not c.startswith("_sdc_"))
+            self._formats[stream] = {c: each["format"] for c, each in columns if "format" in each}
             self._keys[stream] = key_of(message.key_properties)
-        flaws = (self._lacking, self._texts, self._rounded)
+        flaws = (self._lacking, self._texts, self._rounded, self._nearest_times)
         return record if record and any(flaw(stream, record) for flaw in flaws) else None
 
     def _lacking(self, stream: str, record: Record) -> frozenset[str]:
@@ -83,6 +94,10 @@ class Completion(Stage, Struct):
     def _rounded(self, stream: str, record: Record) -> list[str]:
         columns = self.tables[stream].long_decimals if is_change(record) else ()
         return [name for name in columns if _FRACTION.match(bytes(record.get(name, b"")))]
+
+    def _nearest_times(self, stream: str, record: Record) -> dict[str, str]:
+        logged = {c: (kind, bytes(record.get(c, b""))) for c, kind in self._formats[stream].items()}
+        return {c: _NEAREST_TIMES[time] for c, time in logged.items() if time in _NEAREST_TIMES}
 
     def _values_for(
         self, stream: str, records: Mapping[int, Record]
@@ -106,7 +121,7 @@ class Completion(Stage, Struct):
 
     def _typed(self, stream: str, records: Mapping[int, Record]) -> dict[int, dict[str, str]]:
         """For each record, the JSON of the values that the log has only as text."""
-        values: dict[int, dict[str, str]] = {number: {} for number in records}
+        values = {number: self._nearest_times(stream, each) for number, each in records.items()}
         texts: dict[str, dict[int, str]] = defaultdict(dict)
         for number, record in records.items():
             for column in self._texts(stream, record):

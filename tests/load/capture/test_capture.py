@@ -270,6 +270,26 @@ def test_a_changed_decimal_keeps_its_digits_and_each_change_its_own_value(replic
     assert history == [("1.5",), ("2.5",), ("7.00000000000000000007",), (None,)]
 
 
+def test_a_change_has_an_infinite_time_as_the_first_copy_does(replica):
+    query = replica.source.query
+    query(
+        "CREATE TABLE terms (id int PRIMARY KEY, at timestamp, until timestamptz, day date, "
+        "closes time, note text)"
+    )
+    insert = (
+        "INSERT INTO terms SELECT %s + n, e::timestamp, e::timestamptz, e::date, '24:00', e "
+        "FROM unnest(ARRAY['infinity', '-infinity']) WITH ORDINALITY AS ends (e, n)"
+    )
+    query(insert, [0])
+    replica.capture_changes().run()
+    query(insert, [2])
+    replica.run()
+
+    rows = replica.sql("SELECT at, until, day, closes, note FROM raw.terms ORDER BY id")
+    assert rows[:2] == rows[2:]
+    assert [(row[0].year, row[-1]) for row in rows[2:]] == [(9999, "infinity"), (1, "-infinity")]
+
+
 def test_a_mapper_sees_the_value_and_nothing_that_the_tap_hides_is_loaded_or_made_null(replica):
     replica.source.query(
         "CREATE TABLE notes (id int PRIMARY KEY, title text, body text, hidden text, dropped text);"
