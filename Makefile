@@ -4,6 +4,7 @@ BIN := .venv/bin
 WORKERS ?= 4
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
 EMULATORS := .peers/azurite/installed .peers/fakesnow/installed .peers/bqemulator/installed
+EMULATORS_PYTHON := >=3.11,<3.14
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 export DBT_SEND_ANONYMOUS_USAGE_STATS := false
@@ -74,12 +75,12 @@ $(BIN)/uv:
 	touch $@
 
 .peers/fakesnow/installed: | $(BIN)/uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv venv --quiet --clear --python "$(EMULATORS_PYTHON)" $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) "fakesnow[server]==0.12.1" "snowflake-connector-python<5"
 	touch $@
 
 .peers/bqemulator/installed: | $(BIN)/uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv venv --quiet --clear --python "$(EMULATORS_PYTHON)" $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) "bqemulator==1.4.0" numpy
 	touch $@
 
