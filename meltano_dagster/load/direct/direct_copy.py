@@ -194,7 +194,8 @@ class DirectCopy(Struct, frozen=True):
         for name, result in second.results.items():
             earlier = figures[name]
             rows = (result.rows or 0) + (0 if name in given_up else earlier.rows or 0)
-            figures[name] = replace(result, rows=rows, why_not_direct=earlier.why_not_direct)
+            path = {"is_direct": earlier.is_direct, "why_not_direct": earlier.why_not_direct}
+            figures[name] = replace(result, rows=rows, **path)
         return replace(
             first,
             confirmed=second.confirmed or first.confirmed,

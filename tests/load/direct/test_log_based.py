@@ -22,3 +22,15 @@ def test_the_first_copy_is_direct_and_no_change_is_lost(replica):
     del replica.tap["config"]["replication_max_run_seconds"]
     assert "public-orders (its changes come from the log)" in replica.run()
     assert is_copied(replica)
+
+
+@pytest.mark.long
+def test_a_stream_stays_copied_when_another_of_its_slot_is_given_up(replica):
+    for name in ("orders", "users"):
+        create_large(replica.source, name)
+    replica.sql("CREATE SCHEMA raw; CREATE TABLE raw.users (id integer PRIMARY KEY)")
+    output = replica.capture_changes().run()
+
+    assert "Copied directly: public-orders." in output
+    assert "Through the plugins: public-users (the column 'id' of " in output
+    assert all(is_copied(replica, name) for name in ("orders", "users"))
