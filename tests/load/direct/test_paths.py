@@ -99,14 +99,21 @@ def test_a_copy_heeds_exclusions_clauses_and_blocked_columns(replica):
 def test_a_stream_that_no_map_touches_is_copied_beside_one_that_is_masked(replica):
     source = replica.source
     for name in ("orders", "users"):
-        create_large(source, name)
-    source.query(f"ALTER DATABASE {source.name} SET client_encoding = 'LATIN1'")
+        create_large(source, name, more=", k integer")  # The copy's own SQL has a `k` too.
+    for setting in (
+        "client_encoding = LATIN1",
+        "datestyle = YMD",
+        "standard_conforming_strings = 0",
+    ):
+        source.query(f"ALTER DATABASE {source.name} SET {setting}")
+    replica.sql(f"ALTER DATABASE {replica.database.name} SET datestyle = German")
     source.query("UPDATE orders SET note = 'Groß' WHERE id > 5000")
     replica.with_mapping({"public-users": {"note": "md5(note)"}})
     output = replica.run()
 
     assert "Copied directly: public-orders." in output
     assert "Through the plugins: public-users (a stream map touches it)." in output
+    assert "not compared" not in output
     assert is_copied(replica, "orders")
     notes = "SELECT note FROM {}users"
     assert set(replica.sql(notes.format("raw."))).isdisjoint(source.query(notes.format("")))

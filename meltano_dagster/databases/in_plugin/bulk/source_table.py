@@ -94,7 +94,7 @@ class SourceTable:
         """The condition for the rows whose keys are in a JSON list of lists."""
         key = ", ".join(map(quoted, self.key))
         casts = (f"(k ->> {n})::{self._key_types[name]}" for n, name in enumerate(self.key))
-        given = f"json_array_elements({self.literal(keys)}) AS k"
+        given = f"json_array_elements({self.literal(keys)}) AS given (k)"
         return f"(({key}) IN (SELECT {', '.join(casts)} FROM {given}))"
 
     def require_that_it_narrows(self, clause: str) -> None:
@@ -189,12 +189,13 @@ class SourceTable:
                 yield f"({HUGE_OR_NAN.format(quoted(name))})"
 
     def _zone(self, name: str | None) -> str:
-        zone = self.literal(name or self.value("SHOW TimeZone"))
+        name = name or self.value("SHOW TimeZone")
+        zone = self.literal(name)
         # As a session's zone CET has summer time, but in AT TIME ZONE it is a fixed offset.
         sql = f"SELECT FROM pg_timezone_abbrevs WHERE abbrev = {zone}"
         has_times = any("zone}" in each.sql for each in self.spellings.values())
-        if has_times and zone not in ("'UTC'", "'GMT'") and self.rows(sql):
-            raise CannotLookError(f"the time zone {zone} is also an abbreviation")
+        if has_times and name not in ("UTC", "GMT") and self.rows(sql):
+            raise CannotLookError(f"the time zone '{name}' is also an abbreviation")
         return zone
 
     def _compiled(self, query: Any) -> str:

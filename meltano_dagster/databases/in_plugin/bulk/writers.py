@@ -187,11 +187,11 @@ class PostgresWriter(Writer):
         if not self._config.get("add_record_metadata", True):
             return {}
         now = dt.datetime.now(UTC)
-        in_zone = self._run("SELECT (%s AT TIME ZONE %s)::text", now, self._zones()["zone"])
+        [(in_zone,)] = self._run("SELECT %s AT TIME ZONE %s", now, self._zones()["zone"]).fetchall()
         times = ("_sdc_extracted_at", "_sdc_received_at", "_sdc_batched_at")
         started = self._value(f"SELECT max(t._sdc_sync_started_at)::text FROM {self._joined}")
         return {
-            **dict.fromkeys(times, in_zone.fetchall()[0][0]),
+            **dict.fromkeys(times, in_zone.isoformat()),  # The source may have another DateStyle.
             "_sdc_deleted_at": None,
             "_sdc_sequence": str(round(now.timestamp() * 1000)),
             "_sdc_table_version": None,

@@ -107,6 +107,7 @@ class Postgres(DbApi):
             super()._run(
                 "SELECT set_config('transaction_read_only', %s, true), "
                 "set_config('extra_float_digits', '3', true), "
+                "set_config('datestyle', 'ISO', true), "
                 "set_config('row_security', 'off', true), "
                 "set_config('statement_timeout', %s, true)",
                 "off" if self._is_writing else "on",
