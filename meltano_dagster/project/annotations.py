@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from meltano_dagster.errors import ConfigurationError, Warn
+from meltano_dagster.errors import ConfigurationError, Problem, Warn
 from meltano_dagster.project.fields import ASTRAY, GUARDING_ANNOTATIONS, Fields, guards_data
 
 CADENCES = ("hourly", "daily", "weekly", "monthly")
@@ -148,7 +148,13 @@ def read_annotations(entry: Fields, place: str, inherited: Annotations, warn: Wa
 
 def _read_options(fields: Fields, place: str, warn: Warn) -> dict[str, Any]:
     known = [key for key, option in OPTIONS.items() if place in option.places]
-    for problem in fields.unknown_keys(known, ASTRAY):
+    elsewhere = OPTIONS.keys() - {*known, *GUARDING_ANNOTATIONS}
+    misplaced = [key for key in fields.data if key in elsewhere]
+    for key in misplaced:
+        message = f"The key '{key}' of {fields.what} has no effect there."
+        hint = f"Move it to where it applies: {', '.join(OPTIONS[key].places)}."
+        warn(Problem(message, hint, fields.where(key), code="project"))
+    for problem in fields.unknown_keys([*known, *misplaced], ASTRAY):
         warn(problem)
     values: dict[str, Any] = {}
     for key in filter(fields.__contains__, known):

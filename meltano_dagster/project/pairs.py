@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from meltano_dagster.errors import ConfigurationError, Problem
+from meltano_dagster.errors import ConfigurationError, Problem, suggest
+from meltano_dagster.project.annotations import matches
 from meltano_dagster.project.blocks import Pair, valid_blocks
 from meltano_dagster.project.entries import Job, Schedule
 from meltano_dagster.project.plugin import Plugin, PluginType
@@ -144,6 +145,14 @@ def no_loader(project: MeltanoProject, extractor: Plugin) -> Problem:
         )
     message = f"No loader is chosen for the {extractor}, so Dagster cannot materialize its streams."
     return Problem(message, hint, extractor.location, code="no-loader")
+
+
+def unmatched_globs(extractor: Plugin, streams: Collection[str]) -> Iterator[Problem]:
+    """A problem for each glob of the `streams` annotation that none of the known streams match."""
+    for glob in extractor.annotations.streams:
+        if streams and not any(matches(each, glob) for each in streams):
+            message = f"'{glob}', under `streams`, matches no selected stream of the {extractor}."
+            yield Problem(message, suggest(glob, streams), extractor.location, code="annotation")
 
 
 def missing_loaders(project: MeltanoProject, pairs: Collection[PlannedPair]) -> list[Problem]:

@@ -19,7 +19,7 @@ from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.operations.check.findings import Finding, Level, Usage
 from meltano_dagster.operations.check.keyless import check_keyless
 from meltano_dagster.project.blocks import Pair, valid_blocks
-from meltano_dagster.project.pairs import plan_pairs
+from meltano_dagster.project.pairs import plan_pairs, unmatched_globs
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.refusals import Refusal
 from meltano_dagster.runtime.context import RunContext
@@ -109,7 +109,8 @@ def _is_glob(text: str) -> bool:
 
 
 def _has_patterns(resolver: Resolver, extractor: Plugin) -> bool:
-    return resolver.written(extractor).get("_select") not in (None, ["*.*"])
+    has_select = resolver.written(extractor).get("_select") not in (None, ["*.*"])
+    return has_select or bool(extractor.annotations.streams)
 
 
 def _has_own_maps(resolver: Resolver, pair: Pair) -> bool:
@@ -175,6 +176,8 @@ def _check_extractor(
     yield from masks
     for pair in into_tables:
         yield from check_keyless(Pipeline.resolve(context.workspace.resolver, pair), selection)
+    for problem in unmatched_globs(extractor, streams):
+        yield Finding("warning", "annotation", problem)
     for pattern in selection.unmatched_patterns:
         if any(f"'{pattern}'" in finding.problem.message for finding in masks):
             continue

@@ -7,11 +7,10 @@ from typing import Any
 import dagster as dg
 from msgspec.structs import replace
 
-from meltano_dagster.errors import suggest
 from meltano_dagster.load.plan.shards import dealer
 from meltano_dagster.load.request import ShardChoice
 from meltano_dagster.orchestration import attributes
-from meltano_dagster.orchestration.attributes import report_fault, with_cause, without_beta_warnings
+from meltano_dagster.orchestration.attributes import with_cause, without_beta_warnings
 from meltano_dagster.orchestration.definitions.lineage import Lineage
 from meltano_dagster.orchestration.execution.io_manager import STATE_KEY
 from meltano_dagster.orchestration.execution.results import column_check_spec, verify_check_spec
@@ -19,8 +18,13 @@ from meltano_dagster.orchestration.internals import WideAssetsDefinition, output
 from meltano_dagster.orchestration.names import sanitized, unique
 from meltano_dagster.orchestration.project import PairAsset, ProjectAssets, ProjectLike
 from meltano_dagster.orchestration.translator import DagsterMeltanoTranslator, stream_attributes
-from meltano_dagster.project.annotations import matches
-from meltano_dagster.project.pairs import no_loader, only_loader, pair_key, plan_pair
+from meltano_dagster.project.pairs import (
+    no_loader,
+    only_loader,
+    pair_key,
+    plan_pair,
+    unmatched_globs,
+)
 from meltano_dagster.project.plugin import Plugin, PluginType
 from meltano_dagster.singer.catalog import Stream
 
@@ -201,10 +205,8 @@ def report_unmatched_globs(pair: PairAsset) -> None:
         *(stream.id for stream in pair.streams),
         *(pair.prepared.selected if pair.prepared else ()),
     ]
-    for glob in extractor.annotations.streams if ids else ():
-        if not any(matches(each, glob) for each in ids):
-            message = f"'{glob}', under `streams`, matches no selected stream of the {extractor}."
-            report_fault(message, extractor.location, suggest(glob, ids))
+    for problem in unmatched_globs(extractor, ids):
+        attributes.report(problem)
 
 
 def unpaired_specs(assets: ProjectAssets, extractor: Plugin) -> Iterator[dg.AssetSpec]:

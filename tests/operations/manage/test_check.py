@@ -148,6 +148,13 @@ def test_what_a_job_cannot_start(project):
     ]
 
 
+def test_an_annotation_that_would_do_nothing_is_a_warning(project):
+    streams = {"ordres": {"lookback": "2h"}, "use*": {"lookback": 0}}
+    project.tap["annotations"] = {"dagster": {"emptied_tables": True, "streams": streams}}
+    hints = [each["hint"] for each in report(project.save())["warnings"]]
+    assert hints == ["Did you mean 'orders'?", "Move it to where it applies: loaders."]
+
+
 def test_patterns_and_mappings_are_held_against_the_catalog(project):
     project.tap["select"] = ["users.*", "ordres.*", "!users.emial"]
     project.add_mappings(hide={"users": {"emial": None}}, unused={"nothing": {}})
