@@ -89,7 +89,7 @@ def get(app: App, state_id: str, layout: str) -> None:
 @_overwrites
 @_command
 def set_(app: App, state_id: str, text: str | None, filed: str | None) -> None:
-    """Replace a state with {"singer_state": ...}."""
+    """Replace a state with `{"singer_state": ...}`."""
     _states(app).set(state_id, _given(text, filed))
     operations.void_receipt(_workspace(app), state_id)
     app.inform(f"The state of '{state_id}' was set.")

@@ -25,7 +25,7 @@ def test_each_step_prints_what_is_shown(example):
         for command in commands.splitlines():
             program, *arguments = command.split()
             if program == "meltano-dagster":
-                fails = shown.startswith("Error") or arguments[0] == "verify"
+                fails = shown.startswith("Error") or "Deleted at the source" in shown
                 result = example.cli(*arguments, ok=not fails)
                 printed += result.stdout + result.stderr
             else:
@@ -33,3 +33,4 @@ def test_each_step_prints_what_is_shown(example):
         for line in shown.splitlines():
             pattern = ".*".join(map(re.escape, line.split("...")))
             assert re.search(f"^{pattern}$", printed, re.MULTILINE), (line, printed)
+    assert "rows-deleted" not in example.cli("status").stdout
