@@ -33,6 +33,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 # A plugin imports few of the modules that it installs, and Python compiles those by itself.
 os.environ["UV_COMPILE_BYTECODE"] = "0"
+# The Singer SDK warns of its Python's end of life, so what a plugin prints would go by the date.
+os.environ["PYTHONWARNINGS"] = "ignore:Python 3.:FutureWarning"
 
 allow_forks(os.environ)
 
