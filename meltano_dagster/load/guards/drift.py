@@ -31,7 +31,7 @@ class Outline(Struct, frozen=True, omit_defaults=True):
     columns: dict[str, str] = {}
     """The type of each column that is sent, and of each property inside one: `profile.phone`."""
     unsent: tuple[str, ...] = ()
-    """The columns that `select` leaves out."""
+    """The columns that `select` left out. If that was for one run, `columns` has them too."""
     key: tuple[str, ...] = ()
     is_selected: bool = field(default=True, name="selected")
     unlisted: tuple[str, ...] | None = None
@@ -293,10 +293,11 @@ def _grown(old: Outline, now: Outline, blocked: Collection[str], *, is_narrowed:
         return old
     unsent = set(now.unsent).difference(blocked)
     if is_narrowed and old.columns:
-        unsent.intersection_update(old.unsent)
+        unsent.intersection_update(old.known)
     columns = {name: kind for name, kind in now.columns.items() if name not in blocked}
     for name, kind in old.columns.items():
-        if name not in unsent and not (kind == _UNKNOWN and name in columns):
+        is_expected = is_narrowed or name not in unsent
+        if is_expected and not (kind == _UNKNOWN and name in columns):
             columns[name] = kind
     key = (old.key if old.columns else ()) or now.key
     return Outline(columns, tuple(sorted(unsent)), key, unlisted=unlisted)

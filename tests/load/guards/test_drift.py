@@ -414,6 +414,10 @@ def test_a_column_that_earlier_rows_lack_names_the_resync(project):
     assert "`total`" not in stderr
     assert "warning" not in run(project)
 
+    project.cli(*PAIR, env={"TAP_SHOP__SELECT": '["*.*", "!users.ssn"]'})
+    assert "users: `ssn` is now selected." in run(project)
+    assert "warning" not in run(project)
+
     set_source(project, orders=stream(total=5, tax=1), users=users(plan="free"))
     stderr = run(project)
     assert "`meltano-dagster resync tap-shop target-files users`" in stderr
