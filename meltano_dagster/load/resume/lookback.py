@@ -12,7 +12,6 @@ from meltano_dagster.errors import Problem
 from meltano_dagster.load.plan.lineage import tables_of_a_database
 from meltano_dagster.load.plan.plan import LoadPlan, Part
 from meltano_dagster.load.resume.newest_rows import NewestRows
-from meltano_dagster.load.resume.resuming import last_ended
 from meltano_dagster.load.resume.start import Start
 from meltano_dagster.load.stored.memory import Reading, remember
 from meltano_dagster.refusals import listed
@@ -52,7 +51,7 @@ def lookback_of(start: Start, state: State) -> Lookback:
     for id_, margin in margins.items():
         stream = part.routes.by_id[id_].stream
         written = _latest_time(state, stream)
-        reading = readings.get(id_) or _last_reading(start.resumption.runs)
+        reading = readings.get(id_) or _assumed_reading(start.resumption.runs)
         if written and reading:
             time = _read_at(reading, written, now) - margin
             horizons[id_] = Horizon(time, stream.replication_key)
@@ -99,10 +98,13 @@ def _is_idle(lookback: Lookback, stream: str, reading: Reading) -> bool:
     return not (horizon and bookmark) or bookmark <= horizon.time
 
 
-def _last_reading(runs: Sequence[Run]) -> Reading | None:
-    """For a stream whose reading is not remembered, the state ID's last run, if it had one."""
-    last = next((run for run in runs if run.state is RunState.SUCCESS), last_ended(runs))
-    return Reading(last.started_at) if last else None
+def _assumed_reading(runs: Sequence[Run]) -> Reading | None:
+    """For a stream whose reading is not remembered, the earliest of the state ID's latest runs.
+
+    A later one need not have read it, as a subset or a repair does not.
+    """
+    ended = [run for run in runs if run.state is not RunState.RUNNING]
+    return Reading(ended[-1].started_at) if ended else None
 
 
 def _margins(plan: LoadPlan, part: Part) -> dict[str, dt.timedelta]:

@@ -1,5 +1,8 @@
 """Rows that come late, or are dated far ahead, are loaded all the same."""
 
+import sqlite3
+from contextlib import closing
+
 import psycopg2
 import pytest
 
@@ -73,6 +76,19 @@ def test_a_state_with_no_reading_looks_back_from_the_last_run_of_its_id(timed):
     assert timed.sent() == [5, 4]
     timed.run("--state-id-suffix", "new")
     assert timed.sent() == [4]
+
+
+def test_a_later_run_that_did_not_read_a_stream_does_not_shorten_its_lookback(timed):
+    timed.add(4, at=ago(minutes=61))
+    timed.run()
+    with closing(sqlite3.connect(timed.project.root / ".meltano/meltano.db")) as database, database:
+        database.execute("UPDATE runs SET started_at = datetime('now', '-1 hour')")
+    state = timed.project.inline("state", "get", STATE_ID)
+    timed.project.inline("state", "set", "--force", STATE_ID, state)
+    timed.add(5, at=ago(minutes=65))
+    timed.run(env={"TAP_SHOP__SELECT_FILTER": '["orders"]'})
+    timed.run()
+    assert timed.sent() == [5, 4]
 
 
 def test_a_bad_margin_is_reported(timed):
