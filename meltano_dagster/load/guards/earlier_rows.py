@@ -44,17 +44,16 @@ def find(
 ) -> Finding:
     """Look at a name's tables, and for its receipt's rows. With `counts`, count their rows."""
     has_moved = receipt is not None and receipt.place.is_other_than(route.place(name))
-    # Any row may be erased from the table that was loaded. Any other must prove itself.
-    needs_all = has_moved or bool(receipt and receipt.is_in_doubt)
+    is_counted = receipt is not None and not keyed_rows(name, receipt).records
     try:
-        tables = inspector.look(name, counts=counts or needs_all)
+        tables = inspector.look(name, counts=counts or is_counted)
         is_filled = any(table.has_rows for table in tables)
         missing = count_missing(inspector, name, receipt) if receipt and is_filled else 0
     except CannotLookError as error:
         return Finding(route, name, receipt, has_moved, unseen=str(error))
     gap = _emptiness(tables, receipt.filled if receipt else None)
     if receipt and tables and not gap:
-        gap = _shortfall(tables, receipt, missing, needs_all=needs_all)
+        gap = _shortfall(tables, receipt, missing, has_moved=has_moved)
     return Finding(route, name, receipt, has_moved, tables, missing, gap)
 
 
@@ -71,19 +70,24 @@ def _emptiness(tables: Sequence[TableStatus], filled: Collection[str] | None) ->
 
 
 def _shortfall(
-    tables: Sequence[TableStatus], receipt: Receipt, missing: int, *, needs_all: bool
+    tables: Sequence[TableStatus], receipt: Receipt, missing: int, *, has_moved: bool
 ) -> str | None:
-    may_lack = receipt.erased if needs_all else len(receipt.rows) - 1
-    if receipt.rows and missing > may_lack:
+    # Any row may be erased from the table that was loaded. Any other must prove itself.
+    needs_all = has_moved or receipt.is_in_doubt
+    may_lack = receipt.erased if needs_all else max(len(receipt.rows) - 1, 1)
+    keyed = keyed_rows(tables[0].output, receipt)
+    if missing > may_lack:
         lacks = f"lacks {missing} of the {len(receipt.rows)} rows that were last loaded"
-        older = ", or has older versions of them" if receipt.key and receipt.replication_key else ""
+        older = ", or has older versions of them" if keyed.replication_key else ""
         return f"{tables[0].table} {lacks}{older}"
-    if not needs_all or (receipt.key and receipt.rows):
+    # Rows that are named without their keys find a stale copy, but not a few newer rows alone.
+    is_proven = keyed.records if receipt.is_in_doubt else receipt.key and receipt.rows
+    if is_proven or not needs_all:
         return None
     for table in tables:
         had = (receipt.filled or {}).get(table.output, 0)
         if table.row_count is not None and not table.is_estimate and table.row_count < had:
-            return f"{table.table} has {table.row_count:,} of the {had:,} rows"
+            return f"{table.table} has {table.row_count:,} of at least {had:,} rows"
     return None
 
 
@@ -104,7 +108,8 @@ def keyed_rows(name: str, receipt: Receipt | None) -> Expectation:
     if not (receipt and receipt.key):
         return Expectation(name, (), 0, ())
     rows = [text for text in receipt.rows if parse_json(text).keys() >= set(receipt.key)]
-    return Expectation(name, receipt.key, len(rows), rows, replication_key=receipt.replication_key)
+    column = None if receipt.replication_key in receipt.key else receipt.replication_key
+    return Expectation(name, receipt.key, len(rows), rows, replication_key=column)
 
 
 def rows_found_before(

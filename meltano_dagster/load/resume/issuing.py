@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from meltano_dagster.databases.inspector import CannotLookError, Inspector
+from meltano_dagster.databases.inspector import CannotLookError, Inspector, TableStatus
 from meltano_dagster.load.guards.earlier_rows import Finding, count_missing
 from meltano_dagster.load.guards.landing import Landing
 from meltano_dagster.load.plan.routes import StreamRoute
@@ -25,10 +25,8 @@ from meltano_dagster.load.stored.memory import LoadMemory, Receipt, remember
 from meltano_dagster.load.transfer.sent_rows import SentRows
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.lookback import parse_time
-from meltano_dagster.singer.state import State
+from meltano_dagster.singer.state import State, bookmark_of
 
-# One row may have been erased on purpose, so one that is missing must prove nothing.
-_FEWEST_ROWS = 2
 # Beside those of bookmarks that are stored, for `state rollback` to go back to.
 _SPARE_RECEIPTS = 1
 # A loader that confirms each row must not be held up by its receipts.
@@ -89,7 +87,7 @@ class Issuer(Struct):
             route = landing.route
             for name in route.loaded_as:
                 finding = start.findings.get(name)
-                if finding and self._has_vanished(inspector, finding):
+                if finding and self._has_vanished(inspector, finding, landing):
                     gone[route.id] = f"{finding.tables[0].table} was emptied during this load"
                 receipt = self._after(landing, name, is_gone=route.id in gone, is_whole=is_whole)
                 if receipt is None:
@@ -102,21 +100,31 @@ class Issuer(Struct):
         self._store(receipts)
         return gone
 
-    def _has_vanished(self, inspector: Inspector, finding: Finding) -> bool:
+    def _has_vanished(self, inspector: Inspector, finding: Finding, landing: Landing) -> bool:
         """Whether the earlier rows that this load has not sent again are all gone now."""
-        receipt, stream, keys = finding.receipt, self.sent.streams.get(finding.name), self.sent.keys
+        name, receipt = finding.name, finding.receipt
+        stream, keys = self.sent.streams.get(name), self.sent.keys
         if not (receipt and keys and stream and stream.rows):
             return False
-        left = () if self._may_delete(finding.name) else keys.not_sent(stream, receipt.rows)
-        if finding.unseen or len(left) <= max(finding.missing, 1):
+        if finding.unseen or self._may_delete(finding.route, name):
+            return False
+        # Newer rows pass for those that are named without their keys, so counts must tell.
+        for before, now in zip(finding.tables, landing.tables.get(name, ()), strict=False):
+            has_only_sent = now.row_count is not None and now.row_count <= stream.rows
+            if has_only_sent and not now.is_estimate and _at_least(now) < _at_least(before):
+                return True
+        left = keys.not_sent(stream, receipt.rows)
+        if len(left) <= max(finding.missing, 1):
             return False
         with suppress(CannotLookError):
-            return count_missing(inspector, finding.name, replace(receipt, rows=left)) == len(left)
+            return count_missing(inspector, name, replace(receipt, rows=left)) == len(left)
         return False
 
-    def _may_delete(self, name: str) -> bool:
+    def _may_delete(self, route: StreamRoute, name: str) -> bool:
+        """Whether it told the loader to delete rows. An incremental stream keeps its version."""
         stream = self.sent.streams.get(name)
-        return bool(stream and (stream.deletions or stream.is_versioned))
+        may_replace = route.stream.replication_method != "INCREMENTAL"
+        return bool(stream and (stream.deletions or (stream.is_versioned and may_replace)))
 
     def _after(
         self, landing: Landing, name: str, *, is_gone: bool, is_whole: bool
@@ -127,19 +135,15 @@ class Issuer(Struct):
         is_in_doubt = is_gone or bool(finding and finding.unseen)
         if is_in_doubt or name not in landing.tables:  # Only a run that could look replaces one.
             if earlier and earlier.filled:
-                rows = () if self._may_delete(name) else earlier.rows
+                rows = () if self._may_delete(route, name) else earlier.rows
                 return replace(earlier, rows=rows, is_in_doubt=is_in_doubt or earlier.is_in_doubt)
             destination = route.pipeline.destination
             has_address = destination.address and not destination.writes_files
             return Receipt(route.place(name)) if has_address else None
 
-        filled = {
-            table.output: 0 if table.is_estimate else table.row_count or 0
-            for table in landing.tables[name]
-            if table.has_rows
-        }
+        filled = {each.output: _at_least(each) for each in landing.tables[name] if each.has_rows}
         receipt = Receipt(route.place(name), filled=filled)
-        if finding and earlier and not self._may_delete(name):
+        if finding and earlier and not self._may_delete(route, name):
             # A table that has lost its rows to anything but this load must still stop the next.
             counts = {
                 out: filled.get(out) or count for out, count in (earlier.filled or {}).items()
@@ -158,20 +162,24 @@ class Issuer(Struct):
         stream, keys = self.sent.streams.get(name), self.sent.keys
         if not (keys and stream and stream.rows):
             return receipt
-        key, column = stream.key_properties, stream.replication_key
+        key, listed = stream.key_properties, route.stream.replication_key
+        column = listed if listed in key else stream.replication_key
         # Where the loader's own maps change a row, its key is not the one that was sent.
         if stream.schema or route.stream.replication_method == "FULL_TABLE":
             return replace(receipt, key=key, rows=(), erased=0)
         records = keys.latest(stream, before)
         if not (key or route.pipeline.loader_maps.matching(name)):
-            column = route.stream.replication_key
+            column = listed
             records = self.newest.values_of(route.id) if before is None else []
         earlier = receipt.rows if (receipt.key, receipt.replication_key) == (key, column) else ()
         if not earlier:  # Even a load from scratch has only read again what other receipts name.
             others = self.start.resumption.memory.receipts.get(name, ())
             named = {row for each in others for row in each.rows}
             earlier = tuple(row for row in records if row in named)[:MOST_ROWS]
-        rows = rows_for_receipt(records, column, earlier, receipt.erased)
+        mark = bookmark_of(self.start.policy.stored.state, route.id, route.stream.name)
+        if isinstance(mark, dict):
+            mark = mark.get("replication_key_value", mark.get(column))
+        rows = rows_for_receipt(records, column, earlier, receipt.erased, key=key, bookmark=mark)
         erased = 0 if set(rows).isdisjoint(receipt.rows) else receipt.erased
         return replace(receipt, key=key, replication_key=column, rows=rows, erased=erased)
 
@@ -197,38 +205,59 @@ class Issuer(Struct):
             remember(ledger, start.plan.state_id, with_receipts)
 
 
+def _at_least(table: TableStatus) -> int:
+    """How many rows a table is known to have. An estimate may be too high."""
+    rows = table.row_count or 0
+    return rows // 2 if table.is_estimate else rows
+
+
 def _is_replaced(old: Receipt, new: Receipt) -> bool:
     is_same_place = not old.place.is_other_than(new.place)
     return old.bookmark is None or (is_same_place and old.bookmark == new.bookmark)
 
 
 def rows_for_receipt(
-    records: Iterable[str], replication_key: str | None, earlier: Sequence[str], erased: int = 0
+    records: Iterable[str],
+    replication_key: str | None,
+    earlier: Sequence[str],
+    erased: int = 0,
+    *,
+    key: Sequence[str] = (),
+    bookmark: Any = None,
 ) -> tuple[str, ...]:
-    """The rows that moved the bookmark or else the `earlier` receipt's, some of them `erased`.
+    """The rows that moved the `bookmark` or else the `earlier` receipt's, some of them `erased`.
 
     `records` were sent, and come last first. One that was only read again is in any older copy of
     the table too, so it would prove nothing.
     """
 
     def order(record: str) -> tuple[Any, ...]:
-        """One tap writes all its times in one way, so they sort as text."""
-        value = parse_json(record).get(replication_key)
-        if isinstance(value, int | float | Decimal):
-            return (1, value)
-        return (0, value) if isinstance(value, str) else ()
+        return _order(parse_json(record).get(replication_key))
 
     if replication_key:
         oldest = min(map(order, earlier), default=())
         newest_first = sorted(records, key=order, reverse=True)
         records = takewhile(lambda record: order(record) > oldest, newest_first)
     named = (_named(record, replication_key) for record in records)
-    moved = list(islice((row for row in named if row and row not in earlier), MOST_ROWS))
-    if len(moved) >= _FEWEST_ROWS:
-        return tuple(moved)
-    if not moved:
-        return tuple(earlier)
-    return (*moved, *earlier[: 1 + erased])[:MOST_ROWS] if earlier else ()
+    newest = list(islice((row for row in named if row and row not in earlier), MOST_ROWS))
+    moved = [row for row in newest if order(row) > _order(bookmark)] or newest
+    if len(moved) != 1:
+        return tuple(moved or earlier)
+    # One row may be erased on purpose, which must leave another.
+    others = [row for row in (*newest[1:], *earlier) if not _have_one_key(row, moved[0], key)]
+    return (*moved, *others[: 1 + erased])[:MOST_ROWS]
+
+
+def _order(value: Any) -> tuple[Any, ...]:
+    """One tap writes all its times in one way, so they sort as text."""
+    if isinstance(value, int | float | Decimal):
+        return (1, value)
+    return (0, value) if isinstance(value, str) else ()
+
+
+def _have_one_key(row: str, other: str, key: Sequence[str]) -> bool:
+    first, second = parse_json(row), parse_json(other)
+    return bool(key) and all(name in first and first[name] == second.get(name) for name in key)
 
 
 def _named(record: str, replication_key: str | None) -> str | None:

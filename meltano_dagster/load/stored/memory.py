@@ -32,7 +32,7 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     bookmark: str | None = None
     """A digest of the bookmark. With none, it goes with any."""
     filled: dict[str, int] | None = None
-    """The tables that had rows, by the loader's outputs, each with its count or 0 if uncounted.
+    """The tables that had rows, by the loader's outputs, each with a least number of them.
 
     None if they have never been seen.
     """

@@ -6,10 +6,19 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
+# Tables whose rows are named without their keys, since those may be personal or there are none.
+COLUMNS = {
+    "named": "id text PRIMARY KEY, at timestamptz",
+    "named_too": "id text PRIMARY KEY, at timestamptz",
+    "named_series": "id text, at timestamptz, PRIMARY KEY (id, at)",
+    "keyless": "id int, at timestamptz",
+    "pruned": "id int, at timestamptz",
+}
+
 
 def insert(replica, table, first, last):
     """Rows whose times lie an hour apart, and so beyond any lookback."""
-    key = "'ann' || n" if table == "named" else "n"
+    key = "'ann' || n" if table.startswith("named") else "n"
     replica.source.query(
         f"INSERT INTO {table} SELECT {key}, timestamptz '2020-01-01' + n * interval '1 hour' "
         f"FROM generate_series({first}, {last}) AS n"
@@ -17,10 +26,10 @@ def insert(replica, table, first, last):
 
 
 def load(replica, *tables):
-    """Load 100 rows of each table. `named` has keys that may be personal, and `keyless` none."""
+    """Load 100 rows of each table."""
     for table in tables:
-        key = {"named": "text PRIMARY KEY", "keyless": "int"}.get(table, "int PRIMARY KEY")
-        replica.source.query(f"CREATE TABLE {table} (id {key}, at timestamptz)")
+        columns = COLUMNS.get(table, "id int PRIMARY KEY, at timestamptz")
+        replica.source.query(f"CREATE TABLE {table} ({columns})")
         insert(replica, table, 1, 100)
     replica.replicate("INCREMENTAL", key="at").run()
 
@@ -35,8 +44,8 @@ def held(output):
 
 
 def test_erasing_pruning_and_a_new_host_stop_nothing_but_a_backup_and_a_drop_do(replica):
-    restored = ["keyless", "named", "restored"]
-    load(replica, "sound", "listed", "dropped", *restored)
+    restored = ["keyless", "named", "named_series", "restored"]
+    load(replica, "sound", "listed", "dropped", "pruned", *restored)
     replica.annotate(replica.target, emptied_tables=["raw.list*"])
 
     replica.sql("DELETE FROM raw.sound WHERE id <= 90; DELETE FROM raw.listed")
@@ -50,6 +59,8 @@ def test_erasing_pruning_and_a_new_host_stop_nothing_but_a_backup_and_a_drop_do(
         erase(replica, table, key)
     insert(replica, "sound", 102, 102)
     insert(replica, "keyless", 104, 104)
+    replica.sql("DELETE FROM raw.pruned WHERE id <= 90")
+    replica.source.query("DELETE FROM pruned")
     replica.run()  # It sends the newest row of `restored` again, which changes no receipt.
 
     replica.config["host"] = "localhost"
@@ -69,23 +80,38 @@ def test_erasing_pruning_and_a_new_host_stop_nothing_but_a_backup_and_a_drop_do(
 
 
 def test_neither_a_run_that_could_not_look_nor_its_own_rows_hide_a_truncation(replica):
-    load(replica, "earlier", "meanwhile")
-    replica.sql("TRUNCATE raw.earlier")
-    insert(replica, "earlier", 101, 101)
+    earlier, meanwhile = ["earlier", "named"], ["meanwhile", "named_too"]
+    load(replica, *earlier, *meanwhile)
+    for table in earlier:
+        replica.sql(f"TRUNCATE raw.{table}")
+        insert(replica, table, 101, 101)
     replica.annotate(replica.target, look_seconds=0)
     replica.run()
     assert replica.count("earlier") == 2
 
     replica.annotate(replica.target)
-    replica.sql(
-        "CREATE FUNCTION wipe() RETURNS trigger LANGUAGE plpgsql AS "
-        "'BEGIN DELETE FROM raw.meanwhile WHERE id < 100; RETURN NULL; END'; "
-        "CREATE TRIGGER wipe BEFORE INSERT ON raw.meanwhile EXECUTE FUNCTION wipe()"
-    )
-    insert(replica, "meanwhile", 101, 105)
+    for table in meanwhile:
+        replica.sql(
+            f"CREATE FUNCTION wipe_{table}() RETURNS trigger LANGUAGE plpgsql AS "
+            f"$$BEGIN DELETE FROM raw.{table} WHERE id::text !~ '10[0-5]'; RETURN NULL; END$$; "
+            f"CREATE TRIGGER wipe BEFORE INSERT ON raw.{table} EXECUTE FUNCTION wipe_{table}()"
+        )
+        insert(replica, table, 101, 105)
     output = replica.run(ok=False)
     assert "meanwhile was emptied during this load" in output
-    assert held(output) == held(replica.run(ok=False)) == ["earlier", "meanwhile"]
+    assert held(output) == held(replica.run(ok=False)) == sorted(earlier + meanwhile)
+
+
+def test_a_stream_with_a_version_keeps_its_receipt_over_a_quiet_run(mysql_replica):
+    replica = mysql_replica.replicate("INCREMENTAL", key="id")
+    replica.source.query("CREATE TABLE users (id int PRIMARY KEY)")
+    replica.source.query("INSERT INTO users SELECT seq FROM seq_1_to_50")
+    for _ in range(2):
+        replica.run()
+    erase(replica, "users", 50)
+    replica.run()
+    replica.sql("DELETE FROM raw.users WHERE id > 10")
+    assert "lacks 20 of the 20 rows" in replica.run(ok=False)
 
 
 def test_a_rollback_after_a_failed_refresh_finds_that_the_rows_are_gone(warehouse):

@@ -54,3 +54,14 @@ def test_a_row_that_is_dated_far_ahead_is_never_named_as_each_run_reads_it_again
 def test_a_single_new_row_is_named_with_one_that_has_not_been_erased():
     assert ids(rows_for_receipt(rows([9]), "at", rows([8, 7, 6]))) == {9, 8}
     assert ids(rows_for_receipt(rows([9]), "at", rows([8, 7, 6]), erased=1)) == {9, 8, 7}
+
+
+def test_rows_that_are_read_again_are_not_named_although_no_receipt_has_them():
+    sent = rows(range(90, 104))
+    assert ids(rows_for_receipt(sent, "at", (), bookmark=100)) == {101, 102, 103}
+    assert ids(rows_for_receipt(sent, "at", rows([95, 80]), bookmark=102)) == {102, 103}
+
+
+def test_a_row_that_changes_again_is_named_with_another_row():
+    again = [json.dumps({"id": 8, "at": 9})]
+    assert ids(rows_for_receipt(again, "at", rows([8, 7, 6]), key=["id"])) == {8, 7}
