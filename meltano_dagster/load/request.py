@@ -175,6 +175,12 @@ class LoadRequest(Struct, frozen=True):
         return "subset" if self.is_narrowed or self.streams is not None else "usual"
 
     @property
+    def state_id(self) -> str | None:
+        """The ID whose state and memory outlast this load, if it has one."""
+        key = self.state_key
+        return key.id if key and key.kind is not StateKeyKind.GENERATED else None
+
+    @property
     def plugins(self) -> list[Plugin]:
         return self.pair.plugins
 

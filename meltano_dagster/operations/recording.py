@@ -18,7 +18,7 @@ from meltano_dagster.errors import (
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline
 from meltano_dagster.load.remedies import RefusedError, worded
-from meltano_dagster.load.request import LoadRequest, StateKeyKind
+from meltano_dagster.load.request import LoadRequest
 from meltano_dagster.project.blocks import CommandBlock, Pair
 from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import OnResult, RunContext
@@ -103,11 +103,6 @@ def finding_of(context: RunContext, request: LoadRequest, refusal: Refusal) -> F
     return _masked(context, problem, tuple(refusal.streams))
 
 
-def lasting_state_id(request: LoadRequest) -> str | None:
-    key = request.state_key
-    return key.id if key and key.kind is not StateKeyKind.GENERATED else None
-
-
 def _masked(context: RunContext, problem: Problem, streams: tuple[str, ...] = ()) -> Finding:
     mask = context.masker.mask
     message = mask(str(replace(problem, hint=None)))
@@ -126,7 +121,7 @@ def _load_result(
         Origin.of(context),
         pair.extractor.name,
         pair.loader.name,
-        lasting_state_id(request),
+        request.state_id,
         kind=_kind_of(context.workspace, request),
         subset=_subset_of(request, parts),
         shard=request.shard.index if request.shard else None,

@@ -200,8 +200,8 @@ def dump(context: RunContext, request: LoadRequest, what: str) -> Any:
     if what != "state":
         member = pipeline.loader if what == "loader-config" else pipeline.extractor
         return Credentials(context.workspace, member).current().config()
-    stored = context.workspace.storage.states.get(key.id) if key else {}
-    state = starting_state(context, pipeline, stored.get("singer_state", {}))
+    stored = context.workspace.storage.states.singer_state(key.id) if key else {}
+    state = starting_state(context, pipeline, stored)
     if request.options.full_refresh or not state:
         raise ConfigurationError(
             f"The {pair.extractor} would be given no state.",

@@ -265,6 +265,13 @@ def bookmark_of(state: Mapping[str, Any], *names: str) -> Any:
     return next((entries[name] for name in names if name in entries), None)
 
 
+def replication_value(bookmark: Any, replication_key: str | None) -> Any:
+    """The value that a bookmark has reached, where it is kept as the SDK or most taps keep it."""
+    if not isinstance(bookmark, dict):
+        return bookmark
+    return bookmark.get("replication_key_value", bookmark.get(replication_key))
+
+
 def merge_deeply(stored: Mapping[str, Any], update: Mapping[str, Any]) -> State:
     """Meltano's merge: objects combine at every depth, and anything else is replaced."""
     merged = dict(stored)

@@ -81,6 +81,10 @@ class States:
         self.check_id(state_id)
         return self._backend.store().read(state_id)
 
+    def singer_state(self, state_id: str) -> State:
+        self.check_id(state_id)
+        return self._backend.store().read_singer_state(state_id)
+
     def aside(self, state_id: str) -> dict[str, Aside]:
         self.check_id(state_id)
         return read_aside(self._backend.store(), state_id)

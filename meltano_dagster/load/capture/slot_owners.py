@@ -9,7 +9,7 @@ import msgspec
 
 from meltano_dagster.databases.slots import DEFAULT_SLOT, ignores_its_tap_id
 from meltano_dagster.load.guards.log_based import slot_is_taken
-from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind
+from meltano_dagster.load.request import LoadRequest, StateKey
 from meltano_dagster.load.stored.memory import recall, remember
 from meltano_dagster.masking.secrets import hide_url_secrets
 from meltano_dagster.refusals import Refusal
@@ -43,7 +43,7 @@ def take_slot(
     storage, key = context.workspace.storage, request.state_key
     is_shared = ignores_its_tap_id(context, extractor)
     slot = _slot_of(extractor, ignores_tap_id=is_shared)
-    own = Owner(key.id) if key and key.kind is not StateKeyKind.GENERATED else None
+    own = Owner(request.state_id) if request.state_id else None
 
     known, rival = storage.ledger.read(SLOTS, slot), None
     if known and known != own and _still_reads(storage, known.state_id, slot):
@@ -66,14 +66,14 @@ def _still_reads(storage: Storage, state_id: str, slot: str) -> bool:
     if any(run.ended_at is None for run in storage.runs.latest(state_id, limit=1)):
         return True
     last = recall(storage.ledger, state_id).slot or slot
-    return last == slot and bool(storage.states.get(state_id).get("singer_state"))
+    return last == slot and bool(storage.states.singer_state(state_id))
 
 
 def _has_lsn(storage: Storage, state_id: str, streams: Sequence[str]) -> bool:
     """Whether an ID of which no slot is on record has a position in the log for these streams."""
     if recall(storage.ledger, state_id).slot:
         return False
-    state = storage.states.get(state_id).get("singer_state") or {}
+    state = storage.states.singer_state(state_id)
     return any("lsn" in str(bookmark_of(state, stream)) for stream in streams)
 
 

@@ -92,7 +92,7 @@ def foreseen_paths(context: RunContext, plan: LoadPlan) -> dict[str, str]:
     """For a dry run, each stream's path in words, as the state and the source now stand."""
     part, state = plan.whole, State()
     if plan.source and plan.state_id:
-        stored = context.workspace.storage.states.get(plan.state_id).get("singer_state") or {}
+        stored = context.workspace.storage.states.singer_state(plan.state_id)
         policy = Resumption(context, plan, part, StoredState(stored)).policy
         state = given_state(context, plan, policy)
     with plan.source_for(context, plan.parts[0] if plan.parts else part) as source:

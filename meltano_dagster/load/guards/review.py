@@ -28,7 +28,7 @@ from meltano_dagster.load.plan.discovery import Selection, select_streams
 from meltano_dagster.load.plan.one_off import one_off_of
 from meltano_dagster.load.plan.pipeline import Pipeline, resolve_pipeline
 from meltano_dagster.load.remedies import RefusedError, worded
-from meltano_dagster.load.request import LoadRequest, StateKey, StateKeyKind, route_of
+from meltano_dagster.load.request import LoadRequest, StateKey, route_of
 from meltano_dagster.load.stored.contract import (
     Baseline,
     Party,
@@ -177,11 +177,9 @@ def _only(changes: Changes, streams: Collection[str]) -> Changes:
 
 def _state_id(workspace: Workspace, request: LoadRequest) -> str:
     """A load that keeps no state is compared as the pair's own: it may not slip by."""
-    key, pair = request.state_key, request.pair
-    if key and key.kind is not StateKeyKind.GENERATED:
-        return key.id
+    pair = request.pair
     try:
-        return StateKey.of(workspace, pair).id
+        return request.state_id or StateKey.of(workspace, pair).id
     except ConfigurationError:  # `el` runs a pair whose names cannot make a state ID.
         return route_of(pair.extractor, pair.loader)
 
@@ -245,7 +243,7 @@ def _gone_since_bookmarked(workspace: Workspace, review: SourceReview) -> set[st
     missing = _named_outright(review) - review.source.keys()
     if key is None or (review.source and not missing):
         return set()
-    state = workspace.storage.states.get(key.id).get("singer_state") or {}
+    state = workspace.storage.states.singer_state(key.id)
     names = missing if review.source else bookmarks_in(state)
     passing = rules.filtered(names, _patterns(review.pipeline, review.discovered, "select_filter"))
     return {name for name in passing if bookmark_of(state, name) is not None}

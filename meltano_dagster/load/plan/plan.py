@@ -25,7 +25,7 @@ from meltano_dagster.load.plan.routes import Routes
 from meltano_dagster.load.plan.settings_receipt import receipt_of
 from meltano_dagster.load.plan.shards import dealt_to_shards
 from meltano_dagster.load.remedies import RefusedError
-from meltano_dagster.load.request import LoadRequest, StateKeyKind
+from meltano_dagster.load.request import LoadRequest
 from meltano_dagster.load.stored.memory import SettingsReceipt
 from meltano_dagster.load.transfer.pace import last_seconds
 from meltano_dagster.project.plugin import Plugin
@@ -94,9 +94,7 @@ class LoadPlan(Struct, frozen=True, dict=True):
 
     @property
     def state_id(self) -> str | None:
-        """The ID whose state and memory outlast this load, if it has one."""
-        key = self.request.state_key
-        return key.id if key and key.kind is not StateKeyKind.GENERATED else None
+        return self.request.state_id
 
     @property
     def saves_state(self) -> bool:

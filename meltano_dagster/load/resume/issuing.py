@@ -25,7 +25,7 @@ from meltano_dagster.load.stored.memory import LoadMemory, Receipt, remember
 from meltano_dagster.load.transfer.sent_rows import SentRows
 from meltano_dagster.singer.exact_json import dump_json, parse_json
 from meltano_dagster.singer.lookback import parse_time
-from meltano_dagster.singer.state import State, bookmark_of
+from meltano_dagster.singer.state import State, bookmark_of, replication_value
 
 # Beside those of bookmarks that are stored, for `state rollback` to go back to.
 _SPARE_RECEIPTS = 1
@@ -176,9 +176,8 @@ class Issuer(Struct):
             others = self.start.resumption.memory.receipts.get(name, ())
             named = {row for each in others for row in each.rows}
             earlier = tuple(row for row in records if row in named)[:MOST_ROWS]
-        mark = bookmark_of(self.start.policy.stored.state, route.id, route.stream.name)
-        if isinstance(mark, dict):
-            mark = mark.get("replication_key_value", mark.get(column))
+        bookmark = bookmark_of(self.start.policy.stored.state, route.id, route.stream.name)
+        mark = replication_value(bookmark, column)
         rows = rows_for_receipt(records, column, earlier, receipt.erased, key=key, bookmark=mark)
         erased = 0 if set(rows).isdisjoint(receipt.rows) else receipt.erased
         return replace(receipt, key=key, replication_key=column, rows=rows, erased=erased)

@@ -15,7 +15,7 @@ from meltano_dagster.load.plan.routes import StreamRoute
 from meltano_dagster.operations.verify.comparison import Comparison
 from meltano_dagster.operations.verify.reading import Reading
 from meltano_dagster.runtime.context import RunContext
-from meltano_dagster.singer.state import State, bookmark_of
+from meltano_dagster.singer.state import State, bookmark_of, replication_value
 
 
 class FilledTable(Struct, frozen=True):
@@ -75,9 +75,9 @@ def _as_loaded(stream: StreamFile, routes: Sequence[StreamRoute], state: State) 
     volatile = [n for each in own for n in volatile_columns(each.pipeline.all_maps, each.sent_as)]
     route, *others = own
     key = route.stream.replication_key
-    value = None if others else bookmark_of(state, route.id, route.stream.name, route.sent_as)
-    if isinstance(value, dict):
-        key = key or value.get("replication_key")
-        value = value.get("replication_key_value", value.get(key))
+    mark = None if others else bookmark_of(state, route.id, route.stream.name, route.sent_as)
+    if isinstance(mark, dict):
+        key = key or mark.get("replication_key")
+    value = replication_value(mark, key)
     bookmark = None if value is None else str(value)
     return replace(stream, volatile=volatile, replication_key=key, bookmark=bookmark)

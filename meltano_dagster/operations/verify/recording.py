@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from meltano_dagster.errors import MeltanoDagsterError
-from meltano_dagster.operations.recording import finding_of, findings_of, lasting_state_id
+from meltano_dagster.operations.recording import finding_of, findings_of
 from meltano_dagster.operations.verify.comparison import Comparison, VerifyRequest
 from meltano_dagster.refusals import Refusal, Remedy
 from meltano_dagster.runtime.context import RunContext
@@ -79,7 +79,7 @@ def _record(
         Origin.of(context),
         load.pair.extractor.name,
         load.pair.loader.name,
-        state_id=None if is_one_off else lasting_state_id(load),
+        state_id=None if is_one_off else load.state_id,
         subset=tuple(sorted(request.streams)) or None,
         verdicts=verdicts,
         errors=errors,

@@ -181,7 +181,7 @@ class _Verification(Struct, frozen=True):
         if key is None:
             yield {}
         elif not self.request.writes:
-            yield storage.states.get(key.id).get("singer_state") or {}
+            yield storage.states.singer_state(key.id)
         else:
             wait = context.waiter(f"the run that holds '{key.id}'") if load.options.waits else None
             with storage.session(

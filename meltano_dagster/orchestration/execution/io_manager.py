@@ -64,8 +64,8 @@ class MeltanoStateIOManager(dg.ConfigurableIOManager):
             pair = planned.pair(workspace.project, planned.mappings or ())
             state_id = loaded_id or StateKey.of(workspace, pair, planned.schedule).id
             # A partition is a window of its own, which no bookmark describes.
-            stored = {} if context.has_asset_partitions else workspace.storage.states.get(state_id)
-            state = stored.get("singer_state", {})
+            states = workspace.storage.states
+            state = {} if context.has_asset_partitions else states.singer_state(state_id)
             if stream is None:
                 return StreamReference(None, None, state or None, state_id)
             table = table or full_table
