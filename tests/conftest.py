@@ -41,6 +41,8 @@ allow_forks(os.environ)
 # Under nohup every child would ignore the signal too, whereas a handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+# A shell's background job ignores this one, and Dagster would then have SIGTERM ignored too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
