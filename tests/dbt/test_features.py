@@ -214,6 +214,7 @@ def test_select_a_translator_and_the_annotations_shape_what_is_built(shop):
     assert shop.query("select id from changes order by 1") == [(1,), (2,)]
 
 
+@pytest.mark.long
 def test_a_seed_is_built_before_its_source_is_read_and_models_get_their_metadata(shop):
     annotations = shop.document["plugins"]["transformers"][0]["annotations"]["dagster"]
     annotations["include_metadata"] = ["row_count", "column_metadata"]

@@ -282,6 +282,7 @@ def test_a_job_reports_to_the_same_assets_even_if_dbt_is_quiet_and_has_a_new_mod
     assert set(retried) == {"twins:unique_twins_id", "visits:is_known"}  # No `visits` is built.
 
 
+@pytest.mark.long
 def test_plugins_projects_and_packages_keep_apart_even_when_moved(tmp_path, real_dbt):
     shop = DbtProject(tmp_path / "before", real_dbt)
     shop.document["plugins"]["extractors"].append(shop.extractor("tap-crm"))

@@ -201,6 +201,7 @@ def test_other_platforms_are_pinned_too_if_the_index_has_their_packages(project,
     assert packages(project) == ["greeter-2.0"]
 
 
+@pytest.mark.long
 def test_a_project_that_installs_with_pip_is_pinned_by_pip(project, index):
     env = {"UV_OFFLINE": "1", "PIP_INDEX_URL": index.url.replace("${INDEX_PASSWORD}", PASSWORD)}
     declare(project, "greeter").save(venv={"backend": "virtualenv"})
