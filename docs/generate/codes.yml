@@ -51,7 +51,7 @@ Changes [from a log](change-capture.md) would be lost:
   partitioned-table: The log names the partitions. Select those, or use another method.
   table-not-in-log: Views, and foreign and unlogged tables, are not logged. Use another method.
   no-replica-identity: The log would lack a changed row's key. Add a primary key or a replica identity.
-  change-without-key: A long, unchanged value cannot be fetched. Give the stream a key, and alter keys only in a mapper.
+  change-without-key: A long value or decimal cannot be fetched. Give the table a primary key, and alter keys only in a mapper.
   change-not-completed, slot-not-read: The source did not answer. Run again.
   slot-unprotected: The slot cannot be copied. Do as it says, such as raising `max_replication_slots`.
   slot-behind: The extractor stopped before the last change. If that repeats, raise the settings that it names.

@@ -95,6 +95,11 @@ class Completion(Stage, Struct):
         columns = self.tables[stream].long_decimals if is_change(record) else ()
         return [name for name in columns if _FRACTION.match(bytes(record.get(name, b"")))]
 
+    def _is_damaged(self, stream: str, record: Record) -> bool:
+        """Whether it lacks a value, or has a decimal that fills all the digits of a float."""
+        floats = (float(bytes(record[name])) for name in self._rounded(stream, record))
+        return bool(self._lacking(stream, record)) or any(float(f"{x:.15g}") != x for x in floats)
+
     def _nearest_times(self, stream: str, record: Record) -> dict[str, str]:
         logged = {c: (kind, bytes(record.get(c, b""))) for c, kind in self._formats[stream].items()}
         return {c: _NEAREST_TIMES[time] for c, time in logged.items() if time in _NEAREST_TIMES}
@@ -142,12 +147,12 @@ class Completion(Stage, Struct):
         if not keys:
             return {}
         rows = self._ask("current_values", stream, list(keys.values()), sorted(columns))
-        if rows is None and any(self._lacking(stream, each) for each in records.values()):
+        if rows is None and any(self._is_damaged(stream, each) for each in records.values()):
             raise PluginFailedError(
-                f"A change of '{stream}' lacks a long value that it left as it was, and has no key "
-                "of the table by which to read that value.",
-                "Give the stream a key. If the extractor's own `stream_maps` changes it, move that "
-                "rule to a mapper.",
+                f"A change of '{stream}' lacks a long value or the last digits of a decimal, and "
+                "has no key of the table by which to read that value.",
+                "Give the table a primary key. If the extractor's own `stream_maps` changes it, "
+                "move that rule to a mapper.",
                 code="change-without-key",
             )
         return dict(zip(keys, rows or (), strict=False))

@@ -252,7 +252,7 @@ def test_a_changed_decimal_keeps_its_digits_and_each_change_its_own_value(replic
     query = replica.source.query
     query(
         "CREATE TABLE sums (id int PRIMARY KEY, free numeric, wide numeric(30,10)); "
-        "CREATE TABLE keyless (free numeric); ALTER TABLE keyless REPLICA IDENTITY FULL"
+        "CREATE TABLE keyless (free numeric, n serial); ALTER TABLE keyless REPLICA IDENTITY FULL"
     )
     replica.capture_changes().run()
     query(
@@ -268,6 +268,14 @@ def test_a_changed_decimal_keeps_its_digits_and_each_change_its_own_value(replic
     assert_same(replica, "keyless", "free")
     history = replica.sql("SELECT free::text FROM raw.history WHERE id > 1 ORDER BY _sdc_lsn")
     assert history == [("1.5",), ("2.5",), ("7.00000000000000000007",), (None,)]
+
+    query("INSERT INTO keyless VALUES (1234567890.0123456789012)")
+    assert "[change-without-key]" in replica.run(ok=False)
+    assert replica.count("keyless") == 1
+    query("ALTER TABLE keyless ADD PRIMARY KEY (n)")
+    replica.sql("ALTER TABLE raw.keyless ADD PRIMARY KEY (n)")
+    replica.run()
+    assert_same(replica, "keyless", "n, free")
 
 
 def test_a_change_has_an_infinite_time_as_the_first_copy_does(replica):
